@@ -1,0 +1,57 @@
+"""What a backend must answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .faults import Fault
+from .job import Job
+
+Outputs = tuple[Tensor | None, ...]
+Replay = Callable[..., Outputs | None]
+
+
+class Call(NamedTuple):
+    """A public call's arguments before validation. To a backend they are only a lookup key."""
+
+    op: Callable[..., Any]
+    order: Any
+    activations: tuple[Any, ...]
+    positions: Any
+    slots: Any
+    settings: tuple[Any, ...]
+
+
+class Prepared(NamedTuple):
+    job: Job
+    outputs: Outputs
+    allocate: Callable[..., Outputs]  # makes `outputs` from a call's activations; holds no tensor
+
+
+class Backend(ABC):
+    @abstractmethod
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on the device, or None. May build; never launches."""
+
+    def declines(self, job: Job) -> str | None:
+        """Why this backend cannot take the job, or None."""
+        return None
+
+    @abstractmethod
+    def run(self, job: Job) -> None:
+        """Do the job, and move the version counter of each tensor written."""
+
+    def remember(self, call: Call, prepared: Prepared) -> Replay | None:
+        """Offer a shortcut for calls like one that has just been validated and run.
+
+        The result takes the fields of a `Call`. It runs the call and returns its outputs if that
+        needs no new validation, and otherwise returns None having done nothing.
+        """
+        return None
+
+    def take_faults(self) -> Fault:
+        """Wait for the device, then return and clear the faults held by this backend itself."""
+        return Fault(0)

@@ -1,0 +1,169 @@
+"""Builds the extension once for each set of sources, flags and compilers, and loads it.
+
+A library is built in a private folder and published by an atomic rename, so a reader sees all of
+it or nothing. The lock only saves ranks from repeating each other's work.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from .toolchain import BuildError, Toolchain
+
+SOURCES = Path(__file__).parent / "csrc"
+LOCK_PATIENCE_SECONDS = 180.0
+_SUFFIX = ".pyd" if os.name == "nt" else ".so"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ROPE_DISPATCH_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rope_dispatch").absolute()
+
+
+def load_extension(toolchain: Toolchain) -> ModuleType:
+    try:
+        name = f"rope_dispatch_{_fingerprint(toolchain)}"
+        library = cache_folder() / name / f"{name}{_SUFFIX}"
+        extension = _import(library) or _build_once(toolchain, library)
+        extension.initialize(torch.Tensor, torch.nn.Parameter)
+    except Exception as error:  # load_inline reports a broken toolchain in many ways
+        log = _without_command_lines(str(error))
+        raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
+    return extension
+
+
+def _without_command_lines(log: str) -> str:
+    """They are far longer than the compiler's complaint, and would bury it."""
+    return "\n".join(line for line in log.splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
+
+
+def _source_files() -> list[Path]:
+    return sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+
+
+def _fingerprint(toolchain: Toolchain) -> str:
+    facts: list[object] = [toolchain.flags, torch.__version__, torch.version.git_version]
+    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC")]
+    for compiler in (toolchain.compiler, shutil.which(os.environ.get("CXX", "c++"))):
+        if compiler is not None:
+            status = os.stat(compiler)
+            facts += [os.path.realpath(compiler), status.st_size, int(status.st_mtime)]
+    facts += [(path.name, path.read_bytes()) for path in _source_files()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _import(library: Path) -> ModuleType | None:
+    """The extension, or None if the library is missing or damaged."""
+    spec = importlib.util.spec_from_file_location(library.stem, library)
+    if spec is None or spec.loader is None:
+        return None
+    try:
+        extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extension)
+    except ImportError:
+        return None
+    return extension
+
+
+def _build_once(toolchain: Toolchain, library: Path) -> ModuleType:
+    folder = library.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _announce(toolchain, f"for this process alone ({error}); set ROPE_DISPATCH_CACHE_DIR to keep them")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            return _compile(toolchain, library.stem, Path(scratch))
+
+    with _build_lock(folder / "lock") as locked:
+        if extension := _import(library):
+            return extension
+        if locked:
+            _remove_abandoned_builds(folder)
+        _announce(toolchain, f"into {folder.parent} (first use only)")
+        with tempfile.TemporaryDirectory(prefix="build-", dir=folder, ignore_cleanup_errors=True) as scratch:
+            extension = _compile(toolchain, library.stem, Path(scratch))
+            built = Path(scratch, library.name)
+            with built.open("rb") as file:
+                os.fsync(file.fileno())
+            built.replace(library)
+            return extension
+
+
+def _announce(toolchain: Toolchain, where: str) -> None:
+    print(f"rope_dispatch: compiling the {toolchain.label} {where}", file=sys.stderr, flush=True)
+
+
+def _remove_abandoned_builds(folder: Path) -> None:
+    # A recent folder may belong to a process that lost patience, or to a host that the lock misses.
+    for scratch in folder.glob("build-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > 3600:
+                shutil.rmtree(scratch)
+
+
+@contextlib.contextmanager
+def _build_lock(path: Path) -> Iterator[bool]:
+    """Try for a lock that the system drops when its holder dies. Yields whether it was got."""
+    with contextlib.ExitStack() as stack:
+        locked = False
+        with contextlib.suppress(ImportError, OSError):  # not every system or file system has locks
+            import fcntl
+
+            file = stack.enter_context(path.open("a"))
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            while not locked and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    locked = True
+                except BlockingIOError:
+                    time.sleep(0.05)
+        yield locked
+
+
+@contextlib.contextmanager
+def _ninja_on_path() -> Iterator[None]:
+    """`load_inline` looks for ninja on PATH, which lacks it when the environment is not activated."""
+    if shutil.which("ninja"):
+        yield
+        return
+    import ninja
+
+    before = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join([before, ninja.BIN_DIR])
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
+def _compile(toolchain: Toolchain, name: str, scratch: Path) -> ModuleType:
+    from torch.utils import cpp_extension
+
+    # Headers go beside the generated sources, since ROCm's hipify rewrites them where they lie.
+    for path in _source_files():
+        if path.suffix in (".h", ".cuh"):
+            shutil.copyfile(path, scratch / path.name)
+    with _ninja_on_path():
+        extension: ModuleType = cpp_extension.load_inline(
+            name,
+            cpp_sources=(SOURCES / "binding.cpp").read_text(encoding="utf-8"),
+            cuda_sources=(SOURCES / "launch.cu").read_text(encoding="utf-8"),
+            extra_cflags=["-O2"],
+            extra_cuda_cflags=list(toolchain.flags),
+            build_directory=str(scratch),
+            no_implicit_headers=True,
+        )
+    return extension

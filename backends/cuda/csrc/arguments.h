@@ -1,0 +1,43 @@
+// Reaches the tensors behind Python objects. It uses c10's headers alone: those of ATen and
+// pybind11 would multiply the build time.
+#pragma once
+
+#include <Python.h>
+#include <c10/core/TensorImpl.h>
+#include <c10/util/SmallVector.h>
+
+namespace rope {
+
+// Thrown when the Python error indicator is already set.
+struct PythonError {};
+
+struct TensorTypes {
+  PyObject* tensor;
+  PyObject* parameter;
+  PyObject* pointer_attribute;  // the name "_cdata"
+};
+
+inline TensorTypes tensor_types;
+
+// Null for anything but a plain tensor.
+inline c10::TensorImpl* plain_tensor(PyObject* object) {
+  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != tensor_types.tensor && type != tensor_types.parameter) return nullptr;
+  PyObject* pointer = PyObject_GetAttr(object, tensor_types.pointer_attribute);
+  if (pointer == nullptr) throw PythonError{};
+  void* tensor = PyLong_AsVoidPtr(pointer);
+  Py_DECREF(pointer);
+  return static_cast<c10::TensorImpl*>(tensor);
+}
+
+// One entry for each argument of a call: its tensor, or null.
+using Arguments = c10::SmallVector<c10::TensorImpl*, 24>;
+
+inline void append_tuple(Arguments& arguments, PyObject* tuple) {
+  TORCH_CHECK(PyTuple_Check(tuple), "expected a tuple");
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
+    arguments.push_back(plain_tensor(PyTuple_GET_ITEM(tuple, i)));
+  }
+}
+
+}  // namespace rope

@@ -1,0 +1,95 @@
+// The kernel's one parameter, and what the Python binding needs from the launcher.
+// Plain C++: both the host compiler and the device compiler read this file.
+#pragma once
+
+#include <stdint.h>
+
+namespace rope {
+
+constexpr int kMaxSegments = 3;
+constexpr int kBlockThreads = 128;
+constexpr int kVectorBytes = 16;
+
+enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16 };
+
+constexpr int element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+// A tensor addressed as [batch, sequence, head, channel], or a cache as [page, row, head, channel].
+struct Operand {
+  char* data;  // null when the operand is absent
+  int64_t outer_bytes, inner_bytes, head_bytes, channel_bytes;
+};
+
+// cos or sin, [position, pair].
+struct TablePlane {
+  const char* data;
+  uint32_t position_bytes, pair_bytes;
+};
+
+// Positions or slots, [batch, sequence].
+struct Indices {
+  const char* data;  // null when absent
+  int64_t batch_bytes, sequence_bytes;
+  bool is_int64;
+};
+
+// Divides any number below 2^31 by `value` with one multiplication and one shift.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+};
+
+inline Divisor make_divisor(uint32_t value) {
+  uint32_t shift = 0;
+  while ((uint64_t{1} << shift) < value) ++shift;
+  const uint64_t excess = (uint64_t{1} << shift) - value;
+  return {value, static_cast<uint32_t>((excess << 32) / value + 1), shift};
+}
+
+// The same work for every head of one tensor: read, maybe rotate, write densely and/or by slot.
+struct Segment {
+  Operand source, output, cache;
+  Divisor heads;
+  uint32_t width;
+  uint32_t rotary_offset, rotary_width;  // a width of 0 makes the segment a copy
+
+  // Set by the launcher. A unit is one thread's share of a head: two chunks of channels.
+  uint32_t rotating_units, passing_units, passing_chunks;
+  Divisor threads_per_head;
+  uint32_t heads_per_block;
+};
+
+// Pinned host memory, so that the host can read it without waiting for the device.
+struct Faults {
+  int32_t bad_position, bad_slot;
+};
+
+struct Job {
+  uint32_t first_block[kMaxSegments];  // of each segment within a tile; set by the launcher
+  uint32_t tokens_per_tile;            // set by the launcher
+  uint32_t tokens;
+  Divisor sequence_length;
+
+  Indices positions;
+  uint32_t first_position;  // used when `positions` is absent
+  uint32_t table_rows;
+  TablePlane cos, sin;
+  Dtype table_dtype;
+  float sin_sign;
+
+  Indices slots;
+  uint32_t slot_count;
+  Divisor page_size;
+  Dtype cache_dtype;
+
+  Faults* faults;
+  Dtype dtype;
+  bool reads_interleaved, writes_interleaved;
+  int32_t segment_count;
+  Segment segments[kMaxSegments];
+};
+
+// These return null, or the runtime's description of what went wrong.
+const char* launch(Job& job, int device, void* stream);
+const char* allocate_faults(Faults** faults);
+
+}  // namespace rope

@@ -1,0 +1,95 @@
+// Everything that differs between NVIDIA and AMD. ROPE_PORTABLE selects the branch that HIP takes;
+// defining it under nvcc runs that branch on an NVIDIA GPU.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#if defined(__HIP_PLATFORM_AMD__) && !defined(ROPE_PORTABLE)
+#define ROPE_PORTABLE
+#endif
+
+#define ROPE_DEVICE __device__ __forceinline__
+
+#ifdef ROPE_PORTABLE
+#define ROPE_GRID_CONSTANT
+#define ROPE_DEVICE_ARCH 0
+#else
+// Lets the kernel index its parameter at run time without copying it to local memory.
+#define ROPE_GRID_CONSTANT __grid_constant__
+#ifdef __CUDA_ARCH__
+#define ROPE_DEVICE_ARCH __CUDA_ARCH__
+#else
+#define ROPE_DEVICE_ARCH 0
+#endif
+#endif
+
+namespace rope {
+
+// With programmatic dependent launch a kernel starts while the one before it still runs. It must
+// touch no tensor before this call. The next kernel may start its own preamble afterwards.
+ROPE_DEVICE void wait_for_previous_kernel() {
+#if ROPE_DEVICE_ARCH >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Keeps the compiler from putting off an address computation until after the wait, where it would
+// add to the latency instead of overlapping the previous kernel.
+template <typename Pointer>
+ROPE_DEVICE Pointer computed_now(Pointer address) {
+#if ROPE_DEVICE_ARCH >= 900
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+// Two floats rounded to nearest even; `low` lands in the low 16 bits.
+ROPE_DEVICE uint32_t pack_bfloat16(float low, float high) {
+#if ROPE_DEVICE_ARCH >= 800
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+#else
+  const auto round = [](float value) -> uint32_t {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fffu : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+#endif
+}
+
+ROPE_DEVICE uint32_t pack_float16(float low, float high) {
+#if ROPE_DEVICE_ARCH >= 800
+  uint32_t packed;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+#else
+  const uint32_t low_bits = __half_as_ushort(__float2half_rn(low));
+  const uint32_t high_bits = __half_as_ushort(__float2half_rn(high));
+  return low_bits | high_bits << 16;
+#endif
+}
+
+template <typename Parameter>
+cudaError_t launch_kernel(void (*kernel)(Parameter), dim3 grid, dim3 block, Parameter& parameter,
+                          [[maybe_unused]] int device, cudaStream_t stream) {
+  void* arguments[] = {&parameter};
+#ifdef ROPE_PORTABLE
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments, 0, stream);
+#else
+  int major = 0;
+  const cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  if (error != cudaSuccess) return error;
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, block, 0, stream, &overlap, major >= 9 ? 1u : 0u};
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
+#endif
+}
+
+}  // namespace rope

@@ -1,0 +1,114 @@
+// A job described without its tensors, so that one description serves many calls.
+// recipe.py writes these structs; the two must list the same fields.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include "job.h"
+
+namespace rope {
+
+constexpr int64_t kAbsent = -1;
+
+struct OperandRecipe {
+  int64_t tensor;  // its place among the call's arguments
+  int64_t axes[3];
+  int64_t first_channel;
+};
+
+struct SegmentRecipe {
+  int64_t heads, width, rotary_offset;
+  OperandRecipe source, output, cache;
+};
+
+struct Recipe {
+  int64_t cos, sin, reads_interleaved, writes_interleaved, negates_sin;
+  OperandRecipe positions, slots;
+  int64_t segment_count;
+  SegmentRecipe segments[kMaxSegments];
+};
+
+using Tensors = c10::TensorImpl* const*;
+
+inline Dtype dtype_of(const c10::TensorImpl& tensor) {
+  const auto dtype = tensor.dtype();
+  return dtype == c10::kBFloat16 ? Dtype::kBFloat16 : dtype == c10::kHalf ? Dtype::kFloat16 : Dtype::kFloat32;
+}
+
+inline int64_t axis_size(const OperandRecipe& recipe, int axis, Tensors tensors) {
+  return recipe.axes[axis] == kAbsent ? 1 : tensors[recipe.tensor]->sizes()[recipe.axes[axis]];
+}
+
+// A dimension of size 1 broadcasts, whatever stride PyTorch gave it.
+inline int64_t stride_bytes(const c10::TensorImpl& tensor, int64_t dim) {
+  return dim == kAbsent || tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim] * tensor.itemsize();
+}
+
+inline Operand bind(const OperandRecipe& recipe, Tensors tensors, bool written) {
+  if (recipe.tensor == kAbsent) return {};
+  c10::TensorImpl& tensor = *tensors[recipe.tensor];
+  char* data = static_cast<char*>(written ? tensor.mutable_data() : const_cast<void*>(tensor.data()));
+  const int64_t channel_bytes = tensor.strides().back() * tensor.itemsize();
+  return {data + recipe.first_channel * channel_bytes, stride_bytes(tensor, recipe.axes[0]),
+          stride_bytes(tensor, recipe.axes[1]), stride_bytes(tensor, recipe.axes[2]), channel_bytes};
+}
+
+inline Indices bind_indices(const OperandRecipe& recipe, Tensors tensors) {
+  if (recipe.tensor == kAbsent) return {};
+  const Operand operand = bind(recipe, tensors, false);
+  return {operand.data, operand.outer_bytes, operand.inner_bytes, tensors[recipe.tensor]->itemsize() == 8};
+}
+
+inline TablePlane bind_plane(const c10::TensorImpl& plane) {
+  return {static_cast<const char*>(plane.data()), static_cast<uint32_t>(stride_bytes(plane, 0)),
+          static_cast<uint32_t>(stride_bytes(plane, 1))};
+}
+
+inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
+  Job job{};
+  const OperandRecipe& leader = recipe.segments[0].source;
+  job.sequence_length = make_divisor(axis_size(leader, 1, tensors));
+  job.tokens = axis_size(leader, 0, tensors) * job.sequence_length.value;
+  job.dtype = dtype_of(*tensors[leader.tensor]);
+  job.slots = bind_indices(recipe.slots, tensors);
+  job.positions = bind_indices(recipe.positions, tensors);
+  job.first_position = first_position;
+  job.table_rows = INT32_MAX;  // without a table, no position is bad
+
+  uint32_t rotary_width = 0;
+  if (recipe.cos != kAbsent) {
+    const c10::TensorImpl& cos = *tensors[recipe.cos];
+    job.cos = bind_plane(cos);
+    job.sin = bind_plane(*tensors[recipe.sin]);
+    job.table_rows = cos.sizes()[0];
+    job.table_dtype = dtype_of(cos);
+    job.sin_sign = recipe.negates_sin ? -1.0f : 1.0f;
+    job.reads_interleaved = recipe.reads_interleaved;
+    job.writes_interleaved = recipe.writes_interleaved;
+    rotary_width = 2 * cos.sizes()[1];
+  }
+
+  job.segment_count = recipe.segment_count;
+  for (int i = 0; i < job.segment_count; ++i) {
+    const SegmentRecipe& from = recipe.segments[i];
+    Segment& segment = job.segments[i];
+    // Written operands come first: taking a writable pointer moves a copy-on-write tensor.
+    segment.output = bind(from.output, tensors, true);
+    segment.cache = bind(from.cache, tensors, true);
+    segment.source = bind(from.source, tensors, false);
+    segment.heads = make_divisor(from.heads);
+    segment.width = from.width;
+    if (from.rotary_offset != kAbsent) {
+      segment.rotary_offset = from.rotary_offset;
+      segment.rotary_width = rotary_width;
+    }
+    if (from.cache.tensor != kAbsent) {
+      job.page_size = make_divisor(axis_size(from.cache, 1, tensors));
+      job.slot_count = axis_size(from.cache, 0, tensors) * job.page_size.value;
+      job.cache_dtype = dtype_of(*tensors[from.cache.tensor]);
+    }
+  }
+  return job;
+}
+
+}  // namespace rope

@@ -1,0 +1,105 @@
+"""Runs jobs through the compiled extension, whichever toolchain built it."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from .. import faults
+from ..base import Backend, Call, Prepared, Replay
+from ..job import Job, Operand, Segment
+from . import build, recipe
+from .toolchain import BuildError, Toolchain
+
+# The kernel counts in 32 bits, and turns those counts into 64-bit offsets.
+_MAX_COUNT = 2**31 - 1
+_MAX_HEADS = 2**15
+_MAX_WIDTH = 2**22
+# One block must hold all of a head's rotating channels to reorder them in place.
+_MAX_REORDER_WIDTH = 256
+
+
+class NativeBackend(Backend):
+    def __init__(self, find_toolchain: Callable[[], Toolchain]) -> None:
+        self._find_toolchain = find_toolchain
+        self._lock = threading.Lock()
+        self._extension: ModuleType | None = None
+        self._failure: str | None = None
+        self._devices_used: set[torch.device] = set()
+
+    def unavailable(self, device: torch.device) -> str | None:
+        with self._lock:
+            if self._extension is None and self._failure is None:
+                try:
+                    self._extension = build.load_extension(self._find_toolchain())
+                except BuildError as error:
+                    self._failure = str(error)
+        return self._failure
+
+    @property
+    def extension(self) -> ModuleType:
+        if self._extension is None:
+            raise RuntimeError("the extension is used before unavailable() has loaded it")
+        return self._extension
+
+    def declines(self, job: Job) -> str | None:
+        if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+            return "a tracer is recording, and would not see the kernel"
+        for tensor in job.tensors():
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                return f"it cannot address a {type(tensor).__name__}"
+            if tensor.is_neg():
+                return "it cannot read a lazily negated view"
+            if tensor.dtype == torch.float64:
+                return "it has no float64 kernel"
+        counts = [job.batch * job.sequence, job.slot_count]
+        if job.rotation is not None:
+            for plane in (job.rotation.cos, job.rotation.sin):
+                counts += [len(plane), *(stride * plane.element_size() for stride in plane.stride())]
+        if max(counts) > _MAX_COUNT:
+            return "the tokens, the slots, or the table's rows or byte strides number 2^31 or more"
+        if any(segment.heads > _MAX_HEADS or segment.width > _MAX_WIDTH for segment in job.segments):
+            return f"it takes at most {_MAX_HEADS} heads of at most {_MAX_WIDTH} channels"
+        return None
+
+    def run(self, job: Job) -> None:
+        if fault := self.extension.unreported_faults():
+            message = f"{faults.Fault(fault).describe()} in an earlier call; check_indices() clears this"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        self._devices_used.add(job.device)
+        if _needs_staging(job):
+            job = job._replace(segments=tuple(map(_staged, job.segments)))
+        tensors = tuple(job.tensors())
+        start = job.rotation.positions if job.rotation is not None else 0
+        self.extension.launch(recipe.encode(job, tensors), tensors, start if isinstance(start, int) else 0)
+
+    def remember(self, call: Call, prepared: Prepared) -> Replay | None:
+        if _needs_staging(prepared.job):
+            return None
+        arguments = (*call.activations, call.positions, call.slots, *call.settings, *prepared.outputs)
+        self.extension.remember(*call, recipe.encode(prepared.job, arguments), prepared.allocate)
+        replay: Replay = self.extension.replay
+        return replay
+
+    def take_faults(self) -> faults.Fault:
+        for device in list(self._devices_used):
+            faults.synchronize(device)
+        return faults.Fault(self.extension.take_faults() if self._devices_used else 0)
+
+
+def _needs_staging(job: Job) -> bool:
+    rotation = job.rotation
+    return (
+        rotation is not None
+        and rotation.reads_interleaved != rotation.writes_interleaved
+        and rotation.width > _MAX_REORDER_WIDTH
+        and any(segment.in_place for segment in job.segments)
+    )
+
+
+def _staged(segment: Segment) -> Segment:
+    if not segment.in_place:
+        return segment
+    return segment._replace(source=Operand(segment.source.tensor.clone(), *segment.source[1:]))

@@ -1,0 +1,35 @@
+"""Finds the compilers, and says how to call them."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be built or loaded here. The message is the reason shown to users."""
+
+
+class Toolchain(NamedTuple):
+    label: str  # for the line that announces a build
+    compiler: Path
+    flags: tuple[str, ...]  # for the device compiler, targets included
+
+
+def nvcc_toolchain() -> Toolchain:
+    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+    targets = [f"{major}{minor}" for major, minor in sorted(capabilities)]
+    flags = ("-O3", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
+    return Toolchain("CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets), find_nvcc(), flags)
+
+
+def find_nvcc() -> Path:
+    """The nvcc that `load_inline` will pick. Asking it would cost every process a slow import."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    on_path = shutil.which("nvcc")
+    nvcc = Path(on_path) if on_path and not home else Path(home or "/usr/local/cuda", "bin", "nvcc")
+    if not nvcc.is_file():
+        raise BuildError(f"there is no nvcc at {nvcc}; install the CUDA toolkit, or set CUDA_HOME to it")
+    return nvcc

@@ -1,0 +1,78 @@
+"""Bad indices met on an accelerator, where they cannot be raised at once."""
+
+import contextlib
+import enum
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+
+class Fault(enum.IntFlag):
+    POSITION = 1
+    SLOT = 2
+    PAGE = 4
+
+    def describe(self) -> str:
+        causes = {
+            Fault.POSITION: "a position below -1 or past the table (that token's rotated channels "
+            "are NaN, and nothing was stored for it)",
+            Fault.SLOT: "a slot past the cache (nothing was stored for that token)",
+            Fault.PAGE: "a position with no page behind it in slots() (it got a slot past the cache)",
+        }
+        found = " and ".join(cause for fault, cause in causes.items() if fault in self)
+        return f"rope_dispatch met {found}"
+
+
+_flags: dict[torch.device, Tensor] = {}
+
+
+def checked_on_host(device: torch.device) -> bool:
+    """Whether index values can be read, and so refused, without stalling a device."""
+    return device.type == "cpu"
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def record(fault: Fault, bad: Tensor) -> None:
+    """Note the fault if any element of `bad` is set, without reading it on the host."""
+    if has_values(bad):
+        flags_on(bad.device).bitwise_or_(bad.any() * fault.value)
+
+
+def flags_on(device: torch.device) -> Tensor:
+    if device not in _flags:
+        # Captured into a graph, the zeroing would wipe earlier faults at every replay.
+        outside_capture = (
+            torch.cuda.stream(torch.cuda.Stream(device)) if is_capturing(device) else contextlib.nullcontext()
+        )
+        with torch.inference_mode(False), outside_capture:
+            _flags.setdefault(device, torch.zeros((), dtype=torch.int64, device=device))
+    return _flags[device]
+
+
+def take_recorded() -> Fault:
+    found = Fault(0)
+    for device, flags in list(_flags.items()):
+        synchronize(device)
+        if raised := int(flags):
+            found |= Fault(raised)
+            flags.zero_()
+            synchronize(device)
+    return found
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream of the device."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type == device.type:
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,112 @@
+"""The canonical form of a validated call: all that a backend ever sees.
+
+Every op is a few segments of one job: for each token and head, read, maybe rotate, and write
+densely, by slot, or both.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ABSENT = -1
+
+
+class Operand(NamedTuple):
+    """A tensor, and how to address it as [batch, sequence, head, channel].
+
+    A cache is addressed as [page, row, head, channel]. Indices have no head and no channel.
+    `axes` holds the tensor's dimension for each of the first three. An axis that is `ABSENT`, or
+    of size 1, broadcasts. Channels are the last dimension, from `first_channel` on.
+    """
+
+    tensor: Tensor
+    axes: tuple[int, int, int]
+    first_channel: int = 0
+
+    def size(self, axis: int) -> int:
+        dim = self.axes[axis]
+        return 1 if dim == ABSENT else self.tensor.shape[dim]
+
+    @property
+    def token_count(self) -> int:
+        """For a cache, its number of slots."""
+        return self.size(0) * self.size(1)
+
+    def view(self, width: int) -> Tensor:
+        """The four-dimensional view of `width` channels."""
+        return self._arranged(self.axes, self.tensor.ndim - 1).narrow(3, self.first_channel, width)
+
+    def index_view(self) -> Tensor:
+        """The two-dimensional view of positions or slots."""
+        return self._arranged(self.axes[:2])
+
+    def _arranged(self, axes: tuple[int, ...], *trailing: int) -> Tensor:
+        view = self.tensor.permute(*(dim for dim in axes if dim != ABSENT), *trailing)
+        for place, dim in enumerate(axes):
+            if dim == ABSENT:
+                view = view.unsqueeze(place)
+        return view
+
+
+class Segment(NamedTuple):
+    """The same work for every head of one tensor."""
+
+    heads: int
+    width: int
+    source: Operand
+    output: Operand | None = None
+    cache: Operand | None = None
+    rotary_offset: int | None = None  # None makes the segment a copy
+
+    @property
+    def in_place(self) -> bool:
+        return self.output is not None and self.output.tensor is self.source.tensor
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [positions, pairs]
+    sin: Tensor
+    positions: Operand | int  # an int is the position of each sequence's first token
+    reads_interleaved: bool  # pair j is channels (2j, 2j + 1), rather than (j, j + pairs)
+    writes_interleaved: bool
+    negates_sin: bool
+
+    @property
+    def width(self) -> int:
+        return 2 * self.cos.shape[1]
+
+
+class Job(NamedTuple):
+    """No written element is read or written through any other operand.
+
+    A job that reaches `Backend.run` has at least one token and one segment, and no segment is
+    empty. Sources and outputs share `dtype`; caches share their dtype, page count and page size.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    batch: int
+    sequence: int
+    segments: tuple[Segment, ...]
+    rotation: Rotation | None = None
+    slots: Operand | None = None
+
+    @property
+    def cache(self) -> Operand | None:
+        return next((segment.cache for segment in self.segments if segment.cache is not None), None)
+
+    @property
+    def slot_count(self) -> int:
+        cache = self.cache
+        return 0 if cache is None else cache.token_count
+
+    def tensors(self) -> Iterator[Tensor]:
+        operands: list[Operand | int | None] = [self.slots]
+        for segment in self.segments:
+            operands += [segment.source, segment.output, segment.cache]
+        if self.rotation is not None:
+            yield from (self.rotation.cos, self.rotation.sin)
+            operands.append(self.rotation.positions)
+        yield from (operand.tensor for operand in operands if isinstance(operand, Operand))

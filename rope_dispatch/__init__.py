@@ -1,0 +1,26 @@
+"""Rotary position embedding and KV-cache append, on the fastest backend that the device has."""
+
+from ._api import append_kv, mla_rope, rotary_embedding
+from ._cache import KVCache
+from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
+from ._execute import explain
+from ._indices import check_indices
+from ._packing import packed_positions
+from ._table import RopeTable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "KVCache",
+    "RopeTable",
+    "append_kv",
+    "available_backends",
+    "check_indices",
+    "explain",
+    "mla_rope",
+    "packed_positions",
+    "rotary_embedding",
+    "use_backend",
+    "warmup",
+]

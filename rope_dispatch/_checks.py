@@ -1,0 +1,66 @@
+"""Checks of single arguments. Each error names the argument, what came and what fits."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def wrong_type(name: str, value: object, expected: str) -> TypeError:
+    return TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def one_of(options: Collection[object]) -> str:
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype]) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+    if hasattr(value, "device_mesh"):
+        raise NotImplementedError(f"{name} is a DTensor, which is not supported yet; pass {name}.to_local()")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {one_of(dtypes)}, got {value.dtype}")
+    return value
+
+
+def check_device(name: str, tensor: Tensor, other_name: str, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but {other_name} is on {device}")
+
+
+def check_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.dtype != other.dtype:
+        raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {tensor.dtype}")
+    check_device(name, tensor, other_name, other.device)
+
+
+def check_int(name: str, value: Any, minimum: int | None = None) -> int:
+    # A tensor has __index__ too, but reading it would stall the device.
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise wrong_type(name, value, "an int")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    return number
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, value, "True or False")
+    return value
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be {one_of([repr(choice) for choice in choices])}, got {value!r}")
+    return value

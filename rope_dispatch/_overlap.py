@@ -1,0 +1,83 @@
+"""Exact tests for shared memory between strided tensors.
+
+Comparing address ranges is not enough: slices of a fused QKV tensor interleave without touching.
+Two elements coincide when some sum of strides, each times a bounded count, equals a distance.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class _Term(NamedTuple):
+    """Any multiple of `stride` from `low` to `high` times."""
+
+    stride: int
+    low: int
+    high: int
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    if a.numel() == 0 or b.numel() == 0:
+        return False
+    distance = b.data_ptr() - a.data_ptr()
+    a_steps, b_steps = _byte_steps(a), _byte_steps(b)
+    if distance > _reach(a_steps) or -distance > _reach(b_steps):
+        return False
+    terms = [_Term(stride, 0, last) for stride, last in a_steps]
+    terms += [_Term(stride, -last, 0) for stride, last in b_steps]
+    return _reachable(distance, _merged(terms))
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.numel() == 0 or tensor.is_contiguous():
+        return False
+    steps = sorted(_byte_steps(tensor))
+    # Of two coinciding elements, one is ahead along the widest dimension on which they differ.
+    for count, (stride, last) in enumerate(steps):
+        narrower = steps[:count]
+        if stride == 0:
+            return True
+        if stride <= _reach(narrower):
+            terms = [_Term(stride, 1, last), *(_Term(step, -most, most) for step, most in narrower)]
+            if _reachable(0, _merged(terms)):
+                return True
+    return False
+
+
+def _byte_steps(tensor: Tensor) -> list[tuple[int, int]]:
+    """(stride in bytes, last index) of each dimension; an element's own bytes are one more."""
+    size = tensor.element_size()
+    steps = [(stride * size, count - 1) for stride, count in zip(tensor.stride(), tensor.shape, strict=True)]
+    return [(stride, last) for stride, last in [*steps, (1, size - 1)] if last > 0]
+
+
+def _reach(steps: list[tuple[int, int]]) -> int:
+    return sum(stride * last for stride, last in steps)
+
+
+def _merged(terms: list[_Term]) -> list[_Term]:
+    """The same sums from as few terms as possible, widest stride first."""
+    merged: list[_Term] = []
+    for term in sorted(term for term in terms if term.stride > 0):
+        # A term whose counts span the next stride leaves no gaps, so it absorbs that stride.
+        if merged and term.stride % merged[-1].stride == 0:
+            stride, low, high = merged[-1]
+            if (ratio := term.stride // stride) <= high - low + 1:
+                merged[-1] = _Term(stride, low + ratio * term.low, high + ratio * term.high)
+                continue
+        merged.append(term)
+    return merged[::-1]
+
+
+def _reachable(target: int, terms: list[_Term]) -> bool:
+    if not terms:
+        return target == 0
+    if target % math.gcd(*(term.stride for term in terms)):
+        return False
+    (stride, low, high), rest = terms[0], terms[1:]
+    rest_low = sum(term.stride * term.low for term in rest)
+    rest_high = sum(term.stride * term.high for term in rest)
+    counts = range(max(low, -((rest_high - target) // stride)), min(high, (target - rest_low) // stride) + 1)
+    return any(_reachable(target - count * stride, rest) for count in counts)

@@ -1,0 +1,165 @@
+"""The table of rotation angles."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_tensor, wrong_type
+
+# Whether a style reads, and whether it writes, pair j at channels (2j, 2j + 1).
+STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
+
+_MAX_ENTRIES = 2**31
+_ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
+
+
+def check_table(cos: Tensor, sin: Tensor, style: str) -> None:
+    check_tensor("cos", cos, FLOAT_DTYPES)
+    check_alike("sin", check_tensor("sin", sin, FLOAT_DTYPES), "cos", cos)
+    if cos.ndim != 2 or cos.numel() == 0:
+        raise ValueError(f"cos must be [max_positions, rotary_dim / 2] and not empty, got {list(cos.shape)}")
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
+    check_choice("style", style, STYLES)
+
+
+def _refuse_axes(axes: object) -> None:
+    if axes is not None:
+        raise NotImplementedError("axes (M-RoPE) is not supported yet; it must be None")
+
+
+class RopeTable(nn.Module):
+    """The cos and sin of each pair's angle at each position, and which channels pair up.
+
+    It follows `.to(device)`, keeps its dtype through casts, and adds nothing to a `state_dict`.
+
+    Args:
+        cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy.
+        style: "half" pairs channel j with j + rotary_dim / 2. "interleaved" pairs 2j with 2j + 1.
+            "interleaved_to_half" reads pairs as the second and writes them as the first.
+        axes: Reserved; must be None.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, cos: Tensor, sin: Tensor, *, style: str = "half", axes: None = None) -> None:
+        super().__init__()
+        check_table(cos, sin, style)
+        _refuse_axes(axes)
+        # Not buffers: loaders leave those uninitialised, and mixed precision rounds them.
+        self.__dict__.update(cos=cos, sin=sin)
+        self.style = style
+        self.axes = axes
+        self.attention_factor = 1.0
+        self.softmax_scale_factor = 1.0
+
+    @property
+    def rotary_dim(self) -> int:
+        return 2 * self.cos.shape[1]
+
+    @property
+    def max_positions(self) -> int:
+        return self.cos.shape[0]
+
+    @classmethod
+    def build(
+        cls,
+        rotary_dim: int,
+        max_positions: int,
+        *,
+        theta: float | None = None,
+        scaling: None = None,
+        style: str = "half",
+        axes: None = None,
+        device: torch.device | str | int | None = None,
+    ) -> Self:
+        """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position.
+
+        `theta` defaults to 10000. `scaling` and `axes` are reserved, and must be None.
+        """
+        rotary_dim = check_int("rotary_dim", rotary_dim, minimum=2)
+        max_positions = check_int("max_positions", max_positions, minimum=1)
+        if rotary_dim % 2:
+            raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
+        if rotary_dim * max_positions > _MAX_ENTRIES:
+            raise ValueError(
+                f"a table of {max_positions} positions by {rotary_dim} channels has more than 2^31 entries; "
+                f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // rotary_dim}"
+            )
+        if scaling is not None:
+            raise NotImplementedError("scaling is not supported yet; pass scaled cos and sin to RopeTable(cos, sin)")
+        check_choice("style", style, STYLES)
+        _refuse_axes(axes)
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim
+        with torch.inference_mode(False):
+            table = cls(*_cos_and_sin(_check_theta(theta) ** -exponents, max_positions), style=style)
+        return table.to(torch.empty(0, device=device).device)
+
+    @classmethod
+    def from_cos_sin_cache(cls, cache: Tensor, *, style: str = "half", axes: None = None) -> Self:
+        """Wrap, without a copy, a `[max_positions, rotary_dim]` tensor whose rows are cos, then sin."""
+        check_tensor("cache", cache, FLOAT_DTYPES)
+        if cache.ndim != 2 or cache.shape[1] % 2 or cache.numel() == 0:
+            raise ValueError(f"cache must be [max_positions, an even rotary_dim], got {list(cache.shape)}")
+        pairs = cache.shape[1] // 2
+        return cls(cache[:, :pairs], cache[:, pairs:], style=style, axes=axes)
+
+    @classmethod
+    def from_freqs_cis(cls, freqs_cis: Tensor, *, style: str = "interleaved") -> Self:
+        """Copy a complex `[max_positions, rotary_dim / 2]` tensor, or a real one that ends in an axis of 2."""
+        check_tensor("freqs_cis", freqs_cis, (torch.complex32, torch.complex64, torch.complex128, *FLOAT_DTYPES))
+        with torch.inference_mode(False):
+            parts = torch.view_as_real(freqs_cis.resolve_conj()) if freqs_cis.is_complex() else freqs_cis
+            if parts.ndim != 3 or parts.shape[2] != 2 or parts.numel() == 0:
+                raise ValueError(
+                    "freqs_cis must be complex [max_positions, rotary_dim / 2], or real with a last axis of 2, "
+                    f"got {freqs_cis.dtype} {list(freqs_cis.shape)}"
+                )
+            # The kernels' wide loads need each plane's pairs side by side.
+            cos, sin = (part.clone(memory_format=torch.contiguous_format) for part in parts.unbind(2))
+        return cls(cos, sin, style=style)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Take only the device from a conversion, and never lose the values to the meta device."""
+        device = fn(torch.empty(0, device=self.cos.device)).device
+        if device.type != "meta" and not self.cos.is_meta:
+            with torch.inference_mode(False):
+                self.__dict__.update(cos=_moved(self.cos, device), sin=_moved(self.sin, device))
+        return self
+
+    def extra_repr(self) -> str:
+        return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}"
+
+
+def _moved(plane: Tensor, device: torch.device) -> Tensor:
+    if isinstance(plane, nn.Parameter):  # it must stay the object that its owner updates
+        plane.data = plane.data.to(device)
+        return plane
+    return plane.to(device)
+
+
+def _check_theta(theta: object) -> float:
+    if theta is None:
+        return 10000.0
+    if isinstance(theta, bool) or not isinstance(theta, numbers.Real):
+        raise wrong_type("theta", theta, "a number")
+    if not 0 < float(theta) < math.inf:
+        raise ValueError(f"theta must be positive and finite, got {theta}")
+    return float(theta)
+
+
+def _cos_and_sin(frequencies: Tensor, max_positions: int) -> tuple[Tensor, Tensor]:
+    """From float64 angles, rounded once: fp32 angles are off by 5e-2 near a million positions."""
+    cos = torch.empty(max_positions, len(frequencies), dtype=torch.float32, device="cpu")
+    sin = torch.empty(cos.shape, dtype=torch.float32, device="cpu")
+    step = max(1, _ANGLES_PER_STEP // len(frequencies))
+    for start in range(0, max_positions, step):
+        stop = min(start + step, max_positions)
+        angles = torch.arange(start, stop, dtype=torch.float64, device="cpu")[:, None] * frequencies
+        cos[start:stop], sin[start:stop] = angles.cos(), angles.sin()
+    return cos, sin
