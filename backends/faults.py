@@ -1,6 +1,5 @@
 """Bad indices met on an accelerator, where they cannot be raised at once."""
 
-import contextlib
 import enum
 
 import torch
@@ -25,6 +24,7 @@ class Fault(enum.IntFlag):
 
 
 _flags: dict[torch.device, Tensor] = {}
+_pools: list[object] = []  # those that hold flags
 
 
 def checked_on_host(device: torch.device) -> bool:
@@ -51,13 +51,24 @@ def record(fault: Fault, bad: Tensor) -> None:
 
 def flags_on(device: torch.device) -> Tensor:
     if device not in _flags:
-        # Captured into a graph, the zeroing would wipe earlier faults at every replay.
-        outside_capture = (
-            torch.cuda.stream(torch.cuda.Stream(device)) if is_capturing(device) else contextlib.nullcontext()
-        )
-        with torch.inference_mode(False), outside_capture:
-            _flags.setdefault(device, torch.zeros((), dtype=torch.int64, device=device))
+        with torch.inference_mode(False):
+            if is_capturing(device):
+                flags = _zero_outside_graph(device)
+            else:
+                flags = torch.zeros((), dtype=torch.int64, device=device)
+        _flags.setdefault(device, flags)
     return _flags[device]
+
+
+def _zero_outside_graph(device: torch.device) -> Tensor:
+    """Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing."""
+    with torch.cuda.device(device):
+        pool = torch.cuda.MemPool()
+        _pools.append(pool)
+        with torch.cuda.use_mem_pool(pool):
+            flags = torch.empty((), dtype=torch.int64, device=device)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return flags.zero_()
 
 
 def take_recorded() -> Fault:

@@ -22,9 +22,9 @@ struct Chunk {
   using Word = typename WordOf<kBytes>::Type;
   alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Word words[kBytes / sizeof(Word)];
 
-  ROPE_DEVICE static Chunk load(const char* address) { return *reinterpret_cast<const Chunk*>(address); }
+  ROPE_DEVICE static Chunk load(const char* address) { return in_global_memory<const Chunk>(address); }
 
-  ROPE_DEVICE void store(char* address) const { *reinterpret_cast<Chunk*>(address) = *this; }
+  ROPE_DEVICE void store(char* address) const { in_global_memory<Chunk>(address) = *this; }
 
   ROPE_DEVICE void to_floats(float* values) const {
 #pragma unroll

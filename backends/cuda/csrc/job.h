@@ -66,6 +66,7 @@ struct Faults {
 struct Job {
   uint32_t first_block[kMaxSegments];  // of each segment within a tile; set by the launcher
   uint32_t tokens_per_tile;            // set by the launcher
+  uint32_t releases_early;             // set by the launcher
   uint32_t tokens;
   Divisor sequence_length;
 

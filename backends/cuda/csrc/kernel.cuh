@@ -51,9 +51,9 @@ struct alignas(8) Index {
 
   ROPE_DEVICE void load(const char* address, bool is_int64) {
     if (is_int64) {
-      *this = *reinterpret_cast<const Index*>(address);
+      *this = in_global_memory<const Index>(address);
     } else {
-      low = *reinterpret_cast<const uint32_t*>(address);
+      low = in_global_memory<const uint32_t>(address);
     }
   }
 
@@ -69,7 +69,8 @@ struct Both {
   Value first, second;
 };
 
-template <Dtype kDtype, int kChunk, bool kReadsInterleaved, bool kWritesInterleaved>
+// Without `kAnyDtypes`, the table is fp32 and the cache has the activations' dtype.
+template <Dtype kDtype, int kChunk, bool kAnyDtypes, bool kReadsInterleaved, bool kWritesInterleaved>
 struct Unit {
   using Bits = Chunk<kDtype, kChunk>;
   using Channels = Both<uint32_t>;
@@ -171,14 +172,16 @@ struct Unit {
     }
     const bool writes_output =
         segment.output.data != nullptr && (rotates || segment.output.data != segment.source.data);
+    Index position{job.first_position + work.sequence, 0}, slot{};
 
     // In place, a reordering style overwrites channels that other threads of the head read.
     constexpr bool kNeedsBarrier = kReadsInterleaved != kWritesInterleaved;
     if (!kNeedsBarrier && !work.exists) return;
+    if (job.releases_early) release_next_kernel();
     wait_for_previous_kernel();
+    release_next_kernel();
 
     Both<Bits> bits{};
-    Index position{job.first_position + work.sequence, 0}, slot{};
     if (work.exists) {
       if (job.positions.data != nullptr) position.load(position_address, job.positions.is_int64);
       bits = {Bits::load(source.first), Bits::load(source.second)};
@@ -202,20 +205,20 @@ struct Unit {
       }
       const Division page = divide(slot.low, job.page_size);
       const int64_t slot_bytes = page.quotient * segment.cache.outer_bytes + page.remainder * segment.cache.inner_bytes;
-      if (job.cache_dtype == kDtype) {
+      if (!kAnyDtypes || job.cache_dtype == kDtype) {
         store(first_slot, slot_bytes, result);
       } else {
         visit_dtype(job.cache_dtype,
-                    [&](auto cache) { store(first_slot, slot_bytes, pack<decltype(cache)::kValue>(unrounded)); });
+                    [&](auto dtype) { store(first_slot, slot_bytes, pack<decltype(dtype)::kValue>(unrounded)); });
       }
     };
 
     float values[2 * kChunk];
     if (rotates) {
       float cos[kChunk], sin[kChunk];
-      visit_dtype(job.table_dtype, [&](auto table) {
-        load_table<decltype(table)::kValue>(cos_column + row * job.cos.position_bytes, segment, cos);
-        load_table<decltype(table)::kValue>(sin_column + row * job.sin.position_bytes, segment, sin);
+      visit_dtype(kAnyDtypes ? job.table_dtype : Dtype::kFloat32, [&](auto dtype) {
+        load_table<decltype(dtype)::kValue>(cos_column + row * job.cos.position_bytes, segment, cos);
+        load_table<decltype(dtype)::kValue>(sin_column + row * job.sin.position_bytes, segment, sin);
       });
       rotate(bits, cos, sin, bad_position ? __uint_as_float(0x7fffffffu) : job.sin_sign, values);
       write(pack<kDtype>(values), values);
@@ -226,14 +229,14 @@ struct Unit {
   }
 };
 
-template <Dtype kDtype, int kChunk, bool kReadsInterleaved, bool kWritesInterleaved>
+template <Dtype kDtype, int kChunk, bool kAnyDtypes, bool kReadsInterleaved, bool kWritesInterleaved>
 __global__ void __launch_bounds__(kBlockThreads) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   int index = 0;
 #pragma unroll
   for (int i = 1; i < kMaxSegments; ++i) index += blockIdx.x >= job.first_block[i];
   const Segment& segment = job.segments[index];
   const Work work = find_work(job, segment, blockIdx.x - job.first_block[index]);
-  Unit<kDtype, kChunk, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
+  Unit<kDtype, kChunk, kAnyDtypes, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
 }
 
 }  // namespace rope

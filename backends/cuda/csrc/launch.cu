@@ -5,6 +5,9 @@ namespace rope {
 namespace {
 
 constexpr uint32_t kTokensPerTile = 16;
+// A grid this small finishes sooner than the next kernel can be launched, so it asks for that launch
+// before its own wait. For a larger one, the next kernel's waiting blocks would only get in the way.
+constexpr uint32_t kMaxBlocksToReleaseEarly = 64;
 constexpr uint32_t kMaxGridY = 65535;
 
 uint32_t ceil_div(uint32_t number, uint32_t divisor) { return (number + divisor - 1) / divisor; }
@@ -52,24 +55,28 @@ dim3 plan_grid(Job& job, uint32_t chunk) {
     grid.z = larger(grid.z, ceil_div(units, kBlockThreads));
   }
   for (int i = job.segment_count; i < kMaxSegments; ++i) job.first_block[i] = grid.x;
+  job.releases_early = uint64_t{grid.x} * grid.y * grid.z <= kMaxBlocksToReleaseEarly;
   return grid;
 }
 
 using Kernel = void (*)(Job);
 
-template <Dtype kDtype, int kChunk>
+template <Dtype kDtype, int kChunk, bool kAnyDtypes>
 Kernel kernel_for_style(const Job& job) {
-  if (job.reads_interleaved) {
-    return job.writes_interleaved ? rope_kernel<kDtype, kChunk, true, true> : rope_kernel<kDtype, kChunk, true, false>;
-  }
-  return job.writes_interleaved ? rope_kernel<kDtype, kChunk, false, true> : rope_kernel<kDtype, kChunk, false, false>;
+  constexpr Kernel kernels[2][2] = {
+      {rope_kernel<kDtype, kChunk, kAnyDtypes, false, false>, rope_kernel<kDtype, kChunk, kAnyDtypes, false, true>},
+      {rope_kernel<kDtype, kChunk, kAnyDtypes, true, false>, rope_kernel<kDtype, kChunk, kAnyDtypes, true, true>}};
+  return kernels[job.reads_interleaved][job.writes_interleaved];
 }
 
 template <Dtype kDtype>
 cudaError_t launch_as(Job& job, int device, cudaStream_t stream) {
   constexpr int kVector = kVectorBytes / element_bytes(kDtype);
   const bool vectors = fits_chunks(job, kVector);
-  const Kernel kernel = vectors ? kernel_for_style<kDtype, kVector>(job) : kernel_for_style<kDtype, 1>(job);
+  const bool usual_dtypes = job.table_dtype == Dtype::kFloat32 && (!job.slots.data || job.cache_dtype == kDtype);
+  const Kernel kernel = !vectors       ? kernel_for_style<kDtype, 1, true>(job)
+                        : usual_dtypes ? kernel_for_style<kDtype, kVector, false>(job)
+                                       : kernel_for_style<kDtype, kVector, true>(job);
   const dim3 grid = plan_grid(job, vectors ? kVector : 1);
   return launch_kernel(kernel, grid, dim3(kBlockThreads), job, device, stream);
 }

@@ -28,10 +28,16 @@
 namespace rope {
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
-// touch no tensor before this call. The next kernel may start its own preamble afterwards.
+// touch no tensor before this call.
 ROPE_DEVICE void wait_for_previous_kernel() {
 #if ROPE_DEVICE_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start its preamble. Its own wait still lasts until this kernel has finished.
+ROPE_DEVICE void release_next_kernel() {
+#if ROPE_DEVICE_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -42,9 +48,17 @@ template <typename Pointer>
 ROPE_DEVICE Pointer computed_now(Pointer address) {
 #if ROPE_DEVICE_ARCH >= 900
   asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
 #endif
   return address;
+}
+
+// Tells the compiler what `computed_now` hid from it, so that it does not use a generic access.
+template <typename Value, typename Byte>
+ROPE_DEVICE Value& in_global_memory(Byte* address) {
+#if ROPE_DEVICE_ARCH >= 900
+  __builtin_assume(__isGlobal(address));
+#endif
+  return *reinterpret_cast<Value*>(address);
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.

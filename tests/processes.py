@@ -1,0 +1,26 @@
+"""Runs snippets in new interpreters, for behaviour that is settled once a process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def start_python(program, env=None, imports="import torch, rope_dispatch as rd"):
+    command = [sys.executable, "-c", f"{imports}\n{textwrap.dedent(program)}"]
+    environment = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes)
+
+
+def finish(process):
+    stdout, stderr = process.communicate(timeout=600)
+    assert process.returncode == 0, stderr
+    return subprocess.CompletedProcess(process.args, 0, stdout, stderr)
+
+
+def run_python(program, env=None, **options):
+    return finish(start_python(program, env, **options))

@@ -1,0 +1,187 @@
+"""What only a real GPU can show: graphs, streams, launches, memory and size."""
+
+import threading
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch.backends import faults
+
+from .processes import run_python
+
+pytestmark = pytest.mark.gpu
+backends = pytest.mark.parametrize("backend", ["cuda", "torch"])
+
+
+def random(*shape, device="cuda"):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def calls(tokens=64, inplace=False):
+    q, k, v = random(tokens, 12, 128).split([8, 2, 2], dim=1)
+    cache, table = rd.KVCache(random(8, 16, 2, 128), random(8, 16, 2, 128)), rd.RopeTable.build(64, 128, device="cuda")
+    indices, k_pe = torch.arange(tokens, device="cuda"), v[:, 0, :64]
+    return {
+        "rotary_embedding": lambda: rd.rotary_embedding(q, k, table, indices, inplace=inplace),
+        "append_kv": lambda: rd.append_kv(k, v, cache, indices, table, indices, q=q, inplace=inplace),
+        "mla_rope": lambda: rd.mla_rope(q, k, k_pe, table, indices, inplace=inplace),
+    }
+
+
+def test_auto_picks_cuda():
+    assert rd.available_backends()[0] == "cuda"
+    assert (
+        rd.explain(rd.rotary_embedding, random(1, 1, 8), None, rd.RopeTable.build(8, 8).cuda(), layout="thd").backend
+        == "cuda"
+    )
+
+
+def test_each_op_is_one_launch():
+    for call in calls().values():
+        call()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        (kernel,) = (event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+        assert "rope_kernel" in kernel
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_only_the_outputs_are_allocated(inplace):
+    expected = {"rotary_embedding": 0 if inplace else 2, "append_kv": 0 if inplace else 2, "mla_rope": 2 - inplace}
+    for name, call in calls(tokens=61, inplace=inplace).items():
+        for _ in range(2):
+            before = torch.cuda.memory_stats()["allocation.all.allocated"]
+            call()
+            assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == expected[name]
+
+
+@backends
+def test_nothing_waits_for_the_device(backend):
+    cache = rd.KVCache(random(8, 16, 2, 128), random(8, 16, 2, 128))
+    bounds, page_table = torch.tensor([0, 3, 5], device="cuda"), torch.tensor([[1], [2]], device="cuda")
+    ops = calls().values()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with rd.use_backend(backend):
+            for call in ops:
+                call()
+        positions, rows = rd.packed_positions(bounds, 6, offsets=bounds[:2])
+        slots = cache.slots(positions, page_table=page_table, rows=rows)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert slots.tolist() == [16, 17, 18, 35, 36, -1]
+
+
+@backends
+def test_a_graph_follows_new_slots_and_keeps_its_faults(backend, monkeypatch):
+    monkeypatch.setattr(faults, "_flags", {})  # so that they are first needed during the capture
+    cache = rd.KVCache(*torch.full((2, 2, 4, 1, 4), 9.0, device="cuda"))
+    values = torch.tensor([1.0, 2.0, 3.0], device="cuda").view(3, 1, 1).repeat(1, 1, 4)
+    slots = torch.tensor([2, -1, -1], device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rd.append_kv(values, values, cache, slots, backend=backend)
+    graph.replay()
+    rd.check_indices()
+    for new_slots in ([8, -1, -1], [-1, 5, -1]):
+        slots.copy_(torch.tensor(new_slots))
+        graph.replay()
+    assert cache.v[..., 0].flatten().tolist() == [9, 9, 1, 9, 9, 2, 9, 9]
+    with pytest.raises(IndexError, match="slot"):
+        rd.check_indices()
+
+
+def test_a_process_may_make_its_first_call_inside_a_capture():
+    program = """
+        q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), rd.RopeTable.build(4, 8, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            rd.rotary_embedding(q, None, table, 1, layout="thd", inplace=True, backend="cuda")
+        graph.replay()
+        print(f"{q[0, 0, 0]:.4f}")
+    """
+    assert run_python(program).stdout.split() == ["-1.9841"]
+
+
+def dependent_chain(x, weight, table, positions, wait):
+    """Each kernel reads what the one before wrote, the positions included."""
+    for _ in range(8):
+        q = (x @ weight).view(len(x), -1, 128)
+        positions = (positions + 3) % table.max_positions
+        for _ in range(3):
+            wait()
+            rd.rotary_embedding(q, None, table, positions, inplace=True, backend="cuda")
+        wait()
+        x = q.flatten(1)
+    return x
+
+
+@pytest.mark.parametrize("tokens", [1, 300, 8192])
+def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_graphs(tokens):
+    table = rd.RopeTable.build(128, 512, device="cuda")
+    arguments = random(tokens, 1024), random(1024, 1024) / 32, table, torch.arange(tokens, device="cuda")
+    expected = dependent_chain(*arguments, wait=torch.cuda.synchronize)
+    torch.cuda.synchronize()
+    results = []
+
+    def on_a_side_stream():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**7)  # a launch on any other stream would run too early
+            results.append(dependent_chain(*arguments, wait=lambda: None))
+
+    threads = [threading.Thread(target=on_a_side_stream) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results.append(dependent_chain(*arguments, wait=lambda: None))
+    graph.replay()
+    torch.cuda.synchronize()
+    assert [torch.equal(result, expected) for result in results] == [True] * 4
+
+
+@pytest.mark.slow
+def test_more_than_2_to_the_31_elements_and_more_tiles_than_grid_rows():
+    tokens = 2**21 + 5
+    row, table = random(1, 8, 128), rd.RopeTable.build(128, 7, device="cuda")
+    q, positions = row.repeat(tokens, 1, 1), torch.arange(tokens, device="cuda") % 7
+    cache = rd.KVCache(torch.zeros_like(q), q.new_zeros(tokens, 8, 8))
+    slots = torch.arange(tokens, device="cuda").flip(0)
+    rd.append_kv(q, row[..., :8].expand(tokens, 8, 8), cache, slots, table, positions, inplace=True, backend="cuda")
+    expected, _ = rd.rotary_embedding(row.expand(7, 8, 128), None, table, layout="thd", backend="cuda")
+    for position in range(7):
+        assert (q[position::7] == expected[position]).all()
+        assert (cache.k[(tokens - 1 - position) % 7 :: 7] == expected[position]).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@backends
+def test_the_tensors_device_is_used_and_the_current_one_is_kept(backend):
+    q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda:1"), rd.RopeTable.build(4, 8, device="cuda:1")
+    side = torch.cuda.Stream("cuda:1")
+    side.wait_stream(torch.cuda.current_stream("cuda:1"))
+    with torch.cuda.stream(side), torch.cuda.device(0):
+        rotated, _ = rd.rotary_embedding(q, None, table, 1, layout="thd", backend=backend)
+        assert torch.cuda.current_device() == 0
+    side.synchronize()
+    assert rotated[0, 0, 0].item() == pytest.approx(-1.9841, abs=1e-4)
+    with pytest.raises(ValueError, match="table is on cuda:0"):
+        rd.rotary_embedding(q, None, table.to("cuda:0"), 1, layout="thd", backend=backend)
+
+
+def test_a_table_left_on_the_cpu_says_how_to_move_it():
+    with pytest.raises(ValueError, match=r"table is on cpu.*call table.to\('cuda:0'\)"):
+        rd.rotary_embedding(random(1, 1, 8), None, rd.RopeTable.build(8, 8), layout="thd")
+
+
+def test_a_learned_table_stays_its_owners_parameter_across_devices():
+    owner = torch.nn.Module()
+    owner.cos, owner.sin = (torch.nn.Parameter(torch.ones(4, 2)) for _ in range(2))
+    owner.table = rd.RopeTable(owner.cos, owner.sin)
+    owner.cuda()
+    assert owner.table.cos is owner.cos
+    assert owner.cos.is_cuda
