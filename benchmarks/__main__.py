@@ -1,0 +1,37 @@
+import argparse
+
+import torch
+
+from .suites import Suites
+from .workloads import Model
+
+SUITES = ("serving", "mla", "host", "startup")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Check each contestant's result, then time it. Exits with 1 on a wrong result or a missed target.",
+    )
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 32, 256, 2048, 16384])
+    parser.add_argument("--heads", nargs=2, type=int, default=[32, 8], metavar=("Q", "KV"))
+    parser.add_argument("--head-size", type=int, default=128)
+    parser.add_argument("--style", choices=("half", "interleaved"), default="half")
+    parser.add_argument("--backend", default="cuda", help="ours to measure (default: cuda)")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="for example torch.compile")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("the benchmarks need a GPU, and PyTorch finds none")
+
+    model = Model(options.heads[0], options.heads[1], options.head_size, options.style)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, backend {options.backend}, bf16, {model}")
+    suites = Suites(model, options.tokens, options.backend, set(options.skip))
+    for name in options.suites:
+        getattr(suites, name)()
+    suites.report.summary()
+    raise SystemExit(1 if suites.report.missed else 0)
+
+
+if __name__ == "__main__":
+    main()

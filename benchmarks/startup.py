@@ -1,0 +1,28 @@
+"""The time of a process's first call, with an empty build cache and with a filled one."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_PROGRAM = """
+import time, torch, rope_dispatch as rd
+q = torch.randn(1, 32, 128, dtype=torch.bfloat16, device="cuda")
+table = rd.RopeTable.build(128, 16, device="cuda")
+torch.cuda.synchronize()
+start = time.perf_counter()
+rd.rotary_embedding(q, None, table, layout="thd", backend={backend!r})
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def first_call_seconds(backend: str) -> tuple[float, float]:
+    command = [sys.executable, "-c", _PROGRAM.format(backend=backend)]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"ROPE_DISPATCH_CACHE_DIR": cache}
+        empty, filled = (
+            float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])) for _ in range(2)
+        )
+    return empty, filled

@@ -1,0 +1,61 @@
+"""Timers. Each takes all contestants at once and interleaves them, so that drift hits them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Step = Callable[[], object]
+ROUNDS = 15
+
+
+def _device_microseconds(step: Step) -> float:
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    step()  # keeps the device busy while the host queues the timed run
+    start.record()
+    step()
+    stop.record()
+    stop.synchronize()
+    return 1e3 * float(start.elapsed_time(stop))
+
+
+def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in timers}
+
+
+def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, float]:
+    """GPU time per step, from replaying each contestant's steps as one CUDA graph."""
+
+    def timer(steps: Sequence[Step]) -> Callable[[], float]:
+        steps[0]()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [step() for step in steps]  # held, so that no two steps share an output buffer
+        return lambda: _device_microseconds(graph.replay) / len(outputs)
+
+    return _medians({name: timer(steps) for name, steps in contestants.items()})
+
+
+def host_microseconds(contestants: Mapping[str, Step], calls: int = 200) -> dict[str, float]:
+    """Host time per eager call, back to back, with no wait for the device."""
+
+    def timer(step: Step) -> Callable[[], float]:
+        def measure() -> float:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            return 1e6 * (time.perf_counter() - start) / calls
+
+        return measure
+
+    return _medians({name: timer(step) for name, step in contestants.items()})
+
+
+def copy_bytes_per_microsecond() -> float:
+    """Bytes read plus written by a 1 GiB copy. It runs outside a graph, where a copy is slower."""
+    source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2**31 / _medians({"copy": lambda: _device_microseconds(lambda: target.copy_(source))})["copy"]
