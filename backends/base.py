@@ -32,6 +32,8 @@ class Prepared(NamedTuple):
 
 
 class Backend(ABC):
+    half_precision_ulps = 1  # the error bound for fp16 and bf16, at the length of the rotated pair
+
     @abstractmethod
     def unavailable(self, device: torch.device) -> str | None:
         """Why this backend cannot run on the device, or None. May build; never launches."""

@@ -57,7 +57,7 @@ def available_backends(device: Device = None) -> list[str]:
     The device defaults to the current accelerator, or to the CPU if there is none.
     """
     target = resolve_device(device)
-    return [name for name in BACKENDS if (_off_platform(name, target) or unavailable(name, target)) is None]
+    return [name for name in BACKENDS if auto_rejection(name, target) is None]
 
 
 def warmup(device: Device = None) -> None:
@@ -73,7 +73,12 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device(device)
 
 
-def unavailable(name: str, device: torch.device) -> str | None:
+def auto_rejection(name: str, device: torch.device) -> str | None:
+    """Why "auto" cannot use the backend on the device, or None."""
+    return _off_platform(name, device) or _unavailable(name, device)
+
+
+def _unavailable(name: str, device: torch.device) -> str | None:
     return load_backend(name).unavailable(device)
 
 
@@ -81,7 +86,7 @@ def resolve(order: object, device: torch.device, job: Job | None) -> Resolution:
     names = _requested(order)
     rejected: dict[str, str] = {}
     for name in names or BACKENDS:
-        reason = (None if names else _off_platform(name, device)) or unavailable(name, device)
+        reason = _unavailable(name, device) if names else auto_rejection(name, device)
         if reason is None and job is not None:
             reason = load_backend(name).declines(job)
         if reason is None:
@@ -100,7 +105,7 @@ def choose(order: object, device: torch.device, job: Job | None) -> str:
         broken = {
             name: reason
             for name, reason in resolution.rejected.items()
-            if (name, platform) not in _warned and not _off_platform(name, device) and unavailable(name, device)
+            if (name, platform) not in _warned and not _off_platform(name, device) and _unavailable(name, device)
         }
         if broken:
             _warned.update((name, platform) for name in broken)

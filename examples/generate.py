@@ -1,0 +1,142 @@
+"""Greedy decoding of a Llama-style checkpoint, with prompts of different lengths in one paged cache.
+
+    python examples/generate.py --compare "The capital of France is" "def fibonacci(n):"
+
+transformers loads the weights and the tokenizer. Attention is plain PyTorch, to keep this short.
+"""
+
+import argparse
+import itertools
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs uninstalled
+
+import rope_dispatch as rd
+
+PAGE_SIZE = 16
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, in a small village by the sea, there"]
+
+
+class Decoder:
+    """Runs steps of packed tokens. Each sequence takes a free page when it outgrows its last."""
+
+    def __init__(self, model: Any, sequences: int, max_length: int) -> None:
+        self.model, config = model, model.config
+        self.head_size = model.model.layers[0].self_attn.head_dim
+        theta = config.rope_parameters["rope_theta"]
+        self.table = rd.RopeTable.build(self.head_size, max_length, theta=theta, device=model.device)
+        max_pages = -(-max_length // PAGE_SIZE)
+        shape = (config.num_hidden_layers, 2, sequences * max_pages, PAGE_SIZE, config.num_key_value_heads)
+        pool = torch.zeros(*shape, self.head_size, dtype=model.dtype, device=model.device)
+        self.caches = [rd.KVCache(k, v) for k, v in pool]
+        self.page_table = torch.full((sequences, max_pages), -1, device=model.device)
+        self.free_pages = list(range(sequences * max_pages))
+        self.lengths = [0] * sequences
+
+    def step(self, new_tokens: list[list[int]]) -> list[int]:
+        """Feed each sequence its new tokens, and return its most likely next one."""
+        device, counts = self.model.device, [len(tokens) for tokens in new_tokens]
+        bounds = torch.tensor([0, *itertools.accumulate(counts)], device=device)
+        positions, rows = rd.packed_positions(bounds, sum(counts), offsets=torch.tensor(self.lengths, device=device))
+        self._grow(counts)
+        slots = self.caches[0].slots(positions, page_table=self.page_table, rows=rows)
+
+        x = self.model.model.embed_tokens(torch.tensor([*itertools.chain(*new_tokens)], device=device))
+        for layer, cache in zip(self.model.model.layers, self.caches, strict=True):
+            attention, normed = layer.self_attn, layer.input_layernorm(x)
+            projections = attention.q_proj, attention.k_proj, attention.v_proj
+            q, k, v = (project(normed).unflatten(1, (-1, self.head_size)) for project in projections)
+            rd.append_kv(k, v, cache, slots, self.table, positions, q=q, inplace=True)
+            mixed = [self._attend(row, queries, cache) for row, queries in enumerate(q.split(counts))]
+            x = x + attention.o_proj(torch.cat(mixed).flatten(1))
+            x = x + layer.mlp(layer.post_attention_layernorm(x))
+        best: list[int] = self.model.lm_head(self.model.model.norm(x[bounds[1:] - 1])).argmax(-1).tolist()
+        return best
+
+    def _grow(self, counts: list[int]) -> None:
+        for row, count in enumerate(counts):
+            for position in range(self.lengths[row], self.lengths[row] + count):
+                if position % PAGE_SIZE == 0:
+                    self.page_table[row, position // PAGE_SIZE] = self.free_pages.pop()
+            self.lengths[row] += count
+
+    def _attend(self, row: int, q: Tensor, cache: rd.KVCache) -> Tensor:
+        length = self.lengths[row]
+        pages = self.page_table[row, : -(-length // PAGE_SIZE)]
+        k, v = (tensor[pages].flatten(0, 1)[:length].transpose(0, 1) for tensor in (cache.k, cache.v))
+        visible = torch.ones(len(q), length, dtype=torch.bool, device=q.device).tril(length - len(q))
+        return F.scaled_dot_product_attention(q.transpose(0, 1), k, v, visible, enable_gqa=True).transpose(0, 1)
+
+
+@torch.inference_mode()
+def generate(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + max_new_tokens)
+    stop = model.generation_config.eos_token_id
+    stops = set(stop if isinstance(stop, list) else [stop])
+    outputs: list[list[int]] = [[] for _ in prompts]
+    running, new_tokens = list(range(len(prompts))), prompts
+    while running:
+        best = decoder.step(new_tokens)
+        for row in running:
+            outputs[row].append(best[row])
+        running = [row for row in running if best[row] not in stops and len(outputs[row]) < max_new_tokens]
+        new_tokens = [[best[row]] if row in running else [] for row in range(len(prompts))]
+    rd.check_indices()
+    return outputs
+
+
+def generate_with_transformers(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
+    ids = torch.tensor([prompt], device=model.device)
+    options = {"max_new_tokens": max_new_tokens, "do_sample": False, "repetition_penalty": 1.0}
+    tokens: list[int] = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+    return tokens
+
+
+def load(name: str, device: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    try:
+        config = AutoConfig.from_pretrained(name)
+        if config.model_type != "llama":
+            raise ValueError(f"this example decodes model_type 'llama', not {config.model_type!r}")
+        if (rope_type := config.rope_parameters["rope_type"]) != "default":
+            raise ValueError(f"this example builds an unscaled table, but rope_type is {rope_type!r}")
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return model.to(device), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
+        raise SystemExit(f"cannot load {name}: {error}{cause}") from error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--max-new-tokens", type=int, default=32)
+    parser.add_argument("--compare", action="store_true", help="exit with 1 unless transformers gives the same tokens")
+    options = parser.parse_args()
+    if options.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be at least 1")
+
+    model, tokenizer = load(options.model, options.device, getattr(torch, options.dtype))
+    prompts = tokenizer(options.prompts).input_ids
+    if not all(prompts):
+        parser.error("each prompt must have at least one token")
+    outputs = generate(model, prompts, options.max_new_tokens)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        print(f"{tokenizer.decode(prompt + output, skip_special_tokens=True)}\n{'-' * 40}")
+    if options.compare:
+        if outputs != [generate_with_transformers(model, prompt, options.max_new_tokens) for prompt in prompts]:
+            raise SystemExit("The tokens differ from transformers'.")
+        print(f"All {sum(map(len, outputs))} tokens equal transformers'.")
+
+
+if __name__ == "__main__":
+    main()

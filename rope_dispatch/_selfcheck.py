@@ -1,0 +1,99 @@
+"""Measures one backend on the user's own hardware, against complex arithmetic in float64 on the CPU."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ._api import append_kv, mla_rope, rotary_embedding
+from ._cache import KVCache
+from ._dispatch import BackendUnavailableError
+from ._table import STYLES, RopeTable
+
+DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_TOKENS, _POSITIONS, _SLOTS = 37, 512, 64
+
+
+class _Trial:
+    """Inputs for one call, and the errors of its results."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, style: str, rotary_dim: int) -> None:
+        self.device, self.dtype, self.rotary_dim = device, dtype, rotary_dim
+        self._generator = torch.Generator().manual_seed(0)
+        self.table = RopeTable.build(rotary_dim, _POSITIONS, style=style, device=device)
+        self.positions = self.distinct(_POSITIONS)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)
+
+    def distinct(self, below: int) -> Tensor:
+        return torch.randperm(below, generator=self._generator)[:_TOKENS].to(self.device)
+
+    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0) -> float:
+        result, source = result.cpu().double(), source.cpu().double()
+        pair = torch.arange(self.rotary_dim // 2)
+        reads, writes = (
+            offset + (torch.stack([2 * pair, 2 * pair + 1]) if interleaved else torch.stack([pair, pair + len(pair)]))
+            for interleaved in STYLES[self.table.style]
+        )
+        turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[self.positions.cpu(), None]
+        exact = torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
+        info = torch.finfo(self.dtype)
+        ulp = info.eps * exact.abs().clamp(min=info.tiny).log2().floor().exp2()
+        errors = torch.stack([result[..., writes[0]] - exact.real, result[..., writes[1]] - exact.imag]).abs() / ulp
+        rest = (slice(offset), slice(offset + self.rotary_dim, None))
+        return max(errors.nan_to_num(torch.inf).max().item(), *(_copy_error(result, source, run) for run in rest))
+
+
+def _copy_error(result: Tensor, source: Tensor, channels: slice = slice(None)) -> float:
+    return 0.0 if torch.equal(result.cpu()[..., channels], source.cpu()[..., channels]) else torch.inf
+
+
+def _rotary_embedding(trial: _Trial, backend: str) -> list[float]:
+    q, k, _ = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
+    sources = q.clone(), k.clone()
+    fresh = rotary_embedding(q, k, trial.table, trial.positions, backend=backend)
+    rotary_embedding(q, k, trial.table, trial.positions, inplace=True, backend=backend)
+    return list(map(trial.rotation_error, (*fresh, q, k), sources * 2))
+
+
+def _append_kv(trial: _Trial, backend: str) -> list[float]:
+    q, k, v = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
+    cache = KVCache(*(trial.random(_SLOTS // 16, 16, 2, 128) for _ in "kv"))
+    before = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
+    slots = trial.distinct(_SLOTS)
+    rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    after = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
+    stored_k, stored_v = after[:, slots.cpu()]
+    before[:, slots.cpu()] = after[:, slots.cpu()]
+    errors = map(trial.rotation_error, (*rotated, stored_k), (q, k, k))
+    return [*errors, _copy_error(stored_v, v), _copy_error(after, before)]
+
+
+def _mla_rope(trial: _Trial, backend: str) -> list[float]:
+    q, kv = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 3, 256)
+    k_pe = trial.random(_TOKENS, 1, trial.rotary_dim)
+    q_out, k, v = mla_rope(q, kv, k_pe, trial.table, trial.positions, backend=backend)
+    unrotated_k = torch.cat([kv[..., :128], k_pe.expand(-1, 3, -1)], dim=-1)
+    error = functools.partial(trial.rotation_error, offset=128)
+    return [error(q_out, q), error(k, unrotated_k), _copy_error(v, kv[..., 128:])]
+
+
+OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
+    "rotary_embedding": _rotary_embedding,
+    "append_kv": _append_kv,
+    "mla_rope": _mla_rope,
+}
+
+
+def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:
+    """In ulp, over every style and a full, a partial and an odd rotation. None if the backend declines them all."""
+    errors = []
+    for style in STYLES:
+        for rotary_dim in (128, 64, 22):
+            try:
+                errors += OPS[op](_Trial(device, dtype, style, rotary_dim), backend)
+            except BackendUnavailableError:
+                continue
+    return max(errors, default=None)

@@ -1,0 +1,100 @@
+"""First use, with everything that can go wrong around a compiler. The emulator's toolkit stands in for CUDA's."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from .processes import finish, run_python, start_python
+
+pytestmark = pytest.mark.slow
+
+ROTATE = """
+    import os, warnings, pytest
+    from tests import emulator
+    emulator.install(pytest.MonkeyPatch(), emulator.EmulatedBackend(os.environ["TOOLKIT"]))
+    warnings.simplefilter("always")
+
+    def rotate(**options):
+        arguments = torch.tensor([[[1.0, 2, 3, 4]]]), None, rd.RopeTable.build(4, 8), torch.tensor([1])
+        value = rd.rotary_embedding(*arguments, **options)[0][0, 0, 0]
+        print(rd.explain(rd.rotary_embedding, *arguments, **options).backend, f"{value:.4f}")
+
+    rotate()
+"""
+TWICE_THEN_FORCED = f"""{ROTATE}
+    rotate()
+    try:
+        rotate(backend="cuda")
+    except rd.BackendUnavailableError as error:
+        print(error)
+"""
+ON_CUDA, ON_TORCH = "cuda -1.9841\n", "torch -1.9841\n"
+
+
+@pytest.fixture
+def env(emulated_toolkit, tmp_path):
+    return {"TOOLKIT": emulated_toolkit, "ROPE_DISPATCH_CACHE_DIR": tmp_path / "cache"}
+
+
+def with_nvcc(env, tmp_path, script):
+    toolkit = shutil.copytree(env["TOOLKIT"], tmp_path / "toolkit")
+    if script is None:
+        (toolkit / "bin/nvcc").unlink()
+    else:
+        (toolkit / "bin/nvcc").write_text(f"#!/bin/sh\n{script}\n")
+    return env | {"TOOLKIT": toolkit}
+
+
+def announcements(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("rope_dispatch: compiling")]
+
+
+def test_eight_ranks_share_one_build_with_no_environment_activated(env):
+    path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]
+    ranks = [start_python(ROTATE, env | {"PATH": os.pathsep.join(path)}) for _ in range(8)]
+    results = [finish(rank) for rank in ranks]
+    assert [result.stdout for result in results] == [ON_CUDA] * 8
+    assert sum(len(announcements(result)) for result in results) == 1
+
+
+def test_a_killed_build_and_a_damaged_library_are_both_built_again(env):
+    builder, cache = start_python(ROTATE, env), env["ROPE_DISPATCH_CACHE_DIR"]
+    while not list(cache.glob("*/build-*/build.ninja")):
+        assert builder.poll() is None, builder.stderr.read()
+        time.sleep(0.05)
+    os.killpg(builder.pid, signal.SIGKILL)
+    builder.communicate()
+    assert list(cache.glob("*/lock"))
+
+    assert run_python(ROTATE, env).stdout == ON_CUDA
+    assert not announcements(run_python(ROTATE, env))
+    (library,) = cache.glob("*/*.so")
+    library.write_bytes(b"")
+    assert run_python(ROTATE, env).stdout == ON_CUDA
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "builds"),
+    [(None, "there is no nvcc at", 0), ("echo out of cheese; exit 1", "out of cheese", 1)],
+)
+def test_without_a_working_nvcc_auto_warns_once_and_forcing_names_the_cause(env, tmp_path, script, cause, builds):
+    result = run_python(TWICE_THEN_FORCED, with_nvcc(env, tmp_path, script))
+    assert result.stdout.startswith(ON_TORCH * 2)
+    assert cause in result.stdout
+    assert result.stderr.count("rope_dispatch falls back to its torch backend") == 1
+    assert len(announcements(result)) == builds
+
+
+def test_an_unwritable_home_builds_for_the_process_alone(env, tmp_path):
+    (tmp_path / "home").touch()
+    result = run_python(
+        ROTATE, env | {"HOME": tmp_path / "home", "XDG_CACHE_HOME": None, "ROPE_DISPATCH_CACHE_DIR": None}
+    )
+    assert result.stdout == ON_CUDA
+    (line,) = announcements(result)
+    assert "set ROPE_DISPATCH_CACHE_DIR" in line

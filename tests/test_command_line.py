@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch.__main__ import main
+from rope_dispatch.backends.pytorch import Angles, Scatter
+
+from . import emulator
+from .processes import ROOT
+
+
+def test_info_gives_versions_and_each_backends_reason():
+    output = subprocess.check_output([sys.executable, "-m", "rope_dispatch", "info"], cwd=ROOT, text=True)
+    assert f"rope_dispatch: {rd.__version__}" in output
+    assert f"torch: {torch.__version__}" in output
+    assert "cuda   not usable: it is for NVIDIA devices, and the device is cpu" in output
+    assert "torch  usable" in output
+
+
+def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys):
+    emulator.install(monkeypatch, emulated_backend)
+    assert main(["check"]) == 0
+    rows = {tuple(line.split()[1:3]) for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3}
+    assert rows >= {(name, op) for name in ("cuda", "torch") for op in ("rotary_embedding", "append_kv", "mla_rope")}
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "broken", "verdict"),
+    [
+        (Angles, "rotate", lambda self, channels: channels.clone(), "WRONG"),
+        (Angles, "rotate", lambda self, channels: channels * torch.nan, "WRONG"),
+        (Scatter, "store", lambda self, cache, values: None, "WRONG"),
+        (Scatter, "store", lambda self, cache, values: 1 / 0, "FAILED"),
+    ],
+)
+def test_check_fails_on_a_broken_backend(monkeypatch, capsys, owner, method, broken, verdict):
+    monkeypatch.setattr(owner, method, broken)
+    assert main(["check"]) == 1
+    assert verdict in capsys.readouterr().out

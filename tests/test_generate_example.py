@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from .processes import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def generate(*arguments):
+    command = [sys.executable, ROOT / "examples/generate.py", "--compare", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Large weights, so that a wrong rotation changes the tokens."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=2, initializer_range=0.3, eos_token_id=None, **sizes)
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    vocabulary = {byte: token for token, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_random_checkpoint_decodes_as_in_transformers(checkpoint, device):
+    result = generate("--model", checkpoint, "--device", device)
+    assert "All 96 tokens equal transformers'." in result.stdout, result.stderr
+    assert "falls back" not in result.stderr
+
+
+@pytest.mark.network
+def test_smollm2_decodes_as_in_transformers():
+    result = generate("--device", "cpu")
+    assert "tokens equal transformers'." in result.stdout, result.stderr
+    assert "The capital of France is Paris" in result.stdout
+
+
+def test_a_config_that_transformers_cannot_read_is_explained(checkpoint):
+    config = checkpoint / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    result = generate("--model", checkpoint)
+    assert result.returncode == 1
+    assert "BOM" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,71 @@
+"""A call like an earlier valid one skips validation, and no other call does."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch import _execute
+
+pytestmark = pytest.mark.parametrize(
+    "target", ["cuda-emulated", pytest.param("cuda-gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture
+def validations():
+    with mock.patch.object(_execute, "_validate_and_run", wraps=_execute._validate_and_run) as validate:
+        yield validate
+
+
+def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validations):
+    table = target.table(16)
+    rd.rotary_embedding(target.guarded([40, 3, 16]), None, table, 0, layout="thd")
+    validations.reset_mock()
+    for tokens in range(2, 25):
+        q = target.guarded([tokens, 3, 16])
+        rotated, _ = rd.rotary_embedding(q, None, table, tokens, layout="thd")
+        assert not validations.called
+        torch.testing.assert_close(
+            rotated, rd.rotary_embedding(q, None, table, tokens, layout="thd", backend="torch")[0]
+        )
+        validations.reset_mock()
+
+
+def test_more_tokens_may_overlap_where_fewer_did_not(target):
+    buffer, table = target.guarded([16, 1, 16]), target.table(16)
+
+    def rotate(tokens):
+        q, k = (buffer.as_strided((tokens, 1, 16), (32, 16, 1), buffer.storage_offset() + at) for at in (0, 128))
+        rd.rotary_embedding(q, k, table, layout="thd", inplace=True)
+
+    rotate(4)
+    with pytest.raises(ValueError, match="overlaps"):
+        rotate(5)
+
+
+def test_a_changed_table_or_tensor_is_seen(target):
+    q, table, positions = target.guarded([4, 4, 16]), target.table(16), target.positions(4)
+    target.check_rotary(q, None, table, positions)
+    table.style = "interleaved"
+    target.check_rotary(q, None, table, positions)
+    target.check_rotary(q.transpose_(0, 1), None, table, positions)
+
+
+def test_the_choice_of_backend_is_not_replayed(target, validations):
+    arguments = target.guarded([4, 2, 16]), None, target.table(16), target.positions(4)
+    rd.rotary_embedding(*arguments)
+    validations.reset_mock()
+    with rd.use_backend("torch"):
+        rd.rotary_embedding(*arguments)
+    assert validations.called
+
+
+def test_no_tensor_is_kept_alive(target):
+    q = target.guarded([4, 2, 16])
+    released = torch.multiprocessing.reductions.StorageWeakRef(q.untyped_storage())
+    for _ in range(2):
+        rd.rotary_embedding(q, None, target.table(16), target.positions(4), inplace=True)
+    del q
+    assert released.expired()
