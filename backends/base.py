@@ -31,6 +31,18 @@ class Prepared(NamedTuple):
     allocate: Callable[..., Outputs]  # makes `outputs` from a call's activations; holds no tensor
 
 
+def beyond_kernels(job: Job) -> str | None:
+    """Why no kernel that works on raw memory in fp32 can take the job, or None."""
+    for tensor in job.tensors():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return f"it cannot address a {type(tensor).__name__}"
+        if tensor.is_neg():
+            return "it cannot read a lazily negated view"
+        if tensor.dtype == torch.float64:
+            return "it has no float64 kernel"
+    return None
+
+
 class Backend(ABC):
     half_precision_ulps = 1  # the error bound for fp16 and bf16, at the length of the rotated pair
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from .notices import warn_caller
+
 
 class Fault(enum.IntFlag):
     POSITION = 1
@@ -25,6 +27,10 @@ class Fault(enum.IntFlag):
 
 _flags: dict[torch.device, Tensor] = {}
 _pools: list[object] = []  # those that hold flags
+
+
+def warn_of_earlier(fault: Fault) -> None:
+    warn_caller(f"{fault.describe()} in an earlier call; check_indices() clears this")
 
 
 def checked_on_host(device: torch.device) -> bool:
@@ -52,23 +58,27 @@ def record(fault: Fault, bad: Tensor) -> None:
 def flags_on(device: torch.device) -> Tensor:
     if device not in _flags:
         with torch.inference_mode(False):
-            if is_capturing(device):
-                flags = _zero_outside_graph(device)
+            if device.type == "cuda":
+                flags = _zero_outside_graphs(device)
             else:
                 flags = torch.zeros((), dtype=torch.int64, device=device)
         _flags.setdefault(device, flags)
     return _flags[device]
 
 
-def _zero_outside_graph(device: torch.device) -> Tensor:
-    """Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing."""
+def _zero_outside_graphs(device: torch.device) -> Tensor:
+    """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
     with torch.cuda.device(device):
         pool = torch.cuda.MemPool()
         _pools.append(pool)
         with torch.cuda.use_mem_pool(pool):
             flags = torch.empty((), dtype=torch.int64, device=device)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return flags.zero_()
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            flags.zero_()
+        if not is_capturing(device):
+            torch.cuda.current_stream().wait_stream(stream)
+    return flags
 
 
 def take_recorded() -> Fault:

@@ -34,6 +34,10 @@ class Operand(NamedTuple):
         """For a cache, its number of slots."""
         return self.size(0) * self.size(1)
 
+    def stride(self, axis: int) -> int:
+        """In elements; 0 along an axis that broadcasts."""
+        return 0 if self.size(axis) == 1 else self.tensor.stride(self.axes[axis])
+
     def view(self, width: int) -> Tensor:
         """The four-dimensional view of `width` channels."""
         return self._arranged(self.axes, self.tensor.ndim - 1).narrow(3, self.first_channel, width)
@@ -59,6 +63,7 @@ class Segment(NamedTuple):
     output: Operand | None = None
     cache: Operand | None = None
     rotary_offset: int | None = None  # None makes the segment a copy
+    sums_heads: bool = False  # add up the source's heads first; the one that is left rotates whole
 
     @property
     def in_place(self) -> bool:
@@ -66,7 +71,7 @@ class Segment(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # [positions, pairs]
+    cos: Tensor  # [positions, pairs]; with int positions, also [batch or 1, positions, pairs]
     sin: Tensor
     positions: Operand | int  # an int is the position of each sequence's first token
     reads_interleaved: bool  # pair j is channels (2j, 2j + 1), rather than (j, j + pairs)
@@ -75,7 +80,20 @@ class Rotation(NamedTuple):
 
     @property
     def width(self) -> int:
-        return 2 * self.cos.shape[1]
+        return 2 * self.cos.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.cos.shape[-2]
+
+    @property
+    def axes(self) -> tuple[int, int, int]:
+        """Those of cos and sin as operands."""
+        return (0, 1, ABSENT) if self.cos.ndim == 3 else (ABSENT, 0, ABSENT)
+
+    @property
+    def reorders(self) -> bool:
+        return self.reads_interleaved != self.writes_interleaved
 
 
 class Job(NamedTuple):
@@ -101,6 +119,10 @@ class Job(NamedTuple):
     def slot_count(self) -> int:
         cache = self.cache
         return 0 if cache is None else cache.token_count
+
+    def written(self) -> list[Tensor]:
+        operands = (operand for segment in self.segments for operand in (segment.output, segment.cache))
+        return [operand.tensor for operand in operands if operand is not None]
 
     def tensors(self) -> Iterator[Tensor]:
         operands: list[Operand | int | None] = [self.slots]

@@ -1,9 +1,9 @@
 """Rotary position embedding and KV-cache append, on the fastest backend that the device has."""
 
-from ._api import append_kv, mla_rope, rotary_embedding
+from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
 from ._cache import KVCache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
-from ._execute import explain
+from ._explain import explain
 from ._indices import check_indices
 from ._packing import packed_positions
 from ._table import RopeTable
@@ -15,6 +15,7 @@ __all__ = [
     "KVCache",
     "RopeTable",
     "append_kv",
+    "apply_cos_sin",
     "available_backends",
     "check_indices",
     "explain",

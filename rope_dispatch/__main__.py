@@ -13,7 +13,7 @@ import torch
 from . import __version__, _selfcheck
 from ._dispatch import auto_rejection, available_backends
 from ._registry import BACKENDS, load_backend
-from .backends.cuda.build import cache_folder
+from .backends.cache_folder import cache_folder
 
 
 def _devices() -> list[torch.device]:

@@ -4,34 +4,30 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ._overlap import overlap, overlaps_itself
 from .backends.faults import has_values
 
 
-def _tensors(inputs: Mapping[str, object]) -> dict[str, Tensor]:
-    return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-
-
-def refuse_gradients(op: str, inputs: Mapping[str, object], differentiable: bool) -> None:
-    """Raise rather than return results that autograd would silently take for constants."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"{op} does not support torch.func transforms yet")
-    for name, tensor in _tensors(inputs).items():
-        if tensor.requires_grad and torch.is_grad_enabled():
-            cause = f"{name} requires grad; call it under torch.no_grad() or torch.inference_mode()"
-        elif forward_ad.unpack_dual(tensor).tangent is not None:
-            cause = f"{name} has a forward-mode tangent"
+def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    """Autograd's own refusals, made before the first tensor is written rather than after."""
+    if torch.compiler.is_compiling():  # tracing meets them before anything runs
+        return
+    for name in written:
+        tensor = tensors[name]
+        if not tensor.requires_grad:
+            continue
+        if tensor._base is not None and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
+            kind = "an output of split, chunk or unbind, or a view made under no_grad or in a custom Function"
+        elif tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):
+            kind = "a leaf that requires grad, or a view of one"
         else:
             continue
-        if differentiable:
-            raise NotImplementedError(f"{op} has no gradient yet, but {cause}")
-        raise RuntimeError(f"{op} is for inference and has no gradient, but {cause}")
+        raise RuntimeError(f"{name} is {kind}, so autograd allows no in-place write to it; pass inplace=False")
 
 
-def check_access(inputs: Mapping[str, object], written: Iterable[str]) -> None:
-    others = {name: tensor for name, tensor in _tensors(inputs).items() if has_values(tensor)}
+def check_access(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    others = {name: tensor for name, tensor in tensors.items() if has_values(tensor)}
     for name in written:
         tensor = others.pop(name, None)
         if tensor is None:

@@ -3,11 +3,12 @@
 from typing import Any, NoReturn, overload
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from . import _validate
 from ._cache import KVCache
 from ._checks import wrong_type
-from ._execute import execute
-from ._prepare import prepare_append_kv, prepare_mla_rope, prepare_rotary_embedding
+from ._route import execute
 from ._table import RopeTable
 
 
@@ -83,7 +84,61 @@ def rotary_embedding(
     if q_norm is not None or k_norm is not None:
         _refuse_norm()
     settings = (table.cos, table.sin, table.style, layout, rotary_offset, inverse, inplace)
-    return execute(prepare_rotary_embedding, backend, (q, k), positions, None, settings)
+    return execute(_validate.rotary_embedding, backend, (q, k), positions, None, settings)
+
+
+@overload
+def apply_cos_sin(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    layout: str,
+    style: str = "half",
+    rotary_offset: int = 0,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def apply_cos_sin(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    layout: str,
+    style: str = "half",
+    rotary_offset: int = 0,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor | None]: ...
+
+
+def apply_cos_sin(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    layout: str,
+    style: str = "half",
+    rotary_offset: int = 0,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Like `rotary_embedding`, but with each token's own cos and sin in place of a table and positions.
+
+    Args:
+        cos, sin: `[T, pairs]` for "thd", otherwise `[B, S, pairs]`, `[1, S, pairs]` or `[S, pairs]`,
+            with one column for each pair. Of transformers' cos and sin, pass the first half.
+        style: Which channels pair up, as in `RopeTable`.
+        q, k, layout, rotary_offset, inplace, backend: As in `rotary_embedding`.
+    """
+    settings = (cos, sin, style, layout, rotary_offset, False, inplace)
+    return execute(_validate.apply_cos_sin, backend, (q, k), _validate.PER_TOKEN, None, settings)
 
 
 @overload
@@ -163,8 +218,9 @@ def append_kv(
         cos, sin, style = table.cos, table.sin, table.style
     else:
         raise wrong_type("table", table, "a RopeTable or None")
-    settings = (cache.k, cache.v, cache.layout, cos, sin, style, layout, rotary_offset, inplace)
-    return execute(prepare_append_kv, backend, (k, v, q), positions, slots, settings)
+    stores = cache._compiled_form if is_compiling() else cache._eager_form
+    settings = (cos, sin, style, layout, rotary_offset, False, inplace, *stores)
+    return execute(_validate.append_kv, backend, (k, v, q), positions, slots, settings)
 
 
 def mla_rope(
@@ -192,8 +248,8 @@ def mla_rope(
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
-    settings = (table.cos, table.sin, table.style, layout, inplace)
+    settings = (table.cos, table.sin, table.style, layout, 0, False, inplace)
     outputs: tuple[Tensor, Tensor, Tensor] = execute(
-        prepare_mla_rope, backend, (q, kv, k_pe), positions, None, settings
+        _validate.mla_rope, backend, (q, kv, k_pe), positions, None, settings
     )
     return outputs

@@ -1,11 +1,16 @@
 """A reference to the caller's key and value caches."""
 
-from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_tensor
+from ._observers import has_address
+from ._pool import cache_views, pooled
 from ._slots import find_slots
+from .backends.faults import has_values
 from .backends.job import ABSENT, Operand
 
 # The dimensions of (page, row, head), by layout and number of dimensions.
@@ -14,6 +19,7 @@ _SHAPES = {
     "nhd": "[pages, page_size, heads, width] or [slots, heads, width]",
     "hnd": "[pages, heads, page_size, width]",
 }
+_Form = tuple[Tensor, Tensor | None, str, str | None]
 
 
 def cache_operands(k: Tensor, v: Tensor, layout: str) -> tuple[Operand, Operand]:
@@ -32,7 +38,6 @@ def cache_operands(k: Tensor, v: Tensor, layout: str) -> tuple[Operand, Operand]
     return Operand(k, _AXES[layout, k.ndim]), Operand(v, _AXES[layout, v.ndim])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class KVCache:
     """Refers to one layer's key and value caches, with any strides, and never copies them.
 
@@ -43,17 +48,44 @@ class KVCache:
         k_scale, v_scale: Reserved for fp8 caches; must be None.
     """
 
-    k: Tensor
-    v: Tensor
-    _: KW_ONLY
-    layout: str = "nhd"
-    k_scale: None = None
-    v_scale: None = None
+    __slots__ = ("__weakref__", "_compiled_form", "_eager_form")
+    k_scale = v_scale = None
 
-    def __post_init__(self) -> None:
-        cache_operands(self.k, self.v, self.layout)
-        if self.k_scale is not None or self.v_scale is not None:
-            raise ValueError(f"k_scale and v_scale are for fp8 caches, but this one has dtype {self.k.dtype}")
+    def __init__(
+        self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: None = None, v_scale: None = None
+    ) -> None:
+        cache_operands(k, v, layout)
+        if k_scale is not None or v_scale is not None:
+            raise ValueError(f"k_scale and v_scale are for fp8 caches, but this one has dtype {k.dtype}")
+        # The last four of a call's settings.
+        self._eager_form: _Form = k, v, layout, None
+        self._compiled_form: _Form = self._eager_form
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo hides storage offsets, so there is no pool. With symbolic sizes, V would land on K.
+            torch._dynamo.mark_static(k)
+            torch._dynamo.mark_static(v)
+        elif not torch.compiler.is_compiling() and has_address(k) and has_address(v) and has_values(k):
+            k_pool, v_pool, geometry = pooled(k, v)
+            self._compiled_form = k_pool, v_pool, layout, geometry
+
+    def _form(self) -> _Form:
+        return self._compiled_form if torch.compiler.is_compiling() else self._eager_form
+
+    def _views(self) -> tuple[Tensor, Tensor]:
+        k, v, _, geometry = self._form()
+        return cache_views(k, v, geometry)
+
+    @property
+    def k(self) -> Tensor:
+        return self._views()[0]
+
+    @property
+    def v(self) -> Tensor:
+        return self._views()[1]
+
+    @property
+    def layout(self) -> str:
+        return self._form()[2]
 
     def slots(
         self,
@@ -78,9 +110,34 @@ class KVCache:
             page_size: How a flat cache divides into pages.
             window: Wrap positions into a ring of this many tokens.
         """
-        keys, _ = cache_operands(self.k, self.v, self.layout)
+        keys, _ = cache_operands(*self._views(), self.layout)
         return find_slots(keys, positions, page_table, rows, page_size, window)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, ((self.k, self.v), self.layout)
 
     def __repr__(self) -> str:
         shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
         return f"KVCache({shapes}, layout={self.layout!r}, dtype={self.k.dtype}, device={self.k.device})"
+
+
+def _rebuilt(leaves: Any, layout: str) -> KVCache:
+    k, v = leaves
+    if isinstance(k, Tensor) and isinstance(v, Tensor):
+        return KVCache(k, v, layout=layout)
+    cache = KVCache.__new__(KVCache)  # torch.export also builds trees of shapes and placeholders
+    cache._eager_form = cache._compiled_form = k, v, layout, None
+    return cache
+
+
+# This lets a cache be an input of an exported program.
+pytree.register_pytree_node(
+    KVCache,
+    lambda cache: (list(cache._eager_form[:2]), cache._eager_form[2]),
+    _rebuilt,
+    serialized_type_name="rope_dispatch.KVCache",
+    flatten_with_keys_fn=lambda cache: (
+        [(pytree.GetAttrKey(name), leaf) for name, leaf in zip("kv", cache._eager_form, strict=False)],
+        cache._eager_form[2],
+    ),
+)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,13 +20,17 @@ def one_of(options: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype]) -> Tensor:
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype], sharded: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a tensor")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
-    if hasattr(value, "device_mesh"):
-        raise NotImplementedError(f"{name} is a DTensor, which is not supported yet; pass {name}.to_local()")
+    if not sharded and is_dtensor(value):
+        raise TypeError(f"{name} must be a plain tensor, got a DTensor; pass {name}.to_local()")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {one_of(dtypes)}, got {value.dtype}")
     return value
@@ -43,14 +47,19 @@ def check_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> No
     check_device(name, tensor, other_name, other.device)
 
 
+def is_int(value: object) -> bool:
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
 def check_int(name: str, value: Any, minimum: int | None = None) -> int:
     # A tensor has __index__ too, but reading it would stall the device.
-    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+    if isinstance(value, bool | Tensor) or not is_int(value):
         raise wrong_type(name, value, "an int")
-    number = operator.index(value)
+    # operator.index would fix a symbolic int at its present value.
+    number: Any = value if type(value) in (int, torch.SymInt) else operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
-    return number
+    return cast(int, number)
 
 
 def check_flag(name: str, value: object) -> bool:

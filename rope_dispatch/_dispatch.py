@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from ._checks import one_of, wrong_type
 from ._registry import BACKENDS, load_backend, platform_of
 from .backends import faults
 from .backends.job import Job
+from .backends.notices import warn_caller
 
 Device = torch.device | str | int | None
 
@@ -99,19 +99,44 @@ def choose(order: object, device: torch.device, job: Job | None) -> str:
     """Like `resolve`, but raises if no backend is left, and warns once if "auto" had to fall back."""
     resolution = resolve(order, device, job)
     if resolution.backend is None:
-        raise BackendUnavailableError("no requested backend can take this call:" + _listed(resolution.rejected))
+        raise _none_left(resolution.rejected)
     if _requested(order) is None:
-        platform = platform_of(device)
-        broken = {
-            name: reason
-            for name, reason in resolution.rejected.items()
-            if (name, platform) not in _warned and not _off_platform(name, device) and _unavailable(name, device)
-        }
+        platform, broken = platform_of(device), {}
+        for name, reason in resolution.rejected.items():
+            if _off_platform(name, device):
+                continue
+            if not _unavailable(name, device):  # it works, and only declined this call
+                break
+            if (name, platform) not in _warned:
+                broken[name] = reason
         if broken:
             _warned.update((name, platform) for name in broken)
-            message = f"rope_dispatch falls back to its {resolution.backend} backend:{_listed(broken)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warn_caller(f"rope_dispatch falls back to its {resolution.backend} backend:{_listed(broken)}")
     return resolution.backend
+
+
+def resolve_to_torch(order: object, device: torch.device, cause: str) -> Resolution:
+    """For a call that only ordinary PyTorch ops can serve."""
+    names, rejected = _requested(order), dict[str, str]()
+    for name in names or BACKENDS:
+        if name == "torch":
+            return Resolution(name, rejected)
+        rejected[name] = (None if names else _off_platform(name, device)) or f"{cause}, which needs the torch backend"
+    return Resolution(None, rejected)
+
+
+def require_torch(order: object, device: torch.device, cause: str) -> None:
+    if "torch" not in (_requested(order) or BACKENDS):
+        raise _none_left(resolve_to_torch(order, device, cause).rejected)
+
+
+def check_order(order: object) -> None:
+    if order is not None:
+        _parse_order(order, "backend")
+
+
+def _none_left(rejected: dict[str, str]) -> BackendUnavailableError:
+    return BackendUnavailableError("no requested backend can take this call:" + _listed(rejected))
 
 
 def _listed(reasons: dict[str, str]) -> str:
@@ -128,13 +153,16 @@ def _off_platform(name: str, device: torch.device) -> str | None:
 def _requested(order: object) -> tuple[str, ...] | None:
     """The names to try, or None for "auto"."""
     if order is None:
-        return _parse_order(_order_from_environment(), "ROPE_DISPATCH_BACKEND")
+        read = _read_environment if torch.compiler.is_dynamo_compiling() else _read_environment_once
+        return _parse_order(read(), "ROPE_DISPATCH_BACKEND")
     return _parse_order(order, "backend")
 
 
-@functools.cache
-def _order_from_environment() -> str:
+def _read_environment() -> str:
     return os.environ.get("ROPE_DISPATCH_BACKEND", "").strip() or "auto"
+
+
+_read_environment_once = functools.cache(_read_environment)
 
 
 def _parse_order(order: object, source: str) -> tuple[str, ...] | None:

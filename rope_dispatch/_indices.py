@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._registry import loaded_backends
 from .backends import faults
-from .backends.job import Job, Operand
+from .backends.job import Job, Operand, Rotation
 
 
 def check_indices() -> None:
@@ -37,14 +37,27 @@ def first_true(mask: Tensor) -> tuple[int, ...] | None:
     return tuple(mask.nonzero()[0].tolist())
 
 
+def check_int_positions(rotation: Rotation, batch: int, sequence: int) -> None:
+    first, rows = rotation.positions, rotation.rows
+    if not isinstance(first, Operand) and (first < 0 or (first + sequence > rows and batch * sequence > 0)):
+        raise IndexError(
+            f"positions run from {first} to {first + sequence - 1}, "
+            f"but the table holds 0 to {rows - 1} (max_positions is {rows})"
+        )
+
+
+def check_positions_on_host(positions: Tensor, rows: int) -> None:
+    positions = positions.long()
+    if (token := first_true((positions < -1) | (positions >= rows))) is not None:
+        raise IndexError(
+            f"positions{list(token)} is {int(positions[token])}, but the table holds 0 to {rows - 1} "
+            f"(max_positions is {rows}; -1 is padding)"
+        )
+
+
 def check_on_host(job: Job) -> None:
     if job.rotation is not None and isinstance(job.rotation.positions, Operand):
-        positions, rows = job.rotation.positions.tensor.long(), len(job.rotation.cos)
-        if (token := first_true((positions < -1) | (positions >= rows))) is not None:
-            raise IndexError(
-                f"positions{list(token)} is {int(positions[token])}, but the table holds 0 to {rows - 1} "
-                f"(max_positions is {rows}; -1 is padding)"
-            )
+        check_positions_on_host(job.rotation.positions.tensor, job.rotation.rows)
     if job.slots is not None:
         slots = job.slots.tensor.long()
         if (token := first_true(slots >= job.slot_count)) is not None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from ._index_ops import registered_when_observed
 from ._indices import first_true
 from .backends import faults
 
@@ -18,23 +19,40 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
     """
     check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
     total_tokens = check_int("total_tokens", total_tokens, minimum=0)
-    if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0:
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
+    if offsets is not None:
+        check_device("offsets", check_tensor("offsets", offsets, INDEX_DTYPES), "cu_seqlens", cu_seqlens.device)
+        if offsets.shape != ((count := cu_seqlens.shape[0] - 1),):
+            raise ValueError(f"offsets must have shape [{count}], one entry a sequence, got {list(offsets.shape)}")
+    positions, rows = _packed_positions(cu_seqlens, total_tokens, offsets)
+    return positions, rows
+
+
+def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     bounds = cu_seqlens.long().contiguous()
     count = len(bounds) - 1
     if faults.checked_on_host(bounds.device):
         _check_bounds(bounds, total_tokens)
     shifts = -bounds
     if offsets is not None:
-        check_device("offsets", check_tensor("offsets", offsets, INDEX_DTYPES), "cu_seqlens", bounds.device)
-        if offsets.shape != (count,):
-            raise ValueError(f"offsets must have shape [{count}], one entry a sequence, got {list(offsets.shape)}")
         shifts[:count] += offsets
 
     tokens = torch.arange(total_tokens, device=bounds.device)
     rows = torch.searchsorted(bounds, tokens, right=True) - 1
     padding = (rows < 0) | (rows >= count)
     return (tokens + shifts[rows]).masked_fill(padding, -1), rows.masked_fill(padding, -1)
+
+
+def _fake_unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(cu_seqlens.new_empty(total_tokens, dtype=torch.int64) for _ in range(2))
+
+
+_packed_positions = registered_when_observed(
+    "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
+    _unpack,
+    _fake_unpack,
+)
 
 
 def _check_bounds(bounds: Tensor, total_tokens: int) -> None:

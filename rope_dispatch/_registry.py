@@ -17,6 +17,9 @@ class Entry(NamedTuple):
 # Best first.
 BACKENDS = {
     "cuda": Entry(".backends.cuda", ("NVIDIA",)),
+    "hip": Entry(".backends.hip", ("AMD",), alias="rocm"),
+    "triton": Entry(".backends.triton", ("NVIDIA", "AMD")),
+    "ascend": Entry(".backends.ascend", ("Ascend",), alias="npu"),
     "torch": Entry(".backends.pytorch", None, alias="pytorch"),
 }
 

@@ -1,9 +1,12 @@
 """From sequence positions to cache slots."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ._checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from ._index_ops import registered_when_observed
 from ._indices import check_after_call, first_true
 from .backends import faults
 from .backends.job import ABSENT, Operand
@@ -19,13 +22,33 @@ def find_slots(
 ) -> Tensor:
     device = cache.tensor.device
     page_count, page_size = _pages(cache, page_size)
-    positions = _check_indices("positions", positions, device, {1: "[T] or [S]", 2: "[B, S]"}).long()
+    _check_indices("positions", positions, device, {1: "[T] or [S]", 2: "[B, S]"})
     if page_table is not None:
         _check_indices("page_table", page_table, device, {2: "[sequences, max_pages]"})
-    sequence_count, max_pages = (page_count, 1) if page_table is None else page_table.shape
-    positions, sequences = torch.broadcast_tensors(positions, _sequences(positions, rows, sequence_count))
+    if rows is not None and _check_indices("rows", rows, device, {1: "[B] or [T]"}).shape[0] != positions.shape[0]:
+        raise ValueError(
+            f"rows must have shape [{positions.shape[0]}] to match positions {list(positions.shape)}, "
+            f"got {list(rows.shape)}"
+        )
+    window = None if window is None else check_int("window", window, minimum=1)
+    slots: Tensor = _find_slots(positions, page_table, rows, page_count, page_size, cache.token_count, window)
+    return slots
 
-    places = positions if window is None else positions % check_int("window", window, minimum=1)
+
+def _slots(
+    positions: Tensor,
+    page_table: Tensor | None,
+    rows: Tensor | None,
+    page_count: int,
+    page_size: int,
+    slot_count: int,
+    window: int | None,
+) -> Tensor:
+    device = positions.device
+    sequence_count, max_pages = (page_count, 1) if page_table is None else page_table.shape
+    positions, sequences = torch.broadcast_tensors(positions.long(), _sequences(positions, rows, sequence_count))
+
+    places = positions if window is None else positions % window
     columns = places // page_size
     found = (positions >= 0) & (columns < max_pages) & (sequences >= 0) & (sequences < sequence_count)
     pages = sequences
@@ -44,7 +67,21 @@ def find_slots(
             f"{max_pages} each" + ("" if page_table is None else " (those that page_table gives them)")
         )
     # A slot past the cache stores nothing, and makes the append record the fault as well.
-    return torch.where(found, pages * page_size + places % page_size, torch.where(bad, cache.token_count, -1))
+    return torch.where(found, pages * page_size + places % page_size, torch.where(bad, slot_count, -1)).contiguous()
+
+
+def _fake_slots(positions: Tensor, page_table: Tensor | None, rows: Tensor | None, page_count: int, *_: Any) -> Tensor:
+    sequence_count = page_count if page_table is None else page_table.shape[0]
+    shape = (sequence_count, *positions.shape) if positions.ndim == 1 and rows is None else positions.shape
+    return positions.new_empty(shape, dtype=torch.int64)
+
+
+_find_slots = registered_when_observed(
+    "find_slots(Tensor positions, Tensor? page_table, Tensor? rows, SymInt page_count, SymInt page_size, "
+    "SymInt slot_count, SymInt? window) -> Tensor",
+    _slots,
+    _fake_slots,
+)
 
 
 def _pages(cache: Operand, page_size: int | None) -> tuple[int, int]:
@@ -67,12 +104,6 @@ def _sequences(positions: Tensor, rows: Tensor | None, sequence_count: int) -> T
     if rows is None:
         count = len(positions) if positions.ndim == 2 else sequence_count
         return torch.arange(count, device=positions.device).unsqueeze(1)
-    _check_indices("rows", rows, positions.device, {1: f"[{len(positions)}]"})
-    if len(rows) != len(positions):
-        raise ValueError(
-            f"rows must have shape [{len(positions)}] to match positions {list(positions.shape)}, "
-            f"got {list(rows.shape)}"
-        )
     return rows.long() if positions.ndim == 1 else rows.long().unsqueeze(1)
 
 

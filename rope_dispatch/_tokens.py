@@ -1,5 +1,7 @@
 """Layouts: matches each tensor of a call to one grid of tokens, and makes it an operand."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ._checks import FLOAT_DTYPES, INDEX_DTYPES, check_alike, check_choice, check_device, check_tensor, one_of
@@ -14,15 +16,21 @@ def _axes(letters: str) -> tuple[int, int, int]:
     return letters.find("b"), letters.find("s"), letters.find("h")  # find() gives -1, which is ABSENT
 
 
+def _is_one_of(sizes: Sequence[int], shapes: list[list[int]]) -> bool:
+    # Comparing a size with one of another rank would still constrain a symbolic token count.
+    return any(len(shape) == len(sizes) and list(sizes) == shape for shape in shapes)
+
+
 class TokenGrid:
     """The [batch, sequence] grid that a call's leading tensor sets. Packed tokens are one batch."""
 
-    def __init__(self, name: str, leader: object, layout: object, confirmed: bool) -> None:
+    def __init__(self, name: str, leader: object, layout: object, confirmed: bool | None) -> None:
+        """`confirmed` says whether indices bear out a default layout, and is None for an op without one."""
         self._name = name
-        self.leader = check_tensor(name, leader, FLOAT_DTYPES)
+        self.leader = check_tensor(name, leader, FLOAT_DTYPES, sharded=True)
         self._guessed = layout is None
         shape = list(self.leader.shape)
-        if layout is None:
+        if layout is None and confirmed is not None:
             if len(shape) not in _DEFAULT_LAYOUTS:
                 raise ValueError(f"{name} must be [tokens, heads, head_dim] or have 4 dimensions, got {shape}")
             if not confirmed:
@@ -50,15 +58,27 @@ class TokenGrid:
         return operand
 
     def positions(self, value: object) -> Operand:
+        return self._indices("positions", value, self._position_shapes())
+
+    def angles(self, name: str, value: object) -> Tensor:
+        """Each token's own cos or sin."""
+        tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)
+        check_device(name, tensor, self._name, self.leader.device)
+        if not _is_one_of(tensor.shape[:-1], self._position_shapes()) or tensor.shape[-1] == 0:
+            shapes = (f"[{', '.join(map(str, shape))}, rotary_dim / 2]" for shape in self._position_shapes())
+            raise self._mismatch(name, tensor, one_of(dict.fromkeys(shapes)))
+        return tensor
+
+    def _position_shapes(self) -> list[list[int]]:
         shapes = [[self.batch, self.sequence], [1, self.sequence], [self.sequence]]
-        return self._indices("positions", value, shapes[2:] if self.layout == "thd" else shapes)
+        return shapes[2:] if self.layout == "thd" else shapes
 
     def slots(self, value: object) -> Operand:
         shape = [self.sequence] if self.layout == "thd" else [self.batch, self.sequence]
         return self._indices("slots", value, [shape])
 
     def _activation(self, name: str, value: object, letters: str) -> Operand:
-        tensor = check_tensor(name, value, FLOAT_DTYPES)
+        tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)
         check_alike(name, tensor, self._name, self.leader)
         operand = Operand(tensor, _axes(letters))
         if tensor.ndim != len(letters) or (operand.size(0), operand.size(1)) != (self.batch, self.sequence):
@@ -67,9 +87,9 @@ class TokenGrid:
         return operand
 
     def _indices(self, name: str, value: object, shapes: list[list[int]]) -> Operand:
-        tensor = check_tensor(name, value, INDEX_DTYPES)
+        tensor = check_tensor(name, value, INDEX_DTYPES, sharded=True)
         check_device(name, tensor, self._name, self.leader.device)
-        if list(tensor.shape) not in shapes:
+        if not _is_one_of(tensor.shape, shapes):
             raise self._mismatch(name, tensor, one_of(dict.fromkeys(map(str, shapes))))
         return Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 2 else (ABSENT, 0, ABSENT))
 

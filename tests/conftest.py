@@ -7,26 +7,47 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch import _registry, _run
+from rope_dispatch.backends.cuda.native import NativeBackend
+from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain
 
-from . import emulator
+from . import emulator, lanes
 from .harness import Target
 
-TARGETS = [
-    "torch-cpu",
-    "torch-deferred",  # the accelerator path of the torch backend, on CPU tensors
-    "cuda-emulated",
-    pytest.param("torch-gpu", marks=pytest.mark.gpu),
-    pytest.param("cuda-gpu", marks=pytest.mark.gpu),
-]
+pytest_addoption = lanes.add_options
+pytest_sessionstart = lanes.start
+pytest_collection_modifyitems = lanes.select
+pytest_runtest_setup = lanes.skip_without_device
+pytest_runtest_makereport = lanes.refuse_skips
+
+# Each is a backend and a place, with the markers of the hardware that it needs.
+TARGETS = {
+    "torch-cpu": (),
+    "torch-deferred": (),  # the accelerator path of the torch backend, on CPU tensors
+    "cuda-emulated": (),
+    "torch-gpu": ("gpu",),
+    "triton-gpu": ("gpu",),
+    "cuda-gpu": ("gpu", "nvidia"),
+    "cuda-portable": ("gpu", "nvidia"),  # the branch of the sources that HIP takes, built by nvcc
+    "hip-gpu": ("gpu", "amd"),
+    "torch-npu": ("npu",),
+    "ascend-npu": ("npu",),
+}
+SIMULATED_TARGETS = {"triton": ["triton-interpreted"], "ascend": ["ascend-modelled", "torch-modelled"]}
+_DEVICES = {"gpu": "cuda", "portable": "cuda", "npu": "npu", "modelled": "npu"}
 
 
-def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without an NVIDIA GPU")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and torch.version.cuda):
-        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("no NVIDIA GPU")
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    names = SIMULATED_TARGETS.get(metafunc.config.getoption("--simulate"), TARGETS)
+    for part, marker in enumerate(("backends", "places")):
+        if limit := metafunc.definition.get_closest_marker(marker):
+            names = [name for name in names if name.split("-")[part] in limit.args]
+    if limit := metafunc.definition.get_closest_marker("targets"):
+        names = [name for name in names if name in limit.args]
+    marked = [pytest.param(name, marks=[getattr(pytest.mark, it) for it in TARGETS.get(name, ())]) for name in names]
+    metafunc.parametrize("target", marked, indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +57,8 @@ def _seed():
 
 @pytest.fixture(scope="session")
 def emulated_toolkit(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("c++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the CUDA emulator needs Linux and a C++ compiler")
+    if sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("the CUDA emulator needs Linux and a C++ compiler")
     return emulator.make_toolkit(tmp_path_factory.mktemp("toolkit"))
 
 
@@ -51,14 +72,23 @@ def emulated_backend(emulated_toolkit, tmp_path_factory):
     return backend
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(scope="session")
+def portable_backend():
+    toolchain = nvcc_toolchain()
+    return NativeBackend(lambda: toolchain._replace(flags=(*toolchain.flags, "-DROPE_PORTABLE")))
+
+
+@pytest.fixture
 def target(request, monkeypatch):
     backend, place = request.param.split("-")
     if place == "emulated":
         emulator.install(monkeypatch, request.getfixturevalue("emulated_backend"))
-    elif place == "deferred":
+    elif place == "portable":
+        monkeypatch.setitem(_registry._loaded, "cuda", request.getfixturevalue("portable_backend"))
+        monkeypatch.setattr(_run, "replay", None)
+    elif place in ("deferred", "interpreted"):
         emulator.treat_cpu_as_accelerator(monkeypatch)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "rope_dispatch met")  # unclaimed faults fail the test below
-        yield Target(backend, "cuda" if place == "gpu" else "cpu", defers_faults=place != "cpu")
+        yield Target(backend, _DEVICES.get(place, "cpu"), defers_faults=place != "cpu")
     rd.check_indices()

@@ -56,6 +56,17 @@ def store(cache, new, slots, skip):
     return result
 
 
+def mla_gradients(q, k, v, cos, sin, positions, style):
+    """From those of the outputs."""
+    nope = q.shape[-1] - 2 * cos.shape[1]
+    k_pe = rotate(k[..., nope:].sum(2, keepdims=True), cos, sin, positions, style, inverse=True)
+    return (
+        rotate(q, cos, sin, positions, style, nope, inverse=True),
+        copied(np.concatenate([k[..., :nope], v], axis=-1)),
+        k_pe,
+    )
+
+
 def mla(q, kv, k_pe, cos, sin, positions, style):
     nope = q.shape[-1] - 2 * cos.shape[1]
     k = np.concatenate([kv[..., :nope], np.repeat(k_pe, kv.shape[2], axis=2)], axis=-1)

@@ -14,8 +14,9 @@ from .processes import finish, run_python, start_python
 pytestmark = pytest.mark.slow
 
 ROTATE = """
-    import os, warnings, pytest
+    import os, sys, warnings, pytest
     from tests import emulator
+    sys.modules["triton"] = None
     emulator.install(pytest.MonkeyPatch(), emulator.EmulatedBackend(os.environ["TOOLKIT"]))
     warnings.simplefilter("always")
 

@@ -6,7 +6,8 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch.__main__ import main
-from rope_dispatch.backends.pytorch import Angles, Scatter
+from rope_dispatch.backends.pytorch.angles import Angles
+from rope_dispatch.backends.pytorch.scatter import Scatter
 
 from . import emulator
 from .processes import ROOT

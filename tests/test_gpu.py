@@ -1,5 +1,6 @@
 """What only a real GPU can show: graphs, streams, launches, memory and size."""
 
+import functools
 import threading
 
 import pytest
@@ -11,7 +12,9 @@ from rope_dispatch.backends import faults
 from .processes import run_python
 
 pytestmark = pytest.mark.gpu
-backends = pytest.mark.parametrize("backend", ["cuda", "torch"])
+NATIVE = "hip" if torch.version.hip else "cuda"
+backends = pytest.mark.parametrize("backend", [NATIVE, "triton", "torch"])
+kernels = pytest.mark.parametrize("backend", [NATIVE, "triton"])
 
 
 def random(*shape, device="cuda"):
@@ -29,31 +32,67 @@ def calls(tokens=64, inplace=False):
     }
 
 
-def test_auto_picks_cuda():
-    assert rd.available_backends()[0] == "cuda"
-    assert (
-        rd.explain(rd.rotary_embedding, random(1, 1, 8), None, rd.RopeTable.build(8, 8).cuda(), layout="thd").backend
-        == "cuda"
-    )
+def kernels_launched(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
-def test_each_op_is_one_launch():
-    for call in calls().values():
-        call()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+def test_auto_picks_the_native_kernel():
+    assert rd.available_backends() == [NATIVE, "triton", "torch"]
+    table = rd.RopeTable.build(8, 8).cuda()
+    assert rd.explain(rd.rotary_embedding, random(1, 1, 8), None, table, layout="thd").backend == NATIVE
+
+
+@pytest.mark.parametrize(("hidden", "expected"), [([], "triton"), (["CC"], "torch")])
+def test_without_a_toolkit_auto_lands_on_triton_and_without_a_c_compiler_on_torch(tmp_path, hidden, expected):
+    program = """
+        arguments = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), None, rd.RopeTable.build(4, 8, device="cuda"), 1
+        for _ in range(2):
+            rotated, _ = rd.rotary_embedding(*arguments, layout="thd")
+        print(rd.explain(rd.rotary_embedding, *arguments, layout="thd").backend, f"{rotated[0, 0, 0]:.4f}")
+    """
+    names = ["CUDA_HOME", "ROCM_HOME", "ROPE_DISPATCH_CACHE_DIR", *hidden]
+    result = run_python(program, dict.fromkeys(names, tmp_path) | {"TRITON_CACHE_DIR": None})
+    assert result.stdout.split() == [expected, "-1.9841"]
+    assert result.stderr.count(f"falls back to its {expected} backend") == 1
+
+
+@kernels
+def test_each_op_is_one_launch(backend):
+    with rd.use_backend(backend):
+        for call in calls().values():
             call()
-            torch.cuda.synchronize()
-        (kernel,) = (event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+            (kernel,) = kernels_launched(call)
+            assert "rope_kernel" in kernel
+
+
+@kernels
+def test_each_backward_is_one_launch(backend):
+    q, k, k_pe = (random(2, 9, *shape).requires_grad_() for shape in ((8, 128), (2, 128), (64,)))
+    table, options = rd.RopeTable.build(64, 9, device="cuda"), {"layout": "bshd", "backend": backend}
+    for inputs, outputs in (
+        ((q, k), rd.rotary_embedding(q, k, table, **options)),
+        ((q, k), rd.apply_cos_sin(q, k, table.cos, table.sin, **options)),
+        ((q, k, k_pe), rd.mla_rope(q, k, k_pe, table, **options)),
+    ):
+        gradients = [torch.randn_like(output) for output in outputs]
+        backward = functools.partial(torch.autograd.grad, outputs, inputs, gradients, retain_graph=True)
+        backward()
+        (kernel,) = kernels_launched(backward)
         assert "rope_kernel" in kernel
 
 
+@kernels
 @pytest.mark.parametrize("inplace", [False, True])
-def test_only_the_outputs_are_allocated(inplace):
+def test_only_the_outputs_are_allocated(inplace, backend):
     expected = {"rotary_embedding": 0 if inplace else 2, "append_kv": 0 if inplace else 2, "mla_rope": 2 - inplace}
     for name, call in calls(tokens=61, inplace=inplace).items():
         for _ in range(2):
             before = torch.cuda.memory_stats()["allocation.all.allocated"]
-            call()
+            with rd.use_backend(backend):
+                call()
             assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == expected[name]
 
 
@@ -93,35 +132,37 @@ def test_a_graph_follows_new_slots_and_keeps_its_faults(backend, monkeypatch):
         rd.check_indices()
 
 
-def test_a_process_may_make_its_first_call_inside_a_capture():
-    program = """
+@kernels
+def test_a_process_may_make_its_first_call_inside_a_capture(backend):
+    program = f"""
         q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), rd.RopeTable.build(4, 8, device="cuda")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            rd.rotary_embedding(q, None, table, 1, layout="thd", inplace=True, backend="cuda")
+            rd.rotary_embedding(q, None, table, 1, layout="thd", inplace=True, backend={backend!r})
         graph.replay()
-        print(f"{q[0, 0, 0]:.4f}")
+        print(round(q[0, 0, 0].item(), 4))
     """
     assert run_python(program).stdout.split() == ["-1.9841"]
 
 
-def dependent_chain(x, weight, table, positions, wait):
+def dependent_chain(x, weight, table, positions, backend, wait):
     """Each kernel reads what the one before wrote, the positions included."""
     for _ in range(8):
         q = (x @ weight).view(len(x), -1, 128)
         positions = (positions + 3) % table.max_positions
         for _ in range(3):
             wait()
-            rd.rotary_embedding(q, None, table, positions, inplace=True, backend="cuda")
+            rd.rotary_embedding(q, None, table, positions, inplace=True, backend=backend)
         wait()
         x = q.flatten(1)
     return x
 
 
+@kernels
 @pytest.mark.parametrize("tokens", [1, 300, 8192])
-def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_graphs(tokens):
+def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_graphs(tokens, backend):
     table = rd.RopeTable.build(128, 512, device="cuda")
-    arguments = random(tokens, 1024), random(1024, 1024) / 32, table, torch.arange(tokens, device="cuda")
+    arguments = random(tokens, 1024), random(1024, 1024) / 32, table, torch.arange(tokens, device="cuda"), backend
     expected = dependent_chain(*arguments, wait=torch.cuda.synchronize)
     torch.cuda.synchronize()
     results = []
@@ -144,21 +185,22 @@ def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_
     assert [torch.equal(result, expected) for result in results] == [True] * 4
 
 
+@kernels
 @pytest.mark.slow
-def test_more_than_2_to_the_31_elements_and_more_tiles_than_grid_rows():
+def test_more_than_2_to_the_31_elements_and_more_tiles_than_grid_rows(backend):
     tokens = 2**21 + 5
     row, table = random(1, 8, 128), rd.RopeTable.build(128, 7, device="cuda")
     q, positions = row.repeat(tokens, 1, 1), torch.arange(tokens, device="cuda") % 7
     cache = rd.KVCache(torch.zeros_like(q), q.new_zeros(tokens, 8, 8))
     slots = torch.arange(tokens, device="cuda").flip(0)
-    rd.append_kv(q, row[..., :8].expand(tokens, 8, 8), cache, slots, table, positions, inplace=True, backend="cuda")
-    expected, _ = rd.rotary_embedding(row.expand(7, 8, 128), None, table, layout="thd", backend="cuda")
+    rd.append_kv(q, row[..., :8].expand(tokens, 8, 8), cache, slots, table, positions, inplace=True, backend=backend)
+    expected, _ = rd.rotary_embedding(row.expand(7, 8, 128), None, table, layout="thd", backend=backend)
     for position in range(7):
         assert (q[position::7] == expected[position]).all()
         assert (cache.k[(tokens - 1 - position) % 7 :: 7] == expected[position]).all()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.two_gpus
 @backends
 def test_the_tensors_device_is_used_and_the_current_one_is_kept(backend):
     q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda:1"), rd.RopeTable.build(4, 8, device="cuda:1")

@@ -6,16 +6,14 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _execute
+from rope_dispatch import _run
 
-pytestmark = pytest.mark.parametrize(
-    "target", ["cuda-emulated", pytest.param("cuda-gpu", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = pytest.mark.backends("cuda", "hip")
 
 
 @pytest.fixture
 def validations():
-    with mock.patch.object(_execute, "_validate_and_run", wraps=_execute._validate_and_run) as validate:
+    with mock.patch.object(_run, "run_checked", wraps=_run.run_checked) as validate:
         yield validate
 
 

@@ -19,17 +19,12 @@ from types import ModuleType
 
 import torch
 
+from ..cache_folder import cache_folder
 from .toolchain import BuildError, Toolchain
 
 SOURCES = Path(__file__).parent / "csrc"
 LOCK_PATIENCE_SECONDS = 180.0
 _SUFFIX = ".pyd" if os.name == "nt" else ".so"
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ROPE_DISPATCH_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rope_dispatch").absolute()
 
 
 def load_extension(toolchain: Toolchain) -> ModuleType:
@@ -54,7 +49,7 @@ def _source_files() -> list[Path]:
 
 
 def _fingerprint(toolchain: Toolchain) -> str:
-    facts: list[object] = [toolchain.flags, torch.__version__, torch.version.git_version]
+    facts: list[object] = [toolchain.flags, toolchain.environment, torch.__version__, torch.version.git_version]
     facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC")]
     for compiler in (toolchain.compiler, shutil.which(os.environ.get("CXX", "c++"))):
         if compiler is not None:
@@ -133,20 +128,25 @@ def _build_lock(path: Path) -> Iterator[bool]:
         yield locked
 
 
-@contextlib.contextmanager
-def _ninja_on_path() -> Iterator[None]:
+def _path_with_ninja() -> dict[str, str]:
     """`load_inline` looks for ninja on PATH, which lacks it when the environment is not activated."""
     if shutil.which("ninja"):
-        yield
-        return
+        return {}
     import ninja
 
-    before = os.environ.get("PATH", os.defpath)
-    os.environ["PATH"] = os.pathsep.join([before, ninja.BIN_DIR])
+    return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])}
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ["PATH"] = before
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _compile(toolchain: Toolchain, name: str, scratch: Path) -> ModuleType:
@@ -156,7 +156,7 @@ def _compile(toolchain: Toolchain, name: str, scratch: Path) -> ModuleType:
     for path in _source_files():
         if path.suffix in (".h", ".cuh"):
             shutil.copyfile(path, scratch / path.name)
-    with _ninja_on_path():
+    with _environment(dict(toolchain.environment) | _path_with_ninja()):
         extension: ModuleType = cpp_extension.load_inline(
             name,
             cpp_sources=(SOURCES / "binding.cpp").read_text(encoding="utf-8"),

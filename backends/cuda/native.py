@@ -1,14 +1,13 @@
 """Runs jobs through the compiled extension, whichever toolchain built it."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
 from .. import faults
-from ..base import Backend, Call, Prepared, Replay
+from ..base import Backend, Call, Prepared, Replay, beyond_kernels
 from ..job import Job, Operand, Segment
 from . import build, recipe
 from .toolchain import BuildError, Toolchain
@@ -45,19 +44,12 @@ class NativeBackend(Backend):
         return self._extension
 
     def declines(self, job: Job) -> str | None:
-        if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-            return "a tracer is recording, and would not see the kernel"
-        for tensor in job.tensors():
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-                return f"it cannot address a {type(tensor).__name__}"
-            if tensor.is_neg():
-                return "it cannot read a lazily negated view"
-            if tensor.dtype == torch.float64:
-                return "it has no float64 kernel"
+        if reason := beyond_kernels(job):
+            return reason
         counts = [job.batch * job.sequence, job.slot_count]
         if job.rotation is not None:
             for plane in (job.rotation.cos, job.rotation.sin):
-                counts += [len(plane), *(stride * plane.element_size() for stride in plane.stride())]
+                counts += [job.rotation.rows, *(stride * plane.element_size() for stride in plane.stride()[-2:])]
         if max(counts) > _MAX_COUNT:
             return "the tokens, the slots, or the table's rows or byte strides number 2^31 or more"
         if any(segment.heads > _MAX_HEADS or segment.width > _MAX_WIDTH for segment in job.segments):
@@ -66,8 +58,7 @@ class NativeBackend(Backend):
 
     def run(self, job: Job) -> None:
         if fault := self.extension.unreported_faults():
-            message = f"{faults.Fault(fault).describe()} in an earlier call; check_indices() clears this"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            faults.warn_of_earlier(faults.Fault(fault))
         self._devices_used.add(job.device)
         if _needs_staging(job):
             job = job._replace(segments=tuple(map(_staged, job.segments)))
@@ -93,7 +84,7 @@ def _needs_staging(job: Job) -> bool:
     rotation = job.rotation
     return (
         rotation is not None
-        and rotation.reads_interleaved != rotation.writes_interleaved
+        and rotation.reorders
         and rotation.width > _MAX_REORDER_WIDTH
         and any(segment.in_place for segment in job.segments)
     )

@@ -26,5 +26,6 @@ def encode(job: Job, arguments: Sequence[object]) -> bytes:
     words += [*fields(job.slots), len(job.segments)]
     for segment in job.segments:
         words += [segment.heads, segment.width, ABSENT if segment.rotary_offset is None else segment.rotary_offset]
+        words.append(segment.source.size(2) if segment.sums_heads else 0)
         words += fields(segment.source) + fields(segment.output) + fields(segment.cache)
     return struct.pack(f"{len(words)}q", *words)

@@ -15,7 +15,8 @@ class BuildError(RuntimeError):
 class Toolchain(NamedTuple):
     label: str  # for the line that announces a build
     compiler: Path
-    flags: tuple[str, ...]  # for the device compiler, targets included
+    flags: tuple[str, ...]  # for the device compiler
+    environment: tuple[tuple[str, str], ...] = ()  # set during the build
 
 
 def nvcc_toolchain() -> Toolchain:

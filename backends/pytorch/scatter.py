@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import faults
+from ..indexing import live_slots
 from ..job import Job, Operand
 
 
@@ -15,13 +15,7 @@ class Scatter:
     """
 
     def __init__(self, job: Job, slot_operand: Operand, skip: Tensor | None) -> None:
-        slots = slot_operand.index_view().long()
-        past_the_end = slots >= job.slot_count
-        if not faults.checked_on_host(job.device):
-            faults.record(faults.Fault.SLOT, past_the_end)
-        live = (slots >= 0) & ~past_the_end
-        if skip is not None:
-            live &= ~skip
+        slots, live = live_slots(job, slot_operand, skip)
         live = live.flatten()
 
         tokens = torch.where(live, torch.arange(len(live), device=job.device), live.to(torch.uint8).argmax())

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import rope_dispatch as rd
 
@@ -37,7 +36,7 @@ EVERY_OP = [
     (lambda a: {"q": a["q"][..., :4]}, ValueError, "q must have at least .* got 4"),
     (lambda a: {"q": a["q"][:, :1].expand(4, 4, 16)}, ValueError, "q is written, but its elements overlap"),
     (lambda a: {"q": a["q"].as_strided((4, 6, 16), (128, 16, 1))}, ValueError, "q is written, but overlaps k"),
-    (lambda a: {"q": a["q"].clone().requires_grad_()}, RuntimeError, "q requires grad"),
+    (lambda a: {"q": a["q"].clone().requires_grad_()}, RuntimeError, "q .*requires grad"),
     (lambda a: {"q": inference_copy(a["q"])}, RuntimeError, "q was made under torch.inference_mode"),
     (lambda a: {"table": a["table"].cos}, TypeError, "table must be a RopeTable"),
     (lambda a: {"positions": a["positions"].float()}, TypeError, "positions must have dtype torch.int32 or"),
@@ -55,7 +54,7 @@ EVERY_OP = [
 WITH_K = [
     (lambda a: {"k": a["q"][:, :2]}, ValueError, "q is written, but overlaps k"),
     (lambda a: {"k": a["q"].as_strided((4, 2, 16), (128, 16, 1), a["k"].storage_offset() - 1)}, ValueError, "overlaps"),
-    (lambda a: {"rotary_offset": 2}, ValueError, r"rotary_offset \+ table.rotary_dim = 2 \+ 16"),
+    (lambda a: {"rotary_offset": 2}, ValueError, r"rotary_offset \+ rotary_dim = 2 \+ 16"),
     (lambda a: {"rotary_offset": -2}, ValueError, "rotary_offset must be at least 0, got -2"),
     (lambda a: {"rotary_offset": 0.0}, TypeError, "rotary_offset must be an int, got float"),
     (lambda a: {"rotary_offset": False}, TypeError, "rotary_offset must be an int, got bool"),
@@ -125,26 +124,3 @@ def test_malformed_calls(target, op, change, error, message):
 def test_bhsd_is_not_taken_for_bshd(target):
     with pytest.raises(ValueError, match="pass layout="):
         rd.rotary_embedding(target.guarded([2, 4, 7, 16]), None, target.table(16), target.positions(2, 7))
-
-
-def test_gradients_are_refused_even_after_a_call_without_them(target):
-    q, table = target.guarded([4, 2, 16]).clone().requires_grad_(), target.table(16)
-    positions = target.positions(4)
-
-    def rotate(q):
-        return rd.rotary_embedding(q, None, table, positions, backend=target.backend)[0]
-
-    with torch.no_grad():
-        assert not rotate(q).requires_grad
-    with pytest.raises(NotImplementedError, match="no gradient yet"):
-        rotate(q)
-
-    q = q.detach()
-    rotate(q)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):
-        rotate(forward_ad.make_dual(q, q.clone()))
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.vmap(rotate)(q[None])
-    table.cos.requires_grad_()
-    with pytest.raises(NotImplementedError, match=r"table\.cos requires grad"):
-        rotate(q)

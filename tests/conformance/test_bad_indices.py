@@ -99,14 +99,14 @@ def test_a_position_with_no_page_never_reaches_another_sequence(target, position
     expect_fault(target, target.check_append, "slot", k, v, cache, slots)
 
 
-@pytest.mark.parametrize("target", ["cuda-emulated", pytest.param("cuda-gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.backends("cuda", "hip", "triton")
 def test_native_backends_warn_once_at_a_later_call(target):
     q, table = target.guarded([1, 2, 16]), target.table(16, 8)
 
     def warnings_from(position):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            rd.rotary_embedding(q, None, table, target.tensor([position]), backend="cuda")[0].cpu()
+            rd.rotary_embedding(q, None, table, target.tensor([position]), backend=target.backend)[0].cpu()
         return caught
 
     for _ in range(2):

@@ -181,8 +181,8 @@ def test_float64_is_exact_or_declined(target, part):
     dtype = torch.float64 if part == "activations" else torch.float32
     table = rd.RopeTable.from_cos_sin_cache(target.guarded([64, 16], torch.float64))
     arguments = target.guarded([5, 2, 16], dtype), None, table, target.positions(5)
-    if target.backend == "torch":
+    if target.name == "torch":
         target.check_rotary(*arguments)
     else:
-        assert "float64" in rd.explain(rd.rotary_embedding, *arguments).rejected[target.backend]
-        assert rd.rotary_embedding(*arguments)[0].dtype == dtype
+        assert "float64" in rd.explain(rd.rotary_embedding, *arguments, backend=target.name).rejected[target.name]
+        assert rd.rotary_embedding(*arguments, backend=f"{target.name},torch")[0].dtype == dtype

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-from rope_dispatch import _dispatch, _execute, _registry
+from rope_dispatch import _dispatch, _registry, _run
 from rope_dispatch.backends import faults
 from rope_dispatch.backends.cuda.native import NativeBackend
 from rope_dispatch.backends.cuda.toolchain import Toolchain, find_nvcc
@@ -52,4 +52,4 @@ def install(monkeypatch, backend):
     treat_cpu_as_accelerator(monkeypatch)
     monkeypatch.setitem(_registry._loaded, "cuda", backend)
     monkeypatch.setattr(_dispatch, "platform_of", lambda device: "NVIDIA")
-    monkeypatch.setattr(_execute, "_replay", None)
+    monkeypatch.setattr(_run, "replay", None)

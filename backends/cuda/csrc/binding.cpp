@@ -92,8 +92,8 @@ PyObject* remember(PyObject* const* args) {
   if (!signature.read(args)) Py_RETURN_NONE;
   const Recipe recipe = read_recipe(args[kCallFields]);
   const Tensors tensors = signature.arguments.data();
-  const int64_t table_rows = recipe.cos == kAbsent ? 0 : tensors[recipe.cos]->sizes()[0];
-  const int64_t spare_rows = table_rows - axis_size(recipe.segments[0].source, 1, tensors);
+  const int64_t rows = recipe.cos == kAbsent ? 0 : table_rows(*tensors[recipe.cos]);
+  const int64_t spare_rows = rows - axis_size(recipe.segments[0].source, 1, tensors);
   const auto plan = std::make_shared<const Plan>(
       Plan{std::string(signature.bytes()), recipe, Owned(Py_NewRef(args[kCallFields + 1]), Py_DecRef),
            signature.packed_tokens, std::max<int64_t>(spare_rows, 0)});

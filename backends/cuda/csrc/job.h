@@ -6,7 +6,7 @@
 
 namespace rope {
 
-constexpr int kMaxSegments = 3;
+constexpr int kMaxSegments = 4;
 constexpr int kBlockThreads = 128;
 constexpr int kVectorBytes = 16;
 
@@ -20,9 +20,10 @@ struct Operand {
   int64_t outer_bytes, inner_bytes, head_bytes, channel_bytes;
 };
 
-// cos or sin, [position, pair].
+// cos or sin, [batch, position, pair].
 struct TablePlane {
   const char* data;
+  int64_t batch_bytes;
   uint32_t position_bytes, pair_bytes;
 };
 
@@ -51,6 +52,7 @@ struct Segment {
   Divisor heads;
   uint32_t width;
   uint32_t rotary_offset, rotary_width;  // a width of 0 makes the segment a copy
+  uint32_t summed_heads;                 // unless 0, the source is the sum of this many heads
 
   // Set by the launcher. A unit is one thread's share of a head: two chunks of channels.
   uint32_t rotating_units, passing_units, passing_chunks;

@@ -69,8 +69,8 @@ struct Both {
   Value first, second;
 };
 
-// Without `kAnyDtypes`, the table is fp32 and the cache has the activations' dtype.
-template <Dtype kDtype, int kChunk, bool kAnyDtypes, bool kReadsInterleaved, bool kWritesInterleaved>
+// Without `kGeneral`, the table is fp32, the cache has the activations' dtype, and nothing is summed.
+template <Dtype kDtype, int kChunk, bool kGeneral, bool kReadsInterleaved, bool kWritesInterleaved>
 struct Unit {
   using Bits = Chunk<kDtype, kChunk>;
   using Channels = Both<uint32_t>;
@@ -108,8 +108,9 @@ struct Unit {
             computed_now(head + uint64_t{channels.second} * stride)};
   }
 
-  ROPE_DEVICE static const char* table_column(const TablePlane& plane, uint32_t unit) {
-    return computed_now(plane.data + uint64_t{unit * kPairsPerLoad} * plane.pair_bytes);
+  ROPE_DEVICE static const char* table_column(const TablePlane& plane, const Work& work) {
+    return computed_now(plane.data + work.batch * plane.batch_bytes +
+                        uint64_t{work.unit * kPairsPerLoad} * plane.pair_bytes);
   }
 
   template <Dtype kTable>
@@ -137,10 +138,20 @@ struct Unit {
     bits.second.store(to.second + offset_bytes);
   }
 
-  ROPE_DEVICE static void rotate(const Both<Bits>& bits, const float* cos, const float* sin, float sin_factor,
+  // One thread adds the heads in order, so the sum is the same on every run.
+  ROPE_DEVICE static void add_later_heads(const Segment& segment, Both<char*> source, float* sums) {
+#pragma unroll 4
+    for (uint32_t head = 1; head < segment.summed_heads; ++head) {
+      const int64_t offset_bytes = head * segment.source.head_bytes;
+      float values[2 * kChunk];
+      unpack({Bits::load(source.first + offset_bytes), Bits::load(source.second + offset_bytes)}, values);
+#pragma unroll
+      for (int i = 0; i < 2 * kChunk; ++i) sums[i] += values[i];
+    }
+  }
+
+  ROPE_DEVICE static void rotate(const float* values, const float* cos, const float* sin, float sin_factor,
                                  float* rotated) {
-    float values[2 * kChunk];
-    unpack(bits, values);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const float x = values[kReadsInterleaved ? 2 * i : i];
@@ -161,8 +172,8 @@ struct Unit {
     };
     const Both<char*> source = dense(segment.source, from), output = dense(segment.output, to);
     const char* position_address = computed_now(index_address(job.positions, work));
-    const char* cos_column = table_column(job.cos, work.unit);
-    const char* sin_column = table_column(job.sin, work.unit);
+    const char* cos_column = table_column(job.cos, work);
+    const char* sin_column = table_column(job.sin, work);
     const bool has_cache = segment.cache.data != nullptr;
     const char* slot_address = nullptr;
     Both<char*> first_slot{};
@@ -205,7 +216,7 @@ struct Unit {
       }
       const Division page = divide(slot.low, job.page_size);
       const int64_t slot_bytes = page.quotient * segment.cache.outer_bytes + page.remainder * segment.cache.inner_bytes;
-      if (!kAnyDtypes || job.cache_dtype == kDtype) {
+      if (!kGeneral || job.cache_dtype == kDtype) {
         store(first_slot, slot_bytes, result);
       } else {
         visit_dtype(job.cache_dtype,
@@ -215,12 +226,17 @@ struct Unit {
 
     float values[2 * kChunk];
     if (rotates) {
-      float cos[kChunk], sin[kChunk];
-      visit_dtype(kAnyDtypes ? job.table_dtype : Dtype::kFloat32, [&](auto dtype) {
+      float unrotated[2 * kChunk], cos[kChunk], sin[kChunk];
+      if constexpr (kGeneral) {
+        unpack(bits, unrotated);
+        add_later_heads(segment, source, unrotated);
+      }
+      visit_dtype(kGeneral ? job.table_dtype : Dtype::kFloat32, [&](auto dtype) {
         load_table<decltype(dtype)::kValue>(cos_column + row * job.cos.position_bytes, segment, cos);
         load_table<decltype(dtype)::kValue>(sin_column + row * job.sin.position_bytes, segment, sin);
       });
-      rotate(bits, cos, sin, bad_position ? __uint_as_float(0x7fffffffu) : job.sin_sign, values);
+      if constexpr (!kGeneral) unpack(bits, unrotated);  // after the table's loads are under way
+      rotate(unrotated, cos, sin, bad_position ? __uint_as_float(0x7fffffffu) : job.sin_sign, values);
       write(pack<kDtype>(values), values);
     } else {
       unpack(bits, values);
@@ -229,14 +245,14 @@ struct Unit {
   }
 };
 
-template <Dtype kDtype, int kChunk, bool kAnyDtypes, bool kReadsInterleaved, bool kWritesInterleaved>
+template <Dtype kDtype, int kChunk, bool kGeneral, bool kReadsInterleaved, bool kWritesInterleaved>
 __global__ void __launch_bounds__(kBlockThreads) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   int index = 0;
 #pragma unroll
   for (int i = 1; i < kMaxSegments; ++i) index += blockIdx.x >= job.first_block[i];
   const Segment& segment = job.segments[index];
   const Work work = find_work(job, segment, blockIdx.x - job.first_block[index]);
-  Unit<kDtype, kChunk, kAnyDtypes, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
+  Unit<kDtype, kChunk, kGeneral, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
 }
 
 }  // namespace rope

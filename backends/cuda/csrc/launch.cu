@@ -23,7 +23,7 @@ bool holds_chunks(const char* data, int64_t strides, int64_t channel_bytes, Dtyp
 
 bool fits_chunks(const Job& job, uint32_t chunk) {
   const auto table_fits = [&](const TablePlane& plane) {
-    return holds_chunks(plane.data, plane.position_bytes, plane.pair_bytes, job.table_dtype, chunk);
+    return holds_chunks(plane.data, plane.batch_bytes | plane.position_bytes, plane.pair_bytes, job.table_dtype, chunk);
   };
   const auto fits = [&](const Operand& operand, Dtype dtype) {
     const int64_t strides = operand.outer_bytes | operand.inner_bytes | operand.head_bytes;
@@ -59,13 +59,20 @@ dim3 plan_grid(Job& job, uint32_t chunk) {
   return grid;
 }
 
+bool is_usual(const Job& job) {
+  for (int i = 0; i < job.segment_count; ++i) {
+    if (job.segments[i].summed_heads != 0) return false;
+  }
+  return job.table_dtype == Dtype::kFloat32 && (!job.slots.data || job.cache_dtype == job.dtype);
+}
+
 using Kernel = void (*)(Job);
 
-template <Dtype kDtype, int kChunk, bool kAnyDtypes>
+template <Dtype kDtype, int kChunk, bool kGeneral>
 Kernel kernel_for_style(const Job& job) {
   constexpr Kernel kernels[2][2] = {
-      {rope_kernel<kDtype, kChunk, kAnyDtypes, false, false>, rope_kernel<kDtype, kChunk, kAnyDtypes, false, true>},
-      {rope_kernel<kDtype, kChunk, kAnyDtypes, true, false>, rope_kernel<kDtype, kChunk, kAnyDtypes, true, true>}};
+      {rope_kernel<kDtype, kChunk, kGeneral, false, false>, rope_kernel<kDtype, kChunk, kGeneral, false, true>},
+      {rope_kernel<kDtype, kChunk, kGeneral, true, false>, rope_kernel<kDtype, kChunk, kGeneral, true, true>}};
   return kernels[job.reads_interleaved][job.writes_interleaved];
 }
 
@@ -73,10 +80,9 @@ template <Dtype kDtype>
 cudaError_t launch_as(Job& job, int device, cudaStream_t stream) {
   constexpr int kVector = kVectorBytes / element_bytes(kDtype);
   const bool vectors = fits_chunks(job, kVector);
-  const bool usual_dtypes = job.table_dtype == Dtype::kFloat32 && (!job.slots.data || job.cache_dtype == kDtype);
-  const Kernel kernel = !vectors       ? kernel_for_style<kDtype, 1, true>(job)
-                        : usual_dtypes ? kernel_for_style<kDtype, kVector, false>(job)
-                                       : kernel_for_style<kDtype, kVector, true>(job);
+  const Kernel kernel = !vectors        ? kernel_for_style<kDtype, 1, true>(job)
+                        : is_usual(job) ? kernel_for_style<kDtype, kVector, false>(job)
+                                        : kernel_for_style<kDtype, kVector, true>(job);
   const dim3 grid = plan_grid(job, vectors ? kVector : 1);
   return launch_kernel(kernel, grid, dim3(kBlockThreads), job, device, stream);
 }

@@ -17,7 +17,7 @@ struct OperandRecipe {
 };
 
 struct SegmentRecipe {
-  int64_t heads, width, rotary_offset;
+  int64_t heads, width, rotary_offset, summed_heads;
   OperandRecipe source, output, cache;
 };
 
@@ -59,9 +59,12 @@ inline Indices bind_indices(const OperandRecipe& recipe, Tensors tensors) {
   return {operand.data, operand.outer_bytes, operand.inner_bytes, tensors[recipe.tensor]->itemsize() == 8};
 }
 
+inline int64_t table_rows(const c10::TensorImpl& plane) { return plane.sizes()[plane.dim() - 2]; }
+
 inline TablePlane bind_plane(const c10::TensorImpl& plane) {
-  return {static_cast<const char*>(plane.data()), static_cast<uint32_t>(stride_bytes(plane, 0)),
-          static_cast<uint32_t>(stride_bytes(plane, 1))};
+  const int64_t dims = plane.dim();
+  return {static_cast<const char*>(plane.data()), stride_bytes(plane, dims == 3 ? 0 : kAbsent),
+          static_cast<uint32_t>(stride_bytes(plane, dims - 2)), static_cast<uint32_t>(stride_bytes(plane, dims - 1))};
 }
 
 inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
@@ -80,12 +83,12 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
     const c10::TensorImpl& cos = *tensors[recipe.cos];
     job.cos = bind_plane(cos);
     job.sin = bind_plane(*tensors[recipe.sin]);
-    job.table_rows = cos.sizes()[0];
+    job.table_rows = table_rows(cos);
     job.table_dtype = dtype_of(cos);
     job.sin_sign = recipe.negates_sin ? -1.0f : 1.0f;
     job.reads_interleaved = recipe.reads_interleaved;
     job.writes_interleaved = recipe.writes_interleaved;
-    rotary_width = 2 * cos.sizes()[1];
+    rotary_width = 2 * cos.sizes().back();
   }
 
   job.segment_count = recipe.segment_count;
@@ -98,6 +101,7 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
     segment.source = bind(from.source, tensors, false);
     segment.heads = make_divisor(from.heads);
     segment.width = from.width;
+    segment.summed_heads = from.summed_heads;
     if (from.rotary_offset != kAbsent) {
       segment.rotary_offset = from.rotary_offset;
       segment.rotary_width = rotary_width;

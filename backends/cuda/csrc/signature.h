@@ -45,12 +45,15 @@ class Signature {
     if (PyLong_CheckExact(positions)) {
       if (!read_int(positions, first_position)) return false;
       words_.push_back(kFirstPosition);
+    } else if (positions == Py_Ellipsis) {  // each token has its own cos and sin
+      words_.push_back(kPerToken);
     } else if (!add(place, positions, TokenAxis::kLast)) {
       return false;
     }
     if (!add(++place, slots, TokenAxis::kLast)) return false;
+    const TokenAxis angles_axis = positions == Py_Ellipsis ? TokenAxis::kFirst : TokenAxis::kNone;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(settings); ++i) {
-      if (!add(++place, PyTuple_GET_ITEM(settings, i), TokenAxis::kNone)) return false;
+      if (!add(++place, PyTuple_GET_ITEM(settings, i), angles_axis)) return false;
     }
     add_shared_memory();
     return true;
@@ -61,7 +64,7 @@ class Signature {
   }
 
  private:
-  enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kString, kTensor, kFirstPosition };
+  enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kString, kTensor, kFirstPosition, kPerToken };
   enum class TokenAxis { kNone, kFirst, kLast };
   struct Span {
     int64_t place, begin, end;

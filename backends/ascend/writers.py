@@ -1,0 +1,91 @@
+"""The vendor ops that write a paged cache, best first, each behind its limits."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ..indexing import live_slots
+from ..job import Job, Operand
+from .vendor import Chip, Vendor
+
+
+def _caches(job: Job) -> list[Tensor]:
+    """K's and V's, as [pages, page_size, heads, width]."""
+    return [segment.cache.view(segment.width) for segment in job.segments if segment.cache is not None]
+
+
+class Writer(ABC):
+    name: str
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+
+    def declines(self, job: Job) -> str | None:
+        caches = _caches(job)
+        if not all(cache.is_contiguous() for cache in caches):
+            return "it needs contiguous caches in the nhd layout"
+        if caches[0].dtype != job.dtype:
+            return "the cache must have the dtype of k and v"
+        if job.batch * job.sequence > job.slot_count:
+            return "there are more tokens than slots"
+        return self._limit(caches)
+
+    def write(self, job: Job, slots: Operand, skip: Tensor | None, keys: Tensor, values: Tensor) -> None:
+        """`keys` and `values` are contiguous [tokens, heads, width]."""
+        self._scatter(keys, values, _caches(job), _distinct_slots(job, slots, skip))
+
+    @abstractmethod
+    def _limit(self, caches: list[Tensor]) -> str | None: ...
+
+    @abstractmethod
+    def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None: ...
+
+
+def _distinct_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> Tensor:
+    """Slots in range with no repeats, as the ops demand, and -1, which they skip, for every other token."""
+    slots, live = (indices.flatten() for indices in live_slots(job, slot_operand, skip))
+    places = torch.where(live, slots, job.slot_count)
+    tokens = torch.arange(len(slots), dtype=torch.int32, device=job.device)
+    winners = tokens.new_empty(job.slot_count + 1)  # only the entries just written are read
+    winners[places] = tokens
+    return torch.where(live & (winners[places] == tokens), slots, -1)
+
+
+class ScatterPaged(Writer):
+    name = "npu_scatter_pa_kv_cache"
+
+    def _limit(self, caches: list[Tensor]) -> str | None:
+        if not self.vendor.has(self.name, "cache_mode"):
+            return "this torch_npu lacks it, or writes only the tiled NZ layout with it"
+        if self.vendor.chip not in (Chip.A2_OR_A3, Chip.A5):
+            return f"it is not for {self.vendor.chip.value}"
+        if caches[0].dtype == torch.float32 and self.vendor.chip != Chip.A5:
+            return "it takes float32 only on A5"
+        return None
+
+    def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+        self.vendor.ops.npu_scatter_pa_kv_cache(keys, values, *caches, slots, cache_mode="Norm")
+
+
+class ReshapeAndCache(Writer):
+    name = "_npu_reshape_and_cache"
+
+    def _limit(self, caches: list[Tensor]) -> str | None:
+        if not self.vendor.has(self.name):
+            return "it needs the NNAL package"
+        if self.vendor.chip not in (Chip.A2_OR_A3, Chip.A5):
+            return f"it is not known to write the nhd layout on {self.vendor.chip.value}"
+        if caches[0].dtype == torch.float32:
+            return "it does not take float32"
+        if any(cache.shape[2] * cache.shape[3] * cache.element_size() % 32 for cache in caches):
+            return "a token's heads must fill whole 32-byte units"
+        if caches[0].shape[0] * caches[0].shape[1] > 2**31:
+            return "its slots are int32"
+        return None
+
+    def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+        self.vendor.ops._npu_reshape_and_cache(keys, values, *caches, slots.int())
+
+
+WRITERS = (ScatterPaged, ReshapeAndCache)

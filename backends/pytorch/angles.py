@@ -1,0 +1,29 @@
+"""The rotation itself."""
+
+import torch
+from torch import Tensor
+
+from ..job import Rotation
+
+
+class Angles:
+    """Each token's cos and sin, [batch, sequence, 1, pairs], in the arithmetic dtype."""
+
+    def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
+        self.rotation, self.bad = rotation, bad
+        dtype = torch.float64 if dtype == torch.float64 else torch.float32
+        cos, sin = cos.to(dtype), sin.to(dtype)
+        if bad is not None:
+            sin = sin.masked_fill(bad.unsqueeze(-1), torch.nan)
+        self.cos = cos.unsqueeze(2)
+        self.sin = (-sin if rotation.negates_sin else sin).unsqueeze(2)
+
+    def rotate(self, channels: Tensor) -> Tensor:
+        """The rotated channels, not yet rounded."""
+        x, y = _pairs(channels.to(self.cos.dtype), self.rotation.reads_interleaved)
+        rotated = x * self.cos - y * self.sin, x * self.sin + y * self.cos
+        return torch.stack(rotated, dim=-1 if self.rotation.writes_interleaved else -2).reshape(channels.shape)
+
+
+def _pairs(channels: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (channels[..., 0::2], channels[..., 1::2]) if interleaved else channels.chunk(2, dim=-1)

@@ -1,0 +1,100 @@
+"""The `triton` backend, for NVIDIA and AMD GPUs. It needs no CUDA or ROCm toolkit."""
+
+import threading
+from typing import TYPE_CHECKING
+
+import torch
+from torch.torch_version import TorchVersion
+
+from .. import faults
+from ..base import Backend, beyond_kernels
+from ..job import Job
+from .flags import Flags
+from .plan import TOKENS_PER_TILE
+
+if TYPE_CHECKING:
+    from .launcher import Launcher
+
+_OLDEST_TRITON = "3.6"
+# The kernel counts in 32 bits, and one program holds all of a head's rotating channels.
+_MAX_COUNT = 2**31 - 1 - 2 * TOKENS_PER_TILE
+_MAX_HEADS = 2**15
+_MAX_ROTARY_DIM = 2**13
+_MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
+
+
+class TritonBackend(Backend):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._launchers: dict[torch.device, Launcher] = {}
+        self._failures: dict[torch.device, str] = {}
+        self._flags: Flags | None = None
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type == "cuda" and not torch.cuda.is_available():
+            return "PyTorch finds no GPU"
+        with self._lock:
+            if device not in self._launchers and device not in self._failures:
+                try:
+                    self._launchers[device] = self._start(device)
+                except Exception as error:  # no Triton, no C compiler, no driver
+                    self._failures[device] = str(error) or repr(error)
+        return self._failures.get(device)
+
+    def _start(self, device: torch.device) -> "Launcher":
+        try:
+            import triton
+        except ImportError as error:
+            raise RuntimeError(f"Triton cannot be imported ({error}); pip install triton") from error
+        if TorchVersion(triton.__version__) < _OLDEST_TRITON:
+            raise RuntimeError(f"it needs Triton {_OLDEST_TRITON} or later, and this is {triton.__version__}")
+        from . import launcher
+
+        if device.type != "cuda" and not (launcher.INTERPRETED and device.type == "cpu"):
+            raise RuntimeError(f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1, and the device is {device}")
+        started = launcher.Launcher(device)
+        self._flags = self._flags or Flags(pinned=not launcher.INTERPRETED)
+        return started
+
+    @property
+    def flags(self) -> Flags:
+        if self._flags is None:
+            raise RuntimeError("the backend is used before unavailable() has started it")
+        return self._flags
+
+    def declines(self, job: Job) -> str | None:
+        if reason := beyond_kernels(job) or _too_large(job):
+            return reason
+        try:
+            if job.segments:
+                self._launchers[job.device].load(job, self.flags.tensor)
+        except Exception as error:  # found here, the failure still allows a fallback
+            self._failures[job.device] = f"Triton could not build its kernel: {type(error).__name__}: {error}"
+        return self._failures.get(job.device)
+
+    def run(self, job: Job) -> None:
+        if fault := self.flags.unreported():
+            faults.warn_of_earlier(fault)
+        self._launchers[job.device].load(job, self.flags.tensor)()
+        torch.autograd.graph.increment_version(job.written())
+
+    def take_faults(self) -> faults.Fault:
+        for device in list(self._launchers):
+            faults.synchronize(device)
+        return faults.Fault(0) if self._flags is None else self._flags.take()
+
+
+def _too_large(job: Job) -> str | None:
+    tokens = job.batch * job.sequence
+    if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
+        return "the tokens, the slots or the table's rows number about 2^31 or more"
+    if job.rotation is not None and job.rotation.width > _MAX_ROTARY_DIM:
+        return f"it rotates at most {_MAX_ROTARY_DIM} channels"
+    if any(segment.heads > _MAX_HEADS for segment in job.segments):
+        return f"it takes at most {_MAX_HEADS} heads"
+    if tokens * sum(segment.heads * segment.width for segment in job.segments) > _MAX_ELEMENTS:
+        return "it takes at most 2^34 elements in one call"
+    return None
+
+
+backend = TritonBackend()

@@ -1,0 +1,36 @@
+"""The words in which the kernel records bad indices."""
+
+import ctypes
+
+import torch
+
+from ..faults import Fault
+
+_FAULTS = (Fault.POSITION, Fault.SLOT)
+
+
+class Flags:
+    """They are in host memory, so that the host can read them without waiting for the device."""
+
+    def __init__(self, pinned: bool) -> None:
+        with torch.inference_mode(False):
+            self.tensor = torch.zeros(len(_FAULTS), dtype=torch.int32, device="cpu", pin_memory=pinned)
+        self._words = (ctypes.c_int32 * len(_FAULTS)).from_address(self.tensor.data_ptr())
+        self._reported = False
+
+    def _raised(self) -> Fault:
+        return Fault(sum(fault for fault, word in zip(_FAULTS, self._words, strict=True) if word))
+
+    def unreported(self) -> Fault:
+        """The faults seen so far, once."""
+        if self._reported or not any(self._words):
+            return Fault(0)
+        self._reported = True
+        return self._raised()
+
+    def take(self) -> Fault:
+        raised = self._raised()
+        for fault in raised:
+            self._words[_FAULTS.index(fault)] = 0
+        self._reported = False
+        return raised

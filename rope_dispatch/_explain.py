@@ -1,0 +1,24 @@
+"""Which backend a call would use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
+from ._dispatch import Resolution, override
+from ._run import DryRun
+
+_OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope)}
+
+
+def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Resolution:
+    """Which backend `op(*args, **kwargs)` would use. Validates and may build, but launches nothing.
+
+    The result's `.backend` is a name, or None if no requested backend can take the call. Its
+    `.rejected` maps each backend that was passed over to the reason.
+    """
+    function = _OPS.get(op) if isinstance(op, str) else op
+    if function is None or function not in _OPS.values():
+        raise ValueError(f"op must be one of {', '.join(_OPS)}, or its name, got {op!r}")
+    order = kwargs.pop("backend", None)
+    resolution: Resolution = function(*args, **kwargs, backend=DryRun(override.order if order is None else order))
+    return resolution

@@ -1,0 +1,55 @@
+"""Caches that are views of a larger buffer, as the compiler must see them.
+
+Given two mutated views of one buffer, Inductor clones the buffer at each call, or bakes in their
+offsets and then writes to the wrong layer. So compiled code gets the whole buffer as one flat tensor,
+the same one for every cache in it, and a string that says where K and V lie. Dynamo guards on a
+string, where it would make ints symbolic.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+_pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
+
+
+def pooled(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None, str | None]:
+    """The tensors that compiled code mutates, and their geometry. V's is None if it is K's too."""
+    shared = k.untyped_storage() is v.untyped_storage()
+    if not shared and k.is_contiguous() and v.is_contiguous():
+        return k, v, None
+    for view in (k, v):  # in case the compiled code reads them as well
+        torch._dynamo.mark_static(view)
+    return _pool_of(k), None if shared else _pool_of(v), f"{_describe(k)};{_describe(v)}"
+
+
+def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tensor, Tensor]:
+    """The inverse of `pooled`."""
+    v = k if v is None else v
+    if geometry is None:
+        return k, v
+    k_geometry, v_geometry = geometry.split(";")
+    return _view(k, k_geometry), _view(v, v_geometry)
+
+
+def _pool_of(view: Tensor) -> Tensor:
+    storage = view.untyped_storage()
+    key = storage._cdata, storage.nbytes(), view.dtype, view.is_inference()
+    if (pool := _pools.get(key)) is None:
+        with torch.inference_mode(view.is_inference()):
+            pool = _pools[key] = view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0)
+        torch._dynamo.mark_static(pool)
+    return pool
+
+
+def _describe(view: Tensor) -> str:
+    # The base's shape is unused here, but graphs that read the caller's views depend on it.
+    base = view if view._base is None else view._base
+    parts = [view.storage_offset()], view.shape, view.stride(), base.shape
+    return "/".join(",".join(map(str, part)) for part in parts)
+
+
+def _view(pool: Tensor, geometry: str) -> Tensor:
+    (offset,), shape, strides = [[int(word) for word in part.split(",")] for part in geometry.split("/")[:3]]
+    return pool[offset:].as_strided(shape, strides)

@@ -1,0 +1,66 @@
+"""Runs a call on real tensors, unseen by autograd and the compiler."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ._access import check_access
+from ._dispatch import choose, resolve
+from ._indices import check_after_call, check_int_positions, check_on_host, checks_every_call
+from ._observers import is_observed
+from ._registry import load_backend
+from ._validate import Checked
+from .backends import faults
+from .backends.base import Call, Prepared, Replay
+from .backends.job import Job
+
+# Runs a call that needs no new validation, or returns None. It knows only calls that nothing observed.
+replay: Replay | None = None
+
+
+class DryRun(NamedTuple):
+    """Passed as an op's `backend`, it makes the op return its resolution instead of running."""
+
+    order: object
+
+
+def run(call: Call) -> Any:
+    outputs = None if replay is None else replay(*call)
+    return run_checked(call, call.op(call)) if outputs is None else outputs
+
+
+def run_checked(call: Call, checked: Checked) -> Any:
+    global replay
+    prepared = _prepare(call, checked)
+    job = prepared.job
+    if isinstance(call.order, DryRun):
+        return resolve(call.order.order, job.device, job)
+    backend = load_backend(choose(call.order, job.device, job))
+    if not job.segments:
+        return prepared.outputs
+    if faults.checked_on_host(job.device):
+        check_on_host(job)
+        backend.run(job)
+    else:
+        backend.run(job)
+        check_after_call(job.device)
+        if not checks_every_call() and not is_observed():
+            replay = backend.remember(call, prepared) or replay
+    return prepared.outputs
+
+
+def _prepare(call: Call, checked: Checked) -> Prepared:
+    grid, rotation = checked.grid, checked.rotation
+    if rotation is not None:
+        check_int_positions(rotation, grid.batch, grid.sequence)
+    check_access(checked.tensors(), checked.written)
+    outputs = checked.allocate(*call.activations)
+    has_tokens = grid.batch * grid.sequence > 0
+    work = tuple(segment for segment in checked.segments(*outputs) if has_tokens and segment.heads * segment.width > 0)
+    job = Job(grid.leader.device, grid.leader.dtype, grid.batch, grid.sequence, work, rotation, checked.slots)
+    return Prepared(job, outputs, checked.allocate)
+
+
+def run_without_grad(call: Call) -> Any:
+    with torch.no_grad():
+        return run(call)

@@ -1,0 +1,85 @@
+"""Which tests run where. A plain run skips what the machine lacks; a lane of the CI matrix may not."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+
+from . import npu
+
+
+class Lane(NamedTuple):
+    markers: set[str]
+    device: str
+    backends: list[str]
+
+
+LANES = {
+    "cpu": Lane(set(), "cpu", ["torch"]),
+    "cuda": Lane({"gpu", "nvidia", "two_gpus"}, "cuda", ["cuda", "triton", "torch"]),
+    "rocm": Lane({"gpu", "amd", "two_gpus"}, "cuda", ["hip", "triton", "torch"]),
+    "ascend": Lane({"npu"}, "npu", ["ascend", "torch"]),
+}
+_PRESENT = {
+    "gpu": torch.cuda.is_available,
+    "nvidia": lambda: torch.cuda.is_available() and torch.version.cuda is not None,
+    "amd": lambda: torch.cuda.is_available() and torch.version.hip is not None,
+    "npu": lambda: hasattr(torch, "npu") and torch.npu.is_available(),
+    "two_gpus": lambda: torch.cuda.device_count() >= 2,
+}
+
+
+def add_options(parser):
+    parser.addoption("--lane", choices=LANES, help="run one kind of device's tests, and fail rather than skip any")
+    parser.addoption("--simulate", choices=("triton", "ascend"), help="test a backend on the CPU, and no other")
+
+
+def start(session):
+    simulated, name = session.config.getoption("--simulate"), session.config.getoption("--lane")
+    if simulated == "triton":
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif simulated == "ascend":
+        npu.install()
+    if name is None:
+        return
+    lane = LANES[name]
+    if missing := [marker for marker in sorted(lane.markers - {"two_gpus"}) if not _PRESENT[marker]()]:
+        pytest.exit(f"the {name} lane has no device: {', '.join(missing)} missing", returncode=1)
+    if (found := rd.available_backends(lane.device)) != lane.backends:
+        pytest.exit(f"the {name} lane needs {lane.backends}, and has {found}; see `python -m rope_dispatch info`", 1)
+
+
+def _hardware(item):
+    return {marker.name for marker in item.iter_markers()} & _PRESENT.keys()
+
+
+def select(config, items):
+    def belongs(item):
+        needs = _hardware(item)
+        if config.getoption("--simulate"):
+            return "target" in item.fixturenames and not item.get_closest_marker("skip")
+        if (name := config.getoption("--lane")) is None:
+            return True
+        if "two_gpus" in needs and not _PRESENT["two_gpus"]():
+            return False
+        return needs <= LANES[name].markers and bool(needs) == (name != "cpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+def skip_without_device(item):
+    for marker in sorted(_hardware(item)):
+        if not _PRESENT[marker]():
+            pytest.skip(f"no device: {marker}")
+
+
+@pytest.hookimpl(wrapper=True)
+def refuse_skips(item):
+    report = yield
+    if report.skipped and item.config.getoption("--lane"):
+        report.outcome, report.longrepr = "failed", f"a lane may not skip: {report.longrepr}"
+    return report

@@ -1,0 +1,128 @@
+"""`torch.ops.rope_dispatch`, and the tracers other than Dynamo."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import rope_dispatch as rd
+
+on_cpu_and_gpu = pytest.mark.places("cpu", "emulated", "gpu")
+OPS = torch.ops.rope_dispatch
+_ROTATION = (
+    "Tensor cos, Tensor sin, Tensor? positions, SymInt first_position, str style, str layout, "
+    "int rotary_offset, bool inverse, str? backend"
+)
+# Exported programs hold calls with these schemas. Add to this list; change nothing in it.
+RELEASED_SCHEMAS = [
+    f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
+    f"apply_cos_sin(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
+    f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ROTATION}) -> (Tensor, Tensor)",
+    f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ROTATION}) -> (Tensor, Tensor, Tensor)",
+    "append_kv(Tensor k, Tensor v, Tensor? q, Tensor(a!) cache_k, Tensor(b!)? cache_v, str cache_layout, "
+    "str? cache_geometry, Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
+    "int rotary_offset, str? backend) -> (Tensor, Tensor)",
+    "find_slots(Tensor positions, Tensor? page_table, Tensor? rows, SymInt page_count, SymInt page_size, "
+    "SymInt slot_count, SymInt? window) -> Tensor",
+    "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
+    "checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)",
+]
+
+
+@pytest.mark.parametrize("released", RELEASED_SCHEMAS, ids=lambda schema: schema.partition("(")[0])
+def test_released_schemas_still_fit(released):
+    schema = getattr(OPS, released.partition("(")[0]).default._schema
+    assert schema.is_backward_compatible_with(torch._C.parse_schema(f"rope_dispatch::{released}"))
+
+
+def samples(target):
+    """Arguments for every op, by its name."""
+
+    def random(*shape):
+        return torch.randn(shape, device=target.device)
+
+    def heads_first(heads, width):
+        return random(2, 5, heads, width).transpose(1, 2).requires_grad_()
+
+    table, positions, slots = target.table(8), target.positions(2, 5), target.slots(2, 5, below=12)
+    how = "interleaved_to_half", "bhsd", 16
+
+    def rotation(inverse=False, positions=positions, first=0, planes=(table.cos, table.sin)):
+        return *planes, positions, first, *how, inverse, target.backend
+
+    q, k, kv = heads_first(4, 24), heads_first(2, 24), heads_first(2, 32)
+    new = k.detach(), kv.detach()
+    caches = random(3, 4, 2, 24), random(3, 4, 2, 32), "nhd", None
+    pool = random(12 * 2 * 56), None, "nhd", "0/12,2,24/112,56,1/;24/12,2,32/112,56,1/"
+    return {
+        "rotary_embedding": [(q, k, *rotation()), (q, None, *rotation(True, None, 3))],
+        "apply_cos_sin": [(q, k, *rotation(positions=None, planes=(random(2, 5, 4), random(2, 5, 4))))],
+        "mla_rope": [(q, kv, random(2, 5, 8).requires_grad_(), *rotation())],
+        "mla_rope_backward": [(q, k, heads_first(2, 16), *rotation(True))],
+        "append_kv": [
+            (*new, q.detach(), *caches, slots, table.cos, table.sin, positions, *how, target.backend),
+            (*new, None, *pool, slots, None, None, None, None, "bhsd", 0, target.backend),
+        ],
+        "find_slots": [(positions % 4, None, None, 3, 4, 12, None), (positions[0], slots % 3, None, 3, 4, 12, 7)],
+        "packed_positions": [(target.tensor([0, 2, 5]), 7, target.tensor([3, 1]))],
+        "checked_rows": [(positions.T, 64)],
+    }
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize("name", [schema.partition("(")[0] for schema in RELEASED_SCHEMAS])
+def test_opcheck(target, name):
+    for arguments in samples(target)[name]:
+        assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
+
+
+def test_every_registered_op_is_listed():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("rope_dispatch::")}
+    assert registered == {f"rope_dispatch::{schema.partition('(')[0]}" for schema in RELEASED_SCHEMAS}
+
+
+TRACERS = {
+    "make_fx": lambda step, arguments: make_fx(step)(*arguments),
+    "make_fx before dispatch": lambda step, arguments: make_fx(step, pre_dispatch=True)(*arguments),
+    "make_fx on symbols": lambda step, arguments: make_fx(step, tracing_mode="symbolic")(*arguments),
+    "jit.trace": lambda step, arguments: torch.jit.trace(step, arguments, check_trace=False),
+}
+
+
+@on_cpu_and_gpu
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracers_record_a_call_that_eager_mode_would_replay(target, tracer):
+    def step(q, cos, sin, positions):
+        return rd.rotary_embedding(q, None, rd.RopeTable(cos, sin), positions, backend=target.backend)[0]
+
+    def arguments():
+        return target.guarded([4, 2, 16]), target.guarded([64, 8]), target.guarded([64, 8]), target.positions(4)
+
+    for _ in range(2):
+        step(*arguments())
+        traced, other = TRACERS[tracer](step, arguments()), arguments()
+        assert torch.equal(traced(*other), step(*other))
+
+
+@pytest.mark.parametrize("context", [FakeTensorMode, lambda: torch.device("meta")])
+def test_tensors_without_values_get_their_shapes(context):
+    with context():
+        table, indices = rd.RopeTable(torch.empty(8, 4), torch.empty(8, 4)), torch.empty(5, dtype=torch.int64)
+        q, kv, cache = torch.empty(5, 4, 24), torch.empty(5, 2, 32), rd.KVCache(*torch.empty(2, 3, 4, 2, 32))
+        outputs = [
+            *rd.mla_rope(q, kv, torch.empty(5, 8), table, indices),
+            *rd.append_kv(kv, kv, cache, cache.slots(indices, rows=indices), table, indices, q=q),
+        ]
+    assert [list(output.shape[1:]) for output in outputs] == [[4, 24], [2, 24], [2, 16], [4, 24], [2, 32]]
+
+
+@on_cpu_and_gpu
+def test_a_tensor_subclass_gets_the_right_result(target):
+    class Tagged(torch.Tensor):
+        pass
+
+    q, table = target.guarded([4, 2, 16]), target.table(16)
+    rotated, _ = rd.rotary_embedding(q.as_subclass(Tagged), None, table, layout="thd", backend=f"{target.name},torch")
+    assert type(rotated) is Tagged
+    torch.testing.assert_close(rotated, rd.rotary_embedding(q, None, table, layout="thd")[0].as_subclass(Tagged))
