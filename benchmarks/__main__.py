@@ -5,7 +5,7 @@ import torch
 from .suites import Suites
 from .workloads import Model
 
-SUITES = ("serving", "mla", "host", "startup")
+SUITES = ("serving", "training", "mla", "host", "startup")
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import rope_dispatch as rd
 
-from .workloads import PAGE_SIZE, Layer, MlaLayer
+from .workloads import PAGE_SIZE, Layer
 
 OURS = "rope_dispatch"
 OTHER_JOB = "FlashInfer (fp8)"  # shown, but no target: it moves 30% fewer bytes
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
-    wide = x.to(cos.dtype)
+    wide = x.to(torch.promote_types(x.dtype, cos.dtype))
     a, b = wide.chunk(2, dim=-1) if style == "half" else (wide[..., 0::2], wide[..., 1::2])
     pair = a * cos - b * sin, a * sin + b * cos
     return (torch.stack(pair, dim=-1).flatten(-2) if style == "interleaved" else torch.cat(pair, dim=-1)).to(x.dtype)
@@ -45,18 +45,8 @@ def plain_append(v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, q: 
     k_cache[slots], v_cache[slots] = k, v
 
 
-def plain_mla(q: Tensor, kv: Tensor, k_pe: Tensor, cos: Tensor, sin: Tensor, inplace: bool) -> tuple[Tensor, ...]:
-    q_pe, k_pe = (
-        rotated(x, cos[:, None], sin[:, None], "interleaved_to_half") for x in (q[..., 128:], k_pe[:, :, None])
-    )
-    if inplace:
-        q[..., 128:] = q_pe
-    k = torch.cat([kv[..., :128], k_pe.expand(-1, -1, kv.shape[2], -1)], dim=-1)
-    return q if inplace else torch.cat([q[..., :128], q_pe], dim=-1), k, kv[..., 128:]
-
-
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = 256  # one graph for each size: its best case
     return torch.compile(function, fullgraph=True, dynamic=False)
 
@@ -131,7 +121,7 @@ def _storing(layer: Layer) -> tuple[Any, ...]:
 
 def _in_pytorch(function: Callable[..., Any], arguments: Callable[[Any], tuple[Any, ...]]) -> dict[str, Any]:
     return {
-        "torch.compile": lambda layer: Entry(functools.partial(_compiled(function), *arguments(layer))),
+        "torch.compile": lambda layer: Entry(functools.partial(compiled(function), *arguments(layer))),
         "eager PyTorch": lambda layer: Entry(functools.partial(function, *arguments(layer))),
     }
 
@@ -152,15 +142,4 @@ def for_append_kv(backend: str) -> dict[str, Callable[[Layer], Entry]]:
         "SGLang": _sglang_append,
         OTHER_JOB: _flashinfer_append,
         **_in_pytorch(plain_append, _storing),
-    }
-
-
-def for_mla_rope(backend: str, inplace: bool) -> dict[str, Callable[[MlaLayer], Entry]]:
-    def ours(layer: MlaLayer) -> Entry:
-        arguments = layer.q, layer.kv, layer.k_pe, layer.table
-        return Entry(lambda: rd.mla_rope(*arguments, layout="bshd", inplace=inplace, backend=backend))
-
-    return {
-        OURS: ours,
-        **_in_pytorch(plain_mla, lambda it: (it.q, it.kv, it.k_pe, it.table.cos, it.table.sin, inplace)),
     }

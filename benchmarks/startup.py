@@ -21,7 +21,7 @@ print(time.perf_counter() - start)
 def first_call_seconds(backend: str) -> tuple[float, float]:
     command = [sys.executable, "-c", _PROGRAM.format(backend=backend)]
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"ROPE_DISPATCH_CACHE_DIR": cache}
+        environment = os.environ | dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR"], cache)
         empty, filled = (
             float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])) for _ in range(2)
         )

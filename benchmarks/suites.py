@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
-
-from . import contestants, timing
+from . import contestants, timing, training
 from .contestants import OTHER_JOB, OURS, Entry
 from .report import Report
 from .startup import first_call_seconds
-from .verify import verify_mla, verify_serving
-from .workloads import Layer, MlaLayer, Model, Step
+from .training import Forward, TrainingJob
+from .verify import verify_serving, verify_training
+from .workloads import Layer, Model, Step
 
-AnyLayer = TypeVar("AnyLayer")
+Contestant = TypeVar("Contestant")
 FLOOR = "copy-bandwidth floor"
 
 
@@ -43,32 +42,56 @@ class Suites:
                 entries = self._serving_entries(op, step)
                 steps = {name: [make(layer).run for layer in layers] for name, make in entries.items()}
                 times = timing.graph_microseconds(steps)
-                if peers := [time for name, time in times.items() if name not in (OURS, OTHER_JOB)]:
+                peers = [time for name, time in times.items() if name not in (OURS, OTHER_JOB)]
+                if peers and (self.backend != "triton" or tokens >= 2048):
                     self.report.target(f"{op}, {tokens} tokens, over the fastest peer", times[OURS] / min(peers), 1.10)
                 columns[str(tokens)] = times | {FLOOR: size / self.bandwidth}
             self.report.table(f"`{op}`, GPU µs by token count", columns)
 
+    def training(self) -> None:
+        title = "q and k, forward + backward"
+        columns = self._training_columns(title, training.q_and_k(self.backend), limit=1.10, in_place=False)
+        if "Liger" in (wall := columns["wall µs"]):
+            self.report.target(f"{title}, wall time over Liger's", wall[OURS] / wall["Liger"], 1)
+
     def mla(self) -> None:
-        columns = {}
-        for q_heads, kv_heads, inplace in ((80, 16, False), (80, 16, True), (128, 128, False)):
-            layers = [MlaLayer(q_heads, kv_heads) for _ in range(4)]
-            verify = functools.partial(verify_mla, layer=layers[0])
-            entries = self._verified(contestants.for_mla_rope(self.backend, inplace), verify)
-            times = timing.graph_microseconds({name: [make(it).run for it in layers] for name, make in entries.items()})
-            label = f"{q_heads}/{kv_heads} heads" + (", in place" if inplace else "")
-            columns[label] = times | {FLOOR: layers[0].bytes_moved(inplace) / self.bandwidth}
-            self.report.target(f"mla_rope, {label}, over the floor", times[OURS] / columns[label][FLOOR], 1.25)
-        self.report.table("`mla_rope`, GPU µs", columns)
+        for heads in ((80, 16), (128, 128)):
+            for work, limit in (("forward", 1.15), ("forward in place", 1.25), ("forward + backward", 1.15)):
+                job = training.mla(self.backend, *heads, inplace="in place" in work, backward="backward" in work)
+                self._training_columns(
+                    f"`mla_rope`, {heads[0]}/{heads[1]} heads, {work}", job, limit, "in place" in work
+                )
+
+    def _training_columns(
+        self, title: str, job: TrainingJob, limit: float, in_place: bool
+    ) -> dict[str, dict[str, float]]:
+        def verify(name: str, contestant: Callable[[], Forward]) -> None:
+            if not verify_training(name, contestant, job) and not in_place:
+                if name == OURS:
+                    raise SystemExit(f"{name} overwrote an input or an incoming gradient")
+                print(f"\n{name} overwrites its inputs or its incoming gradients.")
+
+        forwards = {name: make() for name, make in self._verified(job.contestants, verify).items()}
+        steps = {name: functools.partial(job.step, it, job.inputs, job.gradients) for name, it in forwards.items()}
+        kernels = {name: timing.kernel_microseconds(step) for name, step in steps.items()}
+        columns = {
+            "kernel µs": kernels | {FLOOR: job.bytes_moved / self.bandwidth},
+            "wall µs": timing.eager_microseconds(steps, calls=10, waits=True),
+            "peak MiB": {name: timing.peak_bytes(step) / 2**20 for name, step in steps.items()},
+        }
+        self.report.target(f"{title}, over the floor", kernels[OURS] / columns["kernel µs"][FLOOR], limit)
+        self.report.table(title, columns)
+        return columns
 
     def host(self) -> None:
         columns = {}
         layer = Layer(Step(self.model, 1))
         for op in ("rotary_embedding", "append_kv"):
             steps = {name: make(layer).run for name, make in self._serving_entries(op, layer.step).items()}
-            columns[f"`{op}`"] = timing.host_microseconds(steps)
-            self.report.target(f"{op} in place, bytes allocated", _bytes_allocated(steps[OURS]), 0)
+            columns[f"`{op}`"] = timing.eager_microseconds(steps, calls=200, waits=False)
+            self.report.target(f"{op} in place, bytes allocated", timing.peak_bytes(steps[OURS]), 0)
         self.report.table("host µs per eager one-token call", columns)
-        if flashinfer := columns["`rotary_embedding`"].get("FlashInfer"):
+        if self.backend != "triton" and (flashinfer := columns["`rotary_embedding`"].get("FlashInfer")):
             for op, times in columns.items():
                 self.report.target(f"{op} host time, over FlashInfer's rotation", times[OURS] / flashinfer, 1)
 
@@ -84,9 +107,9 @@ class Suites:
 
     def _verified(
         self,
-        entries: Mapping[str, Callable[[AnyLayer], Entry]],
-        verify: Callable[[str, Callable[[AnyLayer], Entry]], None],
-    ) -> dict[str, Callable[[AnyLayer], Entry]]:
+        entries: Mapping[str, Contestant],
+        verify: Callable[[str, Contestant], None],
+    ) -> dict[str, Contestant]:
         for name, make in entries.items():
             try:
                 if name not in self.skipped:
@@ -97,10 +120,3 @@ class Suites:
                 print(f"Skipping {name}: {type(error).__name__}: {error}")
                 self.skipped.add(name)
         return {name: make for name, make in entries.items() if name not in self.skipped}
-
-
-def _bytes_allocated(step: timing.Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before

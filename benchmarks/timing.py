@@ -38,8 +38,8 @@ def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, f
     return _medians({name: timer(steps) for name, steps in contestants.items()})
 
 
-def host_microseconds(contestants: Mapping[str, Step], calls: int = 200) -> dict[str, float]:
-    """Host time per eager call, back to back, with no wait for the device."""
+def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool) -> dict[str, float]:
+    """Time per call, back to back: the host's alone, or if it `waits` for the device at the end, wall time."""
 
     def timer(step: Step) -> Callable[[], float]:
         def measure() -> float:
@@ -47,11 +47,33 @@ def host_microseconds(contestants: Mapping[str, Step], calls: int = 200) -> dict
             start = time.perf_counter()
             for _ in range(calls):
                 step()
+            if waits:
+                torch.cuda.synchronize()
             return 1e6 * (time.perf_counter() - start) / calls
 
         return measure
 
     return _medians({name: timer(step) for name, step in contestants.items()})
+
+
+def kernel_microseconds(step: Step, calls: int = 10) -> float:
+    """The summed time of a step's kernels, from the profiler. The device is idle before each step."""
+    step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            step()
+            torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return float(sum(event.device_time for event in kernels)) / calls
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that a step allocates at once, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def copy_bytes_per_microsecond() -> float:

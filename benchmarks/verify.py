@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .contestants import Entry, plain_append, plain_mla
-from .workloads import Layer, MlaLayer, Step
+from .contestants import Entry, plain_append
+from .training import Forward, TrainingJob
+from .workloads import Layer, Step
 
 
 def _compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -30,6 +31,9 @@ def verify_serving(name: str, contestant: Callable[[Layer], Entry], step: Step, 
         _compare(name, (layer.q, layer.k), (q, k))
 
 
-def verify_mla(name: str, contestant: Callable[[MlaLayer], Entry], layer: MlaLayer) -> None:
-    q, kv, k_pe, cos, sin = (x.double() for x in (layer.q, layer.kv, layer.k_pe, layer.table.cos, layer.table.sin))
-    _compare(name, contestant(layer).run(), plain_mla(q, kv, k_pe, cos, sin, inplace=False))
+def verify_training(name: str, contestant: Callable[[], Forward], job: TrainingJob) -> bool:
+    """Returns whether the contestant left its inputs and its incoming gradients as they were."""
+    expected = job.step(job.reference, [x.double() for x in job.inputs], [x.double() for x in job.gradients])
+    inputs, gradients = [x.clone() for x in job.inputs], [x.clone() for x in job.gradients]
+    _compare(name, job.step(contestant(), inputs, gradients), expected)
+    return all(map(torch.equal, inputs + gradients, job.inputs + job.gradients))

@@ -11,7 +11,7 @@ MAX_POSITIONS = 32768
 PAGE_SIZE = 16
 
 
-def _random(*shape: int) -> Tensor:
+def random_bfloat16(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
@@ -47,20 +47,8 @@ class Layer:
     def __init__(self, step: Step) -> None:
         model = step.model
         self.step = step
-        qkv = _random(step.tokens, model.q_heads + 2 * model.kv_heads, model.head_size)
+        qkv = random_bfloat16(step.tokens, model.q_heads + 2 * model.kv_heads, model.head_size)
         self.q, self.k, self.v = qkv.split([model.q_heads, model.kv_heads, model.kv_heads], dim=1)
-        self.cache = rd.KVCache(*(_random(step.pages, PAGE_SIZE, model.kv_heads, model.head_size) for _ in "kv"))
-
-
-class MlaLayer:
-    """DeepSeek's widths (128 + 64 for q and k, 128 for v), on 2 x 4096 tokens in `bshd`."""
-
-    def __init__(self, q_heads: int, kv_heads: int) -> None:
-        self.q, self.kv = _random(2, 4096, q_heads, 192), _random(2, 4096, kv_heads, 256)
-        self.k_pe = _random(2, 4096, 64)
-        self.table = rd.RopeTable.build(64, 4096, style="interleaved_to_half", device="cuda")
-
-    def bytes_moved(self, inplace: bool) -> int:
-        q_channels = 2 * self.q.shape[2] * (64 if inplace else 192)
-        k_channels = self.kv.shape[2] * (128 + 192) + 64
-        return 2 * 4096 * 2 * (q_channels + k_channels) + 2 * self.table.cos.nbytes
+        self.cache = rd.KVCache(
+            *(random_bfloat16(step.pages, PAGE_SIZE, model.kv_heads, model.head_size) for _ in "kv")
+        )

@@ -113,8 +113,11 @@ class KVCache:
         keys, _ = cache_operands(*self._views(), self.layout)
         return find_slots(keys, positions, page_table, rows, page_size, window)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, ((self.k, self.v), self.layout)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"k": self.k, "v": self.v, "layout": self.layout}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        KVCache.__init__(self, **state)
 
     def __repr__(self) -> str:
         shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
@@ -130,7 +133,8 @@ def _rebuilt(leaves: Any, layout: str) -> KVCache:
     return cache
 
 
-# This lets a cache be an input of an exported program.
+# These let a cache be an input of an exported program, and be saved with it.
+torch.serialization.add_safe_globals([KVCache])
 pytree.register_pytree_node(
     KVCache,
     lambda cache: (list(cache._eager_form[:2]), cache._eager_form[2]),

@@ -117,7 +117,8 @@ def choose(order: object, device: torch.device, job: Job | None) -> str:
 
 def resolve_to_torch(order: object, device: torch.device, cause: str) -> Resolution:
     """For a call that only ordinary PyTorch ops can serve."""
-    names, rejected = _requested(order), dict[str, str]()
+    names = _requested(order)
+    rejected: dict[str, str] = {}
     for name in names or BACKENDS:
         if name == "torch":
             return Resolution(name, rejected)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _adjoint, _run, _validate
 from ._library import LIBRARY, register
+from ._observers import needs_grad
 from ._pool import cache_views
 from ._validate import PER_TOKEN, Checked, Settings
 from .backends.base import Call, Outputs
@@ -30,24 +31,34 @@ _APPEND = (
 def run(call: Call, checked: Checked) -> Outputs:
     if call.op is _validate.append_kv:
         return _append(call, checked)
-    arguments = _arguments(call, checked)
+    settings, rotation = Settings(*call.settings), checked.rotation
+    assert rotation is not None
+    positions = call.positions if isinstance(call.positions, Tensor) else rotation.positions
+    how = rotation.cos, rotation.sin, settings.style, checked.grid.layout, checked.offset, settings.inverse
+    call = Call(call.op, call.order, call.activations, positions, None, how)
+    if call.op is _validate.mla_rope and needs_grad([call.activations[1]]) and not checked.written:
+        outputs: Outputs = _MlaRopeWithV.apply(*_arguments(call))
+        return outputs
+    return _apply(call)
+
+
+def _apply(call: Call) -> Outputs:
+    """For a call with no defaults left in it. Dynamo could not trace validation in a backward pass."""
+    arguments = _arguments(call)
     if call.op is _validate.mla_rope:
-        if torch.is_grad_enabled() and call.activations[1].requires_grad and not checked.written:
-            outputs: Outputs = _MlaRopeWithV.apply(*arguments)
-            return outputs
-        return *_mla_rope(*arguments), call.activations[1][..., checked.offset :]
+        q, kv, k_pe = call.activations
+        return *_mla_rope(*arguments), kv[..., q.shape[-1] - k_pe.shape[-1] :]
     if call.op is _validate.mla_rope_backward:
         return tuple(_mla_rope_backward(*arguments))
     q, k = (_apply_cos_sin if call.op is _validate.apply_cos_sin else _rotary_embedding)(*arguments)
     return q, None if call.activations[1] is None else k
 
 
-def _arguments(call: Call, checked: Checked) -> tuple[Any, ...]:
-    settings, rotation = Settings(*call.settings), checked.rotation
-    assert rotation is not None
-    positions = (call.positions, 0) if isinstance(call.positions, Tensor) else (None, rotation.positions)
-    options = settings.style, checked.grid.layout, checked.offset, settings.inverse, call.order
-    return *call.activations, rotation.cos, rotation.sin, *positions, *options
+def _arguments(call: Call) -> tuple[Any, ...]:
+    cos, sin, style, layout, offset, inverse = call.settings[:6]
+    tensor = call.positions if isinstance(call.positions, Tensor) else None
+    first = call.positions if tensor is None and call.op is not _validate.apply_cos_sin else 0
+    return *call.activations, cos, sin, tensor, first, style, layout, offset, inverse, call.order
 
 
 def _call(op: Callable[[Call], Checked], arguments: tuple[Any, ...]) -> Call:
@@ -61,12 +72,8 @@ def _allocate(call: Call) -> Any:
     return call.op(call).allocate(*call.activations)
 
 
-def _through_ops(call: Call) -> Outputs:
-    return run(call, call.op(call))
-
-
 def _input_gradients(ctx: Any, gradients: Outputs) -> Outputs:
-    return *_adjoint.input_gradients(ctx, gradients, _through_ops), *[None] * _ROTATION_ARGUMENTS
+    return *_adjoint.input_gradients(ctx, gradients, _apply), *[None] * _ROTATION_ARGUMENTS
 
 
 def _register_differentiable(op: Callable[[Call], Checked], activations: str, results: int) -> Any:
@@ -107,7 +114,7 @@ class _MlaRopeWithV(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Outputs:
         call = _call(_validate.mla_rope, arguments)
         _adjoint.save(ctx, call, call.settings[3])
-        return *_mla_rope(*arguments), call.activations[1][..., call.settings[4] :]
+        return _apply(call)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Outputs:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._api import append_kv, mla_rope, rotary_embedding
+from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
 from ._cache import KVCache
 from ._dispatch import BackendUnavailableError
 from ._table import STYLES, RopeTable
@@ -30,7 +30,7 @@ class _Trial:
     def distinct(self, below: int) -> Tensor:
         return torch.randperm(below, generator=self._generator)[:_TOKENS].to(self.device)
 
-    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0) -> float:
+    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0, inverse: bool = False) -> float:
         result, source = result.cpu().double(), source.cpu().double()
         pair = torch.arange(self.rotary_dim // 2)
         reads, writes = (
@@ -38,6 +38,8 @@ class _Trial:
             for interleaved in STYLES[self.table.style]
         )
         turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[self.positions.cpu(), None]
+        if inverse:
+            reads, writes, turns = writes, reads, turns.conj()
         exact = torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
         info = torch.finfo(self.dtype)
         ulp = info.eps * exact.abs().clamp(min=info.tiny).log2().floor().exp2()
@@ -56,6 +58,29 @@ def _rotary_embedding(trial: _Trial, backend: str) -> list[float]:
     fresh = rotary_embedding(q, k, trial.table, trial.positions, backend=backend)
     rotary_embedding(q, k, trial.table, trial.positions, inplace=True, backend=backend)
     return list(map(trial.rotation_error, (*fresh, q, k), sources * 2))
+
+
+def _apply_cos_sin(trial: _Trial, backend: str) -> list[float]:
+    sources = trial.random(_TOKENS, 8, 128), trial.random(_TOKENS, 2, 128)
+    cos, sin = trial.table.cos[trial.positions], trial.table.sin[trial.positions]
+    results = apply_cos_sin(*sources, cos, sin, layout="thd", style=trial.table.style, backend=backend)
+    return list(map(trial.rotation_error, results, sources))
+
+
+def _gradients(trial: _Trial, backend: str) -> list[float]:
+    width = 128 + trial.rotary_dim
+    inputs = [trial.random(_TOKENS, *head).requires_grad_() for head in ((5, width), (3, 256), (1, trial.rotary_dim))]
+    q, k, v = (trial.random(_TOKENS, *head) for head in ((5, width), (3, width), (3, 128)))
+    k = (k * 8).round()  # so that its sum over the heads is exact in any order
+    rotated, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, backend=backend)
+    outputs = mla_rope(inputs[0], inputs[1], inputs[2], trial.table, trial.positions, backend=backend)
+    q_gradient, kv_gradient, k_pe_gradient = torch.autograd.grad(outputs, inputs, (q, k, v))
+    return [
+        trial.rotation_error(torch.autograd.grad(rotated, inputs[0], q)[0], q, inverse=True),
+        trial.rotation_error(q_gradient, q, offset=128, inverse=True),
+        trial.rotation_error(k_pe_gradient, k[..., 128:].sum(1, keepdim=True), inverse=True),
+        _copy_error(kv_gradient, torch.cat([k[..., :128], v], dim=-1)),
+    ]
 
 
 def _append_kv(trial: _Trial, backend: str) -> list[float]:
@@ -82,8 +107,10 @@ def _mla_rope(trial: _Trial, backend: str) -> list[float]:
 
 OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
     "rotary_embedding": _rotary_embedding,
+    "apply_cos_sin": _apply_cos_sin,
     "append_kv": _append_kv,
     "mla_rope": _mla_rope,
+    "gradients": _gradients,
 }
 
 

@@ -181,7 +181,8 @@ def mla_rope_backward(call: Call) -> Checked:
 
 def _empty_of_width(like: Tensor, width: int) -> Tensor:
     """Its other dimensions are in the same order in memory as `like`'s."""
-    strides, order = like.stride(), list[int]()
+    strides = like.stride()
+    order: list[int] = []
     for dim in range(like.ndim - 1):  # torch.compile cannot trace sorted() on symbolic strides
         order.insert(len([earlier for earlier in order if strides[earlier] >= strides[dim]]), dim)
     shape = (*like.shape[:-1], width)

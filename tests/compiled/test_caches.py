@@ -70,8 +70,8 @@ def step_inputs(target, tokens):
 
 def layer_step(table):
     def step(cache, qkv, slots, positions, read=None):
-        q, _, k, v = (qkv * 2).unbind(1)
-        before = (read or cache).v[1].clone()
+        q, k, v = (qkv * 2).flatten(1, 2).split([2 * HEADS, HEADS, HEADS], dim=1)
+        before = (read or cache).v[1] * 2
         q, k = rd.append_kv(k, v, cache, slots, table, positions, q=q, inplace=True)
         return q, k, before, (read or cache).k[slots // PAGE_SIZE]
 

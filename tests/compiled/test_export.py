@@ -28,9 +28,7 @@ class Rotating(torch.nn.Module):
 
     def forward(self, q, kv, positions):
         q, k = rd.rotary_embedding(q * 2, kv, self.table, positions)
-        q, _ = rd.apply_cos_sin(
-            q, None, self.table.cos[positions], self.table.sin[positions], layout="bshd", inplace=True
-        )
+        q, _ = rd.apply_cos_sin(q, None, self.table.cos[positions], self.table.sin[positions], layout="bshd")
         return rd.mla_rope(q, kv, k[:, :, 0, :8], self.table, 3, layout="bshd")
 
 

@@ -1,0 +1,43 @@
+"""A lane of the CI matrix cannot go green without its device, its backends, or by skipping."""
+
+import subprocess
+import sys
+
+import pytest
+
+from .processes import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def run_pytest(*arguments, prelude=""):
+    program = f"import sys, pytest\n{prelude}\nsys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "-q", "-p", "no:cacheprovider", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("lane", ["cuda", "rocm", "ascend"])
+def test_a_lane_fails_without_its_device(lane, monkeypatch):
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TORCH_DEVICE_BACKEND_AUTOLOAD"):
+        monkeypatch.setenv(variable, "0" if "AUTOLOAD" in variable else "")
+    code, output = run_pytest("--lane", lane, "tests/test_slots.py")
+    assert (code, f"the {lane} lane has no device" in output) == (1, True)
+
+
+def test_a_lane_fails_without_its_backend():
+    code, output = run_pytest("--lane", "ascend", prelude="from tests import npu; npu.install(soc_version=999)")
+    assert (code, "needs ['ascend', 'torch'], and has ['torch']" in output) == (1, True)
+
+
+def test_a_lane_runs_its_own_targets():
+    test = "tests/conformance/test_mla_rope.py::test_zero_tokens"
+    code, output = run_pytest("--lane", "ascend", "-rp", test, prelude="from tests import npu; npu.install()")
+    assert (code, "[ascend-npu]" in output, "2 passed" in output) == (0, True, True)
+
+
+def test_a_lane_fails_on_a_skip(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert run_pytest("tests/test_replay.py", "-k", "emulated")[0] == 0
+    code, output = run_pytest("--lane", "cpu", "tests/test_replay.py")
+    assert (code, "a lane may not skip" in output) == (1, True)

@@ -1,0 +1,17 @@
+"""DTensors, on two gloo processes over loopback."""
+
+import sys
+
+import pytest
+
+from .processes import finish, start_python
+from .sharded_cases import CASES
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path):
+    env = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": 1}
+    program, imports = "main({}, {!r})", "from tests.sharded_cases import main"
+    ranks = [start_python(program.format(rank, str(tmp_path / "store")), env, imports) for rank in range(2)]
+    for result in map(finish, ranks):
+        assert result.stdout.splitlines() == [f"passed {name}" for name in CASES], result.stderr

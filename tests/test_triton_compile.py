@@ -1,0 +1,86 @@
+"""The Triton kernel, compiled ahead of time for GPUs that this machine need not have."""
+
+import re
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch import _registry
+
+pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget
+
+from rope_dispatch.backends.triton.compiler import compile_kernel, variant
+from rope_dispatch.backends.triton.plan import describe
+
+GPUS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    **{name: GPUTarget("hip", name, 64) for name in ("gfx90a", "gfx942", "gfx950")},
+}
+
+
+@pytest.fixture
+def launches(monkeypatch, tmp_path):
+    """Makes one call of each kind, and returns each one's plan and arguments."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    jobs = []
+    monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
+
+    def make(dtype, style, width=128, layout="thd", tokens=(5,), first=0, overlaps_launches=False):
+        def heads(count, width):
+            return torch.zeros(*tokens, count, width, dtype=dtype).transpose(1, 2 if layout == "bhsd" else 1)
+
+        jobs.clear()
+        table, indices = rd.RopeTable.build(width // 2, 2**12, style=style), torch.arange(2**13)[first:]
+        indices = indices[: torch.Size(tokens).numel()].view(tokens) % 64
+        q, k, v = heads(12, width).split([8, 2, 2], dim=layout.index("h"))
+        cache = rd.KVCache(*torch.zeros(2, 4, 16, 2, width, dtype=dtype))
+        rd.rotary_embedding(q, k, table, first, layout=layout, inplace=True)
+        rd.apply_cos_sin(q, k, table.cos[indices].to(dtype), table.sin[indices].to(dtype), layout=layout, style=style)
+        rd.append_kv(k, v, cache, indices.int(), table, indices, q=q, layout=layout)
+        kv = heads(3, width).requires_grad_()
+        outputs = rd.mla_rope(q, kv, heads(1, width // 2), table, indices, layout=layout)
+        torch.autograd.grad(outputs[1:], kv, [torch.zeros_like(output) for output in outputs[1:]])
+        assert len(jobs) == 5
+        return [describe(job, torch.zeros(2, dtype=torch.int32), overlaps_launches, interpreted=False) for job in jobs]
+
+    return make
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(
+    ("dtype", "style", "width"),
+    [
+        (torch.bfloat16, "half", 128),
+        (torch.float16, "interleaved", 128),
+        (torch.float32, "interleaved_to_half", 128),
+        (torch.bfloat16, "interleaved", 12),
+    ],
+    ids=str,
+)
+def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width):
+    for plan, arguments in launches(dtype, style, width, overlaps_launches=gpu == "sm_90"):
+        code = compile_kernel(plan, arguments, GPUS[gpu]).asm
+        assert plan.aligned == (width == 128)
+        if gpu.startswith("sm"):
+            binary, text, wide = code["cubin"], code["ptx"], [r"ld\.global\.v4\.b32", r"st\.global\.v4\.b32"]
+        else:
+            binary, text, wide = code["hsaco"], code["amdgcn"], ["_load_dwordx4", "_store_dwordx4"]
+        assert binary.startswith(b"\x7fELF")
+        assert not plan.aligned or all(re.search(access, text) for access in wide)
+        assert ("griddepcontrol.wait" in text) == (gpu == "sm_90")
+
+
+@pytest.mark.parametrize("width", [128, 12])
+@pytest.mark.parametrize("layout", ["thd", "bshd", "bhsd"])
+def test_token_counts_and_positions_need_no_new_kernel(launches, layout, width):
+    variants = set()
+    for batch, sequence in [(1, 1), (1, 2), (2, 1), (3, 7), (2, 16), (1, 1025)]:
+        tokens = (batch * sequence,) if layout == "thd" else (batch, sequence)
+        calls = launches(torch.bfloat16, "half", width, layout, tokens, first=sequence % 17)
+        variants.add(tuple(variant(*call) for call in calls))
+    assert len(variants) == 1
