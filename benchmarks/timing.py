@@ -64,7 +64,7 @@ def kernel_microseconds(step: Step, calls: int = 10) -> float:
         for _ in range(calls):
             step()
             torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
     return float(sum(event.device_time for event in kernels)) / calls
 
 

@@ -56,7 +56,7 @@ def q_and_k(backend: str) -> TrainingJob:
         cos, sin = (plane.repeat(1, 2)[None].bfloat16() for plane in (table.cos, table.sin))
         return lambda q, k: function.apply(q, k, cos, sin)
 
-    contestants = {
+    contestants: dict[str, Callable[[], Forward]] = {
         OURS: lambda: functools.partial(rd.rotary_embedding, table=table, layout="bhsd", backend=backend),
         "Liger": liger,
         **_in_pytorch(_plain_q_and_k, cos=table.cos, sin=table.sin),
@@ -79,7 +79,7 @@ def mla(backend: str, q_heads: int, kv_heads: int, inplace: bool, backward: bool
     q_head = q_heads, NOPE + ROPE
     inputs = [random_bfloat16(2, SEQUENCE, *head) for head in (q_head, (kv_heads, NOPE + V_WIDTH), (ROPE,))]
     output_heads = (q_head, (kv_heads, NOPE + ROPE), (kv_heads, V_WIDTH)) if backward else ()
-    contestants = {
+    contestants: dict[str, Callable[[], Forward]] = {
         OURS: lambda: functools.partial(rd.mla_rope, table=table, layout="bshd", inplace=inplace, backend=backend),
         **_in_pytorch(_plain_mla, cos=table.cos[:, None], sin=table.sin[:, None], inplace=inplace),
     }

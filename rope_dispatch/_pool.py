@@ -52,4 +52,4 @@ def _describe(view: Tensor) -> str:
 
 def _view(pool: Tensor, geometry: str) -> Tensor:
     (offset,), shape, strides = [[int(word) for word in part.split(",")] for part in geometry.split("/")[:3]]
-    return pool[offset:].as_strided(shape, strides)
+    return pool.as_strided(shape, strides, offset)  # not of a slice: Inductor 2.11 would drop its offset

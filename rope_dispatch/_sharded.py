@@ -75,7 +75,7 @@ def _splits_of(name: str, operand: Operand, checked: Checked) -> Splits:
         raise ValueError(f"{name} must be on q's device mesh, {_mesh(checked)}, got {tensor.device_mesh}")
     splits: Splits = []
     for placement in tensor.placements:
-        if type(placement) is Shard and placement.dim in operand.axes:
+        if placement in [Shard(dim) for dim in operand.axes if dim != ABSENT]:
             splits.append(operand.axes.index(placement.dim))
         elif placement.is_replicate():
             splits.append(None)

@@ -52,7 +52,8 @@ class RopeTable(nn.Module):
         check_table(cos, sin, style)
         _refuse_axes(axes)
         # Not buffers: loaders leave those uninitialised, and mixed precision rounds them.
-        self.__dict__.update(cos=cos, sin=sin)
+        object.__setattr__(self, "cos", cos)
+        object.__setattr__(self, "sin", sin)
         self.style = style
         self.axes = axes
         self.attention_factor = 1.0

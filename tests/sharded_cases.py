@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import rope_dispatch as rd
 
@@ -145,6 +146,7 @@ def refusals(mesh):
     cache, slots = rd.KVCache(random(12, 4, 8), random(12, 4, 8)), torch.arange(12).view(2, 6)
     for call, error, message in [
         (lambda: rotate(on(Shard(3))), ValueError, "q must be replicated, or sharded on batch, sequence or heads"),
+        (lambda: rotate(DTensor.from_local(q, mesh, [_StridedShard(1, split_factor=2)])), ValueError, "q must be rep"),
         (lambda: rotate(on(Partial())), ValueError, "q must be replicated"),
         (lambda: rotate(on(Shard(1)), on(Shard(2))), ValueError, "k must be sharded on batch and sequence as q is"),
         (lambda: rotate(on(Shard(1)), q), TypeError, "k must be a DTensor"),

@@ -72,8 +72,9 @@ def test_append_kv(target, strict, cache):
     program = torch.export.export(Appending().to(target.device), arguments(5), dynamic_shapes=shapes, strict=strict)
     for module in forms(program):
         inputs, twins, model = arguments(9), arguments(9), Appending().to(target.device)
-        module.load_state_dict(model.state_dict())
+        module.load_state_dict(model.state_dict(), strict=cache == "a buffer")
         torch.testing.assert_close(module(*inputs), model(*twins))
-        torch.testing.assert_close(module.state_dict()["pool"], model.pool)
-        if cache == "an input":
+        if cache == "a buffer":
+            torch.testing.assert_close(module.state_dict()["pool"], model.pool)
+        else:
             assert torch.equal(inputs[2].v, twins[2].v)

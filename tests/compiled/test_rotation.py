@@ -79,7 +79,8 @@ def test_in_place_on_views_is_seen_through_their_parent(target, views):
     def step(qkv, positions):
         rd.rotary_embedding(*VIEWS[views](qkv), table, positions, inplace=True)
 
-    fast = compiled(step)
+    # In torch 2.11, any write to an output of unbind fails under dynamic shapes.
+    fast = compiled(step, dynamic=views != "unbind" or torch.__version__ >= "2.13")
     for tokens in (7, 9):
         qkv, positions = target.guarded([tokens, 6144], torch.bfloat16).clone(), target.positions(tokens)
         expected = qkv.clone()
