@@ -101,9 +101,10 @@ def _serve(
     slots: "Indices",
     sizes: "Sizes",
     faults: "tl.tensor",
-    segment: tl.constexpr,
+    index: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
+    segment: tl.constexpr = plan.segments[index]
     token, head = first_token + rows // segment.heads, rows % segment.heads
     exists = (rows < plan.tokens_per_tile * segment.heads) & (token < sizes.tokens)
     batch, sequence = tl.full(rows.shape, 0, tl.int32), token
@@ -191,16 +192,4 @@ def rope_kernel(
         has_tokens = first_token + first_row // plan.segments[i].heads < sizes.tokens
         if (block >= 0) & (block < plan.segments[i].programs) & has_tokens:
             rows = first_row + tl.arange(0, plan.segments[i].rows)[:, None]
-            _serve(
-                rows,
-                first_token,
-                segments[i],
-                cos,
-                sin,
-                positions,
-                slots,
-                sizes,
-                faults,
-                tl.constexpr(plan.segments[i]),
-                plan,
-            )
+            _serve(rows, first_token, segments[i], cos, sin, positions, slots, sizes, faults, i, plan)
