@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from . import _validate
+from ._tokens import DEFAULT_LAYOUTS
 from ._validate import Settings
 from .backends.base import Call, Outputs
 
 Apply = Callable[[Call], Any]
 
 
-def save(ctx: Any, call: Call, layout: str) -> None:
+def save(ctx: Any, call: Call) -> None:
     """Keeps the table, the positions and the shapes, and no activation."""
     settings = Settings(*call.settings)
+    layout = settings.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
     positions = call.positions if isinstance(call.positions, Tensor) else None
     ctx.save_for_backward(*(_saveable(tensor) for tensor in (settings.cos, settings.sin, positions)))
     ctx.op, ctx.order, ctx.positions = call.op, call.order, call.positions if positions is None else None

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from . import _adjoint, _run, _validate
-from ._validate import Checked
 from .backends.base import Call, Outputs
 
 
@@ -18,11 +17,11 @@ class _Op(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, checked: Checked, apply: _adjoint.Apply, *activations: Tensor | None) -> Outputs:
+    def forward(ctx: Any, call: Call, written: int, apply: _adjoint.Apply, *activations: Tensor | None) -> Outputs:
         outputs = list(_run.run(call))
-        for place in range(len(checked.written)):
+        for place in range(written):
             outputs[place] = outputs[place].new_empty(()).expand(outputs[place].shape)
-        _adjoint.save(ctx, call, checked.grid.layout)
+        _adjoint.save(ctx, call)
         ctx.apply_call = apply
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*_adjoint.constant_outputs(call, tuple(outputs)))
@@ -50,13 +49,14 @@ class _Overwritten(torch.autograd.Function):
         return None, gradient
 
 
-def run(call: Call, checked: Checked, apply: _adjoint.Apply) -> Outputs:
-    outputs = list(_Op.apply(call, checked, apply, *call.activations))
-    for place in range(len(checked.written)):
+def run(call: Call, written: int, apply: _adjoint.Apply) -> Outputs:
+    """The call overwrites its first `written` activations."""
+    outputs = list(_Op.apply(call, written, apply, *call.activations))
+    for place in range(written):
         tensor = call.activations[place]
         outputs[place] = _Overwritten.apply(tensor, outputs[place]) if tensor.requires_grad else tensor
-    if call.op is _validate.mla_rope and checked.written:
-        q, kv, _ = call.activations
+    if call.op is _validate.mla_rope and written:
+        q, kv, k_pe = call.activations
         if q.untyped_storage() is kv.untyped_storage():  # autograd refuses a Function's view of a written base
-            outputs[2] = kv[..., checked.offset :]
+            outputs[2] = kv[..., q.shape[-1] - k_pe.shape[-1] :]
     return tuple(outputs)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def is_observed() -> bool:
     """Whether a compiler, a tracer or a dispatch mode is active. They see only registered ops."""
@@ -18,16 +20,20 @@ def is_observed() -> bool:
 
 
 def has_subclass(tensors: Iterable[Tensor]) -> bool:
-    return any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in tensors)
+    return any(type(tensor) not in _PLAIN for tensor in tensors)
 
 
 def has_address(tensor: Tensor) -> bool:
-    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or has_subclass([tensor])
+    is_wrapper = type(tensor) not in _PLAIN or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return not is_wrapper and torch._C._has_storage(tensor)
 
 
 def needs_grad(tensors: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def may_be_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def active_transform(tensors: dict[str, Tensor]) -> str | None:

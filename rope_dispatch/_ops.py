@@ -88,7 +88,7 @@ def _register_differentiable(op: Callable[[Call], Checked], activations: str, re
         call = _call(op, inputs)
         if call.settings[0].requires_grad or call.settings[1].requires_grad:
             raise RuntimeError(f"torch.ops.rope_dispatch.{op.__name__} has no gradient for cos and sin")
-        _adjoint.save(ctx, call, call.settings[3])
+        _adjoint.save(ctx, call)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*_adjoint.constant_outputs(call, output))
 
@@ -113,7 +113,7 @@ class _MlaRopeWithV(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Outputs:
         call = _call(_validate.mla_rope, arguments)
-        _adjoint.save(ctx, call, call.settings[3])
+        _adjoint.save(ctx, call)
         return _apply(call)
 
     @staticmethod

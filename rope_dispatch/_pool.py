@@ -18,10 +18,21 @@ def pooled(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None, str | None]:
     """The tensors that compiled code mutates, and their geometry. V's is None if it is K's too."""
     shared = k.untyped_storage() is v.untyped_storage()
     if not shared and k.is_contiguous() and v.is_contiguous():
-        return k, v, None
-    for view in (k, v):  # in case the compiled code reads them as well
-        torch._dynamo.mark_static(view)
+        return mark_static_address(k), mark_static_address(v), None
+    mark_static(k)  # in case the compiled code reads the caller's views as well
+    mark_static(v)
     return _pool_of(k), None if shared else _pool_of(v), f"{_describe(k)};{_describe(v)}"
+
+
+# These two set the marks of their namesakes in torch._dynamo, whose import would cost every user a second.
+def mark_static(tensor: Tensor) -> None:
+    vars(tensor).update(_dynamo_static_indices=set(range(tensor.ndim)), _has_dynamo_dim_marking=True)
+
+
+def mark_static_address(tensor: Tensor) -> Tensor:
+    """Without this, "reduce-overhead" gives up CUDA graphs for code that writes the tensor."""
+    vars(tensor).setdefault("_dynamo_static_input_type", "unguarded")
+    return tensor
 
 
 def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tensor, Tensor]:
@@ -39,7 +50,7 @@ def _pool_of(view: Tensor) -> Tensor:
     if (pool := _pools.get(key)) is None:
         with torch.inference_mode(view.is_inference()):
             pool = _pools[key] = view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0)
-        torch._dynamo.mark_static(pool)
+        mark_static(mark_static_address(pool))
     return pool
 
 

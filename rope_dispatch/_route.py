@@ -20,7 +20,7 @@ from . import _autograd, _ops, _plain, _run, _validate
 from ._access import check_access, check_overwritable
 from ._checks import is_dtensor
 from ._dispatch import check_order, override, require_torch, resolve_to_torch
-from ._observers import active_transform, has_address, has_subclass, is_observed, needs_grad
+from ._observers import active_transform, has_address, has_subclass, is_observed, may_be_transformed, needs_grad
 from ._validate import Checked, Settings
 from .backends.base import Call, Outputs
 
@@ -38,10 +38,33 @@ def execute(
         outputs = _run.replay(op, order, activations, positions, slots, settings)
         if outputs is not None:
             return outputs
-    return route(Call(op, order, activations, positions, slots, settings))
+    return _route(Call(op, order, activations, positions, slots, settings))
 
 
-def route(call: Call) -> Any:
+def _apply(call: Call) -> Any:
+    """`execute`, for the calls that this package makes itself."""
+    outputs = None
+    if not is_dynamo_compiling() and _run.replay is not None and forward_ad._current_level < 0:
+        outputs = _run.replay(*call)
+    return _route(call) if outputs is None else outputs
+
+
+def _is_ordinary_training(call: Call) -> bool:
+    """Whether the route is sure to be `_autograd`. There the call can be replayed, so it is not validated here."""
+    cos, sin, _, _, _, _, inplace = call.settings[:7]
+    if is_observed() or may_be_transformed() or inplace is not False or isinstance(call.order, _run.DryRun):
+        return False
+    tensors = [it for it in (*call.activations, call.positions, cos, sin) if isinstance(it, torch.Tensor)]
+    return (
+        call.op is not _validate.append_kv
+        and needs_grad(tensors)
+        and all(has_address(it) and not (it.requires_grad and (it is cos or it is sin)) for it in tensors)
+    )
+
+
+def _route(call: Call) -> Any:
+    if _is_ordinary_training(call):
+        return _autograd.run(call, 0, _apply)
     checked: Checked = call.op(call)
     tensors, settings = checked.tensors(), Settings(*call.settings)
     records = needs_grad(tensors.values())
@@ -51,7 +74,7 @@ def route(call: Call) -> Any:
     elif any(is_dtensor(tensor) for tensor in tensors.values()):
         from . import _sharded  # torch.distributed is slow to import
 
-        return _sharded.run(call, checked, route)
+        return _sharded.run(call, checked, _apply)
     elif records:
         check_overwritable(tensors, checked.written)
         if needs_grad([settings.cos, settings.sin]):
@@ -68,7 +91,7 @@ def route(call: Call) -> Any:
         check_order(call.order)
         return _out_of_place(_ops.run, call, checked)
     if records:
-        return _autograd.run(call, checked, route)
+        return _autograd.run(call, len(checked.written), _apply)
     return _run.run_checked(call, checked)
 
 

@@ -8,7 +8,7 @@ from ._checks import FLOAT_DTYPES, INDEX_DTYPES, check_alike, check_choice, chec
 from .backends.job import ABSENT, Operand
 
 LAYOUTS = ("thd", "bshd", "bhsd", "sbhd")
-_DEFAULT_LAYOUTS = {3: "thd", 4: "bshd"}
+DEFAULT_LAYOUTS = {3: "thd", 4: "bshd"}
 
 
 def _axes(letters: str) -> tuple[int, int, int]:
@@ -31,14 +31,14 @@ class TokenGrid:
         self._guessed = layout is None
         shape = list(self.leader.shape)
         if layout is None and confirmed is not None:
-            if len(shape) not in _DEFAULT_LAYOUTS:
+            if len(shape) not in DEFAULT_LAYOUTS:
                 raise ValueError(f"{name} must be [tokens, heads, head_dim] or have 4 dimensions, got {shape}")
             if not confirmed:
                 raise ValueError(
                     f"layout is needed unless positions is a tensor, since a guess could rotate {name} {shape} "
                     f"along the wrong axis; pass {one_of([repr(it) for it in LAYOUTS if len(it) == len(shape)])}"
                 )
-            layout = _DEFAULT_LAYOUTS[len(shape)]
+            layout = DEFAULT_LAYOUTS[len(shape)]
         self.layout = check_choice("layout", layout, LAYOUTS)
         if len(shape) != len(self.layout):
             raise ValueError(f"{name} must have {len(self.layout)} dimensions in layout {layout!r}, got {shape}")

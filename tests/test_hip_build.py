@@ -14,7 +14,7 @@ from .processes import run_python
 from .rocm_rehearsal import make_rocm_home
 
 pytestmark = pytest.mark.slow
-KERNELS = 36  # 3 dtypes, 4 styles, and a usual, a general and a scalar variant
+KERNELS = 48  # 3 dtypes, 4 styles, and 3 variants that move vectors beside a scalar one
 
 
 def rehearse(home, cache):

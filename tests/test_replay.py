@@ -31,6 +31,19 @@ def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validat
         validations.reset_mock()
 
 
+def test_a_training_step_is_replayed_forward_and_backward(target):
+    q, kv, k_pe = (target.guarded(shape).requires_grad_() for shape in ([4, 2, 24], [4, 2, 32], [4, 8]))
+    table, positions = target.table(8), target.positions(4)
+
+    def step():
+        for outputs in (rd.rotary_embedding(q, kv, table, positions), rd.mla_rope(q, kv, k_pe, table, positions)):
+            torch.autograd.grad(outputs, (q, kv), [output.detach() for output in outputs])
+
+    step()
+    with mock.patch("rope_dispatch._validate.TokenGrid", side_effect=AssertionError("it was validated again")):
+        step()
+
+
 def test_more_tokens_may_overlap_where_fewer_did_not(target):
     buffer, table = target.guarded([16, 1, 16]), target.table(16)
 

@@ -10,14 +10,14 @@ from .. import faults
 from ..base import Backend, beyond_kernels
 from ..job import Job
 from .flags import Flags
-from .plan import TOKENS_PER_TILE
 
 if TYPE_CHECKING:
     from .launcher import Launcher
 
 _OLDEST_TRITON = "3.6"
 # The kernel counts in 32 bits, and one program holds all of a head's rotating channels.
-_MAX_COUNT = 2**31 - 1 - 2 * TOKENS_PER_TILE
+_MAX_COUNT = 2**31 - 1
+_MAX_TOKENS = 2**29  # tiles run past the last token
 _MAX_HEADS = 2**15
 _MAX_ROTARY_DIM = 2**13
 _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
@@ -86,8 +86,8 @@ class TritonBackend(Backend):
 
 def _too_large(job: Job) -> str | None:
     tokens = job.batch * job.sequence
-    if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
-        return "the tokens, the slots or the table's rows number about 2^31 or more"
+    if tokens > _MAX_TOKENS or max(job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
+        return "it takes at most 2^29 tokens, and fewer than 2^31 slots and table rows"
     if job.rotation is not None and job.rotation.width > _MAX_ROTARY_DIM:
         return f"it rotates at most {_MAX_ROTARY_DIM} channels"
     if any(segment.heads > _MAX_HEADS for segment in job.segments):

@@ -106,7 +106,7 @@ def _serve(
 ) -> None:
     segment: tl.constexpr = plan.segments[index]
     token, head = first_token + rows // segment.heads, rows % segment.heads
-    exists = (rows < plan.tokens_per_tile * segment.heads) & (token < sizes.tokens)
+    exists = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
     batch, sequence = tl.full(rows.shape, 0, tl.int32), token
     if plan.has_batch:
         batch, sequence = token // sizes.sequence, token % sizes.sequence
@@ -184,11 +184,10 @@ def rope_kernel(
     faults: "tl.tensor",
     plan: tl.constexpr,
 ) -> None:
-    first_token = tl.program_id(0) // plan.programs_per_tile * plan.tokens_per_tile
-    program = tl.program_id(0) % plan.programs_per_tile
+    tile, program = tl.program_id(0) // plan.programs_per_tile, tl.program_id(0) % plan.programs_per_tile
     for i in tl.static_range(len(segments)):
         block = program - plan.segments[i].first_program
-        first_row = block * plan.segments[i].rows
+        first_token, first_row = tile * plan.segments[i].tokens_per_tile, block * plan.segments[i].rows
         has_tokens = first_token + first_row // plan.segments[i].heads < sizes.tokens
         if (block >= 0) & (block < plan.segments[i].programs) & has_tokens:
             rows = first_row + tl.arange(0, plan.segments[i].rows)[:, None]

@@ -19,6 +19,7 @@ TOKENS_PER_TILE = 16
 class SegmentPlan:
     first_program: int  # within a tile of tokens
     programs: int
+    tokens_per_tile: int
     rows: int  # the (token, head) pairs that one program serves
     heads: int
     summed_heads: int  # unless 0, the source is the sum of this many heads
@@ -44,7 +45,6 @@ class Plan:
     negates_sin: bool
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
-    tokens_per_tile: int = TOKENS_PER_TILE
 
 
 class Strided(NamedTuple):
@@ -116,7 +116,7 @@ def describe(job: Job, faults: Tensor, overlaps_launches: bool, interpreted: boo
 
 
 def program_count(plan: Plan, tokens: int) -> int:
-    return -(-tokens // plan.tokens_per_tile) * plan.programs_per_tile
+    return -(-tokens // TOKENS_PER_TILE) * plan.programs_per_tile
 
 
 def _power_of_two(at_least: int) -> int:
@@ -129,11 +129,14 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
     longest_copy = 0 if segment.in_place and segment.cache is None else max(offset, segment.width - offset - 2 * pairs)
     # Each thread moves two vectors at a time, as in the CUDA kernel.
     elements = 2 * THREADS * VECTOR_BYTES // job.dtype.itemsize
-    rows_per_tile = TOKENS_PER_TILE * segment.heads
+    # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
+    tokens_per_tile = 2 * TOKENS_PER_TILE if segment.sums_heads else TOKENS_PER_TILE
+    rows_per_tile = tokens_per_tile * segment.heads
     rows = max(1, min(elements // _power_of_two(2 * pairs or segment.width), _power_of_two(rows_per_tile)))
     return SegmentPlan(
         first_program,
         programs=-(-rows_per_tile // rows),
+        tokens_per_tile=tokens_per_tile,
         rows=rows,
         heads=segment.heads,
         summed_heads=segment.source.size(2) if segment.sums_heads else 0,

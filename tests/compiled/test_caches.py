@@ -8,6 +8,7 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch import _run
+from rope_dispatch._pool import mark_static, mark_static_address
 
 from ..harness import Snapshot, whole_buffer
 from .helpers import compiled, on_cpu_and_gpu
@@ -165,6 +166,14 @@ def test_a_serving_step_with_reduce_overhead(target, written, storage):
     if target.device == "cuda":
         assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         assert not written, "the last step was not a graph replay"
+
+
+def test_our_marks_are_dynamos_own():
+    ours, theirs = torch.zeros(2, 3), torch.zeros(2, 3)
+    mark_static(mark_static_address(ours))
+    torch._dynamo.mark_static(theirs)
+    torch._dynamo.mark_static_address(theirs, guard=False)
+    assert vars(theirs).items() <= vars(ours).items()
 
 
 @pytest.mark.targets("torch-cpu")

@@ -86,6 +86,15 @@ def test_padding_is_rotated_but_not_stored(target, slots):
     )
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_grid_too_large_for_the_few_token_kernels(target, style):
+    q, k, v = target.guarded([360, 3, 48], torch.bfloat16).split(1, dim=1)
+    cache = rd.KVCache(*target.guarded([2, 25, 16, 1, 48], torch.bfloat16))
+    slots, positions = target.slots(360, below=400), target.positions(360)
+    slots[::7] = positions[::5] = -1
+    target.check_append(k, v, cache, slots, target.table(32, style=style), positions, q=q, inplace=True)
+
+
 def test_positions_shared_by_the_batch(target):
     k, v = (target.guarded([3, 2, 4, 32]) for _ in "kv")
     slots = target.slots(4, 3, below=24).T

@@ -138,6 +138,13 @@ def test_mla_head_counts_and_widths(target, dtype, heads, nope, rope, v_width):
     check_mla(target, outputs, inputs, like(target, outputs), "thd", table, positions)
 
 
+@pytest.mark.parametrize("tokens", [16, 17, 33, 70])
+def test_the_sum_reaches_every_token(target, tokens):
+    inputs, table = leaves(target, [tokens, 1, 24], [tokens, 3, 16], [tokens, 16]), target.table(16, 70)
+    outputs = rd.mla_rope(*inputs, table, layout="thd", backend=target.backend)
+    check_mla(target, outputs, inputs, like(target, outputs), "thd", table, None)
+
+
 def test_k_pes_gradient_is_summed_in_fp32(target):
     q, kv, k_pe = leaves(target, [1, 1, 32], [1, 129, 0], [1, 32], dtype=torch.bfloat16)
     _, k, _ = rd.mla_rope(q, kv, k_pe, target.table(32), layout="thd", backend=target.backend)

@@ -57,7 +57,7 @@ struct Segment {
   // Set by the launcher. A unit is one thread's share of a head: two chunks of channels.
   uint32_t rotating_units, passing_units, passing_chunks;
   Divisor threads_per_head;
-  uint32_t heads_per_block;
+  uint32_t heads_per_block, tokens_per_tile;
 };
 
 // Pinned host memory, so that the host can read it without waiting for the device.
@@ -67,7 +67,6 @@ struct Faults {
 
 struct Job {
   uint32_t first_block[kMaxSegments];  // of each segment within a tile; set by the launcher
-  uint32_t tokens_per_tile;            // set by the launcher
   uint32_t releases_early;             // set by the launcher
   uint32_t tokens;
   Divisor sequence_length;

@@ -29,10 +29,10 @@ struct Work {
 ROPE_DEVICE Work find_work(const Job& job, const Segment& segment, uint32_t block) {
   const Division thread = divide(threadIdx.x, segment.threads_per_head);
   const Division head = divide(block * segment.heads_per_block + thread.quotient, segment.heads);
-  const uint32_t token = blockIdx.y * job.tokens_per_tile + head.quotient;
+  const uint32_t token = blockIdx.y * segment.tokens_per_tile + head.quotient;
   const uint32_t unit = blockIdx.z * kBlockThreads + thread.remainder;
   const Division place = divide(token, job.sequence_length);
-  const bool exists = thread.quotient < segment.heads_per_block && head.quotient < job.tokens_per_tile &&
+  const bool exists = thread.quotient < segment.heads_per_block && head.quotient < segment.tokens_per_tile &&
                       token < job.tokens && unit < segment.rotating_units + segment.passing_units;
   return {exists, place.quotient, place.remainder, head.remainder, unit};
 }
@@ -69,11 +69,18 @@ struct Both {
   Value first, second;
 };
 
-// Without `kGeneral`, the table is fp32, the cache has the activations' dtype, and nothing is summed.
-template <Dtype kDtype, int kChunk, bool kGeneral, bool kReadsInterleaved, bool kWritesInterleaved>
+// Each has only the code that its jobs need, since registers cost bandwidth.
+enum class Variant {
+  kUsual,      // the table is fp32, the cache has the activations' dtype, and nothing is summed
+  kFewTokens,  // the same, for a grid so small that the chain of dependent loads decides its time
+  kGeneral,
+};
+
+template <Dtype kDtype, int kChunk, Variant kVariant, bool kReadsInterleaved, bool kWritesInterleaved>
 struct Unit {
   using Bits = Chunk<kDtype, kChunk>;
   using Channels = Both<uint32_t>;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   // An interleaved chunk holds whole pairs. A thread then takes chunks half a head apart, as in the
   // half style, so that neighbouring threads touch neighbouring bytes in each access.
   static constexpr bool kPairsWithinChunk = kReadsInterleaved && kWritesInterleaved && kChunk > 1;
@@ -140,7 +147,7 @@ struct Unit {
 
   // One thread adds the heads in order, so the sum is the same on every run.
   ROPE_DEVICE static void add_later_heads(const Segment& segment, Both<char*> source, float* sums) {
-#pragma unroll 4
+#pragma unroll 1
     for (uint32_t head = 1; head < segment.summed_heads; ++head) {
       const int64_t offset_bytes = head * segment.source.head_bytes;
       float values[2 * kChunk];
@@ -189,6 +196,9 @@ struct Unit {
     constexpr bool kNeedsBarrier = kReadsInterleaved != kWritesInterleaved;
     if (!kNeedsBarrier && !work.exists) return;
     if (job.releases_early) release_next_kernel();
+    // With a guess at the position, the table's row can be loaded beside the position, not after it.
+    const bool guesses = kVariant == Variant::kFewTokens && rotates && work.exists && job.positions.data != nullptr;
+    const uint32_t guess = guesses ? peek(position_address) : 0;
     wait_for_previous_kernel();
     release_next_kernel();
 
@@ -198,11 +208,18 @@ struct Unit {
       bits = {Bits::load(source.first), Bits::load(source.second)};
       if (has_cache) slot.load(slot_address, job.slots.is_int64);
     }
+    float cos[kChunk], sin[kChunk];
+    const auto load_angles = [&](uint32_t position) {
+      const uint64_t row = position < job.table_rows ? position : 0;  // padding and bad positions read row 0
+      visit_dtype(kGeneral ? job.table_dtype : Dtype::kFloat32, [&](auto dtype) {
+        load_table<decltype(dtype)::kValue>(computed_now(cos_column + row * job.cos.position_bytes), segment, cos);
+        load_table<decltype(dtype)::kValue>(computed_now(sin_column + row * job.sin.position_bytes), segment, sin);
+      });
+    };
+    if (guesses) load_angles(guess);
     if constexpr (kNeedsBarrier) __syncthreads();
     if (!work.exists) return;
 
-    // Padding and bad positions both read row 0.
-    const uint64_t row = position.low < job.table_rows ? position.low : 0;
     const bool bad_position = static_cast<uint64_t>(position.value(job.positions.is_int64)) + 1 > job.table_rows;
 
     const auto write = [&](const Both<Bits>& result, const float* unrounded) {
@@ -226,15 +243,12 @@ struct Unit {
 
     float values[2 * kChunk];
     if (rotates) {
-      float unrotated[2 * kChunk], cos[kChunk], sin[kChunk];
+      float unrotated[2 * kChunk];
       if constexpr (kGeneral) {
         unpack(bits, unrotated);
         add_later_heads(segment, source, unrotated);
       }
-      visit_dtype(kGeneral ? job.table_dtype : Dtype::kFloat32, [&](auto dtype) {
-        load_table<decltype(dtype)::kValue>(cos_column + row * job.cos.position_bytes, segment, cos);
-        load_table<decltype(dtype)::kValue>(sin_column + row * job.sin.position_bytes, segment, sin);
-      });
+      if (!guesses || guess != position.low) load_angles(position.low);
       if constexpr (!kGeneral) unpack(bits, unrotated);  // after the table's loads are under way
       rotate(unrotated, cos, sin, bad_position ? __uint_as_float(0x7fffffffu) : job.sin_sign, values);
       write(pack<kDtype>(values), values);
@@ -245,14 +259,14 @@ struct Unit {
   }
 };
 
-template <Dtype kDtype, int kChunk, bool kGeneral, bool kReadsInterleaved, bool kWritesInterleaved>
+template <Dtype kDtype, int kChunk, Variant kVariant, bool kReadsInterleaved, bool kWritesInterleaved>
 __global__ void __launch_bounds__(kBlockThreads) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   int index = 0;
 #pragma unroll
   for (int i = 1; i < kMaxSegments; ++i) index += blockIdx.x >= job.first_block[i];
   const Segment& segment = job.segments[index];
   const Work work = find_work(job, segment, blockIdx.x - job.first_block[index]);
-  Unit<kDtype, kChunk, kGeneral, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
+  Unit<kDtype, kChunk, kVariant, kReadsInterleaved, kWritesInterleaved>::run(job, segment, work);
 }
 
 }  // namespace rope

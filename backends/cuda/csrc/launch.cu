@@ -39,8 +39,8 @@ bool fits_chunks(const Job& job, uint32_t chunk) {
 }
 
 dim3 plan_grid(Job& job, uint32_t chunk) {
-  job.tokens_per_tile = larger(smaller(job.tokens, kTokensPerTile), ceil_div(job.tokens, kMaxGridY));
-  dim3 grid(0, ceil_div(job.tokens, job.tokens_per_tile), 1);
+  const uint32_t tokens_per_tile = larger(smaller(job.tokens, kTokensPerTile), ceil_div(job.tokens, kMaxGridY));
+  dim3 grid(0, ceil_div(job.tokens, tokens_per_tile), 1);
   for (int i = 0; i < job.segment_count; ++i) {
     Segment& segment = job.segments[i];
     const bool rest_stays_put = segment.output.data == segment.source.data && segment.cache.data == nullptr;
@@ -50,8 +50,10 @@ dim3 plan_grid(Job& job, uint32_t chunk) {
     const uint32_t units = segment.rotating_units + segment.passing_units;
     segment.threads_per_head = make_divisor(smaller(units, kBlockThreads));
     segment.heads_per_block = kBlockThreads / segment.threads_per_head.value;
+    // A sum's blocks run long. With larger tiles they all start early, and none is left as a tail.
+    segment.tokens_per_tile = segment.summed_heads != 0 ? 2 * tokens_per_tile : tokens_per_tile;
     job.first_block[i] = grid.x;
-    grid.x += ceil_div(job.tokens_per_tile * segment.heads.value, segment.heads_per_block);
+    grid.x += ceil_div(segment.tokens_per_tile * segment.heads.value, segment.heads_per_block);
     grid.z = larger(grid.z, ceil_div(units, kBlockThreads));
   }
   for (int i = job.segment_count; i < kMaxSegments; ++i) job.first_block[i] = grid.x;
@@ -68,11 +70,11 @@ bool is_usual(const Job& job) {
 
 using Kernel = void (*)(Job);
 
-template <Dtype kDtype, int kChunk, bool kGeneral>
+template <Dtype kDtype, int kChunk, Variant kVariant>
 Kernel kernel_for_style(const Job& job) {
   constexpr Kernel kernels[2][2] = {
-      {rope_kernel<kDtype, kChunk, kGeneral, false, false>, rope_kernel<kDtype, kChunk, kGeneral, false, true>},
-      {rope_kernel<kDtype, kChunk, kGeneral, true, false>, rope_kernel<kDtype, kChunk, kGeneral, true, true>}};
+      {rope_kernel<kDtype, kChunk, kVariant, false, false>, rope_kernel<kDtype, kChunk, kVariant, false, true>},
+      {rope_kernel<kDtype, kChunk, kVariant, true, false>, rope_kernel<kDtype, kChunk, kVariant, true, true>}};
   return kernels[job.reads_interleaved][job.writes_interleaved];
 }
 
@@ -80,10 +82,11 @@ template <Dtype kDtype>
 cudaError_t launch_as(Job& job, int device, cudaStream_t stream) {
   constexpr int kVector = kVectorBytes / element_bytes(kDtype);
   const bool vectors = fits_chunks(job, kVector);
-  const Kernel kernel = !vectors        ? kernel_for_style<kDtype, 1, true>(job)
-                        : is_usual(job) ? kernel_for_style<kDtype, kVector, false>(job)
-                                        : kernel_for_style<kDtype, kVector, true>(job);
   const dim3 grid = plan_grid(job, vectors ? kVector : 1);
+  const Kernel kernel = !vectors             ? kernel_for_style<kDtype, 1, Variant::kGeneral>(job)
+                        : !is_usual(job)     ? kernel_for_style<kDtype, kVector, Variant::kGeneral>(job)
+                        : job.releases_early ? kernel_for_style<kDtype, kVector, Variant::kFewTokens>(job)
+                                             : kernel_for_style<kDtype, kVector, Variant::kUsual>(job);
   return launch_kernel(kernel, grid, dim3(kBlockThreads), job, device, stream);
 }
 

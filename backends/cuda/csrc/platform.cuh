@@ -28,7 +28,7 @@
 namespace rope {
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
-// touch no tensor before this call.
+// rely on no tensor before this call.
 ROPE_DEVICE void wait_for_previous_kernel() {
 #if ROPE_DEVICE_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -59,6 +59,17 @@ ROPE_DEVICE Value& in_global_memory(Byte* address) {
   __builtin_assume(__isGlobal(address));
 #endif
   return *reinterpret_cast<Value*>(address);
+}
+
+// The one read that may come before the wait: its value may be out of date, and it stays out of L1.
+ROPE_DEVICE uint32_t peek(const char* address) {
+#if ROPE_DEVICE_ARCH >= 900
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+#else
+  return in_global_memory<const uint32_t>(address);
+#endif
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.
