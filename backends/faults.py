@@ -1,6 +1,7 @@
 """Bad indices met on an accelerator, where they cannot be raised at once."""
 
 import enum
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -68,16 +69,22 @@ def flags_on(device: torch.device) -> Tensor:
 
 def _zero_outside_graphs(device: torch.device) -> Tensor:
     """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
-    with torch.cuda.device(device):
-        pool = torch.cuda.MemPool()
-        _pools.append(pool)
-        with torch.cuda.use_mem_pool(pool):
-            flags = torch.empty((), dtype=torch.int64, device=device)
-        stream = torch.cuda.Stream()
+    stream = torch.cuda.Stream(device)
+
+    def zero() -> Tensor:
         with torch.cuda.stream(stream):
-            flags.zero_()
-        if not is_capturing(device):
-            torch.cuda.current_stream().wait_stream(stream)
+            return torch.zeros((), dtype=torch.int64, device=device)
+
+    if is_capturing(device):
+        with torch.cuda.device(device):
+            pool = torch.cuda.MemPool()
+            _pools.append(pool)
+            with torch.cuda.use_mem_pool(pool):
+                return zero()
+    # Before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool.
+    with ThreadPoolExecutor(1) as thread:
+        flags = thread.submit(zero).result()
+    torch.cuda.current_stream(device).wait_stream(stream)
     return flags
 
 

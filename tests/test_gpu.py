@@ -145,6 +145,21 @@ def test_a_process_may_make_its_first_call_inside_a_capture(backend):
     assert run_python(program).stdout.split() == ["-1.9841"]
 
 
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_faults_are_recorded_under_other_allocators(allocator):
+    program = """
+        cache = rd.KVCache(*torch.zeros(2, 1, 4, 1, 4, device="cuda"))
+        cache.slots(torch.tensor([4], device="cuda"))
+        try:
+            rd.check_indices()
+        except IndexError as error:
+            print(error)
+    """
+    assert (
+        "no page" in run_python(program, {"PYTORCH_ALLOC_CONF": allocator, "PYTORCH_CUDA_ALLOC_CONF": allocator}).stdout
+    )
+
+
 def dependent_chain(x, weight, table, positions, backend, wait):
     """Each kernel reads what the one before wrote, the positions included."""
     for _ in range(8):

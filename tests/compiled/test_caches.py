@@ -9,6 +9,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch import _run
 from rope_dispatch._pool import mark_static, mark_static_address
+from rope_dispatch.backends import faults
 
 from ..harness import Snapshot, whole_buffer
 from .helpers import compiled, on_cpu_and_gpu
@@ -143,7 +144,7 @@ def test_a_cache_wrapped_inside_the_compiled_code(target, written, split):
 
 @pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("storage", ["separate", "one pool"])
-def test_a_serving_step_with_reduce_overhead(target, written, storage):
+def test_a_serving_step_with_reduce_overhead(target, written, storage, monkeypatch):
     layers, twins = twin_caches(target, storage)
     caches, twin = ([rd.KVCache(*layer) for layer in it] for it in (layers, twins))
     step, page_table = layer_step(target.table(WIDTH)), target.tensor([[4, 1, 3], [0, 5, 2]])
@@ -159,6 +160,8 @@ def test_a_serving_step_with_reduce_overhead(target, written, storage):
         for count, tokens in enumerate((5, 5, 5, 7, 7, 7, 5)):
             inputs = step_inputs(target, tokens)[0], target.tensor([0, 1, 4]), target.tensor([count, 8 - count])
             expected = serve(twin, *inputs)
+            if count == 0:
+                monkeypatch.setattr(faults, "_flags", {})  # so that compiled code is the first to need them
             written.clear()
             torch.testing.assert_close(fast(caches, *inputs), expected, atol=0, rtol=0)
             assert set(written) <= set(addresses(layers))

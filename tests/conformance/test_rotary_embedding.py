@@ -83,10 +83,11 @@ def test_slices_of_fused_qkv(target, tokens, q_heads, k_heads):
 @both_ways
 @every_style
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.backends("cuda", "hip")
 def test_a_grid_too_large_for_the_few_token_kernels(target, dtype, style, inplace):
-    q, positions = target.guarded([530, 1, 48], dtype), target.positions(530)
+    q, positions = target.guarded([2100, 1, 48], dtype), target.positions(2100)
     table, options = target.table(32, style=style), {"inverse": inplace, "inplace": inplace}
-    target.check_rotary(q, target.guarded([530, 1, 32], dtype), table, positions, **options)
+    target.check_rotary(q, target.guarded([2100, 1, 32], dtype), table, positions, **options)
 
 
 VIEWS = {

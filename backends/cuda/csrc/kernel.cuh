@@ -80,7 +80,7 @@ template <Dtype kDtype, int kChunk, Variant kVariant, bool kReadsInterleaved, bo
 struct Unit {
   using Bits = Chunk<kDtype, kChunk>;
   using Channels = Both<uint32_t>;
-  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral, kFewTokens = kVariant == Variant::kFewTokens;
   // An interleaved chunk holds whole pairs. A thread then takes chunks half a head apart, as in the
   // half style, so that neighbouring threads touch neighbouring bytes in each access.
   static constexpr bool kPairsWithinChunk = kReadsInterleaved && kWritesInterleaved && kChunk > 1;
@@ -197,7 +197,7 @@ struct Unit {
     if (!kNeedsBarrier && !work.exists) return;
     if (job.releases_early) release_next_kernel();
     // With a guess at the position, the table's row can be loaded beside the position, not after it.
-    const bool guesses = kVariant == Variant::kFewTokens && rotates && work.exists && job.positions.data != nullptr;
+    const bool guesses = kFewTokens && job.releases_early && rotates && work.exists && job.positions.data != nullptr;
     const uint32_t guess = guesses ? peek(position_address) : 0;
     wait_for_previous_kernel();
     release_next_kernel();
@@ -222,15 +222,18 @@ struct Unit {
 
     const bool bad_position = static_cast<uint64_t>(position.value(job.positions.is_int64)) + 1 > job.table_rows;
 
+    const int64_t slot_index = slot.value(job.slots.is_int64);
+    const bool is_stored = has_cache && static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position;
+    const auto report_faults = [&] {
+      if (bad_position) job.faults->bad_position = 1;
+      if (has_cache && slot_index >= job.slot_count) job.faults->bad_slot = 1;
+    };
+    // Reporting first frees registers for a large grid; reporting last shortens a small one's chain.
+    if constexpr (!kFewTokens) report_faults();
+
     const auto write = [&](const Both<Bits>& result, const float* unrounded) {
       if (writes_output) store(output, 0, result);
-      if (bad_position && work.unit == 0) job.faults->bad_position = 1;
-      if (!has_cache) return;
-      const int64_t slot_index = slot.value(job.slots.is_int64);
-      if (static_cast<uint64_t>(slot_index) >= job.slot_count || bad_position) {
-        if (slot_index >= job.slot_count && work.unit == 0) job.faults->bad_slot = 1;
-        return;
-      }
+      if (!is_stored) return;
       const Division page = divide(slot.low, job.page_size);
       const int64_t slot_bytes = page.quotient * segment.cache.outer_bytes + page.remainder * segment.cache.inner_bytes;
       if (!kGeneral || job.cache_dtype == kDtype) {
@@ -256,6 +259,7 @@ struct Unit {
       unpack(bits, values);
       write(bits, values);
     }
+    if constexpr (kFewTokens) report_faults();
   }
 };
 

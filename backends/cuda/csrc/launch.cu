@@ -8,11 +8,13 @@ constexpr uint32_t kTokensPerTile = 16;
 // A grid this small finishes sooner than the next kernel can be launched, so it asks for that launch
 // before its own wait. For a larger one, the next kernel's waiting blocks would only get in the way.
 constexpr uint32_t kMaxBlocksToReleaseEarly = 64;
+constexpr uint32_t kMaxBlocksOfFewTokens = 256;
 constexpr uint32_t kMaxGridY = 65535;
 
 uint32_t ceil_div(uint32_t number, uint32_t divisor) { return (number + divisor - 1) / divisor; }
 uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+uint64_t block_count(dim3 grid) { return uint64_t{grid.x} * grid.y * grid.z; }
 
 // `strides` is the bitwise or of the byte strides that lead to a run of channels.
 bool holds_chunks(const char* data, int64_t strides, int64_t channel_bytes, Dtype dtype, uint32_t chunk) {
@@ -57,7 +59,7 @@ dim3 plan_grid(Job& job, uint32_t chunk) {
     grid.z = larger(grid.z, ceil_div(units, kBlockThreads));
   }
   for (int i = job.segment_count; i < kMaxSegments; ++i) job.first_block[i] = grid.x;
-  job.releases_early = uint64_t{grid.x} * grid.y * grid.z <= kMaxBlocksToReleaseEarly;
+  job.releases_early = block_count(grid) <= kMaxBlocksToReleaseEarly;
   return grid;
 }
 
@@ -83,10 +85,11 @@ cudaError_t launch_as(Job& job, int device, cudaStream_t stream) {
   constexpr int kVector = kVectorBytes / element_bytes(kDtype);
   const bool vectors = fits_chunks(job, kVector);
   const dim3 grid = plan_grid(job, vectors ? kVector : 1);
-  const Kernel kernel = !vectors             ? kernel_for_style<kDtype, 1, Variant::kGeneral>(job)
-                        : !is_usual(job)     ? kernel_for_style<kDtype, kVector, Variant::kGeneral>(job)
-                        : job.releases_early ? kernel_for_style<kDtype, kVector, Variant::kFewTokens>(job)
-                                             : kernel_for_style<kDtype, kVector, Variant::kUsual>(job);
+  const bool few_tokens = block_count(grid) <= kMaxBlocksOfFewTokens;
+  const Kernel kernel = !vectors         ? kernel_for_style<kDtype, 1, Variant::kGeneral>(job)
+                        : !is_usual(job) ? kernel_for_style<kDtype, kVector, Variant::kGeneral>(job)
+                        : few_tokens     ? kernel_for_style<kDtype, kVector, Variant::kFewTokens>(job)
+                                         : kernel_for_style<kDtype, kVector, Variant::kUsual>(job);
   return launch_kernel(kernel, grid, dim3(kBlockThreads), job, device, stream);
 }
 
