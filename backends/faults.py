@@ -2,6 +2,7 @@
 
 import enum
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Fault(enum.IntFlag):
 
 
 _flags: dict[torch.device, Tensor] = {}
-_pools: list[object] = []  # those that hold flags
+_pools: list[Any] = []  # those that hold flags
 
 
 def warn_of_earlier(fault: Fault) -> None:
@@ -71,20 +72,22 @@ def _zero_outside_graphs(device: torch.device) -> Tensor:
     """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
     stream = torch.cuda.Stream(device)
 
-    def zero() -> Tensor:
-        with torch.cuda.stream(stream):
-            return torch.zeros((), dtype=torch.int64, device=device)
+    def allocate() -> Tensor:
+        return torch.empty((), dtype=torch.int64, device=device)
 
-    if is_capturing(device):
+    if capturing := is_capturing(device):
         with torch.cuda.device(device):
-            pool = torch.cuda.MemPool()
-            _pools.append(pool)
-            with torch.cuda.use_mem_pool(pool):
-                return zero()
-    # Before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool.
-    with ThreadPoolExecutor(1) as thread:
-        flags = thread.submit(zero).result()
-    torch.cuda.current_stream(device).wait_stream(stream)
+            _pools.append(torch.cuda.MemPool())
+            with torch.cuda.use_mem_pool(_pools[-1]):
+                flags = allocate()
+    else:  # before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool
+        with ThreadPoolExecutor(1) as thread:
+            flags = thread.submit(allocate).result()
+        stream.wait_stream(torch.cuda.default_stream(device))  # the memory's last user may still run there
+    with torch.cuda.stream(stream):
+        flags.zero_()
+    if not capturing:
+        torch.cuda.current_stream(device).wait_stream(stream)
     return flags
 
 

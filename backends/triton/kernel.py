@@ -32,11 +32,16 @@ def _load_indices(indices: "Indices", batch: "tl.tensor", sequence: "tl.tensor",
 
 @triton.jit
 def _load(pointers: "tl.tensor", mask: "tl.tensor", operand: "Strided", segment: tl.constexpr) -> "tl.tensor":
-    values = tl.load(pointers, mask).to(tl.float32)
-    if segment.summed_heads > 1:
-        for _ in tl.range(1, segment.summed_heads, loop_unroll_factor=8):
-            pointers += operand.head
-            values += tl.load(pointers, mask).to(tl.float32)
+    if segment.summed_heads > 1:  # the order of the additions is fixed, so the sum is the same on every run
+        heads = tl.arange(0, segment.head_block)[None, :, None]
+        block = pointers[:, None, :] + heads.to(tl.int64) * operand.head
+        sums = tl.full(block.shape, 0, tl.float32)
+        for first in range(0, segment.summed_heads, segment.head_block):
+            sums += tl.load(block, mask[:, None, :] & (first + heads < segment.summed_heads), other=0).to(tl.float32)
+            block += operand.head.to(tl.int64) * segment.head_block
+        values = tl.sum(sums, 1)
+    else:
+        values = tl.load(pointers, mask).to(tl.float32)
     return values
 
 

@@ -13,6 +13,7 @@ from ..job import ABSENT, Job, Operand, Segment
 VECTOR_BYTES = 16
 THREADS = 128
 TOKENS_PER_TILE = 16
+_SUMMED_HEADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class SegmentPlan:
     rows: int  # the (token, head) pairs that one program serves
     heads: int
     summed_heads: int  # unless 0, the source is the sum of this many heads
+    head_block: int  # how many of them are loaded at once
     width: int
     rotary_offset: int
     pairs: int  # 0 makes the segment a copy
@@ -133,6 +135,9 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.sums_heads else TOKENS_PER_TILE
     rows_per_tile = tokens_per_tile * segment.heads
     rows = max(1, min(elements // _power_of_two(2 * pairs or segment.width), _power_of_two(rows_per_tile)))
+    head_block = min(rows, _SUMMED_HEADS_AT_ONCE) if segment.sums_heads else 1
+    if segment.sums_heads:  # more would take registers, and so bandwidth, from every segment
+        rows = max(1, rows // (2 * head_block))
     return SegmentPlan(
         first_program,
         programs=-(-rows_per_tile // rows),
@@ -140,6 +145,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         rows=rows,
         heads=segment.heads,
         summed_heads=segment.source.size(2) if segment.sums_heads else 0,
+        head_block=head_block,
         width=segment.width,
         rotary_offset=offset,
         pairs=pairs,
