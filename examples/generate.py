@@ -108,9 +108,9 @@ def load(name: str, device: str, dtype: torch.dtype) -> tuple[Any, Any]:
             raise ValueError(f"this example builds an unscaled table, but rope_type is {rope_type!r}")
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         return model.to(device), AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # transformers has no one type for a bad checkpoint
         cause = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
-        raise SystemExit(f"cannot load {name}: {error}{cause}") from error
+        raise SystemExit(f"cannot load {name}: {type(error).__name__}: {error}{cause}") from error
 
 
 def main() -> None:

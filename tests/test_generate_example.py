@@ -42,10 +42,14 @@ def test_smollm2_decodes_as_in_transformers():
     assert "The capital of France is Paris" in result.stdout
 
 
-def test_a_config_that_transformers_cannot_read_is_explained(checkpoint):
+@pytest.mark.parametrize(
+    ("clean", "saved", "cause"),
+    [("{", "\ufeff{", "BOM"), ('"vocab_size": 256', '"vocab_size": "256"', "vocab_size"), ("silu", "SILU", "SILU")],
+)
+def test_a_config_that_transformers_cannot_read_is_explained(checkpoint, clean, saved, cause):
     config = checkpoint / "config.json"
-    config.write_text(config.read_text(), encoding="utf-8-sig")
+    config.write_text(config.read_text().replace(clean, saved, 1), encoding="utf-8")
     result = generate("--model", checkpoint)
     assert result.returncode == 1
-    assert "BOM" in result.stderr
+    assert cause in result.stderr
     assert "Traceback" not in result.stderr
