@@ -1,5 +1,6 @@
 """A reference to the caller's key and value caches."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -38,7 +39,20 @@ def cache_operands(k: Tensor, v: Tensor, layout: str) -> tuple[Operand, Operand]
     return Operand(k, _AXES[layout, k.ndim]), Operand(v, _AXES[layout, v.ndim])
 
 
-class KVCache:
+@dataclass(init=False, repr=False, eq=False)
+class _Fields:
+    """Makes `KVCache` a dataclass, for `dataclasses.replace` and `match`."""
+
+    __slots__ = ()
+    k: Tensor
+    v: Tensor
+    _: KW_ONLY
+    layout: str = "nhd"
+    k_scale: None = None
+    v_scale: None = None
+
+
+class KVCache(_Fields):
     """Refers to one layer's key and value caches, with any strides, and never copies them.
 
     Args:
@@ -49,7 +63,6 @@ class KVCache:
     """
 
     __slots__ = ("__weakref__", "_compiled_form", "_eager_form")
-    k_scale = v_scale = None
 
     def __init__(
         self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: None = None, v_scale: None = None
@@ -76,15 +89,15 @@ class KVCache:
         return cache_views(k, v, geometry)
 
     @property
-    def k(self) -> Tensor:
+    def k(self) -> Tensor:  # type: ignore[override]
         return self._views()[0]
 
     @property
-    def v(self) -> Tensor:
+    def v(self) -> Tensor:  # type: ignore[override]
         return self._views()[1]
 
     @property
-    def layout(self) -> str:
+    def layout(self) -> str:  # type: ignore[override]
         return self._form()[2]
 
     def slots(
