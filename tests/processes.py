@@ -24,3 +24,10 @@ def finish(process):
 
 def run_python(program, env=None, **options):
     return finish(start_python(program, env, **options))
+
+
+def run_pytest(*arguments, prelude=""):
+    program = f"import sys, pytest\n{prelude}\nsys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "-q", "-p", "no:cacheprovider", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr

@@ -1,20 +1,10 @@
 """A lane of the CI matrix cannot go green without its device, its backends, or by skipping."""
 
-import subprocess
-import sys
-
 import pytest
 
-from .processes import ROOT
+from .processes import run_pytest
 
 pytestmark = pytest.mark.slow
-
-
-def run_pytest(*arguments, prelude=""):
-    program = f"import sys, pytest\n{prelude}\nsys.exit(pytest.main(sys.argv[1:]))"
-    command = [sys.executable, "-c", program, "-q", "-p", "no:cacheprovider", *arguments]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return result.returncode, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("lane", ["cuda", "rocm", "ascend"])
