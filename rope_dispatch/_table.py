@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_t
 STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
 
 _MAX_ENTRIES = 2**31
+_MAX_AXES = 16
 _ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
 
 
@@ -27,9 +28,21 @@ def check_table(cos: Tensor, sin: Tensor, style: str) -> None:
     check_choice("style", style, STYLES)
 
 
-def _refuse_axes(axes: object) -> None:
-    if axes is not None:
-        raise NotImplementedError("axes (M-RoPE) is not supported yet; it must be None")
+def _check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
+    if axes is None:
+        return None
+    values = axes.tolist() if hasattr(axes, "tolist") else axes
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise wrong_type("axes", axes, "a sequence of ints or None")
+    if len(values) != pairs:
+        raise ValueError(
+            f"axes must name the position axis of each of the {pairs} pairs, got {len(values)} entries "
+            "(for sections such as (16, 24, 24), pass [0] * 16 + [1] * 24 + [2] * 24)"
+        )
+    checked = tuple(check_int(f"axes[{pair}]", axis, minimum=0) for pair, axis in enumerate(values))
+    if max(checked) >= _MAX_AXES:
+        raise ValueError(f"axes must be below {_MAX_AXES}, got {max(checked)}")
+    return checked
 
 
 class RopeTable(nn.Module):
@@ -41,16 +54,18 @@ class RopeTable(nn.Module):
         cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy.
         style: "half" pairs channel j with j + rotary_dim / 2. "interleaved" pairs 2j with 2j + 1.
             "interleaved_to_half" reads pairs as the second and writes them as the first.
-        axes: Reserved; must be None.
+        axes: For M-RoPE, the position axis that each pair reads: `rotary_dim / 2` ints, counted from 0.
     """
 
     cos: Tensor
     sin: Tensor
+    # Defaults on the class, since tables pickled by earlier releases lack them.
+    _axes: tuple[int, ...] | None = None
+    _axis_masks: Tensor | None = None  # [axes, pairs]: which pairs read each axis
 
-    def __init__(self, cos: Tensor, sin: Tensor, *, style: str = "half", axes: None = None) -> None:
+    def __init__(self, cos: Tensor, sin: Tensor, *, style: str = "half", axes: Sequence[int] | None = None) -> None:
         super().__init__()
         check_table(cos, sin, style)
-        _refuse_axes(axes)
         # Not buffers: loaders leave those uninitialised, and mixed precision rounds them.
         object.__setattr__(self, "cos", cos)
         object.__setattr__(self, "sin", sin)
@@ -58,6 +73,18 @@ class RopeTable(nn.Module):
         self.axes = axes
         self.attention_factor = 1.0
         self.softmax_scale_factor = 1.0
+
+    @property
+    def axes(self) -> tuple[int, ...] | None:
+        return self._axes
+
+    @axes.setter
+    def axes(self, axes: Sequence[int] | None) -> None:
+        self._axes, self._axis_masks = _check_axes(axes, self.cos.shape[1]), None
+        if self._axes is not None:
+            masks = [[axis == wanted for wanted in self._axes] for axis in range(max(self._axes) + 1)]
+            with torch.inference_mode(False):
+                self._axis_masks = torch.tensor(masks, dtype=torch.uint8, device=self.cos.device)
 
     @property
     def rotary_dim(self) -> int:
@@ -76,12 +103,12 @@ class RopeTable(nn.Module):
         theta: float | None = None,
         scaling: None = None,
         style: str = "half",
-        axes: None = None,
+        axes: Sequence[int] | None = None,
         device: torch.device | str | int | None = None,
     ) -> Self:
         """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position.
 
-        `theta` defaults to 10000. `scaling` and `axes` are reserved, and must be None.
+        `theta` defaults to 10000. `scaling` is reserved, and must be None.
         """
         rotary_dim = check_int("rotary_dim", rotary_dim, minimum=2)
         max_positions = check_int("max_positions", max_positions, minimum=1)
@@ -95,14 +122,14 @@ class RopeTable(nn.Module):
         if scaling is not None:
             raise NotImplementedError("scaling is not supported yet; pass scaled cos and sin to RopeTable(cos, sin)")
         check_choice("style", style, STYLES)
-        _refuse_axes(axes)
+        axes = _check_axes(axes, rotary_dim // 2)
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim
         with torch.inference_mode(False):
-            table = cls(*_cos_and_sin(_check_theta(theta) ** -exponents, max_positions), style=style)
+            table = cls(*_cos_and_sin(_check_theta(theta) ** -exponents, max_positions), style=style, axes=axes)
         return table.to(torch.empty(0, device=device).device)
 
     @classmethod
-    def from_cos_sin_cache(cls, cache: Tensor, *, style: str = "half", axes: None = None) -> Self:
+    def from_cos_sin_cache(cls, cache: Tensor, *, style: str = "half", axes: Sequence[int] | None = None) -> Self:
         """Wrap, without a copy, a `[max_positions, rotary_dim]` tensor whose rows are cos, then sin."""
         check_tensor("cache", cache, FLOAT_DTYPES)
         if cache.ndim != 2 or cache.shape[1] % 2 or cache.numel() == 0:
@@ -131,6 +158,8 @@ class RopeTable(nn.Module):
         if device.type != "meta" and not self.cos.is_meta:
             with torch.inference_mode(False):
                 self.__dict__.update(cos=_moved(self.cos, device), sin=_moved(self.sin, device))
+                if self._axis_masks is not None:
+                    self._axis_masks = self._axis_masks.to(device)
         return self
 
     def extra_repr(self) -> str:
