@@ -1,5 +1,6 @@
 """Positions and slots made safe on the device, for backends that are written in tensor ops."""
 
+import torch
 from torch import Tensor
 
 from . import faults
@@ -16,11 +17,19 @@ def table_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor | None
     return rows, bad
 
 
+def angles_at(rotation: Rotation, rows: Tensor, bad: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`token_angles`, from what `table_rows` gives. A token is bad if any of its axes is."""
+    if rotation.axis_masks is None:
+        return rotation.cos[rows], rotation.sin[rows], bad
+    rows = (rows.unsqueeze(3) * rotation.axis_masks).sum(2)
+    pairs = torch.arange(rows.shape[2], device=rows.device)
+    return rotation.cos[rows, pairs], rotation.sin[rows, pairs], None if bad is None else bad.any(2)
+
+
 def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each token's cos and sin, [batch or 1, sequence, pairs], and which tokens have a bad position."""
     if isinstance(rotation.positions, Operand):
-        rows, bad = table_rows(rotation.positions.index_view(), rotation.rows)
-        return rotation.cos[rows], rotation.sin[rows], bad
+        return angles_at(rotation, *table_rows(rotation.positions.index_view(), rotation.rows))
     cos, sin = (plane.narrow(-2, rotation.positions, job.sequence) for plane in (rotation.cos, rotation.sin))
     return (cos, sin, None) if cos.ndim == 3 else (cos[None], sin[None], None)
 

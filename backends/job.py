@@ -1,7 +1,7 @@
 """The canonical form of a validated call: all that a backend ever sees.
 
-Every op is a few segments of one job: for each token and head, read, maybe rotate, and write
-densely, by slot, or both.
+Every op is a few segments of one job: for each token and head, read, maybe normalise, maybe
+rotate, and write densely, by slot, or both.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,16 @@ from torch import Tensor
 ABSENT = -1
 
 
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 class Operand(NamedTuple):
     """A tensor, and how to address it as [batch, sequence, head, channel].
 
-    A cache is addressed as [page, row, head, channel]. Indices have no head and no channel.
+    A cache is addressed as [page, row, head, channel]. Indices have no channel, and no head
+    but for M-RoPE's positions, whose heads are their axes.
+
     `axes` holds the tensor's dimension for each of the first three. An axis that is `ABSENT`, or
     of size 1, broadcasts. Channels are the last dimension, from `first_channel` on.
     """
@@ -34,6 +40,10 @@ class Operand(NamedTuple):
         """For a cache, its number of slots."""
         return self.size(0) * self.size(1)
 
+    @property
+    def has_head_axis(self) -> bool:
+        return self.axes[2] != ABSENT
+
     def stride(self, axis: int) -> int:
         """In elements; 0 along an axis that broadcasts."""
         return 0 if self.size(axis) == 1 else self.tensor.stride(self.axes[axis])
@@ -43,8 +53,8 @@ class Operand(NamedTuple):
         return self._arranged(self.axes, self.tensor.ndim - 1).narrow(3, self.first_channel, width)
 
     def index_view(self) -> Tensor:
-        """The two-dimensional view of positions or slots."""
-        return self._arranged(self.axes[:2])
+        """The [batch, sequence] view of positions or slots, or [batch, sequence, axis] for M-RoPE."""
+        return self._arranged(self.axes if self.has_head_axis else self.axes[:2])
 
     def _arranged(self, axes: tuple[int, ...], *trailing: int) -> Tensor:
         view = self.tensor.permute(*(dim for dim in axes if dim != ABSENT), *trailing)
@@ -52,6 +62,21 @@ class Operand(NamedTuple):
             if dim == ABSENT:
                 view = view.unsqueeze(place)
         return view
+
+
+class Norm(NamedTuple):
+    """x * rsqrt(mean(x^2) + eps) * (weight + weight_offset), over a whole head."""
+
+    weight: Tensor
+    eps: float
+    weight_offset: float
+
+
+class NormGradient(NamedTuple):
+    """Makes a segment a norm's backward pass: its source is a gradient, which rotates and then passes the norm."""
+
+    input: Operand  # what the norm read
+    weight_sums: Tensor  # contiguous [rows, width], all to be written; the rows add up to the weight's gradient
 
 
 class Segment(NamedTuple):
@@ -62,12 +87,20 @@ class Segment(NamedTuple):
     source: Operand
     output: Operand | None = None
     cache: Operand | None = None
-    rotary_offset: int | None = None  # None makes the segment a copy
+    rotary_offset: int | None = None  # None if nothing rotates
     sums_heads: bool = False  # add up the source's heads first; the one that is left rotates whole
+    norm: Norm | None = None
+    norm_gradient: NormGradient | None = None  # a job's segments all have one, or none has
+    scale: Tensor | None = None  # an fp8 cache's divisor: one entry, or one for each head
 
     @property
     def in_place(self) -> bool:
         return self.output is not None and self.output.tensor is self.source.tensor
+
+    @property
+    def keeps_rest(self) -> bool:
+        """Whether the output already holds the channels that do not rotate."""
+        return self.in_place and self.norm is None
 
 
 class Rotation(NamedTuple):
@@ -77,6 +110,7 @@ class Rotation(NamedTuple):
     reads_interleaved: bool  # pair j is channels (2j, 2j + 1), rather than (j, j + pairs)
     writes_interleaved: bool
     negates_sin: bool
+    axis_masks: Tensor | None = None  # uint8 [axes, pairs]: which pairs read each axis of M-RoPE's positions
 
     @property
     def width(self) -> int:
@@ -87,7 +121,7 @@ class Rotation(NamedTuple):
         return self.cos.shape[-2]
 
     @property
-    def axes(self) -> tuple[int, int, int]:
+    def plane_axes(self) -> tuple[int, int, int]:
         """Those of cos and sin as operands."""
         return (0, 1, ABSENT) if self.cos.ndim == 3 else (ABSENT, 0, ABSENT)
 
@@ -120,15 +154,19 @@ class Job(NamedTuple):
         cache = self.cache
         return 0 if cache is None else cache.token_count
 
+    @property
+    def is_norm_backward(self) -> bool:
+        return any(segment.norm_gradient is not None for segment in self.segments)
+
     def written(self) -> list[Tensor]:
         operands = (operand for segment in self.segments for operand in (segment.output, segment.cache))
         return [operand.tensor for operand in operands if operand is not None]
 
     def tensors(self) -> Iterator[Tensor]:
-        operands: list[Operand | int | None] = [self.slots]
+        parts: list[object] = [self.slots, *(self.rotation or ())]
         for segment in self.segments:
-            operands += [segment.source, segment.output, segment.cache]
-        if self.rotation is not None:
-            yield from (self.rotation.cos, self.rotation.sin)
-            operands.append(self.rotation.positions)
-        yield from (operand.tensor for operand in operands if isinstance(operand, Operand))
+            parts += [segment.source, segment.output, segment.cache, segment.scale]
+            parts += [*(segment.norm or ()), *(segment.norm_gradient or ())]
+        for part in parts:
+            if isinstance(part, Operand | Tensor):
+                yield part.tensor if isinstance(part, Operand) else part

@@ -1,10 +1,11 @@
 """Rotary position embedding and KV-cache append, on the fastest backend that the device has."""
 
-from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
-from ._cache import KVCache
+from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
+from ._cache import KVCache, MLACache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
 from ._explain import explain
 from ._indices import check_indices
+from ._norm import HeadNorm
 from ._packing import packed_positions
 from ._table import RopeTable
 
@@ -12,9 +13,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "HeadNorm",
     "KVCache",
+    "MLACache",
     "RopeTable",
     "append_kv",
+    "append_mla",
     "apply_cos_sin",
     "available_backends",
     "check_indices",

@@ -15,11 +15,12 @@ def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) ->
         return
     for name in written:
         tensor = tensors[name]
-        if not tensor.requires_grad:
+        factors = (tensors.get(it) for it in (name, f"{name}_norm.weight", "cos", "sin", "table.cos", "table.sin"))
+        if not any(factor is not None and factor.requires_grad for factor in factors):
             continue
         if tensor._base is not None and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT":
             kind = "an output of split, chunk or unbind, or a view made under no_grad or in a custom Function"
-        elif tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf):
+        elif tensor.requires_grad and (tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)):
             kind = "a leaf that requires grad, or a view of one"
         else:
             continue

@@ -1,4 +1,4 @@
-"""The backward pass of each op. Every op is linear, so it is another op, with the rotation transposed."""
+"""The backward pass of each op. But for a norm, each is linear: its backward is an op with the rotation transposed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,15 +14,27 @@ from .backends.base import Call, Outputs
 Apply = Callable[[Call], Any]
 
 
+def inputs(call: Call) -> Outputs:
+    """What gets a gradient: the activations, then both norms' weights if there is a norm."""
+    settings = Settings(*call.settings)
+    return (*call.activations, settings.q_weight, settings.k_weight) if settings.has_norm else call.activations
+
+
 def save(ctx: Any, call: Call) -> None:
-    """Keeps the table, the positions and the shapes, and no activation."""
+    """Keeps the table, the positions and the shapes, and an activation only if it has a norm."""
     settings = Settings(*call.settings)
     layout = settings.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
     positions = call.positions if isinstance(call.positions, Tensor) else None
-    ctx.save_for_backward(*(_saveable(tensor) for tensor in (settings.cos, settings.sin, positions)))
+    saved = [settings.cos, settings.sin, settings.axis_masks, positions]
+    if settings.has_norm:
+        for tensor, (weight, _, _) in zip(call.activations, settings.norms, strict=True):
+            saved += [None if weight is None else tensor, weight]
+        ctx.norm_constants = [norm[1:] for norm in settings.norms]
+    ctx.save_for_backward(*[_saveable(tensor) for tensor in saved])
     ctx.op, ctx.order, ctx.positions = call.op, call.order, call.positions if positions is None else None
     ctx.style, ctx.layout, ctx.offset, ctx.inverse = settings.style, layout, settings.offset, settings.inverse
     ctx.shapes = [None if tensor is None else tensor.shape for tensor in call.activations]
+    ctx.input_count = len(inputs(call))
 
 
 def _saveable(tensor: Tensor | None) -> Tensor | None:
@@ -32,24 +44,51 @@ def _saveable(tensor: Tensor | None) -> Tensor | None:
 
 
 def input_gradients(ctx: Any, gradients: Sequence[Tensor | None], apply: Apply) -> Outputs:
-    """One gradient for each activation of the saved call. An unused output's gradient may be None."""
+    """One gradient for each of the saved call's `inputs`. An unused output's gradient may be None."""
     if all(gradient is None for gradient in gradients):
-        return (None,) * len(ctx.shapes)
-    cos, sin, positions = ctx.saved_tensors
+        return (None,) * ctx.input_count
+    cos, sin, axis_masks, positions, *normed = ctx.saved_tensors
 
-    def transposed(op: Callable[[Call], Any], activations: Outputs, offset: int = 0) -> Any:
-        settings = (cos, sin, ctx.style, ctx.layout, offset, not ctx.inverse, False)
+    def transposed(op: Callable[[Call], Any], activations: Outputs, offset: int = 0, norms: Sequence[Any] = ()) -> Any:
+        settings: tuple[Any, ...] = (cos, sin, ctx.style, ctx.layout, offset, not ctx.inverse, False, axis_masks)
+        if norms:
+            settings += _validate.NO_CACHE + tuple(norms)
         return apply(
             Call(op, ctx.order, activations, ctx.positions if positions is None else positions, None, settings)
         )
 
     if ctx.op is _validate.mla_rope or ctx.op is _validate.mla_rope_backward:
         return _mla_gradients(ctx, gradients, 2 * cos.shape[-1], transposed)
+    if normed:
+        return _normed_gradients(ctx, gradients, normed[0::2], normed[1::2], transposed)
     q, k = gradients
     if q is None:
         return None, transposed(ctx.op, (k, None), ctx.offset)[0]
     outputs: Outputs = transposed(ctx.op, (q, k), ctx.offset)
     return outputs
+
+
+def _normed_gradients(
+    ctx: Any,
+    gradients: Sequence[Tensor | None],
+    sources: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    transposed: Callable[..., Any],
+) -> Outputs:
+    """Those of q, k and their weights. Of q and k, one may have no norm, or no gradient."""
+    results: list[Tensor | None] = [None] * 4
+    used = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    normed = [place for place in used if weights[place] is not None]
+    for place in set(used) - set(normed):
+        results[place] = transposed(ctx.op, (gradients[place], None), ctx.offset)[0]
+    if normed:
+        absent = [None] * (2 - len(normed))
+        activations = *(sources[it] for it in normed), *absent, *(gradients[it] for it in normed), *absent
+        norms = [value for place in normed for value in (weights[place], *ctx.norm_constants[place])]
+        outputs = transposed(_validate.norm_backward, activations, ctx.offset, norms)
+        for place, gradient, sums in zip(normed, outputs, outputs[2:], strict=False):
+            results[place], results[2 + place] = gradient, sums.sum(0).to(weights[place].dtype)
+    return tuple(results)
 
 
 def _mla_gradients(ctx: Any, gradients: Sequence[Tensor | None], rope: int, transposed: Callable[..., Any]) -> Outputs:
@@ -78,8 +117,10 @@ def _mla_gradients(ctx: Any, gradients: Sequence[Tensor | None], rope: int, tran
 
 
 def constant_outputs(call: Call, outputs: Outputs) -> list[Tensor]:
-    """Those that depend on no activation that requires grad."""
-    flags = [tensor is not None and tensor.requires_grad for tensor in call.activations]
+    """Those that depend on no input that requires grad."""
+    flags = [tensor is not None and tensor.requires_grad for tensor in inputs(call)]
     if call.op is _validate.mla_rope or call.op is _validate.mla_rope_backward:
         flags = [flags[0], flags[1] or flags[2], flags[1]]
+    elif len(flags) == 4:
+        flags = [flags[0] or flags[2], flags[1] or flags[3]]
     return [output for output, flag in zip(outputs, flags, strict=False) if output is not None and not flag]

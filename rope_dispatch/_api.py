@@ -1,19 +1,22 @@
 """The public ops. They run on every decoding step, so they only unpack their arguments."""
 
-from typing import Any, NoReturn, overload
+from typing import Any, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _validate
-from ._cache import KVCache
+from ._cache import KVCache, MLACache
 from ._checks import wrong_type
+from ._norm import HeadNorm, norm_settings
 from ._route import execute
 from ._table import RopeTable
 
 
-def _refuse_norm() -> NoReturn:
-    raise NotImplementedError("q_norm and k_norm are not supported yet; normalise q and k before the call")
+def _store_only(table: object, layout: object, rotary_offset: object, inplace: object) -> tuple[Any, ...]:
+    if table is not None:
+        raise wrong_type("table", table, "a RopeTable or None")
+    return None, None, None, layout, rotary_offset, False, inplace, None
 
 
 @overload
@@ -26,8 +29,8 @@ def rotary_embedding(
     layout: str | None = None,
     rotary_offset: int = 0,
     inverse: bool = False,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -43,8 +46,8 @@ def rotary_embedding(
     layout: str | None = None,
     rotary_offset: int = 0,
     inverse: bool = False,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -59,8 +62,8 @@ def rotary_embedding(
     layout: str | None = None,
     rotary_offset: int = 0,
     inverse: bool = False,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -71,19 +74,21 @@ def rotary_embedding(
         table: The angles, and which channels pair up.
         positions: None for 0..S-1, an int n for n..n+S-1, or an int32 or int64 tensor: `[T]` for
             "thd", otherwise `[B, S]`, `[1, S]` or `[S]`. In a tensor, -1 rotates as position 0.
+            For a table with A `axes`, also `[A, T]`, `[A, B, S]` or `[A, 1, S]`.
         layout: "thd", "bshd", "bhsd" or "sbhd". With a tensor of positions it may be left out, and
             then means "thd" or "bshd".
         rotary_offset: The first of the `table.rotary_dim` channels that rotate. Others pass through.
         inverse: Apply the transposed rotation.
-        q_norm, k_norm: Reserved; must be None.
+        q_norm, k_norm: RMSNorm over each head, before the rotation.
         inplace: Overwrite q and k, and return them.
         backend: "auto", a backend's name, or a comma-separated order of names.
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
+    settings: tuple[Any, ...]
+    settings = (table.cos, table.sin, table.style, layout, rotary_offset, inverse, inplace, table._axis_masks)
     if q_norm is not None or k_norm is not None:
-        _refuse_norm()
-    settings = (table.cos, table.sin, table.style, layout, rotary_offset, inverse, inplace)
+        settings += _validate.NO_CACHE + norm_settings("q_norm", q_norm) + norm_settings("k_norm", k_norm)
     return execute(_validate.rotary_embedding, backend, (q, k), positions, None, settings)
 
 
@@ -153,8 +158,8 @@ def append_kv(
     q: Tensor,
     layout: str | None = None,
     rotary_offset: int = 0,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -172,8 +177,8 @@ def append_kv(
     q: Tensor | None = None,
     layout: str | None = None,
     rotary_offset: int = 0,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor | None, Tensor]: ...
@@ -190,19 +195,19 @@ def append_kv(
     q: Tensor | None = None,
     layout: str | None = None,
     rotary_offset: int = 0,
-    q_norm: None = None,
-    k_norm: None = None,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Rotate q and k, store k and v in the cache, and return `(q or None, k)`. For inference only.
+    """Normalise and rotate q and k, store k and v in the cache, and return `(q or None, k)`. For inference only.
 
     Args:
         k, v: The new tokens' keys and values, in `layout`.
-        cache: Where they go. They are cast to its dtype.
+        cache: Where they go. They are rounded once, to its dtype; an fp8 cache divides by its scales and saturates.
         slots: An int32 or int64 tensor, `[T]` or `[B, S]`, as made by `cache.slots`. A token with a
             negative slot is rotated as usual but not stored.
-        table: Leave it out to store without rotating; q and k then come back as they are.
+        table: Leave it out to store without rotating; q and k then come back as they are, or only normalised.
         positions: A tensor as in `rotary_embedding`. Required with a table, and refused without.
         q: Queries to rotate in the same launch.
         layout: As in `rotary_embedding`. Left out, it means "thd" or "bshd".
@@ -210,16 +215,14 @@ def append_kv(
     """
     if not isinstance(cache, KVCache):
         raise wrong_type("cache", cache, "a KVCache")
-    if q_norm is not None or k_norm is not None:
-        _refuse_norm()
-    if table is None:
-        cos = sin = style = None
-    elif isinstance(table, RopeTable):
-        cos, sin, style = table.cos, table.sin, table.style
+    settings: tuple[Any, ...]
+    if isinstance(table, RopeTable):
+        settings = (table.cos, table.sin, table.style, layout, rotary_offset, False, inplace, table._axis_masks)
     else:
-        raise wrong_type("table", table, "a RopeTable or None")
-    stores = cache._compiled_form if is_compiling() else cache._eager_form
-    settings = (cos, sin, style, layout, rotary_offset, False, inplace, *stores)
+        settings = _store_only(table, layout, rotary_offset, inplace)
+    settings += cache._compiled_form if is_compiling() else cache._eager_form
+    if q_norm is not None or k_norm is not None:
+        settings += norm_settings("q_norm", q_norm) + norm_settings("k_norm", k_norm)
     return execute(_validate.append_kv, backend, (k, v, q), positions, slots, settings)
 
 
@@ -248,8 +251,74 @@ def mla_rope(
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
-    settings = (table.cos, table.sin, table.style, layout, 0, False, inplace)
+    settings = (table.cos, table.sin, table.style, layout, 0, False, inplace, table._axis_masks)
     outputs: tuple[Tensor, Tensor, Tensor] = execute(
         _validate.mla_rope, backend, (q, kv, k_pe), positions, None, settings
     )
     return outputs
+
+
+@overload
+def append_mla(
+    latent: Tensor,
+    k_pe: Tensor,
+    cache: MLACache,
+    slots: Tensor,
+    table: RopeTable | None = None,
+    positions: Tensor | None = None,
+    *,
+    q: Tensor,
+    layout: str | None = None,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def append_mla(
+    latent: Tensor,
+    k_pe: Tensor,
+    cache: MLACache,
+    slots: Tensor,
+    table: RopeTable | None = None,
+    positions: Tensor | None = None,
+    *,
+    q: Tensor | None = None,
+    layout: str | None = None,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor | None, Tensor]: ...
+
+
+def append_mla(
+    latent: Tensor,
+    k_pe: Tensor,
+    cache: MLACache,
+    slots: Tensor,
+    table: RopeTable | None = None,
+    positions: Tensor | None = None,
+    *,
+    q: Tensor | None = None,
+    layout: str | None = None,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Rotate k_pe and the end of q, store `latent` and k_pe, and return `(q or None, k_pe)`. For inference only.
+
+    Args:
+        latent, k_pe: `[..., rank]` and `[..., table.rotary_dim]`, in `layout` less its head axis. A
+            head axis of size 1 is accepted.
+        q: `[..., heads, width]`. Its last `table.rotary_dim` channels rotate in the same launch.
+        layout: Left out, it means "thd" for slots of `[T]`, and "bshd" for `[B, S]`.
+        inplace: Overwrite q and k_pe, and return them.
+        cache, slots, table, positions, backend: As in `append_kv`.
+    """
+    if not isinstance(cache, MLACache):
+        raise wrong_type("cache", cache, "an MLACache")
+    settings: tuple[Any, ...]
+    if isinstance(table, RopeTable):
+        settings = (table.cos, table.sin, table.style, layout, 0, False, inplace, table._axis_masks)
+    else:
+        settings = _store_only(table, layout, 0, inplace)
+    settings += cache._compiled_form if is_compiling() else cache._eager_form
+    return execute(_validate.append_mla, backend, (latent, k_pe, q), positions, slots, settings)

@@ -17,7 +17,7 @@ class _Op(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, written: int, apply: _adjoint.Apply, *activations: Tensor | None) -> Outputs:
+    def forward(ctx: Any, call: Call, written: int, apply: _adjoint.Apply, *inputs: Tensor | None) -> Outputs:
         outputs = list(_run.run(call))
         for place in range(written):
             outputs[place] = outputs[place].new_empty(()).expand(outputs[place].shape)
@@ -51,7 +51,7 @@ class _Overwritten(torch.autograd.Function):
 
 def run(call: Call, written: int, apply: _adjoint.Apply) -> Outputs:
     """The call overwrites its first `written` activations."""
-    outputs = list(_Op.apply(call, written, apply, *call.activations))
+    outputs = list(_Op.apply(call, written, apply, *_adjoint.inputs(call)))
     for place in range(written):
         tensor = call.activations[place]
         outputs[place] = _Overwritten.apply(tensor, outputs[place]) if tensor.requires_grad else tensor

@@ -1,104 +1,48 @@
-"""A reference to the caller's key and value caches."""
+"""References to the caller's caches."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_tensor
+from ._cache_operands import kv_operands, mla_operands
 from ._observers import has_address
 from ._pool import cache_views, pooled
+from ._pytree import register_reference
 from ._slots import find_slots
 from .backends.faults import has_values
-from .backends.job import ABSENT, Operand
+from .backends.job import Operand
 
-# The dimensions of (page, row, head), by layout and number of dimensions.
-_AXES = {("nhd", 4): (0, 1, 2), ("nhd", 3): (ABSENT, 0, 1), ("hnd", 4): (0, 2, 1)}
-_SHAPES = {
-    "nhd": "[pages, page_size, heads, width] or [slots, heads, width]",
-    "hnd": "[pages, heads, page_size, width]",
-}
-_Form = tuple[Tensor, Tensor | None, str, str | None]
+# A call's settings from `cache_k` to `v_scale`.
+_Form = tuple[Tensor, Tensor | None, Any, str | None, Tensor | None, Tensor | None]
 
 
-def cache_operands(k: Tensor, v: Tensor, layout: str) -> tuple[Operand, Operand]:
-    check_choice("the cache's layout", layout, _SHAPES)
-    for name, tensor in (("cache.k", k), ("cache.v", v)):
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.element_size() == 1:
-            raise NotImplementedError(f"fp8 caches are not supported yet; {name} has dtype {tensor.dtype}")
-        check_tensor(name, tensor, FLOAT_DTYPES)
-        if (layout, tensor.ndim) not in _AXES or tensor.numel() == 0:
-            raise ValueError(
-                f"{name} must be {_SHAPES[layout]} in layout {layout!r}, and not empty, got {list(tensor.shape)}"
-            )
-    check_alike("cache.v", v, "cache.k", k)
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(f"cache.v must have cache.k's shape {list(k.shape)} but for its width, got {list(v.shape)}")
-    return Operand(k, _AXES[layout, k.ndim]), Operand(v, _AXES[layout, v.ndim])
-
-
-@dataclass(init=False, repr=False, eq=False)
-class _Fields:
-    """Makes `KVCache` a dataclass, for `dataclasses.replace` and `match`."""
-
-    __slots__ = ()
-    k: Tensor
-    v: Tensor
-    _: KW_ONLY
-    layout: str = "nhd"
-    k_scale: None = None
-    v_scale: None = None
-
-
-class KVCache(_Fields):
-    """Refers to one layer's key and value caches, with any strides, and never copies them.
-
-    Args:
-        k, v: They may differ in width. A dense cache is the case of one page for each sequence.
-        layout: "nhd" for `[pages, page_size, heads, width]` or a flat `[slots, heads, width]`;
-            "hnd" for `[pages, heads, page_size, width]`.
-        k_scale, v_scale: Reserved for fp8 caches; must be None.
-    """
+class _Cache:
+    """Two tensors with the same pages, in the forms that eager and compiled calls pass on."""
 
     __slots__ = ("__weakref__", "_compiled_form", "_eager_form")
 
-    def __init__(
-        self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: None = None, v_scale: None = None
-    ) -> None:
-        cache_operands(k, v, layout)
-        if k_scale is not None or v_scale is not None:
-            raise ValueError(f"k_scale and v_scale are for fp8 caches, but this one has dtype {k.dtype}")
-        # The last four of a call's settings.
-        self._eager_form: _Form = k, v, layout, None
+    def _refer_to(self, first: Tensor, second: Tensor, layout: str | None, *scales: Tensor | None) -> None:
+        self._eager_form: _Form = first, second, layout, None, scales[0], scales[1]
         self._compiled_form: _Form = self._eager_form
         if torch.compiler.is_dynamo_compiling():
             # Dynamo hides storage offsets, so there is no pool. With symbolic sizes, V would land on K.
-            torch._dynamo.mark_static(k)
-            torch._dynamo.mark_static(v)
-        elif not torch.compiler.is_compiling() and has_address(k) and has_address(v) and has_values(k):
-            k_pool, v_pool, geometry = pooled(k, v)
-            self._compiled_form = k_pool, v_pool, layout, geometry
+            torch._dynamo.mark_static(first)
+            torch._dynamo.mark_static(second)
+        elif not torch.compiler.is_compiling() and has_address(first) and has_address(second) and has_values(first):
+            first_pool, second_pool, geometry = pooled(first, second)
+            self._compiled_form = first_pool, second_pool, layout, geometry, scales[0], scales[1]
 
     def _form(self) -> _Form:
         return self._compiled_form if torch.compiler.is_compiling() else self._eager_form
 
     def _views(self) -> tuple[Tensor, Tensor]:
-        k, v, _, geometry = self._form()
-        return cache_views(k, v, geometry)
+        first, second, _, geometry, _, _ = self._form()
+        return cache_views(first, second, geometry)
 
-    @property
-    def k(self) -> Tensor:  # type: ignore[override]
-        return self._views()[0]
-
-    @property
-    def v(self) -> Tensor:  # type: ignore[override]
-        return self._views()[1]
-
-    @property
-    def layout(self) -> str:  # type: ignore[override]
-        return self._form()[2]
+    def _operand(self) -> Operand:
+        raise NotImplementedError
 
     def slots(
         self,
@@ -123,38 +67,138 @@ class KVCache(_Fields):
             page_size: How a flat cache divides into pages.
             window: Wrap positions into a ring of this many tokens.
         """
-        keys, _ = cache_operands(*self._views(), self.layout)
-        return find_slots(keys, positions, page_table, rows, page_size, window)
+        return find_slots(self._operand(), positions, page_table, rows, page_size, window)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"k": self.k, "v": self.v, "layout": self.layout}
+    def __getstate__(self: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        KVCache.__init__(self, **state)
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        self.__init__(**state)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class _KVFields:
+    """Makes `KVCache` a dataclass, for `dataclasses.replace` and `match`."""
+
+    __slots__ = ()
+    k: Tensor
+    v: Tensor
+    _: KW_ONLY
+    layout: str = "nhd"
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+
+class KVCache(_Cache, _KVFields):
+    """Refers to one layer's key and value caches, with any strides, and never copies them.
+
+    Args:
+        k, v: They may differ in width. A dense cache is the case of one page for each sequence.
+        layout: "nhd" for `[pages, page_size, heads, width]` or a flat `[slots, heads, width]`;
+            "hnd" for `[pages, heads, page_size, width]`.
+        k_scale, v_scale: For an fp8 cache, which stores each value divided by its scale: fp32
+            tensors on its device, with one entry or one for each head. They are read at each call.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: Tensor | None = None, v_scale: Tensor | None = None
+    ) -> None:
+        kv_operands(k, v, layout, k_scale, v_scale)
+        self._refer_to(k, v, layout, k_scale, v_scale)
+
+    @property
+    def k(self) -> Tensor:  # type: ignore[override]
+        return self._views()[0]
+
+    @property
+    def v(self) -> Tensor:  # type: ignore[override]
+        return self._views()[1]
+
+    @property
+    def layout(self) -> str:  # type: ignore[override]
+        layout: str = self._form()[2]
+        return layout
+
+    @property
+    def k_scale(self) -> Tensor | None:  # type: ignore[override]
+        return self._form()[4]
+
+    @property
+    def v_scale(self) -> Tensor | None:  # type: ignore[override]
+        return self._form()[5]
+
+    def _operand(self) -> Operand:
+        return kv_operands(*self._views(), self.layout, None, None)[0]
 
     def __repr__(self) -> str:
         shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
         return f"KVCache({shapes}, layout={self.layout!r}, dtype={self.k.dtype}, device={self.k.device})"
 
 
-def _rebuilt(leaves: Any, layout: str) -> KVCache:
-    k, v = leaves
-    if isinstance(k, Tensor) and isinstance(v, Tensor):
-        return KVCache(k, v, layout=layout)
-    cache = KVCache.__new__(KVCache)  # torch.export also builds trees of shapes and placeholders
-    cache._eager_form = cache._compiled_form = k, v, layout, None
-    return cache
+@dataclass(init=False, repr=False, eq=False)
+class _MLAFields:
+    __slots__ = ()
+    latent: Tensor
+    rope: Tensor
+    _: KW_ONLY
+    scale: Tensor | None = None
 
 
-# These let a cache be an input of an exported program, and be saved with it.
-torch.serialization.add_safe_globals([KVCache])
-pytree.register_pytree_node(
-    KVCache,
-    lambda cache: (list(cache._eager_form[:2]), cache._eager_form[2]),
-    _rebuilt,
-    serialized_type_name="rope_dispatch.KVCache",
-    flatten_with_keys_fn=lambda cache: (
-        [(pytree.GetAttrKey(name), leaf) for name, leaf in zip("kv", cache._eager_form, strict=False)],
-        cache._eager_form[2],
-    ),
-)
+class MLACache(_Cache, _MLAFields):
+    """Refers to one layer's cache for multi-head latent attention, with any strides, and never copies it.
+
+    Args:
+        latent, rope: `[pages, page_size, width]` or a flat `[slots, width]`. Pass a joined cache as two slices.
+        scale: For an fp8 cache, which stores each value divided by it: an fp32 tensor of one entry, on its device.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, latent: Tensor, rope: Tensor, *, scale: Tensor | None = None) -> None:
+        mla_operands(latent, rope, scale)
+        self._refer_to(latent, rope, None, scale, None)
+
+    @property
+    def latent(self) -> Tensor:  # type: ignore[override]
+        return self._views()[0]
+
+    @property
+    def rope(self) -> Tensor:  # type: ignore[override]
+        return self._views()[1]
+
+    @property
+    def scale(self) -> Tensor | None:  # type: ignore[override]
+        return self._form()[4]
+
+    def _operand(self) -> Operand:
+        return mla_operands(*self._views(), None)[0]
+
+    def __repr__(self) -> str:
+        shapes = f"latent={list(self.latent.shape)}, rope={list(self.rope.shape)}"
+        return f"MLACache({shapes}, dtype={self.latent.dtype}, device={self.latent.device})"
+
+
+def _register(cls: type[_Cache], *names: str) -> None:
+    """`names` are those of the two tensors, then of the scales. A cache with no scale has just two leaves."""
+
+    def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
+        first, second, layout, _, *scales = cache._eager_form
+        leaves = [first, second] if all(scale is None for scale in scales) else [first, second, *scales]
+        return dict(zip(names, leaves, strict=False)), layout
+
+    def rebuild(leaves: Any, layout: str | None) -> _Cache:
+        first, second, first_scale, second_scale = [*leaves, None, None][:4]
+        cache = cls.__new__(cls)
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            cache._refer_to(first, second, layout, first_scale, second_scale)
+        else:  # torch.export also builds trees of shapes and placeholders
+            cache._eager_form = cache._compiled_form = first, second, layout, None, first_scale, second_scale
+        return cache
+
+    register_reference(cls, take_apart, rebuild)
+
+
+_register(KVCache, "k", "v", "k_scale", "v_scale")
+_register(MLACache, "latent", "rope", "scale")

@@ -1,5 +1,7 @@
 """Checks of single arguments. Each error names the argument, what came and what fits."""
 
+import math
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any, cast
@@ -60,6 +62,17 @@ def check_int(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
     return cast(int, number)
+
+
+def check_real(name: str, value: object, minimum: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise wrong_type(name, value, "a number")
+    number = float(value)
+    if not (number >= minimum and abs(number) < math.inf):
+        raise ValueError(
+            f"{name} must be finite{f' and at least {minimum}' if minimum > -math.inf else ''}, got {value}"
+        )
+    return number
 
 
 def check_flag(name: str, value: object) -> bool:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
+from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from ._dispatch import Resolution, override
 from ._run import DryRun
 
-_OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope)}
+_OPS: dict[str, Callable[..., Any]] = {
+    op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope, append_mla)
+}
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Resolution:

@@ -10,6 +10,15 @@ import torch
 
 LIBRARY = torch.library.Library("rope_dispatch", "DEF")
 
+# Trailing arguments of a schema, by their names in `Settings`, whose defaults they have.
+Options = dict[str, str]
+AXES: Options = {"axis_masks": "Tensor? axis_masks=None"}
+NORMS: Options = {
+    f"{tensor}_{name}": f"{kind} {tensor}_{name}={default}"
+    for tensor in "qk"
+    for name, kind, default in (("weight", "Tensor?", None), ("eps", "float", 0.0), ("weight_offset", "float", 0.0))
+}
+
 
 def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # The fake kernels derive their outputs' strides from their inputs'.

@@ -1,4 +1,4 @@
-"""The public ops as PyTorch's compilers see them: out of place, and choosing their backend inside.
+"""The differentiable ops as PyTorch's compilers see them: out of place, and choosing their backend inside.
 
 A schema cannot return an optional tensor, so an empty one stands for an absent result.
 """
@@ -9,33 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _adjoint, _run, _validate
-from ._library import LIBRARY, register
+from . import _adjoint, _plain, _run, _validate
+from ._library import AXES, LIBRARY, NORMS, Options, register
 from ._observers import needs_grad
-from ._pool import cache_views
 from ._validate import PER_TOKEN, Checked, Settings
 from .backends.base import Call, Outputs
 
+Op = Callable[[Call], Checked]
 _ROTATION = (
     "Tensor cos, Tensor sin, Tensor? positions, SymInt first_position, str style, str layout, "
     "int rotary_offset, bool inverse, str? backend"
 )
 _ROTATION_ARGUMENTS = 9
-_APPEND = (
-    "append_kv(Tensor k, Tensor v, Tensor? q, Tensor(a!) cache_k, Tensor(b!)? cache_v, str cache_layout, "
-    "str? cache_geometry, Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
-    "int rotary_offset, str? backend) -> (Tensor, Tensor)"
-)
+# Each op's activations, and the options that follow its rotation.
+_SCHEMAS: dict[str, tuple[tuple[str, ...], Options]] = {
+    "rotary_embedding": (("Tensor q", "Tensor? k"), AXES | NORMS),
+    "apply_cos_sin": (("Tensor q", "Tensor? k"), {}),
+    "mla_rope": (("Tensor q", "Tensor kv", "Tensor k_pe"), AXES),
+    "mla_rope_backward": (("Tensor q", "Tensor k", "Tensor v"), AXES),
+    "norm_backward": (("Tensor q", "Tensor? k", "Tensor q_gradient", "Tensor? k_gradient"), AXES | NORMS),
+}
 
 
 def run(call: Call, checked: Checked) -> Outputs:
-    if call.op is _validate.append_kv:
-        return _append(call, checked)
-    settings, rotation = Settings(*call.settings), checked.rotation
+    rotation = checked.rotation
     assert rotation is not None
     positions = call.positions if isinstance(call.positions, Tensor) else rotation.positions
-    how = rotation.cos, rotation.sin, settings.style, checked.grid.layout, checked.offset, settings.inverse
-    call = Call(call.op, call.order, call.activations, positions, None, how)
+    call = Call(call.op, call.order, call.activations, positions, None, checked.settled(Settings(*call.settings)))
     if call.op is _validate.mla_rope and needs_grad([call.activations[1]]) and not checked.written:
         outputs: Outputs = _MlaRopeWithV.apply(*_arguments(call))
         return outputs
@@ -50,33 +50,44 @@ def _apply(call: Call) -> Outputs:
         return *_mla_rope(*arguments), kv[..., q.shape[-1] - k_pe.shape[-1] :]
     if call.op is _validate.mla_rope_backward:
         return tuple(_mla_rope_backward(*arguments))
+    if call.op is _validate.norm_backward:
+        if needs_grad([argument for argument in arguments if isinstance(argument, Tensor)]):
+            return _plain.run(call, call.op(call))
+        return tuple(_norm_backward(*arguments))
     q, k = (_apply_cos_sin if call.op is _validate.apply_cos_sin else _rotary_embedding)(*arguments)
     return q, None if call.activations[1] is None else k
 
 
 def _arguments(call: Call) -> tuple[Any, ...]:
+    settings = Settings(*call.settings)
     cos, sin, style, layout, offset, inverse = call.settings[:6]
     tensor = call.positions if isinstance(call.positions, Tensor) else None
     first = call.positions if tensor is None and call.op is not _validate.apply_cos_sin else 0
-    return *call.activations, cos, sin, tensor, first, style, layout, offset, inverse, call.order
+    options = [getattr(settings, name) for name in _SCHEMAS[call.op.__name__][1]]
+    return *call.activations, cos, sin, tensor, first, style, layout, offset, inverse, call.order, *options
 
 
-def _call(op: Callable[[Call], Checked], arguments: tuple[Any, ...]) -> Call:
-    cos, sin, positions, first, style, layout, offset, inverse, order = arguments[-_ROTATION_ARGUMENTS:]
+def _call(op: Op, arguments: tuple[Any, ...]) -> Call:
+    """The dispatcher drops trailing arguments that have their default values."""
+    activations, names = _SCHEMAS[op.__name__]
+    cos, sin, positions, first, style, layout, offset, inverse, order, *options = arguments[len(activations) :]
     where = PER_TOKEN if op is _validate.apply_cos_sin else first if positions is None else positions
-    settings = (cos, sin, style, layout, offset, inverse, False)
-    return Call(op, order, arguments[:-_ROTATION_ARGUMENTS], where, None, settings)
+    settings = Settings(cos, sin, style, layout, offset, inverse, **dict(zip(names, options, strict=False)))
+    return Call(op, order, arguments[: len(activations)], where, None, settings)
 
 
-def _allocate(call: Call) -> Any:
+def allocate(call: Call) -> Any:
     return call.op(call).allocate(*call.activations)
 
 
 def _input_gradients(ctx: Any, gradients: Outputs) -> Outputs:
-    return *_adjoint.input_gradients(ctx, gradients, _apply), *[None] * _ROTATION_ARGUMENTS
+    results, count = _adjoint.input_gradients(ctx, gradients, _apply), len(ctx.shapes)
+    weights = dict(zip(("q_weight", "k_weight"), results[count:], strict=False))
+    options = [weights.get(name) for name in _SCHEMAS[ctx.op.__name__][1]]
+    return *results[:count], *[None] * _ROTATION_ARGUMENTS, *options
 
 
-def _register_differentiable(op: Callable[[Call], Checked], activations: str, results: int) -> Any:
+def _register(op: Op, results: int, real: Callable[[Call], Outputs], fake: Callable[[Call], Outputs]) -> Any:
     def kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
         def run_op(*arguments: Any) -> Outputs:
             outputs = outputs_of(_call(op, arguments))[:results]
@@ -84,6 +95,12 @@ def _register_differentiable(op: Callable[[Call], Checked], activations: str, re
 
         return run_op
 
+    activations, options = _SCHEMAS[op.__name__]
+    parameters = ", ".join([*activations, _ROTATION, *options.values()])
+    return register(f"{op.__name__}({parameters}) -> ({', '.join(['Tensor'] * results)})", kernel(real), kernel(fake))
+
+
+def _register_differentiable(op: Op, results: int) -> Any:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
         call = _call(op, inputs)
         if call.settings[0].requires_grad or call.settings[1].requires_grad:
@@ -93,18 +110,31 @@ def _register_differentiable(op: Callable[[Call], Checked], activations: str, re
         ctx.mark_non_differentiable(*_adjoint.constant_outputs(call, output))
 
     def backward(ctx: Any, *gradients: Tensor | None) -> Outputs:
-        return _input_gradients(ctx, (*gradients, None)[: len(ctx.shapes)])
+        return _input_gradients(ctx, (*gradients, None)[: len(ctx.shapes)])[: len(ctx.needs_input_grad)]
 
-    schema = f"{op.__name__}({activations}, {_ROTATION}) -> ({', '.join(['Tensor'] * results)})"
-    registered = register(schema, kernel(_run.run_without_grad), kernel(_allocate))
+    registered = _register(op, results, _run.run_without_grad, allocate)
     torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
     return registered
 
 
-_rotary_embedding = _register_differentiable(_validate.rotary_embedding, "Tensor q, Tensor? k", 2)
-_apply_cos_sin = _register_differentiable(_validate.apply_cos_sin, "Tensor q, Tensor? k", 2)
-_mla_rope = _register_differentiable(_validate.mla_rope, "Tensor q, Tensor kv, Tensor k_pe", 2)
-_mla_rope_backward = _register_differentiable(_validate.mla_rope_backward, "Tensor q, Tensor k, Tensor v", 3)
+# The compilers see one row of sums. A count that grew with the tokens would make them compile again.
+def _summed_norm_backward(call: Call) -> Outputs:
+    q, k, *sums = _run.run_without_grad(call)
+    return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
+
+
+def _fake_norm_backward(call: Call) -> Outputs:
+    tensors = call.activations[:2]
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    sums = (None if it is None else it.new_empty(1, it.shape[-1], dtype=dtype) for it in tensors)
+    return *(None if it is None else torch.empty_like(it) for it in tensors), *sums
+
+
+_rotary_embedding = _register_differentiable(_validate.rotary_embedding, 2)
+_apply_cos_sin = _register_differentiable(_validate.apply_cos_sin, 2)
+_mla_rope = _register_differentiable(_validate.mla_rope, 2)
+_mla_rope_backward = _register_differentiable(_validate.mla_rope_backward, 3)
+_norm_backward = _register(_validate.norm_backward, 4, _summed_norm_backward, _fake_norm_backward)
 
 
 class _MlaRopeWithV(torch.autograd.Function):
@@ -119,27 +149,3 @@ class _MlaRopeWithV(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Outputs:
         return _input_gradients(ctx, gradients)
-
-
-def _append(call: Call, checked: Checked) -> Outputs:
-    (k, _, q), settings, rotation = call.activations, Settings(*call.settings), checked.rotation
-    cache = settings.cache_k, settings.cache_v, settings.cache_layout, settings.cache_geometry
-    table = (None, None) if rotation is None else (rotation.cos, rotation.sin)
-    options = settings.style, checked.grid.layout, checked.offset, call.order
-    q_out, k_out = _append_kv(*call.activations, *cache, call.slots, *table, call.positions, *options)
-    return (q, k) if rotation is None else (None if q is None else q_out, k_out)
-
-
-def _append_kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
-    def run_op(k: Tensor, v: Tensor, q: Tensor | None, cache_k: Tensor, cache_v: Tensor | None, *rest: Any) -> Outputs:
-        cache_layout, geometry, slots, cos, sin, positions, style, layout, offset, order = rest
-        settings = (cos, sin, style, layout, offset, False, False, *cache_views(cache_k, cache_v, geometry))
-        outputs = outputs_of(
-            Call(_validate.append_kv, order, (k, v, q), positions, slots, (*settings, cache_layout, None))
-        )
-        return tuple(k.new_empty(0) if output is None or cos is None else output for output in outputs)
-
-    return run_op
-
-
-_append_kv = register(_APPEND, _append_kernel(_run.run_without_grad), _append_kernel(_allocate))

@@ -1,4 +1,4 @@
-"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func and forward AD."""
+"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD and a norm's Hessian."""
 
 import torch
 from torch import Tensor
@@ -8,28 +8,45 @@ from ._index_ops import checked_rows
 from ._indices import check_int_positions
 from ._validate import Checked
 from .backends.base import Call, Outputs
+from .backends.indexing import angles_at
 from .backends.job import Operand, Rotation
+from .backends.norm import norm_gradients, normalized
 from .backends.pytorch.angles import Angles
 
 
 def run(call: Call, checked: Checked) -> Outputs:
     assert checked.rotation is not None
     angles, start = _angles(checked, checked.rotation), checked.offset
-    stop, layout = start + checked.rotation.width, checked.grid.layout
+    stop, layout, dtype = start + checked.rotation.width, checked.grid.layout, checked.grid.leader.dtype
 
     def whole(name: str) -> Tensor:
         operand = checked.operands[name]
         return operand.view(operand.tensor.shape[-1])
 
     def rotated(channels: Tensor) -> Tensor:
-        # The table's gradient needs the channels as they were before an in-place call.
-        return angles.rotate(channels.clone() if checked.written else channels).to(checked.grid.leader.dtype)
+        return angles.rotate(channels).to(dtype)
+
+    def unrounded(heads: Tensor) -> list[Tensor]:
+        before, channels, after = heads.split([start, stop - start, heads.shape[-1] - stop], dim=-1)
+        return [before, angles.rotate(channels), after]
 
     def rotated_part(name: str) -> Tensor:
-        heads = whole(name)
-        before, channels, after = heads.split([start, stop - start, heads.shape[-1] - stop], dim=-1)
-        return _joined(layout, before, rotated(channels), after)
+        # The gradients of a table and of a norm need the heads as they were before an in-place call.
+        heads = whole(name).clone() if checked.written else whole(name)
+        if name in checked.norms:
+            heads = normalized(heads, checked.norms[name])
+        return _joined(layout, *(run.to(dtype) for run in unrounded(heads)))
 
+    def normed_gradients(name: str) -> tuple[Tensor | None, Tensor | None]:
+        if name not in checked.norms:
+            return None, None
+        gradient = torch.cat([run.to(angles.cos.dtype) for run in unrounded(whole(f"{name}_gradient"))], dim=-1)
+        gradient, weight_gradient = norm_gradients(gradient, whole(name), checked.norms[name])
+        return _joined(layout, gradient.to(dtype)), weight_gradient[None]
+
+    if call.op is _validate.norm_backward:
+        (q, q_sums), (k, k_sums) = normed_gradients("q"), normed_gradients("k")
+        return q, k, q_sums, k_sums
     if call.op is _validate.mla_rope:
         kv = whole("kv")
         k_pe = rotated(whole("k_pe")).expand(-1, -1, kv.shape[2], -1)
@@ -42,10 +59,10 @@ def run(call: Call, checked: Checked) -> Outputs:
 
 
 def _angles(checked: Checked, rotation: Rotation) -> Angles:
-    grid, cos, sin, bad = checked.grid, rotation.cos, rotation.sin, None
+    grid, cos, sin = checked.grid, rotation.cos, rotation.sin
+    bad: Tensor | None = None
     if isinstance(rotation.positions, Operand):
-        rows, bad = checked_rows(rotation.positions.index_view(), rotation.rows)
-        cos, sin = cos[rows], sin[rows]
+        cos, sin, bad = angles_at(rotation, *checked_rows(rotation.positions.index_view(), rotation.rows))
     else:
         check_int_positions(rotation, grid.batch, grid.sequence)
         if cos.ndim == 2:

@@ -35,9 +35,14 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
     for place, (name, operand) in enumerate(operands.items()):
         # k_pe goes to every head of k, so each rank holds a part of its gradient.
         users = splits["kv" if name == "k_pe" else name]
-        activations[place] = _local(name, operand, splits[name], users, checked)
+        local = _local(name, operand, splits[name], users, checked)
+        # The gradients of a norm and of a table need the heads as they were before an in-place call.
+        saved = records and name in checked.written and (name in checked.norms or needs_grad(call.settings[:2]))
+        activations[place] = local.clone() if saved else local
     cos, sin, positions = _local_angles(call, checked, splits)
-    local_settings = (cos, sin, settings.style, checked.grid.layout, settings.offset, settings.inverse, writes_locally)
+    changes: dict[str, Any] = {"cos": cos, "sin": sin, "layout": checked.grid.layout, "inplace": writes_locally}
+    changes |= {f"{name}_weight": _local_weight(name, splits[name], checked) for name in checked.norms}
+    local_settings = settings.changed(changes)
     outputs = apply(Call(call.op, call.order, tuple(activations), positions, None, local_settings))
     if isinstance(call.order, DryRun):
         return outputs
@@ -129,6 +134,15 @@ def _local(name: str, operand: Operand, wanted: Splits, users: Splits, checked: 
     return local
 
 
+def _local_weight(name: str, users: Splits, checked: Checked) -> Tensor:
+    weight = checked.norms[name].weight
+    if not isinstance(weight, DTensor) and not needs_grad([weight]):
+        return weight
+    if isinstance(weight, DTensor) and not all(placement.is_replicate() for placement in weight.placements):
+        raise ValueError(f"{name}_norm.weight must be plain or replicated, got {weight.placements}")
+    return _local(f"{name}_norm.weight", Operand(weight, (ABSENT,) * 3), [None] * len(users), users, checked)
+
+
 def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> tuple[Tensor, Tensor, Any]:
     grid, rotation, tokens = checked.grid, checked.rotation, _tokens(splits["q"])
     assert rotation is not None
@@ -143,14 +157,14 @@ def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> tu
         raise ValueError("when cos or sin requires grad, q and k (or kv) must have the same placements")
     planes = {"cos": rotation.cos, "sin": rotation.sin}
     if call.op is _validate.apply_cos_sin:
-        cos, sin = (along_tokens(name, Operand(plane, rotation.axes)) for name, plane in planes.items())
+        cos, sin = (along_tokens(name, Operand(plane, rotation.plane_axes)) for name, plane in planes.items())
         return cos, sin, call.positions
 
     cos, sin, positions = rotation.cos, rotation.sin, rotation.positions
     if learned:
         whole: Splits = [None] * len(tokens)
         cos, sin = (
-            _local(name, Operand(it, rotation.axes), whole, splits["q"], checked) for name, it in planes.items()
+            _local(name, Operand(it, rotation.plane_axes), whole, splits["q"], checked) for name, it in planes.items()
         )
     if not isinstance(positions, Operand):
         check_int_positions(rotation, grid.batch, grid.sequence)

@@ -24,7 +24,7 @@ def _is_one_of(sizes: Sequence[int], shapes: list[list[int]]) -> bool:
 class TokenGrid:
     """The [batch, sequence] grid that a call's leading tensor sets. Packed tokens are one batch."""
 
-    def __init__(self, name: str, leader: object, layout: object, confirmed: bool | None) -> None:
+    def __init__(self, name: str, leader: object, layout: object, confirmed: bool | None, shared: bool = False) -> None:
         """`confirmed` says whether indices bear out a default layout, and is None for an op without one."""
         self._name = name
         self.leader = check_tensor(name, leader, FLOAT_DTYPES, sharded=True)
@@ -40,10 +40,18 @@ class TokenGrid:
                 )
             layout = DEFAULT_LAYOUTS[len(shape)]
         self.layout = check_choice("layout", layout, LAYOUTS)
-        if len(shape) != len(self.layout):
-            raise ValueError(f"{name} must have {len(self.layout)} dimensions in layout {layout!r}, got {shape}")
-        operand = Operand(self.leader, _axes(self.layout))
+        letters = self.layout.replace("h", "") if shared and len(shape) != len(self.layout) else self.layout
+        if len(shape) != len(letters):
+            raise ValueError(f"{name} must have {len(letters)} dimensions in layout {layout!r}, got {shape}")
+        operand = Operand(self.leader, _axes(letters))
         self.batch, self.sequence = operand.size(0), operand.size(1)
+
+    @staticmethod
+    def of_shared_head(name: str, leader: object, layout: object, slots: object) -> "TokenGrid":
+        """The leader may lack a head axis, so only the slots tell [T, 1, width] from [B, S, width]."""
+        if layout is None:
+            layout = "bshd" if isinstance(slots, Tensor) and slots.ndim > 1 else "thd"
+        return TokenGrid(name, leader, layout, confirmed=True, shared=True)
 
     def heads(self, name: str, value: object) -> Operand:
         return self._activation(name, value, self.layout)
@@ -57,8 +65,15 @@ class TokenGrid:
             raise ValueError(f"{name} is shared by all heads, so its head axis must be 1, got {list(value.shape)}")
         return operand
 
-    def positions(self, value: object) -> Operand:
-        return self._indices("positions", value, self._position_shapes())
+    def positions(self, value: object, axis_count: int | None = None) -> Operand:
+        """M-RoPE's position axes take the place of the heads."""
+        shapes = self._position_shapes()
+        if axis_count is None:
+            return self._indices("positions", value, shapes)
+        operand = self._indices("positions", value, shapes + [[axis_count, *shape] for shape in shapes[:2]])
+        if operand.tensor.ndim <= len(shapes[0]):
+            return operand
+        return Operand(operand.tensor, (ABSENT, 1, 0) if self.layout == "thd" else (1, 2, 0))
 
     def angles(self, name: str, value: object) -> Tensor:
         """Each token's own cos or sin."""

@@ -14,6 +14,7 @@ from rope_dispatch import _registry
 from . import oracle
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+FP8_DTYPES = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 STYLES = ["half", "interleaved", "interleaved_to_half"]
 LAYOUTS = ["thd", "bshd", "bhsd", "sbhd"]
 GUARD_ELEMENTS = 64
@@ -32,26 +33,44 @@ def as_array(tensor, letters):
     return np.einsum(f"{letters}{''.join(missing)}->bshd", array)
 
 
-def index_array(indices, like):
+def letters_of(tensor, layout):
+    """A tensor that all heads share may lack their axis."""
+    return layout if tensor.ndim == len(layout) else layout.replace("h", "")
+
+
+def index_array(indices, like, layout=None):
+    """`layout` tells M-RoPE's positions from ordinary ones."""
+    if layout and isinstance(indices, torch.Tensor) and indices.ndim == len(layout) - 1:
+        return np.stack([index_array(axis, like) for axis in indices], axis=-1)
     if not isinstance(indices, torch.Tensor):
         indices = torch.arange(like.shape[1]) + (indices or 0)
     return np.broadcast_to(indices.cpu().long().numpy(), like.shape[:2])
 
 
-def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_precision_ulps=1):
-    """Copies are exact. Rotated values are within 1 ulp (fp32 and fp64: 4) at their pair's length."""
+def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_precision_ulps=1, wide_ulps=4):
+    """Copies are exact. Other values are within 1 ulp (fp32 and fp64: 4, or 16 with a norm) at their pair's length."""
     got = as_array(actual, letters)
     assert got.shape == exact.values.shape
     info = max(torch.finfo(actual.dtype), torch.finfo(arithmetic), key=lambda info: info.eps)
     ulp = info.eps * 2.0 ** np.floor(np.log2(np.maximum(exact.lengths, info.tiny)))
     is_copy = exact.lengths == 0
     wanted = np.where(is_copy, torch.tensor(exact.values).to(actual.dtype).double().numpy(), exact.values)
-    bound = np.where(is_copy, 0, ulp * (half_precision_ulps if info.bits == 16 else 4))
+    bound = np.where(is_copy, 0, ulp * (half_precision_ulps if info.bits == 16 else wide_ulps))
     with np.errstate(invalid="ignore"):
         wrong = ~((got == wanted) | (abs(got - wanted) <= bound) | (np.isnan(got) & np.isnan(wanted)))
     assert not wrong.any(), (
         f"{wrong.sum()} wrong, from {np.argwhere(wrong)[0]}: {got[wrong][:4]} vs {wanted[wrong][:4]}"
     )
+
+
+def assert_quantized(actual, letters, exact, wide_ulps):
+    """Each code is the nearest to some value within fp32's bound. `exact` is already divided by the scale."""
+    got, name = as_array(actual, letters), str(actual.dtype).removeprefix("torch.float8_")
+    with np.errstate(invalid="ignore", over="ignore"):
+        slack = np.nan_to_num(exact.lengths * (wide_ulps + 1) * 2.0**-23, posinf=0)
+        low, high = (oracle.round_to_fp8((exact.values + it).astype(np.float32), name) for it in (-slack, slack))
+        wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(exact.values)))
+    assert not wrong.any(), f"{wrong.sum()} wrong, from {np.argwhere(wrong)[0]}: {got[wrong][:4]} vs {low[wrong][:4]}"
 
 
 def bits(tensor):
@@ -69,12 +88,16 @@ class Snapshot:
         tensors = []
         for argument in arguments:
             if isinstance(argument, rd.KVCache):
-                tensors += [argument.k, argument.v]
+                tensors += [argument.k, argument.v, argument.k_scale, argument.v_scale]
+            elif isinstance(argument, rd.MLACache):
+                tensors += [argument.latent, argument.rope, argument.scale]
+            elif isinstance(argument, rd.HeadNorm):
+                tensors.append(argument.weight)
             elif isinstance(argument, rd.RopeTable):
                 tensors += [argument.cos, argument.sin]
             elif isinstance(argument, torch.Tensor) and argument.layout == torch.strided:
                 tensors.append(argument)
-        tensors = [tensor for tensor in tensors if not tensor.is_meta]
+        tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and not tensor.is_meta]
         self.buffers = {tensor.untyped_storage().data_ptr(): whole_buffer(tensor) for tensor in tensors}
         self.saved = {address: buffer.clone() for address, buffer in self.buffers.items()}
 
@@ -105,14 +128,23 @@ class Target:
         """The `backend=` argument. Only the vendor's ops have limits that the suite's calls exceed."""
         return "ascend,torch" if self.name == "ascend" else self.name
 
-    def assert_accurate(self, actual, letters, exact, source):
+    def assert_accurate(self, actual, letters, exact, source, norm=None):
         arithmetic = torch.promote_types(source.dtype, torch.float32)
-        assert_accurate(actual, letters, exact, arithmetic, 3 if self.name == "ascend" else 1)
+        assert_accurate(actual, letters, exact, arithmetic, 3 if self.name == "ascend" else 1, 16 if norm else 4)
 
-    def assert_output(self, source, output, letters, exact, is_source):
+    def assert_output(self, source, output, letters, exact, is_source, norm=None):
         assert (output is source) == is_source
         assert (output.shape, output.dtype, output.device) == (source.shape, source.dtype, source.device)
-        self.assert_accurate(output, letters, exact, source)
+        self.assert_accurate(output, letters, exact, source, norm)
+
+    def assert_stored(self, cache, letters, before, new, slots, skip, scale, source, norm=None):
+        if scale is not None:
+            new = oracle.Exact(*(part / scale.cpu().double().numpy().reshape(-1, 1) for part in new))
+        exact = oracle.store(before, new, slots, skip)
+        if cache.element_size() == 1:
+            assert_quantized(cache, letters, exact, 16 if norm else 4)
+        else:
+            self.assert_accurate(cache, letters, exact, source, norm)
 
     def guarded(self, shape, dtype=torch.float32, misalign=0):
         """Random values in the middle of a larger buffer of them."""
@@ -123,8 +155,14 @@ class Target:
     def tensor(self, values, dtype=None):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def table(self, rotary_dim, max_positions=64, style="half"):
-        return rd.RopeTable.build(rotary_dim, max_positions, style=style, device=self.device)
+    def table(self, rotary_dim, max_positions=64, style="half", axes=None):
+        return rd.RopeTable.build(rotary_dim, max_positions, style=style, axes=axes, device=self.device)
+
+    def norm(self, width, dtype=torch.float32, eps=1e-6, weight_offset=0.0):
+        return rd.HeadNorm(self.guarded([width], dtype), eps, weight_offset)
+
+    def scale(self, *shape):
+        return (torch.rand(shape) / 50 + 0.002).to(self.device)
 
     def positions(self, *shape, below=64, dtype=torch.int64):
         return torch.randint(0, below, shape, dtype=dtype).to(self.device)
@@ -155,14 +193,18 @@ class Target:
         letters = options.get("layout") or ("thd" if q.ndim == 3 else "bshd")
         sources = [q] if k is None else [q, k]
         settings = (table.style, options.get("rotary_offset", 0), options.get("inverse", False))
-        expected = [rotated(as_array(source, letters), table, positions, *settings) for source in sources]
-        before = Snapshot(q, k, table, positions)
+        norms = [options.get("q_norm"), options.get("k_norm")]
+        expected = [
+            rotated(normalized(as_array(source, letters), norm), table, positions, *settings, layout=letters)
+            for source, norm in zip(sources, norms, strict=False)
+        ]
+        before = Snapshot(q, k, table, positions, *norms)
 
         outputs = self.call(rd.rotary_embedding, q, k, table, positions, **options)
 
         assert (outputs[1] is None) == (k is None)
-        for source, output, exact in zip(sources, outputs, expected, strict=False):
-            self.assert_output(source, output, letters, exact, options.get("inplace", False))
+        for source, output, exact, norm in zip(sources, outputs, expected, norms, strict=False):
+            self.assert_output(source, output, letters, exact, options.get("inplace", False), norm)
         before.assert_unchanged(but=sources if options.get("inplace") else ())
         return outputs
 
@@ -182,35 +224,64 @@ class Target:
     def check_append(self, k, v, cache, slots, table=None, positions=None, q=None, **options):
         letters = options.get("layout") or ("thd" if k.ndim == 3 else "bshd")
         sources = [k] if q is None else [q, k]
-        arrays, values = [as_array(source, letters) for source in sources], as_array(v, letters)
-        if table is None:
-            expected, skip = [oracle.copied(array) for array in arrays], np.zeros(values.shape[:2], bool)
-        else:
-            settings = (table.style, options.get("rotary_offset", 0))
-            expected = [rotated(array, table, positions, *settings) for array in arrays]
-            skip = oracle.is_bad(index_array(positions, values), table.cos)
-        cache_letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
-        stored = [
-            oracle.store(as_array(tensor, cache_letters), new, index_array(slots, values), skip)
-            for tensor, new in ((cache.k, expected[-1]), (cache.v, oracle.copied(values)))
+        norms = [options.get("q_norm"), options.get("k_norm")][-len(sources) :]
+        settings, values = (table and table.style, options.get("rotary_offset", 0)), as_array(v, letters)
+        expected = [
+            rotated(normalized(as_array(source, letters), norm), table, positions, *settings, layout=letters)
+            for source, norm in zip(sources, norms, strict=True)
         ]
-        before = Snapshot(q, k, v, cache, slots, table, positions)
+        places = index_array(slots, values), unstored_tokens(table, positions, values, letters)
+        cache_letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
+        old_k, old_v = as_array(cache.k, cache_letters), as_array(cache.v, cache_letters)
+        before = Snapshot(q, k, v, cache, slots, table, positions, *norms)
 
         outputs = self.call(rd.append_kv, k, v, cache, slots, table, positions, q=q, **options)
 
         assert (outputs[0] is None) == (q is None)
-        for source, output, exact in zip(sources, outputs[-len(sources) :], expected, strict=True):
-            self.assert_output(source, output, letters, exact, options.get("inplace", False) or table is None)
-        for tensor, exact in zip((cache.k, cache.v), stored, strict=True):
-            self.assert_accurate(tensor, cache_letters, exact, k)
+        for source, output, exact, norm in zip(sources, outputs[-len(sources) :], expected, norms, strict=True):
+            is_source = options.get("inplace", False) or (table is None and norm is None)
+            self.assert_output(source, output, letters, exact, is_source, norm)
+        self.assert_stored(cache.k, cache_letters, old_k, expected[-1], *places, cache.k_scale, k, norms[-1])
+        self.assert_stored(cache.v, cache_letters, old_v, oracle.copied(values), *places, cache.v_scale, k)
         before.assert_unchanged(but=[cache.k, cache.v, *(sources if options.get("inplace") else ())])
+        return outputs
+
+    def check_append_mla(self, latent, k_pe, cache, slots, table=None, positions=None, q=None, **options):
+        layout = options.get("layout") or ("thd" if slots.ndim == 1 else "bshd")
+        sources = [k_pe] if q is None else [q, k_pe]
+        latents, style = as_array(latent, letters_of(latent, layout)), table and table.style
+        expected = [
+            rotated(
+                as_array(it, letters_of(it, layout)),
+                table,
+                positions,
+                style,
+                it.shape[-1] - k_pe.shape[-1],
+                layout=layout,
+            )
+            for it in sources
+        ]
+        places = index_array(slots, latents), unstored_tokens(table, positions, latents, layout)
+        cache_letters = "bsd"[-cache.rope.ndim :]
+        old_latent, old_rope = as_array(cache.latent, cache_letters), as_array(cache.rope, cache_letters)
+        before = Snapshot(q, latent, k_pe, cache, slots, table, positions)
+
+        outputs = self.call(rd.append_mla, latent, k_pe, cache, slots, table, positions, q=q, **options)
+
+        assert (outputs[0] is None) == (q is None)
+        for source, output, exact in zip(sources, outputs[-len(sources) :], expected, strict=True):
+            is_source = options.get("inplace", False) or table is None
+            self.assert_output(source, output, letters_of(source, layout), exact, is_source)
+        self.assert_stored(cache.latent, cache_letters, old_latent, oracle.copied(latents), *places, cache.scale, k_pe)
+        self.assert_stored(cache.rope, cache_letters, old_rope, expected[-1], *places, cache.scale, k_pe)
+        before.assert_unchanged(but=[cache.latent, cache.rope, *(sources if options.get("inplace") else ())])
         return outputs
 
     def check_mla(self, q, kv, k_pe, table, positions=None, **options):
         letters = options.get("layout") or ("thd" if q.ndim == 3 else "bshd")
-        shared = as_array(k_pe, letters if k_pe.ndim == q.ndim else letters.replace("h", ""))
+        shared = as_array(k_pe, letters_of(k_pe, letters))
         arrays = as_array(q, letters), as_array(kv, letters), shared
-        expected = oracle.mla(*arrays, *planes(table), index_array(positions, shared), table.style)
+        expected = oracle.mla(*arrays, *planes(table), index_array(positions, shared, letters), table.style, table.axes)
         before = Snapshot(q, kv, k_pe, table, positions)
 
         outputs = self.call(rd.mla_rope, q, kv, k_pe, table, positions, **options)
@@ -234,8 +305,29 @@ def planes(table):
     return table.cos.detach().cpu().double().numpy(), table.sin.detach().cpu().double().numpy()
 
 
-def rotated(array, table, positions, *settings):
-    return oracle.rotate(array, *planes(table), index_array(positions, array), *settings)
+def norm_arguments(norm):
+    return norm.weight.detach().cpu().double().numpy(), norm.eps, norm.weight_offset
+
+
+def normalized(array, norm):
+    return oracle.copied(array) if norm is None else oracle.normalize(array, *norm_arguments(norm))
+
+
+def rotated(heads, table, positions, *settings, layout=None):
+    """`heads` is an array or an `Exact`."""
+    heads = heads if isinstance(heads, oracle.Exact) else oracle.copied(heads)
+    if table is None:
+        return heads
+    positions = index_array(positions, heads.values, layout)
+    return oracle.rotate(heads, *planes(table), positions, *settings, axes=table.axes)
+
+
+def unstored_tokens(table, positions, like, layout):
+    return (
+        np.zeros(like.shape[:2], bool)
+        if table is None
+        else oracle.is_bad(index_array(positions, like, layout), table.cos)
+    )
 
 
 @contextlib.contextmanager

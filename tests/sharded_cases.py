@@ -100,6 +100,22 @@ def learned_angles(mesh):
             )
 
 
+def norms_and_position_axes(mesh):
+    table, positions = rd.RopeTable.build(8, 32, axes=[0, 1, 2, 1]), torch.randint(32, (3, BATCH, SEQUENCE))
+    for axis, inplace, where in itertools.product("bshr", [False, True], [None, [Replicate()]]):
+        tensors, placements = operands("bshd", axis)
+
+        def function(q, k, q_weight, k_weight, inplace=inplace):
+            norms = {"q_norm": rd.HeadNorm(q_weight), "k_norm": rd.HeadNorm(k_weight, 0.1, 1.0)}
+            return rd.rotary_embedding(q * 1, k * 1, table, positions, inplace=inplace, **norms)
+
+        compare(mesh, function, [*tensors, random(12), random(16)], [*placements, where, where])
+    torch.compiler.reset()
+    tensors, placements = operands("bshd", "s")
+    fast = torch.compile(function, fullgraph=True)
+    compare(mesh, function, [*tensors, random(12), random(16)], [*placements, where, where], fast)
+
+
 def replicated_k_beside_sharded_q(mesh):
     table = rd.RopeTable.build(8, 32)
     tensors, _ = operands("bshd", "h")
@@ -156,6 +172,13 @@ def refusals(mesh):
         (lambda: rotate(on(Shard(1)), None, torch.arange(3)), ValueError, r"positions must have shape \[2, 6\]"),
         (lambda: rotate(on(Shard(1)).requires_grad_(), inplace=True), RuntimeError, "q is a leaf"),
         (lambda: rd.append_kv(on(Shard(2)), on(Shard(2)), cache, slots), TypeError, "append_kv takes no DTensor"),
+        (
+            lambda: rd.rotary_embedding(
+                on(Shard(1)), None, table, layout="bshd", q_norm=rd.HeadNorm(on(Shard(0), q[0, 0, 0]))
+            ),
+            ValueError,
+            "q_norm.weight must be plain or replicated",
+        ),
         (lambda: rd.KVCache(on(Shard(2)), on(Shard(2))), TypeError, "cache.k must be a plain tensor"),
         (lambda: rd.RopeTable(on(Replicate(), table.cos), table.sin), TypeError, "cos must be a plain tensor"),
     ]:
@@ -179,6 +202,7 @@ CASES |= {
     case.__name__: case
     for case in (
         learned_angles,
+        norms_and_position_axes,
         replicated_k_beside_sharded_q,
         in_place_for_inference_with_sharded_positions,
         compiled,

@@ -61,6 +61,22 @@ def test_a2_and_a3(soc_version):
     """)
 
 
+def test_the_fused_options_go_through_the_vendors_ops():
+    run("""
+        npu.install()
+        both, table = {"npu_mrope", "npu_scatter_pa_kv_cache"}, target.table(32, axes=[0, 1, 2, 1] * 4)
+        k, slots, positions = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2]), target.positions(3, 4)
+        cache = rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), k_scale=target.scale(2))
+        assert served_by(target.check_append, k, k, cache, slots, table, positions, k_norm=target.norm(32)) == both
+
+        latent, k_pe = target.guarded([4, 64], torch.bfloat16), k[:, 0]
+        split = rd.MLACache(*(target.guarded([3, 2, width], torch.bfloat16) for width in (64, 32)))
+        joined = rd.MLACache(*target.guarded([3, 2, 96], torch.bfloat16).split([64, 32], dim=2))
+        assert served_by(target.check_append_mla, latent, k_pe, split, slots, table, positions) == both
+        assert served_by(target.check_append_mla, latent, k_pe, joined, slots) == {"_npu_reshape_and_cache_siso"}
+    """)
+
+
 def test_a5():
     run("""
         npu.install(260)

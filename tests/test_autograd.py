@@ -34,7 +34,21 @@ def mla_rope(q, kv, k_pe, cos, sin, style="half", inplace=False):
     return rd.mla_rope(q * 1, kv, k_pe, rd.RopeTable(cos, sin, style=style), POSITIONS, inplace=inplace)
 
 
-every_op = pytest.mark.parametrize("op", [rotary_embedding, rotary_embedding_from_an_int, apply_cos_sin, mla_rope])
+def normed(q, k, k_pe, cos, sin, style="half", inplace=False):
+    """k_pe stands in for the weights, and the positions have two axes."""
+    table, weights = rd.RopeTable(cos, sin, style=style, axes=[1, 0]), k_pe.flatten()
+    norms = {"q_norm": rd.HeadNorm(weights[:6], 0.1), "k_norm": rd.HeadNorm(weights[6:11], 0.2, 1.0)}
+    positions = torch.stack([POSITIONS, POSITIONS.T])
+    return rd.rotary_embedding(q * 1, k * 1, table, positions, rotary_offset=1, inplace=inplace, **norms)
+
+
+def normed_k_alone(q, k, k_pe, cos, sin, style="half", inplace=False):
+    table, norm = rd.RopeTable(cos, sin, style=style), rd.HeadNorm(k_pe.flatten()[:5], 0.1)
+    return rd.rotary_embedding(q * 1, k * 1, table, POSITIONS, inverse=True, k_norm=norm, inplace=inplace)
+
+
+LINEAR_OPS = [rotary_embedding, rotary_embedding_from_an_int, apply_cos_sin, mla_rope]
+every_op = pytest.mark.parametrize("op", LINEAR_OPS)
 
 
 def inputs():
@@ -45,7 +59,7 @@ def flattened(op, **options):
     return lambda *arguments: torch.cat([output.flatten() for output in op(*arguments, **options)])
 
 
-@every_op
+@pytest.mark.parametrize("op", [*LINEAR_OPS, normed, normed_k_alone])
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("style", STYLES)
@@ -183,3 +197,9 @@ def test_selective_checkpointing_sees_the_ops(op, policy):
     )
     torch.testing.assert_close(torch.autograd.grad(result, q), torch.autograd.grad(loss(*arguments), q))
     assert "rope_dispatch" in seen
+
+
+def test_torch_func_agrees_with_autograd_through_a_norm():
+    arguments, function = inputs(), flattened(normed)
+    expected = torch.autograd.functional.jacobian(lambda *it: function(*it, *arguments[3:]), arguments[:3])
+    torch.testing.assert_close(torch.func.jacrev(function, argnums=(0, 1, 2))(*arguments), expected)

@@ -25,7 +25,13 @@ def calls(tokens=64, inplace=False):
     q, k, v = random(tokens, 12, 128).split([8, 2, 2], dim=1)
     cache, table = rd.KVCache(random(8, 16, 2, 128), random(8, 16, 2, 128)), rd.RopeTable.build(64, 128, device="cuda")
     indices, k_pe = torch.arange(tokens, device="cuda"), v[:, 0, :64]
+    norms = {name: rd.HeadNorm(random(128)) for name in ("q_norm", "k_norm")}
+    fp8 = rd.KVCache(*random(2, 8, 16, 2, 128).to(torch.float8_e4m3fn), k_scale=torch.ones(2, device="cuda"))
+    with_axes, by_axis = rd.RopeTable(table.cos, table.sin, axes=[0, 1, 2, 1] * 8), indices.repeat(3, 1)
+    latents = rd.MLACache(*random(8, 16, 192).split([128, 64], dim=2))
     return {
+        "everything fused": lambda: rd.append_kv(k, v, fp8, indices, with_axes, by_axis, q=q, inplace=inplace, **norms),
+        "append_mla": lambda: rd.append_mla(k[:, 0], k_pe, latents, indices, table, indices, q=q, inplace=inplace),
         "rotary_embedding": lambda: rd.rotary_embedding(q, k, table, indices, inplace=inplace),
         "append_kv": lambda: rd.append_kv(k, v, cache, indices, table, indices, q=q, inplace=inplace),
         "mla_rope": lambda: rd.mla_rope(q, k, k_pe, table, indices, inplace=inplace),
@@ -85,15 +91,33 @@ def test_each_backward_is_one_launch(backend):
 
 
 @kernels
+def test_a_norms_backward_is_one_launch_of_ours_and_the_same_on_every_run(backend):
+    inputs = [random(*shape).requires_grad_() for shape in ((4, 999, 8, 128), (4, 999, 2, 128), (128,), (128,))]
+    norms, table = (
+        {"q_norm": rd.HeadNorm(inputs[2]), "k_norm": rd.HeadNorm(inputs[3])},
+        rd.RopeTable.build(128, 999).cuda(),
+    )
+    outputs = rd.rotary_embedding(*inputs[:2], table, layout="bshd", backend=backend, **norms)
+    gradients = [torch.randn_like(output) for output in outputs]
+    backward = functools.partial(torch.autograd.grad, outputs, inputs, gradients, retain_graph=True)
+    first = backward()
+    assert all(all(map(torch.equal, first, backward())) for _ in range(20))
+    launched = kernels_launched(backward)
+    assert "norm_backward_kernel" in launched[0]
+    assert not any("rope_kernel" in kernel or "norm_backward" in kernel for kernel in launched[1:])
+
+
+@kernels
 @pytest.mark.parametrize("inplace", [False, True])
 def test_only_the_outputs_are_allocated(inplace, backend):
-    expected = {"rotary_embedding": 0 if inplace else 2, "append_kv": 0 if inplace else 2, "mla_rope": 2 - inplace}
     for name, call in calls(tokens=61, inplace=inplace).items():
         for _ in range(2):
             before = torch.cuda.memory_stats()["allocation.all.allocated"]
             with rd.use_backend(backend):
                 call()
-            assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == expected[name]
+            assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == (
+                (name == "mla_rope") if inplace else 2
+            )
 
 
 @backends

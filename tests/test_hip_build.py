@@ -14,7 +14,7 @@ from .processes import run_python
 from .rocm_rehearsal import make_rocm_home
 
 pytestmark = pytest.mark.slow
-KERNELS = 48  # 3 dtypes, 4 styles, and 3 variants that move vectors beside a scalar one
+KERNELS = 4 * (3 * 5 + 2 * 2) + 3 * 2  # by style and dtype those that move vectors, and by dtype the scalar ones
 
 
 def rehearse(home, cache):
@@ -72,7 +72,7 @@ def test_the_hipified_kernels_keep_their_16_byte_accesses(built, gpu, lanes, com
     subprocess.run([*compiler, *flags], cwd=folder, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
     assembly = (folder / f"{gpu}.s").read_text()
 
-    kernels = re.findall(r"^_ZN4rope11rope_kernelILNS_5DtypeE\dELi(\d)E\w+:(.*?)^\.Lfunc_end", assembly, re.M | re.S)
+    kernels = re.findall(r"^_ZN4rope\w+_kernelI\w+?DtypeE\dELi(\d)E\w+:(.*?)^\.Lfunc_end", assembly, re.M | re.S)
     assert len(kernels) == KERNELS
     for channels_per_chunk, body in kernels:
         if channels_per_chunk != "1":

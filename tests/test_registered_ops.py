@@ -13,6 +13,11 @@ _ROTATION = (
     "Tensor cos, Tensor sin, Tensor? positions, SymInt first_position, str style, str layout, "
     "int rotary_offset, bool inverse, str? backend"
 )
+_AXES = "Tensor? axis_masks=None"
+_NORMS = (
+    "Tensor? q_weight=None, float q_eps=0., float q_weight_offset=0., "
+    "Tensor? k_weight=None, float k_eps=0., float k_weight_offset=0."
+)
 # Exported programs hold calls with these schemas. Add to this list; change nothing in it.
 RELEASED_SCHEMAS = [
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
@@ -26,6 +31,18 @@ RELEASED_SCHEMAS = [
     "SymInt slot_count, SymInt? window) -> Tensor",
     "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
     "checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)",
+    f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}, {_AXES}, {_NORMS}) -> (Tensor, Tensor)",
+    f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ROTATION}, {_AXES}) -> (Tensor, Tensor)",
+    f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ROTATION}, {_AXES}) -> (Tensor, Tensor, Tensor)",
+    f"norm_backward(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ROTATION}, {_AXES}, {_NORMS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "append_kv(Tensor k, Tensor v, Tensor? q, Tensor(a!) cache_k, Tensor(b!)? cache_v, str cache_layout, "
+    "str? cache_geometry, Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
+    f"int rotary_offset, str? backend, {_AXES}, Tensor? k_scale=None, Tensor? v_scale=None, {_NORMS}) "
+    "-> (Tensor, Tensor)",
+    "append_mla(Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!) cache_latent, Tensor(b!)? cache_rope, "
+    "str? cache_geometry, Tensor? scale, Tensor slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
+    "Tensor? positions, str? style, str layout, str? backend) -> (Tensor, Tensor)",
 ]
 
 
@@ -54,14 +71,39 @@ def samples(target):
     new = k.detach(), kv.detach()
     caches = random(3, 4, 2, 24), random(3, 4, 2, 32), "nhd", None
     pool = random(12 * 2 * 56), None, "nhd", "0/12,2,24/112,56,1/;24/12,2,32/112,56,1/"
+    masks, by_axis = target.table(8, axes=[0, 1, 1, 0])._axis_masks, target.positions(2, 2, 5)
+    norm, no_norm = (random(24).requires_grad_(), 1e-6, 1.0), (None, 0.0, 0.0)
+    fixed_norm, mla_caches = (random(24), 1e-6, 0.0), (random(3, 4, 16), random(3, 4, 8), None, None)
     return {
-        "rotary_embedding": [(q, k, *rotation()), (q, None, *rotation(True, None, 3))],
+        "rotary_embedding": [
+            (q, k, *rotation()),
+            (q, None, *rotation(True, None, 3)),
+            (q, k, *rotation(positions=by_axis), masks, *no_norm, *norm),
+            (q, None, *rotation(), None, *norm),
+        ],
+        "norm_backward": [(q.detach(), None, random(2, 4, 5, 24), None, *rotation(True), None, *fixed_norm)],
+        "append_mla": [
+            (
+                random(2, 5, 16),
+                random(2, 5, 8),
+                q.detach(),
+                *mla_caches,
+                slots,
+                table.cos,
+                table.sin,
+                masks,
+                by_axis,
+                *how[:2],
+                target.backend,
+            ),
+        ],
         "apply_cos_sin": [(q, k, *rotation(positions=None, planes=(random(2, 5, 4), random(2, 5, 4))))],
         "mla_rope": [(q, kv, random(2, 5, 8).requires_grad_(), *rotation())],
         "mla_rope_backward": [(q, k, heads_first(2, 16), *rotation(True))],
         "append_kv": [
             (*new, q.detach(), *caches, slots, table.cos, table.sin, positions, *how, target.backend),
             (*new, None, *pool, slots, None, None, None, None, "bhsd", 0, target.backend),
+            (*new, q.detach(), *caches, slots, *[None] * 4, "bhsd", 0, target.backend, None, None, None, *fixed_norm),
         ],
         "find_slots": [(positions % 4, None, None, 3, 4, 12, None), (positions[0], slots % 3, None, 3, 4, 12, 7)],
         "packed_positions": [(target.tensor([0, 2, 5]), 7, target.tensor([3, 1]))],
@@ -70,7 +112,7 @@ def samples(target):
 
 
 @on_cpu_and_gpu
-@pytest.mark.parametrize("name", [schema.partition("(")[0] for schema in RELEASED_SCHEMAS])
+@pytest.mark.parametrize("name", dict.fromkeys(schema.partition("(")[0] for schema in RELEASED_SCHEMAS))
 def test_opcheck(target, name):
     for arguments in samples(target)[name]:
         assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}

@@ -40,7 +40,7 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
             torch.autograd.grad(outputs, (q, kv), [output.detach() for output in outputs])
 
     step()
-    with mock.patch("rope_dispatch._validate.TokenGrid", side_effect=AssertionError("it was validated again")):
+    with mock.patch("rope_dispatch._tokens.TokenGrid.__init__", side_effect=AssertionError("it was validated again")):
         step()
 
 

@@ -49,7 +49,6 @@ def test_slots(cache, paging, positions, options, expected):
         (lambda: rd.KVCache(FLAT.k, FLAT.v, layout="hnd"), ValueError, r"\[pages, heads, page_size, width\]"),
         (lambda: rd.KVCache(FLAT.k, FLAT.v, layout="NHD"), ValueError, "'nhd' or 'hnd'"),
         (lambda: rd.KVCache(FLAT.k, FLAT.v, k_scale=T(1.0)), ValueError, "for fp8 caches"),
-        (lambda: rd.KVCache(FLAT.k.to(torch.float8_e5m2), FLAT.v), NotImplementedError, "fp8"),
         (lambda: rd.packed_positions(T([0, 3, 2]), 4), ValueError, "got 2 at index 2"),
         (lambda: rd.packed_positions(T([0, 5]), 4), ValueError, "at most total_tokens = 4"),
         (lambda: rd.packed_positions(T([0, 2]), 4, T([1, 1])), ValueError, r"offsets must have shape \[1\]"),

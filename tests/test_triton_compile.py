@@ -44,7 +44,21 @@ def launches(monkeypatch, tmp_path):
         kv = heads(3, width).requires_grad_()
         outputs = rd.mla_rope(q, kv, heads(1, width // 2), table, indices, layout=layout)
         torch.autograd.grad(outputs[1:], kv, [torch.zeros_like(output) for output in outputs[1:]])
-        assert len(jobs) == 5
+        norm, scale = rd.HeadNorm(torch.ones(width, dtype=dtype)), torch.ones(2)
+        with_axes = rd.RopeTable(table.cos, table.sin, style=style, axes=[pair % 3 for pair in range(width // 4)])
+        fp8 = rd.KVCache(*torch.zeros(2, 4, 16, 2, width, dtype=torch.float8_e4m3fnuz), k_scale=scale)
+        by_axis = indices.expand(3, *tokens)
+        rd.append_kv(k, v, fp8, indices, with_axes, by_axis, q=q, layout=layout, q_norm=norm, k_norm=norm, inplace=True)
+        rd.append_mla(
+            heads(1, 2 * width),
+            heads(1, width),
+            rd.MLACache(torch.zeros(64, 2 * width, dtype=dtype), torch.zeros(64, width, dtype=dtype)),
+            indices,
+            layout=layout,
+        )
+        normed, _ = rd.rotary_embedding(kv, None, table, indices, layout=layout, q_norm=norm)
+        torch.autograd.grad(normed, kv, torch.zeros_like(normed))
+        assert len(jobs) == 9
         return [describe(job, torch.zeros(2, dtype=torch.int32), overlaps_launches, interpreted=False) for job in jobs]
 
     return make

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..base import Backend, beyond_kernels
+from ..fp8 import FORMATS, quantized
 from ..job import Job, Rotation, Segment
+from ..norm import finish_backward, normalized, with_rotated
 from .rotators import ROTATORS, Rotator, pairs_adjacent
 from .vendor import Vendor
 from .writers import WRITERS, Writer
@@ -59,21 +61,30 @@ class AscendBackend(Backend):
             if job.cache is not None:
                 writer = _first_willing((writer, writer.declines(job)) for writer in self._writers)
             if (rotation := job.rotation) is not None and job.segments:
-                rotator = _first_willing((rotator, rotator.declines(job, rotation)) for rotator in self._rotators)
+                widened = _widened(job)
+                rotator = _first_willing((rotator, rotator.declines(widened, rotation)) for rotator in self._rotators)
         return rotator, writer
 
     def run(self, job: Job) -> None:
         rotator, writer = self._choose(job)
+        sources = [_normalized_source(segment) for segment in job.segments]
         rotated: dict[int, Tensor] = {}
         bad = None
         if rotator is not None and job.rotation is not None:
-            rotated, bad = _rotate(job, job.rotation, rotator)
+            rotated, bad = _rotate(_widened(job), job.rotation, rotator, sources)
         stored = []
-        for place, segment in enumerate(job.segments):
-            if segment.output is not None:
-                _fill(segment.output.view(segment.width), segment, rotated.get(place))
+        for place, (segment, heads) in enumerate(zip(job.segments, sources, strict=True)):
+            if place in rotated and (segment.cache is not None or not segment.keeps_rest):
+                heads = with_rotated(heads, segment.rotary_offset or 0, rotated[place])
+            if segment.norm_gradient is not None:
+                finish_backward(segment, heads)
+            elif segment.output is not None and segment.keeps_rest:
+                output = segment.output.view(segment.width)
+                output.narrow(3, segment.rotary_offset or 0, rotated[place].shape[3]).copy_(rotated[place])
+            elif segment.output is not None:
+                segment.output.view(segment.width).copy_(heads)
             if segment.cache is not None:
-                stored.append((segment.output or segment.source).view(segment.width).flatten(0, 1).contiguous())
+                stored.append(_as_stored(heads, segment.scale, segment.cache.tensor.dtype).flatten(0, 1).contiguous())
         if writer is not None and job.slots is not None:
             writer.write(job, job.slots, bad, *stored)
         torch.autograd.graph.increment_version(job.written())
@@ -88,15 +99,32 @@ def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
     raise _DeclinedError("; ".join(reasons))
 
 
-def _rotate(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[dict[int, Tensor], Tensor | None]:
+def _widened(job: Job) -> Job:
+    """The job as its rotator sees it. Beside a norm or an fp8 cache it runs in fp32, so that nothing rounds twice."""
+    quantizes = job.cache is not None and job.cache.tensor.dtype in FORMATS
+    return job._replace(dtype=torch.float32) if quantizes or any(it.norm for it in job.segments) else job
+
+
+def _normalized_source(segment: Segment) -> Tensor:
+    heads = segment.source.view(segment.width)
+    if segment.sums_heads:
+        return heads.sum(2, keepdim=True, dtype=torch.float32).to(heads.dtype)
+    return heads if segment.norm is None or segment.norm_gradient is not None else normalized(heads, segment.norm)
+
+
+def _as_stored(heads: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return quantized(heads, scale, dtype).view(torch.int8) if dtype in FORMATS else heads.to(dtype)
+
+
+def _rotate(
+    job: Job, rotation: Rotation, rotator: Rotator, heads: list[Tensor]
+) -> tuple[dict[int, Tensor], Tensor | None]:
     """The [batch, sequence, head, rotary_dim] result of each rotating segment, by its place, and the bad tokens."""
     reordered = not pairs_adjacent(rotation)
     sources = {}
     for place, segment in enumerate(job.segments):
         if segment.rotary_offset is not None:
-            channels = segment.source.view(segment.width).narrow(3, segment.rotary_offset, rotation.width)
-            if segment.sums_heads:
-                channels = channels.sum(2, keepdim=True, dtype=torch.float32).to(job.dtype)
+            channels = heads[place].narrow(3, segment.rotary_offset, rotation.width).to(job.dtype)
             if reordered and rotation.reads_interleaved:
                 channels = channels.unflatten(3, (-1, 2)).transpose(3, 4)
             sources[place] = channels.flatten(3).flatten(0, 1).contiguous()
@@ -109,13 +137,6 @@ def _rotate(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[dict[int, T
             channels = channels.unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
         results[place] = channels if bad is None else channels.masked_fill_(bad[..., None, None], torch.nan)
     return results, bad
-
-
-def _fill(output: Tensor, segment: Segment, rotated: Tensor | None) -> None:
-    if not segment.in_place and (rotated is None or rotated.shape[3] < segment.width):
-        output.copy_(segment.source.view(segment.width))
-    if rotated is not None:
-        output.narrow(3, segment.rotary_offset or 0, rotated.shape[3]).copy_(rotated)
 
 
 backend = AscendBackend()

@@ -65,6 +65,7 @@ def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:
     if (
         cos.dtype == job.dtype
         and not rotation.negates_sin
+        and rotation.axis_masks is None
         and cos.stride() == sin.stride() == (width, 1)
         and cos.untyped_storage() is sin.untyped_storage()
         and sin.storage_offset() == cos.storage_offset() + width // 2
@@ -154,6 +155,8 @@ class FirstTableOnly(Rotator):
             return "this torch_npu lacks it"
         if job.dtype == torch.float32 or not 16 <= rotation.width <= 4096:
             return "it takes float16 and bfloat16, and a rotary_dim from 16 to 4096"
+        if rotation.axis_masks is not None:
+            return "it has no M-RoPE"
         planes = rotation.cos, rotation.sin
         if rotation.negates_sin or rotation.cos.ndim != 2 or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"

@@ -5,35 +5,41 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from ..fp8 import FORMATS
 from ..indexing import live_slots
 from ..job import Job, Operand
 from .vendor import Chip, Vendor
 
 
 def _caches(job: Job) -> list[Tensor]:
-    """K's and V's, as [pages, page_size, heads, width]."""
-    return [segment.cache.view(segment.width) for segment in job.segments if segment.cache is not None]
+    """Both, as [pages, page_size, heads, width]. The ops move fp8 as int8, which more chips know."""
+    caches = [segment.cache.view(segment.width) for segment in job.segments if segment.cache is not None]
+    return [cache.view(torch.int8) if cache.dtype in FORMATS else cache for cache in caches]
 
 
 class Writer(ABC):
     name: str
+    takes = "contiguous caches in the nhd layout"
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor
 
     def declines(self, job: Job) -> str | None:
-        caches = _caches(job)
-        if not all(cache.is_contiguous() for cache in caches):
-            return "it needs contiguous caches in the nhd layout"
-        if caches[0].dtype != job.dtype:
-            return "the cache must have the dtype of k and v"
+        caches = self._targets(job)
+        if not caches or not all(cache.is_contiguous() for cache in caches):
+            return f"it needs {self.takes}"
+        if caches[0].dtype not in (job.dtype, torch.int8):
+            return "the cache must have the dtype of k and v, or be fp8"
         if job.batch * job.sequence > job.slot_count:
             return "there are more tokens than slots"
         return self._limit(caches)
 
     def write(self, job: Job, slots: Operand, skip: Tensor | None, keys: Tensor, values: Tensor) -> None:
         """`keys` and `values` are contiguous [tokens, heads, width]."""
-        self._scatter(keys, values, _caches(job), _distinct_slots(job, slots, skip))
+        self._scatter(keys, values, self._targets(job), _distinct_slots(job, slots, skip))
+
+    def _targets(self, job: Job) -> list[Tensor]:
+        return _caches(job)
 
     @abstractmethod
     def _limit(self, caches: list[Tensor]) -> str | None: ...
@@ -88,4 +94,27 @@ class ReshapeAndCache(Writer):
         self.vendor.ops._npu_reshape_and_cache(keys, values, *caches, slots.int())
 
 
-WRITERS = (ScatterPaged, ReshapeAndCache)
+class ReshapeAndCacheJoined(ReshapeAndCache):
+    name = "_npu_reshape_and_cache_siso"
+    takes = "one contiguous cache whose rows hold both parts, as MLA's joined cache does"
+
+    def _targets(self, job: Job) -> list[Tensor]:
+        first, second = _caches(job)
+        width = first.shape[3]
+        if (
+            first.untyped_storage() is second.untyped_storage()
+            and second.storage_offset() == first.storage_offset() + width
+            and first.stride(3) == second.stride(3) == 1
+            and all(
+                size == 1 or a == b
+                for size, a, b in zip(first.shape[:3], first.stride(), second.stride(), strict=False)
+            )
+        ):
+            return [first.as_strided((*first.shape[:3], width + second.shape[3]), first.stride())]
+        return []
+
+    def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None:
+        self.vendor.ops._npu_reshape_and_cache_siso(torch.cat([keys, values], dim=2), caches[0], slots.int())
+
+
+WRITERS = (ScatterPaged, ReshapeAndCache, ReshapeAndCacheJoined)

@@ -50,8 +50,8 @@ class NativeBackend(Backend):
         if job.rotation is not None:
             for plane in (job.rotation.cos, job.rotation.sin):
                 counts += [job.rotation.rows, *(stride * plane.element_size() for stride in plane.stride()[-2:])]
-        if any(segment.sums_heads for segment in job.segments):
-            counts.append(4 * counts[0])  # a sum's tiles run past the last token
+        if job.is_norm_backward or any(segment.sums_heads for segment in job.segments):
+            counts.append(4 * counts[0])  # their tiles run past the last token
         if max(counts) > _MAX_COUNT:
             return "the tokens, the slots, or the table's rows or byte strides number 2^31 or more"
         if any(segment.heads > _MAX_HEADS or segment.width > _MAX_WIDTH for segment in job.segments):

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..base import Backend
 from ..indexing import token_angles
-from ..job import Job, Segment
+from ..job import Job, Segment, arithmetic_dtype
+from ..norm import finish_backward, normalized, with_rotated
 from .angles import Angles
 from .scatter import Scatter
 
@@ -27,7 +28,9 @@ class TorchBackend(Backend):
 def _run_segment(segment: Segment, angles: Angles | None, scatter: Scatter | None) -> None:
     source = segment.source.view(segment.width)
     if segment.sums_heads:
-        source = source.sum(2, keepdim=True, dtype=torch.promote_types(source.dtype, torch.float32))
+        source = source.sum(2, keepdim=True, dtype=arithmetic_dtype(source.dtype))
+    if segment.norm is not None and segment.norm_gradient is None:
+        source = normalized(source, segment.norm)
     start = stop = segment.width
     rotated: list[tuple[slice, Tensor]] = []
     if segment.rotary_offset is not None and angles is not None:
@@ -36,14 +39,17 @@ def _run_segment(segment: Segment, angles: Angles | None, scatter: Scatter | Non
     rest = (slice(0, start), slice(stop, segment.width))
     passing = [(run, source[..., run]) for run in rest if run.start < run.stop]
 
-    if segment.output is not None:
+    if segment.norm_gradient is not None:
+        ((_, channels),) = rotated
+        finish_backward(segment, with_rotated(source, start, channels))
+    elif segment.output is not None:
         output = segment.output.view(segment.width)
-        for run, values in rotated if segment.in_place else rotated + passing:
+        for run, values in rotated if segment.keeps_rest else rotated + passing:
             output[..., run].copy_(values)
     if segment.cache is not None and scatter is not None:
         cache = segment.cache.view(segment.width)
         for run, values in rotated + passing:
-            scatter.store(cache[..., run], values)
+            scatter.store(cache[..., run], values, segment.scale)
 
 
 backend = TorchBackend()

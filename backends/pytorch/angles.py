@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..job import Rotation
+from ..job import Rotation, arithmetic_dtype
 
 
 class Angles:
@@ -11,7 +11,7 @@ class Angles:
 
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
         self.rotation, self.bad = rotation, bad
-        dtype = torch.float64 if dtype == torch.float64 else torch.float32
+        dtype = arithmetic_dtype(dtype)
         cos, sin = cos.to(dtype), sin.to(dtype)
         if bad is not None:
             sin = sin.masked_fill(bad.unsqueeze(-1), torch.nan)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..fp8 import FORMATS, quantized
 from ..indexing import live_slots
 from ..job import Job, Operand
 
@@ -23,9 +24,11 @@ class Scatter:
         self._tokens = (tokens // job.sequence, tokens % job.sequence)
         self._slots = torch.where(self._any_live, slots[self._tokens], 0)
 
-    def store(self, cache: Tensor, values: Tensor) -> None:
+    def store(self, cache: Tensor, values: Tensor, scale: Tensor | None) -> None:
         """Store [batch, sequence, head, channel] values in a [page, row, head, channel] cache."""
-        page_size = cache.shape[1]
+        page_size, values = cache.shape[1], values[self._tokens]
+        if cache.dtype in FORMATS:
+            cache, values = cache.view(torch.uint8), quantized(values, scale, cache.dtype)
         # With no live token at all, slot 0 is rewritten with itself.
-        rows = torch.where(self._any_live, values[self._tokens].to(cache.dtype), cache[0, 0])
+        rows = torch.where(self._any_live, values.to(cache.dtype), cache[0, 0])
         cache[self._slots // page_size, self._slots % page_size] = rows

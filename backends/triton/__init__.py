@@ -20,6 +20,7 @@ _MAX_COUNT = 2**31 - 1
 _MAX_TOKENS = 2**29  # tiles run past the last token
 _MAX_HEADS = 2**15
 _MAX_ROTARY_DIM = 2**13
+_MAX_NORM_WIDTH = 2**14  # its backward pass holds a whole head
 _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
 
 
@@ -90,6 +91,8 @@ def _too_large(job: Job) -> str | None:
         return "it takes at most 2^29 tokens, and fewer than 2^31 slots and table rows"
     if job.rotation is not None and job.rotation.width > _MAX_ROTARY_DIM:
         return f"it rotates at most {_MAX_ROTARY_DIM} channels"
+    if any(segment.norm is not None and segment.width > _MAX_NORM_WIDTH for segment in job.segments):
+        return f"it normalises heads of at most {_MAX_NORM_WIDTH} channels"
     if any(segment.heads > _MAX_HEADS for segment in job.segments):
         return f"it takes at most {_MAX_HEADS} heads"
     if tokens * sum(segment.heads * segment.width for segment in job.segments) > _MAX_ELEMENTS:

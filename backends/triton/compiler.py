@@ -10,13 +10,16 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
+from .arguments import Arguments, Sizes, Strided, members
 from .kernel import rope_kernel
-from .plan import THREADS, VECTOR_BYTES, Arguments, Plan, Sizes, Strided
+from .norm_backward import norm_backward_kernel
+from .plan import THREADS, Plan, alignment_bytes
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -24,8 +27,11 @@ _POINTER_TYPES = {
 
 def variant(plan: Plan, arguments: Arguments) -> tuple[object, ...]:
     """All that `compile_kernel` depends on, but for the target."""
-    indices = arguments.positions.data.dtype, arguments.slots.data.dtype
-    return plan, *indices, *(operand.data.dtype for operand in arguments.strided())
+    return plan, *(tensor.dtype for tensor in members(arguments, torch.Tensor))
+
+
+def kernel_for(plan: Plan) -> Any:
+    return norm_backward_kernel if plan.is_norm_backward else rope_kernel
 
 
 def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
@@ -34,19 +40,19 @@ def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
     def types(value: Any, path: tuple[int, ...]) -> Any:
         if isinstance(value, torch.Tensor):
             return _POINTER_TYPES[value.dtype]
-        if isinstance(value, int):
-            return "i64"
+        if isinstance(value, int | float):
+            return "i64" if isinstance(value, int) else "fp32"
         if isinstance(value, Sizes):
             return Sizes(*["i32"] * len(value))
         if plan.aligned and type(value) is Strided:
-            vector = VECTOR_BYTES // value[0].element_size()
-            for place, divisor in enumerate((VECTOR_BYTES, vector, vector, vector)):
+            alignment = alignment_bytes(value.data)
+            for place, divisor in enumerate((alignment, *[alignment // value.data.element_size()] * 3)):
                 attributes[*path, place] = [["tt.divisibility", divisor]]
-        members = [types(member, (*path, place)) for place, member in enumerate(value)]
-        return tuple(members) if type(value) is tuple else type(value)(*members)
+        parts = [types(part, (*path, place)) for place, part in enumerate(value)]
+        return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
     signature = types(arguments, ())._asdict() | {"plan": "constexpr"}
     options = {"num_warps": THREADS // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
     if plan.overlaps_launches:
         options["launch_pdl"] = True
-    return triton.compile(ASTSource(rope_kernel, signature, {"plan": plan}, attributes), target, options)
+    return triton.compile(ASTSource(kernel_for(plan), signature, {"plan": plan}, attributes), target, options)

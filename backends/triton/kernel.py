@@ -1,62 +1,27 @@
-"""The one Triton kernel behind every op.
+"""The Triton kernel behind every op and gradient but a norm's.
 
 Tokens are cut into tiles, so that a token's table row is still cached when its other tensors need
 it. Within a tile each program serves a block of rows of one segment; a row is one token's head.
-
-The annotations are strings because Triton evaluates any other.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .plan import Indices, Operands, Sizes, Strided
-
-
-@triton.jit
-def _heads(operand: "Strided", outer: "tl.tensor", inner: "tl.tensor", head: "tl.tensor") -> "tl.tensor":
-    offsets = outer.to(tl.int64) * operand.outer + inner.to(tl.int64) * operand.inner
-    return operand.data + offsets + head.to(tl.int64) * operand.head
-
-
-@triton.jit
-def _channels(heads: "tl.tensor", operand: "Strided", channels: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
-    return heads + (channels if plan.aligned else channels.to(tl.int64) * operand.channel)
-
-
-@triton.jit
-def _load_indices(indices: "Indices", batch: "tl.tensor", sequence: "tl.tensor", mask: "tl.tensor") -> "tl.tensor":
-    offsets = batch.to(tl.int64) * indices.batch + sequence.to(tl.int64) * indices.sequence
-    return tl.load(indices.data + offsets, mask, other=-1).to(tl.int64)
-
-
-@triton.jit
-def _load(pointers: "tl.tensor", mask: "tl.tensor", operand: "Strided", segment: tl.constexpr) -> "tl.tensor":
-    if segment.summed_heads > 1:  # the order of the additions is fixed, so the sum is the same on every run
-        heads = tl.arange(0, segment.head_block)[None, :, None]
-        block = pointers[:, None, :] + heads.to(tl.int64) * operand.head
-        sums = tl.full(block.shape, 0, tl.float32)
-        for first in range(0, segment.summed_heads, segment.head_block):
-            sums += tl.load(block, mask[:, None, :] & (first + heads < segment.summed_heads), other=0).to(tl.float32)
-            block += operand.head.to(tl.int64) * segment.head_block
-        values = tl.sum(sums, 1)
-    else:
-        values = tl.load(pointers, mask).to(tl.float32)
-    return values
-
-
-@triton.jit
-def _store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr) -> None:
-    dtype: tl.constexpr = pointers.dtype.element_ty
-    if values.dtype == dtype:
-        tl.store(pointers, values, mask)
-    elif plan.interpreted and dtype == tl.bfloat16:  # the interpreter's own cast truncates
-        wide = values.to(tl.float32)
-        bits = wide.to(tl.uint32, bitcast=True)
-        rounded = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
-        tl.store(pointers, rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
-    else:
-        tl.store(pointers, values.to(tl.float32).to(dtype), mask)
+from .access import (
+    channel_pointers,
+    find_rows,
+    fp8_codes,
+    head_pointers,
+    load_indices,
+    load_pairs,
+    load_weight_pairs,
+    load_weights,
+    rotate,
+    split_token,
+    store,
+)
+from .arguments import Indices, Operands, Sizes, Table
 
 
 @triton.jit
@@ -70,18 +35,43 @@ def _write(
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    output, exists, cache, is_stored = targets
+    output, exists, cache, is_stored, scale = targets
     if to_output:
-        _store(_channels(output, operands.output, channels, plan), values, exists & in_head, plan)
+        store(channel_pointers(output, operands.output, channels, plan), values, exists & in_head, plan)
     if segment.has_cache:
-        _store(_channels(cache, operands.cache, channels, plan), values, is_stored & in_head, plan)
+        if segment.has_scale:
+            values = tl.math.div_rn(values.to(tl.float32), tl.broadcast_to(scale, values.shape))
+        if plan.quantizes:
+            values = fp8_codes(values.to(tl.float32), plan.fp8)
+        store(channel_pointers(cache, operands.cache, channels, plan), values, is_stored & in_head, plan)
 
 
 @triton.jit
-def _copy(
+def _squares(
     first: tl.constexpr,
     stop: tl.constexpr,
     source: "tl.tensor",
+    operands: "Operands",
+    exists: "tl.tensor",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tl.tensor":
+    sums = tl.full(exists.shape, 0, tl.float32)
+    if first < stop:
+        for start in range(first, stop, segment.copy_block):
+            channels = start + tl.arange(0, segment.copy_block)[None, :]
+            pointers = channel_pointers(source, operands.source, channels, plan)
+            values = tl.load(pointers, exists & (channels < stop), other=0).to(tl.float32)
+            sums += tl.sum(values * values, 1)[:, None]
+    return sums
+
+
+@triton.jit
+def _pass_through(
+    first: tl.constexpr,
+    stop: tl.constexpr,
+    source: "tl.tensor",
+    inverse_rms: "tl.tensor",
     operands: "Operands",
     targets: "tuple[tl.tensor, ...]",
     segment: tl.constexpr,
@@ -90,8 +80,10 @@ def _copy(
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
-            values = tl.load(_channels(source, operands.source, channels, plan), targets[1] & (channels < stop))
-            to_output: tl.constexpr = segment.has_output and not segment.in_place
+            values = tl.load(channel_pointers(source, operands.source, channels, plan), targets[1] & (channels < stop))
+            if segment.has_norm:
+                values = values.to(tl.float32) * inverse_rms * load_weights(operands, channels, channels < stop, plan)
+            to_output: tl.constexpr = segment.has_output and not segment.keeps_rest
             _write(values, channels, channels < stop, operands, targets, to_output, segment, plan)
 
 
@@ -100,9 +92,7 @@ def _serve(
     rows: "tl.tensor",
     first_token: "tl.tensor",
     operands: "Operands",
-    cos: "Strided",
-    sin: "Strided",
-    positions: "Indices",
+    table: "Table",
     slots: "Indices",
     sizes: "Sizes",
     faults: "tl.tensor",
@@ -110,69 +100,67 @@ def _serve(
     plan: tl.constexpr,
 ) -> None:
     segment: tl.constexpr = plan.segments[index]
+    rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
     token, head = first_token + rows // segment.heads, rows % segment.heads
     exists = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
-    batch, sequence = tl.full(rows.shape, 0, tl.int32), token
-    if plan.has_batch:
-        batch, sequence = token // sizes.sequence, token % sizes.sequence
-    source = _heads(operands.source, batch, sequence, head)
-    output = _heads(operands.output, batch, sequence, head)
+    batch, sequence = split_token(token, sizes, plan)
+    source = head_pointers(operands.source, batch, sequence, head)
+    output = source  # here and below, a stand-in for what the segment lacks
+    if segment.has_output:
+        output = head_pointers(operands.output, batch, sequence, head)
     if plan.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
         gdc_wait()
         gdc_launch_dependents()
 
-    pair = tl.arange(0, segment.pair_block)[None, :]
-    channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-    is_pair, is_channel = pair < segment.pairs, channel < 2 * segment.pairs
-    first_half, second_half = segment.rotary_offset + pair, segment.rotary_offset + segment.pairs + pair
-    both_halves = segment.rotary_offset + channel
-
     # These loads do not depend on each other, so they are all issued before the first is used.
-    if plan.has_positions:
-        position = _load_indices(positions, batch, sequence, exists)
-    if segment.has_cache:
-        slot = _load_indices(slots, batch, sequence, exists)
+    scale = exists
     if segment.pairs > 0:
-        read = operands.source
-        if plan.reads_interleaved:
-            values = _load(_channels(source, read, both_halves, plan), exists & is_channel, read, segment)
-            x, y = tl.split(tl.reshape(values, (segment.rows, segment.pair_block, 2)))
-        else:
-            x = _load(_channels(source, read, first_half, plan), exists & is_pair, read, segment)
-            y = _load(_channels(source, read, second_half, plan), exists & is_pair, read, segment)
+        x, y = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
+    if segment.has_cache:
+        slot = load_indices(slots, batch, sequence, exists, 0)
+    if segment.has_scale:
+        scale = tl.load(operands.scale.data + head * operands.scale.head, exists, other=1)
+    table_row, is_bad = find_rows(table, batch, sequence, exists, sizes, plan)
 
-    if plan.has_positions:
-        is_bad = (position < -1) | (position >= sizes.table_rows)
-        table_row = tl.where(is_bad | (position == -1), 0, position)
-    else:
-        is_bad = rows < 0
-        table_row = sizes.first_position + sequence
     cache, is_stored = output, exists
     if segment.has_cache:
         is_stored = (slot >= 0) & (slot < sizes.slot_count) & ~is_bad
         place = tl.where(is_stored, slot, 0).to(tl.int32)
-        cache = _heads(operands.cache, place // sizes.page_size, place % sizes.page_size, head)
-    targets = (output, exists, cache, is_stored)
+        cache = head_pointers(operands.cache, place // sizes.page_size, place % sizes.page_size, head)
+    targets = (output, exists, cache, is_stored, scale)
+
+    inverse_rms = exists
+    if segment.has_norm:
+        squares = _squares(0, segment.rotary_offset, source, operands, exists, segment, plan)
+        squares += _squares(rotary_stop, segment.width, source, operands, exists, segment, plan)
+        if segment.pairs > 0:
+            squares += tl.sum(x * x + y * y, 1)[:, None]
+            x_weight, y_weight = load_weight_pairs(operands, plan.reads_interleaved, segment, plan)
+            x, y = x * x_weight, y * y_weight
+        inverse_rms = tl.math.rsqrt(squares * (1.0 / segment.width) + operands.norm.eps)
 
     if segment.pairs > 0:
-        cosine = tl.load(_channels(_heads(cos, batch, table_row, rows * 0), cos, pair, plan), exists & is_pair)
-        sine = tl.load(_channels(_heads(sin, batch, table_row, rows * 0), sin, pair, plan), exists & is_pair)
-        cosine = cosine.to(tl.float32)
-        sine = sine.to(tl.float32) * tl.where(is_bad, float("nan"), -1.0 if plan.negates_sin else 1.0)
-        x, y = x * cosine - y * sine, x * sine + y * cosine
-        if segment.in_place and plan.reads_interleaved != plan.writes_interleaved:
-            tl.debug_barrier()  # reordering overwrites channels that other threads read
+        x, y = rotate(x, y, table, (batch, sequence, exists, table_row, is_bad), segment, plan)
+        if segment.has_norm:
+            x, y = x * inverse_rms, y * inverse_rms
+    if segment.needs_barrier:
+        tl.debug_barrier()
+    if segment.pairs > 0:
         if plan.writes_interleaved:
+            channel = tl.arange(0, 2 * segment.pair_block)[None, :]
             values = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
-            _write(values, both_halves, is_channel, operands, targets, segment.has_output, segment, plan)
+            both, is_channel = segment.rotary_offset + channel, channel < 2 * segment.pairs
+            _write(values, both, is_channel, operands, targets, segment.has_output, segment, plan)
         else:
-            _write(x, first_half, is_pair, operands, targets, segment.has_output, segment, plan)
-            _write(y, second_half, is_pair, operands, targets, segment.has_output, segment, plan)
+            pair = tl.arange(0, segment.pair_block)[None, :]
+            first, is_pair = segment.rotary_offset + pair, pair < segment.pairs
+            _write(x, first, is_pair, operands, targets, segment.has_output, segment, plan)
+            _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, plan)
     if segment.copy_block > 0:
-        _copy(0, segment.rotary_offset, source, operands, targets, segment, plan)
-        _copy(segment.rotary_offset + 2 * segment.pairs, segment.width, source, operands, targets, segment, plan)
+        _pass_through(0, segment.rotary_offset, source, inverse_rms, operands, targets, segment, plan)
+        _pass_through(rotary_stop, segment.width, source, inverse_rms, operands, targets, segment, plan)
 
-    if plan.has_positions:
+    if plan.position_axes > 0:
         tl.store(faults + rows * 0, 1, is_bad)
     if segment.has_cache:
         tl.store(faults + 1 + rows * 0, 1, slot >= sizes.slot_count)
@@ -181,9 +169,7 @@ def _serve(
 @triton.jit
 def rope_kernel(
     segments: "tuple[Operands, ...]",
-    cos: "Strided",
-    sin: "Strided",
-    positions: "Indices",
+    table: "Table",
     slots: "Indices",
     sizes: "Sizes",
     faults: "tl.tensor",
@@ -196,4 +182,4 @@ def rope_kernel(
         has_tokens = first_token + first_row // plan.segments[i].heads < sizes.tokens
         if (block >= 0) & (block < plan.segments[i].programs) & has_tokens:
             rows = first_row + tl.arange(0, plan.segments[i].rows)[:, None]
-            _serve(rows, first_token, segments[i], cos, sin, positions, slots, sizes, faults, i, plan)
+            _serve(rows, first_token, segments[i], table, slots, sizes, faults, i, plan)

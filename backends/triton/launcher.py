@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..cache_folder import cache_folder
 from ..job import Job
-from .compiler import compile_kernel, variant
+from .compiler import compile_kernel, kernel_for, variant
 from .kernel import rope_kernel
 from .plan import describe, program_count
 
@@ -32,9 +32,9 @@ class Launcher:
     def load(self, job: Job, faults: Tensor) -> Callable[[], None]:
         """Compile the job's kernel if need be, and return what launches it."""
         plan, arguments = describe(job, faults, self._overlaps_launches, INTERPRETED)
-        grid = (program_count(plan, job.batch * job.sequence), 1, 1)
+        grid = (program_count(plan, arguments), 1, 1)
         if INTERPRETED:
-            return lambda: _interpret(rope_kernel[grid], *arguments, plan)
+            return lambda: _interpret(kernel_for(plan)[grid], *arguments, plan)
         key = variant(plan, arguments)
         if (kernel := self._kernels.get(key)) is None:
             with torch.cuda.device(self._device), _our_cache():

@@ -41,7 +41,7 @@ def written(monkeypatch):
     addresses, run = [], _run.run
 
     def spy(call):
-        addresses.extend(cache.data_ptr() for cache in call.settings[7:9])
+        addresses.extend(cache.data_ptr() for cache in call.settings[8:10])
         return run(call)
 
     monkeypatch.setattr(_run, "run", spy)

@@ -15,6 +15,10 @@ def valid_arguments(target, op):
         return common | {"k": k}
     if op is rd.mla_rope:
         return common | {"kv": k, "k_pe": v[:, 0, :8], "table": target.table(8)}
+    if op is rd.append_mla:
+        cache = rd.MLACache(*target.guarded([2, 4, 24]).split([16, 8], dim=2))
+        tensors = {"latent": k[:, 0], "k_pe": v[:, 0, :8], "slots": target.slots(4, below=8)}
+        return common | tensors | {"cache": cache, "table": target.table(8)}
     cache = rd.KVCache(target.guarded([2, 4, 2, 16]), target.guarded([2, 4, 2, 16]))
     return common | {"k": k, "v": v, "cache": cache, "slots": target.slots(4, below=8)}
 
@@ -28,14 +32,14 @@ def inference_copy(tensor):
 EVERY_OP = [
     (lambda a: {"q": [1.0]}, TypeError, "q must be a tensor, got list"),
     (lambda a: {"q": a["q"].view(torch.int32)}, TypeError, "q must have dtype torch.float16.*got torch.int32"),
-    (lambda a: {"q": a["q"].half()}, TypeError, "must have .'s dtype"),
+    (lambda a: {"q": a["q"].half()}, TypeError, "must have .*'s dtype"),
     (lambda a: {"q": a["q"].cpu().to_sparse()}, TypeError, "q must be a dense tensor"),
     (lambda a: {"q": a["q"].to("meta")}, ValueError, "is on meta"),
     (lambda a: {"q": a["q"][:3]}, ValueError, r"must have shape \[., heads, channels\]"),
     (lambda a: {"q": a["q"].flatten(1)}, ValueError, r"q must .*got \[4, 64\]"),
     (lambda a: {"q": a["q"][..., :4]}, ValueError, "q must have at least .* got 4"),
     (lambda a: {"q": a["q"][:, :1].expand(4, 4, 16)}, ValueError, "q is written, but its elements overlap"),
-    (lambda a: {"q": a["q"].as_strided((4, 6, 16), (128, 16, 1))}, ValueError, "q is written, but overlaps k"),
+    (lambda a: {"q": a["q"].as_strided((4, 6, 16), (128, 16, 1))}, ValueError, "q is written, but overlaps (k|latent)"),
     (lambda a: {"q": a["q"].clone().requires_grad_()}, RuntimeError, "q .*requires grad"),
     (lambda a: {"q": inference_copy(a["q"])}, RuntimeError, "q was made under torch.inference_mode"),
     (lambda a: {"table": a["table"].cos}, TypeError, "table must be a RopeTable"),
@@ -47,7 +51,7 @@ EVERY_OP = [
     (lambda a: {"positions": [0, 1, 2, 3], "layout": "thd"}, TypeError, "positions must be a tensor.*got list"),
     (lambda a: {"positions": True, "layout": "thd"}, TypeError, "positions must be .*got bool"),
     (lambda a: {"layout": "htd"}, ValueError, "layout must be 'thd', 'bshd', 'bhsd' or 'sbhd', got 'htd'"),
-    (lambda a: {"layout": "bshd"}, ValueError, "must have 4 dimensions in layout 'bshd'"),
+    (lambda a: {"layout": "bshd"}, ValueError, "must have [34] dimensions in layout 'bshd'"),
     (lambda a: {"inplace": "no"}, TypeError, "inplace must be True or False"),
     (lambda a: {"backend": "cudnn"}, ValueError, "cuda.*torch.*got 'cudnn'"),
 ]
@@ -58,8 +62,24 @@ WITH_K = [
     (lambda a: {"rotary_offset": -2}, ValueError, "rotary_offset must be at least 0, got -2"),
     (lambda a: {"rotary_offset": 0.0}, TypeError, "rotary_offset must be an int, got float"),
     (lambda a: {"rotary_offset": False}, TypeError, "rotary_offset must be an int, got bool"),
-    (lambda a: {"q_norm": object()}, NotImplementedError, "q_norm and k_norm"),
-    (lambda a: {"k_norm": object()}, NotImplementedError, "q_norm and k_norm"),
+    (lambda a: {"q_norm": torch.nn.RMSNorm(16)}, TypeError, "q_norm must be a HeadNorm or None, got RMSNorm"),
+    (lambda a: {"k_norm": rd.HeadNorm(None)}, TypeError, "k_norm.weight must be a tensor, got NoneType"),
+    (
+        lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(32))},
+        ValueError,
+        r"k_norm.weight must have shape \[16\].*\[32\]",
+    ),
+    (lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(2, 16))}, ValueError, r"k_norm.weight must have shape \[16\]"),
+    (lambda a: {"q_norm": rd.HeadNorm(a["q"].new_ones(16).int())}, TypeError, "q_norm.weight must have dtype"),
+    (lambda a: {"q_norm": rd.HeadNorm(torch.ones(16, device="meta"))}, ValueError, "q_norm.weight is on meta"),
+    (lambda a: {"q_norm": rd.HeadNorm(a["q"][0, 0])}, ValueError, "q is written, but overlaps q_norm.weight"),
+    (
+        lambda a: {"q_norm": rd.HeadNorm(a["q"].new_ones(16), -1e-6)},
+        ValueError,
+        "q_norm.eps must be finite and at least 0",
+    ),
+    (lambda a: {"q_norm": rd.HeadNorm(a["q"].new_ones(16), None)}, TypeError, "q_norm.eps must be a number"),
+    (lambda a: {"q_norm": rd.HeadNorm(a["q"].new_ones(16), 0, torch.nan)}, ValueError, "weight_offset must be finite"),
 ]
 UNCONFIRMED_LAYOUT = [
     (lambda a: {"positions": None}, ValueError, "layout is needed"),
@@ -93,6 +113,33 @@ APPEND = [
         "elements overlap",
     ),
     (lambda a: {"v": a["v"].clone().requires_grad_()}, RuntimeError, "append_kv is for inference"),
+    (
+        lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(16).requires_grad_())},
+        RuntimeError,
+        "k_norm.weight requires grad",
+    ),
+    (lambda a: {"q": None, "q_norm": rd.HeadNorm(a["q"].new_ones(16))}, ValueError, "q_norm is given, but q is None"),
+]
+APPEND_MLA = [
+    (lambda a: {"positions": 0}, TypeError, "positions must be a tensor when append_mla is given a table"),
+    (lambda a: {"table": None}, ValueError, "positions need a table"),
+    (lambda a: {"cache": rd.KVCache(a["cache"].latent, a["cache"].rope)}, TypeError, "cache must be an MLACache"),
+    (lambda a: {"slots": a["slots"][:3]}, ValueError, r"slots must have shape \[4\].*got \[3\]"),
+    (lambda a: {"latent": a["latent"][:, :8]}, ValueError, "latent must have 16 channels to fit cache.latent.*got 8"),
+    (lambda a: {"latent": a["q"][:, :2]}, ValueError, "latent is shared by all heads"),
+    (lambda a: {"k_pe": a["k_pe"][:, :6]}, ValueError, "k_pe must have 8 channels to fit cache.rope"),
+    (lambda a: {"k_pe": a["latent"][:, 8:]}, ValueError, "k_pe is written, but overlaps latent"),
+    (
+        lambda a: {"table": rd.RopeTable.build(4, 64, device=a["q"].device)},
+        ValueError,
+        "k_pe must have table.rotary_dim",
+    ),
+    (
+        lambda a: {"cache": rd.MLACache(a["cache"].latent, a["cache"].latent[..., 8:])},
+        ValueError,
+        "overlaps cache.rope",
+    ),
+    (lambda a: {"latent": a["latent"].clone().requires_grad_()}, RuntimeError, "append_mla is for inference"),
 ]
 MLA = [
     (lambda a: {"k_pe": a["k_pe"][:, :6]}, ValueError, "k_pe must have table.rotary_dim = 8 channels, got 6"),
@@ -103,6 +150,7 @@ MLA = [
 CASES = {
     rd.rotary_embedding: EVERY_OP + WITH_K + UNCONFIRMED_LAYOUT,
     rd.append_kv: EVERY_OP + WITH_K + APPEND,
+    rd.append_mla: EVERY_OP + APPEND_MLA,
     rd.mla_rope: EVERY_OP + UNCONFIRMED_LAYOUT + MLA,
 }
 

@@ -43,7 +43,9 @@ def check_rotation(target, outputs, inputs, gradients, layout, table, positions,
         if gradient is None:
             assert result is None
         else:
-            exact = rotated(as_array(gradient, layout), table, positions, table.style, offset, not inverse)
+            exact = rotated(
+                as_array(gradient, layout), table, positions, table.style, offset, not inverse, layout=layout
+            )
             target.assert_accurate(result, layout, exact, gradient)
 
 
@@ -52,7 +54,9 @@ def check_mla(target, outputs, inputs, gradients, layout, table, positions):
         as_array(torch.zeros_like(out) if it is None else it, layout)
         for out, it in zip(outputs, gradients, strict=True)
     ]
-    expected = oracle.mla_gradients(*arrays, *planes(table), index_array(positions, arrays[0]), table.style)
+    expected = oracle.mla_gradients(
+        *arrays, *planes(table), index_array(positions, arrays[0], layout), table.style, table.axes
+    )
     if inputs[0].dtype == torch.float32:  # an fp32 sum errs in proportion to its terms, not to its result
         terms = np.linalg.norm(arrays[1], ord=np.inf, axis=3, keepdims=True).sum(2, keepdims=True)
         expected[2].lengths[:] = np.maximum(expected[2].lengths, terms)

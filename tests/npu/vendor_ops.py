@@ -27,6 +27,7 @@ NNAL = [
     "Tensor cos_sin_cache, bool is_neox_style) -> ()",
     "atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_indices) -> ()",
+    "atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
 ]
 CURRENT = [
     _MROPE.format(", str? cache_mode='default'"),
@@ -37,6 +38,7 @@ CURRENT = [
 RELEASE_2_9 = [_MROPE.format(""), _SCATTER.format(""), _ROTARY_MUL.format("")]
 
 HALVES = (torch.float16, torch.bfloat16)
+CACHED = (*HALVES, torch.int8)
 calls = collections.Counter()
 _libraries = []
 
@@ -122,14 +124,17 @@ class Models:
     def npu_scatter_pa_kv_cache(self, key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
         _demand(self.is_a2_or_a3 or self.is_a5, "A2, A3 or A5")
         _demand(cache_mode == "Norm", "any other mode writes tiles")
-        _demand(key.dtype in HALVES or (self.is_a5 and key.dtype == torch.float32), "the chip's dtypes")
+        _demand(key.dtype in CACHED or (self.is_a5 and key.dtype == torch.float32), "the chip's dtypes")
         _scatter(key, value, key_cache, value_cache, slot_mapping)
 
     def _npu_reshape_and_cache(self, key, value, key_cache, value_cache, slot_indices):
         _demand(self.is_a2_or_a3 or self.is_a5, "the 310 chips want tiled caches")
-        _demand(key.dtype in HALVES and slot_indices.dtype == torch.int32, "16-bit values and int32 slots")
+        _demand(key.dtype in CACHED and slot_indices.dtype == torch.int32, "16-bit or int8 values and int32 slots")
         _demand(key[0].nbytes % 32 == 0 == value[0].nbytes % 32, "whole 32-byte units")
         _scatter(key, value, key_cache, value_cache, slot_indices)
+
+    def _npu_reshape_and_cache_siso(self, key, key_cache, slot_indices):
+        self._npu_reshape_and_cache(key, key, key_cache, key_cache, slot_indices)
 
 
 def _kernel(model):

@@ -31,7 +31,7 @@ inline c10::TensorImpl* plain_tensor(PyObject* object) {
 }
 
 // One entry for each argument of a call: its tensor, or null.
-using Arguments = c10::SmallVector<c10::TensorImpl*, 24>;
+using Arguments = c10::SmallVector<c10::TensorImpl*, 32>;
 
 inline void append_tuple(Arguments& arguments, PyObject* tuple) {
   TORCH_CHECK(PyTuple_Check(tuple), "expected a tuple");

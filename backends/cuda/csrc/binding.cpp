@@ -117,9 +117,10 @@ PyObject* replay(PyObject* const* args) {
   if (outputs == nullptr) throw PythonError{};
   append_tuple(signature.arguments, outputs.get());
   for (int i = 0; i < plan->recipe.segment_count; ++i) {
-    const int64_t output = plan->recipe.segments[i].output.tensor;
-    // A mode can make an allocation return a subclass.
-    if (output != kAbsent && signature.arguments[output] == nullptr) Py_RETURN_NONE;
+    for (const int64_t output : {plan->recipe.segments[i].output.tensor, plan->recipe.segments[i].weight_sums}) {
+      // A mode can make an allocation return a subclass.
+      if (output != kAbsent && signature.arguments[output] == nullptr) Py_RETURN_NONE;
+    }
   }
   run(plan->recipe, signature.arguments, signature.first_position);
   return outputs.release();

@@ -14,6 +14,10 @@ template <>
 struct WordOf<2> {
   using Type = uint16_t;
 };
+template <>
+struct WordOf<1> {
+  using Type = uint8_t;
+};
 
 // Holds raw bits, so that channels which are only copied keep even their NaN payloads.
 template <Dtype kDtype, int kCount>
@@ -25,6 +29,8 @@ struct Chunk {
   ROPE_DEVICE static Chunk load(const char* address) { return in_global_memory<const Chunk>(address); }
 
   ROPE_DEVICE void store(char* address) const { in_global_memory<Chunk>(address) = *this; }
+
+  ROPE_DEVICE bool is_set(int byte) const { return words[byte / 4] & 0xffu << byte % 4 * 8; }
 
   ROPE_DEVICE void to_floats(float* values) const {
 #pragma unroll
@@ -63,7 +69,7 @@ struct DtypeTag {
   static constexpr Dtype kValue = kDtype;
 };
 
-// Tables and caches pick their dtype at run time: a uniform branch, where a template parameter
+// Tables, weights and caches pick their dtype at run time: a uniform branch, where a template parameter
 // would multiply the build time.
 template <typename Visitor>
 ROPE_DEVICE void visit_dtype(Dtype dtype, Visitor visit) {

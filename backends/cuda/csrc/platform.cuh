@@ -25,6 +25,19 @@
 #endif
 #endif
 
+#ifndef FUSED_AXES
+#define FUSED_AXES 0
+#endif
+#ifndef FUSED_BLOCKS
+#define FUSED_BLOCKS 0
+#endif
+#ifndef BACK_BLOCKS
+#define BACK_BLOCKS 0
+#endif
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
+
 namespace rope {
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
@@ -72,6 +85,15 @@ ROPE_DEVICE uint32_t peek(const char* address) {
 #endif
 }
 
+// Starts a load that needs no register to land in.
+ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {
+#if ROPE_DEVICE_ARCH > 0 && PREFETCH == 1
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#elif ROPE_DEVICE_ARCH > 0 && PREFETCH == 2
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.
 ROPE_DEVICE uint32_t pack_bfloat16(float low, float high) {
 #if ROPE_DEVICE_ARCH >= 800
@@ -96,6 +118,33 @@ ROPE_DEVICE uint32_t pack_float16(float low, float high) {
   const uint32_t low_bits = __half_as_ushort(__float2half_rn(low));
   const uint32_t high_bits = __half_as_ushort(__float2half_rn(high));
   return low_bits | high_bits << 16;
+#endif
+}
+
+// Two floats as e4m3fn or e5m2, saturating; `low` lands in the low 8 bits.
+#if ROPE_DEVICE_ARCH >= 890
+#define ROPE_HAS_FP8_CONVERSIONS
+template <bool kE5M2>
+ROPE_DEVICE uint32_t pack_fp8(float low, float high) {
+  uint16_t packed;
+  if constexpr (kE5M2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  }
+  return packed;
+}
+#endif
+
+// Every GPU's warp has at least this many lanes.
+constexpr uint32_t kShuffleLanes = 32;
+
+// The value of the thread whose index differs by the bits of `distance`. The whole block must call it.
+ROPE_DEVICE float shuffled(float value, uint32_t distance) {
+#ifdef __HIP_PLATFORM_AMD__
+  return __shfl_xor(value, distance);
+#else
+  return __shfl_xor_sync(0xffffffffu, value, distance);
 #endif
 }
 

@@ -18,11 +18,13 @@ struct OperandRecipe {
 
 struct SegmentRecipe {
   int64_t heads, width, rotary_offset, summed_heads;
-  OperandRecipe source, output, cache;
+  OperandRecipe source, output, cache, norm_input;
+  int64_t scale, weight, weight_sums;
+  double eps, weight_offset;
 };
 
 struct Recipe {
-  int64_t cos, sin, reads_interleaved, writes_interleaved, negates_sin;
+  int64_t cos, sin, axis_masks, reads_interleaved, writes_interleaved, negates_sin;
   OperandRecipe positions, slots;
   int64_t segment_count;
   SegmentRecipe segments[kMaxSegments];
@@ -31,8 +33,14 @@ struct Recipe {
 using Tensors = c10::TensorImpl* const*;
 
 inline Dtype dtype_of(const c10::TensorImpl& tensor) {
-  const auto dtype = tensor.dtype();
-  return dtype == c10::kBFloat16 ? Dtype::kBFloat16 : dtype == c10::kHalf ? Dtype::kFloat16 : Dtype::kFloat32;
+  switch (tensor.dtype().toScalarType()) {
+    case c10::ScalarType::BFloat16: return Dtype::kBFloat16;
+    case c10::ScalarType::Half: return Dtype::kFloat16;
+    case c10::ScalarType::Float8_e4m3fn: return Dtype::kE4M3;
+    case c10::ScalarType::Float8_e4m3fnuz: return Dtype::kE4M3Fnuz;
+    case c10::ScalarType::Float8_e5m2: return Dtype::kE5M2;
+    default: return Dtype::kFloat32;
+  }
 }
 
 inline int64_t axis_size(const OperandRecipe& recipe, int axis, Tensors tensors) {
@@ -67,6 +75,25 @@ inline TablePlane bind_plane(const c10::TensorImpl& plane) {
           static_cast<uint32_t>(stride_bytes(plane, dims - 2)), static_cast<uint32_t>(stride_bytes(plane, dims - 1))};
 }
 
+inline Fusion bind_fusion(const SegmentRecipe& recipe, Tensors tensors) {
+  Fusion fusion{};
+  if (recipe.weight != kAbsent) {
+    const c10::TensorImpl& weight = *tensors[recipe.weight];
+    fusion.weight = static_cast<const char*>(weight.data());
+    fusion.weight_channel_bytes = stride_bytes(weight, 0);
+    fusion.weight_dtype = dtype_of(weight);
+    fusion.eps = recipe.eps;
+    fusion.weight_offset = recipe.weight_offset;
+    fusion.inverse_width = 1.0 / recipe.width;
+  }
+  if (recipe.scale != kAbsent) {
+    const c10::TensorImpl& scale = *tensors[recipe.scale];
+    fusion.scale = static_cast<const char*>(scale.data());
+    fusion.scale_head_bytes = stride_bytes(scale, scale.dim() == 0 ? kAbsent : 0);
+  }
+  return fusion;
+}
+
 inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
   Job job{};
   const OperandRecipe& leader = recipe.segments[0].source;
@@ -90,6 +117,11 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
     job.writes_interleaved = recipe.writes_interleaved;
     rotary_width = 2 * cos.sizes().back();
   }
+  if (recipe.axis_masks != kAbsent) {
+    job.axis_masks = bind_plane(*tensors[recipe.axis_masks]);
+    job.axis_count = axis_size(recipe.positions, 2, tensors);
+    job.position_axis_bytes = stride_bytes(*tensors[recipe.positions.tensor], recipe.positions.axes[2]);
+  }
 
   job.segment_count = recipe.segment_count;
   for (int i = 0; i < job.segment_count; ++i) {
@@ -110,6 +142,12 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
       job.page_size = make_divisor(axis_size(from.cache, 1, tensors));
       job.slot_count = axis_size(from.cache, 0, tensors) * job.page_size.value;
       job.cache_dtype = dtype_of(*tensors[from.cache.tensor]);
+    }
+    job.fusions[i] = bind_fusion(from, tensors);
+    if (from.weight_sums != kAbsent) {
+      c10::TensorImpl& sums = *tensors[from.weight_sums];
+      job.norm_gradients[i] = {bind(from.norm_input, tensors, false), static_cast<float*>(sums.mutable_data()),
+                               static_cast<uint32_t>(sums.sizes()[0])};
     }
   }
   return job;

@@ -19,7 +19,7 @@ namespace rope {
 class Signature {
  public:
   Arguments arguments;         // activations, positions, slots, settings
-  int64_t packed_tokens = 0;   // 0 unless the activations are [tokens, heads, channels]
+  int64_t packed_tokens = 0;   // 0 unless the layout is "thd"
   int64_t first_position = 0;  // when the positions are an int
 
   // `call` holds the fields of base.Call. False if the call is of a kind that is never remembered.
@@ -29,9 +29,10 @@ class Signature {
     append_tuple(arguments, activations);
     const size_t activation_count = arguments.size();
     if (activation_count == 0 || arguments[0] == nullptr || !is_ordinary(*arguments[0])) return false;
-    if (arguments[0]->dim() == 3) packed_tokens = arguments[0]->sizes()[0];
     arguments.push_back(plain_tensor(positions));
     arguments.push_back(plain_tensor(slots));
+    const bool is_packed = arguments.back() == nullptr ? arguments[0]->dim() == 3 : arguments.back()->dim() == 1;
+    if (is_packed && arguments[0]->dim() > 0) packed_tokens = arguments[0]->sizes()[0];
     append_tuple(arguments, settings);
 
     // Tracers and function transforms show in the thread's dispatch keys.
@@ -64,7 +65,7 @@ class Signature {
   }
 
  private:
-  enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kString, kTensor, kFirstPosition, kPerToken };
+  enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kString, kTensor, kFirstPosition, kPerToken };
   enum class TokenAxis { kNone, kFirst, kLast };
   struct Span {
     int64_t place, begin, end;
@@ -115,6 +116,12 @@ class Signature {
       words_.append({kInt, value});
       return true;
     }
+    if (PyFloat_CheckExact(object)) {
+      const double value = PyFloat_AS_DOUBLE(object);
+      words_.append({kFloat, 0});
+      memcpy(&words_.back(), &value, sizeof value);
+      return true;
+    }
     if (!PyUnicode_CheckExact(object) || !PyUnicode_IS_ASCII(object)) return false;
     const int64_t length = PyUnicode_GET_LENGTH(object);
     words_.append({kString, length});
@@ -133,7 +140,7 @@ class Signature {
     }
   }
 
-  c10::SmallVector<int64_t, 192> words_;
+  c10::SmallVector<int64_t, 256> words_;
   c10::SmallVector<Span, 16> spans_;
 };
 

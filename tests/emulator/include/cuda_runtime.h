@@ -3,6 +3,7 @@
 // wrong result every time.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,8 +16,9 @@
 
 #define __device__
 #define __global__
+#define __shared__ static
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   uint32_t x, y, z;
@@ -49,6 +51,7 @@ To same_bits(From from) {
 }
 
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
 
@@ -93,6 +96,16 @@ static void run_block() {
 }  // namespace emulator
 
 static inline void __syncthreads() { swapcontext(&emulator::fibers[threadIdx.x].context, &emulator::scheduler); }
+
+static inline float __shfl_xor_sync(uint32_t, float value, uint32_t distance) {
+  static float values[rope::kBlockThreads];
+  if (distance >= 32) abort();  // past the narrowest warp
+  values[threadIdx.x] = value;
+  __syncthreads();
+  value = values[threadIdx.x ^ distance];
+  __syncthreads();
+  return value;
+}
 
 static inline cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t,
                                            cudaStream_t) {

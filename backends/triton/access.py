@@ -1,0 +1,168 @@
+"""What the kernels share: addresses, loads and stores, and the rotation of a block of rows.
+
+A row is one token's head. The annotations are strings because Triton evaluates any other.
+"""
+
+import triton
+import triton.language as tl
+
+from .arguments import Indices, Operands, Sizes, Strided, Table
+
+
+@triton.jit
+def head_pointers(operand: "Strided", outer: "tl.tensor", inner: "tl.tensor", head: "tl.tensor") -> "tl.tensor":
+    offsets = outer.to(tl.int64) * operand.outer + inner.to(tl.int64) * operand.inner
+    return operand.data + offsets + head.to(tl.int64) * operand.head
+
+
+@triton.jit
+def channel_pointers(heads: "tl.tensor", operand: "Strided", channels: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
+    return heads + (channels if plan.aligned else channels.to(tl.int64) * operand.channel)
+
+
+@triton.jit
+def load_indices(
+    indices: "Indices", batch: "tl.tensor", sequence: "tl.tensor", mask: "tl.tensor", axis: tl.constexpr
+) -> "tl.tensor":
+    offsets = batch.to(tl.int64) * indices.batch + sequence.to(tl.int64) * indices.sequence + axis * indices.axis
+    return tl.load(indices.data + offsets, mask, other=-1).to(tl.int64)
+
+
+@triton.jit
+def load_floats(pointers: "tl.tensor", mask: "tl.tensor", operand: "Strided", segment: tl.constexpr) -> "tl.tensor":
+    if segment.summed_heads > 1:  # the order of the additions is fixed, so the sum is the same on every run
+        heads = tl.arange(0, segment.head_block)[None, :, None]
+        block = pointers[:, None, :] + heads.to(tl.int64) * operand.head
+        sums = tl.full(block.shape, 0, tl.float32)
+        for first in range(0, segment.summed_heads, segment.head_block):
+            sums += tl.load(block, mask[:, None, :] & (first + heads < segment.summed_heads), other=0).to(tl.float32)
+            block += operand.head.to(tl.int64) * segment.head_block
+        values = tl.sum(sums, 1)
+    else:
+        values = tl.load(pointers, mask, other=0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr) -> None:
+    dtype: tl.constexpr = pointers.dtype.element_ty
+    if values.dtype == dtype:
+        tl.store(pointers, values, mask)
+    elif plan.interpreted and dtype == tl.bfloat16:  # the interpreter's own cast truncates
+        wide = values.to(tl.float32)
+        bits = wide.to(tl.uint32, bitcast=True)
+        rounded = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        tl.store(pointers, rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(pointers, values.to(tl.float32).to(dtype), mask)
+
+
+@triton.jit
+def fp8_codes(values: "tl.tensor", fp8: tl.constexpr) -> "tl.tensor":
+    """Nearest even, saturating, NaN kept. No chip converts to all three formats, and the interpreter to none."""
+    magnitude = tl.minimum(tl.abs(values), fp8.largest)
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, 128 - fp8.bias)
+    # In a sum with this power of two, fp32's last place is the fp8 step.
+    shifter = (exponent + (23 - fp8.mantissa_bits)) << 23
+    steps = (magnitude + shifter.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - shifter
+    codes = ((exponent - (128 - fp8.bias)) << fp8.mantissa_bits) + steps
+    signed = codes | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)
+    if fp8.has_negative_zero:
+        codes = tl.where(values == values, signed, 0x7F)
+    else:
+        codes = tl.where(values == values, tl.where(codes == 0, 0, signed), 0x80)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def split_token(token: "tl.tensor", sizes: "Sizes", plan: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    batch, sequence = tl.full(token.shape, 0, tl.int32), token
+    if plan.has_batch:
+        batch, sequence = token // sizes.sequence, token % sizes.sequence
+    return batch, sequence
+
+
+@triton.jit
+def load_pairs(
+    heads: "tl.tensor",
+    operand: "Strided",
+    mask: "tl.tensor",
+    interleaved: tl.constexpr,
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The two members of each rotating pair, in fp32."""
+    if interleaved:
+        channel = tl.arange(0, 2 * segment.pair_block)[None, :]
+        pointers = channel_pointers(heads, operand, segment.rotary_offset + channel, plan)
+        values = load_floats(pointers, mask & (channel < 2 * segment.pairs), operand, segment)
+        x, y = tl.split(tl.reshape(values, (values.shape[0], segment.pair_block, 2)))
+    else:
+        pair = tl.arange(0, segment.pair_block)[None, :]
+        first, mask = segment.rotary_offset + pair, mask & (pair < segment.pairs)
+        x = load_floats(channel_pointers(heads, operand, first, plan), mask, operand, segment)
+        y = load_floats(channel_pointers(heads, operand, first + segment.pairs, plan), mask, operand, segment)
+    return x, y
+
+
+@triton.jit
+def load_weights(operands: "Operands", channels: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
+    weights = tl.load(channel_pointers(operands.weight.data, operands.weight, channels, plan), mask, other=0)
+    return weights.to(tl.float32) + operands.norm.weight_offset
+
+
+@triton.jit
+def load_weight_pairs(
+    operands: "Operands", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    everywhere = tl.full((1, 1), 1, tl.int1)
+    x, y = load_pairs(operands.weight.data, operands.weight, everywhere, interleaved, segment, plan)
+    return x + operands.norm.weight_offset, y + operands.norm.weight_offset
+
+
+@triton.jit
+def find_rows(
+    table: "Table", batch: "tl.tensor", sequence: "tl.tensor", exists: "tl.tensor", sizes: "Sizes", plan: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """Each token's row of the table for its first axis, and whether any of its axes has a bad position."""
+    row, is_bad = sizes.first_position + sequence, sequence < 0
+    for axis in tl.static_range(plan.position_axes - 1, -1, -1):
+        position = load_indices(table.positions, batch, sequence, exists, axis)
+        is_bad |= (position < -1) | (position >= sizes.table_rows)
+        row = tl.where(is_bad | (position == -1), 0, position)
+    return row, is_bad
+
+
+@triton.jit
+def _load_angles(
+    plane: "Strided", batch: "tl.tensor", row: "tl.tensor", pair: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr
+) -> "tl.tensor":
+    pointers = channel_pointers(head_pointers(plane, batch, row, batch * 0), plane, pair, plan)
+    return tl.load(pointers, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def rotate(
+    x: "tl.tensor",
+    y: "tl.tensor",
+    table: "Table",
+    tokens: "tuple[tl.tensor, ...]",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    batch, sequence, exists, row, is_bad = tokens
+    pair = tl.arange(0, segment.pair_block)[None, :]
+    mask = exists & (pair < segment.pairs)
+    cos, sin = (
+        _load_angles(table.cos, batch, row, pair, mask, plan),
+        _load_angles(table.sin, batch, row, pair, mask, plan),
+    )
+    for axis in tl.static_range(1, plan.position_axes):
+        position = load_indices(table.positions, batch, sequence, exists, axis)
+        own_row = tl.where(is_bad | (position == -1), 0, position)
+        masks = table.axis_masks
+        reads_axis = tl.load(masks.data + axis * masks.axis + pair * masks.pair, pair < segment.pairs, other=0) != 0
+        cos = tl.where(reads_axis, _load_angles(table.cos, batch, own_row, pair, mask, plan), cos)
+        sin = tl.where(reads_axis, _load_angles(table.sin, batch, own_row, pair, mask, plan), sin)
+    sin *= tl.where(is_bad, float("nan"), -1.0 if plan.negates_sin else 1.0)
+    return x * cos - y * sin, x * sin + y * cos

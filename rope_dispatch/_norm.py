@@ -1,0 +1,36 @@
+"""A reference to the caller's norm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ._checks import wrong_type
+from ._pytree import register_reference
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorm:
+    """RMSNorm over each head, before the rotation: `x * rsqrt(mean(x^2) + eps) * (weight + weight_offset)`.
+
+    Args:
+        weight: `[head_size]`, in any float dtype. It is not copied, and may require grad.
+        weight_offset: 1 for Gemma, which stores its weights less 1.
+    """
+
+    weight: Tensor
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+
+
+def norm_settings(name: str, norm: HeadNorm | None) -> tuple[Any, ...]:
+    if norm is None:
+        return None, 0.0, 0.0
+    if not isinstance(norm, HeadNorm):
+        raise wrong_type(name, norm, "a HeadNorm or None")
+    if norm.weight is None:
+        raise wrong_type(f"{name}.weight", None, "a tensor")
+    return norm.weight, norm.eps, norm.weight_offset
+
+
+register_reference(HeadNorm, lambda norm: (vars(norm), None), lambda leaves, _: HeadNorm(*leaves))
