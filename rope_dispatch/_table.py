@@ -1,14 +1,16 @@
 """The table of rotation angles."""
 
-import math
-import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_tensor, wrong_type
+from ._config import read_rotation
+from ._mrope import mrope_axes
+from ._scaling import Spectrum, Unscaled, scale
+from ._settings import Settings, check_number
 
 # Whether a style reads, and whether it writes, pair j at channels (2j, 2j + 1).
 STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
@@ -101,31 +103,71 @@ class RopeTable(nn.Module):
         max_positions: int,
         *,
         theta: float | None = None,
-        scaling: None = None,
+        scaling: Mapping[str, Any] | None = None,
         style: str = "half",
         axes: Sequence[int] | None = None,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position.
+        """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position, before scaling.
 
-        `theta` defaults to 10000. `scaling` is reserved, and must be None.
+        Args:
+            rotary_dim: The channels that rotate. A `partial_rotary_factor` in `scaling` does not narrow it.
+            max_positions: The table's length. It also fixes dynamic NTK's theta and LongRoPE's choice of factors.
+            theta: Defaults to the `rope_theta` in `scaling`, else 10000.
+            scaling: A Hugging Face `rope_parameters` or `rope_scaling` dict. Its `mrope_section` sets `axes`.
         """
         rotary_dim = check_int("rotary_dim", rotary_dim, minimum=2)
         max_positions = check_int("max_positions", max_positions, minimum=1)
         if rotary_dim % 2:
             raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-        if rotary_dim * max_positions > _MAX_ENTRIES:
-            raise ValueError(
-                f"a table of {max_positions} positions by {rotary_dim} channels has more than 2^31 entries; "
-                f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // rotary_dim}"
-            )
-        if scaling is not None:
-            raise NotImplementedError("scaling is not supported yet; pass scaled cos and sin to RopeTable(cos, sin)")
+        parameters = Settings.of("scaling", {} if scaling is None else scaling)
+        base = _check_size(Unscaled(rotary_dim, _choose_theta(theta, parameters), max_positions))
         check_choice("style", style, STYLES)
-        axes = _check_axes(axes, rotary_dim // 2)
-        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim
+        axes = _choose_axes(axes, parameters, rotary_dim // 2)
+        return cls._from_spectrum(scale(base, parameters), max_positions, style, axes, device)
+
+    @classmethod
+    def from_config(
+        cls,
+        config: object,
+        *,
+        layer_type: str | None = None,
+        max_positions: int | None = None,
+        style: str | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> Self:
+        """The fp32 table of a Hugging Face model, or of its text model.
+
+        Args:
+            config: A config object, a dict, or the path of a `config.json` or of its folder.
+            layer_type: Which table, for a model that has several: "sliding_attention", for example.
+            max_positions: Defaults to `max_position_embeddings`. It also fixes dynamic NTK's theta and
+                LongRoPE's choice of factors.
+            style: Defaults to that of the config's `model_type`. A type that is not listed needs it.
+        """
+        base, scaling, style, model = read_rotation(config, layer_type, max_positions, style)
+        check_choice("style", style, STYLES)
+        axes = mrope_axes(scaling, len(_check_size(base).pairs), model.mrope)
+        spectrum = scale(base, scaling)
+        if model.turns_backwards:
+            spectrum = spectrum._replace(frequencies=-spectrum.frequencies)
+        if not model.scales_softmax:
+            spectrum = spectrum._replace(softmax_scale_factor=1.0)
+        return cls._from_spectrum(spectrum, base.max_positions, style, axes, device)
+
+    @classmethod
+    def _from_spectrum(
+        cls,
+        spectrum: Spectrum,
+        max_positions: int,
+        style: str,
+        axes: Sequence[int] | None,
+        device: torch.device | str | int | None,
+    ) -> Self:
         with torch.inference_mode(False):
-            table = cls(*_cos_and_sin(_check_theta(theta) ** -exponents, max_positions), style=style, axes=axes)
+            table = cls(*_cos_and_sin(spectrum, max_positions), style=style, axes=axes)
+        table.attention_factor = spectrum.attention_factor
+        table.softmax_scale_factor = spectrum.softmax_scale_factor
         return table.to(torch.empty(0, device=device).device)
 
     @classmethod
@@ -173,23 +215,39 @@ def _moved(plane: Tensor, device: torch.device) -> Tensor:
     return plane.to(device)
 
 
-def _check_theta(theta: object) -> float:
-    if theta is None:
-        return 10000.0
-    if isinstance(theta, bool) or not isinstance(theta, numbers.Real):
-        raise wrong_type("theta", theta, "a number")
-    if not 0 < float(theta) < math.inf:
-        raise ValueError(f"theta must be positive and finite, got {theta}")
-    return float(theta)
+def _check_size(base: Unscaled) -> Unscaled:
+    if base.width * base.max_positions > _MAX_ENTRIES:
+        raise ValueError(
+            f"a table of {base.max_positions} positions by {base.width} channels has more than 2^31 entries; "
+            f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // base.width}"
+        )
+    return base
 
 
-def _cos_and_sin(frequencies: Tensor, max_positions: int) -> tuple[Tensor, Tensor]:
+def _choose_theta(theta: object, scaling: Settings) -> float:
+    given = 10000.0 if theta is None else check_number("theta", theta)
+    chosen = scaling.number("rope_theta", given)
+    if theta is not None and chosen != given:
+        raise ValueError(f"theta is {given}, but {scaling.name('rope_theta')} is {chosen}; pass only one")
+    return chosen
+
+
+def _choose_axes(axes: object, scaling: Settings, pairs: int) -> tuple[int, ...] | None:
+    given, implied = _check_axes(axes, pairs), mrope_axes(scaling, pairs)
+    if given and implied and given != implied:
+        raise ValueError(f"axes differs from the axes of {scaling.name('mrope_section')}; pass only one")
+    return given or implied
+
+
+def _cos_and_sin(spectrum: Spectrum, max_positions: int) -> tuple[Tensor, Tensor]:
     """From float64 angles, rounded once: fp32 angles are off by 5e-2 near a million positions."""
+    frequencies, amplitude = spectrum.frequencies, spectrum.attention_factor
     cos = torch.empty(max_positions, len(frequencies), dtype=torch.float32, device="cpu")
     sin = torch.empty(cos.shape, dtype=torch.float32, device="cpu")
     step = max(1, _ANGLES_PER_STEP // len(frequencies))
     for start in range(0, max_positions, step):
         stop = min(start + step, max_positions)
         angles = torch.arange(start, stop, dtype=torch.float64, device="cpu")[:, None] * frequencies
-        cos[start:stop], sin[start:stop] = angles.cos(), angles.sin()
+        cos[start:stop] = angles.cos().mul_(amplitude)
+        sin[start:stop] = angles.sin_().mul_(amplitude)
     return cos, sin

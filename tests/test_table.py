@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import rope_dispatch as rd
 
 from . import oracle
+from .processes import run_python
 
 
 @pytest.mark.parametrize(("rotary_dim", "positions", "theta"), [(2, 1, None), (128, 40000, 5e5), (6, 2**20, 1e6)])
@@ -37,6 +39,25 @@ def test_a_table_survives_what_happens_to_its_model(convert):
     assert torch.equal(model[0].sin, rd.RopeTable.build(8, 300).sin)
     assert not model.state_dict()
     assert not list(model.buffers())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_million_positions_build_in_little_more_memory_than_they_occupy():
+    # Not ru_maxrss, which starts from the peak of the parent process.
+    program = """
+        def peak_bytes():
+            return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+
+        config = {"model_type": "qwen2", "rope_scaling": {"rope_type": "yarn", "factor": 32.0}}
+        rd.RopeTable.from_config(config, max_positions=1024)
+        before = peak_bytes()
+        table = rd.RopeTable.from_config(config, max_positions=2**20)
+        print(table.cos.nbytes + table.sin.nbytes, peak_bytes() - before)
+    """
+    occupied, used = map(int, run_python(program).stdout.split())
+    assert occupied == 2**29
+    assert 0.9 * occupied < used < 1.15 * occupied
 
 
 def test_a_table_built_in_inference_mode_is_an_ordinary_tensor():
@@ -74,7 +95,6 @@ def test_numpy_integers_are_ints():
         (lambda: rd.RopeTable.build(8, 8, theta=float("nan")), ValueError, "theta must be positive"),
         (lambda: rd.RopeTable.build(8, 8, theta="1e4"), TypeError, "theta must be a number"),
         (lambda: rd.RopeTable.build(8, 8, style="neox"), ValueError, "style must be 'half'"),
-        (lambda: rd.RopeTable.build(8, 8, scaling={"rope_type": "yarn"}), NotImplementedError, "scaling"),
         (lambda: rd.RopeTable.build(8, 8, axes=[2, 1, 1]), ValueError, "each of the 4 pairs, got 3"),
         (lambda: rd.RopeTable.build(8, 8, axes=[0, 0, 0, -1]), ValueError, r"axes\[3\] must be at least 0"),
         (lambda: rd.RopeTable.build(8, 8, axes=[0, 0, 0, 16]), ValueError, "axes must be below 16"),

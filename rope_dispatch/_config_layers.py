@@ -1,0 +1,110 @@
+"""The part of a config that applies to one type of layer, with the legacy spellings resolved."""
+
+from ._checks import check_choice, one_of, wrong_type
+from ._models import Layer, Model
+from ._scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH, layer_types, rope_type
+from ._settings import Settings
+
+_KEYS_THAT_SHAPE_A_TABLE = (
+    *("head_dim", "hidden_size", "num_attention_heads", "qk_rope_head_dim", "rotary_dim"),
+    *("rope_parameters", "rope_scaling", "rope_theta", FRACTION),
+)
+
+
+def with_layer_overrides(config: Settings, layer_type: str | None) -> Settings:
+    """Applies `per_layer_config`, or its forerunner `global_head_dim`."""
+    if "per_layer_config" not in config.entries:
+        spellings = ["global_head_dim"] if layer_type == "full_attention" else []
+        return config.updated(config.first_as("head_dim", spellings))
+    listed = config.child("per_layer_config")
+    overrides = {}
+    for key in listed:
+        if not key.isdecimal():
+            raise ValueError(f"{listed.path} must be keyed by layer index, got {key!r}")
+        overrides[int(key)] = listed.child(key).only(*_KEYS_THAT_SHAPE_A_TABLE)
+    if not any(override.entries for override in overrides.values()):
+        return config
+    if layer_type is None:
+        indices = list(range(config.integer("num_hidden_layers")))
+    else:
+        indices = [index for index, (_, name) in enumerate(config.items("layer_types")) if name == layer_type]
+    layers = [config.updated(overrides[index]) if index in overrides else config for index in indices]
+    for key in _KEYS_THAT_SHAPE_A_TABLE:
+        if any(layer.get(key) != layers[0].get(key) for layer in layers):
+            advice = "pass layer_type" if layer_type is None else f"no one table fits the {layer_type} layers"
+            raise ValueError(f"{listed.path} gives layers different values of {key}; {advice}")
+    return layers[0] if layers else config
+
+
+def rope_parameters(config: Settings, model: Model, layer_type: str | None) -> Settings:
+    """One flat dict in the current spelling, completed from the config's top level."""
+    flat, nested = _containers(config, model)
+    _check_layer_type(config, model, nested, layer_type)
+    layer = model.layers.get(layer_type or "", Layer())
+    if not layer.scaled:
+        flat = flat.only()
+    elif "rope_theta" not in layer.theta_keys:
+        flat = flat.without("rope_theta")
+
+    parameters = flat
+    if nested is not None:
+        own = nested.child(layer_type or layer_types(nested)[0])
+        parameters = _replace_scaling(own, flat) if flat.entries else own
+    elif layer.yarn_attention_factor and rope_type(flat) == "yarn":
+        parameters = flat.over(Settings.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
+
+    parameters = parameters.over(config.first_as("rope_theta", layer.theta_keys)).over(config.only(FRACTION))
+    if "rope_theta" not in parameters.entries:
+        raise config.absent(layer.theta_keys[0])
+    if model.yarn_is_longrope and rope_type(parameters) == "yarn":
+        parameters = parameters.updated(Settings.of(parameters.path, {"rope_type": "longrope"}))
+    return _with_lengths(parameters, config, per_layer=nested is not None or bool(model.layers))
+
+
+def _containers(config: Settings, model: Model) -> tuple[Settings, Settings | None]:
+    """The parameters that no layer type owns, and those that are keyed by layer type."""
+    legacy, current = config.child("rope_scaling"), config.child("rope_parameters")
+    if "rope_parameters" not in config:
+        default = Settings.of("the model's default rope_parameters", model.defaults.get("rope_parameters", {}))
+        current = default if layer_types(default) or not legacy.entries else current
+    if layer_types(legacy):
+        return legacy.only(), legacy
+    if layer_types(current):
+        return legacy, current
+    return _replace_scaling(current, legacy) if legacy.entries else current, None
+
+
+def _replace_scaling(current: Settings, legacy: Settings) -> Settings:
+    """A `rope_scaling` added to a current config changes its scaling, and not what it scales."""
+    return legacy.over(current.only("rope_theta", FRACTION, "mrope_section", "mrope_interleaved"))
+
+
+def _check_layer_type(config: Settings, model: Model, nested: Settings | None, layer_type: str | None) -> None:
+    choices = list(model.layers) or (layer_types(nested) if nested is not None else [])
+    if layer_type is None:
+        if len(choices) > 1:
+            raise ValueError(
+                f"this config has a table for each type of layer; pass layer_type={one_of(list(map(repr, choices)))}"
+            )
+        return
+    if nested is not None and nested.is_null(layer_type) and not model.layers:
+        raise ValueError(f"{nested.name(layer_type)} is null: these layers do not rotate")
+    if not choices and "layer_types" in config:
+        for name, value in config.items("layer_types"):
+            if not isinstance(value, str):
+                raise wrong_type(name, value, "a string")
+        choices = sorted(set(config.get("layer_types")))
+    if choices:
+        check_choice("layer_type", layer_type, choices)
+
+
+def _with_lengths(parameters: Settings, config: Settings, per_layer: bool) -> Settings:
+    extended = config.first_as(TRAINED_LENGTH, [EXTENDED_LENGTH])
+    if rope_type(parameters) == "dynamic":  # it stretches only past the config's own length
+        candidates = [extended, parameters]
+    else:
+        candidates = [parameters, extended] if per_layer else [config, parameters, extended]
+    lengths = config.only(EXTENDED_LENGTH)
+    for candidate in candidates:
+        lengths = lengths.over(candidate.only(TRAINED_LENGTH))
+    return parameters.updated(lengths)

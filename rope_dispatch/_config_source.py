@@ -1,0 +1,47 @@
+"""From a config object, a dict or a file to the settings of its text model."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import nn
+
+from ._checks import wrong_type
+from ._settings import Settings
+
+
+def read_text_config(source: object) -> Settings:
+    if isinstance(source, str | os.PathLike):
+        source = _read_file(Path(source).expanduser())
+    config = _as_settings("config", source)
+    if "text_config" in config:
+        return _as_settings(config.name("text_config"), config.get("text_config")).over(config.only("model_type"))
+    return config
+
+
+def _read_file(path: Path) -> object:
+    file = path / "config.json" if path.is_dir() else path
+    if not file.exists():
+        raise FileNotFoundError(
+            f"there is no config at {file}; for a model on the hub, pass transformers.AutoConfig.from_pretrained(name)"
+        )
+    try:
+        values = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"{file} must hold a JSON object, got {type(values).__name__}")
+    return values
+
+
+def _as_settings(name: str, source: object) -> Settings:
+    if isinstance(source, Mapping):
+        return Settings.of(name, source)
+    if isinstance(source, nn.Module):
+        raise wrong_type(name, source, "a model's config, not the model")
+    if hasattr(source, "to_dict") and not isinstance(source, type):
+        return Settings.of(name, source.to_dict())
+    if hasattr(source, "__dict__") or hasattr(source, "model_type"):
+        return Settings.of(name, {key: getattr(source, key, None) for key in dir(source) if not key.startswith("_")})
+    raise wrong_type(name, source, "a config object, a dict or a path" if name == "config" else "a dict")

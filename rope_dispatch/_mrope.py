@@ -1,0 +1,53 @@
+"""From an `mrope_section` to the position axis that each pair reads."""
+
+from typing import Literal, NamedTuple
+
+from ._checks import check_int
+from ._settings import Settings
+from .backends.notices import warn_caller
+
+_TIME, _HEIGHT, _WIDTH = range(3)
+_KEY = "mrope_section"
+
+
+class Mrope(NamedTuple):
+    """How a model deals its pairs out to the axes, and its sections when the config gives none."""
+
+    form: Literal["chunked", "interleaved", "alternating"]
+    sections: tuple[int, int, int]
+
+
+def mrope_axes(scaling: Settings, pairs: int, model: Mrope | None = None) -> tuple[int, ...] | None:
+    if "xdrope_section" in scaling:
+        raise ValueError(
+            f"{scaling.name('xdrope_section')} is not supported: it gives the two channels of a pair different angles"
+        )
+    if model is not None:
+        form = model.form
+    elif _KEY in scaling or "mrope" in (scaling.get("rope_type"), scaling.get("type")):
+        form = "interleaved" if scaling.flag("mrope_interleaved", False) else "chunked"
+    else:
+        return None
+    sections = list(model.sections) if model and _KEY not in scaling else _read_sections(scaling)
+    name = scaling.name(_KEY) if _KEY in scaling else f"the model's default for {scaling.name(_KEY)}"
+    misfit = f"{name} must add up to the {pairs} rotated pairs, got {sections}"
+
+    if form == "interleaved":
+        if _KEY in scaling and sum(sections) != pairs:  # well defined all the same, and transformers runs it
+            warn_caller(f"{misfit}; the time axis takes up the difference")
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else _TIME for pair in range(pairs))
+    if sum(sections) != pairs:
+        raise ValueError(misfit)
+    if form == "chunked":
+        return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+    height, width, time = sections
+    if height != width:
+        raise ValueError(f"{name} must start with equal sections for height and width, got {sections}")
+    return (_HEIGHT, _WIDTH) * height + (_TIME,) * time
+
+
+def _read_sections(scaling: Settings) -> list[int]:
+    sections = [check_int(name, value, minimum=0) for name, value in scaling.items(_KEY)]
+    if len(sections) != 3:
+        raise ValueError(f"{scaling.name(_KEY)} must have 3 entries, one for each position axis, got {sections}")
+    return sections

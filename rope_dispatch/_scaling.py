@@ -1,0 +1,173 @@
+"""The frequencies and the amplitude of each `rope_type`, in float64."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._checks import check_choice, one_of
+from ._settings import Settings, check_number
+from .backends.notices import warn_caller
+
+TRAINED_LENGTH = "original_max_position_embeddings"
+EXTENDED_LENGTH = "max_position_embeddings"
+FRACTION = "partial_rotary_factor"
+
+
+class Unscaled(NamedTuple):
+    """What a scaling starts from. An odd `width`, which a fraction of a head can be, rounds up to whole pairs."""
+
+    width: int
+    theta: float
+    max_positions: int
+
+    @property
+    def pairs(self) -> Tensor:
+        return torch.arange((self.width + 1) // 2, dtype=torch.float64, device="cpu")
+
+    @property
+    def frequencies(self) -> Tensor:
+        return self.theta ** -(2 * self.pairs / self.width)
+
+
+class Spectrum(NamedTuple):
+    frequencies: Tensor
+    attention_factor: float = 1.0
+    softmax_scale_factor: float = 1.0
+
+
+def _default(base: Unscaled, scaling: Settings) -> Spectrum:
+    return Spectrum(base.frequencies)
+
+
+def _linear(base: Unscaled, scaling: Settings) -> Spectrum:
+    return Spectrum(base.frequencies / scaling.number("factor"))
+
+
+def _dynamic(base: Unscaled, scaling: Settings) -> Spectrum:
+    """Raises theta until the slowest pair is `stretch` times slower."""
+    stretch = scaling.number("alpha", 0, allow_zero=True)
+    if not stretch:
+        excess = max(base.max_positions / scaling.integer(TRAINED_LENGTH) - 1, 0)
+        stretch = 1 + scaling.number("factor") * excess
+    return Spectrum(base.frequencies / stretch ** (2 * base.pairs / max(base.width - 2, 1)))
+
+
+def _llama3(base: Unscaled, scaling: Settings) -> Spectrum:
+    factor, low, high = (scaling.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    if high < low:
+        raise ValueError(f"{scaling.name('high_freq_factor')} must be at least low_freq_factor, {low}, got {high}")
+    turns = base.frequencies * scaling.integer(TRAINED_LENGTH) / math.tau
+    # Llama 4 Scout sets the two bounds equal, which makes the ramp a step.
+    slowed = (high - turns) / (high - low) if high > low else (turns < low).double()
+    return Spectrum(_slow_down(base.frequencies, factor, slowed))
+
+
+def _yarn(base: Unscaled, scaling: Settings) -> Spectrum:
+    factor = _extension(base, scaling) if scaling.is_null("factor") else scaling.number("factor")
+    first, last = _yarn_ramp(base, scaling)
+    frequencies = _slow_down(base.frequencies, factor, (base.pairs - first) / (last - first or 0.001))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    rotated, whole_head = (scaling.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    amplitude = gain(rotated) / gain(whole_head) if rotated and whole_head else gain(1)
+    return Spectrum(frequencies, scaling.number("attention_factor", amplitude), gain(whole_head) ** 2)
+
+
+def _yarn_ramp(base: Unscaled, scaling: Settings) -> tuple[float, float]:
+    """The pairs that turn `beta_fast` and `beta_slow` times over the trained length."""
+    fast = scaling.number("beta_fast", 0, allow_zero=True) or 32
+    slow = scaling.number("beta_slow", 0, allow_zero=True) or 1
+    if fast < slow:
+        raise ValueError(f"{scaling.name('beta_fast')} must be at least beta_slow, {slow}, got {fast}")
+    if base.theta <= 1:
+        raise ValueError(f"yarn needs a rope_theta above 1, got {base.theta}")
+    fastest_turns = scaling.integer(TRAINED_LENGTH) / math.tau
+    first, last = (base.width / 2 * math.log(fastest_turns / turns, base.theta) for turns in (fast, slow))
+    if scaling.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    return max(first, 0), min(last, base.width - 1)  # not the last pair: models were trained with this bound
+
+
+def _longrope(base: Unscaled, scaling: Settings) -> Spectrum:
+    trained = scaling.integer(TRAINED_LENGTH, minimum=2)
+    reach = "long" if base.max_positions > trained else "short"
+    divisors = {name: _one_per_pair(base, scaling, f"{name}_factor") for name in ("short", "long")}
+    factor = scaling.number("factor", _extension(base, scaling))
+    amplitude = scaling.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)))
+    return Spectrum(base.frequencies / divisors[reach], scaling.number(f"{reach}_mscale", amplitude))
+
+
+def _proportional(base: Unscaled, scaling: Settings) -> Spectrum:
+    turning = base.pairs < scaling.fraction(FRACTION, 1) * base.width // 2
+    return Spectrum(base.frequencies * turning / scaling.number("factor", 1))
+
+
+def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
+    return frequencies.lerp(frequencies / factor, share.clamp(0, 1))
+
+
+def _extension(base: Unscaled, scaling: Settings) -> float:
+    return scaling.number(EXTENDED_LENGTH, base.max_positions) / scaling.integer(TRAINED_LENGTH)
+
+
+def _one_per_pair(base: Unscaled, scaling: Settings, key: str) -> Tensor:
+    values = [check_number(name, value) for name, value in scaling.items(key)]
+    if len(values) != len(base.pairs):
+        raise ValueError(
+            f"{scaling.name(key)} must have an entry for each of {len(base.pairs)} pairs, got {len(values)}"
+        )
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+class _Formula(NamedTuple):
+    compute: Callable[[Unscaled, Settings], Spectrum]
+    keys: tuple[str, ...] = ()
+
+
+_YARN_KEYS = ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+_FORMULAS = {
+    "default": _Formula(_default),
+    "linear": _Formula(_linear, ("factor",)),
+    "dynamic": _Formula(_dynamic, ("alpha", *_YARN_KEYS)),  # Hunyuan's checkpoints carry YaRN's keys, unused
+    "yarn": _Formula(_yarn, (*_YARN_KEYS, "attention_factor", "truncate")),
+    "llama3": _Formula(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "longrope": _Formula(
+        _longrope, ("factor", "attention_factor", "short_factor", "long_factor", "short_mscale", "long_mscale")
+    ),
+    "proportional": _Formula(_proportional, ("factor",)),
+}
+_LEGACY_TYPES = {"su": "longrope", "mrope": "default"}
+_KEYS_OF_EVERY_TYPE = (
+    *("rope_type", "type", "rope_theta", FRACTION, TRAINED_LENGTH, EXTENDED_LENGTH),
+    *("mrope_section", "mrope_interleaved"),
+    "llama_4_scaling_beta",  # scales q in the caller's attention
+)
+
+
+def rope_type(scaling: Settings) -> str:
+    key = "rope_type" if "rope_type" in scaling else "type"
+    name = scaling.text(key, "default")
+    return check_choice(scaling.name(key), _LEGACY_TYPES.get(name, name), _FORMULAS)
+
+
+def layer_types(scaling: Settings) -> list[str]:
+    """The keys of a dict that holds one set of parameters for each type of layer; none for a flat dict."""
+    return [key for key in scaling if isinstance(scaling.get(key), Mapping)]
+
+
+def scale(base: Unscaled, scaling: Settings) -> Spectrum:
+    name = rope_type(scaling)
+    if nested := layer_types(scaling):
+        raise ValueError(f"{scaling.path} must be the parameters of one layer type, such as its {one_of(nested)}")
+    formula = _FORMULAS[name]
+    for key in scaling.without(*formula.keys, *_KEYS_OF_EVERY_TYPE):
+        warn_caller(f"{scaling.name(key)} is ignored: rope_type {name!r} has no such key")
+    spectrum = formula.compute(base, scaling)
+    if not (spectrum.frequencies * base.max_positions).isfinite().all():
+        raise ValueError(f"the angles overflow: theta, {base.theta}, or a factor in {scaling.path} is too small")
+    return spectrum

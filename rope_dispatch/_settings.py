@@ -1,0 +1,109 @@
+"""Typed reads from nested dicts. Each value remembers where it came from, so that an error can name its key."""
+
+import numbers
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from ._checks import check_flag, check_int, wrong_type
+
+
+def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, "a number")
+    number = value if isinstance(value, int) else float(value)  # a huge int has no float
+    if not (0 < number <= sys.float_info.max or (allow_zero and number == 0)):
+        raise ValueError(f"{name} must be {'zero or ' if allow_zero else ''}positive and finite, got {value}")
+    return float(number)
+
+
+class _Entry(NamedTuple):
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null counts as absent, except that it hides a fallback's value. A read without a default demands its key."""
+
+    path: str
+    entries: Mapping[str, _Entry]
+
+    @classmethod
+    def of(cls, path: str, values: object) -> Self:
+        if not isinstance(values, Mapping):
+            raise wrong_type(path, values, "a dict")
+        return cls(path, {str(key): _Entry(f"{path}.{key}", value) for key, value in values.items()})
+
+    def over(self, fallback: "Settings") -> "Settings":
+        return Settings(self.path, {**fallback.entries, **self.entries})
+
+    def updated(self, changes: "Settings") -> "Settings":
+        return Settings(self.path, {**self.entries, **changes.entries})
+
+    def only(self, *keys: str) -> "Settings":
+        return Settings(self.path, {key: self.entries[key] for key in keys if key in self})
+
+    def without(self, *keys: str) -> "Settings":
+        return Settings(self.path, {key: entry for key, entry in self.entries.items() if key not in keys})
+
+    def first_as(self, key: str, spellings: Sequence[str]) -> "Settings":
+        """The first of `spellings` that has a value, under the name `key`."""
+        found = [self.entries[spelling] for spelling in spellings if spelling in self]
+        return Settings(self.path, {key: found[0]} if found else {})
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self.get(key) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self.entries if key in self)
+
+    def is_null(self, key: str) -> bool:
+        return key in self.entries and key not in self
+
+    def name(self, key: str) -> str:
+        return self.entries[key].name if key in self.entries else f"{self.path}.{key}"
+
+    def get(self, key: str) -> Any:
+        return self.entries[key].value if key in self.entries else None
+
+    def absent(self, key: str) -> ValueError:
+        return ValueError(f"{self.name(key)} is needed, but is {'null' if self.is_null(key) else 'missing'}")
+
+    def _read(self, key: str, default: object = None) -> Any:
+        if key not in self and default is None:
+            raise self.absent(key)
+        return self.get(key) if key in self else default
+
+    def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
+        return check_number(self.name(key), self._read(key, default), allow_zero=allow_zero)
+
+    def fraction(self, key: str, default: float) -> float:
+        fraction = self.number(key, default, allow_zero=True)
+        if fraction > 1:
+            raise ValueError(f"{self.name(key)} must be at most 1, got {fraction}")
+        return fraction
+
+    def integer(self, key: str, minimum: int = 1) -> int:
+        return check_int(self.name(key), self._read(key), minimum)
+
+    def flag(self, key: str, default: bool) -> bool:
+        """A null is false, as it is to transformers."""
+        return not self.is_null(key) and check_flag(self.name(key), self._read(key, default))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self._read(key, default), str):
+            raise wrong_type(self.name(key), value, "a string")
+        return value
+
+    def items(self, key: str) -> list[tuple[str, Any]]:
+        """The name and the value of each item of a list."""
+        values = self._read(key)
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(values, str) or not isinstance(values, Sequence):
+            raise wrong_type(self.name(key), values, "a list")
+        return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
+
+    def child(self, key: str) -> "Settings":
+        return Settings.of(self.name(key), self._read(key, {}))

@@ -1,0 +1,122 @@
+"""Every listed model type, against transformers."""
+
+import copy
+import json
+
+import pytest
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+import rope_dispatch as rd
+from rope_dispatch._models import MODELS, TEXT_MODELS
+
+from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3, long_and_short
+from .transformers_rotation import (
+    FREQUENCY_ERROR,
+    assert_rotates_alike,
+    layer_types_of,
+    load_config,
+    softmax_scale_factor,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+# transformers' defaults for these do not fit their own mrope_section.
+NEEDED = {"glm4v_text": {"partial_rotary_factor": 0.5}, "glm4v_moe_text": {"num_attention_heads": 32}}
+
+
+def assert_every_form_matches(values, max_positions=64):
+    """The dict as given, transformers' object, and the config.json that transformers saves."""
+    loaded, untouched = load_config(values), copy.deepcopy(values)
+    for layer_type in layer_types_of(loaded):
+        for form in (values, loaded, json.loads(loaded.to_json_string())):
+            table = rd.RopeTable.from_config(form, layer_type=layer_type, max_positions=max_positions)
+            assert_rotates_alike(table, loaded, layer_type)
+    assert values == untouched
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_defaults_of_each_model(model_type):
+    assert_every_form_matches({"model_type": model_type, **NEEDED.get(model_type, {})})
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_default_sizes_of_each_model(model_type):
+    loaded = load_config({"model_type": model_type})
+    for key in ("hidden_size", "num_attention_heads", "max_position_embeddings"):
+        assert MODELS[model_type].defaults[key] == getattr(loaded, key), key
+
+
+@pytest.mark.parametrize("model_type", TEXT_MODELS)
+def test_a_multimodal_model_gives_its_text_model(model_type):
+    assert_every_form_matches({"model_type": model_type, "text_config": NEEDED.get(TEXT_MODELS[model_type], {})})
+
+
+@pytest.mark.parametrize("model_type", sorted(set(MODELS) - {"gptj", "codegen"}))
+def test_each_model_with_other_sizes_and_a_scaling(model_type):
+    """Doubling hidden_size shows whether the head's width follows from it."""
+    default = load_config({"model_type": model_type})
+    values = {"model_type": model_type, "hidden_size": 2 * default.hidden_size, **NEEDED.get(model_type, {})}
+    scaling = llama3(4.0) | {"rope_theta": 3e4, TRAINED: 1024}
+    if MODELS[model_type].mrope:
+        values["num_attention_heads"] = 2 * values.get("num_attention_heads", default.num_attention_heads)
+    if model_type in ("phi3", "phi4_multimodal", "phimoe", "ernie4_5_vl_moe_text"):  # these refuse llama3
+        scaling = {"rope_type": "default", "rope_theta": 3e4}
+    if layer_types_of(default) != [None]:
+        scaling = {name: scaling | {"rope_theta": 3e4 * n} for n, name in enumerate(layer_types_of(default), 1)}
+    assert_every_form_matches(values | {"rope_parameters": scaling})
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_legacy_configs(name):
+    assert_every_form_matches(CHECKPOINTS[name])
+
+
+@pytest.mark.parametrize("name", ["llama-2-dynamic", "phi-3-su", "phi-4-mini", "hunyuan"])
+@pytest.mark.parametrize("max_positions", [4096, 4097, 20000])
+def test_max_positions_stands_for_the_sequence_length(name, max_positions):
+    assert_every_form_matches(CHECKPOINTS[name], max_positions)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        config("llama", 512, 8, 4096, rope_scaling={"rope_type": "dynamic", "factor": 2.0, TRAINED: 1024}),
+        config("llama", 512, 8, 8192, rope_scaling={"rope_type": "yarn", "factor": None, TRAINED: 1024}),
+        config("llama", 512, 8, 8192, rope_scaling={"type": "yarn", "factor": 8.0, TRAINED: 512}, **{TRAINED: 1024}),
+        config("llama", 512, 8, 4096, rope_theta=3e4, rope_parameters={"rope_type": "default", "rope_theta": 5e4}),
+        config("llama", 512, 8, 4096, rope_scaling={}, rope_parameters={"rope_type": "linear", "factor": 2.0}),
+        config("llama", 512, 8, 4096, rope_scaling={"rope_type": "linear", "type": "dynamic", "factor": 2.0}),
+        config("ernie4_5", 512, 8, 4096, head_dim=None),
+        config("gpt_oss", 512, 8, 4096, rope_scaling={"rope_type": "linear", "factor": 2.0}),
+        config("modernbert", 512, 8, 4096, rope_scaling={"rope_type": "linear", "factor": 2.0}),
+        config("bamba", 512, 8, 4096, partial_rotary_factor=1.0),
+    ],
+)
+def test_which_key_wins(values):
+    assert_every_form_matches(values, 5000)
+
+
+@pytest.mark.parametrize("model_type", [*(it for it in MODELS if MODELS[it].scales_softmax), "ministral3", "llama"])
+def test_the_softmax_scale_factor(model_type):
+    values = {"model_type": model_type, "rope_scaling": deepseek_yarn(0.707)}
+    table = rd.RopeTable.from_config(values, max_positions=8)
+    assert table.softmax_scale_factor == pytest.approx(softmax_scale_factor(load_config(values)), rel=1e-12)
+
+
+def test_phimoe_takes_its_amplitude_from_the_config():
+    scaling = {"type": "longrope", "short_mscale": 1.1, "long_mscale": 1.3, TRAINED: 4096, **long_and_short(64)}
+    values = config("phimoe", 4096, 32, 131072, rope_theta=10000.0, rope_scaling=scaling)
+    assert_every_form_matches(values, 4096)
+    # Its rotary module never leaves the short factors, so the shared formula is the reference for the long ones.
+    table = rd.RopeTable.from_config(values, max_positions=4097)
+    frequencies, _ = ROPE_INIT_FUNCTIONS["longrope"](load_config(values), seq_len=4097)
+    torch.testing.assert_close(table.sin[1], 1.3 * frequencies.sin(), rtol=FREQUENCY_ERROR, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "cohere"])
+def test_a_fraction_that_the_model_ignores_warns(model_type):
+    values = {"model_type": model_type, "partial_rotary_factor": 0.5}
+    with pytest.warns(RuntimeWarning, match="config.partial_rotary_factor is ignored"):
+        table = rd.RopeTable.from_config(values, max_positions=64)
+    assert_rotates_alike(table, load_config(values))
