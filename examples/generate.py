@@ -30,8 +30,7 @@ class Decoder:
     def __init__(self, model: Any, sequences: int, max_length: int) -> None:
         self.model, config = model, model.config
         self.head_size = model.model.layers[0].self_attn.head_dim
-        theta = config.rope_parameters["rope_theta"]
-        self.table = rd.RopeTable.build(self.head_size, max_length, theta=theta, device=model.device)
+        self.table = rd.RopeTable.from_config(config, max_positions=max_length, device=model.device)
         max_pages = -(-max_length // PAGE_SIZE)
         shape = (config.num_hidden_layers, 2, sequences * max_pages, PAGE_SIZE, config.num_key_value_heads)
         pool = torch.zeros(*shape, self.head_size, dtype=model.dtype, device=model.device)
@@ -104,8 +103,7 @@ def load(name: str, device: str, dtype: torch.dtype) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(name)
         if config.model_type != "llama":
             raise ValueError(f"this example decodes model_type 'llama', not {config.model_type!r}")
-        if (rope_type := config.rope_parameters["rope_type"]) != "default":
-            raise ValueError(f"this example builds an unscaled table, but rope_type is {rope_type!r}")
+        rd.RopeTable.from_config(config, max_positions=1)  # finds a bad scaling before the weights load
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         return model.to(device), AutoTokenizer.from_pretrained(name)
     except Exception as error:  # transformers has no one type for a bad checkpoint

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -33,6 +34,14 @@ def test_a_random_checkpoint_decodes_as_in_transformers(checkpoint, device):
     result = generate("--model", checkpoint, "--device", device)
     assert "All 96 tokens equal transformers'." in result.stdout, result.stderr
     assert "falls back" not in result.stderr
+
+
+def test_a_scaled_checkpoint_decodes_as_in_transformers(checkpoint):
+    config = checkpoint / "config.json"
+    scaling = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 64}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": scaling}))
+    result = generate("--model", checkpoint, "--device", "cpu")
+    assert "All 96 tokens equal transformers'." in result.stdout, result.stderr
 
 
 @pytest.mark.network
