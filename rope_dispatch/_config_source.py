@@ -28,8 +28,11 @@ def _read_file(path: Path) -> object:
         )
     try:
         values = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from error
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos :].splitlines()[0][:40]) if error.pos < len(error.doc) else "the file's end"
+        raise ValueError(f"{file} is not valid JSON: {error}, at {found}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}; save it as UTF-8") from error
     if not isinstance(values, dict):
         raise ValueError(f"{file} must hold a JSON object, got {type(values).__name__}")
     return values
@@ -41,7 +44,11 @@ def _as_settings(name: str, source: object) -> Settings:
     if isinstance(source, nn.Module):
         raise wrong_type(name, source, "a model's config, not the model")
     if hasattr(source, "to_dict") and not isinstance(source, type):
-        return Settings.of(name, source.to_dict())
+        config = Settings.of(name, source.to_dict())
+        # A transformers config answers to the common names, but stores its model's own.
+        for common, own in getattr(source, "attribute_map", {}).items():
+            config = config.over(config.first_as(common, [own]))
+        return config
     if hasattr(source, "__dict__") or hasattr(source, "model_type"):
         return Settings.of(name, {key: getattr(source, key, None) for key in dir(source) if not key.startswith("_")})
     raise wrong_type(name, source, "a config object, a dict or a path" if name == "config" else "a dict")

@@ -192,6 +192,7 @@ TEXT_MODELS = {name.partition("_text")[0]: name for name in MODELS if "_text" in
 _ALL_SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction"),
+    "head_dim": ("head_dim", "attention_head_dim", "kv_channels"),
     **_GPT2_SPELLINGS,
 }
 _FAMILIES_BY_KEY = {

@@ -56,7 +56,8 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "is not valid JSON"),
+        (b"", "is not valid JSON: .* at the file's end"),
+        (b"// mine\r\n{}", "is not valid JSON: .* at '// mine'"),
         (b'{\n"model_type": "llama"\n"head_dim": 64}', "is not valid JSON: .* line 3"),
         ('{"name": "modèle"}'.encode("cp1252"), "is not valid JSON: 'utf-8' codec"),
         (b"[]", "must hold a JSON object, got list"),

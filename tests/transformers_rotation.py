@@ -17,8 +17,6 @@ _FAR = 37
 
 
 def load_config(values):
-    if values["model_type"] not in CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {values['model_type']}")
     return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
 
 
