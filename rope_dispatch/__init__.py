@@ -1,5 +1,6 @@
 """Rotary position embedding and KV-cache append, on the fastest backend that the device has."""
 
+from . import hf
 from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
 from ._cache import KVCache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
@@ -19,6 +20,7 @@ __all__ = [
     "available_backends",
     "check_indices",
     "explain",
+    "hf",
     "mla_rope",
     "packed_positions",
     "rotary_embedding",

@@ -1,0 +1,216 @@
+"""Recognises a rotation function by running it beside each stand-in that could replace it."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn, get_args
+
+import torch
+from torch import Tensor
+
+import rope_dispatch as rd
+
+from ._stand_in import StandIn
+from ._variant import Columns, Form, Parameters, UnprovenError, Variant
+
+_STYLES = ("half", "interleaved", "interleaved_to_half")
+# A layout of q, and the leading axes of the tables beside it.
+_SHAPES = (*itertools.product(("bhsd", "bshd"), ("bs", "1s", "s")), ("thd", "s"))
+_UNSQUEEZE_DIMS = (0, 1, 2, -2)
+
+
+class _Case(NamedTuple):
+    """A call. Its sizes all differ, so that only the right axes broadcast."""
+
+    layout: str
+    table_axes: str
+    unsqueeze_dim: int | None
+    batch: int = 2
+    sequence: int = 5
+    table_sequence: int = 5
+    pairs: int = 6
+    unrotated: int = 0
+    q_dtype: torch.dtype = torch.float32
+    k_dtype: torch.dtype | None = torch.float32  # None leaves k out
+    table_dtype: torch.dtype = torch.float32
+    passes_position_ids: bool = False
+
+    @property
+    def form(self) -> Form:
+        return self.unsqueeze_dim, len(self.layout), self.table_axes
+
+
+@contextlib.contextmanager
+def plain_cpu() -> Iterator[None]:
+    """Shields a probe from the caller's device, autocast and gradient modes, and the caller's seed from the probe."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+        rd.use_backend("torch"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    return list(_signature(function))
+
+
+def recognise(function: Callable[..., Any]) -> Variant:
+    """Raises `UnprovenError` with the rest of a sentence that starts with the function's name."""
+    parameters = _read_parameters(function)
+    with plain_cpu():
+        variant, case = _find_rotation(function, parameters)
+        variant = _with_options(function, variant, case)
+        if _result(function, variant, case._replace(table_sequence=case.sequence - 2)) is not None:
+            raise UnprovenError("rotates only some of the tokens")
+        dims = {case.unsqueeze_dim, *(_UNSQUEEZE_DIMS if "unsqueeze_dim" in parameters.in_order else ())}
+        cases = [_Case(layout, axes, dim) for layout, axes in _SHAPES for dim in dims]
+        layouts = {it.form: it.layout for it in cases if _always_agrees(function, variant, it)}
+    if case.form not in layouts:
+        raise UnprovenError("is a rotation for some sizes or dtypes, but not for all")
+    return variant._replace(layouts=layouts)
+
+
+def _signature(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    # The `kernels` package turns a function into a module.
+    try:
+        return dict(
+            inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
+        )
+    except (TypeError, ValueError):
+        return {}
+
+
+def _read_parameters(function: Callable[..., Any]) -> Parameters:
+    signature = _signature(function)
+    names = [name for name, it in signature.items() if it.kind is it.POSITIONAL_OR_KEYWORD]
+    tables = ["cos", "sin"] if {"cos", "sin"} <= set(names) else [it for it in names if it.startswith("freqs")][:1]
+    activations = list(itertools.takewhile(lambda name: name not in tables, names))
+    others = [signature[name] for name in names if name not in activations + tables]
+    are_known = all(it.name in ("unsqueeze_dim", "position_ids") and it.default is not it.empty for it in others)
+    if not tables or len(activations) not in (1, 2) or not are_known:
+        raise UnprovenError(f"takes ({', '.join(signature)}), and not just one or two tensors and their angles")
+    q, k = [*activations, None][:2]
+    cos, sin = [*tables, None][:2]
+    default = signature["unsqueeze_dim"].default if "unsqueeze_dim" in names else None
+    return Parameters(tuple(names), str(q), k, str(cos), sin, default)
+
+
+def _find_rotation(function: Callable[..., Any], parameters: Parameters) -> tuple[Variant, _Case]:
+    kinds = [it for it in get_args(Columns) if (it == "complex") == (parameters.sin is None)]
+    runs = False
+    for shape, columns in itertools.product(_SHAPES, kinds):
+        case = _Case(*shape, parameters.default_unsqueeze_dim)
+        variants = [
+            Variant(parameters, columns, style, negates_sin, {}, takes_q_alone=parameters.k is None)
+            for negates_sin in (False, True)
+            for style in _STYLES
+        ]
+        if _result(function, variants[0], case) is not None:
+            runs = True
+            for variant in variants:
+                if _agrees(function, variant, case):
+                    return variant, case
+    raise UnprovenError("computes no rotation that rope_dispatch has" if runs else "fails on small CPU tensors")
+
+
+def _with_options(function: Callable[..., Any], variant: Variant, case: _Case) -> Variant:
+    """Turns on each option that the function is seen to have."""
+    wider = case._replace(unrotated=4)
+    trials: list[tuple[dict[str, Any], _Case]] = [
+        ({"partial": "leading"}, wider),
+        ({"partial": "trailing"}, wider),
+        ({"promotes": True}, case._replace(q_dtype=torch.bfloat16, k_dtype=torch.bfloat16)),
+        ({"takes_q_alone": True}, case._replace(k_dtype=None)),
+        ({"ignores_position_ids": True}, case._replace(passes_position_ids=True)),
+    ]
+    for option, trial in trials:
+        if _agrees(function, variant._replace(**option), trial):
+            variant = variant._replace(**option)
+    return variant
+
+
+def _always_agrees(function: Callable[..., Any], variant: Variant, case: _Case) -> bool:
+    wider = case._replace(unrotated=10 if variant.partial else 0)
+    half = wider._replace(q_dtype=torch.bfloat16, k_dtype=torch.bfloat16)
+    trials = [
+        case,
+        wider._replace(sequence=9, table_sequence=9, pairs=32),
+        wider._replace(batch=2 if case.table_axes == "bs" else 1, sequence=1, table_sequence=1, pairs=64),
+        half,
+        half._replace(table_dtype=torch.bfloat16),
+        wider._replace(table_dtype=torch.bfloat16),
+    ]
+    if variant.promotes:
+        trials.append(wider._replace(k_dtype=torch.bfloat16))
+    return all(_agrees(function, variant, trial) for trial in trials)
+
+
+def _agrees(function: Callable[..., Any], variant: Variant, case: _Case) -> bool:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise UnprovenError
+
+    theirs = _result(function, variant, case)
+    if theirs is None:
+        return False
+    ours = _result(StandIn(refuse, variant._replace(layouts={case.form: case.layout})), variant, case)
+    if ours is None or [(it.shape, it.dtype) for it in ours] != [(it.shape, it.dtype) for it in theirs]:
+        return False
+    # transformers rounds each product, and we round once. Neither a product nor a sum exceeds 1.
+    tolerance = 4 * max(torch.finfo(it or torch.float32).eps for it in (case.q_dtype, case.k_dtype, case.table_dtype))
+    return all(torch.allclose(a, b, rtol=0, atol=tolerance) for a, b in zip(ours, theirs, strict=True))
+
+
+def _result(function: Callable[..., Any], variant: Variant, case: _Case) -> list[Tensor] | None:
+    """The outputs, then the inputs and their gradients, or None if the function refuses the call."""
+    torch.default_generator.manual_seed(0)
+    names = variant.parameters
+    activations = {names.q: _activation(case, 3, case.q_dtype)}
+    if names.k is not None and case.k_dtype is not None:
+        activations[names.k] = _activation(case, 7, case.k_dtype)
+    arguments: dict[str, Any] = activations | _tables(variant, case)
+    if case.unsqueeze_dim != names.default_unsqueeze_dim:
+        arguments["unsqueeze_dim"] = case.unsqueeze_dim
+    if case.passes_position_ids:
+        arguments["position_ids"] = torch.randint(case.sequence, (case.batch, case.sequence))
+    try:
+        returned = function(**arguments)
+        outputs = [returned] if len(activations) == 1 else list(returned)
+        weights = [_uniform(*it.shape).to(it.dtype) for it in outputs]
+        inputs = list(activations.values())
+        return [*outputs, *inputs, *torch.autograd.grad(outputs, inputs, weights)]
+    except Exception:  # model code may raise anything at shapes that it never meets
+        return None
+
+
+def _uniform(*shape: int) -> Tensor:
+    return 1.4 * torch.rand(shape, dtype=torch.float32) - 0.7
+
+
+def _activation(case: _Case, heads: int, dtype: torch.dtype) -> Tensor:
+    width = 2 * case.pairs + case.unrotated
+    sizes = {"b": case.batch, "s": case.sequence, "t": case.sequence, "h": heads, "d": width}
+    return _uniform(*(sizes[letter] for letter in case.layout)).to(dtype).requires_grad_()
+
+
+def _tables(variant: Variant, case: _Case) -> dict[str, Tensor]:
+    names = variant.parameters
+    sizes = {"b": case.batch, "1": 1, "s": case.table_sequence}
+    shape = (*(sizes[axis] for axis in case.table_axes), case.pairs)
+    if names.sin is None:
+        return {names.cos: torch.complex(_uniform(*shape), _uniform(*shape))}
+
+    def table() -> Tensor:
+        values = _uniform(*shape)
+        if variant.columns == "neighbours":
+            return values.repeat_interleave(2, dim=-1)
+        if variant.columns == "single":
+            return values
+        return torch.cat([values, values if variant.columns == "halves" else _uniform(*shape)], dim=-1)
+
+    return {name: table().to(case.table_dtype) for name in (names.cos, names.sin)}

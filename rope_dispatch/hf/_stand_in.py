@@ -1,0 +1,141 @@
+"""What a patched module calls in place of its rotation function. It runs in every layer of every step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+import rope_dispatch as rd
+
+from .._checks import FLOAT_DTYPES
+from ._variant import Variant, one_column_a_pair
+
+# The layers of one forward pass share a cos tensor. Plans are kept on it, so they die with it, and
+# threads and models share nothing.
+_PLANS = "_rope_dispatch_plans"
+
+
+class _Plan(NamedTuple):
+    """`apply_cos_sin`'s arguments for one call. It holds views and no copies, so it cannot go stale."""
+
+    cos: Tensor
+    sin: Tensor
+    layout: str
+    offset: int
+    widens_to: torch.dtype | None
+    packs_tables: bool
+
+
+class StandIn:
+    """Takes `original`'s arguments, and leaves to it any call that `variant` does not describe."""
+
+    def __init__(self, original: Callable[..., Any], variant: Variant) -> None:
+        self.original = original
+        self.variant = variant
+        names = variant.parameters
+        self._takes_usual_order = names.in_order[:4] == (names.q, names.k, names.cos, names.sin)
+        self._unsqueeze_dim = names.default_unsqueeze_dim
+        self._key = object()  # the stand-in itself would be pickled along with a table
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._takes_usual_order and len(args) == 4 and not kwargs:
+            q, k, cos, sin = args
+            unsqueeze_dim = self._unsqueeze_dim
+        else:
+            q, k, cos, sin, unsqueeze_dim = self._bind(args, kwargs)
+        if not (isinstance(q, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+            return self.original(*args, **kwargs)
+
+        # A checkpoint must record the same ops when it is recomputed, so training remembers nothing.
+        if is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            plan = self._plan(q, k, cos, sin, unsqueeze_dim)
+        else:
+            plan = self._remembered_plan(q, k, cos, sin, unsqueeze_dim)
+        if plan is None:
+            return self.original(*args, **kwargs)
+
+        cos, sin, layout, offset, widens_to, packs_tables = plan
+        variant = self.variant
+        if widens_to is not None:
+            q, k = q.to(widens_to), None if k is None else k.to(widens_to)
+        if packs_tables:
+            cos, sin = cos.contiguous(), sin.contiguous()
+        if variant.negates_sin:
+            sin = -sin
+        rotated = rd.apply_cos_sin(q, k, cos, sin, layout=layout, style=variant.style, rotary_offset=offset)
+        return rotated[0] if k is None else rotated
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """q, k, cos, sin and unsqueeze_dim, or Nones if there are arguments besides."""
+        names = self.variant.parameters
+        given = {**dict(zip(names.in_order, args, strict=False)), **kwargs}
+        is_well_formed = len(given) == len(args) + len(kwargs)
+        q, k = given.pop(names.q, None), None if names.k is None else given.pop(names.k, None)
+        cos = given.pop(names.cos, None)
+        sin = cos if names.sin is None else given.pop(names.sin, None)
+        unsqueeze_dim = given.pop("unsqueeze_dim", self._unsqueeze_dim)
+        if self.variant.ignores_position_ids:
+            given.pop("position_ids", None)
+        return (q, k, cos, sin, unsqueeze_dim) if is_well_formed and not given else (None,) * 5
+
+    def _remembered_plan(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+        key = (self._key, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
+        plans: dict[object, tuple[Tensor | None, _Plan | None]] = cos.__dict__.setdefault(_PLANS, {})
+        # Nothing kept on cos may refer to cos, as a view does: it would never be freed.
+        partner = None if sin is cos else sin
+        known = plans.get(key)
+        if known is None or known[0] is not partner:
+            known = plans[key] = partner, self._plan(q, k, cos.detach(), sin.detach(), dim)
+        return known[1]
+
+    def _plan(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+        variant = self.variant
+        if cos.ndim not in (2, 3):
+            return None
+        layout = variant.layouts.get((dim, q.ndim, "s" if cos.ndim == 2 else "1s" if cos.shape[0] == 1 else "bs"))
+        if layout is None or not _are_usable_tables(variant, cos, sin, q) or not _share_tokens(layout, q, k, cos):
+            return None
+        if k is None and not variant.takes_q_alone:
+            return None
+
+        cos, sin = one_column_a_pair(variant.columns, cos, sin)
+        unrotated = q.shape[-1] - 2 * cos.shape[-1]
+        if unrotated < 0 or (unrotated > 0 and variant.partial is None):
+            return None
+        q_dtype, k_dtype = q.dtype, q.dtype if k is None else k.dtype
+        if q_dtype not in FLOAT_DTYPES or k_dtype not in FLOAT_DTYPES:
+            return None
+        result = torch.promote_types(q_dtype, cos.dtype) if variant.promotes else q_dtype
+        if result != (torch.promote_types(k_dtype, cos.dtype) if variant.promotes else k_dtype):
+            return None
+
+        offset = unrotated if variant.partial == "trailing" else 0
+        widens_to = None if q_dtype == result and k_dtype == result else result
+        # Kernels read strided tables slowly, but a decoding step would lose more by two copies.
+        packs_tables = cos.stride(-1) != 1 and cos.shape[-2] > 1
+        return _Plan(cos, sin, layout, offset, widens_to, packs_tables)
+
+
+def _are_usable_tables(variant: Variant, cos: Tensor, sin: Tensor, q: Tensor) -> bool:
+    if cos.shape != sin.shape or cos.dtype != sin.dtype or cos.device != q.device or sin.device != q.device:
+        return False
+    # A learned table's gradient must reach each of its columns.
+    if cos.requires_grad or sin.requires_grad or cos.shape[-1] == 0:
+        return False
+    if variant.columns == "complex":
+        return cos.dtype in (torch.complex64, torch.complex128) and not cos.is_conj()
+    return cos.dtype in FLOAT_DTYPES and (variant.columns == "single" or cos.shape[-1] % 2 == 0)
+
+
+def _share_tokens(layout: str, q: Tensor, k: Tensor | None, cos: Tensor) -> bool:
+    """transformers broadcasts along any axis, and `apply_cos_sin` only a table along the batch."""
+    if k is not None and (
+        k.ndim != q.ndim or any(q.shape[axis] != k.shape[axis] for axis in range(q.ndim) if layout[axis] != "h")
+    ):
+        return False
+    if cos.shape[-2] != q.shape[0 if layout == "thd" else layout.index("s")]:
+        return False
+    return cos.ndim == 2 or cos.shape[0] == q.shape[0] or cos.shape[0] == 1

@@ -1,0 +1,117 @@
+"""Finds the modules that make a layer's cos and sin, and sees which of their columns are equal."""
+
+import copy
+import inspect
+import re
+from collections.abc import Iterator
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from ._probe import plain_cpu
+from ._variant import REPEATED_COLUMNS, UnprovenError
+
+_ROTARY_NAME = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")
+_TOKENS = 11
+# Text, M-RoPE with its axes first, and image patches with their axes last. Every axis gets its own positions.
+_POSITION_SHAPES = [
+    shape
+    for axes in range(1, 9)
+    for shape in ((axes, _TOKENS), (axes, 2, _TOKENS), (_TOKENS, axes), (2, _TOKENS, axes))
+]
+
+
+def rotary_modules(model: nn.Module, name: str) -> dict[str, nn.Module]:
+    """Those held by module `name` and its ancestors, up to the nearest whole model that has any."""
+    found: dict[str, nn.Module] = {}
+    path = name.split(".") if name else []
+    for depth in range(len(path), -1, -1):
+        owner = model.get_submodule(".".join(path[:depth]))
+        found |= {".".join([*path[:depth], child]): module for child, module in _rotary_children(owner)}
+        if found and hasattr(owner, "base_model_prefix"):
+            break
+    return found
+
+
+def equal_columns(rotary: nn.Module) -> set[str]:
+    """The kinds of repeated columns that all its tables have.
+
+    Raises `UnprovenError` with the rest of a sentence that starts with the module's name.
+    """
+    if next(rotary.parameters(), None) is not None:
+        raise UnprovenError("has parameters, so its tables may change")
+    kinds: set[str] = set(REPEATED_COLUMNS)
+    with plain_cpu(), torch.no_grad():
+        double = _double_on_cpu(rotary)
+        for options in _layer_options(double):
+            tables = [table for shape in _POSITION_SHAPES for table in _cos_and_sin(double, shape, options)]
+            if not tables:
+                raise UnprovenError("does not make cos and sin from positions")
+            kinds = {kind for kind in kinds if all(_repeats(table, kind) for table in tables)}
+    return kinds
+
+
+def _rotary_children(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in owner.named_children():
+        if _is_rotary(name, child):
+            yield name, child
+        elif isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from ((f"{name}.{key}", it) for key, it in child.named_children() if _is_rotary(name, it))
+
+
+def _is_rotary(name: str, module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or any(isinstance(it, nn.Linear) for it in module.modules()):
+        return False
+    has_frequencies = any(buffer.endswith("inv_freq") for buffer in module._buffers)
+    return has_frequencies or _ROTARY_NAME.search(f"{name} {type(module).__name__}") is not None
+
+
+def _double_on_cpu(module: nn.Module) -> nn.Module:
+    """A copy to run in the module's place: dynamic NTK and LongRoPE change their frequencies when called."""
+    double = copy.copy(module)
+    state = vars(double)
+    state["_buffers"] = {name: None if it is None else _values(it) for name, it in module._buffers.items()}
+    state["_modules"] = {name: None if it is None else _double_on_cpu(it) for name, it in module._modules.items()}
+    state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
+    state.update({name: _values(it) for name, it in state.items() if isinstance(it, Tensor)})
+    if "forward" in state:
+        forward = state.get("_old_forward", state["forward"])  # accelerate's wrapper only moves tensors
+        if not isinstance(forward, MethodType) or forward.__self__ is not module:
+            raise UnprovenError("has had its forward replaced")
+        state["forward"] = MethodType(forward.__func__, double)
+    return double
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """A CPU copy. Frequencies that are not loaded yet are made up, since zeros would make all columns equal."""
+    if not tensor.is_floating_point():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.to("cpu", copy=True)
+    if not tensor.is_meta:
+        values = tensor.to("cpu", torch.float32, copy=True)
+        if values.isfinite().all() and values.any():
+            return values
+    return torch.rand(tensor.shape, dtype=torch.float32)
+
+
+def _layer_options(rotary: nn.Module) -> list[dict[str, str]]:
+    if "layer_type" not in inspect.signature(rotary.forward).parameters:
+        return [{}]
+    matches = (re.fullmatch(r"(.+)(?<!original)_inv_freq", name) for name in rotary._buffers)
+    return [{"layer_type": match[1]} for match in matches if match] or [{}]
+
+
+def _cos_and_sin(rotary: nn.Module, shape: tuple[int, ...], options: dict[str, str]) -> list[Tensor]:
+    try:
+        tables = rotary(torch.zeros(2, _TOKENS, 8, dtype=torch.float32), torch.randint(1, 30, shape), **options)
+    except Exception:  # each module takes only some of the shapes
+        return []
+    is_pair = isinstance(tables, tuple | list) and len(tables) == 2 and all(isinstance(it, Tensor) for it in tables)
+    return list(tables) if is_pair else []
+
+
+def _repeats(table: Tensor, kind: str) -> bool:
+    if table.ndim == 0 or table.shape[-1] % 2:
+        return False
+    first, second = table.chunk(2, dim=-1) if kind == "halves" else (table[..., ::2], table[..., 1::2])
+    return torch.allclose(first, second, rtol=1e-6, atol=0)
