@@ -22,16 +22,12 @@ def rotation_calls(cls: type) -> Calls:
     """Empty for a class that does not rotate. Raises `UnprovenError` for one that does, but out of reach."""
     calls: Calls = {}
     out_of_reach = []
-    for owner in cls.__mro__:
-        for name, method in vars(owner).items() if owner is not nn.Module else ():
-            function = _innermost(method)
-            if function is None or name.startswith("__"):
-                continue
-            functions = _global_rotations(function)
-            if functions and isinstance(method, FunctionType) and inspect.getattr_static(cls, name) is method:
-                calls[name] = functions
-            elif functions or any(_ROTATION_NAME.search(it) for it in function.__code__.co_names):
-                out_of_reach.append(f"{owner.__name__}.{name}")
+    for label, method, function in methods_of(cls):
+        name, functions = label.rpartition(".")[2], _global_rotations(function)
+        if functions and isinstance(method, FunctionType) and inspect.getattr_static(cls, name) is method:
+            calls[name] = functions
+        elif functions or any(_ROTATION_NAME.search(it) for it in function.__code__.co_names):
+            out_of_reach.append(label)
     if out_of_reach and not calls:
         raise UnprovenError(f"{out_of_reach[0]} rotates, but not by a function of its file that can be replaced")
     return calls
@@ -60,9 +56,15 @@ def with_globals(method: Any, replacements: Mapping[str, object]) -> FunctionTyp
     return duplicate
 
 
-def _innermost(method: object) -> FunctionType | None:
-    function = inspect.unwrap(method) if isinstance(method, FunctionType | staticmethod | classmethod) else None  # type: ignore[arg-type]
-    return function if isinstance(function, FunctionType) else None
+def methods_of(cls: type) -> Iterator[tuple[str, object, FunctionType]]:
+    """As "Class.name", the method, and the function under its decorators. Overridden ones are among them."""
+    for owner in cls.__mro__:
+        for name, method in vars(owner).items() if owner is not nn.Module else ():
+            function = method.__func__ if isinstance(method, staticmethod | classmethod) else method
+            if isinstance(function, FunctionType) and not name.startswith("__"):
+                function = inspect.unwrap(function)
+                if isinstance(function, FunctionType):
+                    yield f"{owner.__name__}.{name}", method, function
 
 
 def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
@@ -70,7 +72,7 @@ def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
     scope = function.__globals__
     candidates = {
         name: scope[name]
-        for code in _code_objects(function.__code__)
+        for code in code_objects(function.__code__)
         for name in code.co_names
         if isinstance(scope.get(name), FunctionType | nn.Module)
         or (_ROTATION_NAME.search(name) and callable(scope.get(name)))
@@ -85,15 +87,15 @@ def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
 
 
 def _loaded_globals(function: FunctionType) -> set[str]:
-    instructions = (it for code in _code_objects(function.__code__) for it in dis.get_instructions(code))
+    instructions = (it for code in code_objects(function.__code__) for it in dis.get_instructions(code))
     return {it.argval for it in instructions if it.opname == "LOAD_GLOBAL"}
 
 
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
+def code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
+            yield from code_objects(constant)
 
 
 def _holds(cell: CellType, value: object) -> bool:

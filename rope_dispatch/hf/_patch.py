@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._checks import wrong_type
+from ._handling import method_that_changes_cos
 from ._methods import rotation_calls
 from ._probe import recognise
 from ._routing import Routing, routing_of
-from ._tables import equal_columns, rotary_modules
+from ._tables import equal_columns, trace_tables
 from ._variant import REPEATED_COLUMNS, UnprovenError, Variant
 
 Result = TypeVar("Result")
@@ -73,6 +74,7 @@ class _Survey:
         self._model = model
         self._routing = _once(_routing_for_class)
         self._equal_columns = _once(equal_columns)
+        self._method_that_changes_cos = _once(method_that_changes_cos)
 
     def routing_for(self, name: str, module: nn.Module) -> Routing | None:
         routing = self._routing(type(module))
@@ -85,7 +87,7 @@ class _Survey:
 
     def _check_tables(self, name: str, function: str, columns: str) -> None:
         need = f"{function} is a rotation only if cos and sin have equal {columns}"
-        sources = rotary_modules(self._model, name)
+        sources, path = trace_tables(self._model, name)
         if not sources:
             raise UnprovenError(f"{need}, and no rotary module that makes them was found")
         for source, rotary in sources.items():
@@ -95,6 +97,9 @@ class _Survey:
                 raise UnprovenError(f"{need}, and {source} {reason}") from None
             if columns not in kinds:
                 raise UnprovenError(f"{need}, and those from {source} can differ")
+        for owner in path:
+            if method := self._method_that_changes_cos(owner):
+                raise UnprovenError(f"{need}, and {method} changes them")
 
 
 def _routing_for_class(cls: type[nn.Module]) -> Routing | None:

@@ -104,8 +104,8 @@ def _read_parameters(function: Callable[..., Any]) -> Parameters:
 def _find_rotation(function: Callable[..., Any], parameters: Parameters) -> tuple[Variant, _Case]:
     kinds = [it for it in get_args(Columns) if (it == "complex") == (parameters.sin is None)]
     runs = False
-    for shape, columns in itertools.product(_SHAPES, kinds):
-        case = _Case(*shape, parameters.default_unsqueeze_dim)
+    for (layout, axes), columns in itertools.product(_SHAPES, kinds):
+        case = _Case(layout, axes, parameters.default_unsqueeze_dim)
         variants = [
             Variant(parameters, columns, style, negates_sin, {}, takes_q_alone=parameters.k is None)
             for negates_sin in (False, True)

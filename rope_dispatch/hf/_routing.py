@@ -46,11 +46,11 @@ class Routing:
                 raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
 
     def install(self, module: nn.Module) -> None:
-        module.__class__ = self.subclass
+        _set_class(module, self.subclass)
         self._rebind(module, self.base, self.subclass)
 
     def remove(self, module: nn.Module) -> None:
-        module.__class__ = self._without_subclass(type(module))
+        _set_class(module, self._without_subclass(type(module)))
         self._rebind(module, self.subclass, self.base)
 
     def _switch(self, plain: Callable[..., Any], routed: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +77,13 @@ class Routing:
 
 def routing_of(module: nn.Module) -> Routing | None:
     return getattr(type(module), _ROUTING, None)
+
+
+def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    module.__class__ = cls
+    # torch 2.11's compiler checks a module's class again only after its __dict__ has been written.
+    vars(module)[_ROUTING] = None
+    del vars(module)[_ROUTING]
 
 
 def _saved_methods(module: nn.Module, function: object) -> list[str]:

@@ -1,5 +1,6 @@
 """What a patched module calls in place of its rotation function. It runs in every layer of every step."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ class _Plan(NamedTuple):
     packs_tables: bool
 
 
+class _Plans(dict[object, tuple[Tensor | None, _Plan | None]]):
+    """For each kind of call, the sin that came with cos, and the plan."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved cos holds nothing of ours, so `torch.load` takes it as weights."""
+        return OrderedDict, ()
+
+
 class StandIn:
     """Takes `original`'s arguments, and leaves to it any call that `variant` does not describe."""
 
@@ -38,7 +47,6 @@ class StandIn:
         names = variant.parameters
         self._takes_usual_order = names.in_order[:4] == (names.q, names.k, names.cos, names.sin)
         self._unsqueeze_dim = names.default_unsqueeze_dim
-        self._key = object()  # the stand-in itself would be pickled along with a table
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._takes_usual_order and len(args) == 4 and not kwargs:
@@ -82,8 +90,10 @@ class StandIn:
         return (q, k, cos, sin, unsqueeze_dim) if is_well_formed and not given else (None,) * 5
 
     def _remembered_plan(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
-        key = (self._key, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
-        plans: dict[object, tuple[Tensor | None, _Plan | None]] = cos.__dict__.setdefault(_PLANS, {})
+        key = (self, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
+        plans = cos.__dict__.get(_PLANS)
+        if not isinstance(plans, _Plans):
+            plans = cos.__dict__[_PLANS] = _Plans()
         # Nothing kept on cos may refer to cos, as a view does: it would never be freed.
         partner = None if sin is cos else sin
         known = plans.get(key)

@@ -22,16 +22,21 @@ _POSITION_SHAPES = [
 ]
 
 
-def rotary_modules(model: nn.Module, name: str) -> dict[str, nn.Module]:
-    """Those held by module `name` and its ancestors, up to the nearest whole model that has any."""
-    found: dict[str, nn.Module] = {}
-    path = name.split(".") if name else []
-    for depth in range(len(path), -1, -1):
-        owner = model.get_submodule(".".join(path[:depth]))
-        found |= {".".join([*path[:depth], child]): module for child, module in _rotary_children(owner)}
-        if found and hasattr(owner, "base_model_prefix"):
+def trace_tables(model: nn.Module, name: str) -> tuple[dict[str, nn.Module], list[nn.Module]]:
+    """The rotary modules that may feed module `name`, and the modules that their tables pass through.
+
+    The search goes up from that module, to the nearest whole model that has any.
+    """
+    sources: dict[str, nn.Module] = {}
+    path = []
+    parts = name.split(".") if name else []
+    for depth in range(len(parts), -1, -1):
+        owner = model.get_submodule(".".join(parts[:depth]))
+        path.append(owner)
+        sources |= {".".join([*parts[:depth], child]): module for child, module in _rotary_children(owner)}
+        if sources and hasattr(owner, "base_model_prefix"):
             break
-    return found
+    return sources, path
 
 
 def equal_columns(rotary: nn.Module) -> set[str]:
