@@ -14,17 +14,28 @@ from torch import Tensor
 
 import rope_dispatch as rd
 
-from .workloads import PAGE_SIZE, Layer
+from .workloads import FP8_SCALE, NORM_EPS, PAGE_SIZE, Layer
 
 OURS = "rope_dispatch"
-OTHER_JOB = "FlashInfer (fp8)"  # shown, but no target: it moves 30% fewer bytes
+SGLANG, FLASHINFER = "SGLang", "FlashInfer"
 _SGLANG = "sglang.kernels.ops.attention.rope"
 
 
 class Entry(NamedTuple):
     run: Callable[[], Any]
-    # Where the results are after a run, if not in the layer's own tensors.
-    results: Sequence[Tensor] | None = None
+    caches: Sequence[Tensor] = ()  # those that it writes
+    q: Tensor | None = None  # where q goes, if not over itself
+    cache_scale: float = 1.0
+    normed: bool = False
+    by_axis: bool = False
+
+
+Contestants = dict[str, Callable[[Layer], Entry]]
+
+
+def normalized(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide * (wide.square().mean(-1, keepdim=True) + NORM_EPS).rsqrt() * weight
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
@@ -36,13 +47,26 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
 
 def plain_rotate(q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, style: str) -> None:
     cos, sin = cos_sin[positions].unsqueeze(1).chunk(2, dim=-1)
-    q.copy_(rotated(q, cos, sin, style))
-    k.copy_(rotated(k, cos, sin, style))
+    for heads in (q, k):
+        channels = heads[..., : cos_sin.shape[1]]
+        channels.copy_(rotated(channels, cos, sin, style))
 
 
 def plain_append(v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, q: Tensor, k: Tensor, *rest: Any) -> None:
     plain_rotate(q, k, *rest)
     k_cache[slots], v_cache[slots] = k, v
+
+
+def _plain_fused(qkv: Tensor, caches: list[Tensor], factors: list[Tensor], slots: Tensor, *rotation: Any) -> None:
+    (cos_sin, positions, style), (q_weight, k_weight, k_scale, v_scale) = rotation, factors
+    kv_heads = caches[0].shape[1]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    cos, sin = cos_sin[positions].unsqueeze(1).chunk(2, dim=-1)
+    keys = rotated(normalized(k, k_weight), cos, sin, style)
+    for cache, new in zip(caches, (keys / k_scale, v.float() / v_scale), strict=True):
+        cache[slots] = new.clamp(-448, 448).to(cache.dtype)
+    q.copy_(rotated(normalized(q, q_weight), cos, sin, style))
+    k.copy_(keys)
 
 
 @functools.cache
@@ -90,19 +114,38 @@ def _rotation(layer: Layer) -> tuple[Any, ...]:
 def _ours_append(layer: Layer, backend: str) -> Entry:
     q, k, v, cache = layer.q, layer.k, layer.v, layer.cache
     slots, table, positions = layer.step.slots, layer.step.table, layer.step.positions
-    return Entry(lambda: rd.append_kv(k, v, cache, slots, table, positions, q=q, inplace=True, backend=backend))
+    return Entry(
+        lambda: rd.append_kv(k, v, cache, slots, table, positions, q=q, inplace=True, backend=backend),
+        (cache.k, cache.v),
+    )
 
 
-def _sglang_append(layer: Layer) -> Entry:
+def ours_fused(layer: Layer, backend: str, normed: bool = False, by_axis: bool = False) -> Entry:
+    step, cache = layer.step, layer.fp8_cache
+    arguments = layer.k, layer.v, cache, step.slots, *(step.by_axis if by_axis else (step.table, step.positions))
+    q_norm, k_norm = layer.norms if normed else (None, None)
+    options: dict[str, Any] = {"q": layer.q, "q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
+    return Entry(lambda: rd.append_kv(*arguments, **options), (cache.k, cache.v), None, FP8_SCALE, normed, by_axis)
+
+
+def compiled_fused(layer: Layer) -> Entry:
+    step, cache = layer.step, layer.fp8_cache
+    factors = [*(norm.weight for norm in layer.norms), cache.k_scale, cache.v_scale]
+    caches = [cache.k.flatten(0, 1), cache.v.flatten(0, 1)]
+    arguments = layer.qkv, caches, factors, step.slots, step.cos_sin, step.positions, step.model.style
+    return Entry(lambda: compiled(_plain_fused)(*arguments), (cache.k, cache.v), None, FP8_SCALE, normed=True)
+
+
+def sglang_append(layer: Layer) -> Entry:
     append, step = importlib.import_module(_SGLANG).apply_rope_inplace_with_kvcache, layer.step
     caches = (cache.flatten(0, 1).flatten(1) for cache in (layer.cache.k, layer.cache.v))
     arguments = layer.q, layer.k, layer.v, *caches, step.cos_sin, step.positions, step.slots
     neox = step.model.style == "half"
-    return Entry(lambda: append(*arguments, is_neox=neox))
+    return Entry(lambda: append(*arguments, is_neox=neox), (layer.cache.k, layer.cache.v))
 
 
-def _flashinfer_append(layer: Layer) -> Entry:
-    """Its only fused store is to fp8, and quantises q too: a different job, with fewer bytes to move."""
+def flashinfer_append(layer: Layer) -> Entry:
+    """Its only fused store is to fp8, and quantises q too, so it has fewer bytes to move."""
     append, step = importlib.import_module("flashinfer.rope").rope_quantize_fp8_append_paged_kv_cache, layer.step
     q_out, k_cache, v_cache = (x.to(torch.float8_e4m3fn) for x in (layer.q, layer.cache.k, layer.cache.v))
     # One sequence that owns every page in order, so that a cache position is a slot.
@@ -111,7 +154,7 @@ def _flashinfer_append(layer: Layer) -> Entry:
     tensors = layer.q, layer.k, layer.q[..., :0], layer.k[..., :0], layer.v, step.cos_sin, step.positions.int()
     options = {"is_neox": step.model.style == "half", "page_size": PAGE_SIZE, "enable_pdl": True}
     outputs = {"q_rope_out": q_out, "q_nope_out": q_out[..., :0]}
-    return Entry(lambda: append(*tensors, (k_cache, v_cache), *paging, **options, **outputs), (q_out, k_cache, v_cache))
+    return Entry(lambda: append(*tensors, (k_cache, v_cache), *paging, **options, **outputs), (k_cache, v_cache), q_out)
 
 
 def _storing(layer: Layer) -> tuple[Any, ...]:
@@ -119,27 +162,29 @@ def _storing(layer: Layer) -> tuple[Any, ...]:
     return layer.v, *caches, layer.step.slots, *_rotation(layer)
 
 
-def _in_pytorch(function: Callable[..., Any], arguments: Callable[[Any], tuple[Any, ...]]) -> dict[str, Any]:
+def _in_pytorch(function: Callable[..., Any], arguments: Callable[[Any], tuple[Any, ...]], stores: bool) -> Contestants:
+    def entry(run: Callable[..., Any], layer: Layer) -> Entry:
+        return Entry(functools.partial(run, *arguments(layer)), (layer.cache.k, layer.cache.v) if stores else ())
+
     return {
-        "torch.compile": lambda layer: Entry(functools.partial(compiled(function), *arguments(layer))),
-        "eager PyTorch": lambda layer: Entry(functools.partial(function, *arguments(layer))),
+        "torch.compile": lambda layer: entry(compiled(function), layer),
+        "eager PyTorch": lambda layer: entry(function, layer),
     }
 
 
-def for_rotary_embedding(backend: str) -> dict[str, Callable[[Layer], Entry]]:
+def for_rotary_embedding(backend: str, in_pytorch: bool) -> Contestants:
     return {
         OURS: functools.partial(_ours_rotate, backend=backend),
-        "SGLang": _sglang_rotate,
-        "FlashInfer": _flashinfer_rotate,
+        SGLANG: _sglang_rotate,
+        FLASHINFER: _flashinfer_rotate,
         "vLLM": _vllm_rotate,
-        **_in_pytorch(plain_rotate, _rotation),
+        **(_in_pytorch(plain_rotate, _rotation, stores=False) if in_pytorch else {}),
     }
 
 
-def for_append_kv(backend: str) -> dict[str, Callable[[Layer], Entry]]:
+def for_append_kv(backend: str, in_pytorch: bool) -> Contestants:
     return {
         OURS: functools.partial(_ours_append, backend=backend),
-        "SGLang": _sglang_append,
-        OTHER_JOB: _flashinfer_append,
-        **_in_pytorch(plain_append, _storing),
+        SGLANG: sglang_append,
+        **(_in_pytorch(plain_append, _storing, stores=True) if in_pytorch else {}),
     }

@@ -8,11 +8,11 @@ class Report:
         self.missed: list[str] = []
         self._verdicts: list[str] = []
 
-    def table(self, title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
+    def table(self, title: str, columns: Mapping[str, Mapping[str, float]], decimals: int = 2) -> None:
         rows = dict.fromkeys(name for column in columns.values() for name in column)
         print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
         for name in rows:
-            cells = (_figure(column[name]) if name in column else "" for column in columns.values())
+            cells = (_figure(column[name], decimals) if name in column else "" for column in columns.values())
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
     def target(self, what: str, value: float, limit: float) -> None:
@@ -25,5 +25,5 @@ class Report:
         print("", *self._verdicts, sep="\n")
 
 
-def _figure(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"
+def _figure(value: float, decimals: int) -> str:
+    return f"{value:.{decimals}f}" if value < 10 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"

@@ -1,5 +1,6 @@
 """Timers. Each takes all contestants at once and interleaves them, so that drift hits them alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,11 @@ import torch
 
 Step = Callable[[], object]
 ROUNDS = 15
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def _device_microseconds(step: Step) -> float:
@@ -25,14 +31,21 @@ def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
+def layer_count(bytes_moved: int) -> int:
+    return min(64, max(4, 2**30 // bytes_moved))
+
+
 def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, float]:
     """GPU time per step, from replaying each contestant's steps as one CUDA graph."""
 
     def timer(steps: Sequence[Step]) -> Callable[[], float]:
         steps[0]()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):  # torch.cuda.graph would empty the allocator's cache each time
+            graph.capture_begin()
             outputs = [step() for step in steps]  # held, so that no two steps share an output buffer
+            graph.capture_end()
         return lambda: _device_microseconds(graph.replay) / len(outputs)
 
     return _medians({name: timer(steps) for name, steps in contestants.items()})
@@ -56,16 +69,19 @@ def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool)
     return _medians({name: timer(step) for name, step in contestants.items()})
 
 
-def kernel_microseconds(step: Step, calls: int = 10) -> float:
-    """The summed time of a step's kernels, from the profiler. The device is idle before each step."""
+def kernels(step: Step, calls: int) -> list[float]:
+    """The µs of each kernel that the profiler sees in some steps. The device is idle before each step."""
     step()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             step()
             torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    return float(sum(event.device_time for event in kernels)) / calls
+    return [event.device_time for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+def kernel_microseconds(step: Step, calls: int = 10) -> float:
+    return sum(kernels(step, calls)) / calls
 
 
 def peak_bytes(step: Step) -> int:

@@ -46,7 +46,7 @@ def _saveable(tensor: Tensor | None) -> Tensor | None:
 def input_gradients(ctx: Any, gradients: Sequence[Tensor | None], apply: Apply) -> Outputs:
     """One gradient for each of the saved call's `inputs`. An unused output's gradient may be None."""
     if all(gradient is None for gradient in gradients):
-        return (None,) * ctx.input_count
+        return (None,) * int(ctx.input_count)
     cos, sin, axis_masks, positions, *normed = ctx.saved_tensors
 
     def transposed(op: Callable[[Call], Any], activations: Outputs, offset: int = 0, norms: Sequence[Any] = ()) -> Any:

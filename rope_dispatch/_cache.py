@@ -189,7 +189,7 @@ def _register(cls: type[_Cache], *names: str) -> None:
         return dict(zip(names, leaves, strict=False)), layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:
-        first, second, first_scale, second_scale = [*leaves, None, None][:4]
+        first, second, first_scale, second_scale = (*leaves, None, None)[:4]
         cache = cls.__new__(cls)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
             cache._refer_to(first, second, layout, first_scale, second_scale)

@@ -65,7 +65,8 @@ def test_the_fused_options_go_through_the_vendors_ops():
     run("""
         npu.install()
         both, table = {"npu_mrope", "npu_scatter_pa_kv_cache"}, target.table(32, axes=[0, 1, 2, 1] * 4)
-        k, slots, positions = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2]), target.positions(3, 4)
+        k, slots = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2])
+        positions = target.positions(3, 4)
         cache = rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), k_scale=target.scale(2))
         assert served_by(target.check_append, k, k, cache, slots, table, positions, k_norm=target.norm(32)) == both
 

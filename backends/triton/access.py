@@ -126,7 +126,7 @@ def find_rows(
 ) -> "tuple[tl.tensor, tl.tensor]":
     """Each token's row of the table for its first axis, and whether any of its axes has a bad position."""
     row, is_bad = sizes.first_position + sequence, sequence < 0
-    for axis in tl.static_range(plan.position_axes - 1, -1, -1):
+    for axis in tl.static_range(tl.constexpr(plan.position_axes - 1), -1, -1):
         position = load_indices(table.positions, batch, sequence, exists, axis)
         is_bad |= (position < -1) | (position >= sizes.table_rows)
         row = tl.where(is_bad | (position == -1), 0, position)
@@ -153,11 +153,9 @@ def rotate(
     batch, sequence, exists, row, is_bad = tokens
     pair = tl.arange(0, segment.pair_block)[None, :]
     mask = exists & (pair < segment.pairs)
-    cos, sin = (
-        _load_angles(table.cos, batch, row, pair, mask, plan),
-        _load_angles(table.sin, batch, row, pair, mask, plan),
-    )
-    for axis in tl.static_range(1, plan.position_axes):
+    cos = _load_angles(table.cos, batch, row, pair, mask, plan)
+    sin = _load_angles(table.sin, batch, row, pair, mask, plan)
+    for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):
         position = load_indices(table.positions, batch, sequence, exists, axis)
         own_row = tl.where(is_bad | (position == -1), 0, position)
         masks = table.axis_masks

@@ -111,7 +111,9 @@ def _table(rotation: Rotation) -> Table:
 def _operands(segment: Segment) -> Operands:
     scale, norm, gradient = segment.scale, segment.norm, segment.norm_gradient
     return Operands(
-        *map(_strided, (segment.source, segment.output, segment.cache)),
+        _strided(segment.source),
+        _strided(segment.output),
+        _strided(segment.cache),
         scale=() if scale is None else Scale(scale, scale.stride(0) if scale.numel() > 1 else 0),
         weight=() if norm is None else _strided(Operand(norm.weight, (ABSENT,) * 3)),
         norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),

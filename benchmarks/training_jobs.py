@@ -10,8 +10,8 @@ from torch import Tensor
 
 import rope_dispatch as rd
 
-from .contestants import OURS, compiled, rotated
-from .workloads import random_bfloat16
+from .contestants import OURS, compiled, normalized, rotated
+from .workloads import NORM_EPS, random_bfloat16
 
 Forward = Callable[..., Sequence[Tensor]]
 SEQUENCE = 4096
@@ -63,6 +63,25 @@ def q_and_k(backend: str) -> TrainingJob:
     }
     one_pass = 2 * sum(tensor.nbytes for tensor in inputs) + 2 * table.cos.nbytes
     return TrainingJob(inputs, gradients, contestants["eager PyTorch"](), contestants, 2 * one_pass)
+
+
+def _plain_normed(q: Tensor, k: Tensor, *weights: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+    return [rotated(normalized(x, it), cos, sin, "half").to(x.dtype) for x, it in zip((q, k), weights, strict=True)]
+
+
+def normed(backend: str) -> TrainingJob:
+    """As `q_and_k`, with a learned norm on each, as in Qwen3."""
+    plain, table = q_and_k(backend), rd.RopeTable.build(128, SEQUENCE, device="cuda")
+
+    def ours(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor) -> Sequence[Tensor]:
+        q_norm, k_norm = rd.HeadNorm(q_weight, NORM_EPS), rd.HeadNorm(k_weight, NORM_EPS)
+        return rd.rotary_embedding(q, k, table, layout="bhsd", q_norm=q_norm, k_norm=k_norm, backend=backend)
+
+    contestants: dict[str, Callable[[], Forward]] = {OURS: lambda: ours}
+    contestants |= _in_pytorch(_plain_normed, cos=table.cos, sin=table.sin)
+    inputs = [*plain.inputs, *(1 + random_bfloat16(128) / 8 for _ in "qk")]
+    bytes_moved = plain.bytes_moved + sum(tensor.nbytes for tensor in plain.inputs)  # the backward reads q and k
+    return TrainingJob(inputs, plain.gradients, contestants["eager PyTorch"](), contestants, bytes_moved)
 
 
 def _plain_mla(q: Tensor, kv: Tensor, k_pe: Tensor, cos: Tensor, sin: Tensor, inplace: bool) -> Sequence[Tensor]:

@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ..bench import Bench
+
 _PROGRAM = """
 import time, torch, rope_dispatch as rd
 q = torch.randn(1, 32, 128, dtype=torch.bfloat16, device="cuda")
@@ -18,11 +20,12 @@ print(time.perf_counter() - start)
 """
 
 
-def first_call_seconds(backend: str) -> tuple[float, float]:
-    command = [sys.executable, "-c", _PROGRAM.format(backend=backend)]
+def startup(bench: Bench) -> None:
+    command = [sys.executable, "-c", _PROGRAM.format(backend=bench.backend)]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR"], cache)
         empty, filled = (
-            float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])) for _ in range(2)
+            float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])) for _ in range(2)
         )
-    return empty, filled
+    bench.report.target("first call with an empty build cache, seconds", empty, 30)
+    bench.report.target("first call of a later process, seconds", filled, 0.5)

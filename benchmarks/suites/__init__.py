@@ -1,0 +1,1 @@
+"""The measurements, and the target that each is held to."""

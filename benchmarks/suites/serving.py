@@ -1,0 +1,93 @@
+"""GPU time of rotation and of rotate-and-store, for one model and for many."""
+
+from statistics import geometric_mean
+
+from .. import contestants
+from ..bench import FLOOR, Bench
+from ..chart import draw
+from ..contestants import OURS, SGLANG, Contestants
+from ..workloads import Model, Step
+
+OPS = ("rotary_embedding", "append_kv")
+SWEPT_TOKENS = [1, 3, 8, 21, 64, 150, 256, 600, 1024, 3000, 8192, 20000, 32768]
+# q heads, kv heads and head size.
+SWEPT_MODELS = {
+    "Llama 3 8B": (32, 8, 128),
+    "Llama 3 70B": (64, 8, 128),
+    "Qwen2.5 7B": (28, 4, 128),
+    "Llama 3.2 1B": (32, 8, 64),
+    "gpt-oss": (64, 8, 64),
+    "Qwen2.5 0.5B": (14, 2, 64),
+}
+# No peer has a fused kernel for these.
+UNUSUAL_MODELS = {
+    "32/8 heads of 80": Model(32, 8, 80, "half"),
+    "32/32 heads of 96": Model(32, 32, 96, "half"),
+    "16/8 heads of 256": Model(16, 8, 256, "half"),
+    "32/2 heads of 128, 64 interleaved": Model(32, 2, 128, "interleaved", rotary_dim=64),
+    "16/2 heads of 256, 64 rotating": Model(16, 2, 256, "half", rotary_dim=64),
+}
+
+
+def entries(op: str, backend: str, in_pytorch: bool = True) -> Contestants:
+    return (contestants.for_append_kv if op == "append_kv" else contestants.for_rotary_embedding)(backend, in_pytorch)
+
+
+def _times(bench: Bench, op: str, model: Model, tokens: int, chosen: Contestants) -> dict[str, float]:
+    step = Step(model, tokens)
+    return bench.graph_times(chosen, step, step.bytes_moved(cache_bytes=2 if op == "append_kv" else 0))
+
+
+def _over_fastest_peer(times: dict[str, float]) -> float | None:
+    peers = [time for name, time in times.items() if name not in (OURS, FLOOR)]
+    return times[OURS] / min(peers) if peers else None
+
+
+def serving(bench: Bench) -> None:
+    for op in OPS:
+        columns = {}
+        for tokens in bench.tokens:
+            times = columns[str(tokens)] = _times(bench, op, bench.model, tokens, entries(op, bench.backend))
+            if (ratio := _over_fastest_peer(times)) and (bench.backend != "triton" or tokens >= 2048):
+                bench.report.target(f"{op}, {tokens} tokens, over the fastest peer", ratio, 1.10)
+        bench.report.table(f"`{op}`, GPU µs by token count", columns)
+
+
+def sweep(bench: Bench) -> None:
+    """Without the PyTorch contestants, which `serving` shows to be far behind and which take long to compile."""
+    panels: dict[str, dict[str, dict[int, float]]] = {}
+    for op in OPS:
+        rows: dict[str, dict[int, float]] = {}
+        for name, shape in SWEPT_MODELS.items():
+            for style in ("half", "interleaved"):
+                for tokens in SWEPT_TOKENS:
+                    times = _times(
+                        bench, op, Model(*shape, style), tokens, entries(op, bench.backend, in_pytorch=False)
+                    )
+                    if (ratio := _over_fastest_peer(times)) is None:
+                        print("Skipping the sweep: it has no peer to compare with")
+                        return
+                    rows.setdefault(f"{name}, {style}", {})[tokens] = ratio
+        peer = SGLANG if op == "append_kv" else "the fastest peer"
+        columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in SWEPT_TOKENS}
+        bench.report.table(f"`{op}`, time over {peer}, by token count", columns, decimals=3)
+        ratios = [ratio for row in rows.values() for ratio in row.values()]
+        limit = 1.01 if op == "append_kv" else 1.03
+        beyond = sum(ratio > limit for ratio in ratios)
+        bench.report.target(f"{op} over {peer}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)
+        bench.report.target(f"{op} over {peer}, geometric mean", geometric_mean(ratios), 1)
+        panels[f"{op}: time over {peer}"] = rows
+    if bench.chart is not None:
+        draw(bench.chart, panels)
+
+
+def shapes(bench: Bench) -> None:
+    for op in OPS:
+        ours = {OURS: entries(op, bench.backend)[OURS]}
+        columns: dict[str, dict[str, float]] = {}
+        for name, model in UNUSUAL_MODELS.items():
+            for tokens in (1, 256, 16384):
+                times = _times(bench, op, model, tokens, ours)
+                columns.setdefault(f"µs at {tokens}", {})[name] = times[OURS]
+            columns.setdefault("over the floor at 16384", {})[name] = times[OURS] / times[FLOOR]
+        bench.report.table(f"`{op}`", columns)
