@@ -1,12 +1,13 @@
 """The fp8 formats of a cache, and rounding to them in tensor ops."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-class Format(NamedTuple):
+@dataclass(frozen=True)
+class Format:
     mantissa_bits: int
     bias: int
     largest: float

@@ -180,16 +180,17 @@ class MLACache(_Cache, _MLAFields):
         return f"MLACache({shapes}, dtype={self.latent.dtype}, device={self.latent.device})"
 
 
-def _register(cls: type[_Cache], *names: str) -> None:
-    """`names` are those of the two tensors, then of the scales. A cache with no scale has just two leaves."""
+def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str, ...]) -> None:
+    """A cache with no scale has just its two tensors as leaves."""
 
     def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
         first, second, layout, _, *scales = cache._eager_form
-        leaves = [first, second] if all(scale is None for scale in scales) else [first, second, *scales]
-        return dict(zip(names, leaves, strict=False)), layout
+        leaves = dict(zip(scale_names, scales, strict=False)) if any(it is not None for it in scales) else {}
+        return leaves | {names[0]: first, names[1]: second}, layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:
-        first, second, first_scale, second_scale = (*leaves, None, None)[:4]
+        *scales, first, second = leaves
+        first_scale, second_scale = [*scales, None, None][:2]
         cache = cls.__new__(cls)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
             cache._refer_to(first, second, layout, first_scale, second_scale)
@@ -200,5 +201,5 @@ def _register(cls: type[_Cache], *names: str) -> None:
     register_reference(cls, take_apart, rebuild)
 
 
-_register(KVCache, "k", "v", "k_scale", "v_scale")
-_register(MLACache, "latent", "rope", "scale")
+_register(KVCache, ("k", "v"), ("k_scale", "v_scale"))
+_register(MLACache, ("latent", "rope"), ("scale",))

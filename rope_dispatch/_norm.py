@@ -33,4 +33,9 @@ def norm_settings(name: str, norm: HeadNorm | None) -> tuple[Any, ...]:
     return norm.weight, norm.eps, norm.weight_offset
 
 
-register_reference(HeadNorm, lambda norm: (vars(norm), None), lambda leaves, _: HeadNorm(*leaves))
+_LEAVES = "weight_offset", "weight", "eps"
+register_reference(
+    HeadNorm,
+    lambda norm: ({name: getattr(norm, name) for name in _LEAVES}, None),
+    lambda leaves, _: HeadNorm(**dict(zip(_LEAVES, leaves, strict=True))),
+)

@@ -6,6 +6,7 @@ from torch import Tensor
 from . import _validate
 from ._index_ops import checked_rows
 from ._indices import check_int_positions
+from ._saved_copy import saved_copy
 from ._validate import Checked
 from .backends.base import Call, Outputs
 from .backends.indexing import angles_at
@@ -32,7 +33,7 @@ def run(call: Call, checked: Checked) -> Outputs:
 
     def rotated_part(name: str) -> Tensor:
         # The gradients of a table and of a norm need the heads as they were before an in-place call.
-        heads = whole(name).clone() if checked.written else whole(name)
+        heads = saved_copy(whole(name)) if checked.written else whole(name)
         if name in checked.norms:
             heads = normalized(heads, checked.norms[name])
         return _joined(layout, *(run.to(dtype) for run in unrounded(heads)))

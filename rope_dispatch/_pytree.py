@@ -10,7 +10,10 @@ from torch.utils import _pytree as pytree
 def register_reference(
     cls: type, take_apart: Callable[[Any], tuple[dict[str, Any], Any]], rebuild: Callable[[Any, Any], Any]
 ) -> None:
-    """`take_apart` gives the leaves by attribute name, and a context. Saved programs hold their order."""
+    """`take_apart` gives the leaves by attribute name, and a context. Saved programs hold their order.
+
+    A name must come before any that it starts with: torch.export replaces names in its guards as text.
+    """
 
     def flatten(reference: Any) -> tuple[list[Any], Any]:
         leaves, context = take_apart(reference)

@@ -21,6 +21,7 @@ from ._access import check_access, check_overwritable
 from ._checks import is_dtensor
 from ._dispatch import check_order, override, require_torch, resolve_to_torch
 from ._observers import active_transform, has_address, has_subclass, is_observed, may_be_transformed, needs_grad
+from ._saved_copy import saved_copy
 from ._validate import Checked, Settings
 from .backends.base import Call, Outputs
 
@@ -106,7 +107,7 @@ def _route(call: Call) -> Any:
 
 def _run_on_copies(call: Call, checked: Checked) -> Any:
     """A norm's gradient needs q and k as they were."""
-    copies = tuple(None if tensor is None else tensor.clone() for tensor in call.activations)
+    copies = tuple(None if tensor is None else saved_copy(tensor) for tensor in call.activations)
     settings = Settings(*call.settings).changed({"inplace": False})
     return _apply(Call(call.op, call.order, copies, call.positions, None, settings))
 

@@ -12,6 +12,7 @@ from ._access import check_overwritable
 from ._indices import check_int_positions
 from ._observers import needs_grad
 from ._run import DryRun
+from ._saved_copy import saved_copy
 from ._validate import Checked, Settings
 from .backends.base import Call
 from .backends.job import ABSENT, Operand
@@ -38,7 +39,7 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
         local = _local(name, operand, splits[name], users, checked)
         # The gradients of a norm and of a table need the heads as they were before an in-place call.
         saved = records and name in checked.written and (name in checked.norms or needs_grad(call.settings[:2]))
-        activations[place] = local.clone() if saved else local
+        activations[place] = saved_copy(local) if saved else local
     cos, sin, positions = _local_angles(call, checked, splits)
     changes: dict[str, Any] = {"cos": cos, "sin": sin, "layout": checked.grid.layout, "inplace": writes_locally}
     changes |= {f"{name}_weight": _local_weight(name, splits[name], checked) for name in checked.norms}

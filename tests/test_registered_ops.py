@@ -32,6 +32,7 @@ RELEASED_SCHEMAS = [
     "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
     "checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)",
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}, {_AXES}, {_NORMS}) -> (Tensor, Tensor)",
+    "saved_copy(Tensor tensor) -> Tensor",
     f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ROTATION}, {_AXES}) -> (Tensor, Tensor)",
     f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ROTATION}, {_AXES}) -> (Tensor, Tensor, Tensor)",
     f"norm_backward(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ROTATION}, {_AXES}, {_NORMS}) "
@@ -107,6 +108,7 @@ def samples(target):
         ],
         "find_slots": [(positions % 4, None, None, 3, 4, 12, None), (positions[0], slots % 3, None, 3, 4, 12, 7)],
         "packed_positions": [(target.tensor([0, 2, 5]), 7, target.tensor([3, 1]))],
+        "saved_copy": [(q,)],
         "checked_rows": [(positions.T, 64)],
     }
 

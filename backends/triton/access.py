@@ -58,8 +58,9 @@ def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: t
 
 
 @triton.jit
-def fp8_codes(values: "tl.tensor", fp8: tl.constexpr) -> "tl.tensor":
+def fp8_codes(values: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
     """Nearest even, saturating, NaN kept. No chip converts to all three formats, and the interpreter to none."""
+    fp8: tl.constexpr = plan.fp8
     magnitude = tl.minimum(tl.abs(values), fp8.largest)
     exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, 128 - fp8.bias)
     # In a sum with this power of two, fp32's last place is the fp8 step.

@@ -42,7 +42,7 @@ def _write(
         if segment.has_scale:
             values = tl.math.div_rn(values.to(tl.float32), tl.broadcast_to(scale, values.shape))
         if plan.quantizes:
-            values = fp8_codes(values.to(tl.float32), plan.fp8)
+            values = fp8_codes(values.to(tl.float32), plan)
         store(channel_pointers(cache, operands.cache, channels, plan), values, is_stored & in_head, plan)
 
 

@@ -44,13 +44,16 @@ def test_one_graph_trains_through_norms_at_every_token_count(target, inplace):
     assert fast.graphs.frame_count == 1
 
 
-def test_a_norm_in_place_on_an_input_of_the_graph(target):
-    table, weight = target.table(16), target.guarded([16]).clone()
+@pytest.mark.parametrize("learned", ["norm", "table"])
+def test_in_place_on_an_input_of_the_graph_that_the_backward_needs(target, learned):
+    table = target.table(16, 5)
 
     def step(q, weight):
+        if learned == "table":
+            return rd.apply_cos_sin(q, None, table.cos * weight[:8], table.sin, layout="thd", inplace=True)[0] * 2
         return rd.rotary_embedding(q, None, table, layout="thd", q_norm=rd.HeadNorm(weight), inplace=True)[0] * 2
 
-    fast, tensors = compiled(step), (target.guarded([5, 2, 16]), weight)
+    fast, tensors = compiled(step), (target.guarded([5, 2, 16]), target.guarded([16]))
     results = [outputs_and_gradients(lambda q, w, it=it: [it(q * 1, w)], tensors) for it in (fast, step)]
     torch.testing.assert_close(*results)
 
@@ -121,10 +124,10 @@ def test_a_compiled_step_writes_the_callers_fp8_caches(target, written, separate
         inputs = serving_inputs(target, tokens)
         expected = model(*inputs, *twin_state)
         written.clear()
-        torch.testing.assert_close(fast(*inputs, *state), expected, atol=0, rtol=0)
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(fast(*inputs, *state), expected, atol=0, rtol=0)
         assert written == [part.data_ptr() for part in (*parts[:2], *parts)]
         assert_same_bytes(parts, twins)
-    assert fast.graphs.frame_count == 1
 
 
 @both_modes
