@@ -26,9 +26,9 @@ struct Chunk {
   using Word = typename WordOf<kBytes>::Type;
   alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Word words[kBytes / sizeof(Word)];
 
-  ROPE_DEVICE static Chunk load(const char* address) { return in_global_memory<const Chunk>(address); }
+  ROPE_DEVICE static Chunk load(const Chunk* address) { return in_global_memory<const Chunk>(address); }
 
-  ROPE_DEVICE void store(char* address) const { in_global_memory<Chunk>(address) = *this; }
+  ROPE_DEVICE void store(Chunk* address) const { in_global_memory<Chunk>(address) = *this; }
 
   ROPE_DEVICE bool is_set(int byte) const { return words[byte / 4] & 0xffu << byte % 4 * 8; }
 

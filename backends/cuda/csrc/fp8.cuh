@@ -5,12 +5,20 @@
 
 namespace rope {
 
-// `value / divisor`, correctly rounded, without the branch that makes real divisions wait for each other.
-ROPE_DEVICE float quotient(float value, float divisor, float reciprocal) {
-  const float estimate = value * reciprocal;
-  const float refined = fmaf(-fmaf(estimate, divisor, -value), reciprocal, estimate);
-  return refined == refined ? refined : estimate;  // an infinity cannot be refined
-}
+// Divides by two multiplications, with the reciprocal in two parts. The error before the one rounding
+// is 2^-43, so a quotient that lies on a tie between two codes is exact. With one part it would not be.
+struct Reciprocal {
+  float high, low;
+
+  ROPE_DEVICE explicit Reciprocal(float divisor) {
+    const float estimate = __fdividef(1.0f, divisor);
+    high = estimate * (1.0f - 0x1p-20f);  // too small, so that the parts have one sign and keep an infinity
+    const float shortfall = fmaf(-high, divisor, 1.0f);
+    low = shortfall == shortfall ? shortfall * estimate : estimate;
+  }
+
+  ROPE_DEVICE float times(float value) const { return fmaf(value, high, value * low); }
+};
 
 // For chips, and the one format, without an instruction.
 ROPE_DEVICE uint32_t fp8_code(float value, Dtype dtype) {
@@ -24,31 +32,36 @@ ROPE_DEVICE uint32_t fp8_code(float value, Dtype dtype) {
   const uint32_t steps = __float_as_uint(magnitude + __uint_as_float(shifter)) - shifter;
   const uint32_t code = ((exponent - smallest_exponent) << mantissa_bits) + steps;
   // In e4m3fnuz, the code of negative zero stands for NaN.
-  if (value != value) return is_fnuz ? 0x80 : 0x7f;
-  return is_fnuz && code == 0 ? 0 : code | (__float_as_uint(value) >> 24 & 0x80);
+  const uint32_t sign = is_fnuz & (code == 0) ? 0 : __float_as_uint(value) >> 24 & 0x80;
+  const uint32_t nan = is_fnuz ? 0x80 : 0x7f, number = code | sign;
+  return value == value ? number : nan;
 }
 
+// `values` holds the first chunk's channels, then the second's.
 template <int kCount>
-ROPE_DEVICE Chunk<Dtype::kByte, kCount> quantize(const float* values, Dtype dtype, float scale, float reciprocal) {
-  float scaled[kCount];
+ROPE_DEVICE void quantize(const float* values, float scale, Dtype dtype, Chunk<Dtype::kByte, kCount>& first,
+                          Chunk<Dtype::kByte, kCount>& second) {
+  const Reciprocal reciprocal(scale);
+  float scaled[2 * kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) scaled[i] = quotient(values[i], scale, reciprocal);
-  Chunk<Dtype::kByte, kCount> codes{};
+  for (int i = 0; i < 2 * kCount; ++i) scaled[i] = reciprocal.times(values[i]);
+  // `codes` converts `step` values at once.
+  const auto convert = [&](int step, auto codes) {
+    first = second = {};
+#pragma unroll
+    for (int i = 0; i < kCount; i += step) {
+      first.words[i / 4] |= codes(scaled + i) << i % 4 * 8;
+      second.words[i / 4] |= codes(scaled + kCount + i) << i % 4 * 8;
+    }
+  };
 #ifdef ROPE_HAS_FP8_CONVERSIONS
   if constexpr (kCount > 1) {
-    const auto convert = [&](auto pack) {
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) codes.words[i / 4] |= pack(scaled[i], scaled[i + 1]) << i % 4 * 8;
-      return codes;
-    };
-    if (dtype == Dtype::kE4M3) return convert([](float low, float high) { return pack_fp8<false>(low, high); });
-    if (dtype == Dtype::kE5M2) return convert([](float low, float high) { return pack_fp8<true>(low, high); });
+    if (dtype == Dtype::kE4M3) return convert(2, [](const float* two) { return pack_fp8<false>(two[0], two[1]); });
+    if (dtype == Dtype::kE5M2) return convert(2, [](const float* two) { return pack_fp8<true>(two[0], two[1]); });
     dtype = Dtype::kE4M3Fnuz;
   }
 #endif
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) codes.words[i / 4] |= fp8_code(scaled[i], dtype) << i % 4 * 8;
-  return codes;
+  convert(1, [&](const float* one) { return fp8_code(*one, dtype); });
 }
 
 }  // namespace rope

@@ -1,4 +1,4 @@
-// The kernel's one parameter, and what the Python binding needs from the launcher.
+// The kernels' one parameter, and what the Python binding needs from the launcher.
 // Plain C++: both the host compiler and the device compiler read this file.
 #pragma once
 
@@ -7,32 +7,33 @@
 namespace rope {
 
 constexpr int kMaxSegments = 4;
+constexpr int kMaxBackwardSegments = 2;
 constexpr int kBlockThreads = 128;
 constexpr int kVectorBytes = 16;
-constexpr int kMaxBackwardSegments = 2;
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kByte, kE4M3, kE4M3Fnuz, kE5M2 };
 
 constexpr int element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : dtype < Dtype::kByte ? 2 : 1; }
 
 // A tensor addressed as [batch, sequence, head, channel], or a cache as [page, row, head, channel].
+// The binding gives its strides in elements, and the launcher turns them into chunks.
 struct Operand {
   char* data;  // null when the operand is absent
-  int64_t outer_bytes, inner_bytes, head_bytes, channel_bytes;
+  int64_t outer, inner, head, channel;
 };
 
-// cos or sin, [batch, position, pair]; or M-RoPE's masks, [1, axis, pair].
+// cos or sin, [batch, position, pair]; or M-RoPE's masks, [1, axis, pair]. Strides are in elements.
 struct TablePlane {
   const char* data;
-  int64_t batch_bytes;
-  uint32_t position_bytes, pair_bytes;
+  int64_t batch;
+  uint32_t row, pair;
 };
 
 // Positions or slots, [batch, sequence].
 struct Indices {
-  const char* data;  // null when absent
+  const char* data;
   int64_t batch_bytes, sequence_bytes;
-  bool is_int64;
+  uint32_t bytes;  // of each: 4 or 8, or 0 when they are absent
 };
 
 // Divides any number below 2^31 by `value` with one multiplication and one shift.
@@ -47,27 +48,31 @@ inline Divisor make_divisor(uint32_t value) {
   return {value, static_cast<uint32_t>((excess << 32) / value + 1), shift};
 }
 
-// The same work for every head of one tensor: read, maybe normalise and rotate, write densely and/or by slot.
-struct Segment {
-  Operand source, output, cache;
-  Divisor heads;
-  uint32_t width;
-  uint32_t rotary_offset, rotary_width;  // a width of 0 if nothing rotates
-  uint32_t summed_heads;                 // unless 0, the source is the sum of this many heads
-
-  // Set by the launcher. A unit is one thread's share of a head: two chunks of channels.
-  uint32_t rotating_units, passing_units, passing_chunks;
-  Divisor threads_per_head;
-  uint32_t heads_per_block, tokens_per_tile;
-};
-
-// What only some segments have. It stands apart, so that the usual kernels read fewer lines of their parameter.
-struct Fusion {
+// A head's RMSNorm.
+struct Norm {
   const char* weight;  // null without a norm
-  const char* scale;   // an fp8 cache's; null for 1
-  int64_t weight_channel_bytes, scale_head_bytes;
+  int64_t weight_stride;
   Dtype weight_dtype;
   float eps, weight_offset, inverse_width;
+};
+
+// The same work for every head of one tensor: read, maybe normalise and rotate, write densely and/or by slot.
+struct Segment {
+  // Set by the launcher. A unit is one thread's share of a head: two chunks of channels.
+  Divisor threads_per_head;
+  uint32_t heads_per_block, tokens_per_tile;
+  uint32_t units, rotating_units, output_units;  // the first rotate, and the first are written densely
+  uint32_t first_rotating_chunk, passing_chunks;
+  uint32_t slot_bytes;  // as in `Indices`: 0 without a cache
+
+  Divisor heads;
+  uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
+  uint32_t width;
+  uint32_t rotary_offset, rotary_width;  // a width of 0 if nothing rotates
+  Operand source, output, cache;
+  Norm norm;
+  const float* scale;  // an fp8 cache's; null for 1
+  int64_t scale_stride;
 };
 
 // Makes a segment the backward pass of its norm.
@@ -83,8 +88,10 @@ struct Faults {
 };
 
 struct Job {
-  uint32_t first_block[kMaxSegments];  // of each segment within a tile; set by the launcher
-  uint32_t releases_early;             // set by the launcher
+  // Set by the launcher.
+  uint32_t first_block[kMaxSegments];  // of each segment within a tile
+  uint32_t releases_early, streams;
+
   uint32_t tokens;
   Divisor sequence_length;
 
@@ -94,11 +101,12 @@ struct Job {
   TablePlane cos, sin;
   Dtype table_dtype;
   float sin_sign;
+  uint32_t axis_count;  // 0 unless the positions have axes
 
+  Dtype cache_dtype;
   Indices slots;
   uint32_t slot_count;
   Divisor page_size;
-  Dtype cache_dtype;
 
   Faults* faults;
   Dtype dtype;
@@ -106,10 +114,8 @@ struct Job {
   int32_t segment_count;
   Segment segments[kMaxSegments];
 
-  Fusion fusions[kMaxSegments];
-  TablePlane axis_masks;  // absent unless the positions have axes
+  TablePlane axis_masks;
   int64_t position_axis_bytes;
-  uint32_t axis_count;
   NormGradient norm_gradients[kMaxBackwardSegments];
 };
 

@@ -10,7 +10,7 @@
 
 namespace rope {
 
-// Each has only the code that its jobs need, since registers cost bandwidth.
+// Each has only the code that its jobs need, since registers and instructions cost bandwidth.
 enum class Variant {
   kUsual,       // the table is fp32, and the cache has the activations' dtype
   kFused,       // adds fp8 caches, M-RoPE, and norms whose head fits a warp
@@ -18,162 +18,157 @@ enum class Variant {
   kGeneral,     // all of these, and heads of any width
 };
 
-// `kFewTokens` is for a grid so small that the chain of dependent loads decides its time.
+// `kFewTokens` is for a grid so small that one thread's chain of loads and instructions decides its time.
 template <typename Unit, Variant kVariant, bool kFewTokens>
 struct Pass {
-  using Bits = Both<typename Unit::Bits>;
-  using Channels = typename Unit::Channels;
+  using Bits = typename Unit::Bits;
+  using Chunks = typename Unit::Chunks;
+  using Offsets = Both<typename Unit::Offset>;
   static constexpr int kChunk = Unit::kChunk, kChannels = Unit::kChannels;
+  static constexpr uint32_t kNoSlot = ~0u;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kFuses = kGeneral || kVariant == Variant::kFused;
   static constexpr bool kConverts = kGeneral || kVariant == Variant::kConverting;
+  static constexpr bool kAxes = FUSED_AXES ? kFuses : kGeneral;
 
-  // Addresses found before the wait cost no time, but hold registers that a large fused grid cannot spare.
-  template <typename Finder>
-  ROPE_DEVICE static auto now_or_later(bool is_needed, Finder find) {
-    if constexpr (kFuses && !kFewTokens) {
-      return find;
-    } else {
-      return [found = is_needed ? find() : decltype(find()){}] { return found; };
-    }
+  template <typename Address>
+  ROPE_DEVICE static Both<Address> now(Both<Address> addresses) {
+    return {computed_now(addresses.first), computed_now(addresses.second)};
   }
 
+  ROPE_DEVICE static bool streams(const Job& job) { return !kFewTokens && !Unit::kScalar && job.streams; }
+
   // One thread adds the heads in order, so the sum is the same on every run.
-  ROPE_DEVICE static void add_later_heads(const Segment& segment, Both<char*> source, float* sums) {
+  ROPE_DEVICE static void add_later_heads(const Segment& segment, Both<Bits*> source, float* sums) {
 #pragma unroll 1
     for (uint32_t head = 1; head < segment.summed_heads; ++head) {
+      source = {source.first + segment.source.head, source.second + segment.source.head};
       float values[kChannels];
-      Unit::unpack(Unit::load(source, head * segment.source.head_bytes), values);
+      Unit::unpack(Unit::load(source), values);
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) sums[i] += values[i];
     }
   }
 
-  ROPE_DEVICE static float squares_of_later_passes(const Job& job, const Segment& segment, const Work& work) {
-    float sum = 0.0f;
+  ROPE_DEVICE static float find_inverse_rms(const Job& job, const Segment& segment, const Work& work, float squares) {
 #pragma unroll 1
-    for (uint32_t unit = work.unit + kBlockThreads; work.exists && unit < unit_count(segment); unit += kBlockThreads) {
-      const Channels channels = Unit::read_channels(job, segment, unit);
+    for (uint32_t unit = work.unit + kBlockThreads; kGeneral && work.exists && unit < segment.units; unit += kBlockThreads) {
+      const Chunks chunks = Unit::read_chunks(job, segment, unit);
       float values[kChannels];
-      Unit::unpack(Unit::load(Unit::addresses(segment.source, work, channels)), values);
-      sum += Unit::dot(values, values, channels);
+      Unit::unpack(Unit::load(Unit::addresses(segment.source, work, chunks)), values);
+      squares += Unit::dot(values, values, chunks);
     }
-    return sum;
+    return rsqrtf(sum_over_head<kGeneral>(squares, segment) * segment.norm.inverse_width + segment.norm.eps);
+  }
+
+  ROPE_DEVICE static void store_by_slot(const Job& job, const Operand& cache, Offsets within_row,
+                                        uint32_t slot, const Both<Bits>& bits, const float* unrounded, float scale) {
+    const Division page = divide(slot, job.page_size);
+    const int64_t offset = page.quotient * cache.outer + page.remainder * cache.inner;  // a pool may pass 32 bits
+    const auto store = [&](auto stored) {
+      using Stored = decltype(stored.first);
+      Stored* row = reinterpret_cast<Stored*>(cache.data) + offset;
+      Unit::store(Unit::template at<Stored>(row, within_row), stored, streams(job));
+    };
+    if (kVariant == Variant::kUsual || job.cache_dtype == Unit::kDtype) {
+      store(bits);
+    } else if (kFuses && (!kConverts || job.cache_dtype > Dtype::kByte)) {
+      Both<Chunk<Dtype::kByte, kChunk>> codes;
+      quantize(unrounded, scale, job.cache_dtype, codes.first, codes.second);
+      store(codes);
+    } else {
+      visit_dtype(job.cache_dtype, [&](auto dtype) { store(Unit::template pack<decltype(dtype)::kValue>(unrounded)); });
+    }
   }
 
   // The first pass finds `inverse_rms`, before any of the head is overwritten.
-  ROPE_DEVICE static void run(const Job& job, const Segment& segment, const Fusion& fusion, const Work& work,
-                              bool is_first_pass, float& inverse_rms) {
-    const bool rotates = work.unit < segment.rotating_units, normalizes = kFuses && fusion.weight != nullptr;
-    const Channels from = Unit::read_channels(job, segment, work.unit);
-    const Channels to = Unit::written_channels(job, segment, work.unit);
-    const Both<char*> source = Unit::addresses(segment.source, work, from);
-    const auto output = now_or_later(true, [&] { return Unit::addresses(segment.output, work, to); });
-    const char* position_address = computed_now(index_address(job.positions, work));
-    const auto columns = now_or_later(true, [&] { return Unit::table_columns(job, work); });
-    const bool has_cache = segment.cache.data != nullptr;
-    const char* slot_address = has_cache ? computed_now(index_address(job.slots, work)) : nullptr;
-    const auto first_slot = now_or_later(has_cache, [&] {
-      return Unit::addresses(head_address(segment.cache, 0, 0, work.head), segment.cache.channel_bytes, to);
-    });
-    const bool writes_output =
-        segment.output.data != nullptr && (rotates || normalizes || segment.output.data != segment.source.data);
-    Index position{job.first_position + work.sequence, 0}, slot{};
-
+  ROPE_DEVICE static void run(const Job& job, const Segment& segment, const Work& work, bool is_first_pass,
+                              float& inverse_rms) {
+    const bool normalizes = kFuses && segment.norm.weight != nullptr;
     // A thread without work stays for the block's barriers and shuffles.
     if (!Unit::kMayReorder && !normalizes && !work.exists) return;
-    if (job.releases_early) release_next_kernel();
+    const bool exists = (!Unit::kMayReorder && !kFuses) || work.exists;
+    const bool rotates = exists && work.unit < segment.rotating_units;
+    const Chunks from = Unit::read_chunks(job, segment, work.unit), to = Unit::written_chunks(job, segment, work.unit);
+    const Both<Bits*> source = now(Unit::addresses(segment.source, work, from));
+    const Offsets output = now(Unit::offsets(segment.output, work, to));
+    const Offsets cached = now(Unit::offsets(Unit::times(work.head, segment.cache.head), segment.cache.channel, to));
+    const char* position_address = computed_now(Unit::address(job.positions, work));
+    const char* slot_address = computed_now(Unit::address(job.slots, work));
+
     // With a guess at the position, the table's row can be loaded beside the position, not after it.
-    const bool guesses = kFewTokens && job.releases_early && rotates && work.exists && job.positions.data != nullptr;
+    const bool guesses = kFewTokens && job.releases_early && rotates && job.positions.bytes != 0;
     const uint32_t guess = guesses ? peek(position_address) : 0;
+    if (!RELEASE_TOP && kFewTokens && job.releases_early) release_next_kernel();
     wait_for_previous_kernel();
     release_next_kernel();
 
-    Bits bits{};
-    float scale = 1.0f;
-    if (work.exists) {
-      if (job.positions.data != nullptr) position.load(position_address, job.positions.is_int64);
+    Index position{job.first_position + work.sequence, 0}, slot{kNoSlot, kNoSlot};
+    Both<Bits> bits{};
+    float scale = 1.0f, weights[kChannels];
+    if (exists) {
+      position.load(position_address, job.positions.bytes);
       bits = Unit::load(source);
-      if (has_cache) slot.load(slot_address, job.slots.is_int64);
-      if (kFuses && fusion.scale) scale = in_global_memory<const float>(fusion.scale + work.head * fusion.scale_head_bytes);
+      slot.load(slot_address, segment.slot_bytes);
+      if (kFuses && segment.scale) scale = in_global_memory<const float>(segment.scale + Unit::times(work.head, segment.scale_stride));
     }
     typename Unit::Angles angles;
     const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
-    const auto load_angles = [&](uint32_t row) { Unit::load_angles(job, segment, columns(), row, table_dtype, angles); };
+    const auto load_angles = [&](uint32_t row) { Unit::load_angles(job, segment, work, row, table_dtype, angles); };
     if (guesses) load_angles(guess);
     // A small grid gains from having all its loads under way at once, and a large one from free registers.
-    float weights[kChannels];
-#pragma unroll
-    for (float& weight : weights) weight = 1.0f;
-    if (kFewTokens && normalizes && work.exists) Unit::multiply_by_weights(fusion, from, weights);
+    if (kFewTokens && normalizes && exists) Unit::load_weights(segment.norm, from, weights);
     // In place, a reordering style overwrites channels that other threads of the head read.
     if constexpr (Unit::kMayReorder) __syncthreads();
-    if (!normalizes && !work.exists) return;
-
-    // A norm comes between the position and the table's row, which meanwhile need not wait.
-    if (PREFETCH && !kFewTokens && normalizes && rotates && work.exists) Unit::prefetch_angles(job, columns(), position.low);
-    const bool bad_position = is_bad_position(job, position) | ((FUSED_AXES ? kFuses : kGeneral) && work.exists && has_bad_later_axis(job, work));
-    const int64_t slot_index = slot.value(job.slots.is_int64);
-    const bool is_stored = has_cache && static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position;
+    constexpr bool kAnglesFirst = kFewTokens || (EARLY_TABLE && kVariant == Variant::kFused);
+    if (kAnglesFirst && rotates && (!guesses || guess != position.low)) load_angles(position.low);
+    if (PREFETCH && !kAnglesFirst && kVariant == Variant::kFused && rotates && work.head == 0) {
+      prefetch(Unit::template entries<Dtype::kFloat32>(job.cos, work, table_row(job, position.low)));
+      prefetch(Unit::template entries<Dtype::kFloat32>(job.sin, work, table_row(job, position.low)));
+    }
+    const bool bad_position = is_bad_position(job, position) | (kAxes && exists && Unit::has_bad_later_axis(job, work));
+    const int64_t slot_index = slot.value(segment.slot_bytes);
+    const uint32_t stored_slot = computed_now(static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position ? slot.low : kNoSlot);
     const auto report_faults = [&] {
-      if (bad_position) job.faults->bad_position = 1;
-      if (has_cache && slot_index >= job.slot_count) job.faults->bad_slot = 1;
+      if (exists && bad_position) job.faults->bad_position = 1;
+      if (slot_index >= job.slot_count) job.faults->bad_slot = 1;
     };
     // Reporting first frees registers for a large grid; reporting last shortens a small one's chain.
-    if (!kFewTokens && (!normalizes || work.exists)) report_faults();
-
-    const auto write = [&](const Bits& result, const float* unrounded) {
-      if (writes_output) Unit::store(output(), 0, result);
-      if (!is_stored) return;
-      const Division page = divide(slot.low, job.page_size);
-      const int64_t slot_bytes = page.quotient * segment.cache.outer_bytes + page.remainder * segment.cache.inner_bytes;
-      if (kVariant == Variant::kUsual || job.cache_dtype == Unit::kDtype) {
-        Unit::store(first_slot(), slot_bytes, result);
-      } else if (kFuses && (!kConverts || job.cache_dtype > Dtype::kByte)) {
-        const float reciprocal = 1.0f / scale;
-        const auto codes = [&](const float* chunk) { return quantize<kChunk>(chunk, job.cache_dtype, scale, reciprocal); };
-        Unit::store(first_slot(), slot_bytes, Both<Chunk<Dtype::kByte, kChunk>>{codes(unrounded), codes(unrounded + kChunk)});
-      } else {
-        visit_dtype(job.cache_dtype, [&](auto dtype) {
-          Unit::store(first_slot(), slot_bytes, Unit::template pack<decltype(dtype)::kValue>(unrounded));
-        });
-      }
-    };
+    if constexpr (!kFewTokens) report_faults();
 
     float values[kChannels];
     if (rotates || normalizes) {
-      const bool needs_angles = rotates && work.exists && (!guesses || guess != position.low);
-      if constexpr (kFuses || kConverts) Unit::unpack(bits, values);
+      if constexpr (kVariant != Variant::kUsual) Unit::unpack(bits, values);
       if constexpr (kConverts) add_later_heads(segment, source, values);
       if (normalizes) {
-        if (kFewTokens && needs_angles) load_angles(position.low);
-        const float squares = Unit::dot(values, values, from);
-        if (!kFewTokens && work.exists) Unit::multiply_by_weights(fusion, from, values);
-        if (is_first_pass) {
-          const float later_squares = kGeneral ? squares_of_later_passes(job, segment, work) : 0.0f;
-          inverse_rms = rsqrtf(sum_over_head<kGeneral>(squares + later_squares, segment) * fusion.inverse_width + fusion.eps);
-        }
-        if (!work.exists) return;
+        if (is_first_pass) inverse_rms = find_inverse_rms(job, segment, work, Unit::dot(values, values, from));
+        if (!exists) return;
+        if constexpr (!kFewTokens) Unit::load_weights(segment.norm, from, weights);
+        const float offset = segment.norm.weight_offset * inverse_rms;
 #pragma unroll
-        for (int i = 0; i < kChannels; ++i) values[i] *= weights[i] * inverse_rms;
+        for (int i = 0; i < kChannels; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
       }
       if (!kFuses || rotates) {
-        if (!(kFewTokens && normalizes) && (!guesses || guess != position.low)) load_angles(position.low);
-        if constexpr (FUSED_AXES ? kFuses : kGeneral) Unit::load_later_axes(job, segment, work, table_dtype, angles);
-        if constexpr (!kFuses && !kConverts) Unit::unpack(bits, values);  // after the table's loads are under way
+        if (!kAnglesFirst) load_angles(position.low);
+        if constexpr (kAxes) Unit::load_later_axes(job, segment, work, table_dtype, angles);
+        if constexpr (kVariant == Variant::kUsual) Unit::unpack(bits, values);  // after the table's loads are under way
         Unit::rotate(job, angles, bad_position, values);
       }
-      write(Unit::pack(values), values);
+      bits = Unit::pack(values);
     } else {
+      if (!exists) return;
       Unit::unpack(bits, values);
-      write(bits, values);
     }
+
+    if (work.unit < segment.output_units) Unit::store(Unit::at(segment.output.data, output), bits, streams(job));
+    if (stored_slot != kNoSlot) store_by_slot(job, segment.cache, cached, stored_slot, bits, values, scale);
     if constexpr (kFewTokens) report_faults();
   }
 };
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
-__global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? FUSED_BLOCKS : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kBlockThreads, kFewTokens ? 0 : kVariant == Variant::kFused ? FUSED_BLOCKS : kVariant == Variant::kUsual ? USUAL_BLOCKS : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
+  if (RELEASE_TOP && kFewTokens && job.releases_early) release_next_kernel();
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t first_head = (blockIdx.x - job.first_block[index]) * segment.heads_per_block;
@@ -181,9 +176,9 @@ __global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && 
   uint32_t first_unit = 0;
   do {
     const Work work = find_work(job, segment, blockIdx.y, first_head, first_unit);
-    Pass<Unit, kVariant, kFewTokens>::run(job, segment, job.fusions[index], work, first_unit == 0, inverse_rms);
+    Pass<Unit, kVariant, kFewTokens>::run(job, segment, work, first_unit == 0, inverse_rms);
     first_unit += kBlockThreads;
-  } while (kVariant == Variant::kGeneral && first_unit < unit_count(segment));
+  } while (kVariant == Variant::kGeneral && first_unit < segment.units);
 }
 
 }  // namespace rope

@@ -12,9 +12,9 @@ namespace rope {
 
 template <typename Unit>
 struct NormBackward {
-  using Channels = typename Unit::Channels;
+  using Chunks = typename Unit::Chunks;
   static constexpr int kChunk = Unit::kChunk, kChannels = Unit::kChannels;
-  static constexpr bool kTakesPasses = kChunk == 1;  // the launcher gives it the widest heads
+  static constexpr bool kTakesPasses = Unit::kScalar;  // the launcher gives it the widest heads
 
   struct Loaded {
     float input[kChannels], gradient[kChannels], weighted[kChannels];
@@ -23,41 +23,41 @@ struct NormBackward {
 
   ROPE_DEVICE static void load(const Job& job, int index, const Work& work, Loaded& unit) {
     const Segment& segment = job.segments[index];
-    const Channels channels = Unit::written_channels(job, segment, work.unit);
+    const Chunks chunks = Unit::written_chunks(job, segment, work.unit);
     Index position{job.first_position + work.sequence, 0};
-    if (job.positions.data != nullptr) position.load(index_address(job.positions, work), job.positions.is_int64);
-    const auto gradient = Unit::load(Unit::addresses(segment.source, work, Unit::read_channels(job, segment, work.unit)));
-    const auto input = Unit::load(Unit::addresses(job.norm_gradients[index].input, work, channels));
+    position.load(Unit::address(job.positions, work), job.positions.bytes);
+    const auto gradient = Unit::load(Unit::addresses(segment.source, work, Unit::read_chunks(job, segment, work.unit)));
+    const auto input = Unit::load(Unit::addresses(job.norm_gradients[index].input, work, chunks));
 
-    const bool bad_position = is_bad_position(job, position) | has_bad_later_axis(job, work);
+    const bool bad_position = is_bad_position(job, position) | Unit::has_bad_later_axis(job, work);
     if (bad_position) job.faults->bad_position = 1;
     if (work.unit < segment.rotating_units) {
       typename Unit::Angles angles;
-      Unit::load_angles(job, segment, Unit::table_columns(job, work), position.low, job.table_dtype, angles);
+      Unit::load_angles(job, segment, work, position.low, job.table_dtype, angles);
       Unit::load_later_axes(job, segment, work, job.table_dtype, angles);
       Unit::unpack(gradient, unit.gradient);
       Unit::rotate(job, angles, bad_position, unit.gradient);
     } else {
       Unit::unpack(gradient, unit.gradient);
     }
+    Unit::load_weights(segment.norm, chunks, unit.weighted);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) unit.weighted[i] = unit.gradient[i];
-    Unit::multiply_by_weights(job.fusions[index], channels, unit.weighted);
+    for (int i = 0; i < kChannels; ++i) unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
     Unit::unpack(input, unit.input);
-    unit.squares = Unit::dot(unit.input, unit.input, channels);
-    unit.products = Unit::dot(unit.weighted, unit.input, channels);
+    unit.squares = Unit::dot(unit.input, unit.input, chunks);
+    unit.products = Unit::dot(unit.weighted, unit.input, chunks);
   }
 
   ROPE_DEVICE static void serve_head(const Job& job, int index, const Work& work, float* weight_sums) {
     const Segment& segment = job.segments[index];
-    const Fusion& fusion = job.fusions[index];
+    const Norm& norm = segment.norm;
     Loaded unit;
     float squares = 0.0f, products = 0.0f;
     if constexpr (kTakesPasses) {
       // This thread's units of the other passes. It may have those and none in this pass.
       Work other = work;
 #pragma unroll 1
-      for (other.unit %= kBlockThreads; other.unit < unit_count(segment); other.unit += kBlockThreads) {
+      for (other.unit %= kBlockThreads; other.unit < segment.units; other.unit += kBlockThreads) {
         if (!work.has_head || other.unit == work.unit) continue;
         load(job, index, other, unit);
         squares += unit.squares;
@@ -69,8 +69,8 @@ struct NormBackward {
       squares += unit.squares;
       products += unit.products;
     }
-    const float inverse_rms = rsqrtf(sum_over_head<true>(squares, segment) * fusion.inverse_width + fusion.eps);
-    const float along_unit = sum_over_head<true>(products, segment) * fusion.inverse_width * inverse_rms;
+    const float inverse_rms = rsqrtf(sum_over_head<true>(squares, segment) * norm.inverse_width + norm.eps);
+    const float along_unit = sum_over_head<true>(products, segment) * norm.inverse_width * inverse_rms;
     if (!work.exists) return;
 
     float result[kChannels];
@@ -80,8 +80,8 @@ struct NormBackward {
       weight_sums[i] += unit.gradient[i] * normalized;
       result[i] = inverse_rms * (unit.weighted[i] - normalized * along_unit);
     }
-    const Channels channels = Unit::written_channels(job, segment, work.unit);
-    Unit::store(Unit::addresses(segment.output, work, channels), 0, Unit::pack(result));
+    const Chunks chunks = Unit::written_chunks(job, segment, work.unit);
+    Unit::store(Unit::addresses(segment.output, work, chunks), Unit::pack(result), job.streams);
   }
 
   // Adds up the sums of the threads that have the same unit of different heads.
@@ -95,11 +95,11 @@ struct NormBackward {
     const uint32_t threads = segment.threads_per_head.value;
     for (uint32_t place = threadIdx.x; place < threads * kChannels; place += kBlockThreads) {
       const uint32_t thread = place / kChannels, i = place % kChannels, unit = first_unit + thread;
-      const Channels channels = Unit::written_channels(job, segment, unit);
-      if (unit >= unit_count(segment) || (i >= kChunk && channels.first == channels.second)) continue;
+      const Chunks chunks = Unit::written_chunks(job, segment, unit);
+      if (unit >= segment.units || (i >= kChunk && chunks.first == chunks.second)) continue;
       float sum = 0.0f;
       for (uint32_t other = thread; other < kBlockThreads; other += threads) sum += all_sums[i][other];
-      row[i < kChunk ? channels.first + i : channels.second + i - kChunk] = sum;
+      row[(i < kChunk ? chunks.first : chunks.second) * kChunk + i % kChunk] = sum;
     }
   }
 };
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kBlockThreads, BACK_BLOCKS) norm_backward_kern
     }
     NormBackward<Unit>::write_sums(job, segment, first_unit, sums, row);
     first_unit += kBlockThreads;
-  } while (NormBackward<Unit>::kTakesPasses && first_unit < unit_count(segment));
+  } while (NormBackward<Unit>::kTakesPasses && first_unit < segment.units);
 }
 
 }  // namespace rope

@@ -26,10 +26,13 @@
 #endif
 
 #ifndef FUSED_AXES
-#define FUSED_AXES 0
+#define FUSED_AXES 1
 #endif
 #ifndef FUSED_BLOCKS
 #define FUSED_BLOCKS 0
+#endif
+#ifndef USUAL_BLOCKS
+#define USUAL_BLOCKS 0
 #endif
 #ifndef BACK_BLOCKS
 #define BACK_BLOCKS 0
@@ -37,7 +40,15 @@
 #ifndef PREFETCH
 #define PREFETCH 1
 #endif
-
+#ifndef EARLY_TABLE
+#define EARLY_TABLE 0
+#endif
+#ifndef RELEASE_TOP
+#define RELEASE_TOP 0
+#endif
+#ifndef FEW_CHUNK
+#define FEW_CHUNK 4
+#endif
 namespace rope {
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
@@ -57,10 +68,14 @@ ROPE_DEVICE void release_next_kernel() {
 
 // Keeps the compiler from putting off an address computation until after the wait, where it would
 // add to the latency instead of overlapping the previous kernel.
-template <typename Pointer>
-ROPE_DEVICE Pointer computed_now(Pointer address) {
+template <typename Address>
+ROPE_DEVICE Address computed_now(Address address) {
 #if ROPE_DEVICE_ARCH >= 900
-  asm volatile("" : "+l"(address));
+  if constexpr (sizeof(Address) == 8) {
+    asm volatile("" : "+l"(address));
+  } else {
+    asm volatile("" : "+r"(address));
+  }
 #endif
   return address;
 }
@@ -85,13 +100,35 @@ ROPE_DEVICE uint32_t peek(const char* address) {
 #endif
 }
 
-// Starts a load that needs no register to land in.
-ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {
-#if ROPE_DEVICE_ARCH > 0 && PREFETCH == 1
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-#elif ROPE_DEVICE_ARCH > 0 && PREFETCH == 2
+// Starts a load into L2, with no register for it to land in.
+ROPE_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#if ROPE_DEVICE_ARCH > 0
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
+}
+
+// These two mark their lines as the first to leave the caches.
+template <typename Value>
+ROPE_DEVICE Value load_streaming(const Value* address) {
+#if ROPE_DEVICE_ARCH > 0
+  if constexpr (sizeof(Value) == sizeof(uint4)) {
+    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(address));
+    return {{words.x, words.y, words.z, words.w}};
+  }
+#endif
+  return in_global_memory<const Value>(address);
+}
+
+template <typename Value>
+ROPE_DEVICE void store_streaming(Value* address, const Value& value) {
+#if ROPE_DEVICE_ARCH > 0
+  if constexpr (sizeof(Value) == sizeof(uint4)) {
+    return __stcs(reinterpret_cast<uint4*>(address), {value.words[0], value.words[1], value.words[2], value.words[3]});
+  } else if constexpr (sizeof(Value) == sizeof(uint2)) {
+    return __stcs(reinterpret_cast<uint2*>(address), {value.words[0], value.words[1]});
+  }
+#endif
+  in_global_memory<Value>(address) = value;
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.

@@ -48,50 +48,39 @@ inline int64_t axis_size(const OperandRecipe& recipe, int axis, Tensors tensors)
 }
 
 // A dimension of size 1 broadcasts, whatever stride PyTorch gave it.
-inline int64_t stride_bytes(const c10::TensorImpl& tensor, int64_t dim) {
-  return dim == kAbsent || tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim] * tensor.itemsize();
+inline int64_t stride(const c10::TensorImpl& tensor, int64_t dim) {
+  return dim == kAbsent || tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim];
 }
 
 inline Operand bind(const OperandRecipe& recipe, Tensors tensors, bool written) {
   if (recipe.tensor == kAbsent) return {};
   c10::TensorImpl& tensor = *tensors[recipe.tensor];
   char* data = static_cast<char*>(written ? tensor.mutable_data() : const_cast<void*>(tensor.data()));
-  const int64_t channel_bytes = tensor.strides().back() * tensor.itemsize();
-  return {data + recipe.first_channel * channel_bytes, stride_bytes(tensor, recipe.axes[0]),
-          stride_bytes(tensor, recipe.axes[1]), stride_bytes(tensor, recipe.axes[2]), channel_bytes};
+  const int64_t channel = tensor.strides().back();
+  return {data + recipe.first_channel * channel * tensor.itemsize(), stride(tensor, recipe.axes[0]),
+          stride(tensor, recipe.axes[1]), stride(tensor, recipe.axes[2]), channel};
 }
 
 inline Indices bind_indices(const OperandRecipe& recipe, Tensors tensors) {
   if (recipe.tensor == kAbsent) return {};
   const Operand operand = bind(recipe, tensors, false);
-  return {operand.data, operand.outer_bytes, operand.inner_bytes, tensors[recipe.tensor]->itemsize() == 8};
+  const uint32_t bytes = tensors[recipe.tensor]->itemsize();
+  return {operand.data, operand.outer * bytes, operand.inner * bytes, bytes};
 }
 
 inline int64_t table_rows(const c10::TensorImpl& plane) { return plane.sizes()[plane.dim() - 2]; }
 
 inline TablePlane bind_plane(const c10::TensorImpl& plane) {
   const int64_t dims = plane.dim();
-  return {static_cast<const char*>(plane.data()), stride_bytes(plane, dims == 3 ? 0 : kAbsent),
-          static_cast<uint32_t>(stride_bytes(plane, dims - 2)), static_cast<uint32_t>(stride_bytes(plane, dims - 1))};
+  return {static_cast<const char*>(plane.data()), stride(plane, dims == 3 ? 0 : kAbsent),
+          static_cast<uint32_t>(stride(plane, dims - 2)), static_cast<uint32_t>(stride(plane, dims - 1))};
 }
 
-inline Fusion bind_fusion(const SegmentRecipe& recipe, Tensors tensors) {
-  Fusion fusion{};
-  if (recipe.weight != kAbsent) {
-    const c10::TensorImpl& weight = *tensors[recipe.weight];
-    fusion.weight = static_cast<const char*>(weight.data());
-    fusion.weight_channel_bytes = stride_bytes(weight, 0);
-    fusion.weight_dtype = dtype_of(weight);
-    fusion.eps = recipe.eps;
-    fusion.weight_offset = recipe.weight_offset;
-    fusion.inverse_width = 1.0 / recipe.width;
-  }
-  if (recipe.scale != kAbsent) {
-    const c10::TensorImpl& scale = *tensors[recipe.scale];
-    fusion.scale = static_cast<const char*>(scale.data());
-    fusion.scale_head_bytes = stride_bytes(scale, scale.dim() == 0 ? kAbsent : 0);
-  }
-  return fusion;
+inline Norm bind_norm(const SegmentRecipe& recipe, Tensors tensors) {
+  if (recipe.weight == kAbsent) return {};
+  const c10::TensorImpl& weight = *tensors[recipe.weight];
+  return {static_cast<const char*>(weight.data()), stride(weight, 0), dtype_of(weight), static_cast<float>(recipe.eps),
+          static_cast<float>(recipe.weight_offset), 1.0f / recipe.width};
 }
 
 inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
@@ -120,7 +109,7 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
   if (recipe.axis_masks != kAbsent) {
     job.axis_masks = bind_plane(*tensors[recipe.axis_masks]);
     job.axis_count = axis_size(recipe.positions, 2, tensors);
-    job.position_axis_bytes = stride_bytes(*tensors[recipe.positions.tensor], recipe.positions.axes[2]);
+    job.position_axis_bytes = stride(*tensors[recipe.positions.tensor], recipe.positions.axes[2]) * job.positions.bytes;
   }
 
   job.segment_count = recipe.segment_count;
@@ -143,7 +132,12 @@ inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {
       job.slot_count = axis_size(from.cache, 0, tensors) * job.page_size.value;
       job.cache_dtype = dtype_of(*tensors[from.cache.tensor]);
     }
-    job.fusions[i] = bind_fusion(from, tensors);
+    segment.norm = bind_norm(from, tensors);
+    if (from.scale != kAbsent) {
+      const c10::TensorImpl& scale = *tensors[from.scale];
+      segment.scale = static_cast<const float*>(scale.data());
+      segment.scale_stride = stride(scale, scale.dim() == 0 ? kAbsent : 0);
+    }
     if (from.weight_sums != kAbsent) {
       c10::TensorImpl& sums = *tensors[from.weight_sums];
       job.norm_gradients[i] = {bind(from.norm_input, tensors, false), static_cast<float*>(sums.mutable_data()),

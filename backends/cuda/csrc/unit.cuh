@@ -14,68 +14,92 @@ struct Both {
   Value first, second;
 };
 
-// With chunks of one channel, the style changes only addresses, so it is the job's and not the template's.
+// Chunks of one channel serve whatever the wider ones cannot. There the style changes only
+// addresses, so it is the job's and not the template's.
 template <Dtype kActivations, int kChannelsPerChunk, bool kReadsInterleaved, bool kWritesInterleaved>
 struct Unit {
   static constexpr Dtype kDtype = kActivations;
   static constexpr int kChunk = kChannelsPerChunk, kChannels = 2 * kChunk;
-  static constexpr bool kMayReorder = kChunk == 1 || kReadsInterleaved != kWritesInterleaved;
+  static constexpr bool kScalar = kChunk == 1, kMayReorder = kScalar || kReadsInterleaved != kWritesInterleaved;
   // An interleaved chunk holds whole pairs. A thread then takes chunks half a head apart, as in the
   // half style, so that neighbouring threads touch neighbouring bytes in each access.
   static constexpr bool kPairsWithinChunk = kReadsInterleaved && kWritesInterleaved;
   static constexpr int kTableLoads = kPairsWithinChunk ? 2 : 1, kPairsPerLoad = kChunk / kTableLoads;
   using Bits = Chunk<kDtype, kChunk>;
-  using Channels = Both<uint32_t>;
+  using Chunks = Both<uint32_t>;  // their places in the head
+  // Addresses take most of a thread's instructions, and half as many in 32 bits.
+  using Offset = typename std::conditional<kScalar, uint64_t, uint32_t>::type;
 
   struct Angles {
     float cos[kChunk], sin[kChunk];
   };
 
-  ROPE_DEVICE static Channels read_channels(const Job& job, const Segment& segment, uint32_t unit) {
-    return channels(segment, unit, kChunk == 1 ? job.reads_interleaved : kReadsInterleaved && !kPairsWithinChunk);
+  ROPE_DEVICE static Offset times(uint32_t count, int64_t stride) { return count * static_cast<Offset>(stride); }
+
+  // Wider chunks are only used on adjacent channels.
+  ROPE_DEVICE static Offset along_channels(uint32_t count, int64_t stride) { return times(count, kScalar ? stride : 1); }
+
+  ROPE_DEVICE static Chunks read_chunks(const Job& job, const Segment& segment, uint32_t unit) {
+    return chunks_of(segment, unit, kScalar ? job.reads_interleaved : kReadsInterleaved && !kPairsWithinChunk);
   }
 
-  ROPE_DEVICE static Channels written_channels(const Job& job, const Segment& segment, uint32_t unit) {
-    return channels(segment, unit, kChunk == 1 ? job.writes_interleaved : kWritesInterleaved && !kPairsWithinChunk);
+  ROPE_DEVICE static Chunks written_chunks(const Job& job, const Segment& segment, uint32_t unit) {
+    return chunks_of(segment, unit, kScalar ? job.writes_interleaved : kWritesInterleaved && !kPairsWithinChunk);
   }
 
-  // Passing chunks are numbered as if the rotating channels were cut out of the head. With an odd
-  // count of them, the last unit has the same chunk twice.
-  ROPE_DEVICE static Channels channels(const Segment& segment, uint32_t unit, bool side_by_side) {
-    const auto passing_channel = [&](uint32_t chunk) {
-      return chunk * kChunk + (chunk * kChunk < segment.rotary_offset ? 0 : segment.rotary_width);
+  // Passing chunks are numbered as if the rotating ones were cut out of the head. With an odd count
+  // of them, the last unit has the same chunk twice.
+  ROPE_DEVICE static Chunks chunks_of(const Segment& segment, uint32_t unit, bool side_by_side) {
+    const auto place = [&](uint32_t chunk) {
+      return chunk + (chunk < segment.first_rotating_chunk ? 0 : 2 * segment.rotating_units);
     };
-    const uint32_t first = unit - segment.rotating_units, second = first + segment.passing_units;
-    const Channels passing{passing_channel(first), passing_channel(second < segment.passing_chunks ? second : first)};
-    const uint32_t start = segment.rotary_offset + (side_by_side ? 2 : 1) * kChunk * unit;
-    const Channels rotating{start, start + (side_by_side ? kChunk : segment.rotary_width / 2)};
-    return unit < segment.rotating_units ? rotating : passing;
+    const uint32_t first = unit - segment.rotating_units, second = first + segment.units - segment.rotating_units;
+    const Chunks passing{place(first), place(second < segment.passing_chunks ? second : first)};
+    const uint32_t start = segment.first_rotating_chunk + (side_by_side ? 2 * unit : unit);
+    const Chunks rotating{start, start + (side_by_side ? 1 : segment.rotating_units)};
+    const bool rotates = unit < segment.rotating_units;
+    return {rotates ? rotating.first : passing.first, rotates ? rotating.second : passing.second};
   }
 
-  template <typename Byte>
-  ROPE_DEVICE static Both<Byte*> addresses(Byte* head, int64_t channel_bytes, Channels channels) {
-    // Chunks of several channels are only used on adjacent channels, so their stride is small.
-    using Stride = typename std::conditional<kChunk == 1, int64_t, uint32_t>::type;
-    const Stride stride = static_cast<Stride>(channel_bytes);
-    return {computed_now(head + uint64_t{channels.first} * stride),
-            computed_now(head + uint64_t{channels.second} * stride)};
+  ROPE_DEVICE static Both<Offset> offsets(Offset head, int64_t channel_stride, Chunks chunks) {
+    return {head + along_channels(chunks.first, channel_stride), head + along_channels(chunks.second, channel_stride)};
   }
 
-  ROPE_DEVICE static Both<char*> addresses(const Operand& operand, const Work& work, Channels channels) {
-    return addresses(head_address(operand, work.batch, work.sequence, work.head), operand.channel_bytes, channels);
+  ROPE_DEVICE static Both<Offset> offsets(const Operand& operand, const Work& work, Chunks chunks) {
+    const Offset token = times(work.batch, operand.outer) + times(work.sequence, operand.inner);
+    return offsets(token + times(work.head, operand.head), operand.channel, chunks);
   }
 
-  ROPE_DEVICE static Both<Bits> load(Both<char*> from, int64_t offset_bytes = 0) {
-    return {Bits::load(from.first + offset_bytes), Bits::load(from.second + offset_bytes)};
+  template <typename Stored = Bits, typename Byte>
+  ROPE_DEVICE static Both<Stored*> at(Byte* data, Both<Offset> offsets) {
+    return {reinterpret_cast<Stored*>(data) + offsets.first, reinterpret_cast<Stored*>(data) + offsets.second};
+  }
+
+  ROPE_DEVICE static Both<Bits*> addresses(const Operand& operand, const Work& work, Chunks chunks) {
+    return at(operand.data, offsets(operand, work, chunks));
+  }
+
+  ROPE_DEVICE static const char* address(const Indices& indices, const Work& work) {
+    return indices.data + Offset{times(work.batch, indices.batch_bytes) + times(work.sequence, indices.sequence_bytes)};
+  }
+
+  ROPE_DEVICE static Both<Bits> load(Both<Bits*> from) {
+    return {load_streaming(from.first), load_streaming(from.second)};
   }
 
   template <typename Stored>
-  ROPE_DEVICE static void store(Both<char*> to, int64_t offset_bytes, const Both<Stored>& bits) {
-    bits.first.store(to.first + offset_bytes);
-    bits.second.store(to.second + offset_bytes);
+  ROPE_DEVICE static void store(Both<Stored*> to, const Both<Stored>& bits, bool streams) {
+    if (streams) {
+      store_streaming(to.first, bits.first);
+      store_streaming(to.second, bits.second);
+    } else {
+      bits.first.store(to.first);
+      bits.second.store(to.second);
+    }
   }
 
-  ROPE_DEVICE static void unpack(const Both<Bits>& bits, float* values) {
+  template <typename Loaded>
+  ROPE_DEVICE static void unpack(const Both<Loaded>& bits, float* values) {
     bits.first.to_floats(values);
     bits.second.to_floats(values + kChunk);
   }
@@ -86,61 +110,60 @@ struct Unit {
   }
 
   // Counts a chunk once, even if the unit has it twice.
-  ROPE_DEVICE static float dot(const float* a, const float* b, Channels channels) {
+  ROPE_DEVICE static float dot(const float* a, const float* b, Chunks chunks) {
     float first = 0.0f, second = 0.0f;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       first += a[i] * b[i];
       second += a[kChunk + i] * b[kChunk + i];
     }
-    return channels.first == channels.second ? first : first + second;
+    return chunks.first == chunks.second ? first : first + second;
   }
 
-  ROPE_DEVICE static void multiply_by_weights(const Fusion& fusion, Channels channels, float* values) {
-    const Both<const char*> from = addresses(fusion.weight, fusion.weight_channel_bytes, channels);
-    visit_dtype(fusion.weight_dtype, [&](auto dtype) {
+  // Without the weight's offset.
+  ROPE_DEVICE static void load_weights(const Norm& norm, Chunks chunks, float* weights) {
+    visit_dtype(norm.weight_dtype, [&](auto dtype) {
       using Weights = Chunk<decltype(dtype)::kValue, kChunk>;
-      const Both<Weights> bits{Weights::load(from.first), Weights::load(from.second)};
-      float weights[kChannels];
-      bits.first.to_floats(weights);
-      bits.second.to_floats(weights + kChunk);
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) values[i] *= weights[i] + fusion.weight_offset;
+      const Both<const Weights*> from = at<const Weights>(norm.weight, offsets(0, norm.weight_stride, chunks));
+      unpack(Both<Weights>{Weights::load(from.first), Weights::load(from.second)}, weights);
     });
   }
 
-  ROPE_DEVICE static const char* table_column(const TablePlane& plane, const Work& work) {
-    return computed_now(plane.data + work.batch * plane.batch_bytes +
-                        uint64_t{work.unit * kPairsPerLoad} * plane.pair_bytes);
-  }
-
-  ROPE_DEVICE static Both<const char*> table_columns(const Job& job, const Work& work) {
-    return {table_column(job.cos, work), table_column(job.sin, work)};
-  }
-
+  // The unit's first entry in a row of the plane.
   template <Dtype kTable>
-  ROPE_DEVICE static void load_pairs(const char* address, const Segment& segment, float* values) {
-    using Pairs = Chunk<kTable, kPairsPerLoad>;
-#pragma unroll
-    for (uint32_t i = 0; i < kTableLoads; ++i) {
-      Pairs::load(address + i * segment.rotating_units * Pairs::kBytes).to_floats(values + i * kPairsPerLoad);
-    }
+  ROPE_DEVICE static const Chunk<kTable, 1>* entries(const TablePlane& plane, const Work& work, uint32_t row) {
+    const Offset offset =
+        times(work.batch, plane.batch) + along_channels(work.unit * kPairsPerLoad, plane.pair) + times(row, plane.row);
+    return reinterpret_cast<const Chunk<kTable, 1>*>(plane.data) + offset;
   }
 
-  ROPE_DEVICE static void load_angles(const Job& job, const Segment& segment, Both<const char*> columns,
-                                      uint32_t position, Dtype table_dtype, Angles& angles) {
-    const uint64_t row = table_row(job, position);
+  ROPE_DEVICE static void load_angles(const Job& job, const Segment& segment, const Work& work, uint32_t position,
+                                      Dtype table_dtype, Angles& angles) {
+    const uint32_t row = table_row(job, position);
     visit_dtype(table_dtype, [&](auto dtype) {
       constexpr Dtype kTable = decltype(dtype)::kValue;
-      load_pairs<kTable>(computed_now(columns.first + row * job.cos.position_bytes), segment, angles.cos);
-      load_pairs<kTable>(computed_now(columns.second + row * job.sin.position_bytes), segment, angles.sin);
+      using Pairs = Chunk<kTable, kPairsPerLoad>;
+      const auto cos = reinterpret_cast<const Pairs*>(entries<kTable>(job.cos, work, row));
+      const auto sin = reinterpret_cast<const Pairs*>(entries<kTable>(job.sin, work, row));
+#pragma unroll
+      for (uint32_t i = 0; i < kTableLoads; ++i) {
+        Pairs::load(cos + i * segment.rotating_units).to_floats(angles.cos + i * kPairsPerLoad);
+        Pairs::load(sin + i * segment.rotating_units).to_floats(angles.sin + i * kPairsPerLoad);
+      }
     });
   }
 
-  ROPE_DEVICE static void prefetch_angles(const Job& job, Both<const char*> columns, uint32_t position) {
-    const uint64_t row = table_row(job, position);
-    prefetch(columns.first + row * job.cos.position_bytes);
-    prefetch(columns.second + row * job.sin.position_bytes);
+  ROPE_DEVICE static Index axis_position(const Job& job, const Work& work, uint32_t axis) {
+    Index position{};
+    position.load(address(job.positions, work) + axis * job.position_axis_bytes, job.positions.bytes);
+    return position;
+  }
+
+  ROPE_DEVICE static bool has_bad_later_axis(const Job& job, const Work& work) {
+    bool is_bad = false;
+#pragma unroll 1
+    for (uint32_t axis = 1; axis < job.axis_count; ++axis) is_bad |= is_bad_position(job, axis_position(job, work, axis));
+    return is_bad;
   }
 
   // M-RoPE: replaces the first axis's angles for the pairs that read another. It loads them one by
@@ -150,21 +173,21 @@ struct Unit {
     using Masks = Chunk<Dtype::kByte, kPairsPerLoad>;
 #pragma unroll 1
     for (uint32_t axis = 1; axis < job.axis_count; ++axis) {
-      const uint64_t row = table_row(job, axis_position(job, work, axis).low);
-      const char* cos = table_column(job.cos, work) + row * job.cos.position_bytes;
-      const char* sin = table_column(job.sin, work) + row * job.sin.position_bytes;
-      const char* mask = table_column(job.axis_masks, work) + uint64_t{axis} * job.axis_masks.position_bytes;
+      const uint32_t row = table_row(job, axis_position(job, work, axis).low);
+      const auto mask_row = reinterpret_cast<const Masks*>(entries<Dtype::kByte>(job.axis_masks, work, axis));
       visit_dtype(table_dtype, [&](auto dtype) {
         using Entry = Chunk<decltype(dtype)::kValue, 1>;
 #pragma unroll
         for (uint32_t load = 0; load < kTableLoads; ++load) {
+          const Masks masks = Masks::load(mask_row + load * segment.rotating_units);
           const uint32_t first_pair = load * segment.rotating_units * kPairsPerLoad;
-          const Masks masks = Masks::load(mask + first_pair);
+          const Entry* cos = entries<decltype(dtype)::kValue>(job.cos, work, row) + first_pair;
+          const Entry* sin = entries<decltype(dtype)::kValue>(job.sin, work, row) + first_pair;
 #pragma unroll
           for (int i = 0; i < kPairsPerLoad; ++i) {
             if (!masks.is_set(i)) continue;
-            Entry::load(cos + first_pair * Entry::kBytes + i * Entry::kBytes).to_floats(angles.cos + load * kPairsPerLoad + i);
-            Entry::load(sin + first_pair * Entry::kBytes + i * Entry::kBytes).to_floats(angles.sin + load * kPairsPerLoad + i);
+            Entry::load(cos + i).to_floats(angles.cos + load * kPairsPerLoad + i);
+            Entry::load(sin + i).to_floats(angles.sin + load * kPairsPerLoad + i);
           }
         }
       });

@@ -1,4 +1,4 @@
-// Which token, head and unit a thread serves, and where they lie in memory.
+// Which token, head and unit a thread serves, its indices, and sums over its head.
 #pragma once
 
 #include "job.h"
@@ -22,8 +22,6 @@ ROPE_DEVICE int segment_of_block(const Job& job) {
   return index;
 }
 
-ROPE_DEVICE uint32_t unit_count(const Segment& segment) { return segment.rotating_units + segment.passing_units; }
-
 struct Work {
   bool has_head, exists;  // a thread may have a head, and no unit of it
   uint32_t batch, sequence, head, unit;
@@ -38,55 +36,32 @@ ROPE_DEVICE Work find_work(const Job& job, const Segment& segment, uint32_t tile
   const uint32_t unit = first_unit + thread.remainder;
   const Division place = divide(token, job.sequence_length);
   const bool has_head =
-      thread.quotient < segment.heads_per_block && head.quotient < segment.tokens_per_tile && token < job.tokens;
-  return {has_head, has_head && unit < unit_count(segment), place.quotient, place.remainder, head.remainder, unit};
-}
-
-ROPE_DEVICE char* head_address(const Operand& operand, uint32_t outer, uint32_t inner, uint32_t head) {
-  return operand.data + outer * operand.outer_bytes + inner * operand.inner_bytes + head * operand.head_bytes;
-}
-
-ROPE_DEVICE const char* index_address(const Indices& indices, const Work& work) {
-  return indices.data + work.batch * indices.batch_bytes + work.sequence * indices.sequence_bytes;
+      (thread.quotient < segment.heads_per_block) & (head.quotient < segment.tokens_per_tile) & (token < job.tokens);
+  return {has_head, bool(has_head & (unit < segment.units)), place.quotient, place.remainder, head.remainder, unit};
 }
 
 // An int32 or int64 as loaded. Widening it at once would stall the loads that follow.
 struct alignas(8) Index {
   uint32_t low, high;
 
-  ROPE_DEVICE void load(const char* address, bool is_int64) {
-    if (is_int64) {
-      *this = in_global_memory<const Index>(address);
-    } else {
-      low = in_global_memory<const uint32_t>(address);
-    }
+  // With `bytes` of 0 it stays as it is.
+  ROPE_DEVICE void load(const char* address, uint32_t bytes) {
+    if (bytes == 8) *this = in_global_memory<const Index>(address);
+    if (bytes == 4) low = in_global_memory<const uint32_t>(address);
   }
 
-  ROPE_DEVICE int64_t value(bool is_int64) const {
-    const uint32_t extension = is_int64 ? high : static_cast<int32_t>(low) >> 31;
+  ROPE_DEVICE int64_t value(uint32_t bytes) const {
+    const uint32_t extension = bytes == 8 ? high : static_cast<int32_t>(low) >> 31;
     return static_cast<int64_t>(uint64_t{extension} << 32 | low);
   }
 };
 
 ROPE_DEVICE bool is_bad_position(const Job& job, const Index& position) {
-  return static_cast<uint64_t>(position.value(job.positions.is_int64)) + 1 > job.table_rows;
+  return static_cast<uint64_t>(position.value(job.positions.bytes)) + 1 > job.table_rows;
 }
 
 // Padding and bad positions read row 0.
-ROPE_DEVICE uint64_t table_row(const Job& job, uint32_t position) { return position < job.table_rows ? position : 0; }
-
-ROPE_DEVICE Index axis_position(const Job& job, const Work& work, uint32_t axis) {
-  Index position{};
-  position.load(index_address(job.positions, work) + axis * job.position_axis_bytes, job.positions.is_int64);
-  return position;
-}
-
-ROPE_DEVICE bool has_bad_later_axis(const Job& job, const Work& work) {
-  bool is_bad = false;
-#pragma unroll 1
-  for (uint32_t axis = 1; axis < job.axis_count; ++axis) is_bad |= is_bad_position(job, axis_position(job, work, axis));
-  return is_bad;
-}
+ROPE_DEVICE uint32_t table_row(const Job& job, uint32_t position) { return position < job.table_rows ? position : 0; }
 
 // Gives each of a head's threads their sum, added in the same order on every run. They number a power
 // of two, and more than kShuffleLanes only if `kAcrossWarps`. The whole block must call it.

@@ -51,6 +51,7 @@ To same_bits(From from) {
 }
 
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
