@@ -179,7 +179,12 @@ class Target:
         backend = _registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
-        assert run.called or self.name in ("cuda", "hip") or not args[0].numel()
+        assert (
+            run.called
+            or self.name in ("cuda", "hip")
+            or (self.name, self.device) == ("triton", "cuda")
+            or not args[0].numel()
+        )
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         with _others_forbidden(resolution.backend):

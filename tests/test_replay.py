@@ -8,7 +8,16 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch import _run
 
-pytestmark = pytest.mark.backends("cuda", "hip")
+from .conformance.test_append_mla import make_cache
+from .conformance.test_norm import check_gradients, learned_norm
+
+pytestmark = pytest.mark.targets("cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_target(target):
+    with rd.use_backend(target.backend):
+        yield
 
 
 @pytest.fixture
@@ -80,3 +89,21 @@ def test_no_tensor_is_kept_alive(target):
         rd.rotary_embedding(q, None, target.table(16), target.positions(4), inplace=True)
     del q
     assert released.expired()
+
+
+def test_fewer_tokens_with_other_strides_of_the_output_or_another_alignment(target):
+    heads_first, table = target.guarded([3, 9, 40]), target.table(32)
+    for tokens, first in ((9, 0), (5, 0), (5, 1), (1, 1), (9, 4)):
+        q = heads_first[:, :tokens, first : first + 32].transpose(0, 1)
+        target.check_rotary(q, None, table, target.positions(tokens))
+
+
+def test_fewer_tokens_in_appends_and_in_a_norms_backward(target):
+    table, cache = target.table(32), make_cache(target, torch.float8_e4m3fn)
+    norm = learned_norm(target, 48)
+    for tokens in (20, 3, 17, 1):
+        tensors = target.guarded([tokens, 64]), target.guarded([tokens, 32]), cache, target.slots(tokens, below=24)
+        q, positions = target.guarded([tokens, 3, 48]), target.positions(tokens)
+        target.check_append_mla(*tensors, table, positions, q=q)
+        outputs = rd.rotary_embedding(q.requires_grad_(), None, table, positions, q_norm=norm)[:1]
+        check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)

@@ -2,15 +2,19 @@
 
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from .. import faults
 from ..base import Backend, Call, Prepared, Replay, beyond_kernels
+from ..extension.build import BuildError, Toolchain, load_extension
+from ..extension.replay import places_in, remember, replay_places
 from ..job import Job, Operand, Segment
-from . import build, recipe
-from .toolchain import BuildError, Toolchain
+from . import recipe
+
+SOURCES = Path(__file__).parent / "csrc"
 
 # The kernel counts in 32 bits, and turns those counts into 64-bit offsets.
 _MAX_COUNT = 2**31 - 1
@@ -32,7 +36,7 @@ class NativeBackend(Backend):
         with self._lock:
             if self._extension is None and self._failure is None:
                 try:
-                    self._extension = build.load_extension(self._find_toolchain())
+                    self._extension = load_extension(self._find_toolchain(), SOURCES)
                 except BuildError as error:
                     self._failure = str(error)
         return self._failure
@@ -66,15 +70,12 @@ class NativeBackend(Backend):
             job = job._replace(segments=tuple(map(_staged, job.segments)))
         tensors = tuple(job.tensors())
         start = job.rotation.positions if job.rotation is not None else 0
-        self.extension.launch(recipe.encode(job, tensors), tensors, start if isinstance(start, int) else 0)
+        self.extension.launch(recipe.encode(job, places_in(tensors)), tensors, start if isinstance(start, int) else 0)
 
     def remember(self, call: Call, prepared: Prepared) -> Replay | None:
         if _needs_staging(prepared.job):
             return None
-        arguments = (*call.activations, call.positions, call.slots, *call.settings, *prepared.outputs)
-        self.extension.remember(*call, recipe.encode(prepared.job, arguments), prepared.allocate)
-        replay: Replay = self.extension.replay
-        return replay
+        return remember(self.extension, call, prepared, recipe.encode(prepared.job, replay_places(call, prepared)))
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._devices_used):

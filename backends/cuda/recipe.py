@@ -1,17 +1,14 @@
 """Encodes a job as the `Recipe` struct of `csrc/recipe.h`: the two must list the same fields."""
 
 import struct
-from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..job import ABSENT, Job, Operand
 
 
-def encode(job: Job, arguments: Sequence[object]) -> bytes:
-    """Describe the job with each tensor replaced by its place among `arguments`."""
-    # Reversed, so that a tensor that is both an input and an output is known as the input.
-    places = {id(argument): place for place, argument in reversed(list(enumerate(arguments)))}
+def encode(job: Job, places: dict[int, int]) -> bytes:
+    """Describe the job with each tensor replaced by its place among the launch's arguments."""
 
     def place(tensor: Tensor | None) -> int:
         return ABSENT if tensor is None else places[id(tensor)]

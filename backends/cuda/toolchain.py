@@ -3,26 +3,16 @@
 import os
 import shutil
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-
-class BuildError(RuntimeError):
-    """The kernels cannot be built or loaded here. The message is the reason shown to users."""
-
-
-class Toolchain(NamedTuple):
-    label: str  # for the line that announces a build
-    compiler: Path
-    flags: tuple[str, ...]  # for the device compiler
-    environment: tuple[tuple[str, str], ...] = ()  # set during the build
+from ..extension.build import BuildError, Toolchain
 
 
 def nvcc_toolchain() -> Toolchain:
     capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     targets = [f"{major}{minor}" for major, minor in sorted(capabilities)]
-    flags = ("-O3", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
+    flags = ("-O3", "--split-compile=8", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
     return Toolchain("CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets), find_nvcc(), flags)
 
 

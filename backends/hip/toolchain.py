@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..cuda.toolchain import BuildError, Toolchain
+from ..extension.build import BuildError, Toolchain
 
 
 def hipcc_toolchain() -> Toolchain:

@@ -7,9 +7,11 @@ import torch
 from torch.torch_version import TorchVersion
 
 from .. import faults
-from ..base import Backend, beyond_kernels
+from ..base import Backend, Call, Prepared, Replay, beyond_kernels
 from ..job import Job
 from .flags import Flags
+from .plan import program_count
+from .replay import load_extension, remember_launch
 
 if TYPE_CHECKING:
     from .launcher import Launcher
@@ -55,6 +57,8 @@ class TritonBackend(Backend):
             raise RuntimeError(f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1, and the device is {device}")
         started = launcher.Launcher(device)
         self._flags = self._flags or Flags(pinned=not launcher.INTERPRETED)
+        if not launcher.INTERPRETED:
+            load_extension()  # here, so that `warmup` builds it
         return started
 
     @property
@@ -74,10 +78,15 @@ class TritonBackend(Backend):
         return self._failures.get(job.device)
 
     def run(self, job: Job) -> None:
-        if fault := self.flags.unreported():
-            faults.warn_of_earlier(fault)
-        self._launchers[job.device].load(job, self.flags.tensor)()
+        self.flags.warn_once()
+        plan, arguments, launch = self._launchers[job.device].load(job, self.flags.tensor)
+        with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
+            launch(program_count(plan, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
+
+    def remember(self, call: Call, prepared: Prepared) -> Replay | None:
+        plan, _, launch = self._launchers[prepared.job.device].load(prepared.job, self.flags.tensor)
+        return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._launchers):

@@ -1,6 +1,6 @@
 """What the kernels are told at each launch. An empty tuple stands for what a job lacks, and costs no parameter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -92,42 +92,49 @@ def members(value: Any, kind: type) -> Iterator[Any]:
             yield from members(member, kind)
 
 
-def arguments_of(job: Job, faults: Tensor) -> Arguments:
+def view_from(tensor: Tensor, first_channel: int) -> Tensor:
+    view = tensor[..., first_channel:] if first_channel else tensor
+    return view.view(torch.uint8) if view.dtype in FORMATS else view
+
+
+def arguments_of(job: Job, faults: Tensor, pointer: Callable[[Tensor, int], object] = view_from) -> Arguments:
+    """`pointer` makes what stands for a tensor from one of its channels on."""
+
+    def strided(operand: Operand | None) -> Any:
+        if operand is None:
+            return ()
+        strides = *map(operand.stride, range(3)), operand.tensor.stride(-1)
+        return Strided(pointer(operand.tensor, operand.first_channel), *strides)
+
+    def indices(operand: Operand | int | None) -> Any:
+        return (
+            Indices(pointer(operand.tensor, 0), *map(operand.stride, range(3))) if isinstance(operand, Operand) else ()
+        )
+
+    def table(rotation: Rotation) -> Table:
+        cos, sin = (strided(Operand(plane, rotation.plane_axes)) for plane in (rotation.cos, rotation.sin))
+        masks = rotation.axis_masks
+        return Table(
+            cos, sin, indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
+        )
+
+    def operands(segment: Segment) -> Operands:
+        scale, norm = segment.scale, segment.norm
+        saved, sums = segment.norm_gradient or (None, None)
+        return Operands(
+            strided(segment.source),
+            strided(segment.output),
+            strided(segment.cache),
+            scale=() if scale is None else Scale(pointer(scale, 0), scale.stride(0) if scale.numel() > 1 else 0),
+            weight=() if norm is None else strided(Operand(norm.weight, (ABSENT,) * 3)),
+            norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
+            gradient=() if sums is None else Gradient(strided(saved), pointer(sums, 0), len(sums)),
+        )
+
     rotation = job.rotation
     first_position = rotation.positions if rotation is not None and isinstance(rotation.positions, int) else 0
     table_rows = 0 if rotation is None else rotation.rows
     page_size = 1 if job.cache is None else job.cache.size(1)
     sizes = Sizes(job.batch * job.sequence, job.sequence, first_position, table_rows, page_size, job.slot_count)
-    table = () if rotation is None else _table(rotation)
-    return Arguments(tuple(map(_operands, job.segments)), table, _indices(job.slots), sizes, faults)
-
-
-def _table(rotation: Rotation) -> Table:
-    cos, sin = (_strided(Operand(plane, rotation.plane_axes)) for plane in (rotation.cos, rotation.sin))
-    masks = rotation.axis_masks
-    return Table(cos, sin, _indices(rotation.positions), () if masks is None else Masks(masks, *masks.stride()))
-
-
-def _operands(segment: Segment) -> Operands:
-    scale, norm, gradient = segment.scale, segment.norm, segment.norm_gradient
-    return Operands(
-        _strided(segment.source),
-        _strided(segment.output),
-        _strided(segment.cache),
-        scale=() if scale is None else Scale(scale, scale.stride(0) if scale.numel() > 1 else 0),
-        weight=() if norm is None else _strided(Operand(norm.weight, (ABSENT,) * 3)),
-        norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
-        gradient=() if gradient is None else Gradient(_strided(gradient[0]), gradient[1], len(gradient[1])),
-    )
-
-
-def _strided(operand: Operand | None) -> Any:
-    if operand is None:
-        return ()
-    data = operand.tensor[..., operand.first_channel :] if operand.first_channel else operand.tensor
-    data = data.view(torch.uint8) if data.dtype in FORMATS else data
-    return Strided(data, operand.stride(0), operand.stride(1), operand.stride(2), data.stride(-1))
-
-
-def _indices(operand: Operand | int | None) -> Any:
-    return Indices(operand.tensor, *map(operand.stride, range(3))) if isinstance(operand, Operand) else ()
+    segments = tuple(map(operands, job.segments))
+    return Arguments(segments, () if rotation is None else table(rotation), indices(job.slots), sizes, faults)

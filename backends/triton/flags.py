@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from ..faults import Fault
+from ..faults import Fault, warn_of_earlier
 
 _FAULTS = (Fault.POSITION, Fault.SLOT)
 
@@ -16,17 +16,17 @@ class Flags:
         with torch.inference_mode(False):
             self.tensor = torch.zeros(len(_FAULTS), dtype=torch.int32, device="cpu", pin_memory=pinned)
         self._words = (ctypes.c_int32 * len(_FAULTS)).from_address(self.tensor.data_ptr())
+        self._either = ctypes.c_int64.from_address(self.tensor.data_ptr())
         self._reported = False
 
     def _raised(self) -> Fault:
         return Fault(sum(fault for fault, word in zip(_FAULTS, self._words, strict=True) if word))
 
-    def unreported(self) -> Fault:
-        """The faults seen so far, once."""
-        if self._reported or not any(self._words):
-            return Fault(0)
-        self._reported = True
-        return self._raised()
+    def warn_once(self) -> None:
+        """Of the faults seen so far. It does not wait for the device."""
+        if self._either.value and not self._reported:
+            self._reported = True
+            warn_of_earlier(self._raised())
 
     def take(self) -> Fault:
         raised = self._raised()

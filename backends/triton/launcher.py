@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,40 +11,53 @@ from torch import Tensor
 
 from ..cache_folder import cache_folder
 from ..job import Job
+from .arguments import Arguments
 from .compiler import compile_kernel, kernel_for, variant
 from .kernel import rope_kernel
-from .plan import describe, program_count
+from .plan import Plan, describe
+from .replay import RawLaunch
 
 # Triton reads TRITON_INTERPRET when a kernel is defined.
 INTERPRETED = not isinstance(rope_kernel, triton.JITFunction)
 
 
+class Loaded(NamedTuple):
+    plan: Plan
+    arguments: Arguments
+    launch: RawLaunch  # on the current device
+
+
 class Launcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._kernels: dict[tuple[object, ...], Any] = {}
+        self._launches: dict[tuple[object, ...], RawLaunch] = {}
         self._overlaps_launches = False
         if not INTERPRETED:
             with torch.cuda.device(device), _our_cache():  # the driver compiles a module of its own
                 self._target = triton.runtime.driver.active.get_current_target()
             self._overlaps_launches = self._target.backend == "cuda" and self._target.arch >= 90
 
-    def load(self, job: Job, faults: Tensor) -> Callable[[], None]:
-        """Compile the job's kernel if need be, and return what launches it."""
+    def load(self, job: Job, faults: Tensor) -> Loaded:
+        """Compiles the job's kernel if need be."""
         plan, arguments = describe(job, faults, self._overlaps_launches, INTERPRETED)
-        grid = (program_count(plan, arguments), 1, 1)
         if INTERPRETED:
-            return lambda: _interpret(kernel_for(plan)[grid], *arguments, plan)
+            return Loaded(
+                plan, arguments, lambda count, *values: _interpret(kernel_for(plan)[count, 1, 1], *values, plan)
+            )
         key = variant(plan, arguments)
-        if (kernel := self._kernels.get(key)) is None:
+        if key not in self._launches:
             with torch.cuda.device(self._device), _our_cache():
-                kernel = compile_kernel(plan, arguments, self._target)
-                kernel[grid]  # builds its launcher and loads it, on this device
-            self._kernels[key] = kernel
+                self._launches[key] = self._raw_launch(compile_kernel(plan, arguments, self._target), plan)
+        return Loaded(plan, arguments, self._launches[key])
 
-        def launch() -> None:
-            with torch.cuda.device(self._device):
-                kernel[grid](*arguments, plan)
+    def _raw_launch(self, kernel: Any, plan: Plan) -> RawLaunch:
+        """`kernel[grid]` would take longer than the launch itself to find all this again."""
+        run = kernel.run  # builds its launcher and loads it, on the current device
+        function, metadata, index = kernel.function, kernel.packed_metadata, self._device.index
+        current_stream = torch._C._cuda_getCurrentRawStream
+
+        def launch(count: int, *values: object) -> None:
+            run(count, 1, 1, current_stream(index), function, metadata, None, None, None, *values, plan)
 
         return launch
 

@@ -55,6 +55,9 @@ class Plan:
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
 
+    def programs_for(self, tokens: int) -> int:
+        return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
+
 
 def describe(job: Job, faults: Tensor, overlaps_launches: bool, interpreted: bool) -> tuple[Plan, Arguments]:
     arguments, rotation = arguments_of(job, faults), job.rotation
@@ -85,7 +88,7 @@ def describe(job: Job, faults: Tensor, overlaps_launches: bool, interpreted: boo
 def program_count(plan: Plan, arguments: Arguments) -> int:
     if plan.is_norm_backward:
         return sum(operands.gradient.groups for operands in arguments.segments)
-    return int(-(-arguments.sizes.tokens // TOKENS_PER_TILE) * plan.programs_per_tile)
+    return plan.programs_for(arguments.sizes.tokens)
 
 
 def alignment_bytes(data: Tensor) -> int:

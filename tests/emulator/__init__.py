@@ -12,7 +12,8 @@ from unittest import mock
 from rope_dispatch import _dispatch, _registry, _run
 from rope_dispatch.backends import faults
 from rope_dispatch.backends.cuda.native import NativeBackend
-from rope_dispatch.backends.cuda.toolchain import Toolchain, find_nvcc
+from rope_dispatch.backends.cuda.toolchain import find_nvcc
+from rope_dispatch.backends.extension.build import Toolchain
 
 HERE = Path(__file__).parent
 

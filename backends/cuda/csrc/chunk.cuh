@@ -26,7 +26,7 @@ struct Chunk {
   using Word = typename WordOf<kBytes>::Type;
   alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Word words[kBytes / sizeof(Word)];
 
-  ROPE_DEVICE static Chunk load(const Chunk* address) { return in_global_memory<const Chunk>(address); }
+  ROPE_DEVICE static Chunk load(const void* address) { return in_global_memory<const Chunk>(address); }
 
   ROPE_DEVICE void store(Chunk* address) const { in_global_memory<Chunk>(address) = *this; }
 

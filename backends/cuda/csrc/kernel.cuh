@@ -13,8 +13,8 @@ namespace rope {
 // Each has only the code that its jobs need, since registers and instructions cost bandwidth.
 enum class Variant {
   kUsual,       // the table is fp32, and the cache has the activations' dtype
-  kFused,       // adds fp8 caches, M-RoPE, and norms whose head fits a warp
-  kConverting,  // adds other dtypes of table and cache to kUsual, and sums over heads
+  kConverting,  // adds any dtype of table and of cache
+  kFused,       // adds to kUsual fp8 caches, M-RoPE, sums over heads, and norms whose head fits a warp
   kGeneral,     // all of these, and heads of any width
 };
 
@@ -29,7 +29,6 @@ struct Pass {
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kFuses = kGeneral || kVariant == Variant::kFused;
   static constexpr bool kConverts = kGeneral || kVariant == Variant::kConverting;
-  static constexpr bool kAxes = FUSED_AXES ? kFuses : kGeneral;
 
   template <typename Address>
   ROPE_DEVICE static Both<Address> now(Both<Address> addresses) {
@@ -72,7 +71,7 @@ struct Pass {
     };
     if (kVariant == Variant::kUsual || job.cache_dtype == Unit::kDtype) {
       store(bits);
-    } else if (kFuses && (!kConverts || job.cache_dtype > Dtype::kByte)) {
+    } else if (!kConverts || job.cache_dtype > Dtype::kByte) {
       Both<Chunk<Dtype::kByte, kChunk>> codes;
       quantize(unrounded, scale, job.cache_dtype, codes.first, codes.second);
       store(codes);
@@ -99,7 +98,12 @@ struct Pass {
     // With a guess at the position, the table's row can be loaded beside the position, not after it.
     const bool guesses = kFewTokens && job.releases_early && rotates && job.positions.bytes != 0;
     const uint32_t guess = guesses ? peek(position_address) : 0;
-    if (!RELEASE_TOP && kFewTokens && job.releases_early) release_next_kernel();
+    if (job.releases_early && !(RELEASE_TOP && kFewTokens)) release_next_kernel();
+    const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
+    Both<const char*> guessed_row{}, weight_addresses = Unit::weight_addresses(segment.norm, from);
+    if constexpr (kFewTokens) guessed_row = now(Unit::angle_addresses(job, work, guess, table_dtype));
+    if constexpr (kFewTokens && kFuses) weight_addresses = now(weight_addresses);
+    if (FENCE2 && kFewTokens && job.releases_early == 2) release_next_kernel();
     wait_for_previous_kernel();
     release_next_kernel();
 
@@ -110,23 +114,20 @@ struct Pass {
       position.load(position_address, job.positions.bytes);
       bits = Unit::load(source);
       slot.load(slot_address, segment.slot_bytes);
-      if (kFuses && segment.scale) scale = in_global_memory<const float>(segment.scale + Unit::times(work.head, segment.scale_stride));
+      if (kVariant != Variant::kUsual && segment.scale) scale = in_global_memory<const float>(segment.scale + Unit::times(work.head, segment.scale_stride));
     }
     typename Unit::Angles angles;
-    const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
-    const auto load_angles = [&](uint32_t row) { Unit::load_angles(job, segment, work, row, table_dtype, angles); };
-    if (guesses) load_angles(guess);
+    const auto load_angles = [&] {
+      Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype, angles);
+    };
+    if (guesses) Unit::load_angles(segment, guessed_row, table_dtype, angles);
     // A small grid gains from having all its loads under way at once, and a large one from free registers.
-    if (kFewTokens && normalizes && exists) Unit::load_weights(segment.norm, from, weights);
+    if (kFewTokens && normalizes && exists) Unit::load_weights(segment.norm, weight_addresses, weights);
     // In place, a reordering style overwrites channels that other threads of the head read.
     if constexpr (Unit::kMayReorder) __syncthreads();
     constexpr bool kAnglesFirst = kFewTokens || (EARLY_TABLE && kVariant == Variant::kFused);
-    if (kAnglesFirst && rotates && (!guesses || guess != position.low)) load_angles(position.low);
-    if (PREFETCH && !kAnglesFirst && kVariant == Variant::kFused && rotates && work.head == 0) {
-      prefetch(Unit::template entries<Dtype::kFloat32>(job.cos, work, table_row(job, position.low)));
-      prefetch(Unit::template entries<Dtype::kFloat32>(job.sin, work, table_row(job, position.low)));
-    }
-    const bool bad_position = is_bad_position(job, position) | (kAxes && exists && Unit::has_bad_later_axis(job, work));
+    if (kAnglesFirst && rotates && (!guesses || guess != position.low)) load_angles();
+    const bool bad_position = is_bad_position(job, position) | (kFuses && exists && Unit::has_bad_later_axis(job, work));
     const int64_t slot_index = slot.value(segment.slot_bytes);
     const uint32_t stored_slot = computed_now(static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position ? slot.low : kNoSlot);
     const auto report_faults = [&] {
@@ -138,20 +139,22 @@ struct Pass {
 
     float values[kChannels];
     if (rotates || normalizes) {
-      if constexpr (kVariant != Variant::kUsual) Unit::unpack(bits, values);
-      if constexpr (kConverts) add_later_heads(segment, source, values);
+      if constexpr (kFuses) {
+        Unit::unpack(bits, values);
+        if (!kFewTokens && segment.summed_heads != 0) add_later_heads(segment, source, values);
+      }
       if (normalizes) {
         if (is_first_pass) inverse_rms = find_inverse_rms(job, segment, work, Unit::dot(values, values, from));
         if (!exists) return;
-        if constexpr (!kFewTokens) Unit::load_weights(segment.norm, from, weights);
+        if constexpr (!kFewTokens) Unit::load_weights(segment.norm, weight_addresses, weights);
         const float offset = segment.norm.weight_offset * inverse_rms;
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
       }
       if (!kFuses || rotates) {
-        if (!kAnglesFirst) load_angles(position.low);
-        if constexpr (kAxes) Unit::load_later_axes(job, segment, work, table_dtype, angles);
-        if constexpr (kVariant == Variant::kUsual) Unit::unpack(bits, values);  // after the table's loads are under way
+        if (!kAnglesFirst) load_angles();
+        if constexpr (kFuses) Unit::load_later_axes(job, segment, work, table_dtype, angles);
+        if constexpr (!kFuses) Unit::unpack(bits, values);  // after the table's loads are under way
         Unit::rotate(job, angles, bad_position, values);
       }
       bits = Unit::pack(values);
@@ -167,7 +170,7 @@ struct Pass {
 };
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
-__global__ void __launch_bounds__(kBlockThreads, kFewTokens ? 0 : kVariant == Variant::kFused ? FUSED_BLOCKS : kVariant == Variant::kUsual ? USUAL_BLOCKS : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kBlockThreads, kFewTokens ? 0 : kVariant == Variant::kFused ? FUSED_BLOCKS : kVariant == Variant::kConverting ? CONV_BLOCKS : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   if (RELEASE_TOP && kFewTokens && job.releases_early) release_next_kernel();
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];

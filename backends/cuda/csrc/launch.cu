@@ -6,25 +6,28 @@
 namespace rope {
 namespace {
 
-// The leanest variant that has all the code that the planned job needs.
-Variant variant_for(const Job& job) {
-  const bool quantizes = job.slots.data != nullptr && element_bytes(job.cache_dtype) == 1;
-  bool fuses = quantizes || job.axis_count != 0;
-  bool converts = job.table_dtype != Dtype::kFloat32 || (job.slots.data && job.cache_dtype != job.dtype && !quantizes);
-  for (int i = 0; i < job.segment_count; ++i) {
-    const Segment& segment = job.segments[i];
-    if (segment.units > (segment.norm.weight != nullptr ? kShuffleLanes : kBlockThreads)) return Variant::kGeneral;
-    converts |= segment.summed_heads != 0;
-    fuses |= segment.norm.weight != nullptr;
-  }
-  if (!FUSED_AXES && job.axis_count) return Variant::kGeneral;
-  return fuses && converts ? Variant::kGeneral : fuses ? Variant::kFused : converts ? Variant::kConverting : Variant::kUsual;
-}
-
 using Kernel = void (*)(Job);
 
-constexpr uint32_t kMaxBlocksOfFewTokens = 128;
+// Grids up to these sizes, counted with whole vectors, are better served by narrower chunks and more threads.
+constexpr uint32_t kMaxUsualBlocksOfFewTokens = 400, kMaxFusedBlocksOfFewTokens = 128;
 constexpr int kFewTokensChunk = FEW_CHUNK;
+
+// What a planned job needs beyond `Variant::kUsual`.
+struct Needs {
+  bool fp8, other_dtypes, norm_or_axes, sum, wide_heads;
+
+  explicit Needs(const Job& job) : norm_or_axes(job.axis_count != 0), sum(false), wide_heads(false) {
+    const bool casts = job.slots.data != nullptr && job.cache_dtype != job.dtype;
+    fp8 = casts && element_bytes(job.cache_dtype) == 1;
+    other_dtypes = job.table_dtype != Dtype::kFloat32 || (casts && !fp8);
+    for (int i = 0; i < job.segment_count; ++i) {
+      const Segment& segment = job.segments[i];
+      norm_or_axes |= segment.norm.weight != nullptr;
+      sum |= segment.summed_heads != 0;
+      wide_heads |= segment.units > (segment.norm.weight != nullptr ? kShuffleLanes : kBlockThreads);
+    }
+  }
+};
 
 // `pick` maps a `Unit` type, given as a value, to a kernel.
 template <Dtype kDtype, int kChunk, typename Picker>
@@ -40,38 +43,48 @@ Kernel forward_kernel(const Job& job) {
   return for_style<kDtype, kChunk>(job, [](auto unit) -> Kernel { return rope_kernel<decltype(unit), kVariant, kFewTokens>; });
 }
 
-// Leaves the job planned for the kernel that it returns.
+// These two return null if they have no kernel for the job, and otherwise leave it planned for theirs.
+template <Dtype kDtype>
+Kernel few_tokens_kernel(Job& job, Grid& grid) {
+  const Needs needs(job);
+  const bool fuses = needs.fp8 || needs.norm_or_axes;
+  if (grid.blocks() > (fuses ? kMaxFusedBlocksOfFewTokens : kMaxUsualBlocksOfFewTokens)) return nullptr;
+  if (needs.other_dtypes || needs.sum || !fits_chunks(job, kFewTokensChunk)) return nullptr;
+  Job narrow = job;
+  const Grid narrow_grid = plan(narrow, kFewTokensChunk);
+  if (Needs(narrow).wide_heads) return nullptr;
+  job = narrow;
+  grid = narrow_grid;
+  return fuses ? forward_kernel<kDtype, kFewTokensChunk, Variant::kFused, true>(job)
+               : forward_kernel<kDtype, kFewTokensChunk, Variant::kUsual, true>(job);
+}
+
+template <Dtype kDtype>
+Kernel vector_kernel(Job& job, Grid& grid) {
+  constexpr int kChunk = kVectorBytes / element_bytes(kDtype);
+  if (!fits_chunks(job, kChunk)) return nullptr;
+  grid = plan(job, kChunk);
+  if (is_norm_backward(job)) {
+    if (takes_passes(job)) return nullptr;
+    return for_style<kDtype, kChunk>(job, [](auto unit) -> Kernel { return norm_backward_kernel<decltype(unit)>; });
+  }
+  const Needs needs(job);
+  const bool fuses = needs.norm_or_axes || needs.sum;
+  if constexpr (kDtype != Dtype::kFloat32) {  // fp32 is rarely served, and every kernel adds to the build
+    if (const Kernel kernel = few_tokens_kernel<kDtype>(job, grid)) return kernel;
+    if (fuses && !needs.other_dtypes && !needs.wide_heads) return forward_kernel<kDtype, kChunk, Variant::kFused>(job);
+    if (!fuses && !needs.wide_heads && (needs.fp8 || needs.other_dtypes)) return forward_kernel<kDtype, kChunk, Variant::kConverting>(job);
+  }
+  const bool is_usual = !(fuses || needs.wide_heads || needs.fp8 || needs.other_dtypes);
+  return is_usual ? forward_kernel<kDtype, kChunk, Variant::kUsual>(job) : forward_kernel<kDtype, kChunk, Variant::kGeneral>(job);
+}
+
 template <Dtype kDtype>
 Kernel choose_kernel(Job& job, Grid& grid) {
-  constexpr int kVector = kVectorBytes / element_bytes(kDtype);
-  const bool backward = is_norm_backward(job);
-  if (fits_chunks(job, kVector)) {
-    grid = plan(job, kVector);
-    const Variant variant = variant_for(job);
-    if (backward && !takes_passes(job)) {
-      return for_style<kDtype, kVector>(job, [](auto unit) -> Kernel { return norm_backward_kernel<decltype(unit)>; });
-    }
-    // fp32 is rarely served, and every kernel adds to the build.
-    if constexpr (kDtype != Dtype::kFloat32) {
-      const bool is_lean = !backward && (variant == Variant::kUsual || variant == Variant::kFused);
-      // Narrower chunks give each thread less to do.
-      if (is_lean && grid.blocks() <= kMaxBlocksOfFewTokens && fits_chunks(job, kFewTokensChunk)) {
-        grid = plan(job, kFewTokensChunk);
-        if (variant_for(job) == Variant::kUsual) return forward_kernel<kDtype, kFewTokensChunk, Variant::kUsual, true>(job);
-        if (variant_for(job) == Variant::kFused) return forward_kernel<kDtype, kFewTokensChunk, Variant::kFused, true>(job);
-        grid = plan(job, kVector);
-      }
-      if (is_lean && variant == Variant::kFused) return forward_kernel<kDtype, kVector, Variant::kFused>(job);
-    }
-    if (!backward) {
-      if (variant == Variant::kUsual) return forward_kernel<kDtype, kVector, Variant::kUsual>(job);
-      if (variant == Variant::kConverting) return forward_kernel<kDtype, kVector, Variant::kConverting>(job);
-      return forward_kernel<kDtype, kVector, Variant::kGeneral>(job);
-    }
-  }
+  if (const Kernel kernel = vector_kernel<kDtype>(job, grid)) return kernel;
   using Scalars = Unit<kDtype, 1, false, false>;
   grid = plan(job, 1);
-  return backward ? norm_backward_kernel<Scalars> : rope_kernel<Scalars, Variant::kGeneral, false>;
+  return is_norm_backward(job) ? norm_backward_kernel<Scalars> : rope_kernel<Scalars, Variant::kGeneral, false>;
 }
 
 const char* describe(cudaError_t error) {

@@ -33,14 +33,14 @@ struct NormBackward {
     if (bad_position) job.faults->bad_position = 1;
     if (work.unit < segment.rotating_units) {
       typename Unit::Angles angles;
-      Unit::load_angles(job, segment, work, position.low, job.table_dtype, angles);
+      Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, job.table_dtype), job.table_dtype, angles);
       Unit::load_later_axes(job, segment, work, job.table_dtype, angles);
       Unit::unpack(gradient, unit.gradient);
       Unit::rotate(job, angles, bad_position, unit.gradient);
     } else {
       Unit::unpack(gradient, unit.gradient);
     }
-    Unit::load_weights(segment.norm, chunks, unit.weighted);
+    Unit::load_weights(segment.norm, Unit::weight_addresses(segment.norm, chunks), unit.weighted);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
     Unit::unpack(input, unit.input);

@@ -29,16 +29,16 @@
 #define FUSED_AXES 1
 #endif
 #ifndef FUSED_BLOCKS
-#define FUSED_BLOCKS 0
+#define FUSED_BLOCKS 9
 #endif
-#ifndef USUAL_BLOCKS
-#define USUAL_BLOCKS 0
+#ifndef CONV_BLOCKS
+#define CONV_BLOCKS 0
 #endif
 #ifndef BACK_BLOCKS
 #define BACK_BLOCKS 0
 #endif
-#ifndef PREFETCH
-#define PREFETCH 1
+#ifndef FENCE2
+#define FENCE2 0
 #endif
 #ifndef EARLY_TABLE
 #define EARLY_TABLE 0
@@ -97,13 +97,6 @@ ROPE_DEVICE uint32_t peek(const char* address) {
   return value;
 #else
   return in_global_memory<const uint32_t>(address);
-#endif
-}
-
-// Starts a load into L2, with no register for it to land in.
-ROPE_DEVICE void prefetch([[maybe_unused]] const void* address) {
-#if ROPE_DEVICE_ARCH > 0
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 

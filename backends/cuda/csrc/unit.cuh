@@ -120,35 +120,41 @@ struct Unit {
     return chunks.first == chunks.second ? first : first + second;
   }
 
+  ROPE_DEVICE static Both<const char*> weight_addresses(const Norm& norm, Chunks chunks) {
+    const Both<Offset> at = offsets(0, norm.weight_stride, chunks);
+    const uint32_t chunk_bytes = norm.weight_dtype == Dtype::kFloat32 ? 4 * kChunk : 2 * kChunk;
+    return {norm.weight + uint64_t{at.first} * chunk_bytes, norm.weight + uint64_t{at.second} * chunk_bytes};
+  }
+
   // Without the weight's offset.
-  ROPE_DEVICE static void load_weights(const Norm& norm, Chunks chunks, float* weights) {
+  ROPE_DEVICE static void load_weights(const Norm& norm, Both<const char*> from, float* weights) {
     visit_dtype(norm.weight_dtype, [&](auto dtype) {
       using Weights = Chunk<decltype(dtype)::kValue, kChunk>;
-      const Both<const Weights*> from = at<const Weights>(norm.weight, offsets(0, norm.weight_stride, chunks));
       unpack(Both<Weights>{Weights::load(from.first), Weights::load(from.second)}, weights);
     });
   }
 
   // The unit's first entry in a row of the plane.
-  template <Dtype kTable>
-  ROPE_DEVICE static const Chunk<kTable, 1>* entries(const TablePlane& plane, const Work& work, uint32_t row) {
+  ROPE_DEVICE static const char* entry(const TablePlane& plane, const Work& work, uint32_t row, uint32_t entry_bytes) {
     const Offset offset =
         times(work.batch, plane.batch) + along_channels(work.unit * kPairsPerLoad, plane.pair) + times(row, plane.row);
-    return reinterpret_cast<const Chunk<kTable, 1>*>(plane.data) + offset;
+    return plane.data + uint64_t{offset} * entry_bytes;
   }
 
-  ROPE_DEVICE static void load_angles(const Job& job, const Segment& segment, const Work& work, uint32_t position,
-                                      Dtype table_dtype, Angles& angles) {
-    const uint32_t row = table_row(job, position);
+  // Those of cos and of sin.
+  ROPE_DEVICE static Both<const char*> angle_addresses(const Job& job, const Work& work, uint32_t position, Dtype dtype) {
+    const uint32_t row = table_row(job, position), entry_bytes = dtype == Dtype::kFloat32 ? 4 : 2;
+    return {entry(job.cos, work, row, entry_bytes), entry(job.sin, work, row, entry_bytes)};
+  }
+
+  ROPE_DEVICE static void load_angles(const Segment& segment, Both<const char*> from, Dtype table_dtype, Angles& angles) {
     visit_dtype(table_dtype, [&](auto dtype) {
-      constexpr Dtype kTable = decltype(dtype)::kValue;
-      using Pairs = Chunk<kTable, kPairsPerLoad>;
-      const auto cos = reinterpret_cast<const Pairs*>(entries<kTable>(job.cos, work, row));
-      const auto sin = reinterpret_cast<const Pairs*>(entries<kTable>(job.sin, work, row));
+      using Pairs = Chunk<decltype(dtype)::kValue, kPairsPerLoad>;
 #pragma unroll
       for (uint32_t i = 0; i < kTableLoads; ++i) {
-        Pairs::load(cos + i * segment.rotating_units).to_floats(angles.cos + i * kPairsPerLoad);
-        Pairs::load(sin + i * segment.rotating_units).to_floats(angles.sin + i * kPairsPerLoad);
+        const uint32_t offset_bytes = i * segment.rotating_units * Pairs::kBytes;
+        Pairs::load(from.first + offset_bytes).to_floats(angles.cos + i * kPairsPerLoad);
+        Pairs::load(from.second + offset_bytes).to_floats(angles.sin + i * kPairsPerLoad);
       }
     });
   }
@@ -173,16 +179,16 @@ struct Unit {
     using Masks = Chunk<Dtype::kByte, kPairsPerLoad>;
 #pragma unroll 1
     for (uint32_t axis = 1; axis < job.axis_count; ++axis) {
-      const uint32_t row = table_row(job, axis_position(job, work, axis).low);
-      const auto mask_row = reinterpret_cast<const Masks*>(entries<Dtype::kByte>(job.axis_masks, work, axis));
+      const Both<const char*> row = angle_addresses(job, work, axis_position(job, work, axis).low, table_dtype);
+      const char* mask_row = entry(job.axis_masks, work, axis, 1);
       visit_dtype(table_dtype, [&](auto dtype) {
         using Entry = Chunk<decltype(dtype)::kValue, 1>;
 #pragma unroll
         for (uint32_t load = 0; load < kTableLoads; ++load) {
-          const Masks masks = Masks::load(mask_row + load * segment.rotating_units);
           const uint32_t first_pair = load * segment.rotating_units * kPairsPerLoad;
-          const Entry* cos = entries<decltype(dtype)::kValue>(job.cos, work, row) + first_pair;
-          const Entry* sin = entries<decltype(dtype)::kValue>(job.sin, work, row) + first_pair;
+          const Masks masks = Masks::load(mask_row + first_pair);
+          const Entry* cos = reinterpret_cast<const Entry*>(row.first) + first_pair;
+          const Entry* sin = reinterpret_cast<const Entry*>(row.second) + first_pair;
 #pragma unroll
           for (int i = 0; i < kPairsPerLoad; ++i) {
             if (!masks.is_set(i)) continue;

@@ -41,13 +41,13 @@ ROPE_DEVICE Work find_work(const Job& job, const Segment& segment, uint32_t tile
 }
 
 // An int32 or int64 as loaded. Widening it at once would stall the loads that follow.
-struct alignas(8) Index {
+struct Index {
   uint32_t low, high;
 
-  // With `bytes` of 0 it stays as it is.
+  // With `bytes` of 0 it stays as it is. No register has two loads, or the second would wait for the first.
   ROPE_DEVICE void load(const char* address, uint32_t bytes) {
-    if (bytes == 8) *this = in_global_memory<const Index>(address);
-    if (bytes == 4) low = in_global_memory<const uint32_t>(address);
+    if (bytes != 0) low = in_global_memory<const uint32_t>(address);
+    if (bytes == 8) high = in_global_memory<const uint32_t>(address + 4);
   }
 
   ROPE_DEVICE int64_t value(uint32_t bytes) const {

@@ -6,10 +6,20 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/util/SmallVector.h>
 
+#include <memory>
+
 namespace rope {
 
 // Thrown when the Python error indicator is already set.
 struct PythonError {};
+
+using Owned = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+// Takes over the result of a call into Python.
+inline Owned owned(PyObject* object) {
+  if (object == nullptr) throw PythonError{};
+  return Owned(object, Py_DecRef);
+}
 
 struct TensorTypes {
   PyObject* tensor;
@@ -23,11 +33,8 @@ inline TensorTypes tensor_types;
 inline c10::TensorImpl* plain_tensor(PyObject* object) {
   PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != tensor_types.tensor && type != tensor_types.parameter) return nullptr;
-  PyObject* pointer = PyObject_GetAttr(object, tensor_types.pointer_attribute);
-  if (pointer == nullptr) throw PythonError{};
-  void* tensor = PyLong_AsVoidPtr(pointer);
-  Py_DECREF(pointer);
-  return static_cast<c10::TensorImpl*>(tensor);
+  const Owned pointer = owned(PyObject_GetAttr(object, tensor_types.pointer_attribute));
+  return static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(pointer.get()));
 }
 
 // One entry for each argument of a call: its tensor, or null.

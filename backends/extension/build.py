@@ -1,4 +1,4 @@
-"""Builds the extension once for each set of sources, flags and compilers, and loads it.
+"""Builds an extension once for each set of sources, flags and compilers, and loads it.
 
 A library is built in a private folder and published by an atomic rename, so a reader sees all of
 it or nothing. The lock only saves ranks from repeating each other's work.
@@ -16,22 +16,46 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
 from ..cache_folder import cache_folder
-from .toolchain import BuildError, Toolchain
 
-SOURCES = Path(__file__).parent / "csrc"
+_SHARED_SOURCES = Path(__file__).parent / "csrc"
 LOCK_PATIENCE_SECONDS = 180.0
 _SUFFIX = ".pyd" if os.name == "nt" else ".so"
 
 
-def load_extension(toolchain: Toolchain) -> ModuleType:
+class BuildError(RuntimeError):
+    """The kernels cannot be built or loaded here. The message is the reason shown to users."""
+
+
+class Toolchain(NamedTuple):
+    label: str  # for the line that announces a build
+    compiler: Path
+    flags: tuple[str, ...]  # for the device compiler
+    environment: tuple[tuple[str, str], ...] = ()  # set during the build
+
+
+def host_toolchain(label: str) -> Toolchain:
+    if (compiler := _host_compiler()) is None:
+        raise BuildError("there is no C++ compiler; install one, or set CXX to it")
+    return Toolchain(label, Path(compiler), ())
+
+
+def _host_compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def load_extension(toolchain: Toolchain, folder: Path) -> ModuleType:
+    """`folder` holds one .cpp file, at most one .cu file, and their headers."""
     try:
-        name = f"rope_dispatch_{_fingerprint(toolchain)}"
+        files = (path for place in (_SHARED_SOURCES, folder) for path in sorted(place.iterdir()))
+        sources = [path for path in files if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
+        name = f"rope_dispatch_{_fingerprint(toolchain, sources)}"
         library = cache_folder() / name / f"{name}{_SUFFIX}"
-        extension = _import(library) or _build_once(toolchain, library)
+        extension = _import(library) or _build_once(toolchain, sources, library)
         extension.initialize(torch.Tensor, torch.nn.Parameter)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
         log = _without_command_lines(str(error))
@@ -44,18 +68,14 @@ def _without_command_lines(log: str) -> str:
     return "\n".join(line for line in log.splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
 
 
-def _source_files() -> list[Path]:
-    return sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
-
-
-def _fingerprint(toolchain: Toolchain) -> str:
+def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
     facts: list[object] = [toolchain.flags, toolchain.environment, torch.__version__, torch.version.git_version]
     facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC")]
-    for compiler in (toolchain.compiler, shutil.which(os.environ.get("CXX", "c++"))):
+    for compiler in (toolchain.compiler, _host_compiler()):
         if compiler is not None:
             status = os.stat(compiler)
             facts += [os.path.realpath(compiler), status.st_size, int(status.st_mtime)]
-    facts += [(path.name, path.read_bytes()) for path in _source_files()]
+    facts += [(path.name, path.read_bytes()) for path in sources]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -72,7 +92,7 @@ def _import(library: Path) -> ModuleType | None:
     return extension
 
 
-def _build_once(toolchain: Toolchain, library: Path) -> ModuleType:
+def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> ModuleType:
     folder = library.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +100,7 @@ def _build_once(toolchain: Toolchain, library: Path) -> ModuleType:
     except OSError as error:
         _announce(toolchain, f"for this process alone ({error}); set ROPE_DISPATCH_CACHE_DIR to keep them")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return _compile(toolchain, library.stem, Path(scratch))
+            return _compile(toolchain, sources, library.stem, Path(scratch))
 
     with _build_lock(folder / "lock") as locked:
         if extension := _import(library):
@@ -89,7 +109,7 @@ def _build_once(toolchain: Toolchain, library: Path) -> ModuleType:
             _remove_abandoned_builds(folder)
         _announce(toolchain, f"into {folder.parent} (first use only)")
         with tempfile.TemporaryDirectory(prefix="build-", dir=folder, ignore_cleanup_errors=True) as scratch:
-            extension = _compile(toolchain, library.stem, Path(scratch))
+            extension = _compile(toolchain, sources, library.stem, Path(scratch))
             built = Path(scratch, library.name)
             with built.open("rb") as file:
                 os.fsync(file.fileno())
@@ -149,18 +169,18 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _compile(toolchain: Toolchain, name: str, scratch: Path) -> ModuleType:
+def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
     # Headers go beside the generated sources, since ROCm's hipify rewrites them where they lie.
-    for path in _source_files():
+    for path in sources:
         if path.suffix in (".h", ".cuh"):
             shutil.copyfile(path, scratch / path.name)
     with _environment(dict(toolchain.environment) | _path_with_ninja()):
         extension: ModuleType = cpp_extension.load_inline(
             name,
-            cpp_sources=(SOURCES / "binding.cpp").read_text(encoding="utf-8"),
-            cuda_sources=(SOURCES / "launch.cu").read_text(encoding="utf-8"),
+            cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],
+            cuda_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cu"],
             extra_cflags=["-O2"],
             extra_cuda_cflags=list(toolchain.flags),
             build_directory=str(scratch),

@@ -93,8 +93,10 @@ class Signature {
     // The dispatch keys tell the kind of device, and inference tensors and lazy negation too.
     const int64_t scalar_type = static_cast<int64_t>(tensor->dtype().toScalarType());
     const int64_t device_index = static_cast<uint8_t>(tensor->device().index());
+    const int64_t begin = reinterpret_cast<intptr_t>(tensor->data());
+    // A kernel may have been compiled for the alignment.
     words_.push_back(kTensor | scalar_type << 8 | device_index << 16 | int64_t{tensor->requires_grad()} << 24 |
-                     dims << 32);
+                     (begin & 15) << 28 | dims << 32);
     words_.push_back(static_cast<int64_t>(tensor->key_set().raw_repr()));
     int64_t extent = 1;
     for (int64_t dim = 0; dim < dims; ++dim) {
@@ -102,7 +104,6 @@ class Signature {
       words_.push_back(strides[dim]);
       extent += (sizes[dim] - 1) * strides[dim];
     }
-    const int64_t begin = reinterpret_cast<intptr_t>(tensor->data());
     spans_.push_back({static_cast<int64_t>(place), begin, begin + extent * static_cast<int64_t>(tensor->itemsize())});
     return true;
   }
