@@ -1,5 +1,6 @@
 """Rotary position embedding and KV-cache append, on the fastest backend that the device has."""
 
+from . import compat
 from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from ._cache import KVCache, MLACache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
@@ -22,6 +23,7 @@ __all__ = [
     "apply_cos_sin",
     "available_backends",
     "check_indices",
+    "compat",
     "explain",
     "mla_rope",
     "packed_positions",

@@ -1,0 +1,55 @@
+"""The peers' cache writes, as the compiler must see them: one op each, which takes the caller's own tensors.
+
+Given a view of a cache that was made in the graph, Inductor copies the cache, or misplaces the view
+if the cache does not start its buffer. So the op makes the views, where Inductor does not look.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._dispatch import override
+
+# Exported programs name these ops, so a schema may only ever gain arguments at its end, with defaults.
+_LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
+
+
+def register_store(name: str, parameters: str, store: Callable[..., Any], results: str = "()") -> Any:
+    """`store` takes the parameters and then a backend. On fake tensors it only validates."""
+    cache_places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
+
+    def caches(arguments: tuple[Any, ...]) -> list[Tensor]:
+        return [arguments[place] for place in cache_places if isinstance(arguments[place], Tensor)]
+
+    def fake(*arguments: Any) -> Any:
+        if len(written := caches(arguments)) == 2:
+            _refuse_a_shared_pool(*written)
+        return store(*arguments)
+
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+    _LIBRARY.define(f"{name}({parameters}, str? backend) -> {results}", tags=tags)
+    _LIBRARY.impl(name, store, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.rope_dispatch_compat, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling():  # with symbolic sizes, V would land on K
+            for cache in caches(arguments):
+                torch._dynamo.mark_static(cache)
+        return op(*arguments, override.order)
+
+    return call
+
+
+def _refuse_a_shared_pool(k: Tensor, v: Tensor) -> None:
+    """Inductor bakes in the offsets of two views of one buffer, and reuses the graph for other layers in it."""
+    storage = k.untyped_storage()
+    if storage is v.untyped_storage() and storage.nbytes() >= 2 * (k.numel() + v.numel()) * k.element_size():
+        raise NotImplementedError(
+            "the key and value caches are views of one buffer with room for other layers, and compiled code could "
+            "write to the wrong layer; wrap them in a KVCache outside the compiled code and call append_kv, "
+            "or give each layer a buffer of its own"
+        )
