@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch.compat.flash_attn import apply_rotary_emb
+
+from ..harness import Snapshot
+from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, twice
+
+PACKED = {"cu_seqlens": [0, 3, 3, 5], "max_seqlen": 3}
+# The options, and the positions that they mean. Packed x has a token of padding at its end.
+CASES = {
+    "plain": ({}, [[0, 1, 2], [0, 1, 2]]),
+    "int offset": ({"seqlen_offsets": 61}, [[61, 62, 63], [61, 62, 63]]),
+    "offsets": ({"seqlen_offsets": [9, 2]}, [[9, 10, 11], [2, 3, 4]]),
+    "decoding": ({"seqlen_offsets": [9, 2]}, [[9], [2]]),
+    "packed": (PACKED, [0, 1, 2, 0, 1, 0]),
+    "packed, int offset": (PACKED | {"seqlen_offsets": 7}, [7, 8, 9, 7, 8, 0]),
+    "packed, offsets": (PACKED | {"seqlen_offsets": [4, 50, 20]}, [4, 5, 6, 20, 21, 0]),
+}
+each_case = pytest.mark.parametrize("case", CASES)
+each_mode = pytest.mark.parametrize(("interleaved", "inplace"), [(False, False), (True, False), (False, True)])
+
+
+def prepared(target, case):
+    options, positions = CASES[case]
+    options = {name: target.tensor(it, torch.int32) if isinstance(it, list) else it for name, it in options.items()}
+    positions = torch.tensor(positions)
+    return target.guarded([*positions.shape, 3, 2, 32], torch.bfloat16), options, positions
+
+
+@each_case
+@each_mode
+@pytest.mark.parametrize("rotary_dim", [32, 16])
+def test_rotation(target, case, interleaved, inplace, rotary_dim):
+    qkv, options, positions = prepared(target, case)
+    x, table = qkv[..., 1, :, :], cos_sin_cache(target, rotary_dim, torch.bfloat16)
+    exact = exact_rotation(x, positions, 32, table, not interleaved)
+
+    arguments = x, *table.chunk(2, 1), interleaved, inplace
+    before, output = twice(lambda: apply_rotary_emb(*arguments, **options), x, table, *options.values())
+
+    assert (output is x) == inplace
+    assert (output.shape, output.dtype) == (x.shape, x.dtype)
+    assert_rotated(target, output, exact)
+    before.assert_unchanged(but=[x] if inplace else ())
+
+
+@each_case
+@each_mode
+def test_gradients(target, case, interleaved, inplace):
+    qkv, options, positions = prepared(target, case)
+    leaf, table = qkv.clone().requires_grad_(), cos_sin_cache(target, 16).requires_grad_()
+    output = apply_rotary_emb(leaf.clone()[..., 1, :, :], *table.chunk(2, 1), interleaved, inplace, **options)
+    gradient = target.guarded(output.shape, output.dtype)
+    before = Snapshot(gradient)
+
+    output.backward(gradient)
+
+    exact = exact_rotation(gradient, positions, 32, table, not interleaved, inverse=True)
+    assert_rotated(target, leaf.grad[..., 1, :, :], exact)
+    assert not leaf.grad[..., ::2, :, :].any()
+    assert table.grad is None
+    before.assert_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ([2, 0], {"seqlen_offsets": [1, 2]}),
+        ([0, 3], {"seqlen_offsets": []}),
+        ([0], {"cu_seqlens": [0, 0], "max_seqlen": 0, "seqlen_offsets": 3}),
+        ([0], {"cu_seqlens": [0], "max_seqlen": 0}),
+    ],
+    ids=str,
+)
+def test_zero_tokens(target, shape, options):
+    options = {name: target.tensor(it, torch.int32) if isinstance(it, list) else it for name, it in options.items()}
+    x = target.guarded([*shape, 2, 16])
+    assert apply_rotary_emb(x, *cos_sin_cache(target, 16).chunk(2, 1), **options).shape == x.shape
+
+
+def test_an_offset_past_the_table_is_a_bad_index(target):
+    x, table = target.guarded([2, 3, 2, 16]), cos_sin_cache(target, 16)
+    with pytest.raises(IndexError, match="position"):
+        apply_rotary_emb(x, *table.chunk(2, 1), seqlen_offsets=target.tensor([0, 62]))
+        rd.check_indices()
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "change", "error", "message"),
+    [
+        ("plain", "x", lambda it: it[0], ValueError, "x must be .* without cu_seqlens"),
+        ("plain", "x", lambda it: it[..., :8], ValueError, "x must have at least"),
+        ("plain", "x", lambda it: it.clone().requires_grad_(), RuntimeError, "x is a leaf .* pass inplace=False"),
+        ("plain", "cos", lambda it: it[None], ValueError, "cos must be"),
+        ("plain", "sin", lambda it: None, TypeError, "sin must be a tensor"),
+        ("plain", "seqlen_offsets", lambda it: 62, IndexError, "62 to 64"),
+        ("plain", "seqlen_offsets", lambda it: None, TypeError, "seqlen_offsets must be an int"),
+        ("offsets", "seqlen_offsets", lambda it: it[:1], ValueError, r"seqlen_offsets must .* shape \[2\]"),
+        ("offsets", "seqlen_offsets", lambda it: it.float(), TypeError, "seqlen_offsets must have dtype"),
+        ("packed", "seqlen_offsets", lambda it: -1, IndexError, "seqlen_offsets must be at least 0"),
+        ("packed", "max_seqlen", lambda it: None, ValueError, "max_seqlen is needed"),
+        ("packed", "x", lambda it: it[None], ValueError, "x must be .* with cu_seqlens"),
+        ("packed", "cu_seqlens", lambda it: it[0], ValueError, "cu_seqlens must have shape"),
+        ("packed, offsets", "seqlen_offsets", lambda it: it[:2], ValueError, r"seqlen_offsets must .* shape \[3\]"),
+    ],
+)
+def test_bad_arguments(target, case, name, change, error, message):
+    qkv, options, _ = prepared(target, case)
+    cos, sin = cos_sin_cache(target, 16).chunk(2, 1)
+    arguments = options | {"x": qkv[..., 0, :, :], "cos": cos, "sin": sin, "inplace": True}
+    assert_refused(error, message, apply_rotary_emb, arguments | {name: change(arguments.get(name))})
