@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from .._dispatch import override
@@ -31,7 +32,8 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
 
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
     _LIBRARY.define(f"{name}({parameters}, str? backend) -> {results}", tags=tags)
-    _LIBRARY.impl(name, store, "CompositeExplicitAutograd")
+    # After a graph break Dynamo would trace the kernel. Unlike torch.compiler.disable, this imports it lazily.
+    _LIBRARY.impl(name, _disable_dynamo(store), "CompositeExplicitAutograd")
     op = getattr(torch.ops.rope_dispatch_compat, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
 
@@ -45,7 +47,10 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
 
 
 def _refuse_a_shared_pool(k: Tensor, v: Tensor) -> None:
-    """Inductor bakes in the offsets of two views of one buffer, and reuses the graph for other layers in it."""
+    """Inductor bakes in the offsets of two views of one buffer, and reuses the graph for other layers in it.
+
+    Dynamo takes this error as a graph break where one is allowed, and the op then runs eagerly.
+    """
     storage = k.untyped_storage()
     if storage is v.untyped_storage() and storage.nbytes() >= 2 * (k.numel() + v.numel()) * k.element_size():
         raise NotImplementedError(

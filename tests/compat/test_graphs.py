@@ -125,13 +125,24 @@ def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, na
 
 
 @on_each_device
-def test_layers_that_share_one_buffer_are_refused(target):
+def test_layers_that_share_one_buffer_are_refused_in_a_full_graph(target):
     pool = torch.zeros(LAYERS, 2, PAGES, *PAGE, dtype=torch.bfloat16, device=target.device)
     arguments = inputs(target, 5)
     before = Snapshot(pool, *arguments)
     with pytest.raises(RuntimeError, match="wrap them in a KVCache outside the compiled code"):
         compiled(vllm_step)(*arguments, *pool[1].unbind())
     before.assert_unchanged()
+
+
+@on_each_device
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_layers_that_share_one_buffer_are_written_outside_the_graph(target, dynamic):
+    pool, twin = (torch.zeros(LAYERS, 2, PAGES, *PAGE, dtype=torch.bfloat16, device=target.device) for _ in range(2))
+    fast = torch.compile(vllm_step, dynamic=dynamic)
+    for layer in (0, 2, 1):
+        arguments, caches = inputs(target, 5), pool[layer].unbind()
+        original = arguments[0].clone()
+        assert_like_eager(vllm_step, fast(*arguments, *caches), original, arguments, caches, twin[layer].unbind())
 
 
 @pytest.mark.targets("torch-cpu")
