@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _run, _validate
 from ._library import AXES, NORMS, register
 from ._ops import allocate
-from ._pool import cache_views
+from ._pool import UNKNOWN_GEOMETRY, cache_views, refuse_unknown_offsets
 from ._validate import Checked, Settings
 from .backends.base import Call, Outputs
 
@@ -44,17 +44,24 @@ def run(call: Call, checked: Checked) -> Outputs:
     return q_out if new_q and q is not None else q, k_out if new_k else first
 
 
+def _views(first: Tensor, second: Tensor | None, geometry: str | None) -> tuple[Tensor, Tensor]:
+    views = cache_views(first, second, geometry)
+    if geometry == UNKNOWN_GEOMETRY:
+        refuse_unknown_offsets(*views)
+    return views
+
+
 def _kv_call(k: Tensor, v: Tensor, q: Tensor | None, cache_k: Tensor, cache_v: Tensor | None, *rest: Any) -> Call:
     cache_layout, geometry, slots, cos, sin, positions, style, layout, offset, order, *options = rest
     named = dict(zip(_KV_OPTIONS, options, strict=False))  # the dispatcher drops trailing defaults
-    named["cache_k"], named["cache_v"] = cache_views(cache_k, cache_v, geometry)
+    named["cache_k"], named["cache_v"] = _views(cache_k, cache_v, geometry)
     settings = Settings(cos, sin, style, layout, offset, cache_layout=cache_layout, **named)
     return Call(_validate.append_kv, order, (k, v, q), positions, slots, settings)
 
 
 def _mla_call(latent: Tensor, k_pe: Tensor, q: Tensor | None, *rest: Any) -> Call:
     cache_latent, cache_rope, geometry, scale, slots, cos, sin, axis_masks, positions, style, layout, order = rest
-    cache_k, cache_v = cache_views(cache_latent, cache_rope, geometry)
+    cache_k, cache_v = _views(cache_latent, cache_rope, geometry)
     settings = Settings(cos, sin, style, layout, axis_masks=axis_masks, cache_k=cache_k, cache_v=cache_v, k_scale=scale)
     return Call(_validate.append_mla, order, (latent, k_pe, q), positions, slots, settings)
 

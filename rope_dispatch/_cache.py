@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._cache_operands import kv_operands, mla_operands
 from ._observers import has_address
-from ._pool import cache_views, pooled
+from ._pool import UNKNOWN_GEOMETRY, cache_views, pooled
 from ._pytree import register_reference
 from ._slots import find_slots
 from .backends.faults import has_values
@@ -30,6 +30,7 @@ class _Cache:
             # Dynamo hides storage offsets, so there is no pool. With symbolic sizes, V would land on K.
             torch._dynamo.mark_static(first)
             torch._dynamo.mark_static(second)
+            self._compiled_form = first, second, layout, UNKNOWN_GEOMETRY, scales[0], scales[1]
         elif not torch.compiler.is_compiling() and has_address(first) and has_address(second) and has_values(first):
             first_pool, second_pool, geometry = pooled(first, second)
             self._compiled_form = first_pool, second_pool, layout, geometry, scales[0], scales[1]

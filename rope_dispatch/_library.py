@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 LIBRARY = torch.library.Library("rope_dispatch", "DEF")
 
@@ -23,7 +24,8 @@ NORMS: Options = {
 def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # The fake kernels derive their outputs' strides from their inputs'.
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    # After a graph break Dynamo would trace the kernel. Unlike torch.compiler.disable, this imports it lazily.
+    LIBRARY.impl(name, _disable_dynamo(kernel), "CompositeExplicitAutograd")
     op = getattr(torch.ops.rope_dispatch, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)
     return op

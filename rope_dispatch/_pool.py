@@ -11,6 +11,9 @@ import weakref
 import torch
 from torch import Tensor
 
+# The geometry of a cache that was wrapped inside compiled code, where Dynamo hides its offsets.
+UNKNOWN_GEOMETRY = ""
+
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
 
@@ -38,10 +41,32 @@ def mark_static_address(tensor: Tensor) -> Tensor:
 def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tensor, Tensor]:
     """The inverse of `pooled`."""
     v = k if v is None else v
-    if geometry is None:
+    if not geometry:
         return k, v
     k_geometry, v_geometry = geometry.split(";")
     return _view(k, k_geometry), _view(v, v_geometry)
+
+
+def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
+    """For the fake tensors of a cache of `UNKNOWN_GEOMETRY`.
+
+    If the graph gets one layer of a pool, and takes views of it or gets K and V apart, Inductor
+    writes to another layer. Dynamo makes this error a graph break where one is allowed.
+    """
+    shape_env = getattr(getattr(k, "fake_mode", None), "shape_env", None)
+    inputs = [it.fake for it in getattr(shape_env, "tracked_fakes", None) or () if isinstance(it.fake, Tensor)]
+    for cache in (k, v):
+        storage = cache.untyped_storage()
+        sources = [it for it in inputs if it.untyped_storage() is storage]
+        layer_bytes = sum(it.numel() * it.element_size() for it in (k, v) if it.untyped_storage() is storage)
+        if not sources or (len(sources) == 1 and sources[0] is cache):
+            continue
+        int(cache.storage_offset())  # Inductor drops a symbolic offset, so this fixes it
+        if any(it.storage_offset() != 0 for it in sources) and storage.nbytes() >= 2 * layer_bytes:
+            raise NotImplementedError(
+                "this cache is wrapped inside compiled code from one layer of a larger buffer, and the compiler could "
+                "write to another layer; wrap it outside the compiled code, or pass the whole buffer and index it inside"
+            )
 
 
 def _pool_of(view: Tensor) -> Tensor:

@@ -142,6 +142,31 @@ def test_a_cache_wrapped_inside_the_compiled_code(target, written, split):
         assert written == addresses([split(pool)])
 
 
+@pytest.mark.parametrize("layers", [(0, 1, 2), (1, 2, 0)], ids=str)
+@pytest.mark.parametrize("passed", ["the layer", "k and v", "the pool"])
+def test_a_layer_of_a_pool_wrapped_inside_the_compiled_code_never_reaches_another(target, passed, layers):
+    def step(source, layer, new, slots):
+        k, v = source[layer] if passed == "the pool" else source
+        rd.append_kv(new, -new, rd.KVCache(k, v), slots)
+
+    def source(pool, layer):
+        return {"the layer": (pool[layer], None), "k and v": (pool[layer].unbind(), None), "the pool": (pool, layer)}[
+            passed
+        ]
+
+    pool = torch.zeros(LAYERS, 2, PAGES, *PAGE, device=target.device, dtype=torch.bfloat16)
+    twin, fast = pool.clone(), compiled(step, fullgraph=passed == "the pool")
+    for layer in layers:
+        qkv, slots, _ = step_inputs(target, 5 + layer)
+        step(*source(twin, layer), qkv[:, 0], slots)
+        fast(*source(pool, layer), qkv[:, 0], slots)
+        assert torch.equal(pool, twin)
+    if passed != "the pool":
+        torch.compiler.reset()
+        with pytest.raises(Exception, match="wrap it outside the compiled code"):
+            compiled(step)(*source(pool, 1), qkv[:, 0], slots)
+
+
 @pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("storage", ["separate", "one pool"])
 def test_a_serving_step_with_reduce_overhead(target, written, storage, monkeypatch):

@@ -80,53 +80,109 @@ struct Pass {
     }
   }
 
-  // The first pass finds `inverse_rms`, before any of the head is overwritten.
-  ROPE_DEVICE static void run(const Job& job, const Segment& segment, const Work& work, bool is_first_pass,
-                              float& inverse_rms) {
-    const bool normalizes = kFuses && segment.norm.weight != nullptr;
-    // A thread without work stays for the block's barriers and shuffles.
-    if (!Unit::kMayReorder && !normalizes && !work.exists) return;
-    const bool exists = (!Unit::kMayReorder && !kFuses) || work.exists;
-    const bool rotates = exists && work.unit < segment.rotating_units;
-    const Chunks from = Unit::read_chunks(job, segment, work.unit), to = Unit::written_chunks(job, segment, work.unit);
-    const Both<Bits*> source = now(Unit::addresses(segment.source, work, from));
-    const Offsets output = now(Unit::offsets(segment.output, work, to));
-    const Offsets cached = now(Unit::offsets(Unit::times(work.head, segment.cache.head), segment.cache.channel, to));
-    const char* position_address = computed_now(Unit::address(job.positions, work));
-    const char* slot_address = computed_now(Unit::address(job.slots, work));
+  struct Inputs {
+    Both<Bits> bits;
+    Index position, slot;
+    float scale;
+    // A small grid gains from having these under way with the rest, and a large one from free registers.
+    typename Unit::Angles angles;
+    typename Unit::WeightBits weights;
+  };
 
+  ROPE_DEVICE static const float* scale_address(const Segment& segment, const Work& work) {
+    return segment.scale + Unit::times(work.head, segment.scale_stride);
+  }
+
+  ROPE_DEVICE static void load(const Job& job, const Segment& segment, const Work& work, Chunks chunks, Inputs& inputs) {
+    const Both<Bits*> source = now(Unit::addresses(segment.source, work, chunks));
+    const char* position = computed_now(Unit::address(job.positions, work));
+    const char* slot = computed_now(Unit::address(job.slots, work));
+    if (job.releases_early) release_next_kernel();
+    wait_for_previous_kernel();
+    release_next_kernel();
+    inputs.bits = {};
+    inputs.position = {job.first_position + work.sequence, 0};
+    inputs.slot = {kNoSlot, kNoSlot};
+    inputs.scale = 1.0f;
+    if (!work.exists) return;
+    inputs.position.load(position, job.positions.bytes);
+    inputs.bits = Unit::load(source);
+    inputs.slot.load(slot, segment.slot_bytes);
+    if (kVariant != Variant::kUsual && segment.scale) inputs.scale = in_global_memory<const float>(scale_address(segment, work));
+  }
+
+  // One round trip to memory. What is absent is read from a stand-in and then dropped, because the
+  // compiler makes loads behind conditions wait for each other.
+  ROPE_DEVICE static void load_at_once(const Job& job, const Segment& segment, const Work& work, Chunks chunks, Inputs& inputs) {
+    const auto or_stand_in = [&](bool is_present, const void* address) {
+      return computed_now(work.exists & is_present ? static_cast<const char*>(address) : segment.source.data);
+    };
+    const auto both_or_stand_in = [&](bool is_present, auto addresses) {
+      return Both<const char*>{or_stand_in(is_present, addresses.first), or_stand_in(is_present, addresses.second)};
+    };
+    const auto halves = [&](const Indices& indices, uint32_t bytes) {
+      const char* low = Unit::address(indices, work);
+      return both_or_stand_in(bytes != 0, Both<const char*>{low, low + (bytes == 8 ? 4 : 0)});
+    };
+    const auto load_index = [](Both<const char*> from) {
+      return Index{in_global_memory<const uint32_t>(from.first), in_global_memory<const uint32_t>(from.second)};
+    };
+    const bool rotates = work.exists & (work.unit < segment.rotating_units), has_positions = job.positions.bytes != 0;
+    const Both<const char*> position = halves(job.positions, job.positions.bytes);
     // With a guess at the position, the table's row can be loaded beside the position, not after it.
-    const bool guesses = kFewTokens && job.releases_early && rotates && job.positions.bytes != 0;
-    const uint32_t guess = guesses ? peek(position_address) : 0;
-    if (job.releases_early && !(RELEASE_TOP && kFewTokens)) release_next_kernel();
-    const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
-    Both<const char*> guessed_row{}, weight_addresses = Unit::weight_addresses(segment.norm, from);
-    if constexpr (kFewTokens) guessed_row = now(Unit::angle_addresses(job, work, guess, table_dtype));
-    if constexpr (kFewTokens && kFuses) weight_addresses = now(weight_addresses);
-    if (FENCE2 && kFewTokens && job.releases_early == 2) release_next_kernel();
+    const uint32_t peeked = peek(position.first), counted = job.first_position + work.sequence;
+    const Both<const char*> source = both_or_stand_in(true, Unit::addresses(segment.source, work, chunks));
+    const Both<const char*> slot = halves(job.slots, segment.slot_bytes);
+    const char* scale = or_stand_in(segment.scale != nullptr, scale_address(segment, work));
+    const Both<const char*> weights = both_or_stand_in(segment.norm.weight != nullptr, Unit::weight_addresses(segment.norm, chunks));
+    const bool has_fp32_weights = work.exists & (segment.norm.weight != nullptr) & (segment.norm.weight_dtype == Dtype::kFloat32);
+    const uint32_t later_bytes = has_fp32_weights ? Unit::WeightHalf::kBytes : 0;
+    const auto later_weights = now(Both<const char*>{weights.first + later_bytes, weights.second + later_bytes});
+    if (job.releases_early) release_next_kernel();
+    uint32_t guess = has_positions ? peeked : counted;
+    const Both<const char*> guessed_row = now(Unit::angle_addresses(job, work, guess, Dtype::kFloat32));
+    use_from_here(guess, job.tokens);
     wait_for_previous_kernel();
     release_next_kernel();
 
-    Index position{job.first_position + work.sequence, 0}, slot{kNoSlot, kNoSlot};
-    Both<Bits> bits{};
-    float scale = 1.0f, weights[kChannels];
-    if (exists) {
-      position.load(position_address, job.positions.bytes);
-      bits = Unit::load(source);
-      slot.load(slot_address, segment.slot_bytes);
-      if (kVariant != Variant::kUsual && segment.scale) scale = in_global_memory<const float>(segment.scale + Unit::times(work.head, segment.scale_stride));
+    if (rotates) Unit::load_angles(segment, guessed_row, Dtype::kFloat32, inputs.angles);
+    inputs.bits = {Bits::load(source.first), Bits::load(source.second)};
+    inputs.position = load_index(position);
+    inputs.slot = load_index(slot);
+    if constexpr (kFuses) {
+      inputs.weights = Unit::load_weight_bits(weights, later_weights);
+      inputs.scale = in_global_memory<const float>(scale);
+      if (segment.scale == nullptr) inputs.scale = 1.0f;
     }
-    typename Unit::Angles angles;
-    const auto load_angles = [&] {
-      Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype, angles);
-    };
-    if (guesses) Unit::load_angles(segment, guessed_row, table_dtype, angles);
-    // A small grid gains from having all its loads under way at once, and a large one from free registers.
-    if (kFewTokens && normalizes && exists) Unit::load_weights(segment.norm, weight_addresses, weights);
+    use_from_here(inputs.position.low, job.tokens);
+    if (!has_positions) inputs.position.low = counted;
+    if (!work.exists | (segment.slot_bytes == 0)) inputs.slot = {kNoSlot, kNoSlot};
+    if (rotates & (inputs.position.low != guess)) {
+      Unit::load_angles(segment, Unit::angle_addresses(job, work, inputs.position.low, Dtype::kFloat32), Dtype::kFloat32, inputs.angles);
+    }
+  }
+
+  // The first pass finds `inverse_rms`, before any of the head is overwritten.
+  ROPE_DEVICE static void run(const Job& job, const Segment& segment, Work work, bool is_first_pass, float& inverse_rms) {
+    const bool normalizes = kFuses && segment.norm.weight != nullptr;
+    // A thread without work stays for the block's barriers and shuffles.
+    if (!Unit::kMayReorder && !normalizes && !work.exists) return;
+    if constexpr (!Unit::kMayReorder && !kFuses) work.exists = true;
+    const bool exists = work.exists, rotates = exists && work.unit < segment.rotating_units;
+    const Chunks from = Unit::read_chunks(job, segment, work.unit), to = Unit::written_chunks(job, segment, work.unit);
+    const Offsets output = now(Unit::offsets(segment.output, work, to));
+    const Offsets cached = now(Unit::offsets(Unit::times(work.head, segment.cache.head), segment.cache.channel, to));
+    Inputs inputs;
+    if constexpr (kFewTokens) {
+      load_at_once(job, segment, work, from, inputs);
+    } else {
+      load(job, segment, work, from, inputs);
+    }
+    Both<Bits>& bits = inputs.bits;
+    const Index position = inputs.position, slot = inputs.slot;
     // In place, a reordering style overwrites channels that other threads of the head read.
     if constexpr (Unit::kMayReorder) __syncthreads();
-    constexpr bool kAnglesFirst = kFewTokens || (EARLY_TABLE && kVariant == Variant::kFused);
-    if (kAnglesFirst && rotates && (!guesses || guess != position.low)) load_angles();
+
     const bool bad_position = is_bad_position(job, position) | (kFuses && exists && Unit::has_bad_later_axis(job, work));
     const int64_t slot_index = slot.value(segment.slot_bytes);
     const uint32_t stored_slot = computed_now(static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position ? slot.low : kNoSlot);
@@ -141,21 +197,30 @@ struct Pass {
     if (rotates || normalizes) {
       if constexpr (kFuses) {
         Unit::unpack(bits, values);
-        if (!kFewTokens && segment.summed_heads != 0) add_later_heads(segment, source, values);
+        if (!kFewTokens && segment.summed_heads != 0) add_later_heads(segment, Unit::addresses(segment.source, work, from), values);
       }
       if (normalizes) {
-        if (is_first_pass) inverse_rms = find_inverse_rms(job, segment, work, Unit::dot(values, values, from));
+        const float squares = exists ? Unit::dot(values, values, from) : 0.0f;
+        if (is_first_pass) inverse_rms = find_inverse_rms(job, segment, work, squares);
         if (!exists) return;
-        if constexpr (!kFewTokens) Unit::load_weights(segment.norm, weight_addresses, weights);
+        float weights[kChannels];
+        if constexpr (kFewTokens) {
+          Unit::unpack_weights(inputs.weights, segment.norm.weight_dtype, weights);
+        } else {
+          Unit::load_weights(segment.norm, from, weights);
+        }
         const float offset = segment.norm.weight_offset * inverse_rms;
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
       }
       if (!kFuses || rotates) {
-        if (!kAnglesFirst) load_angles();
-        if constexpr (kFuses) Unit::load_later_axes(job, segment, work, table_dtype, angles);
+        const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
+        if constexpr (!kFewTokens) {
+          Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype, inputs.angles);
+        }
+        if constexpr (kFuses) Unit::load_later_axes(job, segment, work, table_dtype, inputs.angles);
         if constexpr (!kFuses) Unit::unpack(bits, values);  // after the table's loads are under way
-        Unit::rotate(job, angles, bad_position, values);
+        Unit::rotate(job, inputs.angles, bad_position, values);
       }
       bits = Unit::pack(values);
     } else {
@@ -164,14 +229,16 @@ struct Pass {
     }
 
     if (work.unit < segment.output_units) Unit::store(Unit::at(segment.output.data, output), bits, streams(job));
-    if (stored_slot != kNoSlot) store_by_slot(job, segment.cache, cached, stored_slot, bits, values, scale);
+    if (stored_slot != kNoSlot) store_by_slot(job, segment.cache, cached, stored_slot, bits, values, inputs.scale);
     if constexpr (kFewTokens) report_faults();
   }
 };
 
+// Holds the fused variant to 56 registers. At 48 it spills.
+constexpr int kMinFusedBlocks = 9;
+
 template <typename Unit, Variant kVariant, bool kFewTokens>
-__global__ void __launch_bounds__(kBlockThreads, kFewTokens ? 0 : kVariant == Variant::kFused ? FUSED_BLOCKS : kVariant == Variant::kConverting ? CONV_BLOCKS : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
-  if (RELEASE_TOP && kFewTokens && job.releases_early) release_next_kernel();
+__global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? kMinFusedBlocks : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t first_head = (blockIdx.x - job.first_block[index]) * segment.heads_per_block;

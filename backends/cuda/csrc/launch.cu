@@ -10,7 +10,6 @@ using Kernel = void (*)(Job);
 
 // Grids up to these sizes, counted with whole vectors, are better served by narrower chunks and more threads.
 constexpr uint32_t kMaxUsualBlocksOfFewTokens = 400, kMaxFusedBlocksOfFewTokens = 128;
-constexpr int kFewTokensChunk = FEW_CHUNK;
 
 // What a planned job needs beyond `Variant::kUsual`.
 struct Needs {
@@ -49,14 +48,15 @@ Kernel few_tokens_kernel(Job& job, Grid& grid) {
   const Needs needs(job);
   const bool fuses = needs.fp8 || needs.norm_or_axes;
   if (grid.blocks() > (fuses ? kMaxFusedBlocksOfFewTokens : kMaxUsualBlocksOfFewTokens)) return nullptr;
-  if (needs.other_dtypes || needs.sum || !fits_chunks(job, kFewTokensChunk)) return nullptr;
-  Job narrow = job;
-  const Grid narrow_grid = plan(narrow, kFewTokensChunk);
-  if (Needs(narrow).wide_heads) return nullptr;
-  job = narrow;
-  grid = narrow_grid;
-  return fuses ? forward_kernel<kDtype, kFewTokensChunk, Variant::kFused, true>(job)
-               : forward_kernel<kDtype, kFewTokensChunk, Variant::kUsual, true>(job);
+  if (needs.other_dtypes || needs.sum) return nullptr;
+  const uint32_t vector_chunk = grid.chunk;
+  grid = plan(job, kNarrowChunk);
+  if (Needs(job).wide_heads) {
+    grid = plan(job, vector_chunk);
+    return nullptr;
+  }
+  return fuses ? forward_kernel<kDtype, kNarrowChunk, Variant::kFused, true>(job)
+               : forward_kernel<kDtype, kNarrowChunk, Variant::kUsual, true>(job);
 }
 
 template <Dtype kDtype>

@@ -40,7 +40,7 @@ struct NormBackward {
     } else {
       Unit::unpack(gradient, unit.gradient);
     }
-    Unit::load_weights(segment.norm, Unit::weight_addresses(segment.norm, chunks), unit.weighted);
+    Unit::load_weights(segment.norm, chunks, unit.weighted);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
     Unit::unpack(input, unit.input);
@@ -105,7 +105,7 @@ struct NormBackward {
 };
 
 template <typename Unit>
-__global__ void __launch_bounds__(kBlockThreads, BACK_BLOCKS) norm_backward_kernel(const ROPE_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kBlockThreads) norm_backward_kernel(const ROPE_GRID_CONSTANT Job job) {
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t group = blockIdx.x - job.first_block[index], heads = segment.tokens_per_tile * segment.heads.value;

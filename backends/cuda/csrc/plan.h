@@ -6,6 +6,7 @@
 namespace rope {
 
 constexpr uint32_t kTokensPerTile = 16;
+constexpr int kNarrowChunk = 4;  // the fewest channels in a chunk, but for single ones
 constexpr uint32_t kMaxTiles = 65535;
 // A grid this small finishes sooner than the next kernel can be launched, so it asks for that launch
 // before its own wait. For a larger one, the next kernel's waiting blocks would only get in the way.
@@ -25,7 +26,7 @@ inline uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
 inline bool is_norm_backward(const Job& job) { return job.norm_gradients[0].weight_sums != nullptr; }
 
-// Whether every chunk is one aligned access, at an offset that 32 bits hold. `chunk` is a power of two.
+// Whether every chunk, of this power of two or a narrow one, is one aligned access at an offset that 32 bits hold.
 inline bool fits_chunks(const Job& job, uint32_t chunk) {
   const int64_t last_sequence = job.sequence_length.value - 1, last_batch = job.tokens / job.sequence_length.value - 1;
   // `strides` is the bitwise or of those that lead to a run of channels.
@@ -46,7 +47,7 @@ inline bool fits_chunks(const Job& job, uint32_t chunk) {
     const auto fits = [&](const Operand& operand, Dtype dtype, int64_t last_token) {
       return operand.data == nullptr ||
              (is_aligned(operand.data, operand.outer | operand.inner | operand.head, operand.channel, dtype) &&
-              last_token + last_head * operand.head + segment.width <= int64_t{UINT32_MAX} * chunk);
+              last_token + last_head * operand.head + segment.width <= int64_t{UINT32_MAX} * kNarrowChunk);
     };
     const auto fits_densely = [&](const Operand& operand) {
       return fits(operand, job.dtype, last_batch * operand.outer + last_sequence * operand.inner);

@@ -25,30 +25,6 @@
 #endif
 #endif
 
-#ifndef FUSED_AXES
-#define FUSED_AXES 1
-#endif
-#ifndef FUSED_BLOCKS
-#define FUSED_BLOCKS 9
-#endif
-#ifndef CONV_BLOCKS
-#define CONV_BLOCKS 0
-#endif
-#ifndef BACK_BLOCKS
-#define BACK_BLOCKS 0
-#endif
-#ifndef FENCE2
-#define FENCE2 0
-#endif
-#ifndef EARLY_TABLE
-#define EARLY_TABLE 0
-#endif
-#ifndef RELEASE_TOP
-#define RELEASE_TOP 0
-#endif
-#ifndef FEW_CHUNK
-#define FEW_CHUNK 4
-#endif
 namespace rope {
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
@@ -78,6 +54,17 @@ ROPE_DEVICE Address computed_now(Address address) {
   }
 #endif
   return address;
+}
+
+// Puts off every use of `value` until here, by a loop that never runs but might change it. Otherwise
+// the assembler waits for its load before it has issued the others.
+ROPE_DEVICE void use_from_here([[maybe_unused]] uint32_t& value, [[maybe_unused]] uint32_t never_zero) {
+#if ROPE_DEVICE_ARCH >= 900
+  asm volatile("{ .reg .pred p; again: setp.ne.u32 p, %1, 0; @p bra done; nanosleep.u32 0; not.b32 %0, %0; bra again; done: }"
+               : "+r"(value)
+               : "r"(never_zero)
+               : "memory");
+#endif
 }
 
 // Tells the compiler what `computed_now` hid from it, so that it does not use a generic access.

@@ -127,10 +127,36 @@ struct Unit {
   }
 
   // Without the weight's offset.
-  ROPE_DEVICE static void load_weights(const Norm& norm, Both<const char*> from, float* weights) {
+  ROPE_DEVICE static void load_weights(const Norm& norm, Chunks chunks, float* weights) {
+    const Both<const char*> from = weight_addresses(norm, chunks);
     visit_dtype(norm.weight_dtype, [&](auto dtype) {
       using Weights = Chunk<decltype(dtype)::kValue, kChunk>;
       unpack(Both<Weights>{Weights::load(from.first), Weights::load(from.second)}, weights);
+    });
+  }
+
+  // The same in two steps, with the same loads for every dtype. Only fp32 weights need `later_halves`.
+  using WeightHalf = Chunk<Dtype::kBFloat16, kChunk>;
+  struct WeightBits {
+    Both<WeightHalf> halves, later_halves;
+  };
+
+  ROPE_DEVICE static WeightBits load_weight_bits(Both<const char*> from, Both<const char*> later) {
+    return {{WeightHalf::load(from.first), WeightHalf::load(from.second)},
+            {WeightHalf::load(later.first), WeightHalf::load(later.second)}};
+  }
+
+  ROPE_DEVICE static void unpack_weights(const WeightBits& bits, Dtype dtype, float* weights) {
+    visit_dtype(dtype, [&](auto tag) {
+      const auto joined = [](const WeightHalf& half, const WeightHalf& later_half) {
+        Chunk<decltype(tag)::kValue, kChunk> chunk;
+        constexpr int kHalfWords = kChunk / 2;
+#pragma unroll
+        for (int i = 0; i < int{sizeof chunk.words / 4}; ++i) chunk.words[i] = (i < kHalfWords ? half : later_half).words[i % kHalfWords];
+        return chunk;
+      };
+      joined(bits.halves.first, bits.later_halves.first).to_floats(weights);
+      joined(bits.halves.second, bits.later_halves.second).to_floats(weights + kChunk);
     });
   }
 
