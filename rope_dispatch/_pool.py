@@ -50,22 +50,23 @@ def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tens
 def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
     """For the fake tensors of a cache of `UNKNOWN_GEOMETRY`.
 
-    If the graph gets one layer of a pool, and takes views of it or gets K and V apart, Inductor
-    writes to another layer. Dynamo makes this error a graph break where one is allowed.
+    Inductor misplaces a view of an input that does not start its buffer, and one at a symbolic offset.
+    Dynamo makes this error a graph break where one is allowed.
     """
     shape_env = getattr(getattr(k, "fake_mode", None), "shape_env", None)
     inputs = [it.fake for it in getattr(shape_env, "tracked_fakes", None) or () if isinstance(it.fake, Tensor)]
     for cache in (k, v):
-        storage = cache.untyped_storage()
+        storage, offset = cache.untyped_storage(), cache.storage_offset()
         sources = [it for it in inputs if it.untyped_storage() is storage]
-        layer_bytes = sum(it.numel() * it.element_size() for it in (k, v) if it.untyped_storage() is storage)
         if not sources or (len(sources) == 1 and sources[0] is cache):
             continue
-        int(cache.storage_offset())  # Inductor drops a symbolic offset, so this fixes it
-        if any(it.storage_offset() != 0 for it in sources) and storage.nbytes() >= 2 * layer_bytes:
+        layer_bytes = sum(it.numel() * it.element_size() for it in (k, v) if it.untyped_storage() is storage)
+        is_symbolic = isinstance(offset, torch.SymInt) and offset.node.expr.free_symbols
+        is_misplaced = is_symbolic or any(it.storage_offset() != 0 for it in sources)
+        if is_misplaced and storage.nbytes() >= 2 * layer_bytes:
             raise NotImplementedError(
-                "this cache is wrapped inside compiled code from one layer of a larger buffer, and the compiler could "
-                "write to another layer; wrap it outside the compiled code, or pass the whole buffer and index it inside"
+                "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
+                "in another layer's place; wrap it outside the compiled code"
             )
 
 

@@ -155,16 +155,27 @@ def test_a_layer_of_a_pool_wrapped_inside_the_compiled_code_never_reaches_anothe
         ]
 
     pool = torch.zeros(LAYERS, 2, PAGES, *PAGE, device=target.device, dtype=torch.bfloat16)
-    twin, fast = pool.clone(), compiled(step, fullgraph=passed == "the pool")
+    twin, fast = pool.clone(), compiled(step, fullgraph=False)
     for layer in layers:
         qkv, slots, _ = step_inputs(target, 5 + layer)
         step(*source(twin, layer), qkv[:, 0], slots)
         fast(*source(pool, layer), qkv[:, 0], slots)
         assert torch.equal(pool, twin)
-    if passed != "the pool":
-        torch.compiler.reset()
-        with pytest.raises(Exception, match="wrap it outside the compiled code"):
-            compiled(step)(*source(pool, 1), qkv[:, 0], slots)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="wrap it outside the compiled code"):
+        compiled(step)(*source(pool, 2), qkv[:, 0], slots)
+
+
+def test_a_whole_pool_wrapped_layer_by_layer_inside_one_graph(target):
+    def model(pool, new, slots):
+        for layer in range(LAYERS):
+            rd.append_kv(new + layer, -new, rd.KVCache(pool[layer, 0], pool[layer, 1]), slots)
+
+    pool = torch.zeros(LAYERS, 2, PAGES, *PAGE, device=target.device, dtype=torch.bfloat16)
+    twin, (qkv, slots, _) = pool.clone(), step_inputs(target, 5)
+    model(twin, qkv[:, 0], slots)
+    compiled(model)(pool, qkv[:, 0], slots)
+    assert torch.equal(pool, twin)
 
 
 @pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")

@@ -50,9 +50,8 @@ void run(const Recipe& recipe, const Arguments& arguments, int64_t first_positio
   TORCH_CHECK(aoti_torch_get_current_cuda_stream(device.index(), &stream) == 0, "no current stream on ", device);
   const char* error;
   Py_BEGIN_ALLOW_THREADS  // a launch blocks when the device's queue is full
-  error = launch(job, device.index(), stream);
-  Py_END_ALLOW_THREADS
-  check(error, "launch its kernel");
+      error = launch(job, device.index(), stream);
+  Py_END_ALLOW_THREADS check(error, "launch its kernel");
 }
 
 // launch(recipe, tensors, first_position)

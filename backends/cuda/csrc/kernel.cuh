@@ -6,7 +6,7 @@
 #pragma once
 
 #include "fp8.cuh"
-#include "unit.cuh"
+#include "inputs.cuh"
 
 namespace rope {
 
@@ -25,15 +25,9 @@ struct Pass {
   using Chunks = typename Unit::Chunks;
   using Offsets = Both<typename Unit::Offset>;
   static constexpr int kChunk = Unit::kChunk, kChannels = Unit::kChannels;
-  static constexpr uint32_t kNoSlot = ~0u;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kFuses = kGeneral || kVariant == Variant::kFused;
   static constexpr bool kConverts = kGeneral || kVariant == Variant::kConverting;
-
-  template <typename Address>
-  ROPE_DEVICE static Both<Address> now(Both<Address> addresses) {
-    return {computed_now(addresses.first), computed_now(addresses.second)};
-  }
 
   ROPE_DEVICE static bool streams(const Job& job) { return !kFewTokens && !Unit::kScalar && job.streams; }
 
@@ -51,7 +45,8 @@ struct Pass {
 
   ROPE_DEVICE static float find_inverse_rms(const Job& job, const Segment& segment, const Work& work, float squares) {
 #pragma unroll 1
-    for (uint32_t unit = work.unit + kBlockThreads; kGeneral && work.exists && unit < segment.units; unit += kBlockThreads) {
+    for (uint32_t unit = work.unit + kBlockThreads; kGeneral && work.exists && unit < segment.units;
+         unit += kBlockThreads) {
       const Chunks chunks = Unit::read_chunks(job, segment, unit);
       float values[kChannels];
       Unit::unpack(Unit::load(Unit::addresses(segment.source, work, chunks)), values);
@@ -60,8 +55,8 @@ struct Pass {
     return rsqrtf(sum_over_head<kGeneral>(squares, segment) * segment.norm.inverse_width + segment.norm.eps);
   }
 
-  ROPE_DEVICE static void store_by_slot(const Job& job, const Operand& cache, Offsets within_row,
-                                        uint32_t slot, const Both<Bits>& bits, const float* unrounded, float scale) {
+  ROPE_DEVICE static void store_by_slot(const Job& job, const Operand& cache, Offsets within_row, uint32_t slot,
+                                        const Both<Bits>& bits, const float* unrounded, float scale) {
     const Division page = divide(slot, job.page_size);
     const int64_t offset = page.quotient * cache.outer + page.remainder * cache.inner;  // a pool may pass 32 bits
     const auto store = [&](auto stored) {
@@ -80,112 +75,34 @@ struct Pass {
     }
   }
 
-  struct Inputs {
-    Both<Bits> bits;
-    Index position, slot;
-    float scale;
-    // A small grid gains from having these under way with the rest, and a large one from free registers.
-    typename Unit::Angles angles;
-    typename Unit::WeightBits weights;
-  };
-
-  ROPE_DEVICE static const float* scale_address(const Segment& segment, const Work& work) {
-    return segment.scale + Unit::times(work.head, segment.scale_stride);
-  }
-
-  ROPE_DEVICE static void load(const Job& job, const Segment& segment, const Work& work, Chunks chunks, Inputs& inputs) {
-    const Both<Bits*> source = now(Unit::addresses(segment.source, work, chunks));
-    const char* position = computed_now(Unit::address(job.positions, work));
-    const char* slot = computed_now(Unit::address(job.slots, work));
-    if (job.releases_early) release_next_kernel();
-    wait_for_previous_kernel();
-    release_next_kernel();
-    inputs.bits = {};
-    inputs.position = {job.first_position + work.sequence, 0};
-    inputs.slot = {kNoSlot, kNoSlot};
-    inputs.scale = 1.0f;
-    if (!work.exists) return;
-    inputs.position.load(position, job.positions.bytes);
-    inputs.bits = Unit::load(source);
-    inputs.slot.load(slot, segment.slot_bytes);
-    if (kVariant != Variant::kUsual && segment.scale) inputs.scale = in_global_memory<const float>(scale_address(segment, work));
-  }
-
-  // One round trip to memory. What is absent is read from a stand-in and then dropped, because the
-  // compiler makes loads behind conditions wait for each other.
-  ROPE_DEVICE static void load_at_once(const Job& job, const Segment& segment, const Work& work, Chunks chunks, Inputs& inputs) {
-    const auto or_stand_in = [&](bool is_present, const void* address) {
-      return computed_now(work.exists & is_present ? static_cast<const char*>(address) : segment.source.data);
-    };
-    const auto both_or_stand_in = [&](bool is_present, auto addresses) {
-      return Both<const char*>{or_stand_in(is_present, addresses.first), or_stand_in(is_present, addresses.second)};
-    };
-    const auto halves = [&](const Indices& indices, uint32_t bytes) {
-      const char* low = Unit::address(indices, work);
-      return both_or_stand_in(bytes != 0, Both<const char*>{low, low + (bytes == 8 ? 4 : 0)});
-    };
-    const auto load_index = [](Both<const char*> from) {
-      return Index{in_global_memory<const uint32_t>(from.first), in_global_memory<const uint32_t>(from.second)};
-    };
-    const bool rotates = work.exists & (work.unit < segment.rotating_units), has_positions = job.positions.bytes != 0;
-    const Both<const char*> position = halves(job.positions, job.positions.bytes);
-    // With a guess at the position, the table's row can be loaded beside the position, not after it.
-    const uint32_t peeked = peek(position.first), counted = job.first_position + work.sequence;
-    const Both<const char*> source = both_or_stand_in(true, Unit::addresses(segment.source, work, chunks));
-    const Both<const char*> slot = halves(job.slots, segment.slot_bytes);
-    const char* scale = or_stand_in(segment.scale != nullptr, scale_address(segment, work));
-    const Both<const char*> weights = both_or_stand_in(segment.norm.weight != nullptr, Unit::weight_addresses(segment.norm, chunks));
-    const bool has_fp32_weights = work.exists & (segment.norm.weight != nullptr) & (segment.norm.weight_dtype == Dtype::kFloat32);
-    const uint32_t later_bytes = has_fp32_weights ? Unit::WeightHalf::kBytes : 0;
-    const auto later_weights = now(Both<const char*>{weights.first + later_bytes, weights.second + later_bytes});
-    if (job.releases_early) release_next_kernel();
-    uint32_t guess = has_positions ? peeked : counted;
-    const Both<const char*> guessed_row = now(Unit::angle_addresses(job, work, guess, Dtype::kFloat32));
-    use_from_here(guess, job.tokens);
-    wait_for_previous_kernel();
-    release_next_kernel();
-
-    if (rotates) Unit::load_angles(segment, guessed_row, Dtype::kFloat32, inputs.angles);
-    inputs.bits = {Bits::load(source.first), Bits::load(source.second)};
-    inputs.position = load_index(position);
-    inputs.slot = load_index(slot);
-    if constexpr (kFuses) {
-      inputs.weights = Unit::load_weight_bits(weights, later_weights);
-      inputs.scale = in_global_memory<const float>(scale);
-      if (segment.scale == nullptr) inputs.scale = 1.0f;
-    }
-    use_from_here(inputs.position.low, job.tokens);
-    if (!has_positions) inputs.position.low = counted;
-    if (!work.exists | (segment.slot_bytes == 0)) inputs.slot = {kNoSlot, kNoSlot};
-    if (rotates & (inputs.position.low != guess)) {
-      Unit::load_angles(segment, Unit::angle_addresses(job, work, inputs.position.low, Dtype::kFloat32), Dtype::kFloat32, inputs.angles);
-    }
-  }
-
   // The first pass finds `inverse_rms`, before any of the head is overwritten.
-  ROPE_DEVICE static void run(const Job& job, const Segment& segment, Work work, bool is_first_pass, float& inverse_rms) {
+  ROPE_DEVICE static void run(const Job& job, const Segment& segment, Work work, bool is_first_pass,
+                              float& inverse_rms) {
     const bool normalizes = kFuses && segment.norm.weight != nullptr;
     // A thread without work stays for the block's barriers and shuffles.
     if (!Unit::kMayReorder && !normalizes && !work.exists) return;
     if constexpr (!Unit::kMayReorder && !kFuses) work.exists = true;
     const bool exists = work.exists, rotates = exists && work.unit < segment.rotating_units;
     const Chunks from = Unit::read_chunks(job, segment, work.unit), to = Unit::written_chunks(job, segment, work.unit);
-    const Offsets output = now(Unit::offsets(segment.output, work, to));
-    const Offsets cached = now(Unit::offsets(Unit::times(work.head, segment.cache.head), segment.cache.channel, to));
-    Inputs inputs;
-    if constexpr (kFewTokens) {
-      load_at_once(job, segment, work, from, inputs);
+    const Offsets output = both_computed_now(Unit::offsets(segment.output, work, to));
+    const Offsets cached =
+        both_computed_now(Unit::offsets(Unit::times(work.head, segment.cache.head), segment.cache.channel, to));
+    Inputs<Unit> inputs;
+    if constexpr (kFewTokens && kFuses) {
+      inputs.load_everything(job, segment, work, from);
     } else {
-      load(job, segment, work, from, inputs);
+      inputs.template load<kVariant != Variant::kUsual, kFewTokens>(job, segment, work, from);
     }
     Both<Bits>& bits = inputs.bits;
     const Index position = inputs.position, slot = inputs.slot;
     // In place, a reordering style overwrites channels that other threads of the head read.
     if constexpr (Unit::kMayReorder) __syncthreads();
 
-    const bool bad_position = is_bad_position(job, position) | (kFuses && exists && Unit::has_bad_later_axis(job, work));
+    const bool bad_position =
+        is_bad_position(job, position) | (kFuses && exists && Unit::has_bad_later_axis(job, work));
     const int64_t slot_index = slot.value(segment.slot_bytes);
-    const uint32_t stored_slot = computed_now(static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position ? slot.low : kNoSlot);
+    const uint32_t stored_slot =
+        computed_now(static_cast<uint64_t>(slot_index) < job.slot_count && !bad_position ? slot.low : kNoSlot);
     const auto report_faults = [&] {
       if (exists && bad_position) job.faults->bad_position = 1;
       if (slot_index >= job.slot_count) job.faults->bad_slot = 1;
@@ -197,7 +114,8 @@ struct Pass {
     if (rotates || normalizes) {
       if constexpr (kFuses) {
         Unit::unpack(bits, values);
-        if (!kFewTokens && segment.summed_heads != 0) add_later_heads(segment, Unit::addresses(segment.source, work, from), values);
+        if (!kFewTokens && segment.summed_heads != 0)
+          add_later_heads(segment, Unit::addresses(segment.source, work, from), values);
       }
       if (normalizes) {
         const float squares = exists ? Unit::dot(values, values, from) : 0.0f;
@@ -216,7 +134,8 @@ struct Pass {
       if (!kFuses || rotates) {
         const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
         if constexpr (!kFewTokens) {
-          Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype, inputs.angles);
+          Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype,
+                            inputs.angles);
         }
         if constexpr (kFuses) Unit::load_later_axes(job, segment, work, table_dtype, inputs.angles);
         if constexpr (!kFuses) Unit::unpack(bits, values);  // after the table's loads are under way
@@ -238,7 +157,8 @@ struct Pass {
 constexpr int kMinFusedBlocks = 9;
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
-__global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? kMinFusedBlocks : 0) rope_kernel(const ROPE_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? kMinFusedBlocks : 0)
+    rope_kernel(const ROPE_GRID_CONSTANT Job job) {
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t first_head = (blockIdx.x - job.first_block[index]) * segment.heads_per_block;

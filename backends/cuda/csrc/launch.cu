@@ -9,7 +9,7 @@ namespace {
 using Kernel = void (*)(Job);
 
 // Grids up to these sizes, counted with whole vectors, are better served by narrower chunks and more threads.
-constexpr uint32_t kMaxUsualBlocksOfFewTokens = 400, kMaxFusedBlocksOfFewTokens = 128;
+constexpr uint32_t kMaxUsualBlocksOfFewTokens = 400, kMaxFusedBlocksOfFewTokens = 400;
 
 // What a planned job needs beyond `Variant::kUsual`.
 struct Needs {
@@ -32,14 +32,17 @@ struct Needs {
 template <Dtype kDtype, int kChunk, typename Picker>
 Kernel for_style(const Job& job, Picker pick) {
   if (job.reads_interleaved) {
-    return job.writes_interleaved ? pick(Unit<kDtype, kChunk, true, true>{}) : pick(Unit<kDtype, kChunk, true, false>{});
+    return job.writes_interleaved ? pick(Unit<kDtype, kChunk, true, true>{})
+                                  : pick(Unit<kDtype, kChunk, true, false>{});
   }
-  return job.writes_interleaved ? pick(Unit<kDtype, kChunk, false, true>{}) : pick(Unit<kDtype, kChunk, false, false>{});
+  return job.writes_interleaved ? pick(Unit<kDtype, kChunk, false, true>{})
+                                : pick(Unit<kDtype, kChunk, false, false>{});
 }
 
 template <Dtype kDtype, int kChunk, Variant kVariant, bool kFewTokens = false>
 Kernel forward_kernel(const Job& job) {
-  return for_style<kDtype, kChunk>(job, [](auto unit) -> Kernel { return rope_kernel<decltype(unit), kVariant, kFewTokens>; });
+  return for_style<kDtype, kChunk>(
+      job, [](auto unit) -> Kernel { return rope_kernel<decltype(unit), kVariant, kFewTokens>; });
 }
 
 // These two return null if they have no kernel for the job, and otherwise leave it planned for theirs.
@@ -73,10 +76,12 @@ Kernel vector_kernel(Job& job, Grid& grid) {
   if constexpr (kDtype != Dtype::kFloat32) {  // fp32 is rarely served, and every kernel adds to the build
     if (const Kernel kernel = few_tokens_kernel<kDtype>(job, grid)) return kernel;
     if (fuses && !needs.other_dtypes && !needs.wide_heads) return forward_kernel<kDtype, kChunk, Variant::kFused>(job);
-    if (!fuses && !needs.wide_heads && (needs.fp8 || needs.other_dtypes)) return forward_kernel<kDtype, kChunk, Variant::kConverting>(job);
+    if (!fuses && !needs.wide_heads && (needs.fp8 || needs.other_dtypes))
+      return forward_kernel<kDtype, kChunk, Variant::kConverting>(job);
   }
   const bool is_usual = !(fuses || needs.wide_heads || needs.fp8 || needs.other_dtypes);
-  return is_usual ? forward_kernel<kDtype, kChunk, Variant::kUsual>(job) : forward_kernel<kDtype, kChunk, Variant::kGeneral>(job);
+  return is_usual ? forward_kernel<kDtype, kChunk, Variant::kUsual>(job)
+                  : forward_kernel<kDtype, kChunk, Variant::kGeneral>(job);
 }
 
 template <Dtype kDtype>

@@ -33,7 +33,8 @@ struct NormBackward {
     if (bad_position) job.faults->bad_position = 1;
     if (work.unit < segment.rotating_units) {
       typename Unit::Angles angles;
-      Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, job.table_dtype), job.table_dtype, angles);
+      Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, job.table_dtype), job.table_dtype,
+                        angles);
       Unit::load_later_axes(job, segment, work, job.table_dtype, angles);
       Unit::unpack(gradient, unit.gradient);
       Unit::rotate(job, angles, bad_position, unit.gradient);
@@ -42,7 +43,8 @@ struct NormBackward {
     }
     Unit::load_weights(segment.norm, chunks, unit.weighted);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
+    for (int i = 0; i < kChannels; ++i)
+      unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
     Unit::unpack(input, unit.input);
     unit.squares = Unit::dot(unit.input, unit.input, chunks);
     unit.products = Unit::dot(unit.weighted, unit.input, chunks);

@@ -60,7 +60,8 @@ inline bool fits_chunks(const Job& job, uint32_t chunk) {
     if (is_norm_backward(job) && !fits_densely(job.norm_gradients[i].input)) return false;
   }
   return plane_fits(job.cos, job.table_rows, job.table_dtype) && plane_fits(job.sin, job.table_rows, job.table_dtype) &&
-         plane_fits(job.axis_masks, job.axis_count, Dtype::kByte) && indices_fit(job.positions) && indices_fit(job.slots);
+         plane_fits(job.axis_masks, job.axis_count, Dtype::kByte) && indices_fit(job.positions) &&
+         indices_fit(job.slots);
 }
 
 inline void plan_units(const Job& job, Segment& segment, uint32_t chunk) {

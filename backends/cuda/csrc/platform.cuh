@@ -60,10 +60,11 @@ ROPE_DEVICE Address computed_now(Address address) {
 // the assembler waits for its load before it has issued the others.
 ROPE_DEVICE void use_from_here([[maybe_unused]] uint32_t& value, [[maybe_unused]] uint32_t never_zero) {
 #if ROPE_DEVICE_ARCH >= 900
-  asm volatile("{ .reg .pred p; again: setp.ne.u32 p, %1, 0; @p bra done; nanosleep.u32 0; not.b32 %0, %0; bra again; done: }"
-               : "+r"(value)
-               : "r"(never_zero)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; again: setp.ne.u32 p, %1, 0; @p bra done; nanosleep.u32 0; not.b32 %0, %0; bra again; done: }"
+      : "+r"(value)
+      : "r"(never_zero)
+      : "memory");
 #endif
 }
 

@@ -79,8 +79,9 @@ inline TablePlane bind_plane(const c10::TensorImpl& plane) {
 inline Norm bind_norm(const SegmentRecipe& recipe, Tensors tensors) {
   if (recipe.weight == kAbsent) return {};
   const c10::TensorImpl& weight = *tensors[recipe.weight];
-  return {static_cast<const char*>(weight.data()), stride(weight, 0), dtype_of(weight), static_cast<float>(recipe.eps),
-          static_cast<float>(recipe.weight_offset), 1.0f / recipe.width};
+  return {
+      static_cast<const char*>(weight.data()),  stride(weight, 0),  dtype_of(weight), static_cast<float>(recipe.eps),
+      static_cast<float>(recipe.weight_offset), 1.0f / recipe.width};
 }
 
 inline Job bind(const Recipe& recipe, Tensors tensors, int64_t first_position) {

@@ -37,7 +37,9 @@ struct Unit {
   ROPE_DEVICE static Offset times(uint32_t count, int64_t stride) { return count * static_cast<Offset>(stride); }
 
   // Wider chunks are only used on adjacent channels.
-  ROPE_DEVICE static Offset along_channels(uint32_t count, int64_t stride) { return times(count, kScalar ? stride : 1); }
+  ROPE_DEVICE static Offset along_channels(uint32_t count, int64_t stride) {
+    return times(count, kScalar ? stride : 1);
+  }
 
   ROPE_DEVICE static Chunks read_chunks(const Job& job, const Segment& segment, uint32_t unit) {
     return chunks_of(segment, unit, kScalar ? job.reads_interleaved : kReadsInterleaved && !kPairsWithinChunk);
@@ -152,7 +154,8 @@ struct Unit {
         Chunk<decltype(tag)::kValue, kChunk> chunk;
         constexpr int kHalfWords = kChunk / 2;
 #pragma unroll
-        for (int i = 0; i < int{sizeof chunk.words / 4}; ++i) chunk.words[i] = (i < kHalfWords ? half : later_half).words[i % kHalfWords];
+        for (int i = 0; i < int{sizeof chunk.words / 4}; ++i)
+          chunk.words[i] = (i < kHalfWords ? half : later_half).words[i % kHalfWords];
         return chunk;
       };
       joined(bits.halves.first, bits.later_halves.first).to_floats(weights);
@@ -168,12 +171,14 @@ struct Unit {
   }
 
   // Those of cos and of sin.
-  ROPE_DEVICE static Both<const char*> angle_addresses(const Job& job, const Work& work, uint32_t position, Dtype dtype) {
+  ROPE_DEVICE static Both<const char*> angle_addresses(const Job& job, const Work& work, uint32_t position,
+                                                       Dtype dtype) {
     const uint32_t row = table_row(job, position), entry_bytes = dtype == Dtype::kFloat32 ? 4 : 2;
     return {entry(job.cos, work, row, entry_bytes), entry(job.sin, work, row, entry_bytes)};
   }
 
-  ROPE_DEVICE static void load_angles(const Segment& segment, Both<const char*> from, Dtype table_dtype, Angles& angles) {
+  ROPE_DEVICE static void load_angles(const Segment& segment, Both<const char*> from, Dtype table_dtype,
+                                      Angles& angles) {
     visit_dtype(table_dtype, [&](auto dtype) {
       using Pairs = Chunk<decltype(dtype)::kValue, kPairsPerLoad>;
 #pragma unroll
@@ -194,7 +199,8 @@ struct Unit {
   ROPE_DEVICE static bool has_bad_later_axis(const Job& job, const Work& work) {
     bool is_bad = false;
 #pragma unroll 1
-    for (uint32_t axis = 1; axis < job.axis_count; ++axis) is_bad |= is_bad_position(job, axis_position(job, work, axis));
+    for (uint32_t axis = 1; axis < job.axis_count; ++axis)
+      is_bad |= is_bad_position(job, axis_position(job, work, axis));
     return is_bad;
   }
 

@@ -27,7 +27,8 @@ struct Work {
   uint32_t batch, sequence, head, unit;
 };
 
-// The block serves a tile's heads from `first_head` on, counted across its tokens, and their units from `first_unit` on.
+// The block serves a tile's heads from `first_head` on, counted across its tokens, and their units from `first_unit`
+// on.
 ROPE_DEVICE Work find_work(const Job& job, const Segment& segment, uint32_t tile, uint32_t first_head,
                            uint32_t first_unit) {
   const Division thread = divide(threadIdx.x, segment.threads_per_head);

@@ -30,8 +30,8 @@ PyMethodDef method(const char* name) {
 
 }  // namespace rope
 
-#define ROPE_MODULE(methods)                                                                                  \
-  PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() {                                           \
+#define ROPE_MODULE(methods)                                                                                        \
+  PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() {                                                 \
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, C10_STRINGIZE(TORCH_EXTENSION_NAME), nullptr, -1, methods}; \
-    return PyModule_Create(&module);                                                                          \
+    return PyModule_Create(&module);                                                                                \
   }

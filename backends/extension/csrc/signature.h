@@ -73,8 +73,7 @@ class Signature {
 
   static bool is_ordinary(const c10::TensorImpl& tensor) {
     return tensor.has_storage() && !tensor.is_nested() && !tensor.is_meta() &&
-           !tensor.key_set().has(c10::DispatchKey::Functionalize) && tensor.numel() > 0 &&
-           tensor.storage_initialized();
+           !tensor.key_set().has(c10::DispatchKey::Functionalize) && tensor.numel() > 0 && tensor.storage_initialized();
   }
 
   static bool read_int(PyObject* object, int64_t& value) {

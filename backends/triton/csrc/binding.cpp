@@ -31,7 +31,8 @@ class TritonLaunch {
       if (!arguments[written.place]->is_inference()) arguments[written.place]->bump_version();
     }
     const c10::DeviceGuard guard(arguments[0]->device());
-    const Owned tensors = filled(pattern_.get(), arguments), tokens = owned(PyLong_FromLongLong(signature.packed_tokens));
+    const Owned tensors = filled(pattern_.get(), arguments),
+                tokens = owned(PyLong_FromLongLong(signature.packed_tokens));
     const Owned first_position = owned(PyLong_FromLongLong(signature.first_position));
     PyObject* args[] = {tensors.get(), tokens.get(), first_position.get()};
     return owned(PyObject_Vectorcall(launch_.get(), args, 3, nullptr)).get() == Py_True;
