@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from .bench import Bench
-from .suites import fusion, generation, host, serving, startup, training
+from .suites import cpu, fusion, generation, host, serving, startup, training
 from .workloads import Model
 
 SUITES = {
@@ -20,6 +20,7 @@ SUITES = {
         host.host,
         generation.generation,
         startup.startup,
+        cpu.cpu,
     )
 }
 
@@ -38,11 +39,13 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="for example torch.compile")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="where the sweep draws its chart")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("the benchmarks need a GPU, and PyTorch finds none")
+    needs_gpu = options.suites != ["cpu"]
+    if needs_gpu and not torch.cuda.is_available():
+        raise SystemExit("every suite but cpu needs a GPU, and PyTorch finds none")
 
     model = Model(options.heads[0], options.heads[1], options.head_size, options.style)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, backend {options.backend}, bf16, {model}")
+    device = torch.cuda.get_device_name() if needs_gpu else "CPU"
+    print(f"{device}, torch {torch.__version__}, backend {options.backend}, bf16, {model}")
     bench = Bench(model, options.tokens, options.backend, set(options.skip), options.chart)
     for name in options.suites:
         SUITES[name](bench)

@@ -56,7 +56,8 @@ def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool)
 
     def timer(step: Step) -> Callable[[], float]:
         def measure() -> float:
-            torch.cuda.synchronize()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(calls):
                 step()

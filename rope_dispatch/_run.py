@@ -44,8 +44,8 @@ def run_checked(call: Call, checked: Checked) -> Any:
     else:
         backend.run(job)
         check_after_call(job.device)
-        if not checks_every_call() and not is_observed():
-            replay = backend.remember(call, prepared) or replay
+    if not checks_every_call() and not is_observed():
+        replay = backend.remember(call, prepared) or replay
     return prepared.outputs
 
 

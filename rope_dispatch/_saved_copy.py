@@ -6,7 +6,7 @@ from torch import Tensor
 from ._library import LIBRARY, register
 from ._observers import may_be_transformed
 
-_opaque_copy = register("saved_copy(Tensor tensor) -> Tensor", torch.clone, torch.empty_like)
+_opaque_copy = register("saved_copy(Tensor tensor) -> Tensor", lambda tensor: tensor.clone(), torch.empty_like)
 torch.library.register_autograd(_opaque_copy, lambda ctx, gradient: gradient, lib=LIBRARY)
 
 

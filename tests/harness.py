@@ -3,13 +3,14 @@
 import contextlib
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _registry
+from rope_dispatch import _registry, _run
 
 from . import oracle
 
@@ -179,12 +180,7 @@ class Target:
         backend = _registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
-        assert (
-            run.called
-            or self.name in ("cuda", "hip")
-            or (self.name, self.device) == ("triton", "cuda")
-            or not args[0].numel()
-        )
+        assert run.called or _run.replay is not None or not args[0].numel()
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         with _others_forbidden(resolution.backend):
@@ -303,7 +299,8 @@ class Target:
 def as_table(cos, sin):
     """A table and positions that stand for each token's own cos and sin."""
     positions = torch.arange(cos[..., 0].numel()).view(cos.shape[:-1])
-    return rd.RopeTable(cos.detach().flatten(0, -2), sin.detach().flatten(0, -2)), positions
+    cos, sin = (plane.detach().flatten(0, -2) for plane in (cos, sin))
+    return SimpleNamespace(cos=cos, sin=sin, style="half", axes=None), positions
 
 
 def planes(table):

@@ -34,6 +34,7 @@ _PRESENT = {
 
 def add_options(parser):
     parser.addoption("--lane", choices=LANES, help="run one kind of device's tests, and fail rather than skip any")
+    parser.addoption("--cases", type=int, default=280, help="how many generated calls each target gets, at least")
     parser.addoption("--simulate", choices=("triton", "ascend"), help="test a backend on the CPU, and no other")
 
 

@@ -192,8 +192,13 @@ def dependent_chain(x, weight, table, positions, backend, wait):
         for _ in range(3):
             wait()
             rd.rotary_embedding(q, None, table, positions, inplace=True, backend=backend)
+        # Attention reads the cache straight after it is written, as in a model.
+        cache, slots = rd.KVCache(*q.new_zeros(2, len(q), 8, 128)), torch.arange(len(q), device="cuda").flip(0)
         wait()
-        x = q.flatten(1)
+        rd.append_kv(q, q, cache, slots, table, positions, k_norm=rd.HeadNorm(weight[0, :128] * 32), backend=backend)
+        wait()
+        heads_first = (it[None].transpose(1, 2) for it in (q, cache.k[-64:], cache.v[-64:]))
+        x = (q + torch.nn.functional.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1)).flatten(1) / 2
     return x
 
 
@@ -254,6 +259,46 @@ def test_more_than_2_to_the_31_elements_and_more_tiles_than_grid_rows(backend):
     for position in range(7):
         assert (q[position::7] == expected[position]).all()
         assert (cache.k[(tokens - 1 - position) % 7 :: 7] == expected[position]).all()
+
+
+@kernels
+@pytest.mark.slow
+def test_offsets_past_32_bits_of_chunks(backend):
+    """Two tokens, and two slots of an fp8 cache, 32 GiB apart in one buffer."""
+    buffer, table = torch.empty(2**34 + 512, dtype=torch.bfloat16, device="cuda"), rd.RopeTable.build(128, 7).cuda()
+    k, indices = buffer.as_strided((2, 1, 128), (2**34, 128, 1)).copy_(random(2, 1, 128)), torch.tensor([1, 0]).cuda()
+    caches = [buffer.view(torch.float8_e4m3fn).as_strided((2, 1, 128), (2**35, 128, 1), at) for at in (256, 384)]
+    for source in (k.clone(), k):  # a distant cache alone, then distant tokens too
+        twin, v = rd.KVCache(*torch.zeros(2, 2, 1, 128, dtype=torch.float8_e4m3fn, device="cuda")), random(2, 1, 128)
+        _, expected = rd.append_kv(source.clone(), v, twin, indices, table, indices, backend=backend)
+        rd.append_kv(source, v, rd.KVCache(*caches), indices, table, indices, inplace=True, backend=backend)
+        torch.testing.assert_close(source, expected)
+        assert torch.equal(caches[1].view(torch.uint8), twin.v.view(torch.uint8))
+        torch.testing.assert_close(caches[0].float(), twin.k.float(), rtol=0.13, atol=2**-9)
+    del buffer, k, caches, source
+    torch.cuda.empty_cache()
+
+
+@kernels
+@pytest.mark.slow
+def test_100000_calls_with_changing_token_counts_leave_memory_flat(backend):
+    program = f"""
+        import os, random
+        qkv, indices = torch.randn(3000, 6, 64, device="cuda").bfloat16(), torch.arange(3000, device="cuda")
+        table, cache = rd.RopeTable.build(64, 3000).cuda(), rd.KVCache(*qkv.new_zeros(2, 3000, 1, 64))
+        for count in (10_000, 100_000):
+            for _ in range(count // 2):
+                tokens = random.randint(1, 3000)
+                (q, k, v), positions = qkv[:tokens].split_with_sizes([4, 1, 1], 1), indices[:tokens]
+                rd.rotary_embedding(q, k, table, positions, backend={backend!r})
+                rd.append_kv(k, v, cache, positions, table, positions, q=q, inplace=True, backend={backend!r})
+            torch.cuda.synchronize()
+            resident_bytes = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            print(resident_bytes, torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+    """
+    host, allocated, reserved, host_after, *device_after = map(int, run_python(program).stdout.split())
+    assert host_after - host < 2**20, "ten bytes a call would show"
+    assert device_after == [allocated, reserved]
 
 
 @pytest.mark.two_gpus

@@ -11,7 +11,9 @@ from rope_dispatch import _run
 from .conformance.test_append_mla import make_cache
 from .conformance.test_norm import check_gradients, learned_norm
 
-pytestmark = pytest.mark.targets("cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu")
+NATIVE = "cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu"
+pytestmark = pytest.mark.targets(*NATIVE)
+on_the_cpu_too = pytest.mark.targets(*NATIVE, "torch-cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +55,7 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
         step()
 
 
+@on_the_cpu_too
 def test_more_tokens_may_overlap_where_fewer_did_not(target):
     buffer, table = target.guarded([16, 1, 16]), target.table(16)
 
@@ -65,6 +68,7 @@ def test_more_tokens_may_overlap_where_fewer_did_not(target):
         rotate(5)
 
 
+@on_the_cpu_too
 def test_a_changed_table_or_tensor_is_seen(target):
     q, table, positions = target.guarded([4, 4, 16]), target.table(16), target.positions(4)
     target.check_rotary(q, None, table, positions)
@@ -82,6 +86,7 @@ def test_the_choice_of_backend_is_not_replayed(target, validations):
     assert validations.called
 
 
+@on_the_cpu_too
 def test_no_tensor_is_kept_alive(target):
     q = target.guarded([4, 2, 16])
     released = torch.multiprocessing.reductions.StorageWeakRef(q.untyped_storage())
@@ -107,3 +112,15 @@ def test_fewer_tokens_in_appends_and_in_a_norms_backward(target):
         target.check_append_mla(*tensors, table, positions, q=q)
         outputs = rd.rotary_embedding(q.requires_grad_(), None, table, positions, q_norm=norm)[:1]
         check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
+
+
+@pytest.mark.targets("torch-cpu")
+def test_a_small_rotation_on_the_cpu_is_replayed_with_its_indices_still_checked(target, validations):
+    table, q = target.table(16), target.guarded([1, 3, 16])
+    rd.rotary_embedding(q, None, table, target.tensor([3]))
+    validations.reset_mock()
+    rd.rotary_embedding(q.clone(), None, table, target.tensor([63]))
+    assert not validations.called
+    target.check_rotary(q, None, table, target.tensor([-1]))
+    with pytest.raises(IndexError, match=r"positions\[0\] is 64"):
+        rd.rotary_embedding(q, None, table, target.tensor([64]))

@@ -166,6 +166,21 @@ def test_a_layer_of_a_pool_wrapped_inside_the_compiled_code_never_reaches_anothe
         compiled(step)(*source(pool, 2), qkv[:, 0], slots)
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.uint8], ids=str)
+def test_halves_of_a_64_mib_cache_taken_inside_are_not_copied(target, written, stored):
+    def step(pool, new, slots):
+        pool = pool.view(torch.float8_e4m3fn) if stored == torch.uint8 else pool
+        rd.append_kv(new, -new, rd.KVCache(pool[0], pool[1]), slots)
+
+    pool = torch.zeros(2, 1024, 16, 8, 128, dtype=stored, device=target.device)
+    twin, arguments = pool.clone(), (target.guarded([1, 8, 128], torch.bfloat16).clone(), target.tensor([77]))
+    step(twin, *arguments)
+    written.clear()
+    compiled(step)(pool, *arguments)
+    assert torch.equal(pool, twin) and pool.any()
+    assert written == addresses([pool])
+
+
 def test_a_whole_pool_wrapped_layer_by_layer_inside_one_graph(target):
     def model(pool, new, slots):
         for layer in range(LAYERS):

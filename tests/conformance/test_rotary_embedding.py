@@ -196,3 +196,11 @@ def test_float64_is_exact_or_declined(target, part):
     else:
         assert "float64" in rd.explain(rd.rotary_embedding, *arguments, backend=target.name).rejected[target.name]
         assert rd.rotary_embedding(*arguments, backend=f"{target.name},torch")[0].dtype == dtype
+
+
+@pytest.mark.targets("torch-cpu")
+@pytest.mark.parametrize("tokens", [(2, 700), (500, 3)], ids=str)
+@pytest.mark.parametrize("shared", [False, True])
+def test_more_tokens_than_the_cpu_takes_in_one_block(target, tokens, shared):
+    q, positions = target.guarded([*tokens, 8, 128]), target.positions(*tokens[shared:], below=64)
+    target.check_rotary(q, None, target.table(64), positions, inplace=True, q_norm=target.norm(128))

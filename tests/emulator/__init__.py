@@ -46,6 +46,7 @@ class EmulatedBackend(NativeBackend):
 
 def treat_cpu_as_accelerator(monkeypatch):
     monkeypatch.setattr(faults, "checked_on_host", lambda device: False)
+    monkeypatch.setattr(_run, "replay", None)
 
 
 def install(monkeypatch, backend):
@@ -53,4 +54,3 @@ def install(monkeypatch, backend):
     treat_cpu_as_accelerator(monkeypatch)
     monkeypatch.setitem(_registry._loaded, "cuda", backend)
     monkeypatch.setattr(_dispatch, "platform_of", lambda device: "NVIDIA")
-    monkeypatch.setattr(_run, "replay", None)

@@ -1,0 +1,206 @@
+"""Generated calls, each held to the oracle in whole guarded buffers.
+
+An example is one `Model`, which decides what a kernel is compiled for, and several calls to it.
+`--cases N` sets the count of calls for each target.
+"""
+
+import contextlib
+import math
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+import rope_dispatch as rd
+
+from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, shape_in
+
+SHARDS = 14  # so that workers can share them
+TABLE_ROWS, PAGES = 40, 7
+ODD_POSITIONS = [-1, -1, TABLE_ROWS - 1, TABLE_ROWS, -2, 2**31 - 1, -(2**31)]
+
+
+class Model(NamedTuple):
+    op: str
+    layout: str
+    dtype: torch.dtype
+    style: str
+    heads: tuple[int, int]
+    pairs: int
+    before: int  # channels that do not rotate
+    after: int
+    v_width: int
+    inplace: bool
+    inverse: bool
+    table_dtype: torch.dtype
+    cache_dtype: torch.dtype
+    index_dtype: torch.dtype
+    axes: tuple[int, ...] | None
+    norms: tuple[torch.dtype | None, torch.dtype | None]
+    scale_shape: tuple[int, ...] | None
+    alignment: int  # of every stride and offset, in elements
+
+
+@st.composite
+def models(draw):
+    step = draw(st.sampled_from([8, 8, 1]))
+    dtype, heads = draw(st.sampled_from(DTYPES)), draw(st.tuples(st.integers(1, 9), st.integers(1, 4)))
+    pairs = step * draw(st.integers(1, 9) | st.sampled_from([16, 33]))
+    rest, weight_dtypes = st.sampled_from([0, 0, 1, 2, 5]).map(step.__mul__), st.sampled_from([None, None, *DTYPES])
+    return Model(
+        draw(st.sampled_from(["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin"])),
+        draw(st.sampled_from(LAYOUTS)),
+        dtype,
+        draw(st.sampled_from(STYLES)),
+        heads,
+        pairs,
+        before=draw(rest),
+        after=draw(rest),
+        v_width=step * draw(st.integers(1, 20)),
+        inplace=draw(st.booleans()),
+        inverse=draw(st.booleans()),
+        table_dtype=draw(st.sampled_from([torch.float32, torch.float32, *DTYPES])),
+        cache_dtype=draw(st.just(dtype) | st.sampled_from(FP8_DTYPES) | st.sampled_from(DTYPES)),
+        index_dtype=draw(st.sampled_from([torch.int64, torch.int32])),
+        axes=draw(
+            st.none() | st.lists(st.integers(0, 3), min_size=1, max_size=5).map(lambda it: (*it * pairs,)[:pairs])
+        ),
+        norms=draw(st.tuples(weight_dtypes, weight_dtypes)),
+        scale_shape=draw(st.sampled_from([None, (), (heads[1],)])),
+        alignment=draw(st.sampled_from([16, 8, 8, 4, 1])),
+    )
+
+
+class Caller:
+    """Makes one call's token counts, strides, offsets and indices."""
+
+    def __init__(self, target, model, dice):
+        self.target, self.model, self.dice = target, model, dice
+        self.batch, self.sequence = dice.choice([1, 1, 2, 3]), dice.choice([0, 1, 1, 2, 3, 5, 11, 17])
+        self.tokens = [self.batch * self.sequence] if model.layout == "thd" else [self.batch, self.sequence]
+        self.page_size, self.has_bad_index = dice.choice([8, 9, 16]), False
+
+    def strided(self, shape, dtype):
+        """Its dimensions lie in any order, with gaps, in a guarded buffer."""
+        dice, alignment = self.dice, self.model.alignment
+        order = dice.sample(range(len(shape) - 1), len(shape) - 1)
+        order.insert(dice.randrange(len(shape)) if alignment == 1 and dice.random() < 0.3 else 0, len(shape) - 1)
+        strides, extent = [0] * len(shape), dice.choice([1, 1, 2]) if alignment == 1 else 1
+        for dim in order:
+            strides[dim] = extent
+            extent = alignment * (math.ceil(extent * max(shape[dim], 1) / alignment) + dice.choice([0, 0, 1]))
+        buffer = self.target.guarded([extent], dtype, misalign=alignment * dice.randrange(3))
+        return buffer.as_strided(shape, strides)
+
+    def heads(self, count, width):
+        """A count of None makes a tensor that all heads share."""
+        letters = self.model.layout.replace("h", "") if count is None else self.model.layout
+        return self.strided(shape_in(letters, self.batch, self.sequence, count, width), self.model.dtype)
+
+    def indices(self, values, odd_values, is_bad):
+        if values.numel() and self.dice.random() < 0.4:
+            if self.model.index_dtype == torch.int64:
+                odd_values = [*odd_values, 2**32, 2**32 + 1, -(2**32)]
+            values.view(-1)[self.dice.randrange(values.numel())] = odd = self.dice.choice(odd_values)
+            self.has_bad_index |= is_bad(odd)
+        spaced = values.to(self.model.index_dtype).unsqueeze(-1).repeat_interleave(self.dice.choice([1, 1, 3]), -1)
+        return spaced.to(self.target.device)[..., -1]
+
+    def positions(self, table):
+        shape = self.tokens if len(self.tokens) == 1 else [self.dice.choice([self.batch, 1]), self.sequence]
+        shape = shape if table.axes is None else [max(table.axes) + 1, *shape]
+        return self.indices(torch.randint(TABLE_ROWS, shape), ODD_POSITIONS, lambda it: not -1 <= it < TABLE_ROWS)
+
+    def slots(self):
+        count = PAGES * self.page_size
+        slots = torch.randperm(count)[: math.prod(self.tokens)].view(self.tokens)
+        return self.indices(slots, [-1, -1, -5, count, 2**31 - 1], lambda it: it >= count)
+
+    def scale(self, shape):
+        return self.target.scale(*shape) if shape is not None and self.model.cache_dtype in FP8_DTYPES else None
+
+    def kv_cache(self, widths):
+        heads, size = self.model.heads[1], self.page_size
+        layout, shape = self.dice.choice(
+            [("nhd", [PAGES, size, heads]), ("hnd", [PAGES, heads, size]), ("nhd", [PAGES * size, heads])]
+        )
+        k, v = (self.strided([*shape, width], self.model.cache_dtype) for width in widths)
+        return rd.KVCache(k, v, layout=layout, k_scale=self.scale(self.model.scale_shape), v_scale=self.scale(()))
+
+    def mla_cache(self, widths):
+        shape = self.dice.choice([[PAGES, self.page_size], [PAGES * self.page_size]])
+        parts = self.strided([*shape, sum(widths)], self.model.cache_dtype).split(widths, dim=-1)
+        return rd.MLACache(*parts, scale=self.scale(self.model.scale_shape and ()))
+
+    def arguments(self):
+        """The harness's check for the op, and what to pass it."""
+        target, model, rope = self.target, self.model, 2 * self.model.pairs
+        (q_heads, kv_heads), width = model.heads, model.before + rope + model.after
+        options = {"layout": model.layout, "inplace": model.inplace}
+        if model.op == "apply_cos_sin":
+            cos, sin = (self.strided([*self.tokens, model.pairs], model.table_dtype) for _ in range(2))
+            options |= {"style": model.style, "rotary_offset": model.before}
+            return target.check_cos_sin, (self.heads(q_heads, width), self.heads(kv_heads, width), cos, sin), options
+
+        built = target.table(rope, TABLE_ROWS)
+        planes = (self.strided(it.shape, model.table_dtype).copy_(it) for it in (built.cos, built.sin))
+        table = rd.RopeTable(*planes, style=model.style, axes=model.axes)
+        rotation = table, self.positions(table)
+        if model.op in ("mla_rope", "append_mla"):
+            q, k_pe = self.heads(q_heads, model.before + rope), self.heads(None, rope)
+            if model.op == "mla_rope":
+                return (
+                    target.check_mla,
+                    (q, self.heads(kv_heads, model.before + model.v_width), k_pe, *rotation),
+                    options,
+                )
+            tensors = self.heads(None, model.v_width), k_pe, self.mla_cache([model.v_width, rope]), self.slots()
+            return target.check_append_mla, (*tensors, *rotation, q), options
+
+        q, k = self.heads(q_heads, width), self.heads(kv_heads, width)
+        options["rotary_offset"] = model.before
+        for name, dtype in zip(("q_norm", "k_norm"), model.norms, strict=True):
+            options[name] = dtype and rd.HeadNorm(self.strided([width], dtype), 1e-3, self.dice.choice([0.0, 1.0]))
+        if model.op == "rotary_embedding":
+            return target.check_rotary, (q, k, *rotation), options | {"inverse": model.inverse}
+        tensors = k, self.heads(kv_heads, model.v_width), self.kv_cache([width, model.v_width]), self.slots()
+        return target.check_append, (*tensors, *rotation, q), options
+
+    def check(self):
+        check, arguments, options = self.arguments()
+        before = Snapshot(*arguments)
+        with pytest.raises(IndexError) if self.has_bad_index else contextlib.nullcontext():
+            check(*arguments, **options)
+            rd.check_indices()
+        if self.has_bad_index and not self.target.defers_faults:
+            before.assert_unchanged()
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_generated_calls(target, shard, request, record_property):
+    wanted, calls = math.ceil(request.config.getoption("--cases") / SHARDS), set()
+    calls_per_model = max(2, math.isqrt(wanted))
+
+    @seed(shard)
+    @settings(
+        max_examples=2 * math.ceil(wanted / calls_per_model),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(models(), st.integers(0, 2**32))
+    def check(model, first_seed):
+        if len(calls) >= wanted and (model, first_seed) not in calls:  # a failed example is run again
+            return
+        for call_seed in range(first_seed, first_seed + calls_per_model):
+            # Hypothesis starts every shard with its simplest example, which the shard's number makes its own.
+            torch.manual_seed(call_seed * SHARDS + shard)
+            calls.add((model, call_seed))
+            Caller(target, model, random.Random(call_seed * SHARDS + shard)).check()
+
+    check()
+    record_property("cases", len(calls))
+    assert len(calls) >= wanted
