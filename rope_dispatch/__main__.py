@@ -65,7 +65,8 @@ def check() -> int:
             for op in _selfcheck.OPS:
                 cells = []
                 for dtype_name, dtype in _selfcheck.DTYPES.items():
-                    bound = 4 if dtype == torch.float32 else load_backend(backend).half_precision_ulps
+                    is_wide = dtype == torch.float32
+                    bound = _selfcheck.fp32_bound(op) if is_wide else load_backend(backend).half_precision_ulps
                     cell, failure = _cell(op, backend, device, dtype, bound)
                     cells.append(cell)
                     if failure is not None:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._api import append_kv, apply_cos_sin, mla_rope, rotary_embedding
-from ._cache import KVCache
+from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
+from ._cache import KVCache, MLACache
 from ._dispatch import BackendUnavailableError
+from ._norm import HeadNorm
 from ._table import STYLES, RopeTable
+from .backends.fp8 import FORMATS
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _TOKENS, _POSITIONS, _SLOTS = 37, 512, 64
@@ -37,7 +39,10 @@ class _Trial:
             offset + (torch.stack([2 * pair, 2 * pair + 1]) if interleaved else torch.stack([pair, pair + len(pair)]))
             for interleaved in STYLES[self.table.style]
         )
-        turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[self.positions.cpu(), None]
+        rows = (
+            self.positions.cpu()[:, None] if self.table.axes is None else self.positions.cpu()[list(self.table.axes)].T
+        )
+        turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[rows, pair].unsqueeze(1)
         if inverse:
             reads, writes, turns = writes, reads, turns.conj()
         exact = torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
@@ -105,13 +110,69 @@ def _mla_rope(trial: _Trial, backend: str) -> list[float]:
     return [error(q_out, q), error(k, unrotated_k), _copy_error(v, kv[..., 128:])]
 
 
+def _append_mla(trial: _Trial, backend: str) -> list[float]:
+    q, k_pe = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 1, trial.rotary_dim)
+    latent, joined = trial.random(_TOKENS, 512), trial.random(_SLOTS, 512 + trial.rotary_dim)
+    cache, slots = MLACache(joined[:, :512], joined[:, 512:]), trial.distinct(_SLOTS)
+    q_out, _ = append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    stored = joined.cpu()[slots.cpu()]
+    errors = trial.rotation_error(q_out, q, offset=128), trial.rotation_error(stored[:, None, 512:], k_pe)
+    return [*errors, _copy_error(stored[:, :512], latent)]
+
+
+def _with_norm(trial: _Trial, backend: str) -> list[float]:
+    """With M-RoPE, and a store to each fp8 format."""
+    trial.table.axes = [pair % 3 for pair in range(trial.rotary_dim // 2)]
+    trial.positions = torch.stack([trial.distinct(_POSITIONS) for _ in range(3)])
+    k, v, weight = (
+        trial.random(_TOKENS, 2, trial.rotary_dim),
+        trial.random(_TOKENS, 2, 32),
+        trial.random(trial.rotary_dim),
+    )
+    exact = torch.nn.functional.rms_norm(k.cpu().double(), weight.shape, weight.cpu().double(), 1e-6)
+    slots, scale, errors = trial.distinct(_SLOTS), torch.tensor([0.1, 0.13], device=trial.device), []
+    for fp8 in FORMATS:
+        tensors = [torch.zeros(_SLOTS, *it.shape[1:], dtype=torch.uint8, device=trial.device) for it in (k, v)]
+        cache = KVCache(*(it.view(fp8) for it in tensors), k_scale=scale, v_scale=scale)
+        _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight), backend=backend)
+        errors.append(trial.rotation_error(keys, exact))
+        for codes, new in zip(tensors, (keys, v), strict=True):
+            stored = codes.cpu().view(fp8).float()[slots.cpu()] * scale.cpu()[:, None]
+            half_step = 2.0 ** -(FORMATS[fp8].mantissa_bits + 1) + torch.finfo(trial.dtype).eps
+            errors.append(_closeness_error(stored, new, half_step, 2e-4))
+    return errors
+
+
+def _norm_gradients(trial: _Trial, backend: str) -> list[float]:
+    def gradients(q: Tensor, weight: Tensor, table: RopeTable, backend: str) -> tuple[Tensor, ...]:
+        inputs = q.requires_grad_(), weight.requires_grad_()
+        output, _ = rotary_embedding(q, None, table, layout="thd", q_norm=HeadNorm(weight), backend=backend)
+        return torch.autograd.grad(output, inputs, incoming.to(q))
+
+    q, weight, incoming = trial.random(_TOKENS, 5, 128), trial.random(128), trial.random(_TOKENS, 5, 128)
+    table = RopeTable(trial.table.cos.cpu(), trial.table.sin.cpu(), style=trial.table.style)
+    exact = gradients(q.cpu().double(), weight.cpu().double(), table, "torch")
+    pairs = zip(gradients(q, weight, trial.table, backend), exact, strict=True)
+    return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
+
+
+def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
+    return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
+
+
 OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
     "rotary_embedding": _rotary_embedding,
     "apply_cos_sin": _apply_cos_sin,
     "append_kv": _append_kv,
     "mla_rope": _mla_rope,
-    "gradients": _gradients,
+    "append_mla": _append_mla,
+    "norm+fp8+mrope": _with_norm,
+    "gradients": lambda trial, backend: _gradients(trial, backend) + _norm_gradients(trial, backend),
 }
+
+
+def fp32_bound(op: str) -> int:
+    return 16 if OPS[op] is _with_norm else 4
 
 
 def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:

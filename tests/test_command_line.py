@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch import _selfcheck
 from rope_dispatch.__main__ import main
 from rope_dispatch.backends.pytorch.angles import Angles
 from rope_dispatch.backends.pytorch.scatter import Scatter
@@ -25,16 +26,16 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
     emulator.install(monkeypatch, emulated_backend)
     assert main(["check"]) == 0
     rows = {tuple(line.split()[1:3]) for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3}
-    assert rows >= {(name, op) for name in ("cuda", "torch") for op in ("rotary_embedding", "append_kv", "mla_rope")}
+    assert rows >= {(name, op) for name in ("cuda", "torch") for op in _selfcheck.OPS}
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "broken", "verdict"),
     [
-        (Angles, "rotate", lambda self, channels: channels.clone(), "WRONG"),
-        (Angles, "rotate", lambda self, channels: channels * torch.nan, "WRONG"),
-        (Scatter, "store", lambda self, cache, values: None, "WRONG"),
-        (Scatter, "store", lambda self, cache, values: 1 / 0, "FAILED"),
+        (Angles, "rotate", lambda self, channels, tokens: channels.clone(), "WRONG"),
+        (Angles, "rotate", lambda self, channels, tokens: channels * torch.nan, "WRONG"),
+        (Scatter, "store", lambda self, cache, values, scale: None, "WRONG"),
+        (Scatter, "store", lambda self, cache, values, scale: 1 / 0, "FAILED"),
     ],
 )
 def test_check_fails_on_a_broken_backend(monkeypatch, capsys, owner, method, broken, verdict):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from .processes import run_python
 from .rocm_rehearsal import make_rocm_home
 
 pytestmark = pytest.mark.slow
-KERNELS = 4 * (3 * 5 + 2 * 2) + 3 * 2  # by style and dtype those that move vectors, and by dtype the scalar ones
+KERNELS = 4 * (2 * 7 + 3) + 3 * 2  # by style, 7 for each 16-bit dtype and 3 for fp32; and 2 scalar ones by dtype
 
 
 def rehearse(home, cache):
@@ -55,13 +56,19 @@ def test_forcing_hip_on_another_build_of_torch_says_so():
         rd.rotary_embedding(torch.ones(1, 1, 2), None, rd.RopeTable.build(2, 2), layout="thd", backend="ROCm")
 
 
-# Debian's hipcc knows no later chip than gfx90a, and its device libraries are not needed for assembly.
+def device_libraries():
+    """Debian's lack the part for later chips, so they are named one by one. Left out, they would become calls."""
+    paths = [path for name in ("ocml", "ockl") for path in Path("/usr/lib").glob(f"*/amdgcn/bitcode/{name}.bc")]
+    return [flag for path in paths for flag in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(path))]
+
+
+# Debian's hipcc knows no later chip than gfx90a.
 @pytest.mark.parametrize(
     ("gpu", "lanes", "compiler"),
     [
         ("gfx90a", 64, ["hipcc"]),
-        ("gfx942", 64, ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr"]),
-        ("gfx1100", 32, ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr"]),
+        ("gfx942", 64, ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr", *device_libraries()]),
+        ("gfx1100", 32, ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr", *device_libraries()]),
     ],
 )
 def test_the_hipified_kernels_keep_their_16_byte_accesses(built, gpu, lanes, compiler):
@@ -72,12 +79,14 @@ def test_the_hipified_kernels_keep_their_16_byte_accesses(built, gpu, lanes, com
     subprocess.run([*compiler, *flags], cwd=folder, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
     assembly = (folder / f"{gpu}.s").read_text()
 
-    kernels = re.findall(r"^_ZN4rope\w+_kernelI\w+?DtypeE\dELi(\d)E\w+:(.*?)^\.Lfunc_end", assembly, re.M | re.S)
+    kernels = re.findall(r"^_ZN4rope\w+_kernelI\w+?DtypeE(\d)ELi(\d)E\w+:(.*?)^\.Lfunc_end", assembly, re.M | re.S)
     assert len(kernels) == KERNELS
-    for channels_per_chunk, body in kernels:
+    for dtype, channels_per_chunk, body in kernels:
         if channels_per_chunk != "1":
+            is_vector = int(channels_per_chunk) * (4 if dtype == "0" else 2) == 16
+            width = "dwordx4|b128" if is_vector else "dwordx2|b64"
             for access in ("load", "store"):  # a thread moves two chunks
-                assert len(re.findall(rf"(?:global|flat)_{access}_(?:dwordx4|b128)", body)) >= 2
+                assert len(re.findall(rf"(?:global|flat)_{access}_(?:{width})", body)) >= 2
     assert set(re.findall(r"\.wavefront_size:\s+(\d+)", assembly)) == {str(lanes)}
     assert set(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", assembly)) == {"0"}, (
         "the kernel uses scratch memory"

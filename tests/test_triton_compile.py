@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _registry
+from rope_dispatch import _registry, _run
 
 pytest.importorskip("triton")
 
@@ -28,6 +28,8 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = []
     monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
+    monkeypatch.setattr(_registry.load_backend("torch"), "remember", lambda call, prepared: None)
+    monkeypatch.setattr(_run, "replay", None)
 
     def make(dtype, style, width=128, layout="thd", tokens=(5,), first=0, overlaps_launches=False):
         def heads(count, width):

@@ -56,7 +56,7 @@ def _is_small_rotation(job: Job, rotation: Rotation) -> bool:
 
 
 def _signature(
-    op: object, order: object, activations: Any, positions: object, slots: object, settings: Any
+    op: object, order: object, activations: Any, positions: Any, slots: object, settings: Any
 ) -> tuple[object, ...] | None:
     """All that validation looks at but an int position, as in `csrc/signature.h`. None if it cannot be told."""
     # Tracers and function transforms show in the thread's dispatch keys, and so does inference mode.
@@ -64,17 +64,18 @@ def _signature(
     if slots is not None or torch.is_autocast_enabled("cpu"):
         return None
     words: list[object] = [op, modes]
-    storages = []
+    values: tuple[Any, ...] = *activations, 0 if type(positions) is int else positions, order, *settings
+    tensors = []
     try:
-        for value in (*activations, 0 if type(positions) is int else positions, order, *settings):
+        for value in values:
             if (kind := type(value)) in _SCALARS:
                 words += kind, value
             elif kind in _TENSORS and value.is_cpu:
                 words += value.dtype, value.shape, value.stride(), value.requires_grad, value.is_inference()
-                storages.append(value)
+                tensors.append(value)
             else:
                 return None
-        words += _distances(storages) if settings[6] else ()
+        words += _distances(tensors) if settings[6] else ()
     except RuntimeError:  # a tensor without strides or memory
         return None
     return tuple(words)
@@ -128,7 +129,8 @@ def _shortcut(job: Job, rotation: Rotation, allocate: Callable[..., Outputs]) ->
         if (found := angles(positions, cos, sin)) is None:
             return None
         outputs: Any = allocate(q, k)
-        sources, targets = ((q,), outputs[:1]) if k is None else ((q, k), outputs)
+        sources = [q] if k is None else [q, k]
+        targets = outputs[: len(sources)]
         if is_partial:
             targets = targets if in_place else [it.copy_(source) for it, source in zip(targets, sources, strict=True)]
             sources = targets = [it.narrow(-1, offset, width) for it in targets]

@@ -32,7 +32,7 @@ ROPE_DEVICE uint32_t fp8_code(float value, Dtype dtype) {
   const uint32_t steps = __float_as_uint(magnitude + __uint_as_float(shifter)) - shifter;
   const uint32_t code = ((exponent - smallest_exponent) << mantissa_bits) + steps;
   // In e4m3fnuz, the code of negative zero stands for NaN.
-  const uint32_t sign = is_fnuz & (code == 0) ? 0 : __float_as_uint(value) >> 24 & 0x80;
+  const uint32_t sign = (is_fnuz & (code == 0)) ? 0 : __float_as_uint(value) >> 24 & 0x80;
   const uint32_t nan = is_fnuz ? 0x80 : 0x7f, number = code | sign;
   return value == value ? number : nan;
 }

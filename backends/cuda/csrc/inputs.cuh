@@ -44,20 +44,19 @@ struct Inputs {
     slot = {kNoSlot, kNoSlot};
     scale = 1.0f;
     if (!work.exists) return;
+    if (rotates) Unit::load_angles(segment, guessed_row, Dtype::kFloat32, angles);
     position.load(position_address, job.positions.bytes);
     bits = Unit::load(source);
     slot.load(slot_address, segment.slot_bytes);
     if (kWithScale && segment.scale != nullptr) scale = in_global_memory<const float>(scale_address(segment, work));
-    if (!rotates) return;
-    Unit::load_angles(segment, guessed_row, Dtype::kFloat32, angles);
-    correct_guess(job, segment, work, guess);
+    if (rotates) correct_guess(job, segment, work, guess);
   }
 
   // The weights too, and all in one round trip to memory. What is absent is read from a stand-in and
   // then dropped: behind this many conditions, the assembler makes some loads wait for others.
   ROPE_DEVICE void load_everything(const Job& job, const Segment& segment, const Work& work, Chunks chunks) {
     const auto or_stand_in = [&](bool is_present, const void* address) {
-      return computed_now(work.exists & is_present ? static_cast<const char*>(address) : segment.source.data);
+      return computed_now((work.exists & is_present) ? static_cast<const char*>(address) : segment.source.data);
     };
     const auto both = [&](bool is_present, auto addresses) {
       return Addresses{or_stand_in(is_present, addresses.first), or_stand_in(is_present, addresses.second)};

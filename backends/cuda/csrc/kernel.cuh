@@ -153,12 +153,13 @@ struct Pass {
   }
 };
 
-// Holds the fused variant to 56 registers. At 48 it spills.
-constexpr int kMinFusedBlocks = 9;
+// Holds the fused variant to 56 of NVIDIA's registers. At 48 it spills.
+constexpr int kMinFusedBlocks = ROPE_DEVICE_ARCH >= 800 ? 9 : 0;
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
 __global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? kMinFusedBlocks : 0)
-    rope_kernel(const ROPE_GRID_CONSTANT Job job) {
+    rope_kernel(const ROPE_GRID_CONSTANT Job parameter) {
+  const Job& job = uncopied(parameter);
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t first_head = (blockIdx.x - job.first_block[index]) * segment.heads_per_block;

@@ -107,7 +107,8 @@ struct NormBackward {
 };
 
 template <typename Unit>
-__global__ void __launch_bounds__(kBlockThreads) norm_backward_kernel(const ROPE_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kBlockThreads) norm_backward_kernel(const ROPE_GRID_CONSTANT Job parameter) {
+  const Job& job = uncopied(parameter);
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t group = blockIdx.x - job.first_block[index], heads = segment.tokens_per_tile * segment.heads.value;

@@ -27,6 +27,16 @@
 
 namespace rope {
 
+// A kernel's one parameter, where it lies. Clang copies one with many uses to scratch memory.
+template <typename Parameter>
+ROPE_DEVICE const Parameter& uncopied([[maybe_unused]] const Parameter& parameter) {
+#ifdef __AMDGCN__
+  return *(const Parameter*)__builtin_amdgcn_kernarg_segment_ptr();
+#else
+  return parameter;
+#endif
+}
+
 // With programmatic dependent launch a kernel starts while the one before it still runs. It must
 // rely on no tensor before this call.
 ROPE_DEVICE void wait_for_previous_kernel() {
@@ -88,6 +98,21 @@ ROPE_DEVICE uint32_t peek(const char* address) {
 #endif
 }
 
+// `Value` is a struct with an array of `words`.
+template <typename Value>
+ROPE_DEVICE void store_words(Value* address, const Value& value) {
+#ifdef __AMDGCN__
+  // Clang merges copies of structs from several branches into one, through scratch memory.
+  typedef __typeof__(Value{}.words[0]) Words __attribute__((vector_size(sizeof(Value)), aligned(alignof(Value))));
+  Words words;
+#pragma unroll
+  for (uint32_t i = 0; i < sizeof value / sizeof value.words[0]; ++i) words[i] = value.words[i];
+  *reinterpret_cast<Words*>(address) = words;
+#else
+  in_global_memory<Value>(address) = value;
+#endif
+}
+
 // These two mark their lines as the first to leave the caches.
 template <typename Value>
 ROPE_DEVICE Value load_streaming(const Value* address) {
@@ -109,7 +134,7 @@ ROPE_DEVICE void store_streaming(Value* address, const Value& value) {
     return __stcs(reinterpret_cast<uint2*>(address), {value.words[0], value.words[1]});
   }
 #endif
-  in_global_memory<Value>(address) = value;
+  store_words(address, value);
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.
