@@ -28,7 +28,7 @@ struct Chunk {
 
   ROPE_DEVICE static Chunk load(const void* address) { return in_global_memory<const Chunk>(address); }
 
-  ROPE_DEVICE void store(Chunk* address) const { store_words(address, *this); }
+  ROPE_DEVICE void store(Chunk* address) const { in_global_memory<Chunk>(address) = *this; }
 
   ROPE_DEVICE bool is_set(int byte) const { return words[byte / 4] & 0xffu << byte % 4 * 8; }
 

@@ -10,7 +10,12 @@
 #define ROPE_PORTABLE
 #endif
 
+#ifdef __AMDGCN__
+// Lambdas must be inlined early too, or what they capture goes to scratch memory.
+#define ROPE_DEVICE __device__ __forceinline__ __attribute__((flatten))
+#else
 #define ROPE_DEVICE __device__ __forceinline__
+#endif
 
 #ifdef ROPE_PORTABLE
 #define ROPE_GRID_CONSTANT
@@ -98,21 +103,6 @@ ROPE_DEVICE uint32_t peek(const char* address) {
 #endif
 }
 
-// `Value` is a struct with an array of `words`.
-template <typename Value>
-ROPE_DEVICE void store_words(Value* address, const Value& value) {
-#ifdef __AMDGCN__
-  // Clang merges copies of structs from several branches into one, through scratch memory.
-  typedef __typeof__(Value{}.words[0]) Words __attribute__((vector_size(sizeof(Value)), aligned(alignof(Value))));
-  Words words;
-#pragma unroll
-  for (uint32_t i = 0; i < sizeof value / sizeof value.words[0]; ++i) words[i] = value.words[i];
-  *reinterpret_cast<Words*>(address) = words;
-#else
-  in_global_memory<Value>(address) = value;
-#endif
-}
-
 // These two mark their lines as the first to leave the caches.
 template <typename Value>
 ROPE_DEVICE Value load_streaming(const Value* address) {
@@ -134,7 +124,7 @@ ROPE_DEVICE void store_streaming(Value* address, const Value& value) {
     return __stcs(reinterpret_cast<uint2*>(address), {value.words[0], value.words[1]});
   }
 #endif
-  store_words(address, value);
+  in_global_memory<Value>(address) = value;
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.
