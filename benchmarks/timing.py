@@ -31,6 +31,13 @@ def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
+def _drift_free_medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """A host's speed drifts by more than the contestants differ, so each time counts against its own round's total."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    total = statistics.median(sum(times.values()) for times in rounds)
+    return {name: total * statistics.median(times[name] / sum(times.values()) for times in rounds) for name in timers}
+
+
 def layer_count(bytes_moved: int) -> int:
     return min(64, max(4, 2**30 // bytes_moved))
 
@@ -67,7 +74,7 @@ def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool)
 
         return measure
 
-    return _medians({name: timer(step) for name, step in contestants.items()})
+    return _drift_free_medians({name: timer(step) for name, step in contestants.items()})
 
 
 def kernels(step: Step, calls: int) -> list[float]:

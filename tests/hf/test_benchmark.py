@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from benchmarks import generation, timing
-from benchmarks.report import Report
+from benchmarks import timing
+from benchmarks.bench import Bench
+from benchmarks.suites import generation
 
 
 @pytest.fixture(autouse=True)
@@ -17,12 +18,12 @@ def _tiny(monkeypatch):
 
 
 def test_it_reports_each_contestant_and_the_target(capsys):
-    report = Report()
-    generation.measure(report, "torch")
+    bench = Bench(None, [], "torch", set())
+    generation.generation(bench)
     table = capsys.readouterr().out
     for name in (generation.UNPATCHED, generation.PATCHED, generation.CEILING):
         assert f"| {name} | 16.0 | 1.00 |" in table
-    assert report.missed == ["generate, patched time over unpatched"]
+    assert bench.report.missed == ["generate, patched time over unpatched"]
 
 
 def test_it_refuses_to_time_a_wrong_result(monkeypatch):
@@ -34,4 +35,4 @@ def test_it_refuses_to_time_a_wrong_result(monkeypatch):
 
     monkeypatch.setattr(rd, "apply_cos_sin", wrong_when_decoding)
     with pytest.raises(SystemExit, match="gives wrong logits"):
-        generation.measure(Report(), "torch")
+        generation.generation(Bench(None, [], "torch", set()))
