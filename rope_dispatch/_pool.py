@@ -50,7 +50,7 @@ def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tens
 def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
     """For the fake tensors of a cache of `UNKNOWN_GEOMETRY`.
 
-    Inductor misplaces a view of an input that does not start its buffer, and one at a symbolic offset.
+    Inductor misplaces a view of an input that does not start its buffer, and one that a symbolic int picks.
     Dynamo makes this error a graph break where one is allowed.
     """
     shape_env = getattr(getattr(k, "fake_mode", None), "shape_env", None)
@@ -61,13 +61,17 @@ def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
         if not sources or (len(sources) == 1 and sources[0] is cache):
             continue
         layer_bytes = sum(it.numel() * it.element_size() for it in (k, v) if it.untyped_storage() is storage)
-        is_symbolic = isinstance(offset, torch.SymInt) and offset.node.expr.free_symbols
-        is_misplaced = is_symbolic or any(it.storage_offset() != 0 for it in sources)
+        is_picked_by_an_int = _symbols(offset) - _symbols(*(size for it in sources for size in it.shape))
+        is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
         if is_misplaced and storage.nbytes() >= 2 * layer_bytes:
             raise NotImplementedError(
                 "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
                 "in another layer's place; wrap it outside the compiled code"
             )
+
+
+def _symbols(*numbers: int | torch.SymInt) -> set[object]:
+    return {symbol for it in numbers if isinstance(it, torch.SymInt) for symbol in it.node.expr.free_symbols}
 
 
 def _pool_of(view: Tensor) -> Tensor:

@@ -40,8 +40,10 @@ def test_one_graph_trains_through_norms_at_every_token_count(target, inplace):
     fast = compiled(model)
     for tokens in (5, 9, 2, 33):
         arguments = normed_arguments(target, tokens)
-        torch.testing.assert_close(outputs_and_gradients(fast, *arguments), outputs_and_gradients(model, *arguments))
-    assert fast.graphs.frame_count == 1
+        # Graphs are not counted, since a float such as eps can make the first trace start again.
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            results = outputs_and_gradients(fast, *arguments)
+        torch.testing.assert_close(results, outputs_and_gradients(model, *arguments))
 
 
 @pytest.mark.parametrize("learned", ["norm", "table"])
