@@ -15,9 +15,9 @@ LIBRARY = torch.library.Library("rope_dispatch", "DEF")
 Options = dict[str, str]
 AXES: Options = {"axis_masks": "Tensor? axis_masks=None"}
 NORMS: Options = {
-    f"{tensor}_{name}": f"{kind} {tensor}_{name}={default}"
+    f"{tensor}_{name}": f"{kind}? {tensor}_{name}=None"
     for tensor in "qk"
-    for name, kind, default in (("weight", "Tensor?", None), ("eps", "float", 0.0), ("weight_offset", "float", 0.0))
+    for name, kind in (("weight", "Tensor"), ("eps", "float"), ("weight_offset", "float"))
 }
 
 

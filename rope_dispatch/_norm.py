@@ -25,7 +25,7 @@ class HeadNorm:
 
 def norm_settings(name: str, norm: HeadNorm | None) -> tuple[Any, ...]:
     if norm is None:
-        return None, 0.0, 0.0
+        return None, None, None
     if not isinstance(norm, HeadNorm):
         raise wrong_type(name, norm, "a HeadNorm or None")
     if norm.weight is None:

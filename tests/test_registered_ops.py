@@ -15,8 +15,8 @@ _ROTATION = (
 )
 _AXES = "Tensor? axis_masks=None"
 _NORMS = (
-    "Tensor? q_weight=None, float q_eps=0., float q_weight_offset=0., "
-    "Tensor? k_weight=None, float k_eps=0., float k_weight_offset=0."
+    "Tensor? q_weight=None, float? q_eps=None, float? q_weight_offset=None, "
+    "Tensor? k_weight=None, float? k_eps=None, float? k_weight_offset=None"
 )
 # Exported programs hold calls with these schemas. Add to this list; change nothing in it.
 RELEASED_SCHEMAS = [
@@ -73,7 +73,7 @@ def samples(target):
     caches = random(3, 4, 2, 24), random(3, 4, 2, 32), "nhd", None
     pool = random(12 * 2 * 56), None, "nhd", "0/12,2,24/112,56,1/;24/12,2,32/112,56,1/"
     masks, by_axis = target.table(8, axes=[0, 1, 1, 0])._axis_masks, target.positions(2, 2, 5)
-    norm, no_norm = (random(24).requires_grad_(), 1e-6, 1.0), (None, 0.0, 0.0)
+    norm, no_norm = (random(24).requires_grad_(), 1e-6, 1.0), (None, None, None)
     fixed_norm, mla_caches = (random(24), 1e-6, 0.0), (random(3, 4, 16), random(3, 4, 8), None, None)
     return {
         "rotary_embedding": [

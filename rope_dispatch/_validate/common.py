@@ -36,11 +36,11 @@ class Settings(NamedTuple):
     k_scale: Any = None  # or its one scale
     v_scale: Any = None
     q_weight: Any = None
-    q_eps: Any = 0.0
-    q_weight_offset: Any = 0.0
+    q_eps: Any = None  # a float here would make torch.compile trace every call twice
+    q_weight_offset: Any = None
     k_weight: Any = None
-    k_eps: Any = 0.0
-    k_weight_offset: Any = 0.0
+    k_eps: Any = None
+    k_weight_offset: Any = None
 
     @property
     def norms(self) -> tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]:
