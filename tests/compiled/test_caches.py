@@ -125,6 +125,25 @@ def test_one_compiled_layer_for_all_layers(target, written, storage, reads_own_v
     assert fast.graphs.frame_count <= (LAYERS if "pool" in storage or storage == "bytes" else 1)
 
 
+@pytest.mark.parametrize("storage", ["one pool", "two pools", "two pools, pages outermost"])
+def test_one_compiled_block_of_two_layers_for_all_blocks(target, written, storage):
+    layers, twins = twin_caches(target, storage)
+    step = layer_step(target.table(WIDTH))
+
+    def block(caches, *inputs):
+        return [step(cache, *inputs) for cache in caches]
+
+    fast = compiled(block)
+    for numbers in ((1, 2), (0, 1), (2, 0)):
+        inputs = step_inputs(target, 5)
+        expected = block([rd.KVCache(*twins[it]) for it in numbers], *inputs)
+        written.clear()
+        outputs = fast([rd.KVCache(*layers[it]) for it in numbers], *inputs)
+        torch.testing.assert_close(outputs, expected, atol=0, rtol=0)
+        assert written == addresses(layers[it] for it in numbers)
+        assert_same_memory(layers, twins)
+
+
 @pytest.mark.parametrize("split", [torch.unbind, lambda pool: (pool[0], pool[1]), lambda pool: pool[0].chunk(2, -1)])
 def test_a_cache_wrapped_inside_the_compiled_code(target, written, split):
     def step(pool, new, slots):
