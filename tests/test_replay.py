@@ -1,5 +1,6 @@
 """A call like an earlier valid one skips validation, and no other call does."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -124,3 +125,31 @@ def test_a_small_rotation_on_the_cpu_is_replayed_with_its_indices_still_checked(
     target.check_rotary(q, None, table, target.tensor([-1]))
     with pytest.raises(IndexError, match=r"positions\[0\] is 64"):
         rd.rotary_embedding(q, None, table, target.tensor([64]))
+
+
+@pytest.mark.targets("torch-cpu")
+@pytest.mark.parametrize("style", ["half", "interleaved"])
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_replay_on_the_cpu_has_the_first_calls_bits_and_its_own_memory(validations, style, inverse, dtype, mode):
+    def rotate(qk):
+        return rd.rotary_embedding(qk[:, :3], qk[:, 3:], table, 7, layout="thd", rotary_offset=4, inverse=inverse)
+
+    table, (qk, other) = rd.RopeTable.build(16, 64, style=style), torch.randn(2, 5, 4, 28, dtype=dtype)
+    with mode():
+        first, replayed, _ = rotate(qk), rotate(qk), rotate(other)
+    assert validations.call_count == 1
+    torch.testing.assert_close(replayed, first, atol=0, rtol=0)
+
+
+@pytest.mark.targets("torch-cpu")
+def test_threads_replay_on_the_cpu_at_once(target):
+    table, positions = target.table(128), target.positions(16)
+
+    def is_steady(q):
+        first, _ = rd.rotary_embedding(q, None, table, positions)
+        return all(torch.equal(rd.rotary_embedding(q, None, table, positions)[0], first) for _ in range(300))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_steady, torch.randn(4, 16, 8, 128)))

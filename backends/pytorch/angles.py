@@ -28,10 +28,10 @@ class Angles:
         if tokens:
             index = tokens if len(cos) > 1 else (slice(None), tokens[1])  # one row serves the whole batch
             cos, sin = cos[index], sin[index]
-        x, y = _pairs(channels.to(cos.dtype), self.rotation.reads_interleaved)
+        x, y = split_pairs(channels.to(cos.dtype), self.rotation.reads_interleaved)
         rotated = x * cos - y * sin, x * sin + y * cos
         return torch.stack(rotated, dim=-1 if self.rotation.writes_interleaved else -2).reshape(channels.shape)
 
 
-def _pairs(channels: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+def split_pairs(channels: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (channels[..., 0::2], channels[..., 1::2]) if interleaved else channels.chunk(2, dim=-1)
