@@ -91,6 +91,14 @@ def test_without_a_working_nvcc_auto_warns_once_and_forcing_names_the_cause(env,
     assert len(announcements(result)) == builds
 
 
+def test_a_wrapper_of_nvcc_outside_its_toolkit_is_told_what_to_set(env, tmp_path):
+    wrapped = with_nvcc(env, tmp_path, f'exec {env["TOOLKIT"]}/bin/nvcc "$@"')
+    (wrapped["TOOLKIT"] / "lib64/libcudart.a").unlink()
+    result = run_python(TWICE_THEN_FORCED, wrapped | {"LIBRARY_PATH": None})
+    assert result.stdout.startswith(ON_TORCH * 2)
+    assert "set CUDA_HOME to the toolkit" in result.stdout
+
+
 def test_an_unwritable_home_builds_for_the_process_alone(env, tmp_path):
     (tmp_path / "home").touch()
     result = run_python(

@@ -59,6 +59,8 @@ def load_extension(toolchain: Toolchain, folder: Path) -> ModuleType:
         extension.initialize(torch.Tensor, torch.nn.Parameter)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
         log = _without_command_lines(str(error))
+        if "cannot find -lcudart" in log:  # load_inline looks for the toolkit in the folder above nvcc's
+            log += "\nIf that nvcc is a wrapper outside the CUDA toolkit, set CUDA_HOME to the toolkit."
         raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
     return extension
 
