@@ -24,6 +24,10 @@ def run(call: Call, checked: Checked) -> Outputs:
         operand = checked.operands[name]
         return operand.view(operand.tensor.shape[-1])
 
+    def preserved(name: str) -> Tensor:
+        """The gradients of a table and of a norm need their input, whose buffer an in-place call may write."""
+        return saved_copy(whole(name)) if checked.written else whole(name)
+
     def rotated(channels: Tensor) -> Tensor:
         return angles.rotate(channels).to(dtype)
 
@@ -32,8 +36,7 @@ def run(call: Call, checked: Checked) -> Outputs:
         return [before, angles.rotate(channels), after]
 
     def rotated_part(name: str) -> Tensor:
-        # The gradients of a table and of a norm need the heads as they were before an in-place call.
-        heads = saved_copy(whole(name)) if checked.written else whole(name)
+        heads = preserved(name)
         if name in checked.norms:
             heads = normalized(heads, checked.norms[name])
         return _joined(layout, *(run.to(dtype) for run in unrounded(heads)))
@@ -50,7 +53,7 @@ def run(call: Call, checked: Checked) -> Outputs:
         return q, k, q_sums, k_sums
     if call.op is _validate.mla_rope:
         kv = whole("kv")
-        k_pe = rotated(whole("k_pe")).expand(-1, -1, kv.shape[2], -1)
+        k_pe = rotated(preserved("k_pe")).expand(-1, -1, kv.shape[2], -1)
         return rotated_part("q"), _joined(layout, kv.narrow(3, 0, start), k_pe), call.activations[1][..., start:]
     if call.op is _validate.mla_rope_backward:
         k_nope, k_pe = whole("k").split([start, stop - start], dim=-1)

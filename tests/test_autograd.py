@@ -135,6 +135,14 @@ def test_append_kv_refuses_every_kind_of_differentiation():
         torch.vmap(lambda k: rd.append_kv(k, k, cache, slots)[1])(k[None])
 
 
+def test_a_learned_table_trains_when_k_pe_shares_the_buffer_that_q_overwrites():
+    def step(fused, kv, cos, sin):
+        fused = fused * 1
+        return rd.mla_rope(fused[:, :, :2], kv, fused[:, :, 2, :4], rd.RopeTable(cos, sin), POSITIONS, inplace=True)
+
+    assert gradcheck(step, [random(*shape).requires_grad_() for shape in ((2, 2, 3, 6), (2, 2, 1, 5), (3, 2), (3, 2))])
+
+
 def test_a_learned_table_trains_in_half_precision_under_autocast():
     owner = torch.nn.Module()
     owner.cos, owner.sin = (torch.nn.Parameter(torch.ones(3, 2)) for _ in range(2))
