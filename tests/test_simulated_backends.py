@@ -12,7 +12,7 @@ from .processes import run_pytest
 def test_conformance(backend):
     if backend == "triton":
         pytest.importorskip("triton")
-    code, output = run_pytest("tests/conformance", "--simulate", backend)
+    code, output = run_pytest("tests/conformance", "--simulate", backend, "-n", "2", "--dist", "worksteal")
     assert code == 0, output[-8000:]
     assert re.search(r"\b\d{4,} passed", output)
     assert "skipped" not in output
