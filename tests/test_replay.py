@@ -43,6 +43,20 @@ def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validat
         validations.reset_mock()
 
 
+def test_a_replay_returns_the_very_tensors_that_it_was_given(target):
+    k, v, slots = target.guarded([4, 2, 16]), target.guarded([4, 2, 16]), target.slots(4, below=8)
+    cache, table = rd.KVCache(*target.guarded([2, 8, 2, 16])), target.table(16)
+    for q in (k, k.view_as(k), None, None):
+        outputs = rd.append_kv(k, v, cache, slots, q=q)
+        assert outputs[0] is q
+        assert outputs[1] is k
+    for _ in range(2):
+        q, k = target.guarded([4, 3, 16]), target.guarded([4, 2, 16])
+        outputs = rd.append_kv(k, v, cache, slots, table, slots, q=q, inplace=True)
+        assert outputs[0] is q
+        assert outputs[1] is k
+
+
 def test_a_training_step_is_replayed_forward_and_backward(target):
     q, kv, k_pe = (target.guarded(shape).requires_grad_() for shape in ([4, 2, 24], [4, 2, 32], [4, 8]))
     table, positions = target.table(8), target.positions(4)

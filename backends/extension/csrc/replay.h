@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "outputs.h"
 #include "signature.h"
 
 namespace rope {
@@ -25,9 +26,9 @@ class Replays {
     if (!signature.read(args)) Py_RETURN_NONE;
     PyObject* const* rest = args + kCallFields;
     append_tuple(signature.arguments, rest[1]);
-    const auto plan = std::make_shared<const Plan>(Plan{std::string(signature.bytes()), owned(Py_NewRef(rest[0])),
-                                                        signature.packed_tokens, PyLong_AsLongLong(rest[2]),
-                                                        Launch(rest[3], signature.arguments)});
+    const auto plan = std::make_shared<const Plan>(
+        Plan{std::string(signature.bytes()), Outputs(rest[0], args[2], rest[1]), signature.packed_tokens,
+             PyLong_AsLongLong(rest[2]), Launch(rest[3], signature.arguments)});
     if (plans_.size() >= kMaxPlans) plans_.clear();
     plans_.erase(plan->signature);
     plans_.emplace(plan->signature, plan);
@@ -44,14 +45,8 @@ class Replays {
     if (signature.packed_tokens > plan->max_packed_tokens) Py_RETURN_NONE;
     if (signature.first_position < 0 || signature.first_position > plan->max_first_position) Py_RETURN_NONE;
 
-    Owned outputs = owned(PyObject_CallObject(plan->allocate.get(), args[2]));
-    const size_t first_output = signature.arguments.size();
-    append_tuple(signature.arguments, outputs.get());
-    for (size_t i = first_output; i < signature.arguments.size(); ++i) {
-      // A mode can make an allocation return a subclass.
-      if (!signature.arguments[i] && PyTuple_GET_ITEM(outputs.get(), i - first_output) != Py_None) Py_RETURN_NONE;
-    }
-    if (!plan->launch.run(signature)) Py_RETURN_NONE;
+    Owned outputs = plan->outputs.make(args[2], signature.arguments);
+    if (outputs == nullptr || !plan->launch.run(signature)) Py_RETURN_NONE;
     return outputs.release();
   }
 
@@ -60,7 +55,7 @@ class Replays {
 
   struct Plan {
     std::string signature;
-    Owned allocate;
+    Outputs outputs;
     int64_t max_packed_tokens, max_first_position;
     Launch launch;
   };
