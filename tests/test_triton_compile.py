@@ -31,7 +31,9 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setattr(_registry.load_backend("torch"), "remember", lambda call, prepared: None)
     monkeypatch.setattr(_run, "replay", None)
 
-    def make(dtype, style, width=128, layout="thd", tokens=(5,), first=0, overlaps_launches=False):
+    def make(
+        dtype, style, width=128, layout="thd", tokens=(5,), first=0, capability=0, fp8_dtype=torch.float8_e4m3fnuz
+    ):
         def heads(count, width):
             return torch.zeros(*tokens, count, width, dtype=dtype).transpose(1, 2 if layout == "bhsd" else 1)
 
@@ -48,7 +50,7 @@ def launches(monkeypatch, tmp_path):
         torch.autograd.grad(outputs[1:], kv, [torch.zeros_like(output) for output in outputs[1:]])
         norm, scale = rd.HeadNorm(torch.ones(width, dtype=dtype)), torch.ones(2)
         with_axes = rd.RopeTable(table.cos, table.sin, style=style, axes=[pair % 3 for pair in range(width // 4)])
-        fp8 = rd.KVCache(*torch.zeros(2, 4, 16, 2, width, dtype=torch.float8_e4m3fnuz), k_scale=scale)
+        fp8 = rd.KVCache(*torch.zeros(2, 4, 16, 2, width, dtype=fp8_dtype), k_scale=scale)
         by_axis = indices.expand(3, *tokens)
         rd.append_kv(k, v, fp8, indices, with_axes, by_axis, q=q, layout=layout, q_norm=norm, k_norm=norm, inplace=True)
         rd.append_mla(
@@ -61,7 +63,7 @@ def launches(monkeypatch, tmp_path):
         normed, _ = rd.rotary_embedding(kv, None, table, indices, layout=layout, q_norm=norm)
         torch.autograd.grad(normed, kv, torch.zeros_like(normed))
         assert len(jobs) == 9
-        return [describe(job, torch.zeros(2, dtype=torch.int32), overlaps_launches, interpreted=False) for job in jobs]
+        return [describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False) for job in jobs]
 
     return make
 
@@ -79,7 +81,7 @@ def launches(monkeypatch, tmp_path):
     ids=str,
 )
 def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width):
-    for plan, arguments in launches(dtype, style, width, overlaps_launches=gpu == "sm_90"):
+    for plan, arguments in launches(dtype, style, width, capability=GPUS[gpu].arch if gpu.startswith("sm") else 0):
         code = compile_kernel(plan, arguments, GPUS[gpu]).asm
         assert plan.aligned == (width == 128)
         if gpu.startswith("sm"):
@@ -89,6 +91,18 @@ def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width
         assert binary.startswith(b"\x7fELF")
         assert not plan.aligned or all(re.search(access, text) for access in wide)
         assert ("griddepcontrol.wait" in text) == (gpu == "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize(
+    ("fp8_dtype", "name", "width"), [(torch.float8_e4m3fn, "e4m3", 128), (torch.float8_e5m2, "e5m2", 12)], ids=str
+)
+def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dtype, name, width):
+    calls = launches(torch.bfloat16, "half", width, capability=capability, fp8_dtype=fp8_dtype)
+    ((plan, arguments),) = (call for call in calls if call[0].quantizes)
+    ptx = compile_kernel(plan, arguments, GPUTarget("cuda", capability, 32)).asm["ptx"]
+    assert (f"cvt.rn.satfinite.{name}x2.f32" in ptx) == (capability >= 89)
 
 
 @pytest.mark.parametrize("width", [128, 12])

@@ -58,24 +58,6 @@ def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: t
 
 
 @triton.jit
-def fp8_codes(values: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
-    """Nearest even, saturating, NaN kept. No chip converts to all three formats, and the interpreter to none."""
-    fp8: tl.constexpr = plan.fp8
-    magnitude = tl.minimum(tl.abs(values), fp8.largest)
-    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, 128 - fp8.bias)
-    # In a sum with this power of two, fp32's last place is the fp8 step.
-    shifter = (exponent + (23 - fp8.mantissa_bits)) << 23
-    steps = (magnitude + shifter.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - shifter
-    codes = ((exponent - (128 - fp8.bias)) << fp8.mantissa_bits) + steps
-    signed = codes | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)
-    if fp8.has_negative_zero:
-        codes = tl.where(values == values, signed, 0x7F)
-    else:
-        codes = tl.where(values == values, tl.where(codes == 0, 0, signed), 0x80)
-    return codes.to(tl.uint8)
-
-
-@triton.jit
 def split_token(token: "tl.tensor", sizes: "Sizes", plan: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
     batch, sequence = tl.full(token.shape, 0, tl.int32), token
     if plan.has_batch:

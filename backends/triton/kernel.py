@@ -11,7 +11,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .access import (
     channel_pointers,
     find_rows,
-    fp8_codes,
     head_pointers,
     load_indices,
     load_pairs,
@@ -22,6 +21,7 @@ from .access import (
     store,
 )
 from .arguments import Indices, Operands, Sizes, Table
+from .fp8 import fp8_codes, over_scale
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def _write(
         store(channel_pointers(output, operands.output, channels, plan), values, exists & in_head, plan)
     if segment.has_cache:
         if segment.has_scale:
-            values = tl.math.div_rn(values.to(tl.float32), tl.broadcast_to(scale, values.shape))
+            values = over_scale(values.to(tl.float32), scale, plan)
         if plan.quantizes:
             values = fp8_codes(values.to(tl.float32), plan)
         store(channel_pointers(cache, operands.cache, channels, plan), values, is_stored & in_head, plan)
@@ -116,6 +116,8 @@ def _serve(
     scale = exists
     if segment.pairs > 0:
         x, y = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
+        if segment.has_norm:
+            x_weight, y_weight = load_weight_pairs(operands, plan.reads_interleaved, segment, plan)
     if segment.has_cache:
         slot = load_indices(slots, batch, sequence, exists, 0)
     if segment.has_scale:
@@ -135,7 +137,6 @@ def _serve(
         squares += _squares(rotary_stop, segment.width, source, operands, exists, segment, plan)
         if segment.pairs > 0:
             squares += tl.sum(x * x + y * y, 1)[:, None]
-            x_weight, y_weight = load_weight_pairs(operands, plan.reads_interleaved, segment, plan)
             x, y = x * x_weight, y * y_weight
         inverse_rms = tl.math.rsqrt(squares * (1.0 / segment.width) + operands.norm.eps)
 

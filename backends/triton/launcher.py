@@ -31,15 +31,15 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._launches: dict[tuple[object, ...], RawLaunch] = {}
-        self._overlaps_launches = False
+        self._capability = 0
         if not INTERPRETED:
             with torch.cuda.device(device), _our_cache():  # the driver compiles a module of its own
                 self._target = triton.runtime.driver.active.get_current_target()
-            self._overlaps_launches = self._target.backend == "cuda" and self._target.arch >= 90
+            self._capability = self._target.arch if self._target.backend == "cuda" else 0
 
     def load(self, job: Job, faults: Tensor) -> Loaded:
         """Compiles the job's kernel if need be."""
-        plan, arguments = describe(job, faults, self._overlaps_launches, INTERPRETED)
+        plan, arguments = describe(job, faults, self._capability, INTERPRETED)
         if INTERPRETED:
             return Loaded(
                 plan, arguments, lambda count, *values: _interpret(kernel_for(plan)[count, 1, 1], *values, plan)

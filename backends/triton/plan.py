@@ -5,6 +5,7 @@ Nothing in a `Plan` depends on the number of tokens, so a model compiles each of
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..fp8 import FORMATS, Format
@@ -15,6 +16,12 @@ VECTOR_BYTES = 16
 THREADS = 128
 TOKENS_PER_TILE = 16
 _SUMMED_HEADS_AT_ONCE = 8
+# PTX that rounds four floats to the bytes of one word.
+_FP8_CONVERSIONS = {
+    dtype: f"{{ .reg .b16 a, b; cvt.rn.satfinite.{name}x2.f32 a, $2, $1; cvt.rn.satfinite.{name}x2.f32 b, $4, $3; "
+    "mov.b32 $0, {a, b}; }"
+    for dtype, name in ((torch.float8_e4m3fn, "e4m3"), (torch.float8_e5m2, "e5m2"))
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class Plan:
     negates_sin: bool
     quantizes: bool
     fp8: Format | None
+    converts_to_fp8: bool  # the chip has an instruction for the format
+    fp8_conversion: str
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
 
@@ -59,14 +68,16 @@ class Plan:
         return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
 
 
-def describe(job: Job, faults: Tensor, overlaps_launches: bool, interpreted: bool) -> tuple[Plan, Arguments]:
+def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tuple[Plan, Arguments]:
+    """`capability` is an NVIDIA chip's, such as 90, and 0 for any other."""
     arguments, rotation = arguments_of(job, faults), job.rotation
     segments: list[SegmentPlan] = []
     programs = 0
     for segment in job.segments:
         segments.append(_plan_segment(job, segment, programs))
         programs += segments[-1].programs
-    fp8 = None if job.cache is None else FORMATS.get(job.cache.tensor.dtype)
+    cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
+    fp8 = FORMATS.get(cache_dtype)
     plan = Plan(
         tuple(segments),
         programs,
@@ -79,7 +90,9 @@ def describe(job: Job, faults: Tensor, overlaps_launches: bool, interpreted: boo
         negates_sin=rotation is not None and rotation.negates_sin,
         quantizes=fp8 is not None,
         fp8=fp8,
-        overlaps_launches=overlaps_launches,
+        converts_to_fp8=capability >= 89 and cache_dtype in _FP8_CONVERSIONS,
+        fp8_conversion=_FP8_CONVERSIONS.get(cache_dtype, ""),
+        overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )
     return plan, arguments
