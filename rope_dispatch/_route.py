@@ -37,18 +37,17 @@ def execute(
     settings: tuple[Any, ...],
 ) -> Any:
     order = override.order if backend is None else backend
-    if not is_dynamo_compiling() and _run.replay is not None and forward_ad._current_level < 0:
-        outputs = _run.replay(op, order, activations, positions, slots, settings)
+    # `_apply` would do this too, but its `Call` and its frames would slow every decoding step.
+    if not is_dynamo_compiling() and _run.replays and forward_ad._current_level < 0:
+        outputs = _run.replays[0](op, order, activations, positions, slots, settings)
         if outputs is not None:
             return outputs
-    return _route(Call(op, order, activations, positions, slots, settings))
+    return _apply(Call(op, order, activations, positions, slots, settings))
 
 
 def _apply(call: Call) -> Any:
-    """For the calls that this package makes itself. Their order is settled, whatever `use_backend` says by now."""
-    outputs = None
-    if not is_dynamo_compiling() and _run.replay is not None and forward_ad._current_level < 0:
-        outputs = _run.replay(*call)
+    """The call's order is settled, whatever `use_backend` says by now."""
+    outputs = None if is_dynamo_compiling() or forward_ad._current_level >= 0 else _run.replayed(call)
     return _route(call) if outputs is None else outputs
 
 

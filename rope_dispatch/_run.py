@@ -14,8 +14,9 @@ from .backends import faults
 from .backends.base import Call, Prepared, Replay
 from .backends.job import Job
 
-# Runs a call that needs no new validation, or returns None. It knows only calls that nothing observed.
-replay: Replay | None = None
+# Each runs a call that needs no new validation, or returns None. They know only calls that nothing observed.
+# The one that served last comes first.
+replays: tuple[Replay, ...] = ()
 
 
 class DryRun(NamedTuple):
@@ -24,13 +25,27 @@ class DryRun(NamedTuple):
     order: object
 
 
+def replayed(call: Call) -> Any:
+    """The call's results, or None if it must be validated."""
+    for replay in replays:
+        if (outputs := replay(*call)) is not None:
+            _put_first(replay)
+            return outputs
+    return None
+
+
+def _put_first(replay: Replay) -> None:
+    global replays
+    if not replays or replays[0] is not replay:
+        replays = replay, *(other for other in replays if other is not replay)
+
+
 def run(call: Call) -> Any:
-    outputs = None if replay is None else replay(*call)
+    outputs = replayed(call)
     return run_checked(call, call.op(call)) if outputs is None else outputs
 
 
 def run_checked(call: Call, checked: Checked) -> Any:
-    global replay
     prepared = _prepare(call, checked)
     job = prepared.job
     if isinstance(call.order, DryRun):
@@ -44,8 +59,8 @@ def run_checked(call: Call, checked: Checked) -> Any:
     else:
         backend.run(job)
         check_after_call(job.device)
-    if not checks_every_call() and not is_observed():
-        replay = backend.remember(call, prepared) or replay
+    if not checks_every_call() and not is_observed() and (replay := backend.remember(call, prepared)):
+        _put_first(replay)
     return prepared.outputs
 
 

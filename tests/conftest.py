@@ -85,7 +85,7 @@ def target(request, monkeypatch):
         emulator.install(monkeypatch, request.getfixturevalue("emulated_backend"))
     elif place == "portable":
         monkeypatch.setitem(_registry._loaded, "cuda", request.getfixturevalue("portable_backend"))
-        monkeypatch.setattr(_run, "replay", None)
+        monkeypatch.setattr(_run, "replays", ())
     elif place in ("deferred", "interpreted"):
         emulator.treat_cpu_as_accelerator(monkeypatch)
     with warnings.catch_warnings():

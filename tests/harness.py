@@ -180,7 +180,7 @@ class Target:
         backend = _registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
-        assert run.called or _run.replay is not None or not args[0].numel()
+        assert run.called or _run.replays or not args[0].numel()
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         with _others_forbidden(resolution.backend):

@@ -8,6 +8,7 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch import _run
+from rope_dispatch.backends import faults
 
 from .conformance.test_append_mla import make_cache
 from .conformance.test_norm import check_gradients, learned_norm
@@ -41,6 +42,20 @@ def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validat
             rotated, rd.rotary_embedding(q, None, table, tokens, layout="thd", backend="torch")[0]
         )
         validations.reset_mock()
+
+
+def test_backends_that_take_turns_are_all_replayed(target, validations):
+    table, q = target.table(16), target.guarded([4, 3, 16])
+    cpu_table, cpu_q = table.to("cpu"), q.cpu()
+    validated = []
+    for _ in range(3):
+        validations.reset_mock()
+        rotated, _ = rd.rotary_embedding(q, None, table, 0, layout="thd")
+        with mock.patch.object(faults, "checked_on_host", return_value=True):  # even where the CPU plays a GPU
+            wanted, _ = rd.rotary_embedding(cpu_q, None, cpu_table, 0, layout="thd", backend="torch")
+        validated.append(validations.call_count)
+        torch.testing.assert_close(rotated.cpu(), wanted)
+    assert validated[1:] == [0, 0]
 
 
 def test_a_replay_returns_the_very_tensors_that_it_was_given(target):

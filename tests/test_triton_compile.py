@@ -29,7 +29,7 @@ def launches(monkeypatch, tmp_path):
     jobs = []
     monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
     monkeypatch.setattr(_registry.load_backend("torch"), "remember", lambda call, prepared: None)
-    monkeypatch.setattr(_run, "replay", None)
+    monkeypatch.setattr(_run, "replays", ())
 
     def make(
         dtype, style, width=128, layout="thd", tokens=(5,), first=0, capability=0, fp8_dtype=torch.float8_e4m3fnuz

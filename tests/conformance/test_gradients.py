@@ -161,7 +161,7 @@ def test_k_pes_gradient_is_summed_in_fp32(target):
 def test_in_place_on_slices_of_one_projection_in_one_launch(target, op, monkeypatch):
     (fused,), table, weights = leaves(target, [2, 5, 9, 32]), target.table(16), target.guarded([2, 5, 9, 32])
     backend = _registry.load_backend(target.name)
-    monkeypatch.setattr(_run, "replay", None)
+    monkeypatch.setattr(_run, "replays", ())
     monkeypatch.setattr(backend, "remember", lambda call, prepared: None)
 
     def gradient(inplace):

@@ -46,7 +46,7 @@ class EmulatedBackend(NativeBackend):
 
 def treat_cpu_as_accelerator(monkeypatch):
     monkeypatch.setattr(faults, "checked_on_host", lambda device: False)
-    monkeypatch.setattr(_run, "replay", None)
+    monkeypatch.setattr(_run, "replays", ())
 
 
 def install(monkeypatch, backend):
