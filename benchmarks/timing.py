@@ -9,6 +9,7 @@ import torch
 
 Step = Callable[[], object]
 ROUNDS = 15
+CAPTURES = 3
 
 
 @functools.cache
@@ -55,7 +56,9 @@ def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, f
             graph.capture_end()
         return lambda: _device_microseconds(graph.replay) / len(outputs)
 
-    return _medians({name: timer(steps) for name, steps in contestants.items()})
+    # A graph of short kernels can be slow for as long as it lives, so each contestant is captured several times.
+    captures = [_medians({name: timer(steps) for name, steps in contestants.items()}) for _ in range(CAPTURES)]
+    return {name: statistics.median(times[name] for times in captures) for name in contestants}
 
 
 def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool) -> dict[str, float]:
