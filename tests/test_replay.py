@@ -46,7 +46,7 @@ def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validat
 
 def test_backends_that_take_turns_are_all_replayed(target, validations):
     table, q = target.table(16), target.guarded([4, 3, 16])
-    cpu_table, cpu_q = table.to("cpu"), q.cpu()
+    cpu_table, cpu_q = rd.RopeTable(table.cos.cpu(), table.sin.cpu(), style=table.style), q.cpu()
     validated = []
     for _ in range(3):
         validations.reset_mock()
