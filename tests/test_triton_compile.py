@@ -23,14 +23,18 @@ GPUS = {
 
 
 @pytest.fixture
-def launches(monkeypatch, tmp_path):
+def jobs(monkeypatch, tmp_path):
     """Makes one call of each kind, and returns each one's plan and arguments."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = []
     monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
     monkeypatch.setattr(_registry.load_backend("torch"), "remember", lambda call, prepared: None)
     monkeypatch.setattr(_run, "replays", ())
+    return jobs
 
+
+@pytest.fixture
+def launches(jobs):
     def make(
         dtype, style, width=128, layout="thd", tokens=(5,), first=0, capability=0, fp8_dtype=torch.float8_e4m3fnuz
     ):
@@ -103,6 +107,16 @@ def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dt
     ((plan, arguments),) = (call for call in calls if call[0].quantizes)
     ptx = compile_kernel(plan, arguments, GPUTarget("cuda", capability, 32)).asm["ptx"]
     assert (f"cvt.rn.satfinite.{name}x2.f32" in ptx) == (capability >= 89)
+
+
+@pytest.mark.slow
+def test_a_norm_beside_a_single_pair_compiles(jobs):
+    q, k, v = torch.zeros(2, 3, 12, 6, dtype=torch.bfloat16).split(4, dim=2)
+    cache, indices = rd.KVCache(*torch.zeros(2, 4, 4, 4, 6, dtype=torch.bfloat16)), torch.arange(6).view(2, 3).int()
+    options = {"k_norm": rd.HeadNorm(torch.ones(6)), "rotary_offset": 2, "layout": "bshd"}
+    rd.append_kv(k, v, cache, indices, rd.RopeTable.build(2, 8), indices, q=q, **options)
+    plan, arguments = describe(*jobs, torch.zeros(2, dtype=torch.int32), 90, interpreted=False)
+    assert compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("width", [128, 12])

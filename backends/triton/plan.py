@@ -113,6 +113,11 @@ def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def _columns(at_least: int) -> int:
+    """Triton 3.6 fails to compile some sums over a block that is one column wide."""
+    return _power_of_two(max(at_least, 2))
+
+
 def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan:
     offset, rotation = segment.rotary_offset or 0, job.rotation
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
@@ -128,11 +133,11 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
     if segment.sums_heads:  # more would take registers, and so bandwidth, from every segment
         rows = max(1, rows // (2 * head_block))
     if segment.norm_gradient is not None:  # it holds a whole head
-        copy_block = _power_of_two(rest)
+        copy_block = _columns(rest)
     else:
-        copy_block = min(_power_of_two(max(offset, rest - offset)), 2 * elements // rows)
+        copy_block = min(_columns(max(offset, rest - offset)), 2 * elements // rows)
     # The compiler may give a block with fewer elements than threads to several threads at once.
-    shares_elements = pairs > 0 and rows * _power_of_two(pairs) < THREADS
+    shares_elements = pairs > 0 and rows * _columns(pairs) < THREADS
     reads_twice = segment.norm is not None and rest > 0
     return SegmentPlan(
         first_program,
@@ -145,7 +150,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         width=segment.width,
         rotary_offset=offset,
         pairs=pairs,
-        pair_block=_power_of_two(pairs),
+        pair_block=_columns(pairs),
         copy_block=copy_block if rest else 0,
         has_output=segment.output is not None,
         keeps_rest=segment.keeps_rest,

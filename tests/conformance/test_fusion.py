@@ -44,6 +44,16 @@ def test_the_other_dtypes(target, options, style, dtype):
     target.check_append(**step(target, options, style, dtype=dtype))
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(("width", "rotary_dim", "offset"), [(6, 2, 2), (5, 2, 2), (5, 4, 1)])
+def test_a_norm_beside_a_single_pair_or_a_single_plain_channel(target, width, rotary_dim, offset, inplace):
+    q, k, v = target.guarded([2, 3, 12, width], torch.bfloat16).split(4, dim=2)
+    cache = rd.KVCache(*target.guarded([2, 4, 4, 4, width], torch.bfloat16))
+    slots, positions = target.slots(2, 3, below=16).int(), target.positions(2, 3).int()
+    options = {"k_norm": target.norm(width), "rotary_offset": offset, "inplace": inplace, "layout": "bshd"}
+    target.check_append(k, v, cache, slots, target.table(rotary_dim), positions, q, **options)
+
+
 @pytest.mark.backends("cuda", "hip")
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("options", [OPTIONS, ["norm", "fp8", "partial", "inplace"], ["norm"], ["fp8"]], ids="+".join)
