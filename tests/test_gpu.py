@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +64,22 @@ def test_without_a_toolkit_auto_lands_on_triton_and_without_a_c_compiler_on_torc
     result = run_python(program, dict.fromkeys(names, tmp_path) | {"TRITON_CACHE_DIR": None})
     assert result.stdout.split() == [expected, "-1.9841"]
     assert result.stderr.count(f"falls back to its {expected} backend") == 1
+
+
+def test_a_shape_that_triton_cannot_build_is_declined_alone():
+    def backend_for(heads):
+        return rd.explain(rd.rotary_embedding, random(1, heads, 8), None, table, layout="thd", backend="triton,torch")
+
+    table = rd.RopeTable.build(8, 8, device="cuda")
+    assert backend_for(heads=1).backend == "triton"
+    with mock.patch(
+        "rope_dispatch.backends.triton.launcher.compile_kernel", side_effect=RuntimeError("a bug")
+    ) as build:
+        with pytest.warns(RuntimeWarning, match="triton backend declines a call.*a bug") as warned:
+            resolutions = [backend_for(heads=211) for _ in range(2)]
+        assert build.call_count == len(warned) == 1
+    assert all(it.backend == "torch" and "a bug" in it.rejected["triton"] for it in resolutions)
+    assert backend_for(heads=1).backend == backend_for(heads=223).backend == "triton"
 
 
 @kernels

@@ -70,9 +70,13 @@ class TritonBackend(Backend):
     def declines(self, job: Job) -> str | None:
         if reason := beyond_kernels(job) or _too_large(job):
             return reason
+        from .launcher import VariantError
+
         try:
             if job.segments:
                 self._launchers[job.device].load(job, self.flags.tensor)
+        except VariantError as error:
+            return str(error)
         except Exception as error:  # found here, the failure still allows a fallback
             self._failures[job.device] = f"Triton could not build its kernel: {type(error).__name__}: {error}"
         return self._failures.get(job.device)

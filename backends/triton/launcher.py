@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..cache_folder import cache_folder
 from ..job import Job
+from ..notices import warn_caller
 from .arguments import Arguments
 from .compiler import compile_kernel, kernel_for, variant
 from .kernel import rope_kernel
@@ -19,6 +20,10 @@ from .replay import RawLaunch
 
 # Triton reads TRITON_INTERPRET when a kernel is defined.
 INTERPRETED = not isinstance(rope_kernel, triton.JITFunction)
+
+
+class VariantError(RuntimeError):
+    """Triton builds other kernels on this device, but not this one."""
 
 
 class Loaded(NamedTuple):
@@ -31,6 +36,7 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._launches: dict[tuple[object, ...], RawLaunch] = {}
+        self._refusals: dict[tuple[object, ...], str] = {}
         self._capability = 0
         if not INTERPRETED:
             with torch.cuda.device(device), _our_cache():  # the driver compiles a module of its own
@@ -46,9 +52,20 @@ class Launcher:
             )
         key = variant(plan, arguments)
         if key not in self._launches:
-            with torch.cuda.device(self._device), _our_cache():
-                self._launches[key] = self._raw_launch(compile_kernel(plan, arguments, self._target), plan)
+            self._launches[key] = self._build(key, plan, arguments)
         return Loaded(plan, arguments, self._launches[key])
+
+    def _build(self, key: tuple[object, ...], plan: Plan, arguments: Arguments) -> RawLaunch:
+        if key not in self._refusals:
+            try:
+                with torch.cuda.device(self._device), _our_cache():
+                    return self._raw_launch(compile_kernel(plan, arguments, self._target), plan)
+            except Exception as error:
+                if not self._launches:  # the toolchain itself may be broken
+                    raise
+                self._refusals[key] = f"Triton could not build the kernel for this shape: {error!r}"
+                warn_caller(f"rope_dispatch's triton backend declines a call. {self._refusals[key]}")
+        raise VariantError(self._refusals[key])
 
     def _raw_launch(self, kernel: Any, plan: Plan) -> RawLaunch:
         """`kernel[grid]` would take longer than the launch itself to find all this again."""
