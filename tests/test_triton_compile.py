@@ -24,7 +24,7 @@ GPUS = {
 
 @pytest.fixture
 def jobs(monkeypatch, tmp_path):
-    """Makes one call of each kind, and returns each one's plan and arguments."""
+    """The jobs of the calls that a test makes. None of them runs."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = []
     monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
@@ -35,6 +35,8 @@ def jobs(monkeypatch, tmp_path):
 
 @pytest.fixture
 def launches(jobs):
+    """Makes one call of each kind, and returns each one's plan and arguments."""
+
     def make(
         dtype, style, width=128, layout="thd", tokens=(5,), first=0, capability=0, fp8_dtype=torch.float8_e4m3fnuz
     ):
