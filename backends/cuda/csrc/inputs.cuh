@@ -35,7 +35,7 @@ struct Inputs {
     const bool rotates = kWithAngles && work.exists && work.unit < segment.rotating_units;
     position = {job.first_position + work.sequence, 0};
     uint32_t guess = rotates && job.positions.bytes != 0 ? peek(position_address) : position.low;
-    if (job.releases_early) release_next_kernel();
+    if (kWithAngles || job.releases_early) release_next_kernel();
     const Addresses guessed_row = kWithAngles ? guessed_addresses(job, work, guess) : Addresses{};
     wait_for_previous_kernel();
     release_next_kernel();
@@ -75,7 +75,7 @@ struct Inputs {
     const Addresses source = both(true, Unit::addresses(segment.source, work, chunks));
     const Addresses slot_halves = halves(job.slots, segment.slot_bytes);
     const char* scale_or_stand_in = or_stand_in(segment.scale != nullptr, scale_address(segment, work));
-    const Addresses weight_halves = both(norm.weight != nullptr, Unit::weight_addresses(norm, chunks));
+    const Addresses weight_halves = both(norm.weight != nullptr, Unit::weight_addresses(norm, norm.weight_dtype, chunks));
     const bool has_later_halves = work.exists & (norm.weight != nullptr) & (norm.weight_dtype == Dtype::kFloat32);
     const uint32_t later = has_later_halves ? Unit::WeightHalf::kBytes : 0;
     const auto later_halves = both_computed_now(Addresses{weight_halves.first + later, weight_halves.second + later});

@@ -10,6 +10,7 @@ constexpr int kMaxSegments = 4;
 constexpr int kMaxBackwardSegments = 2;
 constexpr int kBlockThreads = 128;
 constexpr int kVectorBytes = 16;
+constexpr uint32_t kTokensPerTile = 16;  // unless there are fewer, or more tiles than a grid can have
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kByte, kE4M3, kE4M3Fnuz, kE5M2 };
 
@@ -87,28 +88,31 @@ struct Faults {
   int32_t bad_position, bad_slot;
 };
 
+// The order counts. Parameters are cached in lines of 64 bytes, so what a small grid reads after its
+// wait for the previous kernel lies beside what it reads before.
 struct Job {
   // Set by the launcher.
   uint32_t first_block[kMaxSegments];  // of each segment within a tile
-  uint32_t releases_early, streams;
+  uint32_t lookahead_block;            // past the tile's last if there is none
+  uint32_t releases_early;
 
   uint32_t tokens;
   Divisor sequence_length;
+  float sin_sign;
+  uint32_t slot_count;
 
   Indices positions;
   uint32_t first_position;  // used when `positions` is absent
   uint32_t table_rows;
+  Faults* faults;
+  Divisor page_size;
+  Dtype cache_dtype;
+
   TablePlane cos, sin;
   Dtype table_dtype;
-  float sin_sign;
   uint32_t axis_count;  // 0 unless the positions have axes
-
-  Dtype cache_dtype;
   Indices slots;
-  uint32_t slot_count;
-  Divisor page_size;
 
-  Faults* faults;
   Dtype dtype;
   bool reads_interleaved, writes_interleaved;
   int32_t segment_count;
@@ -116,6 +120,7 @@ struct Job {
 
   TablePlane axis_masks;
   int64_t position_axis_bytes;
+  uint32_t lookahead_tokens, table_row_bytes;  // set by the launcher
   NormGradient norm_gradients[kMaxBackwardSegments];
 };
 

@@ -7,6 +7,7 @@
 
 #include "fp8.cuh"
 #include "inputs.cuh"
+#include "lookahead.cuh"
 
 namespace rope {
 
@@ -14,7 +15,9 @@ namespace rope {
 enum class Variant {
   kUsual,       // the table is fp32, and the cache has the activations' dtype
   kConverting,  // adds any dtype of table and of cache
-  kFused,       // adds to kUsual fp8 caches, M-RoPE, sums over heads, and norms whose head fits a warp
+  kSumming,     // adds to kUsual sums over heads, and has no cache
+  kNormed,      // adds to kUsual fp8 caches, and norms whose head fits a warp and whose weight has its dtype
+  kFused,       // adds to kNormed any dtype of weight, and M-RoPE
   kGeneral,     // all of these, and heads of any width
 };
 
@@ -27,9 +30,9 @@ struct Pass {
   static constexpr int kChunk = Unit::kChunk, kChannels = Unit::kChannels;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kFuses = kGeneral || kVariant == Variant::kFused;
+  static constexpr bool kNormalizes = kFuses || kVariant == Variant::kNormed;
   static constexpr bool kConverts = kGeneral || kVariant == Variant::kConverting;
-
-  ROPE_DEVICE static bool streams(const Job& job) { return !kFewTokens && !Unit::kScalar && job.streams; }
+  static constexpr bool kSums = kGeneral || kVariant == Variant::kSumming;
 
   // One thread adds the heads in order, so the sum is the same on every run.
   ROPE_DEVICE static void add_later_heads(const Segment& segment, Both<Bits*> source, float* sums) {
@@ -62,7 +65,7 @@ struct Pass {
     const auto store = [&](auto stored) {
       using Stored = decltype(stored.first);
       Stored* row = reinterpret_cast<Stored*>(cache.data) + offset;
-      Unit::store(Unit::template at<Stored>(row, within_row), stored, streams(job));
+      Unit::store(Unit::template at<Stored>(row, within_row), stored);
     };
     if (kVariant == Variant::kUsual || job.cache_dtype == Unit::kDtype) {
       store(bits);
@@ -78,10 +81,10 @@ struct Pass {
   // The first pass finds `inverse_rms`, before any of the head is overwritten.
   ROPE_DEVICE static void run(const Job& job, const Segment& segment, Work work, bool is_first_pass,
                               float& inverse_rms) {
-    const bool normalizes = kFuses && segment.norm.weight != nullptr;
+    const bool normalizes = kNormalizes && segment.norm.weight != nullptr;
     // A thread without work stays for the block's barriers and shuffles.
     if (!Unit::kMayReorder && !normalizes && !work.exists) return;
-    if constexpr (!Unit::kMayReorder && !kFuses) work.exists = true;
+    if constexpr (!Unit::kMayReorder && !kNormalizes) work.exists = true;
     const bool exists = work.exists, rotates = exists && work.unit < segment.rotating_units;
     const Chunks from = Unit::read_chunks(job, segment, work.unit), to = Unit::written_chunks(job, segment, work.unit);
     const Offsets output = both_computed_now(Unit::offsets(segment.output, work, to));
@@ -91,7 +94,7 @@ struct Pass {
     if constexpr (kFewTokens && kFuses) {
       inputs.load_everything(job, segment, work, from);
     } else {
-      inputs.template load<kVariant != Variant::kUsual, kFewTokens>(job, segment, work, from);
+      inputs.template load<kNormalizes || kConverts, kFewTokens>(job, segment, work, from);
     }
     Both<Bits>& bits = inputs.bits;
     const Index position = inputs.position, slot = inputs.slot;
@@ -112,11 +115,9 @@ struct Pass {
 
     float values[kChannels];
     if (rotates || normalizes) {
-      if constexpr (kFuses) {
-        Unit::unpack(bits, values);
-        if (!kFewTokens && segment.summed_heads != 0)
-          add_later_heads(segment, Unit::addresses(segment.source, work, from), values);
-      }
+      if constexpr (kNormalizes || kSums) Unit::unpack(bits, values);
+      if (kSums && segment.summed_heads != 0)
+        add_later_heads(segment, Unit::addresses(segment.source, work, from), values);
       if (normalizes) {
         const float squares = exists ? Unit::dot(values, values, from) : 0.0f;
         if (is_first_pass) inverse_rms = find_inverse_rms(job, segment, work, squares);
@@ -125,20 +126,20 @@ struct Pass {
         if constexpr (kFewTokens) {
           Unit::unpack_weights(inputs.weights, segment.norm.weight_dtype, weights);
         } else {
-          Unit::load_weights(segment.norm, from, weights);
+          Unit::load_weights(segment.norm, kFuses ? segment.norm.weight_dtype : Unit::kDtype, from, weights);
         }
         const float offset = segment.norm.weight_offset * inverse_rms;
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
       }
-      if (!kFuses || rotates) {
+      if (!kNormalizes || rotates) {
         const Dtype table_dtype = kConverts ? job.table_dtype : Dtype::kFloat32;
         if constexpr (!kFewTokens) {
           Unit::load_angles(segment, Unit::angle_addresses(job, work, position.low, table_dtype), table_dtype,
                             inputs.angles);
         }
         if constexpr (kFuses) Unit::load_later_axes(job, segment, work, table_dtype, inputs.angles);
-        if constexpr (!kFuses) Unit::unpack(bits, values);  // after the table's loads are under way
+        if constexpr (!kNormalizes && !kSums) Unit::unpack(bits, values);  // after the table's loads are under way
         Unit::rotate(job, inputs.angles, bad_position, values);
       }
       bits = Unit::pack(values);
@@ -147,19 +148,23 @@ struct Pass {
       Unit::unpack(bits, values);
     }
 
-    if (work.unit < segment.output_units) Unit::store(Unit::at(segment.output.data, output), bits, streams(job));
-    if (stored_slot != kNoSlot) store_by_slot(job, segment.cache, cached, stored_slot, bits, values, inputs.scale);
+    if (work.unit < segment.output_units) Unit::store(Unit::at(segment.output.data, output), bits);
+    if (kVariant != Variant::kSumming && stored_slot != kNoSlot)
+      store_by_slot(job, segment.cache, cached, stored_slot, bits, values, inputs.scale);
     if constexpr (kFewTokens) report_faults();
   }
 };
 
-// Holds the fused variant to 56 of NVIDIA's registers. At 48 it spills.
-constexpr int kMinFusedBlocks = ROPE_DEVICE_ARCH >= 800 ? 9 : 0;
+// Blocks that must fit one of NVIDIA's multiprocessors: 10 leave a thread 48 registers, and 9 leave it 56.
+constexpr int min_blocks(Variant variant) { return variant == Variant::kNormed ? 10 : variant == Variant::kFused ? 9 : 0; }
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
-__global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && !kFewTokens ? kMinFusedBlocks : 0)
+__global__ void __launch_bounds__(kBlockThreads, ROPE_DEVICE_ARCH >= 800 && !kFewTokens ? min_blocks(kVariant) : 0)
     rope_kernel(const ROPE_GRID_CONSTANT Job parameter) {
   const Job& job = uncopied(parameter);
+  if constexpr (kCanPrefetch && Unit::kWholeVectors) {
+    if (blockIdx.x == job.lookahead_block) return prefetch_later_rows<Unit>(job);
+  }
   const int index = segment_of_block(job);
   const Segment& segment = job.segments[index];
   const uint32_t first_head = (blockIdx.x - job.first_block[index]) * segment.heads_per_block;
@@ -167,7 +172,11 @@ __global__ void __launch_bounds__(kBlockThreads, kVariant == Variant::kFused && 
   uint32_t first_unit = 0;
   do {
     const Work work = find_work(job, segment, blockIdx.y, first_head, first_unit);
-    Pass<Unit, kVariant, kFewTokens>::run(job, segment, work, first_unit == 0, inverse_rms);
+    if (kVariant == Variant::kSumming && segment.summed_heads == 0) {
+      Pass<Unit, Variant::kUsual, kFewTokens>::run(job, segment, work, true, inverse_rms);
+    } else {
+      Pass<Unit, kVariant, kFewTokens>::run(job, segment, work, first_unit == 0, inverse_rms);
+    }
     first_unit += kBlockThreads;
   } while (kVariant == Variant::kGeneral && first_unit < segment.units);
 }

@@ -8,23 +8,34 @@ namespace {
 
 using Kernel = void (*)(Job);
 
-// Grids up to these sizes, counted with whole vectors, are better served by narrower chunks and more threads.
-constexpr uint32_t kMaxUsualBlocksOfFewTokens = 400, kMaxFusedBlocksOfFewTokens = 400;
+// Grids up to this size, counted with whole vectors, are better served by narrower chunks and more threads.
+constexpr uint32_t kMaxBlocksOfFewTokens = 400;
 
 // What a planned job needs beyond `Variant::kUsual`.
 struct Needs {
-  bool fp8, other_dtypes, norm_or_axes, sum, wide_heads;
+  bool cache, axes, fp8, other_dtypes;
+  bool norm = false, other_weights = false, sum = false, wide_heads = false;
 
-  explicit Needs(const Job& job) : norm_or_axes(job.axis_count != 0), sum(false), wide_heads(false) {
-    const bool casts = job.slots.data != nullptr && job.cache_dtype != job.dtype;
+  explicit Needs(const Job& job) : cache(job.slots.data != nullptr), axes(job.axis_count != 0) {
+    const bool casts = cache && job.cache_dtype != job.dtype;
     fp8 = casts && element_bytes(job.cache_dtype) == 1;
     other_dtypes = job.table_dtype != Dtype::kFloat32 || (casts && !fp8);
     for (int i = 0; i < job.segment_count; ++i) {
       const Segment& segment = job.segments[i];
-      norm_or_axes |= segment.norm.weight != nullptr;
+      const bool has_norm = segment.norm.weight != nullptr;
+      norm |= has_norm;
+      other_weights |= has_norm && segment.norm.weight_dtype != job.dtype;
       sum |= segment.summed_heads != 0;
-      wide_heads |= segment.units > (segment.norm.weight != nullptr ? kShuffleLanes : kBlockThreads);
+      wide_heads |= segment.units > (has_norm ? kShuffleLanes : kBlockThreads);
     }
+  }
+
+  Variant leanest_variant() const {
+    if (wide_heads) return Variant::kGeneral;
+    if (sum) return norm || axes || other_dtypes || cache ? Variant::kGeneral : Variant::kSumming;
+    if (axes || other_weights) return other_dtypes ? Variant::kGeneral : Variant::kFused;
+    if (norm) return other_dtypes ? Variant::kGeneral : Variant::kNormed;
+    return fp8 || other_dtypes ? Variant::kConverting : Variant::kUsual;
   }
 };
 
@@ -49,15 +60,14 @@ Kernel forward_kernel(const Job& job) {
 template <Dtype kDtype>
 Kernel few_tokens_kernel(Job& job, Grid& grid) {
   const Needs needs(job);
-  const bool fuses = needs.fp8 || needs.norm_or_axes;
-  if (grid.blocks() > (fuses ? kMaxFusedBlocksOfFewTokens : kMaxUsualBlocksOfFewTokens)) return nullptr;
-  if (needs.other_dtypes || needs.sum) return nullptr;
+  if (grid.blocks() > kMaxBlocksOfFewTokens || needs.other_dtypes || needs.sum) return nullptr;
   const uint32_t vector_chunk = grid.chunk;
   grid = plan(job, kNarrowChunk);
   if (Needs(job).wide_heads) {
     grid = plan(job, vector_chunk);
     return nullptr;
   }
+  const bool fuses = needs.fp8 || needs.norm || needs.axes;
   return fuses ? forward_kernel<kDtype, kNarrowChunk, Variant::kFused, true>(job)
                : forward_kernel<kDtype, kNarrowChunk, Variant::kUsual, true>(job);
 }
@@ -71,17 +81,16 @@ Kernel vector_kernel(Job& job, Grid& grid) {
     if (takes_passes(job)) return nullptr;
     return for_style<kDtype, kChunk>(job, [](auto unit) -> Kernel { return norm_backward_kernel<decltype(unit)>; });
   }
-  const Needs needs(job);
-  const bool fuses = needs.norm_or_axes || needs.sum;
+  const Variant variant = Needs(job).leanest_variant();
   if constexpr (kDtype != Dtype::kFloat32) {  // fp32 is rarely served, and every kernel adds to the build
     if (const Kernel kernel = few_tokens_kernel<kDtype>(job, grid)) return kernel;
-    if (fuses && !needs.other_dtypes && !needs.wide_heads) return forward_kernel<kDtype, kChunk, Variant::kFused>(job);
-    if (!fuses && !needs.wide_heads && (needs.fp8 || needs.other_dtypes))
-      return forward_kernel<kDtype, kChunk, Variant::kConverting>(job);
+    if (variant == Variant::kConverting) return forward_kernel<kDtype, kChunk, Variant::kConverting>(job);
+    if (variant == Variant::kSumming) return forward_kernel<kDtype, kChunk, Variant::kSumming>(job);
+    if (variant == Variant::kNormed) return forward_kernel<kDtype, kChunk, Variant::kNormed>(job);
+    if (variant == Variant::kFused) return forward_kernel<kDtype, kChunk, Variant::kFused>(job);
   }
-  const bool is_usual = !(fuses || needs.wide_heads || needs.fp8 || needs.other_dtypes);
-  return is_usual ? forward_kernel<kDtype, kChunk, Variant::kUsual>(job)
-                  : forward_kernel<kDtype, kChunk, Variant::kGeneral>(job);
+  return variant == Variant::kUsual ? forward_kernel<kDtype, kChunk, Variant::kUsual>(job)
+                                    : forward_kernel<kDtype, kChunk, Variant::kGeneral>(job);
 }
 
 template <Dtype kDtype>
@@ -106,6 +115,7 @@ const char* launch(Job& job, int device, void* stream) {
                                                      : choose_kernel<Dtype::kFloat32>;
   Grid grid;
   const Kernel kernel = choose(job, grid);
+  if (kCanPrefetch) plan_lookahead(job, grid);
   count_strides_in_chunks(job, grid.chunk);
   const dim3 blocks(grid.blocks_per_tile, grid.tiles);
   return describe(launch_kernel(kernel, blocks, dim3(kBlockThreads), job, device, static_cast<cudaStream_t>(stream)));

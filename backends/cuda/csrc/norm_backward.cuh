@@ -41,7 +41,7 @@ struct NormBackward {
     } else {
       Unit::unpack(gradient, unit.gradient);
     }
-    Unit::load_weights(segment.norm, chunks, unit.weighted);
+    Unit::load_weights(segment.norm, segment.norm.weight_dtype, chunks, unit.weighted);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i)
       unit.weighted[i] = (unit.weighted[i] + segment.norm.weight_offset) * unit.gradient[i];
@@ -83,7 +83,7 @@ struct NormBackward {
       result[i] = inverse_rms * (unit.weighted[i] - normalized * along_unit);
     }
     const Chunks chunks = Unit::written_chunks(job, segment, work.unit);
-    Unit::store(Unit::addresses(segment.output, work, chunks), Unit::pack(result), job.streams);
+    Unit::store(Unit::addresses(segment.output, work, chunks), Unit::pack(result));
   }
 
   // Adds up the sums of the threads that have the same unit of different heads.

@@ -5,14 +5,15 @@
 
 namespace rope {
 
-constexpr uint32_t kTokensPerTile = 16;
 constexpr int kNarrowChunk = 4;  // the fewest channels in a chunk, but for single ones
 constexpr uint32_t kMaxTiles = 65535;
 // A grid this small finishes sooner than the next kernel can be launched, so it asks for that launch
 // before its own wait. For a larger one, the next kernel's waiting blocks would only get in the way.
 constexpr uint32_t kMaxBlocksToReleaseEarly = 128;
-// Beyond half of a Hopper chip's L2, results would be gone before attention reads them.
-constexpr uint64_t kMaxBytesToKeepCached = 24 << 20;
+// About as many as run at once. Much further ahead, the rows leave L2 before they are used.
+constexpr uint32_t kBlocksToLookAhead = 1600;
+// In a smaller tile, one more block costs more than it saves.
+constexpr uint32_t kMinBlocksPerTileToLookAhead = 8;
 
 struct Grid {
   uint32_t chunk, blocks_per_tile, tiles;
@@ -80,28 +81,38 @@ inline void plan_units(const Job& job, Segment& segment, uint32_t chunk) {
 }
 
 inline Grid plan(Job& job, uint32_t chunk) {
-  const uint32_t tokens_per_tile = larger(smaller(job.tokens, kTokensPerTile), ceil_div(job.tokens, kMaxTiles));
+  const uint32_t tokens_per_tile = ceil_div(job.tokens, smaller(ceil_div(job.tokens, kTokensPerTile), kMaxTiles));
   Grid grid{chunk, 0, is_norm_backward(job) ? 1 : ceil_div(job.tokens, tokens_per_tile)};
-  uint64_t units_per_token = 0;  // in each place that is touched
   for (int i = 0; i < job.segment_count; ++i) {
     Segment& segment = job.segments[i];
     plan_units(job, segment, chunk);
-    const bool has_own_output = segment.output.data != nullptr && segment.output.data != segment.source.data;
-    units_per_token += uint64_t{segment.heads.value} * segment.units * (1 + has_own_output + (segment.slot_bytes != 0));
     job.first_block[i] = grid.blocks_per_tile;
     if (is_norm_backward(job)) {
       segment.tokens_per_tile = ceil_div(job.tokens, job.norm_gradients[i].groups);
       grid.blocks_per_tile += job.norm_gradients[i].groups;
     } else {
       // A sum's blocks run long. With larger tiles they all start early, and none is left as a tail.
-      segment.tokens_per_tile = segment.summed_heads != 0 ? 2 * tokens_per_tile : tokens_per_tile;
+      segment.tokens_per_tile = segment.summed_heads != 0 ? 4 * tokens_per_tile : tokens_per_tile;
       grid.blocks_per_tile += ceil_div(segment.tokens_per_tile * segment.heads.value, segment.heads_per_block);
     }
   }
   for (int i = job.segment_count; i < kMaxSegments; ++i) job.first_block[i] = grid.blocks_per_tile;
+  job.lookahead_block = grid.blocks_per_tile;
   job.releases_early = grid.blocks() <= kMaxBlocksToReleaseEarly;
-  job.streams = units_per_token * 2 * chunk * element_bytes(job.dtype) > kMaxBytesToKeepCached / job.tokens;
   return grid;
+}
+
+// Adds the block of `lookahead.cuh` to each tile, where that pays.
+inline void plan_lookahead(Job& job, Grid& grid) {
+  if (grid.chunk * element_bytes(job.dtype) != kVectorBytes) return;
+  if (grid.blocks_per_tile < kMinBlocksPerTileToLookAhead) return;
+  const uint32_t tiles_ahead = ceil_div(kBlocksToLookAhead, grid.blocks_per_tile);
+  if (job.positions.bytes == 0 || grid.tiles <= tiles_ahead || job.tokens > kMaxTiles * kTokensPerTile) return;
+  uint32_t pairs = 0;
+  for (int i = 0; i < job.segment_count; ++i) pairs = larger(pairs, job.segments[i].rotary_width / 2);
+  job.table_row_bytes = pairs * element_bytes(job.table_dtype);
+  job.lookahead_tokens = tiles_ahead * kTokensPerTile;
+  job.lookahead_block = grid.blocks_per_tile++;
 }
 
 // Whether some head has more units than a block has threads.

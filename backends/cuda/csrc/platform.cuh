@@ -103,28 +103,16 @@ ROPE_DEVICE uint32_t peek(const char* address) {
 #endif
 }
 
-// These two mark their lines as the first to leave the caches.
-template <typename Value>
-ROPE_DEVICE Value load_streaming(const Value* address) {
-#if ROPE_DEVICE_ARCH > 0
-  if constexpr (sizeof(Value) == sizeof(uint4)) {
-    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(address));
-    return {{words.x, words.y, words.z, words.w}};
-  }
+#ifdef ROPE_PORTABLE
+constexpr bool kCanPrefetch = false;
+#else
+constexpr bool kCanPrefetch = true;
 #endif
-  return in_global_memory<const Value>(address);
-}
 
-template <typename Value>
-ROPE_DEVICE void store_streaming(Value* address, const Value& value) {
+ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {
 #if ROPE_DEVICE_ARCH > 0
-  if constexpr (sizeof(Value) == sizeof(uint4)) {
-    return __stcs(reinterpret_cast<uint4*>(address), {value.words[0], value.words[1], value.words[2], value.words[3]});
-  } else if constexpr (sizeof(Value) == sizeof(uint2)) {
-    return __stcs(reinterpret_cast<uint2*>(address), {value.words[0], value.words[1]});
-  }
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
-  in_global_memory<Value>(address) = value;
 }
 
 // Two floats rounded to nearest even; `low` lands in the low 16 bits.

@@ -22,8 +22,10 @@ struct Unit {
   static constexpr int kChunk = kChannelsPerChunk, kChannels = 2 * kChunk;
   static constexpr bool kScalar = kChunk == 1, kMayReorder = kScalar || kReadsInterleaved != kWritesInterleaved;
   // An interleaved chunk holds whole pairs. A thread then takes chunks half a head apart, as in the
-  // half style, so that neighbouring threads touch neighbouring bytes in each access.
-  static constexpr bool kPairsWithinChunk = kReadsInterleaved && kWritesInterleaved;
+  // half style, so that neighbouring threads touch neighbouring bytes in each access. Narrow chunks
+  // stay side by side, which halves the table's loads.
+  static constexpr bool kWholeVectors = kChunk * element_bytes(kDtype) == kVectorBytes;
+  static constexpr bool kPairsWithinChunk = kReadsInterleaved && kWritesInterleaved && kWholeVectors;
   static constexpr int kTableLoads = kPairsWithinChunk ? 2 : 1, kPairsPerLoad = kChunk / kTableLoads;
   using Bits = Chunk<kDtype, kChunk>;
   using Chunks = Both<uint32_t>;  // their places in the head
@@ -86,18 +88,13 @@ struct Unit {
   }
 
   ROPE_DEVICE static Both<Bits> load(Both<Bits*> from) {
-    return {load_streaming(from.first), load_streaming(from.second)};
+    return {Bits::load(from.first), Bits::load(from.second)};
   }
 
   template <typename Stored>
-  ROPE_DEVICE static void store(Both<Stored*> to, const Both<Stored>& bits, bool streams) {
-    if (streams) {
-      store_streaming(to.first, bits.first);
-      store_streaming(to.second, bits.second);
-    } else {
-      bits.first.store(to.first);
-      bits.second.store(to.second);
-    }
+  ROPE_DEVICE static void store(Both<Stored*> to, const Both<Stored>& bits) {
+    bits.first.store(to.first);
+    bits.second.store(to.second);
   }
 
   template <typename Loaded>
@@ -122,17 +119,17 @@ struct Unit {
     return chunks.first == chunks.second ? first : first + second;
   }
 
-  ROPE_DEVICE static Both<const char*> weight_addresses(const Norm& norm, Chunks chunks) {
+  ROPE_DEVICE static Both<const char*> weight_addresses(const Norm& norm, Dtype dtype, Chunks chunks) {
     const Both<Offset> at = offsets(0, norm.weight_stride, chunks);
-    const uint32_t chunk_bytes = norm.weight_dtype == Dtype::kFloat32 ? 4 * kChunk : 2 * kChunk;
+    const uint32_t chunk_bytes = dtype == Dtype::kFloat32 ? 4 * kChunk : 2 * kChunk;
     return {norm.weight + uint64_t{at.first} * chunk_bytes, norm.weight + uint64_t{at.second} * chunk_bytes};
   }
 
   // Without the weight's offset.
-  ROPE_DEVICE static void load_weights(const Norm& norm, Chunks chunks, float* weights) {
-    const Both<const char*> from = weight_addresses(norm, chunks);
-    visit_dtype(norm.weight_dtype, [&](auto dtype) {
-      using Weights = Chunk<decltype(dtype)::kValue, kChunk>;
+  ROPE_DEVICE static void load_weights(const Norm& norm, Dtype dtype, Chunks chunks, float* weights) {
+    const Both<const char*> from = weight_addresses(norm, dtype, chunks);
+    visit_dtype(dtype, [&](auto tag) {
+      using Weights = Chunk<decltype(tag)::kValue, kChunk>;
       unpack(Both<Weights>{Weights::load(from.first), Weights::load(from.second)}, weights);
     });
   }
