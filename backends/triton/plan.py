@@ -57,12 +57,18 @@ class Plan:
     reads_interleaved: bool
     writes_interleaved: bool
     negates_sin: bool
-    quantizes: bool
     fp8: Format | None
-    converts_to_fp8: bool  # the chip has an instruction for the format
-    fp8_conversion: str
+    fp8_conversion: str  # empty unless the chip has an instruction for the format
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
+
+    @property
+    def quantizes(self) -> bool:
+        return self.fp8 is not None
+
+    @property
+    def converts_to_fp8(self) -> bool:
+        return bool(self.fp8_conversion)
 
     def programs_for(self, tokens: int) -> int:
         return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
@@ -77,7 +83,6 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         segments.append(_plan_segment(job, segment, programs))
         programs += segments[-1].programs
     cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
-    fp8 = FORMATS.get(cache_dtype)
     plan = Plan(
         tuple(segments),
         programs,
@@ -88,10 +93,8 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
         negates_sin=rotation is not None and rotation.negates_sin,
-        quantizes=fp8 is not None,
-        fp8=fp8,
-        converts_to_fp8=capability >= 89 and cache_dtype in _FP8_CONVERSIONS,
-        fp8_conversion=_FP8_CONVERSIONS.get(cache_dtype, ""),
+        fp8=FORMATS.get(cache_dtype),
+        fp8_conversion=_FP8_CONVERSIONS.get(cache_dtype, "") if capability >= 89 else "",
         overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )

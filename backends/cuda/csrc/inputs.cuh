@@ -26,19 +26,50 @@ struct Inputs {
   typename Unit::Angles angles;
   typename Unit::WeightBits weights;
 
-  // With `kWithAngles`, the table must be fp32.
-  template <bool kWithScale, bool kWithAngles>
+  // For a large grid. The angles come later, once the position is known.
+  template <bool kWithScale>
   ROPE_DEVICE void load(const Job& job, const Segment& segment, const Work& work, Chunks chunks) {
+    // Loads return in order, so the position must go first. The assembler puts one with a condition
+    // after the channels', so an absent position is read from a stand-in.
+    constexpr bool kStandsIn = !kWithScale;
+    const bool has_positions = job.positions.bytes != 0;
+    const auto source = both_computed_now(Unit::addresses(segment.source, work, chunks));
+    const char* position_address =
+        computed_now(has_positions || !kStandsIn ? Unit::address(job.positions, work) : segment.source.data);
+    const char* slot_address = computed_now(Unit::address(job.slots, work));
+    const uint32_t counted = job.first_position + work.sequence;
+    position = {counted, 0};
+    use_from_here(position.high, job.tokens);  // keeps the addresses from sinking below the wait
+    wait_for_previous_kernel();
+    release_next_kernel();
+
+    bits = {};
+    slot = {kNoSlot, kNoSlot};
+    scale = 1.0f;
+    if (!work.exists) return;
+    if constexpr (kStandsIn) {
+      const uint32_t mask = computed_now(has_positions ? ~0u : 0u);
+      position.low = (in_global_memory<const uint32_t>(position_address) & mask) | (counted & ~mask);
+      position.load_high(position_address, job.positions.bytes);
+    } else {
+      position.load(position_address, job.positions.bytes);
+    }
+    bits = Unit::load(source);
+    slot.load(slot_address, segment.slot_bytes);
+    if (kWithScale && segment.scale != nullptr) scale = in_global_memory<const float>(scale_address(segment, work));
+  }
+
+  // For a small grid. The table must be fp32.
+  ROPE_DEVICE void load_with_angles(const Job& job, const Segment& segment, const Work& work, Chunks chunks) {
     const auto source = both_computed_now(Unit::addresses(segment.source, work, chunks));
     const char* position_address = computed_now(Unit::address(job.positions, work));
     const char* slot_address = computed_now(Unit::address(job.slots, work));
-    const bool rotates = kWithAngles && work.exists && work.unit < segment.rotating_units;
+    const bool rotates = work.exists && work.unit < segment.rotating_units;
     position = {job.first_position + work.sequence, 0};
     uint32_t guess = rotates && job.positions.bytes != 0 ? peek(position_address) : position.low;
-    if (kWithAngles || job.releases_early) release_next_kernel();
-    const Addresses guessed_row = kWithAngles ? guessed_addresses(job, work, guess) : Addresses{};
+    const Addresses guessed_row = guessed_addresses(job, work, guess);
     wait_for_previous_kernel();
-    release_next_kernel();
+    release_next_kernel();  // done already, but without it the assembler sinks addresses below the wait
 
     bits = {};
     slot = {kNoSlot, kNoSlot};
@@ -48,7 +79,6 @@ struct Inputs {
     position.load(position_address, job.positions.bytes);
     bits = Unit::load(source);
     slot.load(slot_address, segment.slot_bytes);
-    if (kWithScale && segment.scale != nullptr) scale = in_global_memory<const float>(scale_address(segment, work));
     if (rotates) correct_guess(job, segment, work, guess);
   }
 
@@ -75,7 +105,8 @@ struct Inputs {
     const Addresses source = both(true, Unit::addresses(segment.source, work, chunks));
     const Addresses slot_halves = halves(job.slots, segment.slot_bytes);
     const char* scale_or_stand_in = or_stand_in(segment.scale != nullptr, scale_address(segment, work));
-    const Addresses weight_halves = both(norm.weight != nullptr, Unit::weight_addresses(norm, norm.weight_dtype, chunks));
+    const Addresses weight_halves =
+        both(norm.weight != nullptr, Unit::weight_addresses(norm, norm.weight_dtype, chunks));
     const bool has_later_halves = work.exists & (norm.weight != nullptr) & (norm.weight_dtype == Dtype::kFloat32);
     const uint32_t later = has_later_halves ? Unit::WeightHalf::kBytes : 0;
     const auto later_halves = both_computed_now(Addresses{weight_halves.first + later, weight_halves.second + later});

@@ -94,8 +94,8 @@ struct Job {
   // Set by the launcher.
   uint32_t first_block[kMaxSegments];  // of each segment within a tile
   uint32_t lookahead_block;            // past the tile's last if there is none
-  uint32_t releases_early;
 
+  uint32_t axis_count;  // 0 unless the positions have axes
   uint32_t tokens;
   Divisor sequence_length;
   float sin_sign;
@@ -110,7 +110,6 @@ struct Job {
 
   TablePlane cos, sin;
   Dtype table_dtype;
-  uint32_t axis_count;  // 0 unless the positions have axes
   Indices slots;
 
   Dtype dtype;

@@ -93,8 +93,10 @@ struct Pass {
     Inputs<Unit> inputs;
     if constexpr (kFewTokens && kFuses) {
       inputs.load_everything(job, segment, work, from);
+    } else if constexpr (kFewTokens) {
+      inputs.load_with_angles(job, segment, work, from);
     } else {
-      inputs.template load<kNormalizes || kConverts, kFewTokens>(job, segment, work, from);
+      inputs.template load<kNormalizes || kConverts>(job, segment, work, from);
     }
     Both<Bits>& bits = inputs.bits;
     const Index position = inputs.position, slot = inputs.slot;
@@ -156,11 +158,16 @@ struct Pass {
 };
 
 // Blocks that must fit one of NVIDIA's multiprocessors: 10 leave a thread 48 registers, and 9 leave it 56.
-constexpr int min_blocks(Variant variant) { return variant == Variant::kNormed ? 10 : variant == Variant::kFused ? 9 : 0; }
+constexpr int min_blocks(Variant variant) {
+  return variant == Variant::kNormed ? 10 : variant == Variant::kFused ? 9 : 0;
+}
 
 template <typename Unit, Variant kVariant, bool kFewTokens>
 __global__ void __launch_bounds__(kBlockThreads, ROPE_DEVICE_ARCH >= 800 && !kFewTokens ? min_blocks(kVariant) : 0)
     rope_kernel(const ROPE_GRID_CONSTANT Job parameter) {
+  // This one finishes sooner than the next kernel can be launched. Behind the others, the next one's
+  // waiting blocks would only get in the way.
+  if constexpr (kFewTokens && kVariant == Variant::kUsual) release_next_kernel();
   const Job& job = uncopied(parameter);
   if constexpr (kCanPrefetch && Unit::kWholeVectors) {
     if (blockIdx.x == job.lookahead_block) return prefetch_later_rows<Unit>(job);

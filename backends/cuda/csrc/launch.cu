@@ -8,9 +8,6 @@ namespace {
 
 using Kernel = void (*)(Job);
 
-// Grids up to this size, counted with whole vectors, are better served by narrower chunks and more threads.
-constexpr uint32_t kMaxBlocksOfFewTokens = 400;
-
 // What a planned job needs beyond `Variant::kUsual`.
 struct Needs {
   bool cache, axes, fp8, other_dtypes;
@@ -37,6 +34,9 @@ struct Needs {
     if (norm) return other_dtypes ? Variant::kGeneral : Variant::kNormed;
     return fp8 || other_dtypes ? Variant::kConverting : Variant::kUsual;
   }
+
+  // Grids up to this size, counted with whole vectors, are better served by narrower chunks and more threads.
+  uint32_t max_blocks_of_few_tokens() const { return norm || axes ? 400 : fp8 ? 64 : 790; }
 };
 
 // `pick` maps a `Unit` type, given as a value, to a kernel.
@@ -60,7 +60,7 @@ Kernel forward_kernel(const Job& job) {
 template <Dtype kDtype>
 Kernel few_tokens_kernel(Job& job, Grid& grid) {
   const Needs needs(job);
-  if (grid.blocks() > kMaxBlocksOfFewTokens || needs.other_dtypes || needs.sum) return nullptr;
+  if (grid.blocks() > needs.max_blocks_of_few_tokens() || needs.other_dtypes || needs.sum) return nullptr;
   const uint32_t vector_chunk = grid.chunk;
   grid = plan(job, kNarrowChunk);
   if (Needs(job).wide_heads) {

@@ -7,9 +7,6 @@ namespace rope {
 
 constexpr int kNarrowChunk = 4;  // the fewest channels in a chunk, but for single ones
 constexpr uint32_t kMaxTiles = 65535;
-// A grid this small finishes sooner than the next kernel can be launched, so it asks for that launch
-// before its own wait. For a larger one, the next kernel's waiting blocks would only get in the way.
-constexpr uint32_t kMaxBlocksToReleaseEarly = 128;
 // About as many as run at once. Much further ahead, the rows leave L2 before they are used.
 constexpr uint32_t kBlocksToLookAhead = 1600;
 // In a smaller tile, one more block costs more than it saves.
@@ -98,7 +95,6 @@ inline Grid plan(Job& job, uint32_t chunk) {
   }
   for (int i = job.segment_count; i < kMaxSegments; ++i) job.first_block[i] = grid.blocks_per_tile;
   job.lookahead_block = grid.blocks_per_tile;
-  job.releases_early = grid.blocks() <= kMaxBlocksToReleaseEarly;
   return grid;
 }
 

@@ -87,9 +87,7 @@ struct Unit {
     return indices.data + Offset{times(work.batch, indices.batch_bytes) + times(work.sequence, indices.sequence_bytes)};
   }
 
-  ROPE_DEVICE static Both<Bits> load(Both<Bits*> from) {
-    return {Bits::load(from.first), Bits::load(from.second)};
-  }
+  ROPE_DEVICE static Both<Bits> load(Both<Bits*> from) { return {Bits::load(from.first), Bits::load(from.second)}; }
 
   template <typename Stored>
   ROPE_DEVICE static void store(Both<Stored*> to, const Both<Stored>& bits) {

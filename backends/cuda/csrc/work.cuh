@@ -48,6 +48,10 @@ struct Index {
   // With `bytes` of 0 it stays as it is. No register has two loads, or the second would wait for the first.
   ROPE_DEVICE void load(const char* address, uint32_t bytes) {
     if (bytes != 0) low = in_global_memory<const uint32_t>(address);
+    load_high(address, bytes);
+  }
+
+  ROPE_DEVICE void load_high(const char* address, uint32_t bytes) {
     if (bytes == 8) high = in_global_memory<const uint32_t>(address + 4);
   }
 
