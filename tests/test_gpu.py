@@ -10,6 +10,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch.backends import faults
 
+from .conformance import test_large_grids as large
 from .processes import run_python
 
 pytestmark = pytest.mark.gpu
@@ -89,6 +90,13 @@ def test_each_op_is_one_launch(backend):
             call()
             (kernel,) = kernels_launched(call)
             assert "rope_kernel" in kernel
+
+
+@pytest.mark.parametrize(("tokens", "has_few_tokens"), [(1, "true"), (large.TOKENS, "false")])
+def test_the_large_grids_of_the_conformance_suite_leave_the_few_token_kernels(tokens, has_few_tokens):
+    q, table = random(tokens, 1, 32), rd.RopeTable.build(32, tokens, device="cuda")
+    (kernel,) = kernels_launched(lambda: rd.rotary_embedding(q, q, table, layout="thd", backend=NATIVE))
+    assert f", {has_few_tokens}>(" in kernel
 
 
 @kernels

@@ -15,7 +15,7 @@ from .processes import run_python
 from .rocm_rehearsal import make_rocm_home
 
 pytestmark = pytest.mark.slow
-KERNELS = 4 * (2 * 7 + 3) + 3 * 2  # by style, 7 for each 16-bit dtype and 3 for fp32; and 2 scalar ones by dtype
+KERNELS = 4 * (2 * 9 + 3) + 3 * 2  # by style, 9 for each 16-bit dtype and 3 for fp32; and 2 scalar ones by dtype
 
 
 def rehearse(home, cache):

@@ -86,21 +86,6 @@ def test_padding_is_rotated_but_not_stored(target, slots):
     )
 
 
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.backends("cuda", "hip")
-def test_a_grid_too_large_for_the_few_token_kernels(target, style):
-    q, k, v = target.guarded([1400, 3, 48], torch.bfloat16).split(1, dim=1)
-    cache = rd.KVCache(*target.guarded([2, 90, 16, 1, 48], torch.bfloat16))
-    slots, positions = target.slots(1400, below=1440), target.positions(1400)
-    slots[::7] = positions[::5] = -1
-    target.check_append(k, v, cache, slots, target.table(32, style=style), positions, q=q, inplace=True)
-    if target.defers_faults:
-        slots[1], positions[1399] = 1440, 64
-        target.check_append(k, v, cache, slots, target.table(32, style=style), positions, q=q)
-        with pytest.raises(IndexError, match=r"position.*slot"):
-            rd.check_indices()
-
-
 def test_positions_shared_by_the_batch(target):
     k, v = (target.guarded([3, 2, 4, 32]) for _ in "kv")
     slots = target.slots(4, 3, below=24).T

@@ -54,15 +54,6 @@ def test_a_norm_beside_a_single_pair_or_a_single_plain_channel(target, width, ro
     target.check_append(k, v, cache, slots, target.table(rotary_dim), positions, q, **options)
 
 
-@pytest.mark.backends("cuda", "hip")
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("options", [OPTIONS, ["norm", "fp8", "partial", "inplace"], ["norm"], ["fp8"]], ids="+".join)
-def test_a_grid_too_large_for_the_few_token_kernels(target, options, style):
-    arguments = step(target, options, style, tokens=1400, heads=(1, 1))
-    arguments["slots"][1], arguments["positions"][..., 1399] = 4200, 64
-    expect_fault(target, target.check_append, r"position.*slot", **arguments)
-
-
 @pytest.mark.parametrize("cause", ["position", "slot"])
 @pytest.mark.parametrize("options", [OPTIONS, ["norm", "fp8", "partial"]], ids="+".join)
 def test_a_bad_index(target, options, cause):

@@ -142,9 +142,10 @@ def test_mla_head_counts_and_widths(target, dtype, heads, nope, rope, v_width):
     check_mla(target, outputs, inputs, like(target, outputs), "thd", table, positions)
 
 
-@pytest.mark.parametrize("tokens", [16, 17, 33, 70])
-def test_the_sum_reaches_every_token(target, tokens):
-    inputs, table = leaves(target, [tokens, 1, 24], [tokens, 3, 16], [tokens, 16]), target.table(16, 70)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("tokens", [16, 17, 33, 64, 65, 150])
+def test_the_sum_reaches_every_token(target, tokens, dtype):
+    inputs, table = leaves(target, [tokens, 1, 24], [tokens, 3, 16], [tokens, 16], dtype=dtype), target.table(16, 150)
     outputs = rd.mla_rope(*inputs, table, layout="thd", backend=target.backend)
     check_mla(target, outputs, inputs, like(target, outputs), "thd", table, None)
 

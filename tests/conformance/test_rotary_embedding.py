@@ -80,16 +80,6 @@ def test_slices_of_fused_qkv(target, tokens, q_heads, k_heads):
     target.check_rotary(q, k, target.table(64), target.positions(tokens), inplace=True)
 
 
-@both_ways
-@every_style
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.backends("cuda", "hip")
-def test_a_grid_too_large_for_the_few_token_kernels(target, dtype, style, inplace):
-    q, positions = target.guarded([2100, 1, 48], dtype), target.positions(2100)
-    table, options = target.table(32, style=style), {"inverse": inplace, "inplace": inplace}
-    target.check_rotary(q, target.guarded([2100, 1, 32], dtype), table, positions, **options)
-
-
 VIEWS = {
     "heads interleave q, k and v": lambda new: new([5, 4, 3, 32]).unbind(2)[:2],
     "transposed": lambda new: (new([4, 5, 32]).transpose(0, 1), new([5, 2, 32])),
