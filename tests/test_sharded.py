@@ -12,6 +12,8 @@ from .sharded_cases import CASES
 def test_two_ranks(tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": 1}
     program, imports = "main({}, {!r})", "from tests.sharded_cases import main"
-    ranks = [start_python(program.format(rank, str(tmp_path / "store")), env, imports) for rank in range(2)]
+    # PyTorch keys a compiled graph by global shapes, so with uneven shards one rank could load the other's.
+    envs = [env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"rank{rank}"} for rank in range(2)]
+    ranks = [start_python(program.format(rank, str(tmp_path / "store")), envs[rank], imports) for rank in range(2)]
     for result in map(finish, ranks):
         assert result.stdout.splitlines() == [f"passed {name}" for name in CASES], result.stderr
