@@ -30,7 +30,7 @@ struct Inputs {
   template <bool kWithScale>
   ROPE_DEVICE void load(const Job& job, const Segment& segment, const Work& work, Chunks chunks) {
     // Loads return in order, so the position must go first. The assembler puts one with a condition
-    // after the channels', so an absent position is read from a stand-in.
+    // after the channels', so an absent position is read from a stand-in. With a scale it keeps the order.
     constexpr bool kStandsIn = !kWithScale;
     const bool has_positions = job.positions.bytes != 0;
     const auto source = both_computed_now(Unit::addresses(segment.source, work, chunks));

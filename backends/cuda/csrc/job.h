@@ -10,7 +10,7 @@ constexpr int kMaxSegments = 4;
 constexpr int kMaxBackwardSegments = 2;
 constexpr int kBlockThreads = 128;
 constexpr int kVectorBytes = 16;
-constexpr uint32_t kTokensPerTile = 16;  // unless there are fewer, or more tiles than a grid can have
+constexpr uint32_t kTokensPerTile = 16;  // at most, unless that makes more tiles than a grid can have
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kByte, kE4M3, kE4M3Fnuz, kE5M2 };
 

@@ -9,7 +9,7 @@ constexpr int kNarrowChunk = 4;  // the fewest channels in a chunk, but for sing
 constexpr uint32_t kMaxTiles = 65535;
 // About as many as run at once. Much further ahead, the rows leave L2 before they are used.
 constexpr uint32_t kBlocksToLookAhead = 1600;
-// In a smaller tile, one more block costs more than it saves.
+// Keeps the added blocks to an eighth of the grid, since launching blocks takes time too.
 constexpr uint32_t kMinBlocksPerTileToLookAhead = 8;
 
 struct Grid {
