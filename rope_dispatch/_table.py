@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_tensor, wrong_type
-from ._config import read_rotation
-from ._mrope import mrope_axes
-from ._scaling import Spectrum, Unscaled, scale
-from ._settings import Settings, check_number
+from ._config.fields import ConfigFields, check_number
+from ._config.mrope import mrope_axes
+from ._config.read import read_rotation
+from ._config.scaling import Spectrum, Unscaled, scale
 
 # Whether a style reads, and whether it writes, pair j at channels (2j, 2j + 1).
 STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
@@ -120,7 +120,7 @@ class RopeTable(nn.Module):
         max_positions = check_int("max_positions", max_positions, minimum=1)
         if rotary_dim % 2:
             raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-        parameters = Settings.of("scaling", {} if scaling is None else scaling)
+        parameters = ConfigFields.of("scaling", {} if scaling is None else scaling)
         base = _check_size(Unscaled(rotary_dim, _choose_theta(theta, parameters), max_positions))
         check_choice("style", style, STYLES)
         axes = _choose_axes(axes, parameters, rotary_dim // 2)
@@ -224,7 +224,7 @@ def _check_size(base: Unscaled) -> Unscaled:
     return base
 
 
-def _choose_theta(theta: object, scaling: Settings) -> float:
+def _choose_theta(theta: object, scaling: ConfigFields) -> float:
     given = 10000.0 if theta is None else check_number("theta", theta)
     chosen = scaling.number("rope_theta", given)
     if theta is not None and chosen != given:
@@ -232,7 +232,7 @@ def _choose_theta(theta: object, scaling: Settings) -> float:
     return chosen
 
 
-def _choose_axes(axes: object, scaling: Settings, pairs: int) -> tuple[int, ...] | None:
+def _choose_axes(axes: object, scaling: ConfigFields, pairs: int) -> tuple[int, ...] | None:
     given, implied = _check_axes(axes, pairs), mrope_axes(scaling, pairs)
     if given and implied and given != implied:
         raise ValueError(f"axes differs from the axes of {scaling.name('mrope_section')}; pass only one")

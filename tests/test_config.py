@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch._models import MODELS
+from rope_dispatch._config.models import MODELS
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, llama3
 from .processes import ROOT, run_python

@@ -9,7 +9,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import rope_dispatch as rd
-from rope_dispatch._models import MODELS, TEXT_MODELS
+from rope_dispatch._config.models import MODELS, TEXT_MODELS
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3, long_and_short
 from .transformers_rotation import (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from ._checks import check_flag, check_int, wrong_type
+from .._checks import check_flag, check_int, wrong_type
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConfigFields:
     """A null counts as absent, except that it hides a fallback's value. A read without a default demands its key."""
 
     path: str
@@ -36,22 +36,22 @@ class Settings:
             raise wrong_type(path, values, "a dict")
         return cls(path, {str(key): _Entry(f"{path}.{key}", value) for key, value in values.items()})
 
-    def over(self, fallback: "Settings") -> "Settings":
-        return Settings(self.path, {**fallback.entries, **self.entries})
+    def over(self, fallback: "ConfigFields") -> "ConfigFields":
+        return ConfigFields(self.path, {**fallback.entries, **self.entries})
 
-    def updated(self, changes: "Settings") -> "Settings":
-        return Settings(self.path, {**self.entries, **changes.entries})
+    def updated(self, changes: "ConfigFields") -> "ConfigFields":
+        return ConfigFields(self.path, {**self.entries, **changes.entries})
 
-    def only(self, *keys: str) -> "Settings":
-        return Settings(self.path, {key: self.entries[key] for key in keys if key in self})
+    def only(self, *keys: str) -> "ConfigFields":
+        return ConfigFields(self.path, {key: self.entries[key] for key in keys if key in self})
 
-    def without(self, *keys: str) -> "Settings":
-        return Settings(self.path, {key: entry for key, entry in self.entries.items() if key not in keys})
+    def without(self, *keys: str) -> "ConfigFields":
+        return ConfigFields(self.path, {key: entry for key, entry in self.entries.items() if key not in keys})
 
-    def first_as(self, key: str, spellings: Sequence[str]) -> "Settings":
+    def first_as(self, key: str, spellings: Sequence[str]) -> "ConfigFields":
         """The first of `spellings` that has a value, under the name `key`."""
         found = [self.entries[spelling] for spelling in spellings if spelling in self]
-        return Settings(self.path, {key: found[0]} if found else {})
+        return ConfigFields(self.path, {key: found[0]} if found else {})
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self.get(key) is not None
@@ -105,5 +105,5 @@ class Settings:
             raise wrong_type(self.name(key), values, "a list")
         return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
 
-    def child(self, key: str) -> "Settings":
-        return Settings.of(self.name(key), self._read(key, {}))
+    def child(self, key: str) -> "ConfigFields":
+        return ConfigFields.of(self.name(key), self._read(key, {}))

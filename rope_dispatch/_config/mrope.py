@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from ._checks import check_int
-from ._settings import Settings
-from .backends.notices import warn_caller
+from .._checks import check_int
+from ..backends.notices import warn_caller
+from .fields import ConfigFields
 
 _TIME, _HEIGHT, _WIDTH = range(3)
 _KEY = "mrope_section"
@@ -17,7 +17,7 @@ class Mrope(NamedTuple):
     sections: tuple[int, int, int]
 
 
-def mrope_axes(scaling: Settings, pairs: int, model: Mrope | None = None) -> tuple[int, ...] | None:
+def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) -> tuple[int, ...] | None:
     if "xdrope_section" in scaling:
         raise ValueError(
             f"{scaling.name('xdrope_section')} is not supported: it gives the two channels of a pair different angles"
@@ -46,7 +46,7 @@ def mrope_axes(scaling: Settings, pairs: int, model: Mrope | None = None) -> tup
     return (_HEIGHT, _WIDTH) * height + (_TIME,) * time
 
 
-def _read_sections(scaling: Settings) -> list[int]:
+def _read_sections(scaling: ConfigFields) -> list[int]:
     sections = [check_int(name, value, minimum=0) for name, value in scaling.items(_KEY)]
     if len(sections) != 3:
         raise ValueError(f"{scaling.name(_KEY)} must have 3 entries, one for each position axis, got {sections}")

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from torch import nn
 
-from ._checks import wrong_type
-from ._settings import Settings
+from .._checks import wrong_type
+from .fields import ConfigFields
 
 
-def read_text_config(source: object) -> Settings:
+def read_text_config(source: object) -> ConfigFields:
     if isinstance(source, str | os.PathLike):
         source = _read_file(Path(source).expanduser())
-    config = _as_settings("config", source)
+    config = _as_fields("config", source)
     if "text_config" in config:
-        return _as_settings(config.name("text_config"), config.get("text_config")).over(config.only("model_type"))
+        return _as_fields(config.name("text_config"), config.get("text_config")).over(config.only("model_type"))
     return config
 
 
@@ -38,17 +38,19 @@ def _read_file(path: Path) -> object:
     return values
 
 
-def _as_settings(name: str, source: object) -> Settings:
+def _as_fields(name: str, source: object) -> ConfigFields:
     if isinstance(source, Mapping):
-        return Settings.of(name, source)
+        return ConfigFields.of(name, source)
     if isinstance(source, nn.Module):
         raise wrong_type(name, source, "a model's config, not the model")
     if hasattr(source, "to_dict") and not isinstance(source, type):
-        config = Settings.of(name, source.to_dict())
+        config = ConfigFields.of(name, source.to_dict())
         # A transformers config answers to the common names, but stores its model's own.
         for common, own in getattr(source, "attribute_map", {}).items():
             config = config.over(config.first_as(common, [own]))
         return config
     if hasattr(source, "__dict__") or hasattr(source, "model_type"):
-        return Settings.of(name, {key: getattr(source, key, None) for key in dir(source) if not key.startswith("_")})
+        return ConfigFields.of(
+            name, {key: getattr(source, key, None) for key in dir(source) if not key.startswith("_")}
+        )
     raise wrong_type(name, source, "a config object, a dict or a path" if name == "config" else "a dict")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import check_choice, one_of
-from ._settings import Settings, check_number
-from .backends.notices import warn_caller
+from .._checks import check_choice, one_of
+from ..backends.notices import warn_caller
+from .fields import ConfigFields, check_number
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 EXTENDED_LENGTH = "max_position_embeddings"
@@ -38,15 +38,15 @@ class Spectrum(NamedTuple):
     softmax_scale_factor: float = 1.0
 
 
-def _default(base: Unscaled, scaling: Settings) -> Spectrum:
+def _default(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     return Spectrum(base.frequencies)
 
 
-def _linear(base: Unscaled, scaling: Settings) -> Spectrum:
+def _linear(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     return Spectrum(base.frequencies / scaling.number("factor"))
 
 
-def _dynamic(base: Unscaled, scaling: Settings) -> Spectrum:
+def _dynamic(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     """Raises theta until the slowest pair is `stretch` times slower."""
     stretch = scaling.number("alpha", 0, allow_zero=True)
     if not stretch:
@@ -55,7 +55,7 @@ def _dynamic(base: Unscaled, scaling: Settings) -> Spectrum:
     return Spectrum(base.frequencies / stretch ** (2 * base.pairs / max(base.width - 2, 1)))
 
 
-def _llama3(base: Unscaled, scaling: Settings) -> Spectrum:
+def _llama3(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     factor, low, high = (scaling.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     if high < low:
         raise ValueError(f"{scaling.name('high_freq_factor')} must be at least low_freq_factor, {low}, got {high}")
@@ -65,7 +65,7 @@ def _llama3(base: Unscaled, scaling: Settings) -> Spectrum:
     return Spectrum(_slow_down(base.frequencies, factor, slowed))
 
 
-def _yarn(base: Unscaled, scaling: Settings) -> Spectrum:
+def _yarn(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     factor = _extension(base, scaling) if scaling.is_null("factor") else scaling.number("factor")
     first, last = _yarn_ramp(base, scaling)
     frequencies = _slow_down(base.frequencies, factor, (base.pairs - first) / (last - first or 0.001))
@@ -78,7 +78,7 @@ def _yarn(base: Unscaled, scaling: Settings) -> Spectrum:
     return Spectrum(frequencies, scaling.number("attention_factor", amplitude), gain(whole_head) ** 2)
 
 
-def _yarn_ramp(base: Unscaled, scaling: Settings) -> tuple[float, float]:
+def _yarn_ramp(base: Unscaled, scaling: ConfigFields) -> tuple[float, float]:
     """The pairs that turn `beta_fast` and `beta_slow` times over the trained length."""
     fast = scaling.number("beta_fast", 0, allow_zero=True) or 32
     slow = scaling.number("beta_slow", 0, allow_zero=True) or 1
@@ -93,7 +93,7 @@ def _yarn_ramp(base: Unscaled, scaling: Settings) -> tuple[float, float]:
     return max(first, 0), min(last, base.width - 1)  # not the last pair: models were trained with this bound
 
 
-def _longrope(base: Unscaled, scaling: Settings) -> Spectrum:
+def _longrope(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     trained = scaling.integer(TRAINED_LENGTH, minimum=2)
     reach = "long" if base.max_positions > trained else "short"
     divisors = {name: _one_per_pair(base, scaling, f"{name}_factor") for name in ("short", "long")}
@@ -102,7 +102,7 @@ def _longrope(base: Unscaled, scaling: Settings) -> Spectrum:
     return Spectrum(base.frequencies / divisors[reach], scaling.number(f"{reach}_mscale", amplitude))
 
 
-def _proportional(base: Unscaled, scaling: Settings) -> Spectrum:
+def _proportional(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     turning = base.pairs < scaling.fraction(FRACTION, 1) * base.width // 2
     return Spectrum(base.frequencies * turning / scaling.number("factor", 1))
 
@@ -111,11 +111,11 @@ def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
     return frequencies.lerp(frequencies / factor, share.clamp(0, 1))
 
 
-def _extension(base: Unscaled, scaling: Settings) -> float:
+def _extension(base: Unscaled, scaling: ConfigFields) -> float:
     return scaling.number(EXTENDED_LENGTH, base.max_positions) / scaling.integer(TRAINED_LENGTH)
 
 
-def _one_per_pair(base: Unscaled, scaling: Settings, key: str) -> Tensor:
+def _one_per_pair(base: Unscaled, scaling: ConfigFields, key: str) -> Tensor:
     values = [check_number(name, value) for name, value in scaling.items(key)]
     if len(values) != len(base.pairs):
         raise ValueError(
@@ -125,7 +125,7 @@ def _one_per_pair(base: Unscaled, scaling: Settings, key: str) -> Tensor:
 
 
 class _Formula(NamedTuple):
-    compute: Callable[[Unscaled, Settings], Spectrum]
+    compute: Callable[[Unscaled, ConfigFields], Spectrum]
     keys: tuple[str, ...] = ()
 
 
@@ -149,18 +149,18 @@ _KEYS_OF_EVERY_TYPE = (
 )
 
 
-def rope_type(scaling: Settings) -> str:
+def rope_type(scaling: ConfigFields) -> str:
     key = "rope_type" if "rope_type" in scaling else "type"
     name = scaling.text(key, "default")
     return check_choice(scaling.name(key), _LEGACY_TYPES.get(name, name), _FORMULAS)
 
 
-def layer_types(scaling: Settings) -> list[str]:
+def layer_types(scaling: ConfigFields) -> list[str]:
     """The keys of a dict that holds one set of parameters for each type of layer; none for a flat dict."""
     return [key for key in scaling if isinstance(scaling.get(key), Mapping)]
 
 
-def scale(base: Unscaled, scaling: Settings) -> Spectrum:
+def scale(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     name = rope_type(scaling)
     if nested := layer_types(scaling):
         raise ValueError(f"{scaling.path} must be the parameters of one layer type, such as its {one_of(nested)}")

@@ -1,9 +1,9 @@
 """The part of a config that applies to one type of layer, with the legacy spellings resolved."""
 
-from ._checks import check_choice, one_of, wrong_type
-from ._models import Layer, Model
-from ._scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH, layer_types, rope_type
-from ._settings import Settings
+from .._checks import check_choice, one_of, wrong_type
+from .fields import ConfigFields
+from .models import Layer, Model
+from .scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH, layer_types, rope_type
 
 _KEYS_THAT_SHAPE_A_TABLE = (
     *("head_dim", "hidden_size", "num_attention_heads", "qk_rope_head_dim", "rotary_dim"),
@@ -11,7 +11,7 @@ _KEYS_THAT_SHAPE_A_TABLE = (
 )
 
 
-def with_layer_overrides(config: Settings, layer_type: str | None) -> Settings:
+def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> ConfigFields:
     """Applies `per_layer_config`, or its forerunner `global_head_dim`."""
     if "per_layer_config" not in config.entries:
         spellings = ["global_head_dim"] if layer_type == "full_attention" else []
@@ -36,7 +36,7 @@ def with_layer_overrides(config: Settings, layer_type: str | None) -> Settings:
     return layers[0] if layers else config
 
 
-def rope_parameters(config: Settings, model: Model, layer_type: str | None) -> Settings:
+def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) -> ConfigFields:
     """One flat dict in the current spelling, completed from the config's top level."""
     flat, nested = _containers(config, model)
     _check_layer_type(config, model, nested, layer_type)
@@ -51,21 +51,21 @@ def rope_parameters(config: Settings, model: Model, layer_type: str | None) -> S
         own = nested.child(layer_type or layer_types(nested)[0])
         parameters = _replace_scaling(own, flat) if flat.entries else own
     elif layer.yarn_attention_factor and rope_type(flat) == "yarn":
-        parameters = flat.over(Settings.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
+        parameters = flat.over(ConfigFields.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
 
     parameters = parameters.over(config.first_as("rope_theta", layer.theta_keys)).over(config.only(FRACTION))
     if "rope_theta" not in parameters.entries:
         raise config.absent(layer.theta_keys[0])
     if model.yarn_is_longrope and rope_type(parameters) == "yarn":
-        parameters = parameters.updated(Settings.of(parameters.path, {"rope_type": "longrope"}))
+        parameters = parameters.updated(ConfigFields.of(parameters.path, {"rope_type": "longrope"}))
     return _with_lengths(parameters, config, per_layer=nested is not None or bool(model.layers))
 
 
-def _containers(config: Settings, model: Model) -> tuple[Settings, Settings | None]:
+def _containers(config: ConfigFields, model: Model) -> tuple[ConfigFields, ConfigFields | None]:
     """The parameters that no layer type owns, and those that are keyed by layer type."""
     legacy, current = config.child("rope_scaling"), config.child("rope_parameters")
     if "rope_parameters" not in config:
-        default = Settings.of("the model's default rope_parameters", model.defaults.get("rope_parameters", {}))
+        default = ConfigFields.of("the model's default rope_parameters", model.defaults.get("rope_parameters", {}))
         current = default if layer_types(default) or not legacy.entries else current
     if layer_types(legacy):
         return legacy.only(), legacy
@@ -74,12 +74,12 @@ def _containers(config: Settings, model: Model) -> tuple[Settings, Settings | No
     return _replace_scaling(current, legacy) if legacy.entries else current, None
 
 
-def _replace_scaling(current: Settings, legacy: Settings) -> Settings:
+def _replace_scaling(current: ConfigFields, legacy: ConfigFields) -> ConfigFields:
     """A `rope_scaling` added to a current config changes its scaling, and not what it scales."""
     return legacy.over(current.only("rope_theta", FRACTION, "mrope_section", "mrope_interleaved"))
 
 
-def _check_layer_type(config: Settings, model: Model, nested: Settings | None, layer_type: str | None) -> None:
+def _check_layer_type(config: ConfigFields, model: Model, nested: ConfigFields | None, layer_type: str | None) -> None:
     choices = list(model.layers) or (layer_types(nested) if nested is not None else [])
     if layer_type is None:
         if len(choices) > 1:
@@ -98,7 +98,7 @@ def _check_layer_type(config: Settings, model: Model, nested: Settings | None, l
         check_choice("layer_type", layer_type, choices)
 
 
-def _with_lengths(parameters: Settings, config: Settings, per_layer: bool) -> Settings:
+def _with_lengths(parameters: ConfigFields, config: ConfigFields, per_layer: bool) -> ConfigFields:
     extended = config.first_as(TRAINED_LENGTH, [EXTENDED_LENGTH])
     if rope_type(parameters) == "dynamic":  # it stretches only past the config's own length
         candidates = [extended, parameters]

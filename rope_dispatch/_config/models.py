@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ._mrope import Mrope
+from .mrope import Mrope
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,18 @@
 import difflib
 from typing import NamedTuple
 
-from ._checks import check_int, wrong_type
-from ._config_layers import rope_parameters, with_layer_overrides
-from ._config_source import read_text_config
-from ._models import MODELS, TEXT_MODELS, Model, unlisted_model
-from ._scaling import EXTENDED_LENGTH, FRACTION, Unscaled, rope_type
-from ._settings import Settings
-from .backends.notices import warn_caller
+from .._checks import check_int, wrong_type
+from ..backends.notices import warn_caller
+from .fields import ConfigFields
+from .layers import rope_parameters, with_layer_overrides
+from .models import MODELS, TEXT_MODELS, Model, unlisted_model
+from .scaling import EXTENDED_LENGTH, FRACTION, Unscaled, rope_type
+from .source import read_text_config
 
 
 class Rotation(NamedTuple):
     base: Unscaled
-    scaling: Settings
+    scaling: ConfigFields
     style: str
     model: Model
 
@@ -40,7 +40,7 @@ def read_rotation(source: object, layer_type: str | None, max_positions: int | N
     return Rotation(base, scaling, style, model)
 
 
-def _find_model(config: Settings, may_be_unlisted: bool) -> Model:
+def _find_model(config: ConfigFields, may_be_unlisted: bool) -> Model:
     name = config.text("model_type", "")
     if model := MODELS.get(TEXT_MODELS.get(name, name)):
         return model
@@ -55,13 +55,15 @@ def _find_model(config: Settings, may_be_unlisted: bool) -> Model:
     )
 
 
-def _completed(config: Settings, model: Model) -> Settings:
+def _completed(config: ConfigFields, model: Model) -> ConfigFields:
     for key, spellings in model.spellings.items():
         config = config.first_as(key, spellings).over(config.without(key))
-    return config.over(Settings.of(f"the model's default for {config.path}", model.defaults).without("rope_parameters"))
+    return config.over(
+        ConfigFields.of(f"the model's default for {config.path}", model.defaults).without("rope_parameters")
+    )
 
 
-def _rotated_width(config: Settings, model: Model, scaling: Settings) -> int:
+def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) -> int:
     if model.width_key and (model.fraction is None or (model.width_key in config and FRACTION not in scaling)):
         return _stated_width(config, model.width_key)
     name, head = _head_width(config)
@@ -76,7 +78,7 @@ def _rotated_width(config: Settings, model: Model, scaling: Settings) -> int:
     return int(head * fraction)
 
 
-def _stated_width(config: Settings, key: str) -> int:
+def _stated_width(config: ConfigFields, key: str) -> int:
     width = _check_even(config.name(key), config.integer(key))
     # MLA's rotated channels come on top of whatever the config calls a head.
     if key == "rotary_dim" and ("head_dim" in config or "hidden_size" in config):
@@ -86,7 +88,7 @@ def _stated_width(config: Settings, key: str) -> int:
     return width
 
 
-def _head_width(config: Settings) -> tuple[str, int]:
+def _head_width(config: ConfigFields) -> tuple[str, int]:
     """The keys that give it, and the width."""
     if "head_dim" in config:
         return config.name("head_dim"), config.integer("head_dim")
