@@ -12,31 +12,56 @@ import rope_dispatch as rd
 from rope_dispatch._config.models import MODELS, TEXT_MODELS
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3, long_and_short
+from .tables import assert_same_table
 from .transformers_rotation import (
     FREQUENCY_ERROR,
     assert_rotates_alike,
     layer_types_of,
     load_config,
     softmax_scale_factor,
+    transformers_has,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-# Left out, not skipped, since a CI lane may not skip: transformers 5.17 lacks these models or misreads these configs.
+# Left out, not skipped, since a CI lane may not skip: an older transformers lacks some types, and 5.17 misreads
+# these configs.
 _IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
-TOO_NEW = {"qwen4", "qwen4_text", "phi-3-su", "minimax-m2"} if _IS_OLDER else set()
-MODEL_TYPES = sorted(set(MODELS) - TOO_NEW)
-# transformers' defaults for these do not fit their own mrope_section.
-NEEDED = {"glm4v_text": {"partial_rotary_factor": 0.5}, "glm4v_moe_text": {"num_attention_heads": 32}}
+TOO_NEW = {"phi-3-su", "minimax-m2"} if _IS_OLDER else set()
+MODEL_TYPES = list(filter(transformers_has, MODELS))
+NEEDED = {
+    # transformers' defaults for these do not fit their own mrope_section.
+    "glm4v_text": {"partial_rotary_factor": 0.5},
+    "glm4v_moe_text": {"num_attention_heads": 32},
+    "glm_image_text": {"partial_rotary_factor": 0.5},
+    "qwen3_omni_moe_text": {"num_attention_heads": 16},
+    # By default the first does not rotate, and the second states a width that it does not use.
+    "granitemoehybrid": {"position_embedding_type": "rope"},
+    "minimax_m3_vl_text": {"rotary_dim": 64, "partial_rotary_factor": 0.5},
+}
+REFUSE_LLAMA3 = ("cosmos3_edge_text", "ernie4_5_vl_moe_text", "phi3", "phi4_multimodal", "phimoe", "recurrent_gemma")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_thread():
+    """These tensors are small, and threads that wait for a busy core make the file several times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def assert_every_form_matches(values, max_positions=64):
     """The dict as given, transformers' object, and the config.json that transformers saves."""
     loaded, untouched = load_config(values), copy.deepcopy(values)
+    forms = (values, loaded, json.loads(loaded.to_json_string()))
     for layer_type in layer_types_of(loaded):
-        for form in (values, loaded, json.loads(loaded.to_json_string())):
-            table = rd.RopeTable.from_config(form, layer_type=layer_type, max_positions=max_positions)
-            assert_rotates_alike(table, loaded, layer_type)
+        table, *others = (
+            rd.RopeTable.from_config(form, layer_type=layer_type, max_positions=max_positions) for form in forms
+        )
+        assert_rotates_alike(table, loaded, layer_type)
+        for other in others:
+            assert_same_table(other, table)
     assert values == untouched
 
 
@@ -49,12 +74,17 @@ def test_the_defaults_of_each_model(model_type):
 def test_the_default_sizes_of_each_model(model_type):
     loaded = load_config({"model_type": model_type})
     for key in ("hidden_size", "num_attention_heads", "max_position_embeddings"):
-        assert MODELS[model_type].defaults[key] == getattr(loaded, key), key
+        assert MODELS[model_type].defaults.get(key) == getattr(loaded, key, None), key
 
 
-@pytest.mark.parametrize("model_type", sorted(set(TEXT_MODELS) - TOO_NEW))
+@pytest.mark.parametrize(
+    "model_type", [it for it in TEXT_MODELS if transformers_has(it) and TEXT_MODELS[it] in MODEL_TYPES]
+)
 def test_a_multimodal_model_gives_its_text_model(model_type):
-    assert_every_form_matches({"model_type": model_type, "text_config": NEEDED.get(TEXT_MODELS[model_type], {})})
+    values = {"text_config": NEEDED.get(TEXT_MODELS[model_type], {})}
+    assert_every_form_matches(
+        {"model_type": model_type, **({"thinker_config": values} if "omni" in model_type else values)}
+    )
 
 
 @pytest.mark.parametrize("model_type", sorted(set(MODEL_TYPES) - {"gptj", "codegen"}))
@@ -65,10 +95,14 @@ def test_each_model_with_other_sizes_and_a_scaling(model_type):
     scaling = llama3(4.0) | {"rope_theta": 3e4, TRAINED: 1024}
     if MODELS[model_type].mrope:
         values["num_attention_heads"] = 2 * values.get("num_attention_heads", default.num_attention_heads)
-    if model_type in ("phi3", "phi4_multimodal", "phimoe", "ernie4_5_vl_moe_text"):  # these refuse llama3
+    if model_type in REFUSE_LLAMA3:
         scaling = {"rope_type": "default", "rope_theta": 3e4}
+    if model_type == "mimo_v2_flash":  # transformers forgets its default fraction under a scaling
+        scaling["partial_rotary_factor"] = 0.334
     if layer_types_of(default) != [None]:
-        scaling = {name: scaling | {"rope_theta": 3e4 * n} for n, name in enumerate(layer_types_of(default), 1)}
+        unrotated = {name: None for name, value in default.rope_parameters.items() if value is None}
+        rotated = {name: scaling | {"rope_theta": 3e4 * n} for n, name in enumerate(layer_types_of(default), 1)}
+        scaling = unrotated | rotated
     assert_every_form_matches(values | {"rope_parameters": scaling})
 
 
@@ -102,16 +136,20 @@ def test_which_key_wins(values):
     assert_every_form_matches(values, 5000)
 
 
-@pytest.mark.parametrize("model_type", [*(it for it in MODELS if MODELS[it].scales_softmax), "ministral3", "llama"])
+@pytest.mark.parametrize(
+    "model_type", [*(it for it in MODEL_TYPES if MODELS[it].scales_softmax), "ministral3", "llama"]
+)
 def test_the_softmax_scale_factor(model_type):
     values = {"model_type": model_type, "rope_scaling": deepseek_yarn(0.707)}
     table = rd.RopeTable.from_config(values, max_positions=8)
     assert table.softmax_scale_factor == pytest.approx(softmax_scale_factor(load_config(values)), rel=1e-12)
 
 
-@pytest.mark.parametrize("model_type", ["jetmoe", "zamba2", "flex_olmo"])
-def test_an_unlisted_model_with_a_style(model_type):
-    loaded = load_config({"model_type": model_type})
+@pytest.mark.parametrize(
+    "values", [{"model_type": "zamba2", "use_mem_rope": True}, {"model_type": "chameleon"}, {"model_type": "mimi"}]
+)
+def test_an_unlisted_model_with_a_style(values):
+    loaded = load_config(values)
     for form in (loaded, json.loads(loaded.to_json_string())):
         assert_rotates_alike(rd.RopeTable.from_config(form, style="half", max_positions=64), loaded)
 

@@ -10,14 +10,20 @@ import torch
 from transformers import CONFIG_MAPPING
 
 import rope_dispatch as rd
+from rope_dispatch._config.families import OUTSIDE_TRANSFORMERS
 
 # transformers' frequencies are fp32 powers, good to 1e-6, and YaRN's fp32 ramp adds up to factor * 2^-24.
 FREQUENCY_ERROR = 1e-5
 _FAR = 37
 
 
+def transformers_has(model_type):
+    return OUTSIDE_TRANSFORMERS.get(model_type, model_type) in CONFIG_MAPPING
+
+
 def load_config(values):
-    return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+    name = OUTSIDE_TRANSFORMERS.get(values["model_type"], values["model_type"])
+    return CONFIG_MAPPING[name].from_dict(copy.deepcopy(values) | {"model_type": name})
 
 
 def layer_types_of(config):
@@ -33,13 +39,22 @@ def modeling_module(config):
 def text_class(config, suffix):
     classes = vars(modeling_module(config)).items()
     names = {name: it for name, it in classes if re.search(suffix + "$", name) and not re.search("Vision|Audio", name)}
-    return names[min(names, key=len)]
+    return names[min(names, key=lambda name: ("ThinkerText" not in name, len(name)))]  # Qwen-Omni has several
+
+
+def _with_a_layer_of(config, layer_type):
+    """Some rotary modules build tables only for the types that the model's layers have."""
+    config = copy.deepcopy(config)
+    config.layer_types[0] = layer_type
+    return config
 
 
 def _embed(config, positions, layer_type):
     if config.model_type in ("gptj", "codegen"):
         table = modeling_module(config).create_sinusoidal_positions(int(positions.max()) + 1, config.rotary_dim)
         return table[positions].chunk(2, dim=-1)
+    if layer_type and layer_type not in (getattr(config, "layer_types", None) or [layer_type]):
+        config = _with_a_layer_of(config, layer_type)
     rotary = text_class(config, "RotaryEmbedding")(config)
     return rotary(torch.empty(0), positions, *([layer_type] if layer_type else []))
 

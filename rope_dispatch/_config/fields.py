@@ -4,7 +4,7 @@ import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from .._checks import check_flag, check_int, wrong_type
 
@@ -31,7 +31,7 @@ class ConfigFields:
     entries: Mapping[str, _Entry]
 
     @classmethod
-    def of(cls, path: str, values: object) -> Self:
+    def of(cls, path: str, values: object) -> "ConfigFields":
         if not isinstance(values, Mapping):
             raise wrong_type(path, values, "a dict")
         return cls(path, {str(key): _Entry(f"{path}.{key}", value) for key, value in values.items()})
@@ -49,9 +49,19 @@ class ConfigFields:
         return ConfigFields(self.path, {key: entry for key, entry in self.entries.items() if key not in keys})
 
     def first_as(self, key: str, spellings: Sequence[str]) -> "ConfigFields":
-        """The first of `spellings` that has a value, under the name `key`."""
-        found = [self.entries[spelling] for spelling in spellings if spelling in self]
-        return ConfigFields(self.path, {key: found[0]} if found else {})
+        """The first of `spellings` that has a value, under the name `key`. "a.b" is the b in the dict a."""
+        for spelling in spellings:
+            parent, _, leaf = spelling.rpartition(".")
+            if parent and not self.has_dict(parent):
+                continue
+            holder = self.child(parent) if parent else self
+            if leaf in holder:
+                return ConfigFields(self.path, {key: holder.entries[leaf]})
+        return self.only()
+
+    def replaced(self, old_key: str, key: str, value: object) -> "ConfigFields":
+        """Holds `value` under `key` in place of `old_key`. Errors go on naming the old key."""
+        return ConfigFields(self.path, {**self.without(old_key).entries, key: _Entry(self.name(old_key), value)})
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self.get(key) is not None
@@ -61,6 +71,13 @@ class ConfigFields:
 
     def is_null(self, key: str) -> bool:
         return key in self.entries and key not in self
+
+    def has_dict(self, key: str) -> bool:
+        return isinstance(self.get(key), Mapping)
+
+    def has_list(self, key: str) -> bool:
+        value = self.get(key)
+        return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
     def name(self, key: str) -> str:
         return self.entries[key].name if key in self.entries else f"{self.path}.{key}"
@@ -106,4 +123,5 @@ class ConfigFields:
         return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
 
     def child(self, key: str) -> "ConfigFields":
-        return ConfigFields.of(self.name(key), self._read(key, {}))
+        value = self._read(key, {})
+        return value if isinstance(value, ConfigFields) else ConfigFields.of(self.name(key), value)

@@ -1,27 +1,31 @@
 """The part of a config that applies to one type of layer, with the legacy spellings resolved."""
 
 from .._checks import check_choice, one_of, wrong_type
+from ..backends.notices import warn_caller
+from .families import Layer, Model
 from .fields import ConfigFields
-from .models import Layer, Model
-from .scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH, layer_types, rope_type
+from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS, TRAINED_LENGTH, layer_types, rope_type
 
-_KEYS_THAT_SHAPE_A_TABLE = (
+_HEAD_OF_A_LAYER_TYPE = {
+    "full_attention": ("global_head_dim",),
+    "sliding_attention": ("swa_head_dim", "sliding_head_dim", "attention_other_setting.head_dim"),
+}
+KEYS_THAT_SHAPE_A_TABLE = (
     *("head_dim", "hidden_size", "num_attention_heads", "qk_rope_head_dim", "rotary_dim"),
     *("rope_parameters", "rope_scaling", "rope_theta", FRACTION),
 )
 
 
 def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> ConfigFields:
-    """Applies `per_layer_config`, or its forerunner `global_head_dim`."""
+    """Applies `per_layer_config`, or its forerunners, such as `global_head_dim`."""
     if "per_layer_config" not in config.entries:
-        spellings = ["global_head_dim"] if layer_type == "full_attention" else []
-        return config.updated(config.first_as("head_dim", spellings))
+        return config.updated(config.first_as("head_dim", _HEAD_OF_A_LAYER_TYPE.get(layer_type or "", ())))
     listed = config.child("per_layer_config")
     overrides = {}
     for key in listed:
         if not key.isdecimal():
             raise ValueError(f"{listed.path} must be keyed by layer index, got {key!r}")
-        overrides[int(key)] = listed.child(key).only(*_KEYS_THAT_SHAPE_A_TABLE)
+        overrides[int(key)] = listed.child(key).only(*KEYS_THAT_SHAPE_A_TABLE)
     if not any(override.entries for override in overrides.values()):
         return config
     if layer_type is None:
@@ -29,7 +33,7 @@ def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> Config
     else:
         indices = [index for index, (_, name) in enumerate(config.items("layer_types")) if name == layer_type]
     layers = [config.updated(overrides[index]) if index in overrides else config for index in indices]
-    for key in _KEYS_THAT_SHAPE_A_TABLE:
+    for key in KEYS_THAT_SHAPE_A_TABLE:
         if any(layer.get(key) != layers[0].get(key) for layer in layers):
             advice = "pass layer_type" if layer_type is None else f"no one table fits the {layer_type} layers"
             raise ValueError(f"{listed.path} gives layers different values of {key}; {advice}")
@@ -49,6 +53,7 @@ def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) 
     parameters = flat
     if nested is not None:
         own = nested.child(layer_type or layer_types(nested)[0])
+        _warn_of_keys_beside_layer_types(nested, own)
         parameters = _replace_scaling(own, flat) if flat.entries else own
     elif layer.yarn_attention_factor and rope_type(flat) == "yarn":
         parameters = flat.over(ConfigFields.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
@@ -56,6 +61,8 @@ def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) 
     parameters = parameters.over(config.first_as("rope_theta", layer.theta_keys)).over(config.only(FRACTION))
     if "rope_theta" not in parameters.entries:
         raise config.absent(layer.theta_keys[0])
+    if rope_type(parameters) == "yarn":
+        parameters = parameters.over(config.only("apply_yarn_scaling"))
     if model.yarn_is_longrope and rope_type(parameters) == "yarn":
         parameters = parameters.updated(ConfigFields.of(parameters.path, {"rope_type": "longrope"}))
     return _with_lengths(parameters, config, per_layer=nested is not None or bool(model.layers))
@@ -76,7 +83,15 @@ def _containers(config: ConfigFields, model: Model) -> tuple[ConfigFields, Confi
 
 def _replace_scaling(current: ConfigFields, legacy: ConfigFields) -> ConfigFields:
     """A `rope_scaling` added to a current config changes its scaling, and not what it scales."""
-    return legacy.over(current.only("rope_theta", FRACTION, "mrope_section", "mrope_interleaved"))
+    return legacy.over(current.only("rope_theta", FRACTION, *MROPE_KEYS))
+
+
+def _warn_of_keys_beside_layer_types(nested: ConfigFields, own: ConfigFields) -> None:
+    """transformers saves copies and defaults there, so only a key that would add something counts."""
+    for key in nested.without(*layer_types(nested)):
+        is_type = key in ("rope_type", "type")
+        if nested.get(key) not in ("default", own.get(key)) if is_type else key not in own:
+            warn_caller(f"{nested.name(key)} is ignored: move it into the dict of each layer type that it is for")
 
 
 def _check_layer_type(config: ConfigFields, model: Model, nested: ConfigFields | None, layer_type: str | None) -> None:

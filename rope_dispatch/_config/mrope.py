@@ -22,11 +22,8 @@ def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) ->
         raise ValueError(
             f"{scaling.name('xdrope_section')} is not supported: it gives the two channels of a pair different angles"
         )
-    if model is not None:
-        form = model.form
-    elif _KEY in scaling or "mrope" in (scaling.get("rope_type"), scaling.get("type")):
-        form = "interleaved" if scaling.flag("mrope_interleaved", False) else "chunked"
-    else:
+    form = _choose_form(scaling, model)
+    if form is None:
         return None
     sections = list(model.sections) if model and _KEY not in scaling else _read_sections(scaling)
     name = scaling.name(_KEY) if _KEY in scaling else f"the model's default for {scaling.name(_KEY)}"
@@ -44,6 +41,20 @@ def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) ->
     if height != width:
         raise ValueError(f"{name} must start with equal sections for height and width, got {sections}")
     return (_HEIGHT, _WIDTH) * height + (_TIME,) * time
+
+
+def _choose_form(scaling: ConfigFields, model: Mrope | None) -> str | None:
+    flag = next((key for key in ("mrope_interleaved", "interleaved") if key in scaling), None)  # Qwen3-Omni has both
+    interleaved = flag is not None and scaling.flag(flag, False)
+    if model is not None:
+        if flag and interleaved != (model.form == "interleaved"):
+            warn_caller(f"{scaling.name(flag)} is ignored: this model type's M-RoPE is always {model.form}")
+        return model.form
+    if _KEY in scaling or "mrope" in (scaling.get("rope_type"), scaling.get("type")):
+        return "interleaved" if interleaved else "chunked"
+    if flag and interleaved:
+        warn_caller(f"{scaling.name(flag)} is ignored without {scaling.name(_KEY)}")
+    return None
 
 
 def _read_sections(scaling: ConfigFields) -> list[int]:

@@ -1,15 +1,21 @@
-"""What a Hugging Face config says about its rotation."""
+"""What a model's config says about its rotation."""
 
-import difflib
+from dataclasses import replace
 from typing import NamedTuple
 
-from .._checks import check_int, wrong_type
+from .._checks import check_int, is_int, wrong_type
 from ..backends.notices import warn_caller
+from .families import Model
 from .fields import ConfigFields
+from .layer_lists import read_layer_lists, without_scaling
 from .layers import rope_parameters, with_layer_overrides
-from .models import MODELS, TEXT_MODELS, Model, unlisted_model
-from .scaling import EXTENDED_LENGTH, FRACTION, Unscaled, rope_type
-from .source import read_text_config
+from .models import listed_model, style_is_needed, unlisted_model
+from .scaling import EXTENDED_LENGTH, FRACTION, Unscaled, is_deepseek_yarn, rope_type
+from .source import read_config
+from .spellings import with_common_names, with_stretches_translated
+from .switches import check_one_axis, check_rotates, warn_of_model_type
+from .text_model import find_text_model
+from .unread import Reading, warn_of_unread_keys
 
 
 class Rotation(NamedTuple):
@@ -22,45 +28,44 @@ class Rotation(NamedTuple):
 def read_rotation(source: object, layer_type: str | None, max_positions: int | None, style: str | None) -> Rotation:
     if layer_type is not None and not isinstance(layer_type, str):
         raise wrong_type("layer_type", layer_type, "a string or None")
-    config = read_text_config(source)
-    model = _find_model(config, may_be_unlisted=style is not None)
-    config = with_layer_overrides(_completed(config, model), layer_type)
-    if config.flag("alibi", False):
-        raise ValueError(f"{config.name('alibi')} is true: this model does not rotate")
-    scaling = rope_parameters(config, model, layer_type)
-    if max_positions is not None:
-        max_positions = check_int("max_positions", max_positions, minimum=1)
-    elif EXTENDED_LENGTH in config:
-        max_positions = config.integer(EXTENDED_LENGTH)
-    else:
-        raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
+    root = read_config(source)
+    stated = find_text_model(root)
+    model = listed_model(stated) or unlisted_model(stated)
+    check_one_axis(stated, model)
+    check_rotates(stated, model)
+    if style is None and not model.listed:
+        raise style_is_needed(stated)
+
+    stated = with_stretches_translated(stated, model)
+    config = with_layer_overrides(_with_defaults(with_common_names(stated, model), model), layer_type)
+    lists = read_layer_lists(config, model, layer_type)
+    scaling = rope_parameters(config.updated(lists.values), model, layer_type).updated(lists.values)
+    if not lists.scaled:
+        scaling = without_scaling(scaling)
+    if is_deepseek_yarn(scaling):
+        model = replace(model, scales_softmax=True)
+    max_positions = _choose_length(config, max_positions)
+    base = Unscaled(_rotated_width(config, model, scaling), scaling.number("rope_theta"), max_positions)
     if style is None:
         style = model.style if model.style_flag is None or config.flag(model.style_flag, True) else "half"
-    base = Unscaled(_rotated_width(config, model, scaling), scaling.number("rope_theta"), max_positions)
+
+    warn_of_model_type(stated, model, layer_type)
+    warn_of_unread_keys(root, stated, Reading(model, layer_type, base, _known_head_width(config), scaling, style))
     return Rotation(base, scaling, style, model)
 
 
-def _find_model(config: ConfigFields, may_be_unlisted: bool) -> Model:
-    name = config.text("model_type", "")
-    if model := MODELS.get(TEXT_MODELS.get(name, name)):
-        return model
-    if may_be_unlisted:
-        return unlisted_model(config)
-    problem = f"{name!r} is not a listed model type" if name else "is missing"
-    for near in difflib.get_close_matches(name.lower(), [*MODELS, *TEXT_MODELS], n=1, cutoff=0.8):
-        problem += f" (the nearest is {near!r})"
-    raise ValueError(
-        f"{config.name('model_type')} {problem}, and nothing else in a config says which channels pair up; "
-        "pass style='half', 'interleaved' or 'interleaved_to_half'"
-    )
-
-
-def _completed(config: ConfigFields, model: Model) -> ConfigFields:
-    for key, spellings in model.spellings.items():
-        config = config.first_as(key, spellings).over(config.without(key))
+def _with_defaults(config: ConfigFields, model: Model) -> ConfigFields:
     return config.over(
         ConfigFields.of(f"the model's default for {config.path}", model.defaults).without("rope_parameters")
     )
+
+
+def _choose_length(config: ConfigFields, max_positions: int | None) -> int:
+    if max_positions is not None:
+        return check_int("max_positions", max_positions, minimum=1)
+    if EXTENDED_LENGTH not in config:
+        raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
+    return config.integer(EXTENDED_LENGTH)
 
 
 def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) -> int:
@@ -94,6 +99,12 @@ def _head_width(config: ConfigFields) -> tuple[str, int]:
         return config.name("head_dim"), config.integer("head_dim")
     name = f"{config.name('hidden_size')} // {config.name('num_attention_heads')}"
     return name, config.integer("hidden_size") // config.integer("num_attention_heads")
+
+
+def _known_head_width(config: ConfigFields) -> int | None:
+    """None where the config gives the rotated width alone."""
+    keys = ["head_dim"] if "head_dim" in config else ["hidden_size", "num_attention_heads"]
+    return _head_width(config)[1] if all(is_int(config.get(key)) and config.get(key) > 0 for key in keys) else None
 
 
 def _check_even(name: str, width: int) -> int:

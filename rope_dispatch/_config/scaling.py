@@ -1,7 +1,7 @@
 """The frequencies and the amplitude of each `rope_type`, in float64."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from .fields import ConfigFields, check_number
 TRAINED_LENGTH = "original_max_position_embeddings"
 EXTENDED_LENGTH = "max_position_embeddings"
 FRACTION = "partial_rotary_factor"
+MROPE_KEYS = ("mrope_section", "mrope_interleaved", "interleaved")
 
 
 class Unscaled(NamedTuple):
@@ -69,12 +70,16 @@ def _yarn(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     factor = _extension(base, scaling) if scaling.is_null("factor") else scaling.number("factor")
     first, last = _yarn_ramp(base, scaling)
     frequencies = _slow_down(base.frequencies, factor, (base.pairs - first) / (last - first or 0.001))
+    has_gain = "apply_yarn_scaling" not in scaling or scaling.flag("apply_yarn_scaling", True)
 
     def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+        return 1 + 0.1 * weight * math.log(max(factor, 1)) if has_gain else 1.0
 
     rotated, whole_head = (scaling.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
-    amplitude = gain(rotated) / gain(whole_head) if rotated and whole_head else gain(1)
+    if is_deepseek_yarn(scaling):  # DeepSeek's code takes the ratio even if the config omits one of the two
+        amplitude = gain(scaling.number("mscale", 1, allow_zero=True)) / gain(whole_head)
+    else:
+        amplitude = gain(rotated) / gain(whole_head) if rotated and whole_head else gain(1)
     return Spectrum(frequencies, scaling.number("attention_factor", amplitude), gain(whole_head) ** 2)
 
 
@@ -134,17 +139,17 @@ _FORMULAS = {
     "default": _Formula(_default),
     "linear": _Formula(_linear, ("factor",)),
     "dynamic": _Formula(_dynamic, ("alpha", *_YARN_KEYS)),  # Hunyuan's checkpoints carry YaRN's keys, unused
-    "yarn": _Formula(_yarn, (*_YARN_KEYS, "attention_factor", "truncate")),
+    "yarn": _Formula(_yarn, (*_YARN_KEYS, "attention_factor", "truncate", "apply_yarn_scaling")),
     "llama3": _Formula(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "longrope": _Formula(
         _longrope, ("factor", "attention_factor", "short_factor", "long_factor", "short_mscale", "long_mscale")
     ),
     "proportional": _Formula(_proportional, ("factor",)),
 }
-_LEGACY_TYPES = {"su": "longrope", "mrope": "default"}
+_LEGACY_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 _KEYS_OF_EVERY_TYPE = (
     *("rope_type", "type", "rope_theta", FRACTION, TRAINED_LENGTH, EXTENDED_LENGTH),
-    *("mrope_section", "mrope_interleaved"),
+    *MROPE_KEYS,
     "llama_4_scaling_beta",  # scales q in the caller's attention
 )
 
@@ -155,9 +160,13 @@ def rope_type(scaling: ConfigFields) -> str:
     return check_choice(scaling.name(key), _LEGACY_TYPES.get(name, name), _FORMULAS)
 
 
+def is_deepseek_yarn(scaling: ConfigFields) -> bool:
+    return "deepseek_yarn" in (scaling.get("rope_type"), scaling.get("type")) and rope_type(scaling) == "yarn"
+
+
 def layer_types(scaling: ConfigFields) -> list[str]:
     """The keys of a dict that holds one set of parameters for each type of layer; none for a flat dict."""
-    return [key for key in scaling if isinstance(scaling.get(key), Mapping)]
+    return [key for key in scaling if scaling.has_dict(key)]
 
 
 def scale(base: Unscaled, scaling: ConfigFields) -> Spectrum:
