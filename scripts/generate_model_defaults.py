@@ -19,6 +19,7 @@ from rope_dispatch._config.families import FAMILIES, OUTSIDE_TRANSFORMERS, Model
 from rope_dispatch._config.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
 
 OUTPUT = Path(__file__).resolve().parents[1] / "rope_dispatch/_config/defaults.py"
+SIZES = ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)
 _ODD_THETA = 12345.0  # no model's default, so it shows which values follow a config's rope_theta
 _ROTATES = re.compile(r"class \w*(Rotary|RoPE|Rope)|[= ] apply_rot|\.apply_rot|AutoModel\w*\.from")
 
@@ -32,7 +33,7 @@ def class_name_of(model_type: str) -> str | None:
 def defaults_of(name: str, family: Model) -> dict[str, Any]:
     """The values that the config class `name` gives to the keys that a config omits."""
     config = _load(name)
-    row = {key: getattr(config, key, None) for key in ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)}
+    row = {key: getattr(config, key, None) for key in SIZES}
     row |= _widths(name, family)
     row[TRAINED_LENGTH] = getattr(config, TRAINED_LENGTH, None)
     row |= _angles(name, family)
@@ -124,9 +125,8 @@ def _render_names(names: list[str]) -> str:
 
 
 def _render_row(row: Mapping[str, Any]) -> str:
-    sizes = ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)
-    others = [f"{key}={value!r}" for key, value in row.items() if key not in sizes]
-    return f"_row({', '.join([*(repr(row.get(key)) for key in sizes), *others])})"
+    others = [f"{key}={value!r}" for key, value in row.items() if key not in SIZES]
+    return f"_row({', '.join([*(repr(row.get(key)) for key in SIZES), *others])})"
 
 
 _TEMPLATE = '''"""The defaults of each model type in transformers {version}.

@@ -69,6 +69,14 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         rd.RopeTable.from_config(tmp_path)
 
 
+def test_a_key_that_a_file_gives_twice_warns(tmp_path):
+    pasted = '{"rope_scaling": {"type": "linear", "factor": 2}, "hidden_size": 512, '
+    (tmp_path / "config.json").write_text(pasted + json.dumps(LLAMA)[1:])
+    with pytest.warns(RuntimeWarning, match="config.json gives rope_scaling more than once") as caught:
+        assert_is_llamas(rd.RopeTable.from_config(tmp_path))
+    assert len(caught) == 1
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no config at .*config\.json"):
         rd.RopeTable.from_config(tmp_path)
@@ -243,5 +251,5 @@ def test_bad_arguments_and_layer_types(values, options, error, message):
 def test_the_manual_lists_each_model_under_its_style():
     page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
     rows = re.findall(r'^\| `"(\w+)"` \| (.*) \|$', page, re.M)
-    listed = {name: style for style, names in rows for name in re.findall(r"`(\w+)`", names)}
+    listed = {name: style for style, names in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert listed == {name: model.style for name, model in MODELS.items()}

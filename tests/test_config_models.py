@@ -9,7 +9,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import rope_dispatch as rd
+from rope_dispatch._config import defaults
+from rope_dispatch._config.families import FAMILIES
 from rope_dispatch._config.models import MODELS, TEXT_MODELS
+from scripts.generate_model_defaults import SIZES, class_name_of, defaults_of
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3, long_and_short
 from .tables import assert_same_table
@@ -42,15 +45,6 @@ NEEDED = {
 REFUSE_LLAMA3 = ("cosmos3_edge_text", "ernie4_5_vl_moe_text", "phi3", "phi4_multimodal", "phimoe", "recurrent_gemma")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    """These tensors are small, and threads that wait for a busy core make the file several times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def assert_every_form_matches(values, max_positions=64):
     """The dict as given, transformers' object, and the config.json that transformers saves."""
     loaded, untouched = load_config(values), copy.deepcopy(values)
@@ -70,11 +64,13 @@ def test_the_defaults_of_each_model(model_type):
     assert_every_form_matches({"model_type": model_type, **NEEDED.get(model_type, {})})
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_the_default_sizes_of_each_model(model_type):
-    loaded = load_config({"model_type": model_type})
-    for key in ("hidden_size", "num_attention_heads", "max_position_embeddings"):
-        assert MODELS[model_type].defaults.get(key) == getattr(loaded, key, None), key
+def test_the_table_of_defaults_is_what_the_script_generates():
+    # Another release may have changed a default that bears on no table, so there the sizes alone are compared.
+    is_its_release = f"transformers {transformers.__version__}." in defaults.__doc__
+    for model_type in MODEL_TYPES:
+        stored, generated = defaults.DEFAULTS[model_type], defaults_of(class_name_of(model_type), FAMILIES[model_type])
+        for key in {*stored, *generated} if is_its_release else SIZES:
+            assert stored.get(key) == generated.get(key), (model_type, key)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +93,8 @@ def test_each_model_with_other_sizes_and_a_scaling(model_type):
         values["num_attention_heads"] = 2 * values.get("num_attention_heads", default.num_attention_heads)
     if model_type in REFUSE_LLAMA3:
         scaling = {"rope_type": "default", "rope_theta": 3e4}
+    if model_type == "cosmos3_edge_text":  # its class demands the sections
+        scaling["mrope_section"] = [24, 20, 20]
     if model_type == "mimo_v2_flash":  # transformers forgets its default fraction under a scaling
         scaling["partial_rotary_factor"] = 0.334
     if layer_types_of(default) != [None]:

@@ -88,6 +88,16 @@ def _rotate_with_table(table, x, positions):
     return rd.rotary_embedding(x, None, gathered, layout="bhsd")[0]
 
 
+def _probes(width):
+    """Four heads that together hold each channel once, with a weight of its own.
+
+    In no style does one head hold both channels of a pair, so each output is one entry of the rotation matrix.
+    """
+    channels = torch.arange(width)
+    heads = channels % 2 + 2 * (channels >= width // 2)
+    return (heads == torch.arange(4)[:, None]) * (1 + channels / (8 * width))
+
+
 def assert_rotates_alike(table, config, layer_type=None):
     """Compares whole rotation matrices. At position 1 their entries are each frequency's cos and sin, amplified."""
     config = config.get_text_config()
@@ -95,12 +105,12 @@ def assert_rotates_alike(table, config, layer_type=None):
     # One step along each axis, a far position, and the last one, from which transformers takes the length.
     last = table.max_positions - 1
     positions = torch.tensor([[1, 0, 0, _FAR, last], [0, 1, 0, _FAR - 9, last], [0, 0, 1, _FAR - 20, last]])
-    basis = torch.eye(table.rotary_dim)[None, :, None].repeat(1, 1, positions.shape[1], 1)
+    probes = _probes(table.rotary_dim)[None, :, None].repeat(1, 1, positions.shape[1], 1)
     angles = _embed(config, positions[:, None] if table.axes else positions[:1], layer_type)
-    ours, theirs = _rotate_with_table(table, basis, positions), _apply(config, basis, angles)
+    ours, theirs = _rotate_with_table(table, probes, positions), _apply(config, probes, angles)
     torch.testing.assert_close(ours[:, :, :3], theirs[:, :, :3], rtol=FREQUENCY_ERROR, atol=0)
     torch.testing.assert_close(ours[:, :, 3], theirs[:, :, 3], rtol=0, atol=FREQUENCY_ERROR)
-    assert table.attention_factor == pytest.approx(theirs[0, 0, 0].norm().item(), rel=1e-6)
+    assert table.attention_factor == pytest.approx((theirs[0, 0, 0].norm() / probes[0, 0, 0].norm()).item(), rel=1e-6)
 
 
 def softmax_scale_factor(config):

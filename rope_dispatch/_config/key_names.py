@@ -25,14 +25,14 @@ _POSITIONAL = any_word(
     r"rel_pos|relative_attention|neox_style",
     r"^base$|base_freq(?:uency)?|inv_freq|freq_(?:base|scale|allocation)|max_(?:wavelength|timescale)",
     r"yarn|ntk|log_?n|mscale|beta_(?:fast|slow)|(?:freq|short|long)_factor|^(?:scaling|attn)_factor$",
-    r"(?:extra|inter)polation_(?:factor|scale|ratio)|condense_ratio|dual_chunk|dca|self_extend",
+    r"(?:extra|inter)polat(?:e|ion)_(?:factor|scale|ratio)|condense_ratio|base_seqlen|dual_chunk|dca|self_extend",
     r"long_context|(?:context|ctx|length)_(?:exten|scal|extrapol)[a-z]*|extend(?:ed)?_context",
 )
 _POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk", "dual_chunk_flash_attn")
 # These match a pattern above, but give a size, or say how the model's own code computes the same angles.
 _HARMLESS = any_word(
     r"^max_pos\w+|max_(?:seq_)?len(?:gth)?|nope_head_dim|alibi_bias_max",
-    "fused|fusion|impl|fp32|precision|dtype|cache",
+    "flash_rotary|fused|fusion|impl|fp32|precision|dtype|cache",
 )
 
 

@@ -28,7 +28,7 @@ _HEADS_OF_LAYER_TYPES = ("global_head_dim", "swa_head_dim", "sliding_head_dim")
 _INTERLEAVES = any_word("interleaved?|traditional")
 _STRETCH = any_word("scal[a-z]*|factor|ratio|yarn|ntk|compress")
 # A false flag with one of these words in its name leaves the plain rotation as it is.
-_EXTRA = any_word("mrope|alibi|nope|no|disable|fope|xpos|logn|learned|value|rel|relative|[23]d")
+_EXTRA = any_word("[a-z]+rope|alibi|nope|no|disable|fope|xpos|logn|learned|value|rel|relative|[23]d")
 _LONG_CONTEXT = any_word("ntk|log_n|dynamic|context|chunk|dca|extend|interp[a-z]*")
 _PLAIN_KINDS = ("default", "none", "no_scaling", "origin", "original", "rope", "rotary")
 _KINDS_THAT_INTERLEAVE = {"rope_gptj": True, "rope_gpt_neox": False}
@@ -37,6 +37,7 @@ _REASONS = {
         "it does not state its factor, so this table is unscaled; add the rope_scaling of the model's config.json"
     ),
     "use_dynamic_ntk": "the model raises theta for a sequence longer than its seq_length, and this table does not",
+    "base_seqlen": "the model raises theta for a long sequence, and this table does not",
     "use_logn_attn": "the model scales q beyond its seq_length, and that stays with your code",
 }
 
@@ -55,6 +56,8 @@ class Reading(NamedTuple):
 def warn_of_unread_keys(root: ConfigFields, text: ConfigFields, reading: Reading) -> None:
     if text.is_null("rope_theta") and not reading.scaling.name("rope_theta").startswith(text.path):
         warn_caller(f"{text.name('rope_theta')} is null, which may mean no rotation; this table has the default theta")
+    if text.get("use_mla") is False and reading.model.width_key == "qk_rope_head_dim":
+        warn_caller(f"{text.name('use_mla')} is ignored: this table is for latent attention, not for whole heads")
     for key in text.without(*_keys_that_are_read(text, reading)):
         if reading.model.listed and key in OTHER_HEAD_SPELLINGS:
             _warn_if_head_differs(text, key, reading)

@@ -1,0 +1,375 @@
+"""`RopeTable.from_config` reads, refuses or warns of every key that bears on the rotation, and of no other."""
+
+import math
+import re
+from types import SimpleNamespace
+
+import pytest
+
+import rope_dispatch as rd
+
+from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3
+from .tables import assert_same_table
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+LENGTH = 8
+LLAMA = config("llama", 512, 8, 4096, rope_theta=5e5)
+UNLISTED = LLAMA | {"model_type": "unheard_of"}
+LISTED_AND_NOT = pytest.mark.parametrize("model", [LLAMA, UNLISTED], ids=["listed", "unlisted"])
+FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 36, TRAINED: 8192}
+
+CHATGLM = {"model_type": "chatglm", "hidden_size": 4096, "num_attention_heads": 32, "seq_length": 131072}
+CHATGLM |= {"kv_channels": 128, "original_rope": True, "apply_query_key_layer_scaling": True}
+META_PARAMS = {"dim": 2048, "n_heads": 16, "n_kv_heads": 8, "hidden_dim": 8192, "rope_theta": 5e6}
+MISTRAL_YARN = {"factor": 36, "beta": 32, "alpha": 1, TRAINED: 8192, "apply_scale": False}
+MISTRAL_PARAMS = {"dim": 7168, "n_heads": 128, "head_dim": 192, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+MISTRAL_PARAMS |= {"rope_theta": 1e4, "yarn": MISTRAL_YARN, "llama_4_scaling": {"beta": 0.1, TRAINED: 8192}}
+MISTRAL_PARAMS |= {"vision_encoder": {"hidden_size": 1664, "num_attention_heads": 16, "rope_theta": 100.0}}
+MIMO = config("mimo_v2_flash", 4096, 64, 262144, head_dim=192, swa_head_dim=192, partial_rotary_factor=0.334)
+MIMO |= {"rope_theta": 5e6, "swa_rope_theta": 1e4}
+STEP = config("step3p5", 4096, 64, 262144, head_dim=128, layer_types=[FULL, SLIDING, SLIDING, FULL])
+STEP |= {"rope_theta": [5e6, 1e4, 1e4, 5e6], "partial_rotary_factors": [0.5, 1.0, 1.0, 0.5], "use_rope_layers": []}
+STEP |= {"rope_scaling": llama3(2.0), "yarn_only_types": [FULL]}
+GAIN = 1 + 0.1 * math.log(36)
+
+
+def table_of(values, **options):
+    return rd.RopeTable.from_config(values, max_positions=LENGTH, **options)
+
+
+def built(rotary_dim, theta, **options):
+    return rd.RopeTable.build(rotary_dim, LENGTH, theta=theta, **options)
+
+
+def warned_table(values, message, **options):
+    """The table, which must come with this warning and no other."""
+    with pytest.warns(RuntimeWarning, match=re.escape(message)) as caught:
+        table = table_of(values, **options)
+    assert len(caught) == 1
+    return table
+
+
+# Keys that are read.
+
+
+@pytest.mark.parametrize(("keys", "theta"), [({}, 1e4), ({"rope_ratio": 500}, 5e6)])
+def test_chatglm_rotates_half_a_head_and_multiplies_theta(keys, theta):
+    expected = built(64, theta, style="interleaved")
+    assert_same_table(table_of(CHATGLM | keys), expected)
+    assert_same_table(table_of(CHATGLM | keys | {"model_type": "derived"}, style="interleaved"), expected)
+
+
+def test_chatglm2_means_something_else_by_its_ratio():
+    values = CHATGLM | {"rope_ratio": 16, "_name_or_path": "THUDM/chatglm2-6b-32k"}
+    warned_table(values, "config.rope_ratio is taken to multiply theta")
+
+
+@pytest.mark.parametrize("model_type", ["mimo_v2_flash", "unheard_of"])
+def test_sliding_layers_with_their_own_theta(model_type):
+    values = MIMO | {"model_type": model_type, "swa_rope_theta": 2e4}
+    assert_same_table(table_of(values, layer_type=SLIDING, style="half"), built(64, 2e4))
+    assert_same_table(table_of(values, layer_type=FULL, style="half"), built(64, 5e6))
+    with pytest.raises(ValueError, match="pass layer_type='full_attention' or 'sliding_attention'"):
+        table_of(values, style="half")
+
+
+def test_mimo_as_published():
+    assert_same_table(table_of(MIMO, layer_type=SLIDING), built(64, 1e4))
+
+
+@pytest.mark.parametrize(
+    ("values", "width", "scaling"),
+    [
+        (MISTRAL_PARAMS, 64, {}),
+        (MISTRAL_PARAMS | {"yarn": MISTRAL_YARN | {"beta": 16, "alpha": 2}}, 64, {"beta_fast": 16, "beta_slow": 2}),
+        (META_PARAMS | {"rope_theta": 1e4, "yarn": MISTRAL_YARN}, 128, {}),
+    ],
+)
+def test_mistrals_yarn_without_a_magnitude_factor(values, width, scaling):
+    expected = built(width, 1e4, scaling=YARN | scaling | {"attention_factor": 1}, style="interleaved")
+    assert_same_table(table_of(values, style="interleaved"), expected)
+
+
+@pytest.mark.parametrize(("values", "factors"), [(META_PARAMS, (GAIN, 1)), (MISTRAL_PARAMS, (1, GAIN**2))])
+def test_mistrals_yarn_with_a_magnitude_factor(values, factors):
+    table = table_of(values | {"yarn": MISTRAL_YARN | {"apply_scale": True}}, style="interleaved")
+    assert (table.attention_factor, table.softmax_scale_factor) == pytest.approx(factors, rel=1e-12)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_apply_yarn_scaling_turns_the_factors_off(is_nested):
+    scaling, off = {"type": "yarn", "factor": 128, "mscale_all_dim": 1, TRAINED: 8192}, {"apply_yarn_scaling": False}
+    keys = {"rope_scaling": scaling | off} if is_nested else {"rope_scaling": scaling, **off}
+    expected = built(64, 1e4, scaling=YARN | {"factor": 128, "attention_factor": 1}, style="interleaved_to_half")
+    assert_same_table(table_of({"model_type": "deepseek_v3", **keys}), expected)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2", "llama"])
+def test_deepseek_yarn_is_yarn_with_a_softmax_factor(model_type):
+    scaling = deepseek_yarn(1.0, factor=36, trained=8192) | {"type": "deepseek_yarn"}
+    table = table_of(config(model_type, 512, 8, 4096, rope_scaling=scaling), style="half")
+    assert table.softmax_scale_factor == pytest.approx(GAIN**2, rel=1e-12)
+    table.softmax_scale_factor = 1.0
+    assert_same_table(table, built(64, 1e4, scaling=YARN | {"attention_factor": 1}))
+
+
+def test_lists_give_a_table_for_each_layer_type():
+    assert_same_table(table_of(STEP, layer_type=FULL, style="half"), built(64, 5e6, scaling=llama3(2.0)))
+    assert_same_table(table_of(STEP, layer_type=SLIDING, style="half"), built(128, 1e4))
+
+
+@pytest.mark.parametrize(
+    ("keys", "layer_type", "message"),
+    [
+        ({}, None, "config.rope_theta gives layers different tables; pass layer_type='full_attention' or"),
+        ({"rope_theta": 1e4, "partial_rotary_factors": None}, None, "config.yarn_only_types gives layers different"),
+        ({"rope_theta": [5e6, 1e4, 2e4, 5e6]}, SLIDING, "config.layer_types does not tell them apart"),
+        ({"rope_theta": [5e6, 1e4]}, FULL, "config.rope_theta must have an entry for each of the 4 layers, got 2"),
+        ({"layer_rope_theta": [0, 1e4, 1e4, 0]}, FULL, "config.layer_rope_theta is 0 for all of these layers"),
+    ],
+)
+def test_lists_that_give_no_one_table(keys, layer_type, message):
+    with pytest.raises(ValueError, match=message):
+        table_of(STEP | keys, layer_type=layer_type, style="half")
+
+
+def test_metas_params():
+    expected = built(128, 5e6, style="interleaved")
+    assert_same_table(table_of(META_PARAMS | {"use_scaled_rope": False}, style="interleaved"), expected)
+    message = "config.use_scaled_rope is ignored: it does not state its factor"
+    assert_same_table(warned_table(META_PARAMS | {"use_scaled_rope": True}, message, style="interleaved"), expected)
+    completed = META_PARAMS | {"use_scaled_rope": True, "rope_scaling": llama3(8.0)}
+    assert_same_table(table_of(completed, style="half"), built(128, 5e6, scaling=llama3(8.0)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "width", "theta"),
+    [
+        ({"rope_embedding_base": 1e6, "rope_position_scale": 1.0}, 64, 1e6),  # Phi-3-small
+        ({"rope_freq_constant": 2e4, "rope_max_length": 4096, "head_dim": 32}, 32, 2e4),  # OpenELM
+        ({"rope_pct": 0.25}, 16, 1e4),  # the first StableLM
+        ({"rotary_dim": 32, "flash_rotary": False}, 32, 1e4),  # the first Phi
+        ({"rotary": {"base": 2e4, "type": "origin"}}, 64, 2e4),  # InternLM
+        ({"attn_config": {"rope": True, "alibi": False, "alibi_bias_max": 8, "rope_theta": 2e4}}, 64, 2e4),  # MPT
+        ({"rotary_emb_base": 1e3, "rotary_emb_fraction": 0.5, "rotary_emb_interleaved": False}, 32, 1e3),  # Nomic
+        ({"rotary_base": 1e6, "rotary_percent": 0.5, "kv_channels": 128}, 64, 1e6),  # Megatron
+        ({"global_rope_theta": 2e4, "position_embedding_type": "absolute"}, 64, 2e4),  # ModernBERT's offspring
+    ],
+)
+def test_other_spellings_of_theta_and_width(keys, width, theta):
+    table = table_of({"d_model": 512, "n_heads": 8, **keys}, style="half", layer_type=FULL)
+    assert_same_table(table, built(width, theta))
+
+
+def test_internlms_dynamic_scaling():
+    values = config("internlm", 512, 8, 4, rotary={"base": 2e4, "type": "dynamic", "scaling_factor": 2.0})
+    expected = built(64, 2e4, scaling={"rope_type": "dynamic", "factor": 2.0, TRAINED: 4})
+    assert_same_table(table_of(values, style="half"), expected)
+
+
+# Keys that are refused.
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"alibi": True},
+        {"use_alibi": True},
+        {"position_embedding_type": "alibi"},
+        {"position_embedding_type": "nope"},
+        {"positional_encoding": "learned"},
+        {"use_rope": False},
+        {"use_rotary_pos_emb": False},
+        {"use_mem_rope": False},
+        {"mla_use_nope": True},
+        {"attn_config": {"alibi": True}},
+        {"no_rope_layers": [0, 0]},
+    ],
+    ids=str,
+)
+def test_a_key_that_turns_the_rotation_off(keys):
+    (key,) = keys
+    with pytest.raises(ValueError, match=rf"config\.{key}\b.*: this model does not rotate"):
+        table_of(UNLISTED | keys, style="half")
+    if key not in ("alibi", "no_rope_layers"):  # Llama's code has no such switch, and rotates
+        assert_same_table(warned_table(LLAMA | keys, f"config.{key}"), built(64, 5e5))
+
+
+def test_switches_that_disagree_warn():
+    values = UNLISTED | {"use_rope": True, "position_embedding_type": "absolute"}
+    assert_same_table(warned_table(values, "config.position_embedding_type is ignored", style="half"), built(64, 5e5))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model_type": "granitemoehybrid", "position_embedding_type": "nope"}, "config.position_embedding_type is"),
+        (config("baichuan", 5120, 40, 4096), "Baichuan 13B, which has ALiBi"),
+        ({"model_type": "olmo_hybrid", "rope_parameters": {"rope_theta": None}}, "rope_parameters.rope_theta is"),
+    ],
+)
+def test_a_variant_that_does_not_rotate(values, message):
+    with pytest.raises(ValueError, match=message):
+        table_of(values, style="half")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"axes_dims_rope": [16, 56, 56]},
+        {"rope_axes_dim": [16, 56, 56]},
+        {"axes_dims": [32, 48, 48]},
+        {"rope_dim_list": [16, 56, 56]},
+        {"position_encoding_2d": True},
+        {"_class_name": "FluxTransformer2DModel"},
+        {"image_size": 1024},
+    ],
+    ids=str,
+)
+def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
+    (key,) = keys
+    with pytest.raises(ValueError, match=rf"config\.{key} shows that this is not a model with one position"):
+        table_of({"attention_head_dim": 128, "num_attention_heads": 24, **keys}, style="interleaved")
+
+
+# Keys that are warned of.
+
+
+@LISTED_AND_NOT
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ({"use_dynamic_ntk": True}, "use_dynamic_ntk"),
+        ({"use_logn_attn": True}, "use_logn_attn"),
+        ({"rope_ratio": 50}, "rope_ratio"),
+        ({"base_seqlen": 8192}, "base_seqlen"),
+        ({"position_interpolation_scale": 0.25}, "position_interpolation_scale"),
+        ({"seq_len_interpolation_factor": 4}, "seq_len_interpolation_factor"),
+        ({"interpolate_factor": 4}, "interpolate_factor"),
+        ({"compress_pos_emb": 2}, "compress_pos_emb"),
+        ({"use_long_context": True}, "use_long_context"),
+        ({"rotary_emb_scale_base": 512}, "rotary_emb_scale_base"),
+        ({"rotary_emb_interleaved": True}, "rotary_emb_interleaved"),
+        ({"position_embedding_type": "rope_gptj"}, "position_embedding_type"),
+        ({"ropeScale": 2}, "ropeScale"),
+        ({"rope_type": "yarn"}, "rope_type"),
+        ({"nope": "rope,rope,rope,nope"}, "nope"),
+        ({"nope_layer_interval": 4}, "nope_layer_interval"),
+        ({"attention_bias_kind": "alibi"}, "attention_bias_kind"),
+        ({"rotary_emb_base": 1e4}, "rotary_emb_base"),
+        ({"dual_chunk_attention_config": {"chunk_size": 262144}}, "dual_chunk_attention_config.chunk_size"),
+        ({"attn_config": {"rope_scaling": {"factor": 4}}}, "attn_config.rope_scaling.factor"),
+        ({"blocks": [{}, {"attention": {"rope_theta": 1e4}}]}, "blocks[1].attention.rope_theta"),
+        ({"per_layer_config": {"1": {"use_rope": False}}}, "per_layer_config.1.use_rope"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_a_key_that_is_not_read_warns_by_name(model, keys, name):
+    table = warned_table(model | keys, f"config.{name} is ignored", style="half")
+    assert_same_table(table, built(64, 5e5))
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        (LLAMA | {"no_rope_layers": [1, 0, 1, 0]}, {}, "config.no_rope_layers turns the rotation off in layers [1, 3]"),
+        (LLAMA | {"layer_rope_theta": [1e4, 0]}, {}, "config.layer_rope_theta turns the rotation off in layers [1]"),
+        (
+            {"model_type": "llama4_text", "no_rope_layers": [1, 0], "layer_types": ["chunked_attention", FULL]},
+            {"layer_type": FULL},
+            "config.no_rope_layers turns the rotation off in layers [1]",
+        ),
+        ({"model_type": "cohere2"}, {"layer_type": FULL}, "its full_attention layers do not rotate"),
+        ({"model_type": "granitemoehybrid"}, {}, "config.position_embedding_type is not set"),
+        (UNLISTED | {"model_type": "gpt2"}, {"style": "half"}, "'gpt2': in transformers, this model type does not"),
+        (UNLISTED | {"model_type": "cohere_compass_text"}, {"style": "half"}, "its M-RoPE is not known here"),
+        (UNLISTED | {"rope_theta": None}, {"style": "half"}, "config.rope_theta is null"),
+        (LLAMA | {"kv_channels": 128}, {}, "config.kv_channels is ignored: this table is for heads of 64"),
+        (LLAMA | {"swa_rope_theta": 1e4}, {"layer_type": SLIDING}, "config.swa_rope_theta is ignored"),
+        ({"model_type": "deepseek_v2", "use_mla": False}, {}, "config.use_mla is ignored"),
+        ({"model_type": "minimax_m3_vl_text", "rotary_dim": 64}, {}, "config.rotary_dim is ignored"),
+    ],
+)
+def test_a_table_that_may_not_fit_warns(values, options, message):
+    warned_table(values, message, **options)
+
+
+@LISTED_AND_NOT
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"use_dynamic_ntk": False, "use_logn_attn": False, "use_mrope": False, "position_embedding_xdrope": False},
+        {"rope": True, "alibi": False, "rope_full_precision": True, "use_fused_rope": True},
+        {"position_embedding_type": "rope_gpt_neox", "rotary_pct": 1.0, "rope_interleaved": False},
+        {"rotary_emb_base": 5e5, "rotary_dim": 64, "rope_ratio": 1, "interpolate_factor": 1, "rotary_scaling": None},
+        {"routed_scaling_factor": 2.5, "scale_emb": 12, "properties": {"entropy": 2}, "_name_or_path": "Yarn-Llama"},
+        {"id2label": {"0": "rope"}, "label2id": {"rope": 0}, "quantization_config": {"rotation": "hadamard"}},
+        {"vision_config": {"rope_theta": 100}, "vit_rope_2d": True, "indexer_rope_interleave": True},
+    ],
+)
+def test_keys_that_change_nothing_are_silent(model, keys):
+    assert_same_table(table_of(model | keys, style="half"), built(64, 5e5))
+
+
+def test_command_r_states_its_own_style():
+    values = config("cohere2", 4096, 32, 8192, rope_theta=5e4, position_embedding_type="rope_gptj", rotary_pct=1.0)
+    assert_same_table(table_of(values), built(128, 5e4, style="interleaved"))
+
+
+# The text model of a config that has several parts.
+
+TOWER = {"hidden_size": 1024, "num_attention_heads": 4, "patch_size": 14, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"model_type": "internvl_chat", "llm_config": LLAMA, "vision_config": TOWER},
+        {"language_config": LLAMA, "projector_config": {"num_heads": 4}, "num_heads": 2, "hidden_size": 16},
+        {"thinker_config": {"text_config": LLAMA}, "talker_config": {"text_config": UNLISTED | {"rope_theta": 1e4}}},
+        {"anything": {"at_all": LLAMA}, "encoder": TOWER, "attn_config": {"head_dim": 32}},
+        {"model_type": "llama", "llm": LLAMA | {"model_type": "qwen2"}},
+        {"speech_decoder": LLAMA},
+        {"text_config": LLAMA, "rope_theta": 5e5, "rope_scaling": None},
+        SimpleNamespace(llm_config=SimpleNamespace(**LLAMA)),
+    ],
+)
+def test_the_only_text_model_is_found_under_any_key(wrapper):
+    assert_same_table(table_of(wrapper), built(64, 5e5))
+
+
+def test_an_unlisted_text_model_is_found_too():
+    assert_same_table(table_of({"backbone": UNLISTED, "tower": TOWER}, style="half"), built(64, 5e5))
+
+
+def test_qwen_omni_keeps_its_axes():
+    text = CHECKPOINTS["qwen2-vl-flat"] | {"model_type": "qwen2_5_omni_text"}
+    table = table_of({"model_type": "qwen2_5_omni", "thinker_config": {"text_config": text}, "talker_config": text})
+    assert_same_table(table, built(128, 1e6, axes=[0] * 16 + [1] * 24 + [2] * 24))
+
+
+def test_a_listed_model_is_not_mistaken_for_a_wrapper():
+    values = {"model_type": "llama", "draft": {"head_dim": 32, "vocab_size": 9}}
+    assert_same_table(table_of(values), built(128, 1e4))
+
+
+def test_several_text_models_are_named():
+    with pytest.raises(ValueError, match=r"several models; pass one of them: config\.encoder or config\.deep\.decoder"):
+        table_of({"encoder": LLAMA, "deep": {"decoder": UNLISTED}, "vision_config": TOWER})
+
+
+@pytest.mark.parametrize("key", ["text_config", "llm_config"])
+@pytest.mark.parametrize("outside", [{"rope_scaling": LINEAR}, {"rope_theta": 1e6}, {"use_dynamic_ntk": True}])
+def test_a_key_beside_the_text_model_warns(key, outside):
+    (name,) = outside
+    with pytest.warns(RuntimeWarning, match=rf"config\.{name}\b.* the text model is config\.{key}, so move it there"):
+        table = table_of({key: LLAMA, **outside})
+    assert_same_table(table, built(64, 5e5))
+
+
+def test_a_copy_beside_the_text_model_is_silent():
+    values = {"text_config": LLAMA | {"rope_parameters": LINEAR}, "rope_scaling": {"type": "linear", "factor": 4}}
+    assert_same_table(table_of(values), built(64, 5e5, scaling=LINEAR))
