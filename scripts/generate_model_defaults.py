@@ -27,7 +27,7 @@ _ROTATES = re.compile(r"class \w*(Rotary|RoPE|Rope)|[= ] apply_rot|\.apply_rot|A
 def class_name_of(model_type: str) -> str | None:
     """The type of the transformers class that loads `model_type`, or None if this transformers has no such class."""
     name = OUTSIDE_TRANSFORMERS.get(model_type, model_type)
-    return name if name in configuration_auto.CONFIG_MAPPING_NAMES else None
+    return name if name in configuration_auto.CONFIG_MAPPING else None
 
 
 def defaults_of(name: str, family: Model) -> dict[str, Any]:
@@ -63,12 +63,13 @@ def _angles(name: str, family: Model) -> dict[str, Any]:
     config = _load(name)
     parameters = getattr(config, "rope_parameters", None) or {}
     if family.layers:
-        return {layer.theta_keys[0]: parameters[key]["rope_theta"] for key, layer in reversed(family.layers.items())}
+        layers = reversed([*family.layers.items()])  # where two share a key, the first gives its value
+        return {layer.theta_keys[0]: parameters[key]["rope_theta"] for key, layer in layers}
     row = {"rope_theta": config.default_theta}
     if any(isinstance(value, Mapping) for value in parameters.values()):
         moved = _load(name, rope_theta=_ODD_THETA).rope_parameters
-        layers = {key: value for key, value in sorted(parameters.items()) if isinstance(value, Mapping | None)}
-        return row | {"rope_parameters": {key: value and _fixed(value, moved[key]) for key, value in layers.items()}}
+        nested = {key: value for key, value in sorted(parameters.items()) if isinstance(value, Mapping | None)}
+        return row | {"rope_parameters": {key: value and _fixed(value, moved[key]) for key, value in nested.items()}}
     if parameters.get("rope_type", "default") != "default":
         return row | {"rope_parameters": _fixed(parameters, _load(name, rope_theta=_ODD_THETA).rope_parameters)}
     fraction = parameters.get(FRACTION) if family.fraction else None
@@ -95,8 +96,9 @@ def types_without_rotation() -> list[str]:
 
 def unlisted_types_with_mrope() -> list[str]:
     """The text models whose code deals pairs out to axes in a way that no family records."""
-    names = {name for name in configuration_auto.CONFIG_MAPPING_NAMES if name.endswith(("_text", "_talker"))}
-    found = [name for name in sorted(names - set(FAMILIES)) if "self.mrope_section" in _code_of(name)]
+    unlisted = set(configuration_auto.CONFIG_MAPPING.keys()) - set(FAMILIES)
+    texts = [name for name in unlisted if name.endswith(("_text", "_talker"))]
+    found = [name for name in texts if "self.mrope_section" in _code_of(name)]
     return sorted({*found, *(name.removesuffix("_text") for name in found)})  # a flat config has the wrapper's type
 
 

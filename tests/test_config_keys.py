@@ -116,9 +116,10 @@ def test_deepseek_yarn_is_yarn_with_a_softmax_factor(model_type):
     assert_same_table(table, built(64, 1e4, scaling=YARN | {"attention_factor": 1}))
 
 
-def test_lists_give_a_table_for_each_layer_type():
-    assert_same_table(table_of(STEP, layer_type=FULL, style="half"), built(64, 5e6, scaling=llama3(2.0)))
-    assert_same_table(table_of(STEP, layer_type=SLIDING, style="half"), built(128, 1e4))
+@pytest.mark.parametrize("keys", [{}, {"yarn_only_types": None, "rope_scaling_layers": [0, 3]}])
+def test_lists_give_a_table_for_each_layer_type(keys):
+    assert_same_table(table_of(STEP | keys, layer_type=FULL, style="half"), built(64, 5e6, scaling=llama3(2.0)))
+    assert_same_table(table_of(STEP | keys, layer_type=SLIDING, style="half"), built(128, 1e4))
 
 
 @pytest.mark.parametrize(
@@ -244,6 +245,7 @@ def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
     [
         ({"use_dynamic_ntk": True}, "use_dynamic_ntk"),
         ({"use_logn_attn": True}, "use_logn_attn"),
+        ({"use_yarn": 1}, "use_yarn"),
         ({"rope_ratio": 50}, "rope_ratio"),
         ({"base_seqlen": 8192}, "base_seqlen"),
         ({"position_interpolation_scale": 0.25}, "position_interpolation_scale"),
@@ -276,6 +278,9 @@ def test_a_key_that_is_not_read_warns_by_name(model, keys, name):
     ("values", "options", "message"),
     [
         (LLAMA | {"no_rope_layers": [1, 0, 1, 0]}, {}, "config.no_rope_layers turns the rotation off in layers [1, 3]"),
+        (LLAMA | {"no_rope_layers": [3, 7]}, {}, "config.no_rope_layers is ignored: it is not a list of 1"),
+        (LLAMA | {"rope_parameters": {FULL: {}, "factor": 4}}, {}, "config.rope_parameters.factor is ignored: move"),
+        (LLAMA | {"rope_parameters": {FULL: {}, "type": "yarn"}}, {}, "config.rope_parameters.type is ignored: move"),
         (LLAMA | {"layer_rope_theta": [1e4, 0]}, {}, "config.layer_rope_theta turns the rotation off in layers [1]"),
         (
             {"model_type": "llama4_text", "no_rope_layers": [1, 0], "layer_types": ["chunked_attention", FULL]},

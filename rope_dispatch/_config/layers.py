@@ -89,8 +89,8 @@ def _replace_scaling(current: ConfigFields, legacy: ConfigFields) -> ConfigField
 def _warn_of_keys_beside_layer_types(nested: ConfigFields, own: ConfigFields) -> None:
     """transformers saves copies and defaults there, so only a key that would add something counts."""
     for key in nested.without(*layer_types(nested)):
-        is_type = key in ("rope_type", "type")
-        if nested.get(key) not in ("default", own.get(key)) if is_type else key not in own:
+        is_copy = nested.get(key) in ("default", rope_type(own)) if key in ("rope_type", "type") else key in own
+        if not is_copy:
             warn_caller(f"{nested.name(key)} is ignored: move it into the dict of each layer type that it is for")
 
 

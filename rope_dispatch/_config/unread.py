@@ -153,8 +153,8 @@ def _is_reflected(key: str, value: Any, reading: Reading) -> bool:
         return value.lower() in _PLAIN_KINDS and turns_rotation_on(key, value) is not False
     if (is_on := turns_rotation_on(key, value)) is not None:
         return is_on
-    if isinstance(value, bool):
-        return _is_flag_reflected(words(key), value, reading)
+    if isinstance(value, bool) or (isinstance(value, int) and words(key).startswith(("use_", "enable_", "apply_"))):
+        return _is_flag_reflected(words(key), bool(value), reading)
     if isinstance(value, numbers.Real):
         return _is_number_reflected(key, float(value), reading)
     return isinstance(value, list | tuple) and not value
