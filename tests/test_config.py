@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import sys
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ import rope_dispatch as rd
 from rope_dispatch._config.models import MODELS
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, llama3
-from .processes import ROOT, run_python
+from .processes import ROOT
 from .tables import assert_same_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -84,9 +85,11 @@ def test_a_missing_file_is_named(tmp_path):
         rd.RopeTable.from_config("someone/some-model")
 
 
-def test_transformers_is_not_imported():
-    program = "import sys; rd.RopeTable.from_config({'model_type': 'llama'}); print('transformers' in sys.modules)"
-    assert run_python(program).stdout.strip() == "False"
+def test_transformers_is_not_imported(monkeypatch):
+    """Covers the call. tests/hf/test_lifecycle.py covers the import of the package."""
+    for name in {"transformers", *(it for it in sys.modules if it.startswith("transformers."))}:
+        monkeypatch.setitem(sys.modules, name, None)  # importing it now raises
+    assert_is_llamas(rd.RopeTable.from_config(LLAMA))
 
 
 def test_arguments_beat_the_config():

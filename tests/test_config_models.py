@@ -30,8 +30,9 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 # Left out, not skipped, since a CI lane may not skip: an older transformers lacks some types, and 5.17 misreads
 # these configs.
 _IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
-TOO_NEW = {"phi-3-su", "minimax-m2"} if _IS_OLDER else set()
-MODEL_TYPES = list(filter(transformers_has, MODELS))
+TOO_NEW = {"phi-3-su", "minimax-m2", "aria", "hy_v4"} if _IS_OLDER else set()
+MODEL_TYPES = [it for it in MODELS if transformers_has(it) and it not in TOO_NEW]
+MULTIMODAL_TYPES = [it for it in TEXT_MODELS if TEXT_MODELS[it] in MODEL_TYPES and it not in TOO_NEW]
 NEEDED = {
     # transformers' defaults for these do not fit their own mrope_section.
     "glm4v_text": {"partial_rotary_factor": 0.5},
@@ -73,9 +74,7 @@ def test_the_table_of_defaults_is_what_the_script_generates():
             assert stored.get(key) == generated.get(key), (model_type, key)
 
 
-@pytest.mark.parametrize(
-    "model_type", [it for it in TEXT_MODELS if transformers_has(it) and TEXT_MODELS[it] in MODEL_TYPES]
-)
+@pytest.mark.parametrize("model_type", list(filter(transformers_has, MULTIMODAL_TYPES)))
 def test_a_multimodal_model_gives_its_text_model(model_type):
     values = {"text_config": NEEDED.get(TEXT_MODELS[model_type], {})}
     assert_every_form_matches(
