@@ -138,8 +138,11 @@ class RopeTable(nn.Module):
     ) -> Self:
         """The fp32 table of a Hugging Face model, or of its text model.
 
+        A key that may bear on the rotation, and that the table does not reflect, is named in a `RuntimeWarning`.
+        A config that turns the rotation off, or that describes an image model, raises `ValueError`.
+
         Args:
-            config: A config object, a dict, or the path of a `config.json` or of its folder.
+            config: A config object, a dict, or the path of a `config.json`, of its folder or of a `params.json`.
             layer_type: Which table, for a model that has several: "sliding_attention", for example.
             max_positions: Defaults to `max_position_embeddings`. It also fixes dynamic NTK's theta and
                 LongRoPE's choice of factors.
