@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -56,17 +57,26 @@ def _seed():
 
 
 @pytest.fixture(scope="session")
-def emulated_toolkit(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")):
-        pytest.skip("the CUDA emulator needs Linux and a C++ compiler")
-    return emulator.make_toolkit(tmp_path_factory.mktemp("toolkit"))
+def shared_folder(tmp_path_factory):
+    """One for all of a run's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if own.name.startswith("popen-") else own
 
 
 @pytest.fixture(scope="session")
-def emulated_backend(emulated_toolkit, tmp_path_factory):
+def emulated_toolkit(tmp_path_factory, shared_folder):
+    if sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("the CUDA emulator needs Linux and a C++ compiler")
+    with contextlib.suppress(OSError):  # another worker was first
+        emulator.make_toolkit(tmp_path_factory.mktemp("toolkit")).rename(shared_folder / "toolkit")
+    return shared_folder / "toolkit"
+
+
+@pytest.fixture(scope="session")
+def emulated_backend(emulated_toolkit, shared_folder):
     backend = emulator.EmulatedBackend(emulated_toolkit)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path_factory.mktemp("builds")))
+        patch.setenv("ROPE_DISPATCH_CACHE_DIR", str(shared_folder / "builds"))
         failure = backend.unavailable(torch.device("cpu"))
     assert failure is None, failure
     return backend

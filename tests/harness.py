@@ -11,8 +11,11 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch import _registry, _run
+from rope_dispatch.backends.pytorch import replay as torch_replay
+from rope_dispatch.backends.triton import replay as triton_replay
 
 from . import oracle
+from .npu import limits
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 FP8_DTYPES = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
@@ -171,16 +174,25 @@ class Target:
     def slots(self, *shape, below, dtype=torch.int64):
         return torch.randperm(below, dtype=dtype)[: math.prod(shape)].view(shape).to(self.device)
 
+    def _resolve(self, op, *args, **kwargs):
+        backend = _registry.load_backend(self.name)
+        with mock.patch.object(backend, "declines", wraps=backend.declines) as declines:
+            resolution = rd.explain(op, *args, **kwargs)
+        if resolution.backend != self.name:
+            assert self.name == "ascend" and "npu_" in resolution.rejected["ascend"], resolution
+            assert not limits.must_serve(*declines.call_args.args), resolution
+        return resolution
+
     def call(self, op, *args, **kwargs):
         """Run twice from the same state, since a backend may replay the second call without validating it."""
         kwargs["backend"] = self.backend
-        resolution = rd.explain(op, *args, **kwargs)
-        assert resolution.backend == self.name or (self.name == "ascend" and "npu_" in resolution.rejected["ascend"])
+        resolution = self._resolve(op, *args, **kwargs)
         before = Snapshot(*args, *kwargs.values())
         backend = _registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
-        assert run.called or _run.replays or not args[0].numel()
+        if not run.called and args[0].numel():
+            assert _run.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         with _others_forbidden(resolution.backend):
@@ -330,6 +342,13 @@ def unstored_tokens(table, positions, like, layout):
         if table is None
         else oracle.is_bad(index_array(positions, like, layout), table.cos)
     )
+
+
+def _replay_of(name):
+    """The one way in which a backend serves a call without `run`. Whichever replay served last comes first."""
+    if name == "torch":
+        return torch_replay.replay
+    return (triton_replay.load_extension() if name == "triton" else _registry.load_backend(name).extension).replay
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 
 import rope_dispatch as rd
 
-from . import npu
+from . import covering, npu
 
 
 class Lane(NamedTuple):
@@ -34,11 +34,15 @@ _PRESENT = {
 
 def add_options(parser):
     parser.addoption("--lane", choices=LANES, help="run one kind of device's tests, and fail rather than skip any")
-    parser.addoption("--cases", type=int, default=280, help="how many generated calls each target gets, at least")
+    parser.addoption("--full", action="store_true", help="run every combination, where a plain run takes a cover")
+    parser.addoption("--cases", type=int, help="how many generated calls each target gets (112, or 280 with --full)")
     parser.addoption("--simulate", choices=("triton", "ascend"), help="test a backend on the CPU, and no other")
 
 
 def start(session):
+    if hasattr(session.config, "workerinput"):  # the workers fill the cores, and OpenMP's threads would spin on them
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     simulated, name = session.config.getoption("--simulate"), session.config.getoption("--lane")
     if simulated == "triton":
         os.environ["TRITON_INTERPRET"] = "1"
@@ -60,6 +64,10 @@ def _hardware(item):
 def select(config, items):
     def belongs(item):
         needs = _hardware(item)
+        if item.get_closest_marker("npu_model") and not npu.device.IS_POSSIBLE:
+            return False
+        if item.get_closest_marker("ci") and not (config.getoption("--lane") or config.getoption("--full")):
+            return False
         if config.getoption("--simulate"):
             return "target" in item.fixturenames and not item.get_closest_marker("skip")
         if (name := config.getoption("--lane")) is None:
@@ -68,8 +76,12 @@ def select(config, items):
             return False
         return needs <= LANES[name].markers and bool(needs) == (name != "cpu")
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    kept = list(filter(belongs, items))
+    is_named = any("[" in argument for argument in config.args)
+    if not config.getoption("--full") and not is_named:
+        kept = covering.thinned(kept)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def skip_without_device(item):

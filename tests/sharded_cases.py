@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import os
 import sys
 import traceback
 
@@ -18,6 +19,7 @@ import rope_dispatch as rd
 from .harness import shape_in
 
 BATCH, SEQUENCE = 3, 7  # neither divides evenly
+COMPILER = os.environ.get("TEST_COMPILER", "inductor")
 
 
 def random(*shape):
@@ -112,7 +114,7 @@ def norms_and_position_axes(mesh):
         compare(mesh, function, [*tensors, random(12), random(16)], [*placements, where, where])
     torch.compiler.reset()
     tensors, placements = operands("bshd", "s")
-    fast = torch.compile(function, fullgraph=True)
+    fast = torch.compile(function, fullgraph=True, backend=COMPILER)
     compare(mesh, function, [*tensors, random(12), random(16)], [*placements, where, where], fast)
 
 
@@ -143,7 +145,9 @@ def compiled(mesh):
 
     for axis in "hs":
         torch.compiler.reset()
-        compare(mesh, step, *operands("bshd", axis, with_k_pe=True), torch.compile(step, fullgraph=True))
+        compare(
+            mesh, step, *operands("bshd", axis, with_k_pe=True), torch.compile(step, fullgraph=True, backend=COMPILER)
+        )
 
 
 def refusals(mesh):

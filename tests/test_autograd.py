@@ -63,6 +63,7 @@ def flattened(op, **options):
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_gradcheck_and_gradgradcheck(op, style, learned, inplace):
     arguments = inputs()
     for tensor in arguments[: None if learned else 3]:

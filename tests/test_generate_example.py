@@ -1,6 +1,7 @@
 import json
-import subprocess
+import runpy
 import sys
+import warnings
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -11,9 +12,18 @@ from .processes import ROOT
 pytestmark = pytest.mark.slow
 
 
-def generate(*arguments):
-    command = [sys.executable, ROOT / "examples/generate.py", "--compare", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+@pytest.fixture
+def generate(monkeypatch, capsys):
+    """Runs the script in this process, since importing transformers takes longer than most runs."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["generate.py", "--compare", *map(str, arguments)])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*falls back")
+            runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 @pytest.fixture
@@ -30,35 +40,30 @@ def checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_random_checkpoint_decodes_as_in_transformers(checkpoint, device):
-    result = generate("--model", checkpoint, "--device", device)
-    assert "All 96 tokens equal transformers'." in result.stdout, result.stderr
-    assert "falls back" not in result.stderr
+def test_a_random_checkpoint_decodes_as_in_transformers(generate, checkpoint, device):
+    assert "All 96 tokens equal transformers'." in generate("--model", checkpoint, "--device", device)
 
 
-def test_a_scaled_checkpoint_decodes_as_in_transformers(checkpoint):
+def test_a_scaled_checkpoint_decodes_as_in_transformers(generate, checkpoint):
     config = checkpoint / "config.json"
     scaling = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 64}
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": scaling}))
-    result = generate("--model", checkpoint, "--device", "cpu")
-    assert "All 96 tokens equal transformers'." in result.stdout, result.stderr
+    assert "All 96 tokens equal transformers'." in generate("--model", checkpoint, "--device", "cpu")
 
 
 @pytest.mark.network
-def test_smollm2_decodes_as_in_transformers():
-    result = generate("--device", "cpu")
-    assert "tokens equal transformers'." in result.stdout, result.stderr
-    assert "The capital of France is Paris" in result.stdout
+def test_smollm2_decodes_as_in_transformers(generate, request):
+    output = generate("--device", "cpu", "--max-new-tokens", 32 if request.config.getoption("--full") else 6)
+    assert "tokens equal transformers'." in output
+    assert "The capital of France is Paris" in output
 
 
 @pytest.mark.parametrize(
     ("clean", "saved", "cause"),
     [("{", "\ufeff{", "BOM"), ('"vocab_size": 256', '"vocab_size": "256"', "vocab_size"), ("silu", "SILU", "SILU")],
 )
-def test_a_config_that_transformers_cannot_read_is_explained(checkpoint, clean, saved, cause):
+def test_a_config_that_transformers_cannot_read_is_explained(generate, checkpoint, clean, saved, cause):
     config = checkpoint / "config.json"
     config.write_text(config.read_text().replace(clean, saved, 1), encoding="utf-8")
-    result = generate("--model", checkpoint)
-    assert result.returncode == 1
-    assert cause in result.stderr
-    assert "Traceback" not in result.stderr
+    with pytest.raises(SystemExit, match=f"(?s)cannot load.*{cause}"):
+        generate("--model", checkpoint)

@@ -2,12 +2,13 @@
 
 import pytest
 
+from .covering import only_in_full
 from .processes import run_pytest
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("lane", ["cuda", "rocm", "ascend"])
+@pytest.mark.parametrize("lane", only_in_full(["cuda", "rocm", "ascend"], but=["cuda"]))
 def test_a_lane_fails_without_its_device(lane, monkeypatch):
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TORCH_DEVICE_BACKEND_AUTOLOAD"):
         monkeypatch.setenv(variable, "0" if "AUTOLOAD" in variable else "")
@@ -15,11 +16,13 @@ def test_a_lane_fails_without_its_device(lane, monkeypatch):
     assert (code, f"the {lane} lane has no device" in output) == (1, True)
 
 
+@pytest.mark.npu_model
 def test_a_lane_fails_without_its_backend():
     code, output = run_pytest("--lane", "ascend", prelude="from tests import npu; npu.install(soc_version=999)")
     assert (code, "needs ['ascend', 'torch'], and has ['torch']" in output) == (1, True)
 
 
+@pytest.mark.npu_model
 def test_a_lane_runs_its_own_targets():
     test = "tests/conformance/test_mla_rope.py::test_zero_tokens"
     code, output = run_pytest("--lane", "ascend", "-rp", test, prelude="from tests import npu; npu.install()")
@@ -28,6 +31,6 @@ def test_a_lane_runs_its_own_targets():
 
 def test_a_lane_fails_on_a_skip(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert run_pytest("tests/test_replay.py", "-k", "emulated")[0] == 0
-    code, output = run_pytest("--lane", "cpu", "tests/test_replay.py")
+    assert run_pytest("tests/test_replay.py", "-k", "emulated and alive")[0] == 0
+    code, output = run_pytest("--lane", "cpu", "tests/test_replay.py", "-k", "emulated and alive")
     assert (code, "a lane may not skip" in output) == (1, True)

@@ -4,9 +4,11 @@ import torch._inductor.config
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(tmp_path_factory, monkeypatch):
+def _fresh_compiler(shared_folder, monkeypatch, request):
     # Inductor's cache is not keyed by a custom op's Python code.
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared_folder / "inductor"))
     torch.compiler.reset()
-    with torch._inductor.config.patch(compile_threads=1):
+    # The C++ compiler takes half as long without Inductor's vector headers.
+    quick = {} if request.config.getoption("--full") else {"cpp.vec_isa_ok": False}
+    with torch._inductor.config.patch({"compile_threads": 1} | quick):
         yield

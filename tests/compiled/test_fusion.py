@@ -34,7 +34,7 @@ def normed_arguments(target, tokens):
     return tensors, target.positions(3, 2, tokens)
 
 
-@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("inplace", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_one_graph_trains_through_norms_at_every_token_count(target, inplace):
     model = Normed(inplace).to(target.device)
     fast = compiled(model)
@@ -46,7 +46,7 @@ def test_one_graph_trains_through_norms_at_every_token_count(target, inplace):
         torch.testing.assert_close(results, outputs_and_gradients(model, *arguments))
 
 
-@pytest.mark.parametrize("learned", ["norm", "table"])
+@pytest.mark.parametrize("learned", ["norm", pytest.param("table", marks=pytest.mark.full)])
 def test_in_place_on_an_input_of_the_graph_that_the_backward_needs(target, learned):
     table = target.table(16, 5)
 
@@ -117,7 +117,7 @@ def assert_same_bytes(parts, twins):
     )
 
 
-@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("separate", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_compiled_step_writes_the_callers_fp8_caches(target, written, separate):  # noqa: F811
     (parts, state), (twins, twin_state) = (serving_state(target, separate) for _ in range(2))
     model = Serving().to(target.device)

@@ -8,11 +8,11 @@ from torch.autograd import forward_ad
 
 import rope_dispatch as rd
 
+from ..covering import only_in_full
 from ..harness import Snapshot
 from .helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = on_cpu_and_gpu
-both_ways = pytest.mark.parametrize("inplace", [False, True])
 
 
 def every_op(table, inplace):
@@ -30,7 +30,7 @@ def step_arguments(target, tokens):
     return (target.guarded([2, tokens, 7, 32]), target.guarded([2, tokens, 3, 40])), target.positions(2, tokens)
 
 
-@both_ways
+@pytest.mark.parametrize("inplace", [pytest.param(False, marks=pytest.mark.full), True])
 def test_one_graph_serves_every_token_count_forward_and_backward(target, inplace):
     step = every_op(target.table(16, style="interleaved_to_half"), inplace)
     fast = compiled(step)
@@ -41,6 +41,7 @@ def test_one_graph_serves_every_token_count_forward_and_backward(target, inplace
 
 
 @pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.full
 def test_reduce_overhead(target):
     step = every_op(target.table(16), inplace=True)
     fast = torch.compile(step, fullgraph=True, dynamic=True, mode="reduce-overhead")
@@ -72,7 +73,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("views", VIEWS)
+@pytest.mark.parametrize("views", only_in_full(VIEWS, but=["split"]))
 def test_in_place_on_views_is_seen_through_their_parent(target, views):
     table = target.table(128)
 
@@ -104,12 +105,13 @@ def test_an_int_position_is_dynamic_and_is_checked(target):
             fast(q, first)
 
 
-@both_ways
-def test_a_learned_table(target, inplace):
+@pytest.mark.parametrize("inplace", [pytest.param(False, marks=pytest.mark.full), True])
+def test_a_learned_table(target, inplace, request):
     def step(qkv, kv, cos, sin, positions):
         return every_op(rd.RopeTable(cos, sin), inplace)(qkv, kv, positions)
 
-    fast = compiled(step)
+    is_full = request.config.getoption("--full")  # these are ordinary PyTorch ops, and slow for Inductor to build
+    fast = compiled(step) if is_full else torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (5, 9):
         tensors, positions = step_arguments(target, tokens)
         arguments = [it.double() for it in (*tensors, target.guarded([64, 8]), target.guarded([64, 8]))], positions

@@ -181,7 +181,8 @@ class Caller:
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_generated_calls(target, shard, request, record_property):
-    wanted, calls = math.ceil(request.config.getoption("--cases") / SHARDS), set()
+    cases = request.config.getoption("--cases") or (280 if request.config.getoption("--full") else 112)
+    wanted, calls = math.ceil(cases / SHARDS), set()
     calls_per_model = max(2, math.isqrt(wanted))
 
     @seed(shard)

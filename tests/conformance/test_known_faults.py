@@ -1,5 +1,9 @@
 """Faults that other RoPE libraries have shipped, each as a small input with a value worked out in float64."""
 
+import ctypes
+import mmap
+import sys
+
 import pytest
 import torch
 
@@ -25,10 +29,19 @@ def test_widths_that_are_not_a_power_of_two(target, width):
         assert_values(q, [-1.1426, 1.9221, 2.8112, 4.1349, 4.9871, 6.0108])
 
 
+def before_a_forbidden_page(tensor):
+    memory = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=mmap.PAGESIZE - tensor.nbytes)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(copy.data_ptr() + copy.nbytes), mmap.PAGESIZE, 0) == 0
+    return copy.view(tensor.shape).copy_(tensor)
+
+
 def test_the_last_row_of_the_table_is_not_overrun(target):
-    """It takes a memory checker to see an overrun here."""
-    q = torch.randn(1, 1, 128, dtype=torch.bfloat16, device=target.device)
-    target.check_rotary(q, None, target.table(128, 8, "interleaved"), target.tensor([7]))
+    """On the CPU an overrun kills the process. On a GPU it takes `ci/sanitize` to see one."""
+    q, table = torch.randn(1, 1, 128, dtype=torch.bfloat16, device=target.device), target.table(128, 8, "interleaved")
+    if target.device == "cpu" and sys.platform == "linux":
+        table = rd.RopeTable(*map(before_a_forbidden_page, (table.cos, table.sin)), style=table.style)
+    target.check_rotary(q, None, table, target.tensor([7]))
 
 
 def test_slot_minus_one_is_not_the_last_slot(target):

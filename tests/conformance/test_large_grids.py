@@ -10,7 +10,7 @@ from .test_bad_indices import expect_fault
 from .test_fusion import OPTIONS, step
 from .test_gradients import check_mla, leaves, like
 
-pytestmark = pytest.mark.backends("cuda", "hip")
+pytestmark = [pytest.mark.backends("cuda", "hip"), pytest.mark.slow]
 every_style = pytest.mark.parametrize("style", STYLES)
 TOKENS = 6401  # test_gpu.py checks that these are enough, with a single head of q and of k
 

@@ -23,7 +23,7 @@ class Graphs:
         return nop(graph, inputs)
 
 
-@pytest.mark.targets("torch-cpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.targets("cuda-gpu", "hip-gpu")
 def test_inductor_with_dynamic_shapes(target):
     model = causal_lm(num_hidden_layers=1).to(target.device)
     batches = [tokens(3, length, target.device) for length in (7, 10)]

@@ -117,6 +117,7 @@ def test_half_precision_keeps_its_dtypes_and_accuracy(target, family, precision,
 
 @pytest.mark.network
 @pytest.mark.slow
+@pytest.mark.full
 def test_smollm2_writes_the_same_text(routed):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -3,10 +3,13 @@
 The tensors are plain `torch.Tensor`s with real addresses, as on the hardware.
 """
 
-import torch
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+import contextlib
 
+import torch
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map
+
+IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _METADATA_OPS = [
@@ -22,6 +25,7 @@ _METADATA_OPS = [
 _WAITING_OPS = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
 _libraries = []
 waits = []  # the ops that would have made the host wait for the device
+copied_whole = []  # the sizes of strided tensors that `index_put_` wrote: the real op copies them out and back
 
 
 def on_cpu(value):
@@ -65,6 +69,8 @@ def _fallback(op, *args, **kwargs):
         raise RuntimeError(f"{op} got tensors on both cpu and npu")
     if op.name() in _WAITING_OPS:
         waits.append(op.name())
+    if "index_put" in op.name() and not args[0].is_contiguous():
+        copied_whole.append(args[0].numel())
     aliases = {id(tensor): on_cpu(tensor) for tensor in tensors}
     args, kwargs = tree_map(lambda leaf: aliases[id(leaf)] if id(leaf) in aliases else on_cpu(leaf), (args, kwargs))
     originals = {id(aliases[id(tensor)]): tensor for tensor in tensors}
@@ -86,10 +92,12 @@ def _copy_from(source, target, non_blocking=False):
 
 
 def install():
-    module = _DummyBackendModule()
+    module = backend_registration._DummyBackendModule()
     module._lazy_init = lambda: None
+    module.device = lambda device: contextlib.nullcontext()
+    module.is_current_stream_capturing = lambda: False
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-    _setup_privateuseone_for_python_backend("npu", module)
+    backend_registration._setup_privateuseone_for_python_backend("npu", module)
     everything, operators = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, operators])
     everything.fallback(_fallback, "PrivateUse1")
