@@ -48,7 +48,11 @@ class Backend(ABC):
 
     @abstractmethod
     def unavailable(self, device: torch.device) -> str | None:
-        """Why this backend cannot run on the device, or None. May build; never launches."""
+        """Why this backend cannot run on the device, or None.
+
+        The first call may build. It also tries a launch that touches no caller's memory, because once
+        `run` has begun it is too late to fall back.
+        """
 
     def declines(self, job: Job) -> str | None:
         """Why this backend cannot take the job, or None."""

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -38,7 +39,8 @@ ON_CUDA, ON_TORCH = "cuda -1.9841\n", "torch -1.9841\n"
 
 
 @pytest.fixture
-def env(emulated_toolkit, tmp_path):
+def env(emulated_toolkit, emulated_backend, tmp_path):
+    """The backend's build leaves its object in the toolkit, which makes the later builds quick."""
     return {"TOOLKIT": emulated_toolkit, "ROPE_DISPATCH_CACHE_DIR": tmp_path / "cache"}
 
 
@@ -55,15 +57,16 @@ def announcements(result):
     return [line for line in result.stderr.splitlines() if line.startswith("rope_dispatch: compiling")]
 
 
-def test_eight_ranks_share_one_build_with_no_environment_activated(env):
+def test_ranks_share_one_build_with_no_environment_activated(env, request):
     path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]
-    ranks = [start_python(ROTATE, env | {"PATH": os.pathsep.join(path)}) for _ in range(8)]
+    count = 8 if request.config.getoption("--full") else 3
+    ranks = [start_python(ROTATE, env | {"PATH": os.pathsep.join(path)}) for _ in range(count)]
     results = [finish(rank) for rank in ranks]
-    assert [result.stdout for result in results] == [ON_CUDA] * 8
+    assert [result.stdout for result in results] == [ON_CUDA] * count
     assert sum(len(announcements(result)) for result in results) == 1
 
 
-def test_a_killed_build_and_a_damaged_library_are_both_built_again(env):
+def test_a_killed_build_and_a_truncated_library_are_both_built_again(env):
     builder, cache = start_python(ROTATE, env), env["ROPE_DISPATCH_CACHE_DIR"]
     while not list(cache.glob("*/build-*/build.ninja")):
         assert builder.poll() is None, builder.stderr.read()
@@ -75,8 +78,26 @@ def test_a_killed_build_and_a_damaged_library_are_both_built_again(env):
     assert run_python(ROTATE, env).stdout == ON_CUDA
     assert not announcements(run_python(ROTATE, env))
     (library,) = cache.glob("*/*.so")
-    library.write_bytes(b"")
-    assert run_python(ROTATE, env).stdout == ON_CUDA
+    os.truncate(library, library.stat().st_size // 2)
+    result = run_python(ROTATE, env)
+    assert (result.stdout, len(announcements(result))) == (ON_CUDA, 1)
+
+
+def test_a_toolkit_from_pypi_and_compilers_behind_a_launcher(env, tmp_path):
+    toolkit = shutil.copytree(env["TOOLKIT"], tmp_path / "toolkit")
+    (toolkit / "lib64/libcudart.a").unlink()
+    runtime = (toolkit / "lib64").rename(toolkit / "lib") / "libcudart.so.13"
+    subprocess.run(["cc", "-shared", "-xc", os.devnull, f"-Wl,-soname,{runtime.name}", "-o", runtime], check=True)
+    launched = {"TOOLKIT": toolkit, "CXX": "env c++", "CC": "env cc", "LIBRARY_PATH": None}
+    result = run_python(ROTATE, env | launched)
+    assert result.stdout == ON_CUDA, result.stderr
+
+
+def test_with_a_driver_that_is_too_old_auto_warns_once_and_forcing_names_the_cause(env):
+    result = run_python(TWICE_THEN_FORCED, env | {"EMULATE_OLD_DRIVER": 1})
+    assert result.stdout.startswith(ON_TORCH * 2)
+    assert "cannot launch them: CUDA driver version is insufficient" in result.stdout
+    assert result.stderr.count("rope_dispatch falls back to its torch backend") == 1
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,20 @@ def test_without_a_toolkit_auto_lands_on_triton_and_without_a_c_compiler_on_torc
     assert result.stderr.count(f"falls back to its {expected} backend") == 1
 
 
+def test_a_triton_that_cannot_launch_is_found_before_a_call_depends_on_it(tmp_path):
+    program = """
+        from rope_dispatch.backends.triton import internals
+        internals.load = lambda compiled: lambda *arguments: 1 / 0
+        arguments = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), None, rd.RopeTable.build(4, 8, device="cuda"), 1
+        for _ in range(2):
+            print(f"{rd.rotary_embedding(*arguments, layout='thd')[0][0, 0, 0]:.4f}")
+    """
+    result = run_python(program, dict.fromkeys(["CUDA_HOME", "ROCM_HOME"], tmp_path))
+    assert result.stdout.split() == ["-1.9841"] * 2
+    assert result.stderr.count("falls back to its torch backend") == 1
+    assert "cannot launch a kernel here: ZeroDivisionError" in result.stderr
+
+
 def test_a_shape_that_triton_cannot_build_is_declined_alone():
     def backend_for(heads):
         return rd.explain(rd.rotary_embedding, random(1, heads, 8), None, table, layout="thd", backend="triton,torch")
@@ -257,7 +271,7 @@ def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_
 @pytest.mark.nvidia
 @pytest.mark.parametrize("has_norm", [False, True])
 def test_a_position_that_the_previous_kernel_is_still_to_write_is_not_taken_early(has_norm):
-    """Our small 16-bit kernel lets its successor start soonest, so it writes the positions: as cached values."""
+    """Our own kernel lets its successor start early, so it writes the positions: as cached values."""
     table, q, slot = rd.RopeTable.build(128, 64, device="cuda"), random(32, 1, 4, 128), torch.zeros(1).int().cuda()
     written = torch.randint(64, (32, 1, 1, 4), dtype=torch.int32, device="cuda")
     cache = rd.KVCache(*torch.zeros(2, 1, 1, 8, dtype=torch.bfloat16, device="cuda"))

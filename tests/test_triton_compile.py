@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from rope_dispatch.backends.triton.compiler import compile_kernel, variant
 from rope_dispatch.backends.triton.plan import describe
 
+from .processes import ROOT
+
 GPUS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -75,6 +77,7 @@ def launches(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(
     ("dtype", "style", "width"),
@@ -130,3 +133,18 @@ def test_token_counts_and_positions_need_no_new_kernel(launches, layout, width):
         calls = launches(torch.bfloat16, "half", width, layout, tokens, first=sequence % 17)
         variants.add(tuple(variant(*call) for call in calls))
     assert len(variants) == 1
+
+
+@pytest.mark.slow
+def test_a_damaged_file_in_the_cache_is_compiled_again(launches, tmp_path):
+    plan, arguments = launches(torch.bfloat16, "half", capability=90)[0]
+    whole = compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"]
+    (cached,) = tmp_path.glob("*/*.cubin")
+    cached.write_bytes(whole[: len(whole) // 2])
+    assert compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"] == whole
+
+
+def test_tritons_private_names_are_in_one_module():
+    private = re.compile(r"triton\.(compile|runtime|knobs|backends|JITFunction)|packed_metadata")
+    sources = (ROOT / "backends").rglob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))] == ["internals.py"]

@@ -30,6 +30,7 @@ class NativeBackend(Backend):
         self._lock = threading.Lock()
         self._extension: ModuleType | None = None
         self._failure: str | None = None
+        self._launch_failures: dict[torch.device, str | None] = {}
         self._devices_used: set[torch.device] = set()
 
     def unavailable(self, device: torch.device) -> str | None:
@@ -39,7 +40,22 @@ class NativeBackend(Backend):
                     self._extension = load_extension(self._find_toolchain(), SOURCES)
                 except BuildError as error:
                     self._failure = str(error)
-        return self._failure
+            if self._failure is None and device not in self._launch_failures:
+                self._launch_failures[device] = self._launch_failure(device)
+        return self._failure or self._launch_failures[device]
+
+    def _launch_failure(self, device: torch.device) -> str | None:
+        index = -1  # the tests run these kernels on the CPU
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+        with torch.cuda.device(index):
+            error = self.extension.launch_failure(index)
+        if error is None:
+            return None
+        return (
+            f"its kernels were built, but {device} cannot launch them: {error}; "
+            f"check that the driver is no older than {self._find_toolchain().compiler}"
+        )
 
     @property
     def extension(self) -> ModuleType:

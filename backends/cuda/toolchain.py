@@ -13,7 +13,8 @@ def nvcc_toolchain() -> Toolchain:
     capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     targets = [f"{major}{minor}" for major, minor in sorted(capabilities)]
     flags = ("-O3", "--split-compile=8", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
-    return Toolchain("CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets), find_nvcc(), flags)
+    label = "CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets)
+    return Toolchain(label, find_nvcc(), flags, runtime="cudart")
 
 
 def find_nvcc() -> Path:

@@ -1,18 +1,21 @@
 """Builds an extension once for each set of sources, flags and compilers, and loads it.
 
 A library is built in a private folder and published by an atomic rename, so a reader sees all of
-it or nothing. The lock only saves ranks from repeating each other's work.
+it or nothing. The lock only saves ranks from repeating each other's work. A published library ends
+in a checksum, because loading a truncated one kills the process.
 """
 
 import contextlib
 import hashlib
 import importlib.util
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +24,7 @@ from typing import NamedTuple
 import torch
 
 from ..cache_folder import cache_folder
+from .compilers import compiler_in, environment, plain_compilers
 
 _SHARED_SOURCES = Path(__file__).parent / "csrc"
 LOCK_PATIENCE_SECONDS = 180.0
@@ -36,6 +40,7 @@ class Toolchain(NamedTuple):
     compiler: Path
     flags: tuple[str, ...]  # for the device compiler
     environment: tuple[tuple[str, str], ...] = ()  # set during the build
+    runtime: str | None = None  # the library that `load_inline` links with -l, such as "cudart"
 
 
 def host_toolchain(label: str) -> Toolchain:
@@ -45,7 +50,7 @@ def host_toolchain(label: str) -> Toolchain:
 
 
 def _host_compiler() -> str | None:
-    return shutil.which(os.environ.get("CXX", "c++"))
+    return compiler_in("CXX", "c++")
 
 
 def load_extension(toolchain: Toolchain, folder: Path) -> ModuleType:
@@ -59,8 +64,11 @@ def load_extension(toolchain: Toolchain, folder: Path) -> ModuleType:
         extension.initialize(torch.Tensor, torch.nn.Parameter)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
         log = _without_command_lines(str(error))
-        if "cannot find -lcudart" in log:  # load_inline looks for the toolkit in the folder above nvcc's
-            log += "\nIf that nvcc is a wrapper outside the CUDA toolkit, set CUDA_HOME to the toolkit."
+        if "cannot find -lcudart" in log:
+            log += (
+                f"\nThere is no CUDA runtime in {toolchain.compiler.parents[1]}. Install it there, or if that nvcc "
+                "is a wrapper outside its toolkit, set CUDA_HOME to the toolkit."
+            )
         raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
     return extension
 
@@ -72,7 +80,7 @@ def _without_command_lines(log: str) -> str:
 
 def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
     facts: list[object] = [toolchain.flags, toolchain.environment, torch.__version__, torch.version.git_version]
-    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC")]
+    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC"), os.environ.get("CXX")]
     for compiler in (toolchain.compiler, _host_compiler()):
         if compiler is not None:
             status = os.stat(compiler)
@@ -84,7 +92,7 @@ def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
 def _import(library: Path) -> ModuleType | None:
     """The extension, or None if the library is missing or damaged."""
     spec = importlib.util.spec_from_file_location(library.stem, library)
-    if spec is None or spec.loader is None:
+    if spec is None or spec.loader is None or not _is_whole(library):
         return None
     try:
         extension = importlib.util.module_from_spec(spec)
@@ -92,6 +100,27 @@ def _import(library: Path) -> ModuleType | None:
     except ImportError:
         return None
     return extension
+
+
+def _checksum(contents: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(contents)
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        contents = library.read_bytes()
+    except OSError:
+        return False
+    return contents[-8:] == _checksum(contents[:-8])
+
+
+def _publish(built: Path, library: Path) -> None:
+    contents, sealed = built.read_bytes(), built.with_name("sealed")
+    with sealed.open("wb") as file:
+        file.write(contents + _checksum(contents))  # a loader ignores what follows the library
+        file.flush()
+        os.fsync(file.fileno())
+    sealed.replace(library)
 
 
 def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> ModuleType:
@@ -112,10 +141,7 @@ def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> Mod
         _announce(toolchain, f"into {folder.parent} (first use only)")
         with tempfile.TemporaryDirectory(prefix="build-", dir=folder, ignore_cleanup_errors=True) as scratch:
             extension = _compile(toolchain, sources, library.stem, Path(scratch))
-            built = Path(scratch, library.name)
-            with built.open("rb") as file:
-                os.fsync(file.fileno())
-            built.replace(library)
+            _publish(Path(scratch, library.name), library)
             return extension
 
 
@@ -159,16 +185,16 @@ def _path_with_ninja() -> dict[str, str]:
     return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])}
 
 
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+def _runtime_flags(toolchain: Toolchain, scratch: Path) -> list[str]:
+    """Toolkits from PyPI have only a versioned runtime, such as libcudart.so.13, which -l does not find."""
+    if toolchain.runtime is None:
+        return []
+    name = f"lib{toolchain.runtime}.so"
+    runtime = min(toolchain.compiler.parents[1].glob(f"lib*/{name}*"), default=None)
+    if runtime is None or runtime.name == name:
+        return []
+    (scratch / name).symlink_to(runtime.absolute())
+    return [shlex.quote(f"-L{scratch}"), shlex.quote(f"-Wl,-rpath,{runtime.absolute().parent}")]
 
 
 def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
@@ -178,13 +204,14 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
     for path in sources:
         if path.suffix in (".h", ".cuh"):
             shutil.copyfile(path, scratch / path.name)
-    with _environment(dict(toolchain.environment) | _path_with_ninja()):
+    with environment(dict(toolchain.environment) | _path_with_ninja() | plain_compilers()):
         extension: ModuleType = cpp_extension.load_inline(
             name,
             cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],
             cuda_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cu"],
             extra_cflags=["-O2"],
             extra_cuda_cflags=list(toolchain.flags),
+            extra_ldflags=_runtime_flags(toolchain, scratch),
             build_directory=str(scratch),
             no_implicit_headers=True,
         )

@@ -1,8 +1,5 @@
 """Finds hipcc, and says how to call it."""
 
-import importlib.util
-import os
-import shutil
 from pathlib import Path
 
 import torch
@@ -16,23 +13,14 @@ def hipcc_toolchain() -> Toolchain:
     targets = sorted({name.partition(":")[0] for name in names})
     # load_inline adds any --offload-arch to its own targets. Without HIP_PLATFORM, hipcc may pick nvcc.
     environment = (("PYTORCH_ROCM_ARCH", ";".join(targets)), ("HIP_PLATFORM", "amd"))
-    return Toolchain(f"HIP kernels for {', '.join(targets)}", find_hipcc(), ("-O3",), environment)
+    return Toolchain(f"HIP kernels for {', '.join(targets)}", find_hipcc(), ("-O3",), environment, runtime="amdhip64")
 
 
 def find_hipcc() -> Path:
-    """The hipcc that `load_inline` will pick. Asking it would cost every process a slow import."""
-    hipcc = _rocm_home() / "bin" / "hipcc"
+    """The hipcc that `load_inline` will pick. Where it looks changes with torch's release, so it is asked."""
+    from torch.utils import cpp_extension
+
+    hipcc = Path(cpp_extension.ROCM_HOME or "/opt/rocm", "bin", "hipcc")
     if not hipcc.is_file():
         raise BuildError(f"there is no hipcc at {hipcc}; install ROCm's HIP compiler, or set ROCM_HOME to it")
     return hipcc
-
-
-def _rocm_home() -> Path:
-    if home := os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH"):
-        return Path(home)
-    if (package := importlib.util.find_spec("_rocm_sdk_core")) and package.origin:
-        return Path(package.origin).parent
-    if on_path := shutil.which("hipcc"):
-        root = Path(on_path).resolve().parents[1]
-        return root.parent if root.name == "hip" else root
-    return Path("/opt/rocm")

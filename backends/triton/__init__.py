@@ -16,7 +16,7 @@ from .replay import load_extension, remember_launch
 if TYPE_CHECKING:
     from .launcher import Launcher
 
-_OLDEST_TRITON = "3.6"
+_OLDEST_TRITON = "3.5"
 # The kernel counts in 32 bits, and one program holds all of a head's rotating channels.
 _MAX_COUNT = 2**31 - 1
 _MAX_TOKENS = 2**29  # tiles run past the last token
@@ -40,7 +40,7 @@ class TritonBackend(Backend):
             if device not in self._launchers and device not in self._failures:
                 try:
                     self._launchers[device] = self._start(device)
-                except Exception as error:  # no Triton, no C compiler, no driver
+                except Exception as error:  # a broken Triton fails in many ways
                     self._failures[device] = str(error) or repr(error)
         return self._failures.get(device)
 
@@ -55,8 +55,11 @@ class TritonBackend(Backend):
 
         if device.type != "cuda" and not (launcher.INTERPRETED and device.type == "cpu"):
             raise RuntimeError(f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1, and the device is {device}")
-        started = launcher.Launcher(device)
         self._flags = self._flags or Flags(pinned=not launcher.INTERPRETED)
+        try:
+            started = launcher.Launcher(device, self._flags.tensor)
+        except Exception as error:  # no C compiler, no driver, or a release whose launcher has changed
+            raise RuntimeError(f"Triton {triton.__version__} cannot launch a kernel here: {error!r}") from error
         if not launcher.INTERPRETED:
             load_extension()  # here, so that `warmup` builds it
         return started
@@ -74,22 +77,20 @@ class TritonBackend(Backend):
 
         try:
             if job.segments:
-                self._launchers[job.device].load(job, self.flags.tensor)
+                self._launchers[job.device].load(job)
         except VariantError as error:
             return str(error)
-        except Exception as error:  # found here, the failure still allows a fallback
-            self._failures[job.device] = f"Triton could not build its kernel: {type(error).__name__}: {error}"
-        return self._failures.get(job.device)
+        return None
 
     def run(self, job: Job) -> None:
         self.flags.warn_once()
-        plan, arguments, launch = self._launchers[job.device].load(job, self.flags.tensor)
+        plan, arguments, launch = self._launchers[job.device].load(job)
         with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
             launch(program_count(plan, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
 
     def remember(self, call: Call, prepared: Prepared) -> Replay | None:
-        plan, _, launch = self._launchers[prepared.job.device].load(prepared.job, self.flags.tensor)
+        plan, _, launch = self._launchers[prepared.job.device].load(prepared.job)
         return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
 
     def take_faults(self) -> faults.Fault:

@@ -7,9 +7,8 @@ compile again as the token count changes. Here the plan and the dtypes alone dec
 from typing import Any
 
 import torch
-import triton
-from triton.compiler import ASTSource
 
+from . import internals
 from .arguments import Arguments, Sizes, Strided, members
 from .kernel import rope_kernel
 from .norm_backward import norm_backward_kernel
@@ -35,7 +34,7 @@ def kernel_for(plan: Plan) -> Any:
 
 
 def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
-    attributes: dict[tuple[int, ...], list[list[object]]] = {}
+    divisors: internals.Divisors = {}
 
     def types(value: Any, path: tuple[int, ...]) -> Any:
         if isinstance(value, torch.Tensor):
@@ -47,7 +46,7 @@ def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
         if plan.aligned and type(value) is Strided:
             alignment = alignment_bytes(value.data)
             for place, divisor in enumerate((alignment, *[alignment // value.data.element_size()] * 3)):
-                attributes[*path, place] = [["tt.divisibility", divisor]]
+                divisors[(*path, place)] = divisor
         parts = [types(part, (*path, place)) for place, part in enumerate(value)]
         return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
@@ -55,4 +54,4 @@ def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
     options = {"num_warps": THREADS // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
     if plan.overlaps_launches:
         options["launch_pdl"] = True
-    return triton.compile(ASTSource(kernel_for(plan), signature, {"plan": plan}, attributes), target, options)
+    return internals.compile_for(target, kernel_for(plan), signature, {"plan": plan}, divisors, options)

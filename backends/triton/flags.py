@@ -30,7 +30,8 @@ class Flags:
 
     def take(self) -> Fault:
         raised = self._raised()
-        for fault in raised:
-            self._words[_FAULTS.index(fault)] = 0
+        for place, fault in enumerate(_FAULTS):
+            if fault in raised:
+                self._words[place] = 0
         self._reported = False
         return raised

@@ -1,25 +1,21 @@
 """Launches the kernel on one device, or in Triton's interpreter."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from ..cache_folder import cache_folder
-from ..job import Job
+from ..job import ABSENT, Job, Operand, Segment
 from ..notices import warn_caller
-from .arguments import Arguments
+from . import internals
+from .arguments import Arguments, arguments_of
 from .compiler import compile_kernel, kernel_for, variant
 from .kernel import rope_kernel
 from .plan import Plan, describe
 from .replay import RawLaunch
 
-# Triton reads TRITON_INTERPRET when a kernel is defined.
-INTERPRETED = not isinstance(rope_kernel, triton.JITFunction)
+INTERPRETED = internals.is_interpreted(rope_kernel)
 
 
 class VariantError(RuntimeError):
@@ -33,50 +29,50 @@ class Loaded(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """Making one raises if Triton cannot build and launch a kernel on the device."""
+
+    def __init__(self, device: torch.device, faults: Tensor) -> None:
+        self._device, self._faults = device, faults
         self._launches: dict[tuple[object, ...], RawLaunch] = {}
         self._refusals: dict[tuple[object, ...], str] = {}
         self._capability = 0
         if not INTERPRETED:
-            with torch.cuda.device(device), _our_cache():  # the driver compiles a module of its own
-                self._target = triton.runtime.driver.active.get_current_target()
-            self._capability = self._target.arch if self._target.backend == "cuda" else 0
+            with torch.cuda.device(device):
+                self._target = internals.current_target()
+                self._capability = self._target.arch if self._target.backend == "cuda" else 0
+                self._prove_launch()
 
-    def load(self, job: Job, faults: Tensor) -> Loaded:
+    def _prove_launch(self) -> None:
+        """Launches a copy of no tokens, which needs no memory, on a stream that no graph is capturing."""
+        source, output = (Operand(torch.empty(1, 1, 8, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
+        job = Job(self._device, source.tensor.dtype, 1, 0, (Segment(1, 8, source, output),))
+        launch = self._build(*describe(job, self._faults, self._capability, interpreted=False))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            launch(1, *arguments_of(job, self._faults, pointer=lambda tensor, first_channel: 0))
+
+    def load(self, job: Job) -> Loaded:
         """Compiles the job's kernel if need be."""
-        plan, arguments = describe(job, faults, self._capability, INTERPRETED)
+        plan, arguments = describe(job, self._faults, self._capability, INTERPRETED)
         if INTERPRETED:
             return Loaded(
                 plan, arguments, lambda count, *values: _interpret(kernel_for(plan)[count, 1, 1], *values, plan)
             )
         key = variant(plan, arguments)
-        if key not in self._launches:
-            self._launches[key] = self._build(key, plan, arguments)
-        return Loaded(plan, arguments, self._launches[key])
-
-    def _build(self, key: tuple[object, ...], plan: Plan, arguments: Arguments) -> RawLaunch:
-        if key not in self._refusals:
+        if key not in self._launches and key not in self._refusals:
             try:
-                with torch.cuda.device(self._device), _our_cache():
-                    return self._raw_launch(compile_kernel(plan, arguments, self._target), plan)
-            except Exception as error:
-                if not self._launches:  # the toolchain itself may be broken
-                    raise
+                self._launches[key] = self._build(plan, arguments)
+            except Exception as error:  # Triton's compiler reports its faults in many ways
                 self._refusals[key] = f"Triton could not build the kernel for this shape: {error!r}"
                 warn_caller(f"rope_dispatch's triton backend declines a call. {self._refusals[key]}")
-        raise VariantError(self._refusals[key])
+        if key not in self._launches:
+            raise VariantError(self._refusals[key])
+        return Loaded(plan, arguments, self._launches[key])
 
-    def _raw_launch(self, kernel: Any, plan: Plan) -> RawLaunch:
-        """`kernel[grid]` would take longer than the launch itself to find all this again."""
-        run = kernel.run  # builds its launcher and loads it, on the current device
-        function, metadata, index = kernel.function, kernel.packed_metadata, self._device.index
-        current_stream = torch._C._cuda_getCurrentRawStream
-
-        def launch(count: int, *values: object) -> None:
-            run(count, 1, 1, current_stream(index), function, metadata, None, None, None, *values, plan)
-
-        return launch
+    def _build(self, plan: Plan, arguments: Arguments) -> RawLaunch:
+        with torch.cuda.device(self._device):
+            launch = internals.load(compile_kernel(plan, arguments, self._target))
+            index, current_stream = torch.cuda.current_device(), torch._C._cuda_getCurrentRawStream
+        return lambda count, *values: launch(count, current_stream(index), *values, plan)
 
 
 def _interpret(kernel: Callable[..., None], *arguments: object) -> None:
@@ -84,13 +80,3 @@ def _interpret(kernel: Callable[..., None], *arguments: object) -> None:
 
     with numpy.errstate(all="ignore"), torch.no_grad():
         kernel(*arguments)
-
-
-@contextlib.contextmanager
-def _our_cache() -> Iterator[None]:
-    if "TRITON_CACHE_DIR" in os.environ:
-        yield
-        return
-    with triton.knobs.cache.scope():
-        triton.knobs.cache.dir = str(cache_folder() / "triton")
-        yield

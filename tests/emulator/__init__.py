@@ -30,7 +30,9 @@ def make_toolkit(home):
 
 class EmulatedBackend(NativeBackend):
     def __init__(self, home):
-        super().__init__(lambda: Toolchain("emulated kernels", find_nvcc(), ("-DROPE_PORTABLE", "-arch=host")))
+        super().__init__(
+            lambda: Toolchain("emulated kernels", find_nvcc(), ("-DROPE_PORTABLE", "-arch=host"), runtime="cudart")
+        )
         self.home = str(home)
 
     def unavailable(self, device):

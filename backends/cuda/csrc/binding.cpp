@@ -62,6 +62,12 @@ PyObject* launch_recipe(PyObject* const* args) {
   Py_RETURN_NONE;
 }
 
+// launch_failure(device index) -> why the current device, which has that index, launches nothing; or None
+PyObject* launch_failure(PyObject* const* args) {
+  const char* error = prove_launch(PyLong_AsLong(args[0]));
+  return error == nullptr ? Py_NewRef(Py_None) : PyUnicode_FromString(error);
+}
+
 // Made from a recipe's bytes.
 struct RecipeLaunch {
   Recipe recipe;
@@ -96,6 +102,7 @@ PyObject* take_faults(PyObject* const*) {
 PyMethodDef methods[] = {
     method<initialize, 2>("initialize"),
     method<launch_recipe, 3>("launch"),
+    method<launch_failure, 1>("launch_failure"),
     method<RecipeReplays::remember, RecipeReplays::kRememberArity>("remember"),
     method<RecipeReplays::replay, kCallFields>("replay"),
     method<unreported_faults, 0>("unreported_faults"),

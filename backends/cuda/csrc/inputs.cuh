@@ -69,7 +69,7 @@ struct Inputs {
     uint32_t guess = rotates && job.positions.bytes != 0 ? peek(position_address) : position.low;
     const Addresses guessed_row = guessed_addresses(job, work, guess);
     wait_for_previous_kernel();
-    release_next_kernel();  // done already, but without it the assembler sinks addresses below the wait
+    release_next_kernel();
 
     bits = {};
     slot = {kNoSlot, kNoSlot};

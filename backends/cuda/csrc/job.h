@@ -126,5 +126,6 @@ struct Job {
 // These return null, or the runtime's description of what went wrong.
 const char* launch(Job& job, int device, void* stream);
 const char* allocate_faults(Faults** faults);
+const char* prove_launch(int device);
 
 }  // namespace rope

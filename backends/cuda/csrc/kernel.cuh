@@ -165,9 +165,6 @@ constexpr int min_blocks(Variant variant) {
 template <typename Unit, Variant kVariant, bool kFewTokens>
 __global__ void __launch_bounds__(kBlockThreads, ROPE_DEVICE_ARCH >= 800 && !kFewTokens ? min_blocks(kVariant) : 0)
     rope_kernel(const ROPE_GRID_CONSTANT Job parameter) {
-  // This one finishes sooner than the next kernel can be launched. Behind the others, the next one's
-  // waiting blocks would only get in the way.
-  if constexpr (kFewTokens && kVariant == Variant::kUsual) release_next_kernel();
   const Job& job = uncopied(parameter);
   if constexpr (kCanPrefetch && Unit::kWholeVectors) {
     if (blockIdx.x == job.lookahead_block) return prefetch_later_rows<Unit>(job);

@@ -107,6 +107,18 @@ const char* describe(cudaError_t error) {
   return cudaGetErrorString(error);
 }
 
+// The first call may come while a graph is being captured, which by default forbids allocation and the like.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
+  ~RelaxedCapture() { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+__global__ void do_nothing(Job) {}
+
 }  // namespace
 
 const char* launch(Job& job, int device, void* stream) {
@@ -122,13 +134,23 @@ const char* launch(Job& job, int device, void* stream) {
 }
 
 const char* allocate_faults(Faults** faults) {
-  // The first call may come while a graph is being captured, which forbids allocation by default.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  const RelaxedCapture relaxed;
   const cudaError_t error =
       cudaHostAlloc(reinterpret_cast<void**>(faults), sizeof(Faults), cudaHostAllocPortable | cudaHostAllocMapped);
-  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
   if (error == cudaSuccess) **faults = {};
+  return describe(error);
+}
+
+// A driver that is older than the compiler, or a GPU that the code was not built for, fails here.
+// The stream is a new one, so that the launch stays out of any graph that is being captured.
+const char* prove_launch(int device) {
+  const RelaxedCapture relaxed;
+  cudaStream_t stream;
+  cudaError_t error = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  if (error != cudaSuccess) return describe(error);
+  Job job{};
+  error = launch_kernel(do_nothing, dim3(1), dim3(1), job, device, stream);
+  static_cast<void>(cudaStreamDestroy(stream));
   return describe(error);
 }
 

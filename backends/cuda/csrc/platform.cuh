@@ -51,6 +51,7 @@ ROPE_DEVICE void wait_for_previous_kernel() {
 }
 
 // Lets the next kernel start its preamble. Its own wait still lasts until this kernel has finished.
+// Call this only after our wait: the next kernel may read what earlier kernels wrote before it waits.
 ROPE_DEVICE void release_next_kernel() {
 #if ROPE_DEVICE_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");

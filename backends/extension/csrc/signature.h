@@ -52,9 +52,9 @@ class Signature {
       return false;
     }
     if (!add(++place, slots, TokenAxis::kLast)) return false;
-    const TokenAxis angles_axis = positions == Py_Ellipsis ? TokenAxis::kFirst : TokenAxis::kNone;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(settings); ++i) {
-      if (!add(++place, PyTuple_GET_ITEM(settings, i), angles_axis)) return false;
+      const bool has_tokens = positions == Py_Ellipsis && i < kAngleSettings;
+      if (!add(++place, PyTuple_GET_ITEM(settings, i), has_tokens ? TokenAxis::kFirst : TokenAxis::kNone)) return false;
     }
     add_shared_memory();
     return true;
@@ -65,6 +65,7 @@ class Signature {
   }
 
  private:
+  static constexpr Py_ssize_t kAngleSettings = 2;  // the settings start with cos and sin
   enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kString, kTensor, kFirstPosition, kPerToken };
   enum class TokenAxis { kNone, kFirst, kLast };
   struct Span {
@@ -103,7 +104,11 @@ class Signature {
       words_.push_back(strides[dim]);
       extent += (sizes[dim] - 1) * strides[dim];
     }
-    spans_.push_back({static_cast<int64_t>(place), begin, begin + extent * static_cast<int64_t>(tensor->itemsize())});
+    const int64_t item_bytes = tensor->itemsize();
+    // A storage can shrink under its tensors, and validation refuses those.
+    const int64_t storage_bytes = tensor->unsafe_storage().nbytes();
+    if ((tensor->storage_offset() + extent) * item_bytes > storage_bytes) return false;
+    spans_.push_back({static_cast<int64_t>(place), begin, begin + extent * item_bytes});
     return true;
   }
 

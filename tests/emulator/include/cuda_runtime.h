@@ -25,13 +25,19 @@ struct dim3 {
   dim3(uint32_t x = 1, uint32_t y = 1, uint32_t z = 1) : x(x), y(y), z(z) {}
 };
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInsufficientDriver };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
-enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
+enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2, cudaStreamNonBlocking = 1 };
 using cudaStream_t = struct Stream*;
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInsufficientDriver ? "CUDA driver version is insufficient" : "invalid configuration argument";
+}
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) {
+  return getenv("EMULATE_OLD_DRIVER") ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   *memory = malloc(bytes);
