@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ._cache_operands import kv_operands, mla_operands
 from ._observers import has_address
-from ._pool import UNKNOWN_GEOMETRY, cache_views, pooled
+from ._pool import UNKNOWN_GEOMETRY, Geometry, cache_views, pooled
 from ._pytree import register_reference
 from ._slots import find_slots
 from .backends.faults import has_values
 from .backends.job import Operand
 
 # A call's settings from `cache_k` to `v_scale`.
-_Form = tuple[Tensor, Tensor | None, Any, str | None, Tensor | None, Tensor | None]
+_Form = tuple[Tensor, Tensor | None, Any, Geometry, Tensor | None, Tensor | None]
 
 
 class _Cache:
@@ -32,15 +32,15 @@ class _Cache:
             torch._dynamo.mark_static(second)
             self._compiled_form = first, second, layout, UNKNOWN_GEOMETRY, scales[0], scales[1]
         elif not torch.compiler.is_compiling() and has_address(first) and has_address(second) and has_values(first):
-            first_pool, second_pool, geometry = pooled(first, second)
-            self._compiled_form = first_pool, second_pool, layout, geometry, scales[0], scales[1]
+            first_pool, second_pool, geometry, first_scale, second_scale = pooled(first, second, *scales)
+            self._compiled_form = first_pool, second_pool, layout, geometry, first_scale, second_scale
 
     def _form(self) -> _Form:
         return self._compiled_form if torch.compiler.is_compiling() else self._eager_form
 
-    def _views(self) -> tuple[Tensor, Tensor]:
-        first, second, _, geometry, _, _ = self._form()
-        return cache_views(first, second, geometry)
+    def _views(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        first, second, _, geometry, first_scale, second_scale = self._form()
+        return cache_views(first, second, geometry, first_scale, second_scale)
 
     def _operand(self) -> Operand:
         raise NotImplementedError
@@ -66,7 +66,8 @@ class _Cache:
             rows: The sequence of each row of `[B, S]` positions (default: row b is sequence b), or
                 of each token of `[T]` positions.
             page_size: How a flat cache divides into pages.
-            window: Wrap positions into a ring of this many tokens.
+            window: Wrap positions into a ring of this many tokens. Where tokens of one call wrap onto
+                each other, the latest position keeps the slot and the others get -1.
         """
         return find_slots(self._operand(), positions, page_table, rows, page_size, window)
 
@@ -124,14 +125,14 @@ class KVCache(_Cache, _KVFields):
 
     @property
     def k_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._form()[4]
+        return self._views()[2]
 
     @property
     def v_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._form()[5]
+        return self._views()[3]
 
     def _operand(self) -> Operand:
-        return kv_operands(*self._views(), self.layout, None, None)[0]
+        return kv_operands(*self._views()[:2], self.layout, None, None)[0]
 
     def __repr__(self) -> str:
         shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
@@ -171,10 +172,10 @@ class MLACache(_Cache, _MLAFields):
 
     @property
     def scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._form()[4]
+        return self._views()[2]
 
     def _operand(self) -> Operand:
-        return mla_operands(*self._views(), None)[0]
+        return mla_operands(*self._views()[:2], None)[0]
 
     def __repr__(self) -> str:
         shapes = f"latent={list(self.latent.shape)}, rope={list(self.rope.shape)}"

@@ -1,15 +1,26 @@
 """Caches that are views of a larger buffer, as the compiler must see them.
 
-Given two mutated views of one buffer, Inductor clones the buffer at each call, or bakes in their
-offsets and then writes to the wrong layer. So compiled code gets the whole buffer as one flat tensor,
-the same one for every cache in it, and a string that says where K and V lie. Dynamo guards on a
-string, where it would make ints symbolic.
+When a graph writes one of several inputs that overlap, torch (2.9 to 2.16) bakes their storage offsets into
+it, and does not guard them. Reused for another layer of a pool, the graph writes the first layer again.
+So a cache reaches compiled code in one of three forms:
+
+| K and V are | the graph gets | its geometry is |
+|---|---|---|
+| each a whole buffer | K and V | None |
+| contiguous slices of two buffers | K and V | a fingerprint, guarded only if the graph's inputs overlap |
+| anything else | each buffer as one flat pool | a string that says where they lie, always guarded |
+
+Dynamo guards on a string, where it would make ints symbolic. Exported programs hold the string.
 """
 
+import hashlib
 import weakref
 
 import torch
 from torch import Tensor
+
+Geometry = str | Tensor | None
+Scale = Tensor | None
 
 # The geometry of a cache that was wrapped inside compiled code, where Dynamo hides its offsets.
 UNKNOWN_GEOMETRY = ""
@@ -17,14 +28,39 @@ UNKNOWN_GEOMETRY = ""
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
 
-def pooled(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None, str | None]:
-    """The tensors that compiled code mutates, and their geometry. V's is None if it is K's too."""
-    shared = k.untyped_storage() is v.untyped_storage()
-    if not shared and k.is_contiguous() and v.is_contiguous():
-        return mark_static_address(k), mark_static_address(v), None
-    mark_static(k)  # in case the compiled code reads the caller's views as well
+def pooled(
+    k: Tensor, v: Tensor, k_scale: Scale, v_scale: Scale
+) -> tuple[Tensor, Tensor | None, Geometry, Scale, Scale]:
+    """The arguments of `cache_views`. V's pool is None if it is K's too, and so is a scale that lies in a pool."""
+    storages = [k.untyped_storage(), v.untyped_storage()]
+    is_shared = storages[0] is storages[1]
+    inner = [it if it is not None and it.untyped_storage() in storages else None for it in (k_scale, v_scale)]
+    are_plain = not is_shared and k.is_contiguous() and v.is_contiguous() and all(it is None for it in inner)
+    if are_plain and all(it.nbytes == it.untyped_storage().nbytes() for it in (k, v)):
+        return mark_static_address(k), mark_static_address(v), None, k_scale, v_scale
+
+    mark_static(k)  # with dynamic shapes, Inductor loses the offsets of views that overlap
     mark_static(v)
-    return _pool_of(k), None if shared else _pool_of(v), f"{_describe(k)};{_describe(v)}"
+    geometry = ";".join(
+        "" if view is None else _describe(view, storages.index(view.untyped_storage())) for view in (k, v, *inner)
+    )
+    if are_plain:
+        return mark_static_address(k), mark_static_address(v), _fingerprint(geometry, k.device), k_scale, v_scale
+    k_scale, v_scale = (scale if scale is not it else None for scale, it in zip((k_scale, v_scale), inner, strict=True))
+    return _pool_of(k), None if is_shared else _pool_of(v), geometry, k_scale, v_scale
+
+
+def cache_views(
+    k: Tensor, v: Tensor | None, geometry: Geometry, k_scale: Scale, v_scale: Scale
+) -> tuple[Tensor, Tensor, Scale, Scale]:
+    """K, V and their scales: the inverse of `pooled`."""
+    v = k if v is None else v
+    if not isinstance(geometry, str) or geometry == UNKNOWN_GEOMETRY:
+        return k, v, k_scale, v_scale
+    parts = [*geometry.split(";"), "", ""]
+    k_scale = _view((k, v), parts[2], 0) if parts[2] else k_scale
+    v_scale = _view((k, v), parts[3], 1) if parts[3] else v_scale
+    return _view((k, v), parts[0], 0), _view((k, v), parts[1], 1), k_scale, v_scale
 
 
 # These two set the marks of their namesakes in torch._dynamo, whose import would cost every user a second.
@@ -38,59 +74,45 @@ def mark_static_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def cache_views(k: Tensor, v: Tensor | None, geometry: str | None) -> tuple[Tensor, Tensor]:
-    """The inverse of `pooled`."""
-    v = k if v is None else v
-    if not geometry:
-        return k, v
-    k_geometry, v_geometry = geometry.split(";")
-    return _view(k, k_geometry), _view(v, v_geometry)
+def _fingerprint(geometry: str, device: torch.device) -> Tensor:
+    """An empty tensor whose last size is a hash of the geometry.
 
-
-def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
-    """For the fake tensors of a cache of `UNKNOWN_GEOMETRY`.
-
-    Inductor misplaces a view of an input that does not start its buffer, and one that a symbolic int picks.
-    Dynamo makes this error a graph break where one is allowed.
+    The size is symbolic, so all layers share one graph until `_graph_inputs.pin_if_inputs_overlap` reads it.
     """
-    shape_env = getattr(getattr(k, "fake_mode", None), "shape_env", None)
-    inputs = [it.fake for it in getattr(shape_env, "tracked_fakes", None) or () if isinstance(it.fake, Tensor)]
-    for cache in (k, v):
-        storage, offset = cache.untyped_storage(), cache.storage_offset()
-        sources = [it for it in inputs if it.untyped_storage() is storage]
-        if not sources or (len(sources) == 1 and sources[0] is cache):
-            continue
-        layer_bytes = sum(it.numel() * it.element_size() for it in (k, v) if it.untyped_storage() is storage)
-        is_picked_by_an_int = _symbols(offset) - _symbols(*(size for it in sources for size in it.shape))
-        is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
-        if is_misplaced and storage.nbytes() >= 2 * layer_bytes:
-            raise NotImplementedError(
-                "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
-                "in another layer's place; wrap it outside the compiled code"
-            )
-
-
-def _symbols(*numbers: int | torch.SymInt) -> set[object]:
-    return {symbol for it in numbers if isinstance(it, torch.SymInt) for symbol in it.node.expr.free_symbols}
+    size = 2 + int.from_bytes(hashlib.sha256(geometry.encode()).digest()[:6], "little")
+    fingerprint = torch.empty(0, size, dtype=torch.uint8, device=device)
+    vars(fingerprint).update(_dynamo_weak_dynamic_indices={1}, _has_dynamo_dim_marking=True)  # maybe_mark_dynamic
+    return fingerprint
 
 
 def _pool_of(view: Tensor) -> Tensor:
+    """A buffer has one pool whatever its views' dtypes: a graph may not write inputs that overlap in two dtypes."""
     storage = view.untyped_storage()
-    key = storage._cdata, storage.nbytes(), view.dtype, view.is_inference()
+    key = storage._cdata, storage.nbytes(), view.is_inference()
     if (pool := _pools.get(key)) is None:
         with torch.inference_mode(view.is_inference()):
+            if storage.nbytes() % view.element_size():
+                view = view.as_strided((1,), (1,)).view(torch.uint8)
             pool = _pools[key] = view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0)
         mark_static(mark_static_address(pool))
     return pool
 
 
-def _describe(view: Tensor) -> str:
+def _describe(view: Tensor, pool: int) -> str:
     # The base's shape is unused here, but graphs that read the caller's views depend on it.
     base = view if view._base is None else view._base
-    parts = [view.storage_offset()], view.shape, view.stride(), base.shape
-    return "/".join(",".join(map(str, part)) for part in parts)
+    dtype = str(view.dtype).removeprefix("torch.")
+    fields = [view.storage_offset()], view.shape, view.stride(), base.shape, [dtype], [pool]
+    return "/".join(",".join(map(str, field)) for field in fields)
 
 
-def _view(pool: Tensor, geometry: str) -> Tensor:
-    (offset,), shape, strides = [[int(word) for word in part.split(",")] for part in geometry.split("/")[:3]]
+def _view(pools: tuple[Tensor, Tensor], description: str, default_pool: int) -> Tensor:
+    fields = description.split("/")
+    (offset,), shape, strides = [[int(word) for word in field.split(",") if word] for field in fields[:3]]
+    pool = pools[default_pool]
+    if len(fields) > 4:  # version 1 of the format names no dtype and no pool
+        pool, dtype = pools[int(fields[5])], getattr(torch, fields[4])
+        if dtype != pool.dtype:
+            per_element = max(1, dtype.itemsize // pool.dtype.itemsize)
+            pool = pool[: pool.shape[0] - pool.shape[0] % per_element].view(dtype)
     return pool.as_strided(shape, strides, offset)  # not of a slice: Inductor 2.11 would drop its offset

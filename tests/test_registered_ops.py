@@ -44,6 +44,13 @@ RELEASED_SCHEMAS = [
     "append_mla(Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!) cache_latent, Tensor(b!)? cache_rope, "
     "str? cache_geometry, Tensor? scale, Tensor slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
     "Tensor? positions, str? style, str layout, str? backend) -> (Tensor, Tensor)",
+    "append_kv(Tensor k, Tensor v, Tensor? q, Tensor(a!) cache_k, Tensor(b!)? cache_v, str cache_layout, "
+    "str? cache_geometry, Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
+    f"int rotary_offset, str? backend, {_AXES}, Tensor? k_scale=None, Tensor? v_scale=None, {_NORMS}, "
+    "SymInt cache_fingerprint=0) -> (Tensor, Tensor)",
+    "append_mla(Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!) cache_latent, Tensor(b!)? cache_rope, "
+    "str? cache_geometry, Tensor? scale, Tensor slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
+    "Tensor? positions, str? style, str layout, str? backend, SymInt cache_fingerprint=0) -> (Tensor, Tensor)",
 ]
 
 
@@ -129,8 +136,9 @@ TRACERS = {
     "make_fx": lambda step, arguments: make_fx(step)(*arguments),
     "make_fx before dispatch": lambda step, arguments: make_fx(step, pre_dispatch=True)(*arguments),
     "make_fx on symbols": lambda step, arguments: make_fx(step, tracing_mode="symbolic")(*arguments),
-    "jit.trace": lambda step, arguments: torch.jit.trace(step, arguments, check_trace=False),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRACERS["jit.trace"] = lambda step, arguments: torch.jit.trace(step, arguments, check_trace=False)
 
 
 @on_cpu_and_gpu

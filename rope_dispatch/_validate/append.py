@@ -28,8 +28,8 @@ def append_kv(call: Call) -> Checked:
     keys, values = grid.heads("k", k), grid.heads("v", v)
     rotated = {"k": keys} if q is None else {"q": grid.heads("q", q), "k": keys}
     slots = grid.slots(call.slots)
-    cache_k, cache_v = cache_views(settings.cache_k, settings.cache_v, settings.cache_geometry)
-    key_cache, value_cache = kv_operands(cache_k, cache_v, settings.cache_layout, settings.k_scale, settings.v_scale)
+    cache_k, cache_v, k_scale, v_scale = _cache_tensors(settings)
+    key_cache, value_cache = kv_operands(cache_k, cache_v, settings.cache_layout, k_scale, v_scale)
     _check_fits_cache("k", keys, "cache.k", key_cache)
     _check_fits_cache("v", values, "cache.v", value_cache)
 
@@ -50,12 +50,12 @@ def append_kv(call: Call) -> Checked:
         new_keys = rewriting(keys, k_out, offset, norms.get("k")) if "k" in changed else _reading(keys)
         return [
             *queries,
-            new_keys._replace(cache=key_cache, scale=settings.k_scale),
-            _reading(values)._replace(cache=value_cache, scale=settings.v_scale),
+            new_keys._replace(cache=key_cache, scale=k_scale),
+            _reading(values)._replace(cache=value_cache, scale=v_scale),
         ]
 
     others = {"cache.k": cache_k, "cache.v": cache_v, "slots": call.slots} | table_tensors(call, settings)
-    others = others | {"cache.k_scale": settings.k_scale, "cache.v_scale": settings.v_scale}
+    others = others | {"cache.k_scale": k_scale, "cache.v_scale": v_scale}
     written, operands = ["cache.k", "cache.v", *(changed if inplace else [])], rotated | {"v": values}
     return Checked(grid, operands, rotation, offset or 0, others, written, allocate, segments, norms, slots)
 
@@ -66,8 +66,8 @@ def append_mla(call: Call) -> Checked:
     latents, shared = grid.shared_head("latent", latent), grid.shared_head("k_pe", k_pe)
     rotated = {"k_pe": shared} if q is None else {"q": grid.heads("q", q), "k_pe": shared}
     slots = grid.slots(call.slots)
-    cache_latent, cache_rope = cache_views(settings.cache_k, settings.cache_v, settings.cache_geometry)
-    latent_cache, rope_cache = mla_operands(cache_latent, cache_rope, settings.k_scale)
+    cache_latent, cache_rope, scale, _ = _cache_tensors(settings)
+    latent_cache, rope_cache = mla_operands(cache_latent, cache_rope, scale)
     _check_fits_cache("latent", latents, "cache.latent", latent_cache)
     _check_fits_cache("k_pe", shared, "cache.rope", rope_cache)
 
@@ -88,14 +88,18 @@ def append_mla(call: Call) -> Checked:
         keys = _reading(shared) if rotation is None else rewriting(shared, k_out, 0)
         return [
             *queries,
-            _reading(latents)._replace(cache=latent_cache, scale=settings.k_scale),
-            keys._replace(cache=rope_cache, scale=settings.k_scale),
+            _reading(latents)._replace(cache=latent_cache, scale=scale),
+            keys._replace(cache=rope_cache, scale=scale),
         ]
 
-    others = {"cache.latent": cache_latent, "cache.rope": cache_rope, "cache.scale": settings.k_scale}
+    others = {"cache.latent": cache_latent, "cache.rope": cache_rope, "cache.scale": scale}
     others = others | {"slots": call.slots} | table_tensors(call, settings)
     written, operands = ["cache.latent", "cache.rope", *overwritten], rotated | {"latent": latents}
     return Checked(grid, operands, rotation, nope, others, written, allocate, segments, {}, slots)
+
+
+def _cache_tensors(settings: Settings) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    return cache_views(settings.cache_k, settings.cache_v, settings.cache_geometry, settings.k_scale, settings.v_scale)
 
 
 def _optional_rotation(op: str, grid: TokenGrid, settings: Settings, positions: object) -> Rotation | None:

@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from .._dispatch import override
+from .._graph_inputs import refuse_bare_layers
 
 # Exported programs name these ops, so a schema may only ever gain arguments at its end, with defaults.
 _LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
@@ -26,8 +27,7 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
         return [arguments[place] for place in cache_places if isinstance(arguments[place], Tensor)]
 
     def fake(*arguments: Any) -> Any:
-        if len(written := caches(arguments)) == 2:
-            _refuse_a_shared_pool(*written)
+        refuse_bare_layers(caches(arguments))
         return store(*arguments)
 
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
@@ -44,17 +44,3 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
         return op(*arguments, override.order)
 
     return call
-
-
-def _refuse_a_shared_pool(k: Tensor, v: Tensor) -> None:
-    """Inductor bakes in the offsets of two views of one buffer, and reuses the graph for other layers in it.
-
-    Dynamo takes this error as a graph break where one is allowed, and the op then runs eagerly.
-    """
-    storage = k.untyped_storage()
-    if storage is v.untyped_storage() and storage.nbytes() >= 2 * (k.numel() + v.numel()) * k.element_size():
-        raise NotImplementedError(
-            "the key and value caches are views of one buffer with room for other layers, and compiled code could "
-            "write to the wrong layer; wrap them in a KVCache outside the compiled code and call append_kv, "
-            "or give each layer a buffer of its own"
-        )

@@ -9,6 +9,7 @@ from rope_dispatch.compat import _bridge, flash_attn, flashinfer, sglang, vllm
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
+from ..covering import only_in_full
 from ..harness import Snapshot, whole_buffer
 from .helpers import cos_sin_cache
 
@@ -101,8 +102,8 @@ def assert_like_eager(step, outputs, original, arguments, caches, twins):
 
 
 @on_each_device
-@each_step
-@pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.parametrize("name", only_in_full(STEPS, but=["vllm, bytes", "sglang", "flashinfer", "flash_attn"]))
+@pytest.mark.parametrize("dynamic", only_in_full([True, None], but=[True]))
 def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, name, dynamic, monkeypatch):
     step, layers = with_twin_layers(target, name)
     fast, written, execute = compiled(step, dynamic=dynamic), set(), _bridge.execute
@@ -135,7 +136,7 @@ def test_layers_that_share_one_buffer_are_refused_in_a_full_graph(target):
 
 
 @on_each_device
-@pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.parametrize("dynamic", only_in_full([True, None], but=[None]))
 def test_layers_that_share_one_buffer_are_written_outside_the_graph(target, dynamic):
     pool, twin = (torch.zeros(LAYERS, 2, PAGES, *PAGE, dtype=torch.bfloat16, device=target.device) for _ in range(2))
     fast = torch.compile(vllm_step, dynamic=dynamic)

@@ -11,6 +11,7 @@ from rope_dispatch import _run
 from rope_dispatch._pool import mark_static, mark_static_address
 from rope_dispatch.backends import faults
 
+from ..covering import only_in_full
 from ..harness import Snapshot, whole_buffer
 from .helpers import compiled, on_cpu_and_gpu
 
@@ -80,7 +81,7 @@ def layer_step(table):
     return step
 
 
-@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("storage", only_in_full(STORAGE, but=["separate", "one pool, pages outermost"]))
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_whole_model_in_one_graph(target, written, storage, mode):
     step = layer_step(target.table(WIDTH))
@@ -107,7 +108,7 @@ class OwnViews:
         self.k, self.v = k, v
 
 
-@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("storage", only_in_full(STORAGE, but=["two pools", "joined channels"]))
 @pytest.mark.parametrize("reads_own_views", [False, True])
 def test_one_compiled_layer_for_all_layers(target, written, storage, reads_own_views):
     layers, twins = twin_caches(target, storage)
@@ -123,9 +124,11 @@ def test_one_compiled_layer_for_all_layers(target, written, storage, reads_own_v
             assert written == addresses([layer])
             assert_same_memory(layers, twins)
     assert fast.graphs.frame_count <= (LAYERS if "pool" in storage or storage == "bytes" else 1)
+    assert fast.graphs.frame_count == 1 or storage != "two pools" or reads_own_views
 
 
 @pytest.mark.parametrize("storage", ["one pool", "two pools", "two pools, pages outermost"])
+@pytest.mark.full
 def test_one_compiled_block_of_two_layers_for_all_blocks(target, written, storage):
     layers, twins = twin_caches(target, storage)
     step = layer_step(target.table(WIDTH))
@@ -161,8 +164,8 @@ def test_a_cache_wrapped_inside_the_compiled_code(target, written, split):
         assert written == addresses([split(pool)])
 
 
-@pytest.mark.parametrize("layers", [(0, 1, 2), (1, 2, 0)], ids=str)
-@pytest.mark.parametrize("passed", ["the layer", "k and v", "the pool"])
+@pytest.mark.parametrize("layers", only_in_full([(0, 1, 2), (1, 2, 0)], but=[(0, 1, 2)]), ids=str)
+@pytest.mark.parametrize("passed", only_in_full(["the layer", "k and v", "the pool"], but=["the layer"]))
 def test_a_layer_of_a_pool_wrapped_inside_the_compiled_code_never_reaches_another(target, passed, layers):
     def step(source, layer, new, slots):
         k, v = source[layer] if passed == "the pool" else source
@@ -197,8 +200,9 @@ def test_halves_of_a_64_mib_cache_taken_inside_are_not_copied(target, written, s
     written.clear()
     compiled(step)(pool, *arguments)
     assert torch.equal(pool, twin) and pool.any()
-    # torch 2.11's Inductor copies a buffer whose dtype the graph changes.
-    assert written == addresses([pool]) or (stored == torch.uint8 and torch.__version__ < "2.13")
+    # Before torch 2.13, Inductor copies a buffer whose dtype the graph changes. The docs say so.
+    is_copied = stored == torch.uint8 and torch.__version__ < "2.13"
+    assert (written != addresses([pool])) == is_copied
 
 
 def test_a_whole_pool_wrapped_layer_by_layer_inside_one_graph(target):
@@ -214,7 +218,7 @@ def test_a_whole_pool_wrapped_layer_by_layer_inside_one_graph(target):
 
 
 @pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
-@pytest.mark.parametrize("storage", ["separate", "one pool"])
+@pytest.mark.parametrize("storage", only_in_full(["separate", "one pool"], but=["one pool"]))
 def test_a_serving_step_with_reduce_overhead(target, written, storage, monkeypatch):
     layers, twins = twin_caches(target, storage)
     caches, twin = ([rd.KVCache(*layer) for layer in it] for it in (layers, twins))

@@ -1,0 +1,119 @@
+"""For fake kernels: whether the graph being compiled could write a cache in another layer's place.
+
+`_pool` explains the fault. A fake kernel runs twice: in Dynamo, which knows only the inputs read so far,
+and in AOTAutograd, which knows them all but has new fake tensors for them.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
+
+
+def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -> None:
+    """Keeps the graph for this one layer, by reading the layer's symbolic fingerprint."""
+    inputs = _inputs(caches[0])
+    if not inputs or any(_may_overlap(aliases) for cache in caches for aliases in _aliases(inputs, cache)):
+        int(fingerprint)
+
+
+def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
+    """For a cache that was wrapped inside compiled code.
+
+    Inductor misplaces a view of an input that does not start its buffer, and one that a symbolic int picks.
+    """
+    advice = (
+        "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
+        "in another layer's place; wrap it outside the compiled code"
+    )
+    for cache in (k, v):
+        storage, offset = cache.untyped_storage(), cache.storage_offset()
+        sources = [it for it in _inputs(cache) if it.untyped_storage() is storage]
+        if not sources or (len(sources) == 1 and sources[0] is cache):
+            continue
+        is_picked_by_an_int = _symbols(offset) - _symbols(*(size for it in sources for size in it.shape))
+        is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
+        if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, (k, v)):
+            raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
+    _refuse_overlapping_inputs((k, v), advice)
+
+
+def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
+    """For cache tensors that are passed with no `KVCache` to say where they lie."""
+    advice = (
+        "the cache shares a buffer with another input and with other layers, and compiled code could "
+        "write to the wrong layer; wrap them in a KVCache outside the compiled code and call append_kv, "
+        "or give each layer a buffer of its own"
+    )
+    storage = caches[0].untyped_storage()
+    is_shared = len(caches) == 2 and storage is caches[1].untyped_storage()
+    if is_shared and storage.nbytes() >= 2 * _layer_bytes(caches[0], caches):
+        raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
+    _refuse_overlapping_inputs(caches, advice)
+
+
+def _refuse_overlapping_inputs(caches: Sequence[Tensor], advice: str) -> None:
+    """A graph that gets every layer of the buffer is let through: it has no other layer to be reused for."""
+    for cache in caches:
+        for aliases in _aliases(_inputs(cache), cache):
+            unseen_bytes = _example(cache.untyped_storage().nbytes()) - _covered_bytes(aliases, _bytes(cache))
+            if unseen_bytes >= _layer_bytes(cache, caches) and _may_overlap(aliases):
+                raise UnsupportedFakeTensorException(advice)  # a graph break even when AOTAutograd meets it
+
+
+def _aliases(inputs: list[Tensor], cache: Tensor) -> list[list[Tensor]]:
+    """The inputs in each buffer that could be the cache's. AOTAutograd's tensors match Dynamo's only in size."""
+    buffers = defaultdict(list)
+    for tensor in inputs:
+        storage = tensor.untyped_storage()
+        if _example(storage.nbytes()) == _example(cache.untyped_storage().nbytes()):
+            buffers[storage._cdata].append(tensor)
+    return list(buffers.values())
+
+
+def _may_overlap(aliases: list[Tensor]) -> bool:
+    """No less cautious than AOTAutograd, for which only contiguous tensors are sure to lie apart."""
+    if len(aliases) < 2:
+        return False
+    if any(_symbols(it.storage_offset(), *it.shape, *it.stride()) or not it.is_contiguous() for it in aliases):
+        return True
+    spans = sorted((_example(it.storage_offset()) * it.element_size(), _bytes(it)) for it in aliases)
+    return any(start + size > next_start for (start, size), (next_start, _) in itertools.pairwise(spans))
+
+
+def _covered_bytes(aliases: list[Tensor], cache_bytes: int) -> int:
+    """Counts the smallest inputs that could hold the cache. Those of one shape at different offsets are layers."""
+    layer_bytes = min((_bytes(it) for it in aliases if _bytes(it) >= cache_bytes), default=0)
+    offsets = defaultdict(set)
+    for it in aliases:
+        if _bytes(it) == layer_bytes:
+            offsets[tuple(map(_example, (*it.shape, *it.stride())))].add(_example(it.storage_offset()))
+    return layer_bytes * max(map(len, offsets.values()), default=0)
+
+
+def _layer_bytes(cache: Tensor, caches: Sequence[Tensor]) -> int:
+    return sum(_bytes(it) for it in caches if it.untyped_storage() is cache.untyped_storage())
+
+
+def _bytes(tensor: Tensor) -> int:
+    return _example(tensor.numel()) * tensor.element_size()
+
+
+def _example(number: int | torch.SymInt) -> int:
+    """The value in the call being traced. Unlike `int`, this adds no guard."""
+    return (number.node.hint or 0) if isinstance(number, torch.SymInt) else number
+
+
+def _symbols(*numbers: int | torch.SymInt) -> set[object]:
+    return {symbol for it in numbers if isinstance(it, torch.SymInt) for symbol in it.node.expr.free_symbols}
+
+
+def _inputs(fake: Tensor) -> list[Tensor]:
+    shape_env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
+    tracked = getattr(shape_env, "tracked_fakes", None) or ()
+    # Dynamo also tracks the base of each view, for its guards alone.
+    fakes = (it.fake for it in tracked if getattr(it.source, "member", None) != "_base")
+    return list({id(it): it for it in fakes if isinstance(it, Tensor) and torch._C._has_storage(it)}.values())

@@ -1,0 +1,155 @@
+"""One compiled layer serves every layer of a pool as eager code does, whatever else of the pool it is given."""
+
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch.compat import vllm
+
+from ..harness import whole_buffer
+from .helpers import compiled, on_cpu_and_gpu
+
+pytestmark = on_cpu_and_gpu
+LAYERS, SLOTS, HEADS, WIDTH = 4, 8, 2, 16
+LAYER = 2, SLOTS // 2, HEADS, WIDTH
+
+
+def zipped(keys, values):
+    return list(zip(keys, values, strict=True))
+
+
+# Each makes (k, v) for every layer, from a function that makes a tensor.
+POOLS = {
+    "two pools": lambda new: zipped(new(LAYERS, *LAYER), new(LAYERS, *LAYER)),
+    "slices of two flat pools": lambda new: zipped(*(new(LAYERS * 2 + 1, *LAYER[1:])[1:].split(2) for _ in "kv")),
+    "two pools, pages outermost": lambda new: zipped(*(new(2, LAYERS, *LAYER[1:]).unbind(1) for _ in "kv")),
+    "only v pooled": lambda new: zipped([new(*LAYER) for _ in range(LAYERS)], new(LAYERS, *LAYER)),
+    "one pool": lambda new: [layer.unbind() for layer in new(LAYERS, 2, *LAYER)],
+    "one pool, all keys first": lambda new: zipped(*new(2, LAYERS, *LAYER)),
+    "no pool": lambda new: [(new(*LAYER), new(*LAYER)) for _ in range(LAYERS)],
+}
+# Each gives what the compiled code reads beside its cache, from all layers and the current one's number.
+ALIASES = {
+    "nothing": lambda layers, at: None,
+    "v": lambda layers, at: layers[at][1],
+    "k": lambda layers, at: layers[at][0],
+    "another view of v": lambda layers, at: layers[at][1][...],
+    "v flattened": lambda layers, at: layers[at][1].flatten(2),
+    "a page of v": lambda layers, at: layers[at][1][1],
+    "v transposed": lambda layers, at: layers[at][1].transpose(1, 2),
+    "the previous layer's v": lambda layers, at: layers[at - 1][1],
+    "the first layer's v": lambda layers, at: layers[0][1][...],
+    "v's pool": lambda layers, at: layers[at][1]._base,
+    "a second cache": lambda layers, at: rd.KVCache(*(it[...] for it in layers[at])),
+}
+
+
+class Case(NamedTuple):
+    pool: str
+    alias: str
+    writer: str = "a cache"  # or "a cache wrapped inside", or "vllm", which takes bare tensors
+    dynamic: bool | None = None
+    reads_first: bool = False
+    order: tuple[int, ...] = (0, 1, 2, 3)
+
+
+def draw_case(seed):
+    draw = random.Random(seed)
+    return Case(
+        draw.choice(list(POOLS)),
+        list(ALIASES)[seed % len(ALIASES)],
+        draw.choice(["a cache", "a cache", "a cache wrapped inside", "vllm"]),
+        draw.choice([False, None, True]),
+        draw.random() < 0.5,
+        tuple(draw.sample(range(LAYERS), LAYERS)),
+    )
+
+
+def check_against_eager(target, case, compiler):
+    def read(alias):
+        return None if alias is None else 2 * (alias.v if isinstance(alias, rd.KVCache) else alias)
+
+    def step(cache, alias, new, slots, scale):
+        before = read(alias) if case.reads_first else None
+        if case.writer == "vllm":
+            vllm.reshape_and_cache_flash(new, -new, *cache, slots, "auto", scale, scale)
+        else:
+            rd.append_kv(new, -new, cache if case.writer == "a cache" else rd.KVCache(*cache), slots)
+        return before, read(alias)
+
+    def run(function):
+        torch.manual_seed(1)
+        layers = POOLS[case.pool](lambda *shape: torch.randn(shape, device=target.device))
+        results = []
+        for count, at in enumerate(case.order):
+            cache = rd.KVCache(*layers[at]) if case.writer == "a cache" else layers[at]
+            new = torch.randn(2 + count // 2, HEADS, WIDTH, device=target.device)
+            slots, scale = target.slots(len(new), below=SLOTS), target.tensor([1.0])
+            results.append(function(cache, ALIASES[case.alias](layers, at), new, slots, scale))
+        return results, [whole_buffer(tensor) for layer in layers for tensor in layer]
+
+    torch.compiler.reset()
+    fast = torch.compile(step, backend=compiler, fullgraph=case.writer == "a cache", dynamic=case.dynamic)
+    torch.testing.assert_close(run(fast), run(step), atol=0, rtol=0, msg=lambda message: f"{case}: {message}")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(len(ALIASES) * (6 if metafunc.config.getoption("--full") else 1)))
+
+
+def test_generated_cases(target, seed, request):
+    """AOTAutograd is what bakes offsets in, and it is many times quicker without Inductor behind it."""
+    check_against_eager(target, draw_case(seed), "inductor" if request.config.getoption("--full") else "aot_eager")
+
+
+@pytest.mark.parametrize("alias", ["v", pytest.param("a second cache", marks=pytest.mark.full)])
+def test_each_layer_of_two_pools_gets_its_own_values(target, alias):
+    def step(cache, alias, new, slots):
+        rd.append_kv(new, new, cache, slots)
+        return (alias.v if isinstance(alias, rd.KVCache) else alias).sum()
+
+    keys, values = (torch.zeros(LAYERS, SLOTS, HEADS, WIDTH, device=target.device) for _ in "kv")
+    layers, fast = [(keys[at], values[at]) for at in range(LAYERS)], compiled(step, dynamic=None)
+    for at in range(LAYERS):
+        new = torch.full((1, HEADS, WIDTH), at + 1.0, device=target.device)
+        other = values[at] if alias == "v" else rd.KVCache(keys[at], values[at])
+        assert fast(rd.KVCache(*layers[at]), other, new, target.tensor([0])) == new.sum()
+    assert keys[:, 0, 0, 0].tolist() == values[:, 0, 0, 0].tolist() == [1, 2, 3, 4]
+
+
+def test_an_mla_cache_beside_its_own_latent(target):
+    def step(cache, latents, new, slots):
+        rd.append_mla(new, new, cache, slots)
+        return latents.sum()
+
+    latent, rope = (torch.zeros(LAYERS, SLOTS, WIDTH, device=target.device) for _ in range(2))
+    fast = torch.compile(step, backend="aot_eager", fullgraph=True)
+    for at in range(LAYERS):
+        new = torch.full((1, WIDTH), at + 1.0, device=target.device)
+        assert fast(rd.MLACache(latent[at], rope[at]), latent[at], new, target.tensor([0])) == new.sum()
+    assert latent[:, 0, 0].tolist() == rope[:, 0, 0].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("dynamic", [pytest.param(None, marks=pytest.mark.full), True])
+def test_fp8_caches_and_their_scales_in_one_byte_buffer(target, dynamic):
+    def step(cache, new, slots):
+        rd.append_kv(new, -new, cache, slots)
+        return cache.v.float() * cache.v_scale[:, None]
+
+    def run(function):
+        torch.manual_seed(1)
+        size, results = SLOTS * HEADS * WIDTH, []
+        buffer = torch.zeros(2, 2 * size + 2 * HEADS * 4, dtype=torch.uint8, device=target.device)
+        for layer in buffer:
+            k, v = layer[: 2 * size].view(torch.float8_e4m3fn).view(2, SLOTS, HEADS, WIDTH)
+            k_scale, v_scale = layer[2 * size :].view(torch.float32).view(2, HEADS).copy_(target.scale(2, HEADS))
+            cache = rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale)
+            new = torch.randn(3, HEADS, WIDTH, device=target.device)
+            results.append(function(cache, new, target.slots(3, below=SLOTS)))
+        return results, buffer
+
+    torch.testing.assert_close(run(compiled(step, dynamic=dynamic)), run(step), atol=0, rtol=0)
