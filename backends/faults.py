@@ -45,10 +45,11 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
+    if device.type not in ("cuda", "npu"):
         return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    module = torch.get_device_module(device)
+    with module.device(device):
+        return bool(module.is_current_stream_capturing())
 
 
 def record(fault: Fault, bad: Tensor) -> None:

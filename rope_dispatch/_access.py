@@ -1,12 +1,14 @@
-"""Whether a call may read and write its tensors: autograd's rules, and overlapping memory."""
+"""Whether a call may read and write its tensors: autograd's rules, and missing or overlapping memory."""
 
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from ._observers import has_address
 from ._overlap import overlap, overlaps_itself
 from .backends.faults import has_values
+from .backends.memory import bytes_held, bytes_needed
 
 
 def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
@@ -29,10 +31,20 @@ def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) ->
 
 def check_access(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
     others = {name: tensor for name, tensor in tensors.items() if has_values(tensor)}
+    for name, tensor in others.items():
+        if has_address(tensor) and not tensor._is_zerotensor() and bytes_held(tensor) < bytes_needed(tensor):
+            raise RuntimeError(
+                f"{name} needs {bytes_needed(tensor)} bytes, but its storage was freed or shrunk, "
+                f"and holds {bytes_held(tensor)}"
+            )
     for name in written:
-        tensor = others.pop(name, None)
-        if tensor is None:
+        if name not in others:
             continue
+        tensor = others.pop(name)
+        if tensor._is_zerotensor():
+            raise RuntimeError(
+                f"{name} is written, but is one of autograd's zero tensors, which have no memory; clone it"
+            )
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{name} was made under torch.inference_mode(), so it can only be written under it")
         check_writable(name, tensor, others)

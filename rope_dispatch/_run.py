@@ -46,6 +46,9 @@ def run(call: Call) -> Any:
 
 
 def run_checked(call: Call, checked: Checked) -> Any:
+    check_access(tensors := checked.tensors(), checked.written)
+    if any(tensor._is_zerotensor() for tensor in tensors.values()):
+        return run(_with_zeros_in_memory(call))
     prepared = _prepare(call, checked)
     job = prepared.job
     if isinstance(call.order, DryRun):
@@ -64,11 +67,21 @@ def run_checked(call: Call, checked: Checked) -> Any:
     return prepared.outputs
 
 
+def _with_zeros_in_memory(call: Call) -> Call:
+    """Autograd passes a gradient that it knows to be zero, such as that of `sgn`, as a tensor with no memory."""
+
+    def filled(value: Any) -> Any:
+        is_zero = isinstance(value, torch.Tensor) and value._is_zerotensor()
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_zero else value
+
+    activations, settings = (tuple(map(filled, values)) for values in (call.activations, call.settings))
+    return Call(call.op, call.order, activations, filled(call.positions), filled(call.slots), settings)
+
+
 def _prepare(call: Call, checked: Checked) -> Prepared:
     grid, rotation = checked.grid, checked.rotation
     if rotation is not None:
         check_int_positions(rotation, grid.batch, grid.sequence)
-    check_access(checked.tensors(), checked.written)
     outputs = checked.allocate(*call.activations)
     has_tokens = grid.batch * grid.sequence > 0
     work = tuple(segment for segment in checked.segments(*outputs) if has_tokens and segment.heads * segment.width > 0)

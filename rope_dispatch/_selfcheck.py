@@ -33,8 +33,8 @@ class _Trial:
     def distinct(self, below: int) -> Tensor:
         return torch.randperm(below, generator=self._generator)[:_TOKENS].to(self.device)
 
-    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0, inverse: bool = False) -> float:
-        result, source = result.cpu().double(), source.cpu().double()
+    def turned(self, source: Tensor, offset: int = 0, inverse: bool = False) -> tuple[Tensor, Tensor]:
+        """The [2, pairs] channels that the rotation writes, and the rotated pairs as complex numbers."""
         pair = torch.arange(self.rotary_dim // 2)
         reads, writes = (
             offset + (torch.stack([2 * pair, 2 * pair + 1]) if interleaved else torch.stack([pair, pair + len(pair)]))
@@ -46,7 +46,11 @@ class _Trial:
         turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[rows, pair].unsqueeze(1)
         if inverse:
             reads, writes, turns = writes, reads, turns.conj()
-        exact = torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
+        return writes, torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
+
+    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0, inverse: bool = False) -> float:
+        result, source = result.cpu().double(), source.cpu().double()
+        writes, exact = self.turned(source, offset, inverse)
         info = torch.finfo(self.dtype)
         ulp = info.eps * exact.abs().clamp(min=info.tiny).log2().floor().exp2()
         errors = torch.stack([result[..., writes[0]] - exact.real, result[..., writes[1]] - exact.imag]).abs() / ulp
@@ -145,15 +149,17 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
 
 
 def _norm_gradients(trial: _Trial, backend: str) -> list[float]:
-    def gradients(q: Tensor, weight: Tensor, table: RopeTable, backend: str) -> tuple[Tensor, ...]:
-        inputs = q.requires_grad_(), weight.requires_grad_()
-        output, _ = rotary_embedding(q, None, table, layout="thd", q_norm=HeadNorm(weight), backend=backend)
-        return torch.autograd.grad(output, inputs, incoming.to(q))
+    """The reference is PyTorch's own gradient of its own norm, and of a complex product."""
+    inputs = trial.random(_TOKENS, 5, 128).requires_grad_(), trial.random(128).requires_grad_()
+    incoming, norm = trial.random(_TOKENS, 5, 128), HeadNorm(inputs[1])
+    output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm, backend=backend)
 
-    q, weight, incoming = trial.random(_TOKENS, 5, 128), trial.random(128), trial.random(_TOKENS, 5, 128)
-    table = RopeTable(trial.table.cos.cpu(), trial.table.sin.cpu(), style=trial.table.style)
-    exact = gradients(q.cpu().double(), weight.cpu().double(), table, "torch")
-    pairs = zip(gradients(q, weight, trial.table, backend), exact, strict=True)
+    q, weight = (it.detach().cpu().double().requires_grad_() for it in inputs)
+    exact = torch.nn.functional.rms_norm(q, weight.shape, weight, norm.eps)
+    writes, turned = trial.turned(exact)
+    exact = exact.index_copy(2, writes.flatten(), torch.cat([turned.real, turned.imag], dim=2))
+    gradients = torch.autograd.grad(output, inputs, incoming)
+    pairs = zip(gradients, torch.autograd.grad(exact, (q, weight), incoming.cpu().double()), strict=True)
     return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
 
 

@@ -67,7 +67,16 @@ def _slots(
             f"{max_pages} each" + ("" if page_table is None else " (those that page_table gives them)")
         )
     # A slot past the cache stores nothing, and makes the append record the fault as well.
-    return torch.where(found, pages * page_size + places % page_size, torch.where(bad, slot_count, -1)).contiguous()
+    slots = torch.where(found, pages * page_size + places % page_size, torch.where(bad, slot_count, -1)).contiguous()
+    may_wrap_onto_itself = window is not None and (rows is not None or positions.shape[-1] > 1)
+    return slots.masked_fill(found & _is_overwritten(slots, positions), -1) if may_wrap_onto_itself else slots
+
+
+def _is_overwritten(slots: Tensor, positions: Tensor) -> Tensor:
+    """Which tokens share their slot with a later position. An append stores any one of the tokens of a slot."""
+    groups = torch.searchsorted(slots.flatten().sort().values, slots)
+    latest = slots.new_zeros(slots.numel()).scatter_reduce_(0, groups.flatten(), positions.flatten(), "amax")
+    return positions < latest[groups]
 
 
 def _fake_slots(positions: Tensor, page_table: Tensor | None, rows: Tensor | None, page_count: int, *_: Any) -> Tensor:

@@ -1,10 +1,12 @@
 """Which vendor op serves what, on each chip and torch_npu release. Every result is held to the oracle."""
 
+import textwrap
+
 import pytest
 
-from .processes import run_python
+from .processes import run_forked
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.npu_model]
 PRELUDE = """
 import pytest, torch, rope_dispatch as rd
 from tests import npu
@@ -15,6 +17,7 @@ from tests.npu.vendor_ops import CURRENT, NNAL, RELEASE_2_9
 target = Target("ascend", "npu", defers_faults=True)
 
 def served_by(check, *arguments, **options):
+    rd.available_backends("npu")  # start-up calls the ops too
     vendor_ops.calls.clear()
     check(*arguments, **options)
     return set(vendor_ops.calls)
@@ -35,7 +38,7 @@ def reason(op, *arguments, **options):
 
 
 def run(program):
-    run_python(program, imports=PRELUDE)
+    run_forked(PRELUDE + textwrap.dedent(program))
 
 
 @pytest.mark.parametrize("soc_version", [221, 253])
@@ -46,6 +49,8 @@ def test_a2_and_a3(soc_version):
         for style in ("half", "interleaved", "interleaved_to_half"):
             assert rotation(target.table(128, style=style), inverse=True) == {{"npu_mrope"}}
             assert rotation(target.table(48, style=style)) == {{"npu_rotary_mul"}}
+        assert rotation(target.table(128), heads=32) == {{"npu_mrope"}}
+        assert rotation(target.table(128), heads=43) == {{"npu_rotary_mul"}}
         assert rotation(target.table(48), torch.float32) == {{"npu_mrope"}}
         assert rotation(rd.RopeTable.from_cos_sin_cache(target.guarded([64, 64], torch.bfloat16))) == {{"npu_mrope"}}
         assert rotation(rd.RopeTable.from_cos_sin_cache(3 * target.guarded([64, 48]))) == {{"npu_rotary_mul"}}
@@ -75,6 +80,22 @@ def test_the_fused_options_go_through_the_vendors_ops():
         joined = rd.MLACache(*target.guarded([3, 2, 96], torch.bfloat16).split([64, 32], dim=2))
         assert served_by(target.check_append_mla, latent, k_pe, split, slots, table, positions) == both
         assert served_by(target.check_append_mla, latent, k_pe, joined, slots) == {"_npu_reshape_and_cache_siso"}
+    """)
+
+
+def test_a_strided_cache_is_never_copied():
+    run("""
+        npu.install()
+        k, slots, table = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2]), target.table(16)
+        for cache in (
+            rd.KVCache(*target.guarded([3, 2, 2, 2, 32], torch.bfloat16).unbind(1)),  # FlashInfer's 5-D cache
+            rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), layout="hnd"),
+            rd.KVCache(*target.guarded([3, 2, 2, 32, 2]).unbind(4)),
+        ):
+            target.check_append(k, k, cache, slots, table, target.positions(4))
+        assert device.copied_whole == []
+        cache.k[slots[:1] // 2] = 0
+        assert device.copied_whole == [cache.k.numel()], "the model of the device sees no copy"
     """)
 
 
@@ -137,6 +158,7 @@ def test_nothing_waits_for_the_device():
         npu.install()
         k, cache = target.guarded([3, 2, 48], torch.float16), rd.KVCache(*target.guarded([2, 8, 2, 48], torch.float16))
         tables, indices = (target.table(32), target.table(48)), target.tensor([1, 99, 1])
+        rd.available_backends("npu")  # start-up waits for its trial launch
         device.waits.clear()
         for backend in ("ascend", "torch"):
             for table in tables:
@@ -152,6 +174,7 @@ def test_nothing_waits_for_the_device():
     [
         ("npu.install(); sys.modules['torch_npu'] = None", "torch_npu is not usable"),
         ("npu.install(999)", "version 999"),
+        ("npu.install(); sys.modules['torch_npu'].npu_mrope = vendor_ops.without_kernel", "not in libopapi"),
     ],
 )
 def test_without_a_usable_torch_npu_auto_warns_and_uses_torch(damage, cause):

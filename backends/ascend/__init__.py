@@ -7,11 +7,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from .. import faults
 from ..base import Backend, beyond_kernels
 from ..fp8 import FORMATS, quantized
 from ..job import Job, Rotation, Segment
 from ..norm import finish_backward, normalized, with_rotated
 from .rotators import ROTATORS, Rotator, pairs_adjacent
+from .trial import trial_jobs
 from .vendor import Vendor
 from .writers import WRITERS, Writer
 
@@ -27,7 +29,7 @@ class AscendBackend(Backend):
     half_precision_ulps = 3
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._rotators: list[Rotator] = []
         self._writers: list[Writer] = []
         self._failure: str | None = None
@@ -38,13 +40,22 @@ class AscendBackend(Backend):
         with self._lock:
             if not self._rotators and self._failure is None:
                 try:
-                    vendor = Vendor()
-                except Exception as error:  # without CANN, torch_npu fails in several ways
+                    self._start(device)
+                except Exception as error:  # without CANN, or with one that is too old, torch_npu fails in several ways
                     self._failure = f"torch_npu is not usable: {error}"
-                else:
-                    self._rotators = [rotator(vendor) for rotator in ROTATORS]
-                    self._writers = [writer(vendor) for writer in WRITERS]
         return self._failure
+
+    def _start(self, device: torch.device) -> None:
+        """torch_npu registers its ops whether or not the installed CANN has their kernels, so this tries them."""
+        vendor = Vendor()
+        self._writers = [writer(vendor) for writer in WRITERS]
+        self._rotators = [rotator(vendor) for rotator in ROTATORS]
+        for job in trial_jobs(device):
+            is_safe = job.rotation is None or vendor.has_public_rotation()  # the private op would keep our table
+            if is_safe and self.declines(job) is None:
+                self.run(job)
+        if not faults.is_capturing(device):
+            faults.synchronize(device)
 
     def declines(self, job: Job) -> str | None:
         if reason := beyond_kernels(job):

@@ -82,6 +82,8 @@ class Mrope(Rotator):
             return "this torch_npu lacks it"
         if self.vendor.chip != Chip.A2_OR_A3:
             return f"it is not for {self.vendor.chip.value}"
+        if any(it.heads * rotation.width > 4096 for it in job.segments if it.rotary_offset is not None):
+            return "it takes at most 4096 rotating channels a token"  # above that, older CANN divides by zero
         multiple = 64 // job.dtype.itemsize
         return f"rotary_dim must be a multiple of {multiple}" if rotation.width % multiple else None
 
@@ -95,9 +97,9 @@ class Mrope(Rotator):
 
         def rotate(tensors: list[Tensor]) -> list[Tensor]:
             q, k = tensors if len(tensors) == 2 else (tensors[0], tensors[0][:, :1].contiguous())  # k is required
-            results = self.vendor.ops.npu_mrope(
-                rows, q.flatten(1), k.flatten(1), table, rotation.width, rotary_mode=_mode(rotation)
-            )
+            # Zeros select ordinary RoPE. If they are left out, torch_npu passes uninitialised memory in their place.
+            options = {"mrope_section": [0, 0, 0], "rotary_mode": _mode(rotation)}
+            results = self.vendor.ops.npu_mrope(rows, q.flatten(1), k.flatten(1), table, rotation.width, **options)
             return [result.view(tensor.shape) for result, tensor in zip(results, tensors, strict=False)]
 
         return Bound(rotate, bad)
@@ -149,7 +151,7 @@ class FirstTableOnly(Rotator):
         self._table: Tensor | None = None
 
     def declines(self, job: Job, rotation: Rotation) -> str | None:
-        if self.vendor.has(Mrope.name) or self.vendor.has(RotaryMul.name):
+        if self.vendor.has_public_rotation():
             return "it is used only where torch_npu lacks the public ops"
         if not self.vendor.has(self.name):
             return "this torch_npu lacks it"

@@ -37,3 +37,6 @@ class Vendor:
         """Asks the op registry: torch_npu's attributes include stubs, and its version does not date its ops."""
         op = getattr(torch.ops.atb if name.startswith("_") else torch.ops.npu, name, None)
         return op is not None and (argument is None or any(it.name == argument for it in op.default._schema.arguments))
+
+    def has_public_rotation(self) -> bool:
+        return self.has("npu_mrope") or self.has("npu_rotary_mul")

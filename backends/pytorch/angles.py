@@ -5,10 +5,6 @@ from torch import Tensor
 
 from ..job import Rotation, arithmetic_dtype
 
-# An index of [batch, sequence].
-Tokens = tuple[slice, ...]
-ALL_TOKENS: Tokens = ()
-
 
 class Angles:
     """Each token's cos and sin, [batch, sequence, 1, pairs], in the arithmetic dtype."""
@@ -22,12 +18,9 @@ class Angles:
         self.cos = cos.unsqueeze(2)
         self.sin = (-sin if rotation.negates_sin else sin).unsqueeze(2)
 
-    def rotate(self, channels: Tensor, tokens: Tokens = ALL_TOKENS) -> Tensor:
+    def rotate(self, channels: Tensor) -> Tensor:
         """The rotated channels, not yet rounded."""
         cos, sin = self.cos, self.sin
-        if tokens:
-            index = tokens if len(cos) > 1 else (slice(None), tokens[1])  # one row serves the whole batch
-            cos, sin = cos[index], sin[index]
         x, y = split_pairs(channels.to(cos.dtype), self.rotation.reads_interleaved)
         rotated = x * cos - y * sin, x * sin + y * cos
         return torch.stack(rotated, dim=-1 if self.rotation.writes_interleaved else -2).reshape(channels.shape)

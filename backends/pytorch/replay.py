@@ -1,6 +1,7 @@
 """Repeats a small rotation on the CPU without validating it again, which costs more than all its arithmetic."""
 
 import itertools
+import operator
 import threading
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base import Call, Outputs, Prepared, Replay
+from ..memory import bytes_held, bytes_needed
 from . import shortcut
 
 _MAX_SIGNATURES = 256
@@ -17,7 +19,7 @@ _SCALARS = frozenset((type(None), type(...), bool, int, str))
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.shortcuts: dict[tuple[object, ...], shortcut.Shortcut] = {}
+        self.shortcuts: dict[tuple[object, ...], tuple[shortcut.Shortcut, list[int]]] = {}  # with `bytes_needed`
         self.workspace: Tensor | None = None
 
 
@@ -30,29 +32,37 @@ def remember(call: Call, prepared: Prepared) -> Replay | None:
         return None
     if len(job.segments) != sum(tensor is not None for tensor in call.activations):
         return None
-    if (signature := _signature(*call)) is None:
+    signature, tensors = _signature(*call)
+    if not signature:
         return None
     if len(_state.shortcuts) >= _MAX_SIGNATURES:
         _state.shortcuts.clear()
     if _state.workspace is None:
         _state.workspace = shortcut.new_workspace()
-    _state.shortcuts[signature] = shortcut.make(job, job.rotation, prepared.allocate, _state.workspace)
+    run = shortcut.make(job, job.rotation, prepared.allocate, _state.workspace)
+    _state.shortcuts[signature] = run, [bytes_needed(tensor) for tensor in tensors]
     return replay
 
 
 def replay(op: object, order: object, activations: Any, positions: Any, slots: object, settings: Any) -> Outputs | None:
-    run = _state.shortcuts.get(_signature(op, order, activations, positions, slots, settings) or ())
-    return None if run is None else run(*activations, positions, settings[0], settings[1])
+    signature, tensors = _signature(op, order, activations, positions, slots, settings)
+    run, needed = _state.shortcuts.get(signature, (None, ()))
+    if run is None or any(map(operator.lt, map(bytes_held, tensors), needed)):
+        return None
+    return run(*activations, positions, settings[0], settings[1])
 
 
 def _signature(
     op: object, order: object, activations: Any, positions: Any, slots: object, settings: Any
-) -> tuple[object, ...] | None:
-    """All that validation looks at but an int position, as in `csrc/signature.h`. None if it cannot be told."""
+) -> tuple[tuple[object, ...], list[Tensor]]:
+    """All that validation looks at but an int position, as in `csrc/signature.h`, and the call's tensors.
+
+    Both are empty for a call of a kind that is never remembered.
+    """
     # Tracers and function transforms show in the thread's dispatch keys, and so does inference mode.
     modes = torch._C._dispatch_tls_local_include_set().raw_repr(), torch.is_grad_enabled()
     if slots is not None or torch.is_autocast_enabled("cpu"):
-        return None
+        return (), []
     words: list[object] = [op, modes]
     values: tuple[Any, ...] = *activations, 0 if type(positions) is int else positions, order, *settings
     tensors = []
@@ -64,11 +74,11 @@ def _signature(
                 words += value.dtype, value.shape, value.stride(), value.requires_grad, value.is_inference()
                 tensors.append(value)
             else:
-                return None
+                return (), []
         words += _distances(tensors) if settings[6] else ()
     except RuntimeError:  # a tensor without strides or memory
-        return None
-    return tuple(words)
+        return (), []
+    return tuple(words), tensors
 
 
 def _distances(tensors: list[Tensor]) -> list[int | None]:

@@ -1,3 +1,6 @@
+import mmap
+import sys
+
 import pytest
 import torch
 
@@ -135,3 +138,26 @@ def test_a_paged_step_from_lengths_to_cache(target):
     slots = cache.slots(positions, page_table=target.tensor([[4, 1, -1], [0, 5, 2]]), rows=rows)
     assert slots.tolist() == [16, 17, 18, 19, 4, 9, -1, -1]
     target.check_append(target.guarded([8, 2, 32]), target.guarded([8, 2, 32]), cache, slots, table, positions)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_prompt_longer_than_its_ring_leaves_its_last_tokens(target, packed):
+    cache, positions = rd.KVCache(*target.guarded([2, 2, 16, 1, 8])), target.tensor([[*range(24)], [*range(3, 27)]])
+    rows = target.tensor([0] * 24 + [1] * 24) if packed else None
+    positions = positions.flatten() if packed else positions
+    slots, new = cache.slots(positions, rows=rows, window=16), positions[..., None, None].expand(*positions.shape, 1, 8)
+    assert slots.view(2, 24)[:, :8].tolist() == [[-1] * 8] * 2
+    target.check_append(new.float(), new.float(), cache, slots)
+    assert cache.v[0, :, 0, 0].tolist() == [*range(16, 24), *range(8, 16)]
+    assert cache.k[1, :, 0, 0].tolist() == [*range(16, 27), *range(11, 16)]
+
+
+@pytest.mark.targets("torch-cpu", "cuda-emulated")
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs memory that faults when written")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_padding_alone_writes_nothing_at_all(target):
+    """Even a write of the old bytes could undo another thread's. Here it would kill the process."""
+    memory = torch.frombuffer(mmap.mmap(-1, 4096, prot=mmap.PROT_READ), dtype=torch.float32)
+    cache, new = rd.KVCache(*memory.view(2, 16, 2, 16)), target.guarded([3, 2, 16])
+    rd.append_kv(new, new, cache, target.tensor([-1, -1, -1]), backend=target.backend)
+    assert not memory.any()

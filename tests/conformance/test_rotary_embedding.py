@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -52,8 +54,11 @@ def test_head_sizes_and_partial_rotation(target, width, rotary_dim, offset, dtyp
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])
-@pytest.mark.parametrize("form", [None, 0, 59, (3, 5), (1, 5), (5,)], ids=str)
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    ("form", "index_dtype"),
+    [(None, None), (0, None), (59, None), *itertools.product([(3, 5), (1, 5), (5,)], [torch.int32, torch.int64])],
+    ids=str,
+)
 def test_forms_of_positions(target, layout, form, index_dtype):
     q = target.guarded(shape_in(layout, 3, 5, 2, 16))
     positions = target.positions(*form, dtype=index_dtype) if isinstance(form, tuple) else form
@@ -186,11 +191,3 @@ def test_float64_is_exact_or_declined(target, part):
     else:
         assert "float64" in rd.explain(rd.rotary_embedding, *arguments, backend=target.name).rejected[target.name]
         assert rd.rotary_embedding(*arguments, backend=f"{target.name},torch")[0].dtype == dtype
-
-
-@pytest.mark.targets("torch-cpu")
-@pytest.mark.parametrize("tokens", [(2, 700), (500, 3)], ids=str)
-@pytest.mark.parametrize("shared", [False, True])
-def test_more_tokens_than_the_cpu_takes_in_one_block(target, tokens, shared):
-    q, positions = target.guarded([*tokens, 8, 128]), target.positions(*tokens[shared:], below=64)
-    target.check_rotary(q, None, target.table(64), positions, inplace=True, q_norm=target.norm(128))

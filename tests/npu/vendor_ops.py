@@ -88,7 +88,9 @@ class Models:
         self.is_a2_or_a3, self.is_a5 = 220 <= soc_version <= 225 or 250 <= soc_version <= 256, soc_version == 260
         self.first_table = None
 
-    def npu_mrope(self, positions, query, key, cos_sin_cache, head_size, *, rotary_mode="half"):
+    def npu_mrope(self, positions, query, key, cos_sin_cache, head_size, *, mrope_section=None, rotary_mode="half"):
+        _demand(mrope_section == [0, 0, 0], "ordinary RoPE needs mrope_section=[0, 0, 0]; the default dangles")
+        _demand(max(query.shape[1], key.shape[1]) <= 4096, "at most 4096 channels a token")
         _demand(self.is_a2_or_a3, "A2 or A3")
         _dense(positions, query, key, cos_sin_cache)
         _demand(rotary_mode in ("half", "interleave"), "rotary_mode is half or interleave")
@@ -145,6 +147,10 @@ def _kernel(model):
         return tuple(map(on_npu, result)) if isinstance(result, tuple) else on_npu(result)
 
     return run
+
+
+def without_kernel(*args, **kwargs):
+    raise RuntimeError("aclnnRopeWithSinCosCache is not in libopapi.so")
 
 
 def _without_nnal(*args):

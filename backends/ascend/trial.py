@@ -1,0 +1,21 @@
+"""Jobs on memory of their own, to show at start-up that the vendor's ops launch."""
+
+import torch
+
+from ..job import ABSENT, Job, Operand, Rotation, Segment
+
+_WIDTH, _DTYPE = 128, torch.float16  # every chip rotates these
+
+
+def trial_jobs(device: torch.device) -> tuple[Job, Job]:
+    """A rotation and an append, of one token."""
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=_DTYPE, device=device)
+
+    token = Operand(zeros(1, 1, _WIDTH), (ABSENT, 0, 1))
+    rotation = Rotation(zeros(1, _WIDTH // 2), zeros(1, _WIDTH // 2), 0, False, False, False)
+    rotating = Segment(1, _WIDTH, token, output=token, rotary_offset=0)
+    stored = tuple(Segment(1, _WIDTH, token, cache=Operand(zeros(1, 16, 1, _WIDTH), (0, 1, 2))) for _ in "kv")
+    slots = Operand(torch.zeros(1, dtype=torch.int64, device=device), (ABSENT, 0, ABSENT))
+    return Job(device, _DTYPE, 1, 1, (rotating,), rotation), Job(device, _DTYPE, 1, 1, stored, slots=slots)

@@ -1,0 +1,68 @@
+"""Cuts a job on the CPU into runs of tokens. Their intermediate results are bounded, and stay in its caches."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..job import Job, Operand, Rotation, Segment
+
+_BLOCK_ELEMENTS = 2**19
+
+# Indices of the batch and of the sequence.
+Tokens = tuple[range, range]
+
+
+def token_blocks(job: Job) -> Iterator[Job]:
+    """Each block must be run before the next is taken, because a norm's weight gradients are added up here."""
+    count = max(1, _BLOCK_ELEMENTS // max(segment.source.size(2) * segment.width for segment in job.segments))
+    if job.device.type != "cpu" or count >= job.batch * job.sequence:
+        yield job
+        return
+    sums = [segment.norm_gradient.weight_sums for segment in job.segments if segment.norm_gradient is not None]
+    totals = [torch.zeros_like(it[0]) for it in sums]
+    for tokens in itertools.product(_runs(job.batch, max(1, count // job.sequence)), _runs(job.sequence, count)):
+        yield job._replace(
+            batch=len(tokens[0]),
+            sequence=len(tokens[1]),
+            segments=tuple(_segment_at(segment, tokens) for segment in job.segments),
+            rotation=None if job.rotation is None else _rotation_at(job.rotation, tokens),
+            slots=None if job.slots is None else _operand_at(job.slots, tokens),
+        )
+        for total, rows in zip(totals, sums, strict=True):
+            total += rows[0]
+    for total, rows in zip(totals, sums, strict=True):
+        rows[0] = total
+
+
+def _runs(size: int, length: int) -> list[range]:
+    return [range(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def _narrowed(tensor: Tensor, dim: int, run: range) -> Tensor:
+    return tensor if tensor.shape[dim] in (1, len(run)) else tensor.narrow(dim, run.start, len(run))
+
+
+def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
+    tensor = operand.tensor
+    for axis, run in enumerate(tokens):
+        if operand.size(axis) > 1:
+            tensor = _narrowed(tensor, operand.axes[axis], run)
+    return operand._replace(tensor=tensor)
+
+
+def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
+    source, output, gradient = _operand_at(segment.source, tokens), segment.output, segment.norm_gradient
+    if output is not None:
+        output = output._replace(tensor=source.tensor) if segment.in_place else _operand_at(output, tokens)
+    if gradient is not None:
+        gradient = gradient._replace(input=_operand_at(gradient.input, tokens))
+    return segment._replace(source=source, output=output, norm_gradient=gradient)
+
+
+def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:
+    if isinstance(rotation.positions, Operand):
+        return rotation._replace(positions=_operand_at(rotation.positions, tokens))
+    cos, sin = (_narrowed(it, 0, tokens[0]) if it.ndim == 3 else it for it in (rotation.cos, rotation.sin))
+    return rotation._replace(cos=cos, sin=sin, positions=rotation.positions + tokens[1].start)
