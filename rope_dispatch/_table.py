@@ -1,10 +1,11 @@
 """The table of rotation angles."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_tensor, wrong_type
 from ._config.fields import ConfigFields, check_number

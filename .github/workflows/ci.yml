@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
@@ -11,30 +13,33 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    container: python:3.11-bookworm
-    timeout-minutes: 90
+    container: python:${{ matrix.python }}-bookworm
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.11.0", "2.13.0", "2.14.1"]
+        include:
+          - { lane: oldest, python: "3.10" }
+          - { lane: cpu, python: "3.11" }
+          - { lane: newest, python: "3.13" }
     steps:
       - uses: actions/checkout@v4
-      - run: ci/run cpu -n auto
-        env:
-          TORCH_VERSION: ${{ matrix.torch }}
+      - run: ci/run ${{ matrix.lane }} -n auto ${{ github.event_name == 'schedule' && '--full' || '' }}
 
   # Off until the repository variable HARDWARE_LANES lists some of ["cuda", "rocm", "ascend"], as JSON.
   # Each lane needs a self-hosted runner with its name as a label. Forks' code never runs on those.
   hardware:
-    if: vars.HARDWARE_LANES != '' && (github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository)
+    if: vars.HARDWARE_LANES != '' && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: [self-hosted, "${{ matrix.lane }}"]
-    timeout-minutes: 60
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
         lane: ${{ fromJSON(vars.HARDWARE_LANES || '["cuda", "rocm", "ascend"]') }}
     steps:
       - uses: actions/checkout@v4
-      - run: ci/run "$LANE" -n 4
+      - run: ci/run "$LANE" -n 4 --full
         env:
           LANE: ${{ matrix.lane }}
+      - if: matrix.lane == 'cuda' && github.event_name == 'schedule'
+        run: ci/sanitize
