@@ -46,9 +46,10 @@ class Launcher:
         """Launches a copy of no tokens, which needs no memory, on a stream that no graph is capturing."""
         source, output = (Operand(torch.empty(1, 1, 8, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
         job = Job(self._device, source.tensor.dtype, 1, 0, (Segment(1, 8, source, output),))
-        launch = self._build(*describe(job, self._faults, self._capability, interpreted=False))
+        # The kernel is kept, because unloading it would break a capture.
+        self._trial = self._build(*describe(job, self._faults, self._capability, interpreted=False))
         with torch.cuda.stream(torch.cuda.Stream()):
-            launch(1, *arguments_of(job, self._faults, pointer=lambda tensor, first_channel: 0))
+            self._trial(1, *arguments_of(job, self._faults, pointer=lambda tensor, first_channel: 0))
 
     def load(self, job: Job) -> Loaded:
         """Compiles the job's kernel if need be."""
