@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from . import _run, _validate
-from ._graph_inputs import pin_if_inputs_overlap, refuse_unknown_offsets
+from ._graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
 from ._library import AXES, NORMS, register
 from ._ops import allocate
 from ._pool import UNKNOWN_GEOMETRY, cache_views
@@ -59,6 +60,8 @@ def _unpooled(settings: Settings, fingerprint: int | torch.SymInt = 0) -> Settin
     )
     if geometry == UNKNOWN_GEOMETRY:
         refuse_unknown_offsets(k, v)
+    if isinstance(k, FakeTensor):
+        guard_offsets_of_aliases((k, v))
     if isinstance(fingerprint, torch.SymInt):
         pin_if_inputs_overlap((k, v), fingerprint)
     return settings._replace(cache_k=k, cache_v=v, cache_geometry=None, k_scale=k_scale, v_scale=v_scale)

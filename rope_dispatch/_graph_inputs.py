@@ -4,9 +4,12 @@
 and in AOTAutograd, which knows them all but has new fake tensors for them.
 """
 
+import functools
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +21,35 @@ def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -
     inputs = _inputs(caches[0])
     if not inputs or any(_may_overlap(aliases) for cache in caches for aliases in _aliases(inputs, cache)):
         int(fingerprint)
+
+
+def guard_offsets_of_aliases(caches: Sequence[Tensor]) -> None:
+    """The offsets of the other inputs in a cache's buffer are baked in too, and a later call may pass other ones."""
+    tracing = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    if (translator := getattr(tracing, "current_tx", None)) is not None and not torch.compiler.is_exporting():
+        translator.output.add_graph_finalizer(functools.partial(_guard_offsets, caches))
+
+
+def _guard_offsets(caches: Sequence[Tensor], graph_module: torch.fx.GraphModule) -> None:
+    """Runs when Dynamo has the whole graph, and so all of its inputs."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    inputs = _inputs(caches[0])
+    groups = (aliases for cache in caches for aliases in _aliases(inputs, cache) if _may_overlap(aliases))
+    baked = {id(tensor) for aliases in groups for tensor in aliases}
+    offsets = []
+    for tracked in _tracked(caches[0]):
+        if id(tracked.fake) in baked:
+            offset = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+            offsets.append(_example(tracked.fake.storage_offset()))
+    if offsets:
+        # AOTAutograd's cache is keyed by the graph's code and not by offsets, so they go into the code.
+        graph = graph_module.graph
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(max, (0, *offsets))
+        graph_module.recompile()
 
 
 def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
@@ -53,6 +85,7 @@ def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
     if is_shared and storage.nbytes() >= 2 * _layer_bytes(caches[0], caches):
         raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
+    guard_offsets_of_aliases(caches)
 
 
 def _refuse_overlapping_inputs(caches: Sequence[Tensor], advice: str) -> None:
@@ -112,8 +145,12 @@ def _symbols(*numbers: int | torch.SymInt) -> set[object]:
 
 
 def _inputs(fake: Tensor) -> list[Tensor]:
+    fakes = (it.fake for it in _tracked(fake))
+    return list({id(it): it for it in fakes if isinstance(it, Tensor) and torch._C._has_storage(it)}.values())
+
+
+def _tracked(fake: Tensor) -> list[Any]:
+    """Each input's fake and source. Dynamo also tracks the base of each view, but for its guards alone."""
     shape_env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
     tracked = getattr(shape_env, "tracked_fakes", None) or ()
-    # Dynamo also tracks the base of each view, for its guards alone.
-    fakes = (it.fake for it in tracked if getattr(it.source, "member", None) != "_base")
-    return list({id(it): it for it in fakes if isinstance(it, Tensor) and torch._C._has_storage(it)}.values())
+    return [it for it in tracked if getattr(it.source, "member", None) != "_base"]

@@ -121,6 +121,23 @@ def test_each_layer_of_two_pools_gets_its_own_values(target, alias):
     assert keys[:, 0, 0, 0].tolist() == values[:, 0, 0, 0].tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("pool", ["one pool", pytest.param("two pools, pages outermost", marks=pytest.mark.full)])
+def test_one_cache_beside_each_layers_values_in_turn(target, pool):
+    """The second round has no graph in memory, and finds the first round's in AOTAutograd's cache."""
+
+    def step(cache, values, new, slots):
+        rd.append_kv(new, new, cache, slots)
+        return 2 * values
+
+    layers = POOLS[pool](lambda *shape: torch.randn(shape, device=target.device))
+    cache, new, slots = rd.KVCache(*layers[1]), torch.ones(1, HEADS, WIDTH, device=target.device), target.tensor([3])
+    for order in ((0, 2), (3, 0)):
+        torch.compiler.reset()
+        fast = torch.compile(step, fullgraph=True)
+        for at in order:
+            assert torch.equal(fast(cache, layers[at][1], new, slots), 2 * layers[at][1])
+
+
 def test_an_mla_cache_beside_its_own_latent(target):
     def step(cache, latents, new, slots):
         rd.append_mla(new, new, cache, slots)
