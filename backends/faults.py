@@ -47,6 +47,8 @@ def has_values(tensor: Tensor) -> bool:
 def is_capturing(device: torch.device) -> bool:
     if device.type not in ("cuda", "npu"):
         return False
+    if device.type == "cuda" and device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     module = torch.get_device_module(device)
     with module.device(device):
         return bool(module.is_current_stream_capturing())

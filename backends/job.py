@@ -5,6 +5,7 @@ rotate, and write densely, by slot, or both.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,9 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-class Operand(NamedTuple):
+# Operand and Rotation are not NamedTuples, because torch 2.9 cannot compile code that reads a property of one.
+@dataclass(slots=True, eq=False)
+class Operand:
     """A tensor, and how to address it as [batch, sequence, head, channel].
 
     A cache is addressed as [page, row, head, channel]. Indices have no channel, and no head
@@ -103,7 +106,8 @@ class Segment(NamedTuple):
         return self.in_place and self.norm is None
 
 
-class Rotation(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Rotation:
     cos: Tensor  # [positions, pairs]; with int positions, also [batch or 1, positions, pairs]
     sin: Tensor
     positions: Operand | int  # an int is the position of each sequence's first token
@@ -163,7 +167,9 @@ class Job(NamedTuple):
         return [operand.tensor for operand in operands if operand is not None]
 
     def tensors(self) -> Iterator[Tensor]:
-        parts: list[object] = [self.slots, *(self.rotation or ())]
+        parts: list[object] = [self.slots]
+        if (rotation := self.rotation) is not None:
+            parts += [rotation.cos, rotation.sin, rotation.positions, rotation.axis_masks]
         for segment in self.segments:
             parts += [segment.source, segment.output, segment.cache, segment.scale]
             parts += [*(segment.norm or ()), *(segment.norm_gradient or ())]

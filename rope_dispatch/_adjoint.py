@@ -1,5 +1,7 @@
 """The backward pass of each op. But for a norm, each is linear: its backward is an op with the rotation transposed."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ Apply = Callable[[Call], Any]
 def inputs(call: Call) -> Outputs:
     """What gets a gradient: the activations, then both norms' weights if there is a norm."""
     settings = Settings(*call.settings)
-    return (*call.activations, settings.q_weight, settings.k_weight) if settings.has_norm else call.activations
+    return (*call.activations, settings.q_weight, settings.k_weight) if settings.has_norm() else call.activations
 
 
 def save(ctx: Any, call: Call) -> None:
@@ -26,10 +28,10 @@ def save(ctx: Any, call: Call) -> None:
     layout = settings.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
     positions = call.positions if isinstance(call.positions, Tensor) else None
     saved = [settings.cos, settings.sin, settings.axis_masks, positions]
-    if settings.has_norm:
-        for tensor, (weight, _, _) in zip(call.activations, settings.norms, strict=True):
+    if settings.has_norm():
+        for tensor, (weight, _, _) in zip(call.activations, settings.norms(), strict=True):
             saved += [None if weight is None else tensor, weight]
-        ctx.norm_constants = [norm[1:] for norm in settings.norms]
+        ctx.norm_constants = [norm[1:] for norm in settings.norms()]
     ctx.save_for_backward(*[_saveable(tensor) for tensor in saved])
     ctx.op, ctx.order, ctx.positions = call.op, call.order, call.positions if positions is None else None
     ctx.style, ctx.layout, ctx.offset, ctx.inverse = settings.style, layout, settings.offset, settings.inverse

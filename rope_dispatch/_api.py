@@ -102,6 +102,8 @@ def apply_cos_sin(
     layout: str,
     style: str = "half",
     rotary_offset: int = 0,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -117,6 +119,8 @@ def apply_cos_sin(
     layout: str,
     style: str = "half",
     rotary_offset: int = 0,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -131,6 +135,8 @@ def apply_cos_sin(
     layout: str,
     style: str = "half",
     rotary_offset: int = 0,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -140,9 +146,11 @@ def apply_cos_sin(
         cos, sin: `[T, pairs]` for "thd", otherwise `[B, S, pairs]`, `[1, S, pairs]` or `[S, pairs]`,
             with one column for each pair. Of transformers' cos and sin, pass the first half.
         style: Which channels pair up, as in `RopeTable`.
-        q, k, layout, rotary_offset, inplace, backend: As in `rotary_embedding`.
+        q, k, layout, rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
     """
-    settings = (cos, sin, style, layout, rotary_offset, False, inplace)
+    settings: tuple[Any, ...] = (cos, sin, style, layout, rotary_offset, False, inplace)
+    if q_norm is not None or k_norm is not None:
+        settings += (None, *_validate.NO_CACHE, *norm_settings("q_norm", q_norm), *norm_settings("k_norm", k_norm))
     return execute(_validate.apply_cos_sin, backend, (q, k), _validate.PER_TOKEN, None, settings)
 
 

@@ -55,7 +55,7 @@ def is_int(value: object) -> bool:
 
 def check_int(name: str, value: Any, minimum: int | None = None) -> int:
     # A tensor has __index__ too, but reading it would stall the device.
-    if isinstance(value, bool | Tensor) or not is_int(value):
+    if isinstance(value, (bool, Tensor)) or not is_int(value):  # torch 2.9 cannot compile `bool | Tensor`
         raise wrong_type(name, value, "an int")
     # operator.index would fix a symbolic int at its present value.
     number: Any = value if type(value) in (int, torch.SymInt) else operator.index(value)

@@ -21,10 +21,11 @@ _ROTATION = (
     "int rotary_offset, bool inverse, str? backend"
 )
 _ROTATION_ARGUMENTS = 9
+_OWN_ANGLES = -1  # as `norm_backward`'s first position: cos and sin are each token's own
 # Each op's activations, and the options that follow its rotation.
 _SCHEMAS: dict[str, tuple[tuple[str, ...], Options]] = {
     "rotary_embedding": (("Tensor q", "Tensor? k"), AXES | NORMS),
-    "apply_cos_sin": (("Tensor q", "Tensor? k"), {}),
+    "apply_cos_sin": (("Tensor q", "Tensor? k"), NORMS),
     "mla_rope": (("Tensor q", "Tensor kv", "Tensor k_pe"), AXES),
     "mla_rope_backward": (("Tensor q", "Tensor k", "Tensor v"), AXES),
     "norm_backward": (("Tensor q", "Tensor? k", "Tensor q_gradient", "Tensor? k_gradient"), AXES | NORMS),
@@ -34,7 +35,9 @@ _SCHEMAS: dict[str, tuple[tuple[str, ...], Options]] = {
 def run(call: Call, checked: Checked) -> Outputs:
     rotation = checked.rotation
     assert rotation is not None
-    positions = call.positions if isinstance(call.positions, Tensor) else rotation.positions
+    positions = (
+        call.positions if isinstance(call.positions, Tensor) or call.positions is PER_TOKEN else rotation.positions
+    )
     call = Call(call.op, call.order, call.activations, positions, None, checked.settled(Settings(*call.settings)))
     if call.op is _validate.mla_rope and needs_grad([call.activations[1]]) and not checked.written:
         outputs: Outputs = _MlaRopeWithV.apply(*_arguments(call))
@@ -62,7 +65,8 @@ def _arguments(call: Call) -> tuple[Any, ...]:
     settings = Settings(*call.settings)
     cos, sin, style, layout, offset, inverse = call.settings[:6]
     tensor = call.positions if isinstance(call.positions, Tensor) else None
-    first = call.positions if tensor is None and call.op is not _validate.apply_cos_sin else 0
+    first = 0 if tensor is not None or call.op is _validate.apply_cos_sin else call.positions
+    first = _OWN_ANGLES if first is PER_TOKEN else first
     options = [getattr(settings, name) for name in _SCHEMAS[call.op.__name__][1]]
     return *call.activations, cos, sin, tensor, first, style, layout, offset, inverse, call.order, *options
 
@@ -71,8 +75,11 @@ def _call(op: Op, arguments: tuple[Any, ...]) -> Call:
     """The dispatcher drops trailing arguments that have their default values."""
     activations, names = _SCHEMAS[op.__name__]
     cos, sin, positions, first, style, layout, offset, inverse, order, *options = arguments[len(activations) :]
-    where = PER_TOKEN if op is _validate.apply_cos_sin else first if positions is None else positions
-    settings = Settings(cos, sin, style, layout, offset, inverse, **dict(zip(names, options, strict=False)))
+    has_own_angles = op is _validate.apply_cos_sin or (op is _validate.norm_backward and first == _OWN_ANGLES)
+    where = PER_TOKEN if has_own_angles else first if positions is None else positions
+    settings = Settings(
+        cos, sin, style, layout, offset, inverse, **dict(zip(list(names)[: len(options)], options, strict=True))
+    )
     return Call(op, order, arguments[: len(activations)], where, None, settings)
 
 
@@ -82,7 +89,7 @@ def allocate(call: Call) -> Any:
 
 def _input_gradients(ctx: Any, gradients: Outputs) -> Outputs:
     results, count = _adjoint.input_gradients(ctx, gradients, _apply), len(ctx.shapes)
-    weights = dict(zip(("q_weight", "k_weight"), results[count:], strict=False))
+    weights = {"q_weight": results[count], "k_weight": results[count + 1]} if results[count:] else {}
     options = [weights.get(name) for name in _SCHEMAS[ctx.op.__name__][1]]
     return *results[:count], *[None] * _ROTATION_ARGUMENTS, *options
 

@@ -1,5 +1,7 @@
 """The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD and a norm's Hessian."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 import torch
 from torch import Tensor
 

@@ -1,5 +1,7 @@
 """DTensors: each rank works on its own shard, with the positions of its own tokens."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,7 +83,8 @@ def _splits_of(name: str, operand: Operand, checked: Checked) -> Splits:
         raise ValueError(f"{name} must be on q's device mesh, {_mesh(checked)}, got {tensor.device_mesh}")
     splits: Splits = []
     for placement in tensor.placements:
-        if placement in [Shard(dim) for dim in operand.axes if dim != ABSENT]:
+        # In torch 2.9 a strided shard equals a plain one.
+        if type(placement) is Shard and placement in [Shard(dim) for dim in operand.axes if dim != ABSENT]:
             splits.append(operand.axes.index(placement.dim))
         elif placement.is_replicate():
             splits.append(None)
@@ -121,7 +124,7 @@ def _local(name: str, operand: Operand, wanted: Splits, users: Splits, checked: 
     mesh, tensor = _mesh(checked), operand.tensor
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
-    held = _splits_of(name, operand._replace(tensor=tensor), checked)
+    held = _splits_of(name, Operand(tensor, operand.axes), checked)
     if held != wanted and any(axis is not None for axis in held):
         raise ValueError(f"{name} must be replicated, or sharded as q's tokens are, got {_described(checked, name)}")
     placements = _placements(operand, wanted)

@@ -225,13 +225,17 @@ class Target:
         sources = [q] if k is None else [q, k]
         table, positions = as_table(cos, sin)
         settings = (options.get("style", "half"), options.get("rotary_offset", 0))
-        expected = [rotated(as_array(source, layout), table, positions, *settings) for source in sources]
-        before = Snapshot(q, k, cos, sin)
+        norms = [options.get("q_norm"), options.get("k_norm")]
+        expected = [
+            rotated(normalized(as_array(source, layout), norm), table, positions, *settings)
+            for source, norm in zip(sources, norms, strict=False)
+        ]
+        before = Snapshot(q, k, cos, sin, *norms)
 
         outputs = self.call(rd.apply_cos_sin, q, k, cos, sin, layout=layout, **options)
 
-        for source, output, exact in zip(sources, outputs, expected, strict=False):
-            self.assert_output(source, output, layout, exact, options.get("inplace", False))
+        for source, output, exact, norm in zip(sources, outputs, expected, norms, strict=False):
+            self.assert_output(source, output, layout, exact, options.get("inplace", False), norm)
         before.assert_unchanged(but=sources if options.get("inplace") else ())
 
     def check_append(self, k, v, cache, slots, table=None, positions=None, q=None, **options):
@@ -308,11 +312,11 @@ class Target:
         return outputs
 
 
-def as_table(cos, sin):
+def as_table(cos, sin, style="half"):
     """A table and positions that stand for each token's own cos and sin."""
     positions = torch.arange(cos[..., 0].numel()).view(cos.shape[:-1])
     cos, sin = (plane.detach().flatten(0, -2) for plane in (cos, sin))
-    return SimpleNamespace(cos=cos, sin=sin, style="half", axes=None), positions
+    return SimpleNamespace(cos=cos, sin=sin, style=style, axes=None), positions
 
 
 def planes(table):

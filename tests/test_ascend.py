@@ -94,7 +94,7 @@ def test_a_strided_cache_is_never_copied():
         ):
             target.check_append(k, k, cache, slots, table, target.positions(4))
         assert device.copied_whole == []
-        cache.k[slots[:1] // 2] = 0
+        cache.k[slots[:2] // 4] = cache.k[:2].clone()
         assert device.copied_whole == [cache.k.numel()], "the model of the device sees no copy"
     """)
 

@@ -42,6 +42,11 @@ def normed(q, k, k_pe, cos, sin, style="half", inplace=False):
     return rd.rotary_embedding(q * 1, k * 1, table, positions, rotary_offset=1, inplace=inplace, **norms)
 
 
+def normed_by_own_angles(q, k, k_pe, cos, sin, style="half", inplace=False):
+    options = {"layout": "bshd", "style": style, "inplace": inplace, "q_norm": rd.HeadNorm(k_pe.flatten()[:6], 0.1)}
+    return rd.apply_cos_sin(q * 1, k * 1, cos[POSITIONS], sin[POSITIONS], **options)
+
+
 def normed_k_alone(q, k, k_pe, cos, sin, style="half", inplace=False):
     table, norm = rd.RopeTable(cos, sin, style=style), rd.HeadNorm(k_pe.flatten()[:5], 0.1)
     return rd.rotary_embedding(q * 1, k * 1, table, POSITIONS, inverse=True, k_norm=norm, inplace=inplace)
@@ -59,7 +64,7 @@ def flattened(op, **options):
     return lambda *arguments: torch.cat([output.flatten() for output in op(*arguments, **options)])
 
 
-@pytest.mark.parametrize("op", [*LINEAR_OPS, normed, normed_k_alone])
+@pytest.mark.parametrize("op", [*LINEAR_OPS, normed, normed_k_alone, normed_by_own_angles])
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("style", STYLES)

@@ -32,6 +32,7 @@ RELEASED_SCHEMAS = [
     "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
     "checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)",
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}, {_AXES}, {_NORMS}) -> (Tensor, Tensor)",
+    f"apply_cos_sin(Tensor q, Tensor? k, {_ROTATION}, {_NORMS}) -> (Tensor, Tensor)",
     "saved_copy(Tensor tensor) -> Tensor",
     f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ROTATION}, {_AXES}) -> (Tensor, Tensor)",
     f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ROTATION}, {_AXES}) -> (Tensor, Tensor, Tensor)",

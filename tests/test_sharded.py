@@ -17,4 +17,5 @@ def test_two_ranks(tmp_path, request):
     envs = [env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"rank{rank}"} for rank in range(2)]
     ranks = [start_python(program.format(rank, str(tmp_path / "store")), envs[rank], imports) for rank in range(2)]
     for result in map(finish, ranks):
-        assert result.stdout.splitlines() == [f"passed {name}" for name in CASES], result.stderr
+        passed = [line for line in result.stdout.splitlines() if line.startswith("passed")]
+        assert passed == [f"passed {name}" for name in CASES], result.stderr

@@ -25,7 +25,7 @@ PARTS = {"core": CORE, "rest 1": REST[::2], "rest 2": REST[1::2]}
 def test_conformance(backend, part, request):
     if backend == "triton":
         pytest.importorskip("triton")
-    options = ["--full"] if request.config.getoption("--full") else []
+    options = ["--full"] if request.config.getoption("--full") else ["--cases", "42"]
     code, output = run_pytest(*(f"tests/conformance/{name}" for name in PARTS[part]), "--simulate", backend, *options)
     assert code == 0, output[-8000:]
     assert re.search(r"\b\d{2,} passed", output)

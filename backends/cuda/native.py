@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -11,7 +12,7 @@ from .. import faults
 from ..base import Backend, Call, Prepared, Replay, beyond_kernels
 from ..extension.build import BuildError, Toolchain, load_extension
 from ..extension.replay import places_in, remember, replay_places
-from ..job import Job, Operand, Segment
+from ..job import Job, Segment
 from . import recipe
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -112,4 +113,4 @@ def _needs_staging(job: Job) -> bool:
 def _staged(segment: Segment) -> Segment:
     if not segment.in_place:
         return segment
-    return segment._replace(source=Operand(segment.source.tensor.clone(), *segment.source[1:]))
+    return segment._replace(source=replace(segment.source, tensor=segment.source.tensor.clone()))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,13 +50,13 @@ def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
     for axis, run in enumerate(tokens):
         if operand.size(axis) > 1:
             tensor = _narrowed(tensor, operand.axes[axis], run)
-    return operand._replace(tensor=tensor)
+    return replace(operand, tensor=tensor)
 
 
 def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
     source, output, gradient = _operand_at(segment.source, tokens), segment.output, segment.norm_gradient
     if output is not None:
-        output = output._replace(tensor=source.tensor) if segment.in_place else _operand_at(output, tokens)
+        output = replace(output, tensor=source.tensor) if segment.in_place else _operand_at(output, tokens)
     if gradient is not None:
         gradient = gradient._replace(input=_operand_at(gradient.input, tokens))
     return segment._replace(source=source, output=output, norm_gradient=gradient)
@@ -63,6 +64,6 @@ def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
 
 def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:
     if isinstance(rotation.positions, Operand):
-        return rotation._replace(positions=_operand_at(rotation.positions, tokens))
+        return replace(rotation, positions=_operand_at(rotation.positions, tokens))
     cos, sin = (_narrowed(it, 0, tokens[0]) if it.ndim == 3 else it for it in (rotation.cos, rotation.sin))
-    return rotation._replace(cos=cos, sin=sin, positions=rotation.positions + tokens[1].start)
+    return replace(rotation, cos=cos, sin=sin, positions=rotation.positions + tokens[1].start)

@@ -1,5 +1,6 @@
 """Every use of Triton beyond its kernel language. These names are private, and change between its releases."""
 
+import atexit
 import contextlib
 import os
 import zlib
@@ -50,6 +51,7 @@ def load(compiled: Any) -> Callable[..., None]:
     with _our_settings():
         run = compiled.run
     metadata = compiled.packed_metadata
+    atexit.register(setattr, compiled, "module", None)  # or its destructor runs after Triton is gone, and complains
 
     def launch(count: int, stream: int, *arguments: object) -> None:
         # This closure must hold `compiled`: from Triton 3.8 on, dropping it unloads the kernel.

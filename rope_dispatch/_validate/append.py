@@ -1,5 +1,7 @@
 """`append_kv` and `append_mla`."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 import torch
 from torch import Tensor
 

@@ -42,11 +42,9 @@ class Settings(NamedTuple):
     k_eps: Any = None
     k_weight_offset: Any = None
 
-    @property
     def norms(self) -> tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]:
         return (self.q_weight, self.q_eps, self.q_weight_offset), (self.k_weight, self.k_eps, self.k_weight_offset)
 
-    @property
     def has_norm(self) -> bool:
         return self.q_weight is not None or self.k_weight is not None
 
@@ -144,7 +142,7 @@ def check_rotates_whole(k_pe: Tensor, rotation: Rotation) -> None:
 
 def check_norms(settings: Settings, operands: dict[str, Operand]) -> dict[str, Norm]:
     norms = {}
-    for name, (weight, eps, weight_offset) in zip("qk", settings.norms, strict=True):
+    for name, (weight, eps, weight_offset) in zip("qk", settings.norms(), strict=True):
         if weight is None:
             continue
         if name not in operands:

@@ -1,5 +1,7 @@
 """`mla_rope` and its backward pass."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 import torch
 from torch import Tensor
 
@@ -52,7 +54,7 @@ def mla_rope_backward(call: Call) -> Checked:
         return torch.empty_like(q), _empty_of_width(k, nope + v.shape[-1]), k_pe
 
     def segments(q_out: Tensor, kv: Tensor, k_pe: Tensor) -> list[Segment]:
-        rotated_k, summed = keys._replace(first_channel=nope), Operand(k_pe, keys.axes)
+        rotated_k, summed = Operand(keys.tensor, keys.axes, nope), Operand(k_pe, keys.axes)
         return [
             # The sum takes longest, so it starts first.
             Segment(min(heads, 1), rope, rotated_k, summed, rotary_offset=0, sums_heads=True),

@@ -1,5 +1,7 @@
 """`rotary_embedding`, `apply_cos_sin`, and the backward pass of a norm."""
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 from typing import Any
 
 import torch
@@ -10,7 +12,17 @@ from .._table import STYLES
 from .._tokens import TokenGrid
 from ..backends.base import Call, Outputs
 from ..backends.job import NormGradient, Operand, Rotation, Segment, arithmetic_dtype
-from .common import Checked, Settings, check_norms, check_offset, rewriting, rotation_by, table_rotation, table_tensors
+from .common import (
+    PER_TOKEN,
+    Checked,
+    Settings,
+    check_norms,
+    check_offset,
+    rewriting,
+    rotation_by,
+    table_rotation,
+    table_tensors,
+)
 
 
 def rotary_embedding(call: Call) -> Checked:
@@ -25,12 +37,16 @@ def apply_cos_sin(call: Call) -> Checked:
     settings = Settings(*call.settings)
     grid = TokenGrid("q", call.activations[0], settings.layout, confirmed=None)
     rotated = _q_and_k(grid, *call.activations)
+    return _rotating(grid, rotated, _own_angles(grid, settings), settings, {"cos": settings.cos, "sin": settings.sin})
+
+
+def _own_angles(grid: TokenGrid, settings: Settings) -> Rotation:
     cos, sin = grid.angles("cos", settings.cos), grid.angles("sin", settings.sin)
     check_alike("sin", sin, "cos", cos)
     if sin.shape != cos.shape:
         raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
     check_choice("style", settings.style, STYLES)
-    return _rotating(grid, rotated, rotation_by(cos, sin, 0, settings), settings, {"cos": cos, "sin": sin})
+    return rotation_by(cos, sin, 0, settings)
 
 
 def _q_and_k(grid: TokenGrid, q: object, k: object) -> dict[str, Operand]:
@@ -61,7 +77,10 @@ def norm_backward(call: Call) -> Checked:
     (q, k, q_gradient, k_gradient), settings = call.activations, Settings(*call.settings)
     grid = TokenGrid("q", q, settings.layout, confirmed=None)
     inputs, gradients = _q_and_k(grid, q, k), _q_and_k(grid, q_gradient, k_gradient)
-    rotation = table_rotation(grid, settings, call.positions)
+    if call.positions is PER_TOKEN:
+        rotation, others = _own_angles(grid, settings), {"cos": settings.cos, "sin": settings.sin}
+    else:
+        rotation, others = table_rotation(grid, settings, call.positions), table_tensors(call, settings)
     offset, norms = check_offset(settings.offset, rotation, inputs), check_norms(settings, inputs)
     for name, operand in inputs.items():
         if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
@@ -82,7 +101,7 @@ def norm_backward(call: Call) -> Checked:
         ]
 
     operands = inputs | {f"{name}_gradient": operand for name, operand in gradients.items()}
-    return Checked(grid, operands, rotation, offset, table_tensors(call, settings), [], allocate, segments, norms)
+    return Checked(grid, operands, rotation, offset, others, [], allocate, segments, norms)
 
 
 def _empty_sums(operand: Operand) -> Tensor:

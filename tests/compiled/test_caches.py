@@ -198,6 +198,10 @@ def test_halves_of_a_64_mib_cache_taken_inside_are_not_copied(target, written, s
     twin, arguments = pool.clone(), (target.guarded([1, 8, 128], torch.bfloat16).clone(), target.tensor([77]))
     step(twin, *arguments)
     written.clear()
+    if stored == torch.uint8 and torch.__version__ < "2.10":  # its Inductor loses the view's dtype
+        with pytest.raises(Exception, match=r"cache\.k must have dtype"):
+            compiled(step)(pool, *arguments)
+        return
     compiled(step)(pool, *arguments)
     assert torch.equal(pool, twin) and pool.any()
     # Before torch 2.13, Inductor copies a buffer whose dtype the graph changes. The docs say so.

@@ -26,6 +26,8 @@ class Normed(torch.nn.Module):
             fused[:, :, :4], fused[:, :, 4:6], self.table, positions, inplace=self.inplace, **norms
         )
         _, k = rd.rotary_embedding(k, k * 2, self.table, layout="bshd", k_norm=norms["q_norm"])
+        cos, sin = self.table.cos[positions[0]], self.table.sin[positions[0]]
+        q, k = rd.apply_cos_sin(q, k, cos, sin, layout="bshd", **norms)
         return k, *rd.mla_rope(q, k, fused[:, :, 6, :16], self.table, positions)
 
 

@@ -3,7 +3,8 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, shape_in
+from ..harness import DTYPES, LAYOUTS, STYLES, as_table, shape_in
+from .test_norm import check_gradients, learned_norm
 
 
 @pytest.mark.parametrize("inplace", [False, True])
@@ -40,6 +41,31 @@ def test_fewer_tokens_need_fewer_angles(target):
     for tokens, rows in ((5, 9), (9, 5)):
         with pytest.raises(ValueError, match=rf"cos must have shape \[{tokens}, rotary_dim / 2\]"):
             rd.apply_cos_sin(q[:tokens], None, angles[:rows], angles[:rows], layout="thd", backend=target.backend)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_norms_and_their_gradients(target, layout, dtype, style, inplace):
+    sources = [target.guarded(shape_in(layout, 3, 7, heads, 48), dtype) for heads in (5, 2)]
+    cos, sin = (target.guarded([21, 32] if layout == "thd" else [3, 7, 32], dtype)[..., :16] for _ in range(2))
+    norms = learned_norm(target, 48, dtype), learned_norm(target, 48, eps=0.1, weight_offset=1.0)
+    options = {"style": style, "rotary_offset": 8, "inplace": inplace, "q_norm": norms[0], "k_norm": norms[1]}
+    with torch.no_grad():
+        target.check_cos_sin(*sources, cos, sin, layout, **options)
+    copies = [source.requires_grad_().clone() for source in sources]
+    outputs = rd.apply_cos_sin(*copies, cos, sin, layout=layout, backend=target.backend, **options)
+    table, positions = as_table(cos, sin, style)
+    check_gradients(target, outputs, sources, norms, list(map(torch.randn_like, outputs)), layout, table, positions, 8)
+
+
+def test_a_weight_is_not_taken_to_have_an_axis_of_tokens(target):
+    q, angles, weight = target.guarded([10, 2, 128]), target.guarded([10, 8]), target.guarded([128])
+    target.check_cos_sin(q, None, angles, angles, "thd", q_norm=rd.HeadNorm(weight))
+    options = {"layout": "thd", "q_norm": rd.HeadNorm(weight[:127]), "backend": target.backend}
+    with pytest.raises(ValueError, match=r"q_norm.weight must have shape \[128\]"):
+        rd.apply_cos_sin(q[:9], None, angles[:9], angles[:9], **options)
 
 
 def test_zero_tokens(target):

@@ -135,6 +135,12 @@ class Caller:
         parts = self.strided([*shape, sum(widths)], self.model.cache_dtype).split(widths, dim=-1)
         return rd.MLACache(*parts, scale=self.scale(self.model.scale_shape and ()))
 
+    def norms(self, width):
+        return {
+            name: dtype and rd.HeadNorm(self.strided([width], dtype), 1e-3, self.dice.choice([0.0, 1.0]))
+            for name, dtype in zip(("q_norm", "k_norm"), self.model.norms, strict=True)
+        }
+
     def arguments(self):
         """The harness's check for the op, and what to pass it."""
         target, model, rope = self.target, self.model, 2 * self.model.pairs
@@ -142,7 +148,7 @@ class Caller:
         options = {"layout": model.layout, "inplace": model.inplace}
         if model.op == "apply_cos_sin":
             cos, sin = (self.strided([*self.tokens, model.pairs], model.table_dtype) for _ in range(2))
-            options |= {"style": model.style, "rotary_offset": model.before}
+            options |= {"style": model.style, "rotary_offset": model.before} | self.norms(width)
             return target.check_cos_sin, (self.heads(q_heads, width), self.heads(kv_heads, width), cos, sin), options
 
         built = target.table(rope, TABLE_ROWS)
@@ -161,9 +167,7 @@ class Caller:
             return target.check_append_mla, (*tensors, *rotation, q), options
 
         q, k = self.heads(q_heads, width), self.heads(kv_heads, width)
-        options["rotary_offset"] = model.before
-        for name, dtype in zip(("q_norm", "k_norm"), model.norms, strict=True):
-            options[name] = dtype and rd.HeadNorm(self.strided([width], dtype), 1e-3, self.dice.choice([0.0, 1.0]))
+        options |= {"rotary_offset": model.before} | self.norms(width)
         if model.op == "rotary_embedding":
             return target.check_rotary, (q, k, *rotation), options | {"inverse": model.inverse}
         tensors = k, self.heads(kv_heads, model.v_width), self.kv_cache([width, model.v_width]), self.slots()
