@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from .bench import Bench
-from .suites import cpu, fusion, generation, host, serving, startup, training
+from .suites import cpu, diffusion, fusion, generation, host, model_training, serving, startup, training
 from .workloads import Model
 
 SUITES = {
@@ -19,6 +19,9 @@ SUITES = {
         training.mla,
         host.host,
         generation.generation,
+        model_training.model_training,
+        model_training.compiled_models,
+        diffusion.diffusion,
         startup.startup,
         cpu.cpu,
     )

@@ -1,4 +1,4 @@
-"""Routes the rotation of a loaded transformers model through rope_dispatch. Imports no transformers."""
+"""Routes the q/k norm and rotation of a transformers or diffusers model through rope_dispatch. Imports neither."""
 
 from ._patch import Patch, patch
 

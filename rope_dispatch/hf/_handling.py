@@ -30,6 +30,9 @@ def _computes_cos(code: CodeType) -> bool:
     if "cos" not in code.co_varnames + code.co_cellvars:
         return False
     instructions = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    # From Python 3.12 on, a comprehension is inlined, and ends by restoring its variables.
+    is_restored = any(it.opname == "LOAD_FAST_AND_CLEAR" and it.argval == "cos" for it in instructions)
+    harmless = ("UNPACK_SEQUENCE", "SWAP", "STORE_FAST") if is_restored else ("UNPACK_SEQUENCE",)
     for before, instruction in itertools.pairwise(instructions):
         # Python 3.13 fuses a store with the next instruction.
         name = (
@@ -38,6 +41,6 @@ def _computes_cos(code: CodeType) -> bool:
             else instruction.argval
         )
         is_store = instruction.opname.startswith(("STORE_FAST", "STORE_DEREF"))
-        if is_store and name == "cos" and before.opname != "UNPACK_SEQUENCE":
+        if is_store and name == "cos" and not before.opname.startswith(harmless):
             return True
     return False

@@ -1,20 +1,15 @@
-"""Decides, module by module, what can be patched."""
+"""`patch`, and the handle that it returns."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
-from .._checks import wrong_type
-from ._handling import method_that_changes_cos
-from ._methods import rotation_calls
-from ._probe import recognise
-from ._routing import Routing, routing_of
-from ._tables import equal_columns, trace_tables
-from ._variant import REPEATED_COLUMNS, UnprovenError, Variant
-
-Result = TypeVar("Result")
+from .._checks import check_flag, wrong_type
+from ._survey import Survey
+from ._switch import Switch, switch_of
+from ._tables import rotary_modules
+from ._variant import UnprovenError
 
 
 class Patch:
@@ -22,111 +17,95 @@ class Patch:
 
     Attributes:
         patched: The names of the modules that rotate through rope_dispatch, as in `named_modules()`.
+            In a pipeline, each starts with its component's name.
+        fused: Those of them whose q and k norms run in the same launch.
         skipped: For each module that rotates but was left alone, the reason.
     """
 
-    def __init__(self, modules: dict[str, nn.Module], skipped: dict[str, str]) -> None:
+    def __init__(self, modules: dict[str, Any], skipped: dict[str, str]) -> None:
         self.patched: list[str] = list(modules)
+        self.fused: list[str] = []
         self.skipped: dict[str, str] = skipped
-        self._modules = list(modules.values())
+        self._modules = list(modules.values())  # or their attention processors
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fused": []} | state)  # the oldest pickles lack it
 
     def undo(self) -> None:
-        """Give the patched modules their own rotation back. A second call does nothing."""
+        """Give the patched modules their own norms and rotation back. A second call does nothing."""
         while self._modules:
-            module = self._modules.pop()
-            if routing := routing_of(module):
-                routing.remove(module)
+            instance = self._modules.pop()
+            if switch := switch_of(instance):
+                switch.remove(instance)
 
     def __repr__(self) -> str:
         reasons = "".join(f"; {reason}" for reason in dict.fromkeys(self.skipped.values()))
-        return f"<Patch: {len(self.patched)} patched, {len(self.skipped)} skipped{reasons}>"
+        return f"<Patch: {len(self.patched)} patched, {len(self.fused)} fused, {len(self.skipped)} skipped{reasons}>"
 
 
-def patch(model: nn.Module) -> Patch:
-    """Route a transformers 5 model's rotation through `apply_cos_sin`, for training and generation.
+def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> Patch:
+    """Route a model's q/k norms and rotation through `apply_cos_sin`, for training and inference.
 
     Only this instance changes, and its weights, config and `state_dict` do not. A module is patched
     if probes on the CPU show that it computes one of our rotations; otherwise it is listed in
-    `skipped`. Modules that are patched already count as patched, and any handle undoes them.
+    `skipped`. Modules that are patched already take the new options, and any handle undoes them.
+
+    Args:
+        model: A transformers or diffusers model, or a diffusers pipeline.
+        fuse_norms: Run a per-head RMSNorm in the rotation's launch, where nothing else sees its result.
+        keep_dtype: Under autocast, return q and k in the projections' dtype, where the model would widen them to fp32.
     """
-    if not isinstance(model, nn.Module):
-        raise wrong_type("model", model, "a torch.nn.Module")
-    survey = _Survey(model)
-    patched, skipped, pending = {}, {}, []
-    for name, module in model.named_modules():
-        try:
-            if routing_of(module) is not None:
-                patched[name] = module
-            elif routing := survey.routing_for(name, module):
-                patched[name] = module
-                pending.append((routing, module))
-        except UnprovenError as reason:
-            skipped[name] = str(reason)
-    for routing, module in pending:  # last, so that a failure above leaves the model as it was
-        routing.install(module)
-    return Patch(patched, skipped)
-
-
-class _Survey:
-    """Probes each class and each rotary module of one model once."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._routing = _once(_routing_for_class)
-        self._equal_columns = _once(equal_columns)
-        self._method_that_changes_cos = _once(method_that_changes_cos)
-
-    def routing_for(self, name: str, module: nn.Module) -> Routing | None:
-        routing = self._routing(type(module))
-        if routing is not None:
-            routing.check_reaches(module)
-            for function, variant in routing.variants.items():
-                if variant.columns in REPEATED_COLUMNS:
-                    self._check_tables(name, function, variant.columns)
-        return routing
-
-    def _check_tables(self, name: str, function: str, columns: str) -> None:
-        need = f"{function} is a rotation only if cos and sin have equal {columns}"
-        sources, path = trace_tables(self._model, name)
-        if not sources:
-            raise UnprovenError(f"{need}, and no rotary module that makes them was found")
-        for source, rotary in sources.items():
+    options = check_flag("fuse_norms", fuse_norms), check_flag("keep_dtype", keep_dtype)
+    handle, pending = Patch({}, {}), _Pending()
+    for prefix, component in _components(model).items():
+        survey, count = Survey(component, *options), len(handle.patched) + len(handle.skipped)
+        for name, module, instance in survey.candidates():
+            label = f"{prefix}.{name}".strip(".")
             try:
-                kinds = self._equal_columns(rotary)
+                switch = pending.switch_for(instance, options) or survey.switch_for(name, module, instance)
             except UnprovenError as reason:
-                raise UnprovenError(f"{need}, and {source} {reason}") from None
-            if columns not in kinds:
-                raise UnprovenError(f"{need}, and those from {source} can differ")
-        for owner in path:
-            if method := self._method_that_changes_cos(owner):
-                raise UnprovenError(f"{need}, and {method} changes them")
+                handle.skipped[label] = str(reason)
+                continue
+            if switch is not None:
+                pending.add(instance, switch)
+                handle.patched.append(label)
+                handle._modules.append(instance)
+                if switch.fusion.is_allowed(module, sharded=True):
+                    handle.fused.append(label)
+        if len(handle.patched) + len(handle.skipped) == count:
+            unseen = "it makes rotary angles, but no code that applies them was recognised"
+            handle.skipped |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}
+    pending.install()
+    return handle
 
 
-def _routing_for_class(cls: type[nn.Module]) -> Routing | None:
-    functions = {name: it for called in rotation_calls(cls).values() for name, it in called.items()}
-    variants: dict[str, Variant] = {}
-    for name, function in functions.items():
-        try:
-            variants[name] = recognise(function)
-        except UnprovenError as reason:
-            raise UnprovenError(f"{name} {reason}") from None
-    return Routing(cls, variants) if variants else None
+class _Pending:
+    """The switches to install. That comes last, so that a failure leaves no module half patched."""
+
+    def __init__(self) -> None:
+        self._switches: dict[int, tuple[object, Switch]] = {}
+
+    def switch_for(self, instance: object, options: tuple[bool, bool]) -> Switch | None:
+        """The one that it has with these options, or is about to get, since modules may share a processor."""
+        if id(instance) in self._switches:
+            return self._switches[id(instance)][1]
+        if (switch := switch_of(instance)) is not None and switch.options != options:
+            switch.remove(instance)
+        return switch_of(instance)
+
+    def add(self, instance: object, switch: Switch) -> None:
+        self._switches[id(instance)] = instance, switch
+
+    def install(self) -> None:
+        for instance, switch in self._switches.values():
+            if switch_of(instance) is None:
+                switch.install(instance)
 
 
-def _once(probe: Callable[[Any], Result]) -> Callable[[Any], Result]:
-    """Like `functools.cache`, but it remembers a refusal too."""
-
-    @functools.cache
-    def outcome(subject: Any) -> Result | UnprovenError:
-        try:
-            return probe(subject)
-        except UnprovenError as reason:
-            return reason
-
-    def remembered(subject: Any) -> Result:
-        result = outcome(subject)
-        if isinstance(result, UnprovenError):
-            raise UnprovenError(*result.args)
-        return result
-
-    return remembered
+def _components(model: Any) -> dict[str, nn.Module]:
+    if isinstance(model, nn.Module):
+        return {"": model}
+    components = getattr(model, "components", None)
+    if not isinstance(components, Mapping):
+        raise wrong_type("model", model, "a torch.nn.Module or a diffusers pipeline")
+    return {name: it for name, it in components.items() if isinstance(it, nn.Module)}

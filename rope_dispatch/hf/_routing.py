@@ -1,102 +1,110 @@
-"""Switches single modules to a subclass whose methods call stand-ins, and back.
-
-A subclass binds to whichever instance it is called on, so copies and `DataParallel` replicas use
-their own weights, and it needs no state while a model runs, so a checkpoint may be recomputed anywhere.
-"""
+"""The subclass for an attention module that calls a rotation function of its own file, as transformers' do."""
 
 import functools
-from collections.abc import Callable
-from types import MethodType
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_compiling
 
-from ._methods import rotation_calls, with_globals
+from ._flow import norms_that_feed_rotations
+from ._fusion import Fusion
+from ._methods import copied, rotation_calls
+from ._norm_probe import NormKind
+from ._rewrite import HELPER, rewritten
+from ._source import syntax_of
 from ._stand_in import StandIn
+from ._switch import Switch, switch_of
+from ._syntax import Vocabulary
 from ._variant import UnprovenError, Variant
 
-_ROUTING = "_rope_dispatch_routing"
 
+class Routing(Switch):
+    """Pickles call this with the arguments of `__reduce__`; the oldest give only the first two.
 
-class Routing:
-    """The subclass of `base` for some rotation functions, given by name."""
+    Args:
+        variants: What each rotation function computes, by its name.
+        norms: The norms to fuse, by their attributes. None if that is turned off.
+    """
 
-    def __init__(self, base: type[nn.Module], variants: dict[str, Variant]) -> None:
-        self.base = base
-        self.variants = variants
-        methods = {}
+    def __init__(
+        self,
+        base: type[nn.Module],
+        variants: dict[str, Variant],
+        norms: dict[str, NormKind] | None = None,
+        keep_dtype: bool = False,
+    ) -> None:
+        self._arguments, self.options = (base, variants, norms, keep_dtype), (norms is not None, keep_dtype)
+        self.fusion = Fusion(norms or {})
+        methods: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce}
         for name, functions in rotation_calls(base).items():
-            stand_ins = {it: StandIn(function, variants[it]) for it, function in functions.items()}
-            methods[name] = self._switch(getattr(base, name), with_globals(getattr(base, name), stand_ins))
-        self.method_names = tuple(methods)
-        # Sharding and device-map policies go by a class's name.
-        identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-        members = {**methods, **identity, _ROUTING: self, "__reduce_ex__": _reduce}
-        self.subclass: type[nn.Module] = type(base.__name__, (base,), members)
+            plain = getattr(base, name)
+            stand_ins = {it: StandIn(function, variants[it], keep_dtype) for it, function in functions.items()}
+            routed = fused = copied(plain, stand_ins)
+            if norms and (deferring := _deferring(plain, _arities(functions, variants))):
+                fused = copied(plain, stand_ins, deferring.code, **{HELPER: self.fusion})
+            methods[name] = self._switch(plain, routed, fused)
+        super().__init__(base, methods)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Routing, (self.base, self.variants)
+        return Routing, self._arguments
 
-    def __deepcopy__(self, memo: object) -> "Routing":
-        return self
+    def _switch(self, plain: Callable[..., Any], routed: Callable[..., Any], fused: Callable[..., Any]) -> Any:
+        compiled = routed if self.options[1] else plain
 
-    def check_reaches(self, module: nn.Module) -> None:
-        for name in self.method_names:
-            if name in vars(module) and not _saved_methods(module, getattr(self.base, name)):
-                raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
-
-    def install(self, module: nn.Module) -> None:
-        _set_class(module, self.subclass)
-        self._rebind(module, self.base, self.subclass)
-
-    def remove(self, module: nn.Module) -> None:
-        _set_class(module, self._without_subclass(type(module)))
-        self._rebind(module, self.subclass, self.base)
-
-    def _switch(self, plain: Callable[..., Any], routed: Callable[..., Any]) -> Callable[..., Any]:
-        # Someone may have wrapped the bound method, and still call it after an undo.
         @functools.wraps(plain)
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return (routed if isinstance(module, self.subclass) else plain)(module, *args, **kwargs)
+            # Someone may have wrapped the bound method, and still call it after an undo.
+            if not isinstance(module, self.subclass):
+                return plain(module, *args, **kwargs)
+            if is_compiling():
+                return compiled(module, *args, **kwargs)
+            return (fused if self.fusion.is_allowed(module) else routed)(module, *args, **kwargs)
 
         return method
 
-    def _rebind(self, module: nn.Module, old: type, new: type) -> None:
-        for name in self.method_names:
-            for attribute in _saved_methods(module, getattr(old, name)):
-                vars(module)[attribute] = MethodType(getattr(new, name), module)
 
-    def _without_subclass(self, cls: type) -> Any:
-        """FSDP and parametrisations derive classes of their own from a module's, and those must stay."""
-        if cls is self.subclass:
-            return self.base
-        if not issubclass(cls, self.subclass):
-            return cls
-        return type(cls.__name__, tuple(map(self._without_subclass, cls.__bases__)), dict(vars(cls)))
+def norm_attributes(cls: type[nn.Module], variants: dict[str, Variant]) -> Iterable[str]:
+    """The attributes whose results reach the class's rotations, and nothing else."""
+    found = (
+        _deferring(getattr(cls, name), _arities(functions, variants)) for name, functions in rotation_calls(cls).items()
+    )
+    return sorted({attribute for it in found if it is not None for attribute in it.attributes})
 
 
-def routing_of(module: nn.Module) -> Routing | None:
-    return getattr(type(module), _ROUTING, None)
+def _arities(functions: Iterable[str], variants: dict[str, Variant]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, 1 if variants[name].parameters.k is None else 2) for name in functions)
 
 
-def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    module.__class__ = cls
-    # torch 2.11's compiler checks a module's class again only after its __dict__ has been written.
-    vars(module)[_ROUTING] = None
-    del vars(module)[_ROUTING]
+class _Deferring(NamedTuple):
+    code: CodeType
+    attributes: set[str]
 
 
-def _saved_methods(module: nn.Module, function: object) -> list[str]:
-    """The attributes in which wrappers keep a bound method, as accelerate does in `_old_forward`."""
-    methods = ((name, it) for name, it in vars(module).items() if isinstance(it, MethodType))
-    return [name for name, method in methods if method.__func__ is function and method.__self__ is module]
+@functools.lru_cache(maxsize=32)
+def _deferring(method: Callable[..., Any], rotations: tuple[tuple[str, int], ...]) -> _Deferring | None:
+    function = inspect.unwrap(method)
+    code = function.__code__
+    try:
+        definition = syntax_of(function)
+    except UnprovenError:  # the rotation alone needs no source
+        return None
+    vocabulary = Vocabulary(
+        code.co_varnames[0], {name: arity for name, arity in rotations if name not in code.co_varnames}
+    )
+    if (flow := norms_that_feed_rotations(definition, vocabulary, set(code.co_cellvars))) is None:
+        return None
+    attributes = {str(vocabulary.norm_attribute(call)) for call in flow.norm_calls}
+    return _Deferring(rewritten(function, vocabulary, flow), attributes)
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """pickle finds a class by its name, which leads to the base."""
-    return new_routed_module, (routing_of(module),), module.__getstate__()
+    return new_routed_module, (switch_of(module),), module.__getstate__()
 
 
-def new_routed_module(routing: Routing) -> nn.Module:
+def new_routed_module(routing: Switch) -> Any:
     """Pickles name this function, so it must stay here."""
     return object.__new__(routing.subclass)

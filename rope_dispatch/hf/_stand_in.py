@@ -12,11 +12,16 @@ from torch.compiler import is_compiling
 import rope_dispatch as rd
 
 from .._checks import FLOAT_DTYPES
+from ._deferred import Deferred, Normed, computed
+from ._dtypes import autocast_dtype, narrowed
 from ._variant import Variant, one_column_a_pair
 
 # The layers of one forward pass share a cos tensor. Plans are kept on it, so they die with it, and
 # threads and models share nothing.
 _PLANS = "_rope_dispatch_plans"
+
+
+Heads = Tensor | Normed
 
 
 class _Plan(NamedTuple):
@@ -26,7 +31,7 @@ class _Plan(NamedTuple):
     sin: Tensor
     layout: str
     offset: int
-    widens_to: torch.dtype | None
+    dtype: torch.dtype
     packs_tables: bool
 
 
@@ -41,9 +46,10 @@ class _Plans(dict[object, tuple[Tensor | None, _Plan | None]]):
 class StandIn:
     """Takes `original`'s arguments, and leaves to it any call that `variant` does not describe."""
 
-    def __init__(self, original: Callable[..., Any], variant: Variant) -> None:
+    def __init__(self, original: Callable[..., Any], variant: Variant, keep_dtype: bool = False) -> None:
         self.original = original
         self.variant = variant
+        self._keep_dtype = keep_dtype
         names = variant.parameters
         self._takes_usual_order = names.in_order[:4] == (names.q, names.k, names.cos, names.sin)
         self._unsqueeze_dim = names.default_unsqueeze_dim
@@ -54,27 +60,48 @@ class StandIn:
             unsqueeze_dim = self._unsqueeze_dim
         else:
             q, k, cos, sin, unsqueeze_dim = self._bind(args, kwargs)
-        if not (isinstance(q, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
-            return self.original(*args, **kwargs)
+        rotated = self.rotate(q, k, cos, sin, unsqueeze_dim)
+        if rotated is None:
+            rotated = self.original(*[computed(it) for it in args], **kwargs)
+        return narrowed(rotated) if self._keep_dtype else rotated
 
+    def rotate(self, q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int | None = None) -> Any:
+        """q, or q and k, rotated; or None if the call is not for us."""
+        # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
+        if is_compiling() or not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+            return None
+        if not isinstance(q, Heads) or not (k is None or isinstance(k, Heads)):
+            return None
         # A checkpoint must record the same ops when it is recomputed, so training remembers nothing.
-        if is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             plan = self._plan(q, k, cos, sin, unsqueeze_dim)
         else:
             plan = self._remembered_plan(q, k, cos, sin, unsqueeze_dim)
         if plan is None:
-            return self.original(*args, **kwargs)
+            return None
 
-        cos, sin, layout, offset, widens_to, packs_tables = plan
-        variant = self.variant
-        if widens_to is not None:
-            q, k = q.to(widens_to), None if k is None else k.to(widens_to)
+        cos, sin, layout, offset, dtype, packs_tables = plan
+        q, q_norm = (q.heads, q.norm) if isinstance(q, Normed) else (q, None)
+        k, k_norm = (k.heads, k.norm) if isinstance(k, Normed) else (k, None)
+        if q.dtype is not dtype or (k is not None and k.dtype is not dtype):
+            is_kept = self._keep_dtype and q.dtype == autocast_dtype(q.device) and (k is None or k.dtype == q.dtype)
+            if not is_kept:
+                q, k = q.to(dtype), None if k is None else k.to(dtype)
         if packs_tables:
             cos, sin = cos.contiguous(), sin.contiguous()
-        if variant.negates_sin:
+        if self.variant.negates_sin:
             sin = -sin
-        rotated = rd.apply_cos_sin(q, k, cos, sin, layout=layout, style=variant.style, rotary_offset=offset)
+        rotated = rd.apply_cos_sin(
+            q, k, cos, sin, layout=layout, style=self.variant.style, rotary_offset=offset, q_norm=q_norm, k_norm=k_norm
+        )
         return rotated[0] if k is None else rotated
+
+    def layout_of(self, q_rank: int, cos: Tensor, unsqueeze_dim: int | None) -> str | None:
+        if cos.ndim not in (2, 3):
+            return None
+        return self.variant.layouts.get(
+            (unsqueeze_dim, q_rank, "s" if cos.ndim == 2 else "1s" if len(cos) == 1 else "bs")
+        )
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """q, k, cos, sin and unsqueeze_dim, or Nones if there are arguments besides."""
@@ -89,7 +116,7 @@ class StandIn:
             given.pop("position_ids", None)
         return (q, k, cos, sin, unsqueeze_dim) if is_well_formed and not given else (None,) * 5
 
-    def _remembered_plan(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+    def _remembered_plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
         key = (self, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
         plans = cos.__dict__.get(_PLANS)
         if not isinstance(plans, _Plans):
@@ -101,12 +128,10 @@ class StandIn:
             known = plans[key] = partner, self._plan(q, k, cos.detach(), sin.detach(), dim)
         return known[1]
 
-    def _plan(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+    def _plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
         variant = self.variant
-        if cos.ndim not in (2, 3):
-            return None
-        layout = variant.layouts.get((dim, q.ndim, "s" if cos.ndim == 2 else "1s" if cos.shape[0] == 1 else "bs"))
-        if layout is None or not _are_usable_tables(variant, cos, sin, q) or not _share_tokens(layout, q, k, cos):
+        layout = self.layout_of(q.ndim, cos, dim)
+        if layout is None or not are_usable_tables(variant, cos, sin, q) or not _share_tokens(layout, q, k, cos):
             return None
         if k is None and not variant.takes_q_alone:
             return None
@@ -123,13 +148,12 @@ class StandIn:
             return None
 
         offset = unrotated if variant.partial == "trailing" else 0
-        widens_to = None if q_dtype == result and k_dtype == result else result
         # Kernels read strided tables slowly, but a decoding step would lose more by two copies.
         packs_tables = cos.stride(-1) != 1 and cos.shape[-2] > 1
-        return _Plan(cos, sin, layout, offset, widens_to, packs_tables)
+        return _Plan(cos, sin, layout, offset, result, packs_tables)
 
 
-def _are_usable_tables(variant: Variant, cos: Tensor, sin: Tensor, q: Tensor) -> bool:
+def are_usable_tables(variant: Variant, cos: Tensor, sin: Tensor, q: Tensor | Deferred) -> bool:
     if cos.shape != sin.shape or cos.dtype != sin.dtype or cos.device != q.device or sin.device != q.device:
         return False
     # A learned table's gradient must reach each of its columns.
@@ -140,7 +164,7 @@ def _are_usable_tables(variant: Variant, cos: Tensor, sin: Tensor, q: Tensor) ->
     return cos.dtype in FLOAT_DTYPES and (variant.columns == "single" or cos.shape[-1] % 2 == 0)
 
 
-def _share_tokens(layout: str, q: Tensor, k: Tensor | None, cos: Tensor) -> bool:
+def _share_tokens(layout: str, q: Heads, k: Heads | None, cos: Tensor) -> bool:
     """transformers broadcasts along any axis, and `apply_cos_sin` only a table along the batch."""
     if k is not None and (
         k.ndim != q.ndim or any(q.shape[axis] != k.shape[axis] for axis in range(q.ndim) if layout[axis] != "h")

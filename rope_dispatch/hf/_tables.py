@@ -57,6 +57,12 @@ def equal_columns(rotary: nn.Module) -> set[str]:
     return kinds
 
 
+def rotary_modules(model: nn.Module) -> list[str]:
+    """The names of the modules that are named for RoPE."""
+    modules = ((name, it) for name, it in model.named_modules() if not isinstance(it, nn.ModuleList | nn.ModuleDict))
+    return [name for name, it in modules if _ROTARY_NAME.search(f"{name.rpartition('.')[2]} {type(it).__name__}")]
+
+
 def _rotary_children(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, child in owner.named_children():
         if _is_rotary(name, child):

@@ -1,8 +1,10 @@
+import functools
 from unittest import mock
 
 import pytest
 
 import rope_dispatch as rd
+from rope_dispatch.hf import _site_probe, _survey
 
 
 @pytest.fixture
@@ -11,3 +13,14 @@ def routed(monkeypatch):
     spy = mock.Mock(wraps=rd.apply_cos_sin)
     monkeypatch.setattr(rd, "apply_cos_sin", spy)
     return spy
+
+
+_recognise, _conventions_of = functools.cache(_survey.recognise), functools.cache(_site_probe._conventions_of)
+
+
+@pytest.fixture(autouse=True)
+def _probe_each_function_once(request, monkeypatch):
+    """The probes take most of a tiny model's test. Only the tests of recognition change what a function computes."""
+    if not request.module.__name__.endswith("test_recognition"):
+        monkeypatch.setattr(_survey, "recognise", _recognise)
+        monkeypatch.setattr(_site_probe, "_conventions_of", _conventions_of)

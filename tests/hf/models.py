@@ -24,6 +24,7 @@ _COMMON = {
 }
 _HEAD = {"head_dim": 16}
 _LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _MLA = {
     "num_key_value_heads": 4,
     "q_lora_rank": 16,
@@ -46,6 +47,9 @@ FAMILIES = {
     "mistral": ("mistral", {}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", _HEAD),
+    "qwen3_moe": ("qwen3_moe", _HEAD | _EXPERTS),
+    "qwen3_next": ("qwen3_next", _HEAD | _EXPERTS | {"layer_types": ["full_attention"] * LAYERS}),
+    "glm4_moe": ("glm4_moe", _HEAD | {"use_qk_norm": True, "first_k_dense_replace": LAYERS}),
     "gemma2": ("gemma2", _HEAD | _LAYER_TYPES),
     "gemma3": ("gemma3_text", _HEAD | _LAYER_TYPES),
     "gemma4": ("gemma4_text", _HEAD | _LAYER_TYPES | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}),
@@ -64,15 +68,23 @@ FAMILIES = {
 }
 
 
+def with_random_norms(model):
+    """With weights of ones, a norm that was left out or swapped could go unseen."""
+    for name, weight in model.named_parameters():
+        if "norm" in name and weight.ndim == 1:
+            weight.detach().add_(0.3 * torch.randn_like(weight))
+    return model.eval()
+
+
 def causal_lm(family="llama", **options):
     model_type, needs = FAMILIES[family]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | needs | options))
-    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    return with_random_norms(transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager"))
 
 
 def multimodal_text_model(prefix, sections):
     config = getattr(transformers, f"{prefix}TextConfig")(**_COMMON, **_HEAD, **rope(mrope_section=sections))
-    return getattr(transformers, f"{prefix}TextModel")(config).eval()
+    return with_random_norms(getattr(transformers, f"{prefix}TextModel")(config))
 
 
 def patched_twin(model):
@@ -104,3 +116,7 @@ def calls_in_a_forward(model, routed):
     routed.reset_mock()
     model(tokens())
     return routed.call_count
+
+
+def fused_calls(routed):
+    return sum(call.kwargs["q_norm"] is not None for call in routed.call_args_list)

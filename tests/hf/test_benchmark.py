@@ -1,38 +1,54 @@
-"""The `generate` benchmark's code, at a tiny size on the CPU. Nothing is timed."""
+"""The benchmarks of whole models, at a tiny size on the CPU. Nothing is timed."""
 
 import pytest
-import torch
 
 import rope_dispatch as rd
 from benchmarks import timing
 from benchmarks.bench import Bench
-from benchmarks.suites import generation
+from benchmarks.model_contestants import CEILING, PATCHED, QWEN3, STOCK
+from benchmarks.suites import diffusion, generation, model_training
+
+from . import diffusion_models
+
+TINY = QWEN3 | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
 
 
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
-    sizes = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 64, "vocab_size": 64}
-    monkeypatch.setattr(generation, "SIZES", generation.SIZES | sizes)
-    monkeypatch.setattr(generation, "DEVICE", "cpu")
-    monkeypatch.setattr(timing, "eager_microseconds", lambda steps, **options: dict.fromkeys(steps, 1e6))
+    def run_once(steps, **options):
+        return {name: (step(), 1e6)[1] for name, step in steps.items()}
+
+    monkeypatch.setattr(generation, "MODELS", {"tiny": (TINY, 1.35)})
+    monkeypatch.setattr(model_training, "MODELS", {"tiny": (TINY, 1.65, 1)})
+    monkeypatch.setattr(model_training, "SEQUENCE", 16)
+    monkeypatch.setattr(diffusion, "MODELS", {"tiny": (lambda _: diffusion_models.flux(), "pos_embed", 1.3)})
+    for suite in (generation, model_training, diffusion):
+        monkeypatch.setattr(suite, "DEVICE", "cpu")
+    monkeypatch.setattr(timing, "eager_microseconds", run_once)
+    monkeypatch.setattr(timing, "peak_bytes", lambda step: 0)
 
 
-def test_it_reports_each_contestant_and_the_target(capsys):
+SUITES = pytest.mark.parametrize("suite", [generation.generation, model_training.model_training, diffusion.diffusion])
+
+
+@SUITES
+def test_it_reports_each_contestant_and_the_target(suite, capsys):
     bench = Bench(None, [], "torch", set())
-    generation.generation(bench)
-    table = capsys.readouterr().out
-    for name in (generation.UNPATCHED, generation.PATCHED, generation.CEILING):
-        assert f"| {name} | 16.0 | 1.00 |" in table
-    assert bench.report.missed == ["generate, patched time over unpatched"]
+    suite(bench)
+    rows = {line.split(" | ")[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert all(" | 1.00 |" in rows[f"| {name}"] for name in (STOCK, PATCHED, CEILING))
+    (missed,) = bench.report.missed
+    assert missed.endswith("patched time over stock")
 
 
-def test_it_refuses_to_time_a_wrong_result(monkeypatch):
+@SUITES
+def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
     apply_cos_sin = rd.apply_cos_sin
 
-    def wrong_when_decoding(q, k, cos, sin, **options):
-        is_decoding = q.shape[2] == 1 and not torch.is_grad_enabled()
-        return apply_cos_sin(q, k, cos, -sin if is_decoding else sin, **options)
+    def wrong_beside_a_norm(q, k, cos, sin, **options):
+        is_spared = options["q_norm"] is None or (suite is generation.generation and q.shape[2] > 1)
+        return apply_cos_sin(q, k, cos, sin if is_spared else -sin, **options)
 
-    monkeypatch.setattr(rd, "apply_cos_sin", wrong_when_decoding)
-    with pytest.raises(SystemExit, match="gives wrong logits"):
-        generation.generation(Bench(None, [], "torch", set()))
+    monkeypatch.setattr(rd, "apply_cos_sin", wrong_beside_a_norm)
+    with pytest.raises(SystemExit, match="gives wrong results"):
+        suite(Bench(None, [], "torch", set()))

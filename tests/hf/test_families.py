@@ -21,7 +21,7 @@ from .models import (
 )
 
 on_each_backend = pytest.mark.targets("torch-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
-ONE_OF_EACH_KIND = ["llama", "phi3", "glm4", "cohere", "gpt_oss", "deepseek_v3", "llama4"]
+ONE_OF_EACH_KIND = ["llama", "qwen3", "gemma3", "phi3", "glm4", "cohere", "gpt_oss", "deepseek_v3", "llama4"]
 
 
 def step_logits(model, prompt, **options):

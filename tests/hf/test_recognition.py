@@ -147,13 +147,32 @@ def test_a_helper_module_that_changes_the_tables():
     assert_skipped(model, "Damper.forward changes them")
 
 
+def apply_rot_embed_cat(x, emb):
+    sin, cos = emb.chunk(2, -1)
+    return x * cos + x.flip(-1) * sin
+
+
+class TimmAttention(torch.nn.Module):
+    def forward(self, q, rope):
+        return torch.cat([q[:, :, :1], apply_rot_embed_cat(q[:, :, 1:], rope)], dim=2)
+
+
+class AxialRotaryAngles(torch.nn.Module):
+    pass
+
+
+def test_a_model_that_rotates_is_never_reported_as_empty():
+    assert_skipped(torch.nn.Sequential(TimmAttention(), TimmAttention()), "TimmAttention.forward rotates, but")
+    assert_skipped(torch.nn.Sequential(AxialRotaryAngles()), "no code that applies them was recognised", count=1)
+
+
 def test_a_model_without_rope():
     handle = rd.hf.patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=24)))
     assert (handle.patched, handle.skipped) == ([], {})
 
 
 def test_only_a_module_can_be_patched():
-    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a diffusers pipeline, got str"):
         rd.hf.patch("meta-llama/Llama-3.1-8B")
 
 

@@ -1,0 +1,124 @@
+"""Whole models that share their weights and differ in how q and k are normalised and rotated."""
+
+import contextlib
+import copy
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import rope_dispatch as rd
+
+STOCK, PATCHED, LIGER, CEILING = "stock", "rope_dispatch.hf.patch", "Liger", "no norm or rotation (the ceiling)"
+QWEN3: dict[str, Any] = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 28,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 4096,
+}
+_QK_NORMS = ("q_norm", "k_norm", "norm_q", "norm_k", "norm_added_q", "norm_added_k")
+
+
+class Contestant(NamedTuple):
+    model: Any
+    setting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+
+
+def language_model(sizes: dict[str, Any], device: str) -> Any:
+    transformers = importlib.import_module("transformers")
+    config = transformers.AutoConfig.for_model(**sizes, eos_token_id=None)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return with_random_norms(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval())
+
+
+def with_random_norms(model: nn.Module) -> Any:
+    """So that the check of the results would notice a norm's weight left out."""
+    for parent, name in _qk_norms(model):
+        weight = getattr(parent, name).weight.detach()
+        weight.add_(0.2 * torch.randn_like(weight))
+    return model
+
+
+def patched(model: nn.Module, backend: str) -> Contestant:
+    twin = _twin(model)
+    handle = rd.hf.patch(twin)
+    if handle.skipped or not handle.patched:
+        raise SystemExit(f"not every layer was patched: {handle}")
+    return Contestant(twin, lambda: rd.use_backend(backend))
+
+
+def language_contestants(model: Any, backend: str, verify: Callable[[str, Contestant], None]) -> dict[str, Contestant]:
+    contestants = {STOCK: Contestant(model), PATCHED: patched(model, backend)}
+    verify(PATCHED, contestants[PATCHED])
+    try:
+        liger = _liger(model)
+        verify(LIGER, liger)
+        contestants[LIGER] = liger
+    except Exception as error:  # absent, or without a kernel for this device
+        print(f"Skipping {LIGER}: {type(error).__name__}: {error}")
+    return contestants | {CEILING: _with_rotation(without_norms(model), lambda q, k, cos, sin: (q, k))}
+
+
+def without_norms(model: nn.Module) -> Any:
+    twin = _twin(model)
+    for parent, name in _qk_norms(twin):
+        setattr(parent, name, nn.Identity())
+    return twin
+
+
+def verifier(model: nn.Module, results: Callable[[Contestant], Sequence[Tensor]]) -> Callable[[str, Contestant], None]:
+    """Rounding grows from layer to layer, so the yardstick is the stock model's own distance from fp32."""
+    exact = results(Contestant(copy.deepcopy(model).float()))
+
+    def errors(contestant: Contestant) -> list[float]:
+        pairs = zip(results(contestant), exact, strict=True)
+        return [float((found.float() - wanted).norm() / wanted.norm()) for found, wanted in pairs]
+
+    usual_errors = errors(Contestant(model))
+
+    def verify(name: str, contestant: Contestant) -> None:
+        for error, usual in zip(errors(contestant), usual_errors, strict=True):
+            if not error <= 2 * usual:
+                raise SystemExit(f"{name} gives wrong results: relative error {error:.3g}, and {usual:.3g} for {STOCK}")
+
+    return verify
+
+
+def _twin(model: nn.Module) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def _qk_norms(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Wan's cross-attention, `attn2`, has norms that no rotation follows."""
+    parents = (module for name, module in model.named_modules() if not name.endswith("attn2"))
+    return [(parent, name) for parent in parents for name in _QK_NORMS if getattr(parent, name, None) is not None]
+
+
+def _liger(model: nn.Module) -> Contestant:
+    """Liger's q/k norm and rotation, and none of its other kernels."""
+    rms_norm = importlib.import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction.apply
+
+    def forward(norm: Any, heads: Tensor) -> Any:
+        if hasattr(norm, "variance_epsilon"):
+            return rms_norm(heads, norm.weight, norm.variance_epsilon)
+        return rms_norm(heads, norm.weight, norm.eps, 1.0, "gemma", False)
+
+    twin = _twin(model)
+    for parent, name in _qk_norms(twin):
+        getattr(parent, name).forward = functools.partial(forward, getattr(parent, name))
+    return _with_rotation(twin, importlib.import_module("liger_kernel.ops.rope").LigerRopeFunction.apply)
+
+
+def _with_rotation(model: Any, rotate: Callable[..., Any]) -> Contestant:
+    """Rebinds the function in the model's file, as Liger does."""
+    return Contestant(model, lambda: mock.patch(f"{type(model).__module__}.apply_rotary_pos_emb", rotate))

@@ -1,0 +1,86 @@
+"""One denoising step of diffusers models, with a few blocks of the real size."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import timing
+from ..bench import Bench
+from ..model_contestants import (
+    CEILING,
+    PATCHED,
+    STOCK,
+    Contestant,
+    patched,
+    verifier,
+    with_random_norms,
+    without_norms,
+)
+
+DEVICE = "cuda"
+Inputs = dict[str, Tensor]
+
+
+def _flux(diffusers: Any) -> tuple[Any, Inputs]:
+    """1024 x 1024 pixels, which is 4096 tokens, beside 512 of text."""
+    grid = torch.cartesian_prod(torch.zeros(1), torch.arange(64.0), torch.arange(64.0))
+    inputs = {"hidden_states": torch.randn(1, 4096, 64), "encoder_hidden_states": torch.randn(1, 512, 4096)}
+    inputs |= {"pooled_projections": torch.randn(1, 768), "img_ids": grid, "txt_ids": torch.zeros(512, 3)}
+    return diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=4), inputs | {
+        "timestep": torch.full([1], 0.5)
+    }
+
+
+def _wan(diffusers: Any) -> tuple[Any, Inputs]:
+    """81 frames of 480 x 832 pixels, which is 32760 tokens."""
+    inputs = {"hidden_states": torch.randn(1, 16, 21, 60, 104), "encoder_hidden_states": torch.randn(1, 512, 4096)}
+    model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=4)
+    return model, inputs | {"timestep": torch.full([1], 500.0)}
+
+
+# How to make each model, its module that makes the angles, and the speed-up to reach.
+MODELS: dict[str, tuple[Callable[[Any], tuple[Any, Inputs]], str, float]] = {
+    "Flux, 2 double and 4 single blocks": (_flux, "pos_embed", 1.30),
+    "Wan 1.3B, 4 blocks": (_wan, "rope", 1.07),
+}
+
+
+def diffusion(bench: Bench) -> None:
+    for title, (make, rotary, speedup) in MODELS.items():
+        torch.manual_seed(0)
+        with torch.device(DEVICE):
+            model, inputs = make(importlib.import_module("diffusers"))
+        _cast_as_from_pretrained_does(with_random_norms(model).eval())
+        contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend)}
+        verifier(model, lambda it, inputs=inputs: [_denoise(inputs, it)])(PATCHED, contestants[PATCHED])  # type: ignore[misc]
+        contestants[CEILING] = Contestant(without_norms(model))
+        getattr(contestants[CEILING].model, rotary).forward = lambda *args: None
+
+        steps = {name: functools.partial(_denoise, inputs, it) for name, it in contestants.items()}
+        times = timing.eager_microseconds(steps, calls=4, waits=True)
+        columns = {
+            "ms": {name: time / 1e3 for name, time in times.items()},
+            "speed-up": {name: times[STOCK] / time for name, time in times.items()},
+        }
+        bench.report.table(title, columns)
+        bench.report.target(f"{title}, patched time over stock", times[PATCHED] / times[STOCK], 1 / speedup)
+
+
+def _cast_as_from_pretrained_does(model: Any) -> None:
+    """To cast the modules that it keeps in fp32 would flatter the stock model."""
+    kept = set(model._keep_in_fp32_modules or ())
+    for name, weight in model.named_parameters():
+        if not kept & set(name.split(".")):
+            weight.data = weight.data.bfloat16()
+
+
+def _denoise(inputs: Inputs, contestant: Contestant) -> Tensor:
+    dtype = contestant.model.proj_out.weight.dtype
+    cast = {name: it.to(dtype) if name.endswith(("states", "projections")) else it for name, it in inputs.items()}
+    with contestant.setting(), torch.no_grad():
+        output: Tensor = contestant.model(**cast, return_dict=False)[0]
+    return output

@@ -1,0 +1,123 @@
+"""Finds the calls of rotation functions in an attention processor's source, and probes each as it is written."""
+
+import ast
+import contextlib
+import functools
+import importlib
+import itertools
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._call_site import Convention, Packing, identity_of
+from ._methods import names_a_rotation
+from ._probe import recognise
+from ._syntax import assignments, own_nodes
+from ._variant import UnprovenError, Variant
+
+Literals = tuple[tuple[str, Any], ...]
+
+
+class ProvenCall(NamedTuple):
+    node: ast.Call
+    name: str
+    identity: object
+    variants: dict[Convention, Variant]
+
+
+def proven_calls(method: FunctionType, definition: ast.FunctionDef) -> list[ProvenCall]:
+    """Raises `UnprovenError` if any call that is named like a rotation is not one of ours."""
+    probe = functools.cache(_conventions_of)
+    resolve = functools.cache(functools.partial(_resolve, method, definition))
+    calls = []
+    for node in own_nodes(definition):
+        if isinstance(node, ast.Call) and names_a_rotation(name := _last_name(node.func)):
+            try:
+                if not isinstance(node.func, ast.Name):
+                    raise UnprovenError("is a method, and not a function that can be replaced")
+                function = resolve(name)
+                calls.append(ProvenCall(node, name, identity_of(function), probe(function, _literals(node))))
+            except UnprovenError as reason:
+                raise UnprovenError(f"{name} {reason}") from None
+    return calls
+
+
+def _last_name(node: ast.expr) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _literals(call: ast.Call) -> Literals:
+    try:
+        literals = tuple((str(it.arg), ast.literal_eval(it.value)) for it in call.keywords)
+        hash(literals)
+    except (ValueError, TypeError):
+        raise UnprovenError("is given options that are known only when it runs") from None
+    return literals
+
+
+def _resolve(method: FunctionType, definition: ast.FunctionDef, name: str) -> Callable[..., Any]:
+    """A function of the file, or one that the method imports, defines, or picks from a table of them by device."""
+    found = method.__globals__.get(name)
+    for node in own_nodes(definition):
+        for value in (value for target, value in assignments(node) or () if target == name):
+            tables = (method.__globals__.get(it.id) for it in ast.walk(value) if isinstance(it, ast.Name))
+            found = next((it["cuda"] for it in tables if isinstance(it, dict) and "cuda" in it), None)
+        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+            if isinstance(node, ast.ImportFrom) and (alias.asname or alias.name) == name:
+                with contextlib.suppress(ImportError):
+                    path = "." * node.level + (node.module or "")
+                    module = importlib.import_module(path, method.__globals__.get("__package__"))
+                    found = getattr(module, alias.name, None)
+    for code in method.__code__.co_consts:
+        if isinstance(code, CodeType) and code.co_name == name:
+            found = None if code.co_freevars else FunctionType(code, method.__globals__)
+    # A call is matched to its probe by its function's code, which says nothing of a closure.
+    plain = found.func if isinstance(found, functools.partial) else found
+    if not isinstance(plain, FunctionType) or plain.__closure__:
+        raise UnprovenError("is not a plain function of its arguments")
+    return found if isinstance(found, functools.partial) else plain
+
+
+def _conventions_of(function: Callable[..., Any], literals: Literals) -> dict[Convention, Variant]:
+    packings: tuple[Packing, ...] = "(cos, sin)", "cos, sin", "complex"
+    shapes = (None, False), (2, False), (1, False), (None, True)
+    variants, reasons = {}, []
+    for activations, packing, (axis, is_headless) in itertools.product((1, 2), packings, shapes):
+        convention = Convention(activations, packing, axis, is_headless)
+        try:
+            variant = recognise(_adapted(functools.partial(function, **dict(literals)), convention))
+        except UnprovenError as reason:
+            reasons.append(str(reason))
+            continue
+        layouts = {form: it for form, it in variant.layouts.items() if it == "bshd" or not is_headless}
+        variants[convention] = variant._replace(layouts=layouts)
+    if not variants:
+        raise UnprovenError(min(reasons, key=lambda reason: reason.startswith("fails")))
+    return variants
+
+
+def _adapted(function: Callable[..., Any], convention: Convention) -> Callable[..., Any]:
+    """The function under the parameters that `recognise` knows."""
+
+    def call(activations: list[Tensor], tables: list[Tensor]) -> Any:
+        if convention.table_head_axis is not None:
+            if tables[0].ndim != 3:
+                raise ValueError("only tables with a batch axis have one for the heads")
+            tables = [table.unsqueeze(convention.table_head_axis) for table in tables]
+        given = [tuple(tables)] if convention.packing == "(cos, sin)" else tables
+        if not convention.is_headless:
+            return function(*activations, *given)
+        if len(activations) > 1 or activations[0].ndim != 4:
+            raise ValueError("only one tensor at a time is taken as one wide head")
+        return torch.stack([function(head, *given) for head in activations[0].unbind(2)], dim=2)
+
+    adapters: dict[tuple[int, bool], Callable[..., Any]] = {
+        (1, False): lambda q, cos, sin: call([q], [cos, sin]),
+        (2, False): lambda q, k, cos, sin: call([q, k], [cos, sin]),
+        (1, True): lambda q, freqs: call([q], [freqs]),
+        (2, True): lambda q, k, freqs: call([q, k], [freqs]),
+    }
+    return adapters[convention.activations, convention.packing == "complex"]

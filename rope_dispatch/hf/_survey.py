@@ -1,0 +1,144 @@
+"""Decides, module by module, what can be patched."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from . import _processors
+from ._callers import is_never_given_tables
+from ._handling import method_that_changes_cos
+from ._methods import rotation_calls
+from ._norm_probe import NormKind, outline, recognise_norm
+from ._probe import recognise
+from ._routing import Routing, norm_attributes
+from ._switch import Switch
+from ._tables import equal_columns, trace_tables
+from ._variant import REPEATED_COLUMNS, UnprovenError, Variant
+
+Result = TypeVar("Result")
+
+
+class Survey:
+    """Probes each class, norm and rotary module of one model once. `switch_for` raises `UnprovenError`."""
+
+    def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
+        self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
+        self._variants = _once(_variants_of)
+        self._norm_attributes = _once(lambda cls: norm_attributes(cls, self._variants(cls)))
+        self._rewrite = _once(_processors.rewrite_of)
+        self._is_never_given_tables: Callable[..., bool] = functools.cache(is_never_given_tables)
+        self._equal_columns = _once(equal_columns)
+        self._method_that_changes_cos = _once(method_that_changes_cos)
+        self._learned_angles = [name for name in model._parameters if "freq" in name]
+        self._kinds: dict[object, NormKind | None] = {}
+        self._switches: dict[object, Switch] = {}
+
+    def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
+        """Each module, with what would rotate for it: its attention processor, or the module itself."""
+        processors = {id(_processors.processor_of(module)) for module in self._model.modules()}
+        for name, module in self._model.named_modules():
+            if id(module) not in processors:  # an IP-Adapter's processor is a module too
+                processor = self._rotating_processor(name, module)
+                yield name, module, module if processor is None else processor
+
+    def switch_for(self, name: str, module: nn.Module, instance: object) -> Switch | None:
+        """None if the module does not rotate."""
+        return self._for_module(name, module) if instance is module else self._for_processor(module, instance)
+
+    def _for_module(self, name: str, module: nn.Module) -> Switch | None:
+        cls = type(module)
+        if not (variants := self._variants(cls)):
+            return None
+        norms = self._norms(module, self._norm_attributes(cls)) if self._fuse_norms else None
+        switch = self._shared(cls, norms, lambda: Routing(cls, variants, norms, self._keep_dtype))
+        switch.check_reaches(module)
+        for function, variant in variants.items():
+            if variant.columns in REPEATED_COLUMNS:
+                self._check_tables(name, function, variant.columns)
+        return switch
+
+    def _for_processor(self, module: nn.Module, processor: object) -> Switch:
+        if self._learned_angles:
+            raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
+        cls, rewrite = type(processor), self._rewrite(type(processor))
+        norms = self._norms(module, rewrite.norm_attributes) if self._fuse_norms else None
+        return self._shared(cls, norms, lambda: _processors.ProcessorRouting(cls, rewrite, norms, self._keep_dtype))
+
+    def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
+        processor = _processors.processor_of(module)
+        if processor is None or not _processors.rotates(type(processor)):
+            return None
+        parent, _, attribute = name.rpartition(".")
+        owner = type(self._model.get_submodule(parent))
+        return None if name and self._is_never_given_tables(owner, attribute, type(module)) else processor
+
+    def _norms(self, module: nn.Module, attributes: Iterable[str]) -> dict[str, NormKind]:
+        """All of the module's norms that feed its rotations, or none."""
+        kinds = {}
+        for attribute in attributes:
+            norm = getattr(module, attribute, None)
+            if norm is None or type(norm) is nn.Identity:
+                continue
+            if not isinstance(norm, nn.Module):
+                return {}
+            if (key := outline(norm)) not in self._kinds:
+                self._kinds[key] = recognise_norm(norm)
+            if (kind := self._kinds[key]) is None:
+                return {}
+            kinds[attribute] = kind
+        return kinds
+
+    def _shared(self, cls: type, norms: dict[str, NormKind] | None, make: Callable[[], Switch]) -> Switch:
+        """Like layers get one subclass, so that the compiler sees them as alike."""
+        key = cls, tuple((attribute, id(kind)) for attribute, kind in (norms or {}).items())
+        if key not in self._switches:
+            self._switches[key] = make()
+        return self._switches[key]
+
+    def _check_tables(self, name: str, function: str, columns: str) -> None:
+        need = f"{function} is a rotation only if cos and sin have equal {columns}"
+        sources, path = trace_tables(self._model, name)
+        if not sources:
+            raise UnprovenError(f"{need}, and no rotary module that makes them was found")
+        for source, rotary in sources.items():
+            try:
+                kinds = self._equal_columns(rotary)
+            except UnprovenError as reason:
+                raise UnprovenError(f"{need}, and {source} {reason}") from None
+            if columns not in kinds:
+                raise UnprovenError(f"{need}, and those from {source} can differ")
+        for owner in path:
+            if method := self._method_that_changes_cos(owner):
+                raise UnprovenError(f"{need}, and {method} changes them")
+
+
+def _variants_of(cls: type[nn.Module]) -> dict[str, Variant]:
+    functions = {name: it for called in rotation_calls(cls).values() for name, it in called.items()}
+    variants: dict[str, Variant] = {}
+    for name, function in functions.items():
+        try:
+            variants[name] = recognise(function)
+        except UnprovenError as reason:
+            raise UnprovenError(f"{name} {reason}") from None
+    return variants
+
+
+def _once(probe: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """Like `functools.cache`, but it remembers a refusal too."""
+
+    @functools.cache
+    def outcome(subject: Any) -> Result | UnprovenError:
+        try:
+            return probe(subject)
+        except UnprovenError as reason:
+            return reason
+
+    def remembered(subject: Any) -> Result:
+        result = outcome(subject)
+        if isinstance(result, UnprovenError):
+            raise UnprovenError(*result.args)
+        return result
+
+    return remembered

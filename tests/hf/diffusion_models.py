@@ -1,0 +1,132 @@
+"""Tiny random diffusion transformers, each with its inputs."""
+
+import diffusers
+import torch
+from diffusers.models.embeddings import get_3d_rotary_pos_embed
+
+from .models import with_random_norms
+
+_HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
+_TEXT, _IMAGE = 5, 12
+
+
+def _text(width=8):
+    return {"encoder_hidden_states": torch.randn(2, _TEXT, width), "timestep": torch.tensor([0.3, 0.7])}
+
+
+def _mask():
+    return torch.arange(_TEXT) < torch.tensor([[_TEXT], [3]])
+
+
+def _ids(axes):
+    return {"img_ids": 9 * torch.rand(_IMAGE, axes), "txt_ids": 9 * torch.rand(_TEXT, axes)}
+
+
+def flux():
+    sizes = {"in_channels": 4, "joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (4, 6, 6)}
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes, **_HEADS)
+    return model, {
+        "hidden_states": torch.randn(2, _IMAGE, 4),
+        "pooled_projections": torch.randn(2, 8),
+    } | _text() | _ids(3)
+
+
+def flux2():
+    sizes = {"in_channels": 4, "joint_attention_dim": 8, "axes_dims_rope": (4,) * 4, "guidance_embeds": False}
+    model = diffusers.Flux2Transformer2DModel(num_layers=1, num_single_layers=1, **sizes, **_HEADS)
+    return model, {"hidden_states": torch.randn(2, _IMAGE, 4)} | _text() | _ids(4)
+
+
+def qwen_image():
+    sizes = {"in_channels": 4, "out_channels": 1, "joint_attention_dim": 8, "axes_dims_rope": (4, 6, 6)}
+    model = diffusers.QwenImageTransformer2DModel(num_layers=2, **sizes, **_HEADS)
+    inputs = {"hidden_states": torch.randn(2, _IMAGE, 4), "img_shapes": [(1, 3, 4)] * 2}
+    return model, inputs | _text() | {"encoder_hidden_states_mask": _mask()}
+
+
+def hunyuan_video():
+    layers = {"num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1, "guidance_embeds": False}
+    sizes = {"text_embed_dim": 8, "pooled_projection_dim": 8, "rope_axes_dim": (4, 6, 6)}
+    model = diffusers.HunyuanVideoTransformer3DModel(4, 4, **layers, **sizes, **_HEADS)
+    inputs = {"hidden_states": torch.randn(2, 4, 2, 4, 6), "pooled_projections": torch.randn(2, 8)}
+    return model, inputs | _text() | {"encoder_attention_mask": _mask()}
+
+
+def z_image():
+    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8, "axes_dims": [4, 6, 6], "axes_lens": [64] * 3}
+    model = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=1, n_refiner_layers=1, **sizes)
+    for token in (model.x_pad_token, model.cap_pad_token):
+        torch.nn.init.normal_(token)
+    captions = [torch.randn(_TEXT, 8), torch.randn(3, 8)]
+    return model, {"x": list(torch.randn(2, 4, 1, 6, 4)), "t": torch.tensor([0.3, 0.7]), "cap_feats": captions}
+
+
+def lumina2():
+    sizes = {
+        "hidden_size": 48,
+        "num_attention_heads": 4,
+        "num_kv_heads": 2,
+        "axes_dim_rope": (4, 4, 4),
+        "multiple_of": 2,
+    }
+    model = diffusers.Lumina2Transformer2DModel(
+        in_channels=4, num_layers=1, num_refiner_layers=1, cap_feat_dim=8, **sizes
+    )
+    return model, {"hidden_states": torch.randn(2, 4, 6, 4), "encoder_attention_mask": _mask()} | _text()
+
+
+def wan():
+    model = diffusers.WanTransformer3DModel(
+        in_channels=4, out_channels=4, text_dim=8, ffn_dim=32, num_layers=2, **_HEADS
+    )
+    return model, {"hidden_states": torch.randn(2, 4, 2, 4, 6)} | _text()
+
+
+def cogvideox():
+    sizes = {"time_embed_dim": 8, "text_embed_dim": 8, "use_rotary_positional_embeddings": True}
+    model = diffusers.CogVideoXTransformer3DModel(in_channels=4, out_channels=4, num_layers=2, **sizes, **_HEADS)
+    tables = get_3d_rotary_pos_embed(16, ((0, 0), (2, 3)), (2, 3), 2)
+    return model, {"hidden_states": torch.randn(2, 2, 4, 4, 6), "image_rotary_emb": tables} | _text()
+
+
+def ltx():
+    sizes = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 32, "caption_channels": 8}
+    model = diffusers.LTXVideoTransformer3DModel(num_layers=2, **sizes, **_HEADS)
+    inputs = {"hidden_states": torch.randn(2, _IMAGE, 4), "num_frames": 2, "height": 2, "width": 3}
+    return model, inputs | _text() | {"encoder_attention_mask": _mask()}
+
+
+# For each family: its rotating modules, those of them that are fused, and the rotations in a forward pass.
+COUNTS = {
+    flux: (2, 2, 6),
+    flux2: (2, 2, 6),
+    qwen_image: (2, 2, 8),
+    hunyuan_video: (2, 2, 4),
+    z_image: (3, 3, 6),
+    lumina2: (3, 3, 6),
+    wan: (2, 0, 4),
+    cogvideox: (2, 0, 4),
+    ltx: (2, 0, 4),
+}
+FAMILIES = {make.__name__: make for make in COUNTS}
+
+
+def diffusion_model(family, device="cpu"):
+    model, inputs = FAMILIES[family]()
+    moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda it: it.to(device), inputs)
+    return with_random_norms(model).to(device), moved
+
+
+def run(model, inputs):
+    output = model(**inputs, return_dict=False)[0]
+    return torch.stack(output) if isinstance(output, list) else output
+
+
+def output_and_gradients(model, inputs):
+    """The gradients are one tensor, since some of them are zero but for rounding."""
+    model.zero_grad()
+    output = run(model, inputs)
+    (output * torch.arange(output.numel(), device=output.device).view(output.shape).sin()).sum().backward()
+    gradients = {name: it.grad.flatten() for name, it in model.named_parameters() if it.grad is not None}
+    of_norms = [it for name, it in gradients.items() if name.endswith(("_q.weight", "_k.weight")) and it.any()]
+    return [output.detach(), torch.cat(list(gradients.values())), *of_norms]
