@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from . import _validate
 from ._access import check_overwritable
@@ -83,8 +84,8 @@ def _splits_of(name: str, operand: Operand, checked: Checked) -> Splits:
         raise ValueError(f"{name} must be on q's device mesh, {_mesh(checked)}, got {tensor.device_mesh}")
     splits: Splits = []
     for placement in tensor.placements:
-        # In torch 2.9 a strided shard equals a plain one.
-        if type(placement) is Shard and placement in [Shard(dim) for dim in operand.axes if dim != ABSENT]:
+        is_strided = isinstance(placement, _StridedShard)  # in torch 2.9 it equals a plain shard
+        if not is_strided and placement in [Shard(dim) for dim in operand.axes if dim != ABSENT]:
             splits.append(operand.axes.index(placement.dim))
         elif placement.is_replicate():
             splits.append(None)
