@@ -8,18 +8,19 @@ from .processes import ROOT, run_pytest
 
 FILES = sorted(path.name for path in ROOT.glob("tests/conformance/test_*.py"))
 CORE = ["test_generated.py", "test_known_faults.py", "test_missing_memory.py"]
-REST = [name for name in FILES if name not in CORE]
-# In parts, so that workers can share them.
-PARTS = {"core": CORE, "rest 1": REST[::2], "rest 2": REST[1::2]}
+SPECIAL = ["test_apply_cos_sin.py", "test_bad_indices.py", "test_fp8.py", "test_gradients.py"]  # what CORE hardly draws
+PARTS = {"core": CORE, "special": SPECIAL, "rest": [name for name in FILES if name not in CORE + SPECIAL]}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "part"),
     [
-        pytest.param(backend, part, marks=[*marks, *([] if part == "core" else [pytest.mark.ci])])
-        for part in PARTS
-        for backend, marks in (("triton", []), ("ascend", [pytest.mark.npu_model]))
+        ("triton", "core"),
+        pytest.param("triton", "special", marks=pytest.mark.ci),
+        pytest.param("triton", "rest", marks=pytest.mark.full),
+        pytest.param("ascend", "core", marks=pytest.mark.npu_model),
+        *(pytest.param("ascend", it, marks=[pytest.mark.npu_model, pytest.mark.ci]) for it in ("special", "rest")),
     ],
 )
 def test_conformance(backend, part, request):
