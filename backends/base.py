@@ -8,42 +8,26 @@ import torch
 from torch import Tensor
 
 from .faults import Fault
+from .features import features_of
 from .job import Job
 
 Outputs = tuple[Tensor | None, ...]
+# A public call's op, order of backends, activations, positions, slots and options, before validation.
+CallKey = tuple[Any, ...]
+# Takes the members of a `CallKey`. Runs the call if it needs no new validation; otherwise does nothing and gives None.
 Replay = Callable[..., Outputs | None]
 
 
-class Call(NamedTuple):
-    """A public call's arguments before validation. To a backend they are only a lookup key."""
-
-    op: Callable[..., Any]
-    order: Any
-    activations: tuple[Any, ...]
-    positions: Any
-    slots: Any
-    settings: tuple[Any, ...]
-
-
 class Prepared(NamedTuple):
+    """A call that has passed validation."""
+
     job: Job
     outputs: Outputs
     allocate: Callable[..., Outputs]  # makes `outputs` from a call's activations; holds no tensor
 
 
-def beyond_kernels(job: Job) -> str | None:
-    """Why no kernel that works on raw memory in fp32 can take the job, or None."""
-    for tensor in job.tensors():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            return f"it cannot address a {type(tensor).__name__}"
-        if tensor.is_neg():
-            return "it cannot read a lazily negated view"
-        if tensor.dtype == torch.float64:
-            return "it has no float64 kernel"
-    return None
-
-
 class Backend(ABC):
+    serves: frozenset[str]  # names from `features.py`
     half_precision_ulps = 1  # the error bound for fp16 and bf16, at the length of the rotated pair
 
     @abstractmethod
@@ -54,20 +38,26 @@ class Backend(ABC):
         `run` has begun it is too late to fall back.
         """
 
+    def details(self, device: torch.device) -> str | None:
+        """What `info` says of a backend that is available on the device."""
+        return None
+
     def declines(self, job: Job) -> str | None:
         """Why this backend cannot take the job, or None."""
+        if unserved := features_of(job) - self.serves:
+            return f"it does not serve {' or '.join(sorted(unserved))}"
+        return self.limit_passed(job)
+
+    def limit_passed(self, job: Job) -> str | None:
+        """For a job whose features are all served: the limit of size or layout that it passes, or None."""
         return None
 
     @abstractmethod
     def run(self, job: Job) -> None:
         """Do the job, and move the version counter of each tensor written."""
 
-    def remember(self, call: Call, prepared: Prepared) -> Replay | None:
-        """Offer a shortcut for calls like one that has just been validated and run.
-
-        The result takes the fields of a `Call`. It runs the call and returns its outputs if that
-        needs no new validation, and otherwise returns None having done nothing.
-        """
+    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
+        """Offer a shortcut for later calls like this one, which has just been validated and run."""
         return None
 
     def take_faults(self) -> Fault:

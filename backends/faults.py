@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from .notices import warn_caller
+from ._support.notices import warn_caller
+from ._support.torch_internals import FakeTensor
 
 
 class Fault(enum.IntFlag):

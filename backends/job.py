@@ -1,12 +1,16 @@
-"""The canonical form of a validated call: all that a backend ever sees.
+"""A job: the one description of a validated call, and all that a backend ever sees.
 
-Every op is a few segments of one job: for each token and head, read, maybe normalise, maybe
-rotate, and write densely, by slot, or both.
+Every op and every gradient is a few segments. For each token and head, a segment reads its source, may
+normalise and rotate it, and writes the result to its sinks.
+
+A field with a default is an option. `features.py` finds the options that a job uses, so a backend declines
+a new one until it is listed there. The classes are not NamedTuples, because torch 2.9 cannot compile code
+that reads a property of one.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +22,6 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-# Operand and Rotation are not NamedTuples, because torch 2.9 cannot compile code that reads a property of one.
 @dataclass(slots=True, eq=False)
 class Operand:
     """A tensor, and how to address it as [batch, sequence, head, channel].
@@ -67,7 +70,23 @@ class Operand:
         return view
 
 
-class Norm(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Source:
+    operand: Operand
+    sums_heads: bool = False  # add up the operand's heads; the one head that is left rotates whole
+
+
+@dataclass(slots=True, eq=False)
+class Sink:
+    """Where a segment's result goes. The result is rounded once, to the operand's dtype."""
+
+    operand: Operand
+    by_slot: bool = False  # the operand is a cache, and each token goes to its slot
+    scale: Tensor | None = None  # an fp8 operand's divisor: one entry, or one for each head
+
+
+@dataclass(slots=True, eq=False)
+class Norm:
     """x * rsqrt(mean(x^2) + eps) * (weight + weight_offset), over a whole head."""
 
     weight: Tensor
@@ -75,30 +94,45 @@ class Norm(NamedTuple):
     weight_offset: float
 
 
-class NormGradient(NamedTuple):
+@dataclass(slots=True, eq=False)
+class NormGradient:
     """Makes a segment a norm's backward pass: its source is a gradient, which rotates and then passes the norm."""
 
     input: Operand  # what the norm read
     weight_sums: Tensor  # contiguous [rows, width], all to be written; the rows add up to the weight's gradient
 
 
-class Segment(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Segment:
     """The same work for every head of one tensor."""
 
     heads: int
     width: int
-    source: Operand
-    output: Operand | None = None
-    cache: Operand | None = None
+    source: Source
+    sinks: tuple[Sink, ...]  # at most one that is dense, and one by slot
     rotary_offset: int | None = None  # None if nothing rotates
-    sums_heads: bool = False  # add up the source's heads first; the one that is left rotates whole
     norm: Norm | None = None
     norm_gradient: NormGradient | None = None  # a job's segments all have one, or none has
-    scale: Tensor | None = None  # an fp8 cache's divisor: one entry, or one for each head
+
+    @property
+    def output(self) -> Sink | None:
+        """The dense sink."""
+        return self._sink(by_slot=False)
+
+    @property
+    def cache(self) -> Sink | None:
+        """The sink that is written by slot."""
+        return self._sink(by_slot=True)
+
+    def _sink(self, by_slot: bool) -> Sink | None:
+        for sink in self.sinks:
+            if sink.by_slot == by_slot:
+                return sink
+        return None
 
     @property
     def in_place(self) -> bool:
-        return self.output is not None and self.output.tensor is self.source.tensor
+        return (output := self.output) is not None and output.operand.tensor is self.source.operand.tensor
 
     @property
     def keeps_rest(self) -> bool:
@@ -126,7 +160,7 @@ class Rotation:
 
     @property
     def plane_axes(self) -> tuple[int, int, int]:
-        """Those of cos and sin as operands."""
+        """The `Operand.axes` of cos and sin."""
         return (0, 1, ABSENT) if self.cos.ndim == 3 else (ABSENT, 0, ABSENT)
 
     @property
@@ -134,11 +168,13 @@ class Rotation:
         return self.reads_interleaved != self.writes_interleaved
 
 
-class Job(NamedTuple):
-    """No written element is read or written through any other operand.
+@dataclass(slots=True, eq=False)
+class Job:
+    """One launch: the segments of a call, over a grid of [batch, sequence] tokens.
 
-    A job that reaches `Backend.run` has at least one token and one segment, and no segment is
-    empty. Sources and outputs share `dtype`; caches share their dtype, page count and page size.
+    No written element is read or written through any other operand. A job that reaches `Backend.run` has at
+    least one token and one segment, and no segment is empty. Sources have `dtype`. Caches share their
+    dtype, page count and page size.
     """
 
     device: torch.device
@@ -151,7 +187,8 @@ class Job(NamedTuple):
 
     @property
     def cache(self) -> Operand | None:
-        return next((segment.cache for segment in self.segments if segment.cache is not None), None)
+        """One of the operands that are written by slot."""
+        return next((sink.operand for segment in self.segments for sink in segment.sinks if sink.by_slot), None)
 
     @property
     def slot_count(self) -> int:
@@ -163,16 +200,19 @@ class Job(NamedTuple):
         return any(segment.norm_gradient is not None for segment in self.segments)
 
     def written(self) -> list[Tensor]:
-        operands = (operand for segment in self.segments for operand in (segment.output, segment.cache))
-        return [operand.tensor for operand in operands if operand is not None]
+        return [sink.operand.tensor for segment in self.segments for sink in segment.sinks]
 
     def tensors(self) -> Iterator[Tensor]:
-        parts: list[object] = [self.slots]
-        if (rotation := self.rotation) is not None:
-            parts += [rotation.cos, rotation.sin, rotation.positions, rotation.axis_masks]
-        for segment in self.segments:
-            parts += [segment.source, segment.output, segment.cache, segment.scale]
-            parts += [*(segment.norm or ()), *(segment.norm_gradient or ())]
-        for part in parts:
-            if isinstance(part, Operand | Tensor):
-                yield part.tensor if isinstance(part, Operand) else part
+        return (value for _, _, value in fields_within(self) if isinstance(value, Tensor))
+
+
+def fields_within(part: Any) -> list[tuple[type, str, object]]:
+    """The class, name and value of each field of a job, at any depth."""
+    found: list[tuple[type, str, object]] = []
+    for name in part.__slots__:
+        value = getattr(part, name)
+        found.append((type(part), name, value))
+        for member in value if type(value) is tuple else (value,):
+            if hasattr(type(member), "__dataclass_fields__"):
+                found += fields_within(member)
+    return found

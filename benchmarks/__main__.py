@@ -4,12 +4,25 @@ from pathlib import Path
 import torch
 
 from .bench import Bench
-from .suites import cpu, diffusion, fusion, generation, host, model_training, serving, startup, training
+from .suites import (
+    cpu,
+    diffusion,
+    fusion,
+    generation,
+    host,
+    in_layer,
+    megatron,
+    model_training,
+    serving,
+    startup,
+    training,
+)
 from .workloads import Model
 
 SUITES = {
     suite.__name__: suite
     for suite in (
+        in_layer.in_layer,
         serving.serving,
         serving.sweep,
         serving.shapes,
@@ -17,6 +30,7 @@ SUITES = {
         fusion.append_mla,
         training.training,
         training.mla,
+        megatron.megatron,
         host.host,
         generation.generation,
         model_training.model_training,
@@ -34,13 +48,13 @@ def main() -> None:
         description="Check each contestant's result, then time it. Exits with 1 on a wrong result or a missed target.",
     )
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 32, 256, 2048, 16384])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[2048, 16384])
     parser.add_argument("--heads", nargs=2, type=int, default=[32, 8], metavar=("Q", "KV"))
     parser.add_argument("--head-size", type=int, default=128)
     parser.add_argument("--style", choices=("half", "interleaved"), default="half")
     parser.add_argument("--backend", default="cuda", help="ours to measure (default: cuda)")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="for example torch.compile")
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="where the sweep draws its chart")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="where in_layer draws its chart")
     options = parser.parse_args()
     needs_gpu = options.suites != ["cpu"]
     if needs_gpu and not torch.cuda.is_available():

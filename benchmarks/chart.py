@@ -1,4 +1,4 @@
-"""Draws the sweep as an SVG file: a panel for each op, and a line for each model."""
+"""Draws the in-layer ratios as an SVG file: a panel for each op, and a line for each model."""
 
 import math
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def _panel(title: str, lines: Lines, tenths: range) -> list[str]:
         level = dict.fromkeys((counts[0], counts[-1]), tenth / 10)
         parts.append(curve(level, f'stroke="{"black" if tenth == 10 else "#ddd"}"'))
         parts.append(_text(-18, y(tenth / 10) + 4, f"{tenth / 10:.1f}"))
-    parts += [_text(x(tokens), _HEIGHT + 18, str(tokens)) for tokens in (8**power for power in range(6))]
+    parts += [_text(x(tokens), _HEIGHT + 18, str(tokens)) for tokens in counts]
     parts += [curve(line, 'stroke="#1f6fb5" stroke-opacity="0.3"') for line in lines.values()]
     means = {tokens: geometric_mean(line[tokens] for line in lines.values()) for tokens in counts}
     return [*parts, curve(means, 'stroke="#1f6fb5" stroke-width="3"')]

@@ -17,7 +17,7 @@ import rope_dispatch as rd
 from .workloads import FP8_SCALE, NORM_EPS, PAGE_SIZE, Layer
 
 OURS = "rope_dispatch"
-SGLANG, FLASHINFER = "SGLang", "FlashInfer"
+SGLANG, FLASHINFER, VLLM = "SGLang", "FlashInfer", "vLLM"
 _SGLANG = "sglang.kernels.ops.attention.rope"
 
 
@@ -97,7 +97,7 @@ def _flashinfer_rotate(layer: Layer) -> Entry:
     return _flat_heads(rotate, layer, layer.step.cos_sin)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def _in_bfloat16(table: Tensor) -> Tensor:
     return table.bfloat16()
 
@@ -118,6 +118,33 @@ def _ours_append(layer: Layer, backend: str) -> Entry:
         lambda: rd.append_kv(k, v, cache, slots, table, positions, q=q, inplace=True, backend=backend),
         (cache.k, cache.v),
     )
+
+
+def _ours_norm_rotate(layer: Layer, backend: str) -> Entry:
+    q, k, table, positions, (q_norm, k_norm) = layer.q, layer.k, layer.step.table, layer.step.positions, layer.norms
+    options: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
+    return Entry(lambda: rd.rotary_embedding(q, k, table, positions, **options), normed=True)
+
+
+def _vllm_norm_rotate(layer: Layer) -> Entry:
+    fused, model, step = importlib.import_module("vllm._custom_ops").fused_qk_norm_rope, layer.step.model, layer.step
+    heads = model.q_heads, model.kv_heads, model.kv_heads, model.head_size
+    rotation = _in_bfloat16(step.cos_sin), model.style == "half", step.positions
+    arguments = layer.qkv.flatten(1), *heads, NORM_EPS, *(norm.weight for norm in layer.norms), *rotation
+    return Entry(lambda: fused(*arguments), normed=True)
+
+
+def _sglang_norm_rotate(layer: Layer) -> Entry:
+    fused, step = importlib.import_module("sglang.kernels.ops.diffusion").fused_inplace_qknorm_rope, layer.step
+    arguments = layer.q, layer.k, *(norm.weight for norm in layer.norms), step.cos_sin, step.positions
+    return Entry(lambda: fused(*arguments, is_neox=step.model.style == "half", eps=NORM_EPS), normed=True)
+
+
+def ours_norm_append(layer: Layer, backend: str) -> Entry:
+    step, cache, (q_norm, k_norm) = layer.step, layer.cache, layer.norms
+    arguments = layer.k, layer.v, cache, step.slots, step.table, step.positions
+    options: dict[str, Any] = {"q": layer.q, "q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
+    return Entry(lambda: rd.append_kv(*arguments, **options), (cache.k, cache.v), normed=True)
 
 
 def ours_fused(layer: Layer, backend: str, normed: bool = False, by_axis: bool = False) -> Entry:
@@ -177,7 +204,7 @@ def for_rotary_embedding(backend: str, in_pytorch: bool) -> Contestants:
         OURS: functools.partial(_ours_rotate, backend=backend),
         SGLANG: _sglang_rotate,
         FLASHINFER: _flashinfer_rotate,
-        "vLLM": _vllm_rotate,
+        VLLM: _vllm_rotate,
         **(_in_pytorch(plain_rotate, _rotation, stores=False) if in_pytorch else {}),
     }
 
@@ -188,3 +215,8 @@ def for_append_kv(backend: str, in_pytorch: bool) -> Contestants:
         SGLANG: sglang_append,
         **(_in_pytorch(plain_append, _storing, stores=True) if in_pytorch else {}),
     }
+
+
+def for_norm_and_rotation(backend: str) -> Contestants:
+    ours = functools.partial(_ours_norm_rotate, backend=backend)
+    return {OURS: ours, VLLM: _vllm_norm_rotate, SGLANG: _sglang_norm_rotate}

@@ -1,14 +1,19 @@
 """Timers. Each takes all contestants at once and interleaves them, so that drift hits them alike."""
 
 import functools
+import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
 Step = Callable[[], object]
+Key = TypeVar("Key")
 ROUNDS = 15
+ROUNDS_IN_LAYERS = 34
 CAPTURES = 3
 
 
@@ -43,17 +48,45 @@ def layer_count(bytes_moved: int) -> int:
     return min(64, max(4, 2**30 // bytes_moved))
 
 
+def _captured(steps: Sequence[Step]) -> tuple[torch.cuda.CUDAGraph, list[object]]:
+    """The graph, and the steps' outputs. While those are held, no two steps share an output buffer."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capture_stream()):  # torch.cuda.graph would empty the allocator's cache each time
+        torch.cuda.synchronize()
+        steps[0]()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        outputs = [step() for step in steps]
+        graph.capture_end()
+    return graph, outputs
+
+
+def added_microseconds(baseline: Sequence[Step], contestants: Mapping[Key, Sequence[Step]]) -> dict[Key, float]:
+    """The GPU time that each contestant's step takes beyond the baseline's, from replaying each as one graph."""
+    added: dict[Key, list[float]] = {key: [] for key in contestants}
+    for _ in range(CAPTURES):
+        graphs = [(key, _captured(steps)[0]) for key, steps in [(None, baseline), *contestants.items()]]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
+        for _ in range(ROUNDS_IN_LAYERS):
+            random.shuffle(graphs)
+            graphs[-1][1].replay()  # keeps the device busy while the host queues the timed runs
+            events[0].record()
+            for (_, graph), event in zip(graphs, events[1:], strict=True):
+                graph.replay()
+                event.record()
+            events[-1].synchronize()
+            spans = (1e3 * start.elapsed_time(stop) for start, stop in itertools.pairwise(events))
+            times = dict(zip((key for key, _ in graphs), spans, strict=True))
+            for key, values in added.items():
+                values.append((times[key] - times[None]) / len(baseline))
+    return {key: statistics.median(values) for key, values in added.items()}
+
+
 def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, float]:
     """GPU time per step, from replaying each contestant's steps as one CUDA graph."""
 
     def timer(steps: Sequence[Step]) -> Callable[[], float]:
-        steps[0]()
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):  # torch.cuda.graph would empty the allocator's cache each time
-            graph.capture_begin()
-            outputs = [step() for step in steps]  # held, so that no two steps share an output buffer
-            graph.capture_end()
+        graph, outputs = _captured(steps)
         return lambda: _device_microseconds(graph.replay) / len(outputs)
 
     # A graph of short kernels can be slow for as long as it lives, so each contestant is captured several times.

@@ -12,6 +12,15 @@ MAX_POSITIONS = 32768
 PAGE_SIZE = 16
 FP8_SCALE = 0.03
 NORM_EPS = 1e-6
+# q heads, kv heads and head size.
+MODELS = {
+    "Llama 3 8B": (32, 8, 128),
+    "Llama 3 70B": (64, 8, 128),
+    "Qwen2.5 7B": (28, 4, 128),
+    "Llama 3.2 1B": (32, 8, 64),
+    "gpt-oss": (64, 8, 64),
+    "Qwen2.5 0.5B": (14, 2, 64),
+}
 
 
 def random_bfloat16(*shape: int) -> Tensor:

@@ -4,8 +4,8 @@ from . import compat, hf
 from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from ._cache import KVCache, MLACache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
+from ._dispatch.bad_indices import check_indices
 from ._explain import explain
-from ._indices import check_indices
 from ._norm import HeadNorm
 from ._packing import packed_positions
 from ._table import RopeTable

@@ -1,22 +1,17 @@
-"""The public ops. They run on every decoding step, so they only unpack their arguments."""
+"""The public ops. They run on every decoding step, so they only pack their arguments as `Options`."""
 
 from typing import Any, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _validate
+from ._base.checks import wrong_type
 from ._cache import KVCache, MLACache
-from ._checks import wrong_type
-from ._norm import HeadNorm, norm_settings
-from ._route import execute
+from ._norm import HeadNorm, norm_group
+from ._ops import APPEND_KV, APPEND_MLA, APPLY_COS_SIN, MLA_ROPE, ROTARY_EMBEDDING
+from ._ops.call import OWN_ANGLES
+from ._routes import execute
 from ._table import RopeTable
-
-
-def _store_only(table: object, layout: object, rotary_offset: object, inplace: object) -> tuple[Any, ...]:
-    if table is not None:
-        raise wrong_type("table", table, "a RopeTable or None")
-    return None, None, None, layout, rotary_offset, False, inplace, None
 
 
 @overload
@@ -85,11 +80,10 @@ def rotary_embedding(
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
-    settings: tuple[Any, ...]
-    settings = (table.cos, table.sin, table.style, layout, rotary_offset, inverse, inplace, table._axis_masks)
+    options: tuple[Any, ...] = table._group(), layout, rotary_offset, inverse, inplace
     if q_norm is not None or k_norm is not None:
-        settings += _validate.NO_CACHE + norm_settings("q_norm", q_norm) + norm_settings("k_norm", k_norm)
-    return execute(_validate.rotary_embedding, backend, (q, k), positions, None, settings)
+        options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
+    return execute(ROTARY_EMBEDDING, backend, (q, k), positions, None, options)
 
 
 @overload
@@ -148,10 +142,10 @@ def apply_cos_sin(
         style: Which channels pair up, as in `RopeTable`.
         q, k, layout, rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
     """
-    settings: tuple[Any, ...] = (cos, sin, style, layout, rotary_offset, False, inplace)
+    options: tuple[Any, ...] = (cos, sin, style), layout, rotary_offset, False, inplace
     if q_norm is not None or k_norm is not None:
-        settings += (None, *_validate.NO_CACHE, *norm_settings("q_norm", q_norm), *norm_settings("k_norm", k_norm))
-    return execute(_validate.apply_cos_sin, backend, (q, k), _validate.PER_TOKEN, None, settings)
+        options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
+    return execute(APPLY_COS_SIN, backend, (q, k), OWN_ANGLES, None, options)
 
 
 @overload
@@ -223,15 +217,14 @@ def append_kv(
     """
     if not isinstance(cache, KVCache):
         raise wrong_type("cache", cache, "a KVCache")
-    settings: tuple[Any, ...]
-    if isinstance(table, RopeTable):
-        settings = (table.cos, table.sin, table.style, layout, rotary_offset, False, inplace, table._axis_masks)
-    else:
-        settings = _store_only(table, layout, rotary_offset, inplace)
-    settings += cache._compiled_form if is_compiling() else cache._eager_form
+    if table is not None and not isinstance(table, RopeTable):
+        raise wrong_type("table", table, "a RopeTable or None")
+    cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+    options: tuple[Any, ...]
+    options = None if table is None else table._group(), layout, rotary_offset, False, inplace, cache_group
     if q_norm is not None or k_norm is not None:
-        settings += norm_settings("q_norm", q_norm) + norm_settings("k_norm", k_norm)
-    return execute(_validate.append_kv, backend, (k, v, q), positions, slots, settings)
+        options += norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
+    return execute(APPEND_KV, backend, (k, v, q), positions, slots, options)
 
 
 def mla_rope(
@@ -259,10 +252,8 @@ def mla_rope(
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
-    settings = (table.cos, table.sin, table.style, layout, 0, False, inplace, table._axis_masks)
-    outputs: tuple[Tensor, Tensor, Tensor] = execute(
-        _validate.mla_rope, backend, (q, kv, k_pe), positions, None, settings
-    )
+    options = table._group(), layout, 0, False, inplace
+    outputs: tuple[Tensor, Tensor, Tensor] = execute(MLA_ROPE, backend, (q, kv, k_pe), positions, None, options)
     return outputs
 
 
@@ -323,10 +314,8 @@ def append_mla(
     """
     if not isinstance(cache, MLACache):
         raise wrong_type("cache", cache, "an MLACache")
-    settings: tuple[Any, ...]
-    if isinstance(table, RopeTable):
-        settings = (table.cos, table.sin, table.style, layout, 0, False, inplace, table._axis_masks)
-    else:
-        settings = _store_only(table, layout, 0, inplace)
-    settings += cache._compiled_form if is_compiling() else cache._eager_form
-    return execute(_validate.append_mla, backend, (latent, k_pe, q), positions, slots, settings)
+    if table is not None and not isinstance(table, RopeTable):
+        raise wrong_type("table", table, "a RopeTable or None")
+    cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+    options = None if table is None else table._group(), layout, 0, False, inplace, cache_group
+    return execute(APPEND_MLA, backend, (latent, k_pe, q), positions, slots, options)

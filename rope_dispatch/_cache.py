@@ -1,46 +1,45 @@
 """References to the caller's caches."""
 
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ._cache_operands import kv_operands, mla_operands
-from ._observers import has_address
-from ._pool import UNKNOWN_GEOMETRY, Geometry, cache_views, pooled
-from ._pytree import register_reference
-from ._slots import find_slots
+from ._base.options import CacheGroup
+from ._base.pytree import register_reference
+from ._base.tracing import has_address
+from ._paging.operands import kv_operands, mla_operands
+from ._paging.pool import UNKNOWN_GEOMETRY, pooled, unpooled
+from ._paging.slots import find_slots
+from .backends._support.torch_internals import mark_static_while_compiling
 from .backends.faults import has_values
 from .backends.job import Operand
 
-# A call's settings from `cache_k` to `v_scale`.
-_Form = tuple[Tensor, Tensor | None, Any, Geometry, Tensor | None, Tensor | None]
-
 
 class _Cache:
-    """Two tensors with the same pages, in the forms that eager and compiled calls pass on."""
+    """Two tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
 
-    __slots__ = ("__weakref__", "_compiled_form", "_eager_form")
+    __slots__ = ("__weakref__", "_compiled_group", "_eager_group")
 
-    def _refer_to(self, first: Tensor, second: Tensor, layout: str | None, *scales: Tensor | None) -> None:
-        self._eager_form: _Form = first, second, layout, None, scales[0], scales[1]
-        self._compiled_form: _Form = self._eager_form
+    def _refer_to(self, cache: CacheGroup) -> None:
+        self._eager_group = self._compiled_group = cache
+        k, v = cache.k, cache.v
+        assert v is not None
         if torch.compiler.is_dynamo_compiling():
-            # Dynamo hides storage offsets, so there is no pool. With symbolic sizes, V would land on K.
-            torch._dynamo.mark_static(first)
-            torch._dynamo.mark_static(second)
-            self._compiled_form = first, second, layout, UNKNOWN_GEOMETRY, scales[0], scales[1]
-        elif not torch.compiler.is_compiling() and has_address(first) and has_address(second) and has_values(first):
-            first_pool, second_pool, geometry, first_scale, second_scale = pooled(first, second, *scales)
-            self._compiled_form = first_pool, second_pool, layout, geometry, first_scale, second_scale
+            # Dynamo hides storage offsets, so there is no pool.
+            # With dynamic shapes, Inductor (2.11 to 2.13) loses V's storage offset and writes V over K.
+            mark_static_while_compiling(k)
+            mark_static_while_compiling(v)
+            self._compiled_group = CacheGroup(k, v, cache.layout, UNKNOWN_GEOMETRY, cache.k_scale, cache.v_scale)
+        elif not torch.compiler.is_compiling() and has_address(k) and has_address(v) and has_values(k):
+            self._compiled_group = pooled(cache)
 
-    def _form(self) -> _Form:
-        return self._compiled_form if torch.compiler.is_compiling() else self._eager_form
+    def _group(self) -> CacheGroup:
+        return self._compiled_group if torch.compiler.is_compiling() else self._eager_group
 
-    def _views(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        first, second, _, geometry, first_scale, second_scale = self._form()
-        return cache_views(first, second, geometry, first_scale, second_scale)
+    def _views(self) -> CacheGroup:
+        return unpooled(self._group())
 
     def _operand(self) -> Operand:
         raise NotImplementedError
@@ -107,32 +106,32 @@ class KVCache(_Cache, _KVFields):
     def __init__(
         self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: Tensor | None = None, v_scale: Tensor | None = None
     ) -> None:
-        kv_operands(k, v, layout, k_scale, v_scale)
-        self._refer_to(k, v, layout, k_scale, v_scale)
+        cache = CacheGroup(k, v, layout, None, k_scale, v_scale)
+        kv_operands(cache)
+        self._refer_to(cache)
 
     @property
     def k(self) -> Tensor:  # type: ignore[override]
-        return self._views()[0]
+        return self._views().k
 
     @property
     def v(self) -> Tensor:  # type: ignore[override]
-        return self._views()[1]
+        return cast(Tensor, self._views().v)
 
     @property
     def layout(self) -> str:  # type: ignore[override]
-        layout: str = self._form()[2]
-        return layout
+        return cast(str, self._group().layout)
 
     @property
     def k_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views()[2]
+        return self._views().k_scale
 
     @property
     def v_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views()[3]
+        return self._views().v_scale
 
     def _operand(self) -> Operand:
-        return kv_operands(*self._views()[:2], self.layout, None, None)[0]
+        return kv_operands(self._views())[0]
 
     def __repr__(self) -> str:
         shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
@@ -159,23 +158,24 @@ class MLACache(_Cache, _MLAFields):
     __slots__ = ()
 
     def __init__(self, latent: Tensor, rope: Tensor, *, scale: Tensor | None = None) -> None:
-        mla_operands(latent, rope, scale)
-        self._refer_to(latent, rope, None, scale, None)
+        cache = CacheGroup(latent, rope, None, None, scale)
+        mla_operands(cache)
+        self._refer_to(cache)
 
     @property
     def latent(self) -> Tensor:  # type: ignore[override]
-        return self._views()[0]
+        return self._views().k
 
     @property
     def rope(self) -> Tensor:  # type: ignore[override]
-        return self._views()[1]
+        return cast(Tensor, self._views().v)
 
     @property
     def scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views()[2]
+        return self._views().k_scale
 
     def _operand(self) -> Operand:
-        return mla_operands(*self._views()[:2], None)[0]
+        return mla_operands(self._views())[0]
 
     def __repr__(self) -> str:
         shapes = f"latent={list(self.latent.shape)}, rope={list(self.rope.shape)}"
@@ -186,18 +186,18 @@ def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str,
     """A cache with no scale has just its two tensors as leaves."""
 
     def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
-        first, second, layout, _, *scales = cache._eager_form
+        group = cache._eager_group
+        scales = group.k_scale, group.v_scale
         leaves = dict(zip(scale_names, scales, strict=False)) if any(it is not None for it in scales) else {}
-        return leaves | {names[0]: first, names[1]: second}, layout
+        return leaves | {names[0]: group.k, names[1]: group.v}, group.layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:
         *scales, first, second = leaves
-        first_scale, second_scale = [*scales, None, None][:2]
-        cache = cls.__new__(cls)
+        cache, group = cls.__new__(cls), CacheGroup(first, second, layout, None, *scales)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
-            cache._refer_to(first, second, layout, first_scale, second_scale)
+            cache._refer_to(group)
         else:  # torch.export also builds trees of shapes and placeholders
-            cache._eager_form = cache._compiled_form = first, second, layout, None, first_scale, second_scale
+            cache._eager_group = cache._compiled_group = group
         return cache
 
     register_reference(cls, take_apart, rebuild)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._checks import wrong_type
-from ._pytree import register_reference
+from ._base.checks import wrong_type
+from ._base.pytree import register_reference
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,10 @@ class HeadNorm:
     weight_offset: float = 0.0
 
 
-def norm_settings(name: str, norm: HeadNorm | None) -> tuple[Any, ...]:
+def norm_group(name: str, norm: HeadNorm | None) -> tuple[Any, ...] | None:
+    """The fields of a `NormGroup`."""
     if norm is None:
-        return None, None, None
+        return None
     if not isinstance(norm, HeadNorm):
         raise wrong_type(name, norm, "a HeadNorm or None")
     if norm.weight is None:
@@ -33,9 +34,10 @@ def norm_settings(name: str, norm: HeadNorm | None) -> tuple[Any, ...]:
     return norm.weight, norm.eps, norm.weight_offset
 
 
+# Exported programs hold this order, so a new leaf goes last, and those from before it load without it.
 _LEAVES = "weight_offset", "weight", "eps"
 register_reference(
     HeadNorm,
     lambda norm: ({name: getattr(norm, name) for name in _LEAVES}, None),
-    lambda leaves, _: HeadNorm(**dict(zip(_LEAVES, leaves, strict=True))),
+    lambda leaves, _: HeadNorm(**{_LEAVES[place]: leaf for place, leaf in enumerate(leaves)}),
 )

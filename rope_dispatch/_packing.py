@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ._checks import INDEX_DTYPES, check_device, check_int, check_tensor
-from ._index_ops import registered_when_observed
-from ._indices import first_true
+from ._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from ._dispatch.bad_indices import first_true
+from ._dispatch.index_ops import registered_when_traced
 from .backends import faults
 
 
@@ -48,7 +48,7 @@ def _fake_unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) 
     return tuple(cu_seqlens.new_empty(total_tokens, dtype=torch.int64) for _ in range(2))
 
 
-_packed_positions = registered_when_observed(
+_packed_positions = registered_when_traced(
     "packed_positions(Tensor cu_seqlens, SymInt total_tokens, Tensor? offsets) -> (Tensor, Tensor)",
     _unpack,
     _fake_unpack,

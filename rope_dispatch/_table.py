@@ -7,28 +7,23 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._checks import FLOAT_DTYPES, check_alike, check_choice, check_int, check_tensor, wrong_type
+from ._base.checks import (
+    FLOAT_DTYPES,
+    STYLES,
+    check_choice,
+    check_int,
+    check_table,
+    check_tensor,
+    wrong_type,
+)
 from ._config.fields import ConfigFields, check_number
 from ._config.mrope import mrope_axes
 from ._config.read import read_rotation
 from ._config.scaling import Spectrum, Unscaled, scale
 
-# Whether a style reads, and whether it writes, pair j at channels (2j, 2j + 1).
-STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
-
 _MAX_ENTRIES = 2**31
 _MAX_AXES = 16
 _ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
-
-
-def check_table(cos: Tensor, sin: Tensor, style: str) -> None:
-    check_tensor("cos", cos, FLOAT_DTYPES)
-    check_alike("sin", check_tensor("sin", sin, FLOAT_DTYPES), "cos", cos)
-    if cos.ndim != 2 or cos.numel() == 0:
-        raise ValueError(f"cos must be [max_positions, rotary_dim / 2] and not empty, got {list(cos.shape)}")
-    if sin.shape != cos.shape:
-        raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
-    check_choice("style", style, STYLES)
 
 
 def _check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
@@ -76,6 +71,10 @@ class RopeTable(nn.Module):
         self.axes = axes
         self.attention_factor = 1.0
         self.softmax_scale_factor = 1.0
+
+    def _group(self) -> tuple[Any, ...]:
+        """The fields of a `TableGroup`. They are read at each call, as users and FSDP may replace any of them."""
+        return self.cos, self.sin, self.style, self._axis_masks
 
     @property
     def axes(self) -> tuple[int, ...] | None:

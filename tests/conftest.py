@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _registry, _run
-from rope_dispatch.backends.cuda.native import NativeBackend
+from rope_dispatch._dispatch import registry
+from rope_dispatch._ops import run as running
+from rope_dispatch.backends.cuda import CudaBackend
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain
 
 from . import emulator, lanes
@@ -29,13 +30,14 @@ TARGETS = {
     "torch-gpu": ("gpu",),
     "triton-gpu": ("gpu",),
     "cuda-gpu": ("gpu", "nvidia"),
-    "cuda-portable": ("gpu", "nvidia"),  # the branch of the sources that HIP takes, built by nvcc
+    "cuda-general": ("gpu", "nvidia"),  # the general form, which serves without a run-time compiler
+    "cuda-portable": ("gpu", "nvidia"),  # the general form of the code path that HIP takes, built by nvcc
     "hip-gpu": ("gpu", "amd"),
     "torch-npu": ("npu",),
     "ascend-npu": ("npu",),
 }
 SIMULATED_TARGETS = {"triton": ["triton-interpreted"], "ascend": ["ascend-modelled", "torch-modelled"]}
-_DEVICES = {"gpu": "cuda", "portable": "cuda", "npu": "npu", "modelled": "npu"}
+_DEVICES = {"gpu": "cuda", "general": "cuda", "portable": "cuda", "npu": "npu", "modelled": "npu"}
 
 
 def pytest_generate_tests(metafunc):
@@ -72,20 +74,38 @@ def emulated_toolkit(tmp_path_factory, shared_folder):
     return shared_folder / "toolkit"
 
 
-@pytest.fixture(scope="session")
-def emulated_backend(emulated_toolkit, shared_folder):
-    backend = emulator.EmulatedBackend(emulated_toolkit)
+def started(backend, device, **variables):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROPE_DISPATCH_CACHE_DIR", str(shared_folder / "builds"))
-        failure = backend.unavailable(torch.device("cpu"))
+        for name, value in variables.items():
+            patch.setenv(name, str(value))
+        failure = backend.unavailable(torch.device(device))
     assert failure is None, failure
     return backend
 
 
 @pytest.fixture(scope="session")
-def portable_backend():
-    toolchain = nvcc_toolchain()
-    return NativeBackend(lambda: toolchain._replace(flags=(*toolchain.flags, "-DROPE_PORTABLE")))
+def emulated_backend(emulated_toolkit, shared_folder):
+    return started(emulator.EmulatedBackend(emulated_toolkit), "cpu", ROPE_DISPATCH_CACHE_DIR=shared_folder / "builds")
+
+
+@pytest.fixture(scope="session")
+def copy_launcher(emulated_backend, shared_folder):
+    """Puts the built launcher in another cache, which saves building it there."""
+    name = emulated_backend.extension.__name__
+    return lambda cache: shutil.copytree(shared_folder / "builds" / name, cache / name).parent
+
+
+# These two have caches of their own. A launcher from the same file would share its replays with `cuda-gpu`'s.
+@pytest.fixture(scope="session")
+def general_backend(shared_folder):
+    return started(CudaBackend(), "cuda", ROPE_DISPATCH_JIT=0, ROPE_DISPATCH_CACHE_DIR=shared_folder / "general")
+
+
+@pytest.fixture(scope="session")
+def portable_backend(shared_folder):
+    backend, toolchain = CudaBackend(), nvcc_toolchain()
+    backend.toolchain = lambda: toolchain._replace(flags=(*toolchain.flags, "-DROPE_PORTABLE"))
+    return started(backend, "cuda", ROPE_DISPATCH_JIT=0, ROPE_DISPATCH_CACHE_DIR=shared_folder / "portable")
 
 
 @pytest.fixture
@@ -93,9 +113,9 @@ def target(request, monkeypatch):
     backend, place = request.param.split("-")
     if place == "emulated":
         emulator.install(monkeypatch, request.getfixturevalue("emulated_backend"))
-    elif place == "portable":
-        monkeypatch.setitem(_registry._loaded, "cuda", request.getfixturevalue("portable_backend"))
-        monkeypatch.setattr(_run, "replays", ())
+    elif place in ("general", "portable"):
+        monkeypatch.setitem(registry._loaded, "cuda", request.getfixturevalue(f"{place}_backend"))
+        monkeypatch.setattr(running, "replays", ())
     elif place in ("deferred", "interpreted"):
         emulator.treat_cpu_as_accelerator(monkeypatch)
     with warnings.catch_warnings():

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _registry, _run
+from rope_dispatch._dispatch import registry
+from rope_dispatch._ops import run as running
+from rope_dispatch.backends._native import plan
 from rope_dispatch.backends.pytorch import replay as torch_replay
 from rope_dispatch.backends.triton import replay as triton_replay
 
@@ -22,6 +24,13 @@ FP8_DTYPES = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 STYLES = ["half", "interleaved", "interleaved_to_half"]
 LAYOUTS = ["thd", "bshd", "bhsd", "sbhd"]
 GUARD_ELEMENTS = 64
+
+
+@contextlib.contextmanager
+def as_if_many_tokens():
+    """Small calls take the native kernel that moves whole vectors, which otherwise needs megabytes of input."""
+    with mock.patch.object(plan, "_FEW_THREADS", 0), mock.patch.object(running, "replays", ()):
+        yield
 
 
 def shape_in(layout, batch, sequence, heads, width):
@@ -175,7 +184,7 @@ class Target:
         return torch.randperm(below, dtype=dtype)[: math.prod(shape)].view(shape).to(self.device)
 
     def _resolve(self, op, *args, **kwargs):
-        backend = _registry.load_backend(self.name)
+        backend = registry.load_backend(self.name)
         with mock.patch.object(backend, "declines", wraps=backend.declines) as declines:
             resolution = rd.explain(op, *args, **kwargs)
         if resolution.backend != self.name:
@@ -188,11 +197,11 @@ class Target:
         kwargs["backend"] = self.backend
         resolution = self._resolve(op, *args, **kwargs)
         before = Snapshot(*args, *kwargs.values())
-        backend = _registry.load_backend(resolution.backend)
+        backend = registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
         if not run.called and args[0].numel():
-            assert _run.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
+            assert running.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         with _others_forbidden(resolution.backend):
@@ -352,13 +361,13 @@ def _replay_of(name):
     """The one way in which a backend serves a call without `run`. Whichever replay served last comes first."""
     if name == "torch":
         return torch_replay.replay
-    return (triton_replay.load_extension() if name == "triton" else _registry.load_backend(name).extension).replay
+    return (triton_replay.load_extension() if name == "triton" else registry.load_backend(name).extension).replay
 
 
 @contextlib.contextmanager
 def _others_forbidden(name):
     with contextlib.ExitStack() as stack:
-        for other, backend in _registry._loaded.items():
+        for other, backend in registry._loaded.items():
             if other != name:
                 stack.enter_context(mock.patch.object(backend, "run", side_effect=AssertionError(f"{other} ran")))
         yield

@@ -1,10 +1,11 @@
-"""Makes a CPU build of torch pass for a ROCm one, as far as building and loading the extension goes.
+"""Makes a CPU build of torch pass for a ROCm one, as far as compiling and loading the kernels goes.
 
-The compiler, the headers and the HIP runtime are the real ones. torch's own HIP libraries are
+The compilers, the headers and the HIP runtime are the real ones. torch's own HIP libraries are
 stand-ins, and nothing is launched.
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
@@ -12,7 +13,17 @@ import types
 
 import torch
 
-_STREAM_STAND_IN = "int aoti_torch_get_current_cuda_stream(int device, void** stream) { return 1; }"
+from rope_dispatch.backends import hip
+
+# Besides torch's function, those of HIP that would fail for want of a GPU before any kernel is compiled.
+_STAND_IN = """
+#include <stdlib.h>
+int aoti_torch_get_current_cuda_stream(int device, void** stream) { return 1; }
+int hipHostMalloc(void** memory, size_t bytes, unsigned flags) { return !(*memory = malloc(bytes)); }
+int hipThreadExchangeStreamCaptureMode(int* mode) { return 0; }
+int hipStreamCreateWithFlags(void** stream, unsigned flags) { return 0; }
+int hipStreamDestroy(void* stream) { return 0; }
+"""
 
 
 def make_rocm_home(home):
@@ -23,10 +34,10 @@ def make_rocm_home(home):
     build = f'"{shutil.which("hipcc")}" -save-temps "$@"'
     hipcc.write_text(f'#!/bin/sh\nset -e\n{build}\ncp ./*.h ./*.cuh ./*.hip ./*amdgcn*.s "{home}/kept"\n')
     hipcc.chmod(0o755)
-    (home / "lib/libc10_hip.a").write_text("!<arch>\n")
-    stand_in = home / "lib/stream.o"
-    subprocess.run(["cc", "-xc", "-fPIC", "-c", "-", "-o", stand_in], input=_STREAM_STAND_IN, text=True, check=True)
-    subprocess.run(["ar", "rcs", home / "lib/libtorch_hip.a", stand_in], check=True)
+    for name in ("libc10_hip.a", "libtorch_hip.a"):  # load_inline links them, and the kernels use nothing of them
+        (home / "lib" / name).write_text("!<arch>\n")
+    command = ["cc", "-xc", "-fPIC", "-shared", "-", "-Wl,--no-as-needed", "-lamdhip64", "-o", home / "stand_in.so"]
+    subprocess.run(command, input=_STAND_IN, text=True, check=True)
     return home
 
 
@@ -34,6 +45,7 @@ def pretend_to_be_rocm(home, *architectures):
     """For a process of its own, before anything imports `torch.utils.cpp_extension`."""
     if home is not None:
         os.environ["ROCM_HOME"] = str(home)
+        hip.bundled_library = lambda name: ctypes.CDLL(f"{home}/stand_in.so")
     torch.version.hip, torch.version.cuda = "5.2.0", None
     torch.cuda.is_available = torch.cuda._is_compiled = lambda: True
     torch.cuda.device_count = lambda: len(architectures)

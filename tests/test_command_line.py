@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _selfcheck
-from rope_dispatch.__main__ import main
-from rope_dispatch.backends.pytorch.angles import Angles
+from rope_dispatch._cli import main, selfcheck
+from rope_dispatch.backends._reference.angles import Angles
 from rope_dispatch.backends.pytorch.scatter import Scatter
 
 from . import emulator
@@ -26,7 +25,7 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
     emulator.install(monkeypatch, emulated_backend)
     assert main(["check"]) == 0
     rows = {tuple(line.split()[1:3]) for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3}
-    assert rows >= {(name, op) for name in ("cuda", "torch") for op in _selfcheck.OPS}
+    assert rows >= {(name, op) for name in ("cuda", "torch") for op in selfcheck.OPS}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What only a real GPU can show: graphs, streams, launches, memory and size."""
 
 import functools
+import shutil
 import threading
 from unittest import mock
 
@@ -10,7 +11,6 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch.backends import faults
 
-from .conformance import test_large_grids as large
 from .processes import run_python
 
 pytestmark = pytest.mark.gpu
@@ -53,8 +53,30 @@ def test_auto_picks_the_native_kernel():
     assert rd.explain(rd.rotary_embedding, random(1, 1, 8), None, table, layout="thd").backend == NATIVE
 
 
+@pytest.mark.nvidia
+def test_cuda_needs_neither_nvcc_nor_the_toolkits_headers(tmp_path):
+    """The C++ compiler is alone on the path, and lists each header that it reads."""
+    (tmp_path / "bin").mkdir()
+    for tool in ("as", "ld", "sh", "which"):
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    compiler = tmp_path / "bin/g++"
+    compiler.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} "$@" -H 2>>{tmp_path}/headers\n')
+    compiler.chmod(0o755)
+    program = """
+        q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), rd.RopeTable.build(4, 8, device="cuda")
+        print(f"{rd.rotary_embedding(q, None, table, 1, layout='thd', backend='cuda')[0][0, 0, 0]:.4f}")
+    """
+    hidden = dict.fromkeys(["CUDA_PATH", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"])
+    places = {"PATH": compiler.parent, "CXX": compiler, "CUDA_HOME": tmp_path, "ROPE_DISPATCH_CACHE_DIR": tmp_path}
+    result = run_python(program, hidden | places)
+    assert (result.stdout, "Warning" in result.stderr) == ("-1.9841\n", False)
+    headers = {line.rpartition("/")[2] for line in (tmp_path / "headers").read_text().splitlines()}
+    assert "Python.h" in headers
+    assert not {name for name in headers if name.startswith(("cuda.", "cuda_runtime", "driver_types", "nvrtc"))}
+
+
 @pytest.mark.parametrize(("hidden", "expected"), [([], "triton"), (["CC"], "torch")])
-def test_without_a_toolkit_auto_lands_on_triton_and_without_a_c_compiler_on_torch(tmp_path, hidden, expected):
+def test_without_a_device_compiler_auto_lands_on_triton_and_without_a_c_compiler_on_torch(tmp_path, hidden, expected):
     program = """
         arguments = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), None, rd.RopeTable.build(4, 8, device="cuda"), 1
         for _ in range(2):
@@ -62,7 +84,7 @@ def test_without_a_toolkit_auto_lands_on_triton_and_without_a_c_compiler_on_torc
         print(rd.explain(rd.rotary_embedding, *arguments, layout="thd").backend, f"{rotated[0, 0, 0]:.4f}")
     """
     names = ["CUDA_HOME", "ROCM_HOME", "ROPE_DISPATCH_CACHE_DIR", *hidden]
-    result = run_python(program, dict.fromkeys(names, tmp_path) | {"TRITON_CACHE_DIR": None})
+    result = run_python(program, dict.fromkeys(names, tmp_path) | {"TRITON_CACHE_DIR": None, "ROPE_DISPATCH_JIT": 0})
     assert result.stdout.split() == [expected, "-1.9841"]
     assert result.stderr.count(f"falls back to its {expected} backend") == 1
 
@@ -75,7 +97,7 @@ def test_a_triton_that_cannot_launch_is_found_before_a_call_depends_on_it(tmp_pa
         for _ in range(2):
             print(f"{rd.rotary_embedding(*arguments, layout='thd')[0][0, 0, 0]:.4f}")
     """
-    result = run_python(program, dict.fromkeys(["CUDA_HOME", "ROCM_HOME"], tmp_path))
+    result = run_python(program, dict.fromkeys(["CUDA_HOME", "ROCM_HOME"], tmp_path) | {"ROPE_DISPATCH_JIT": 0})
     assert result.stdout.split() == ["-1.9841"] * 2
     assert result.stderr.count("falls back to its torch backend") == 1
     assert "cannot launch a kernel here: ZeroDivisionError" in result.stderr
@@ -106,11 +128,11 @@ def test_each_op_is_one_launch(backend):
             assert "rope_kernel" in kernel
 
 
-@pytest.mark.parametrize(("tokens", "has_few_tokens"), [(1, "true"), (large.TOKENS, "false")])
-def test_the_large_grids_of_the_conformance_suite_leave_the_few_token_kernels(tokens, has_few_tokens):
+@pytest.mark.parametrize(("tokens", "chunk"), [(1, 4), (30000, 8)])
+def test_many_tokens_move_whole_vectors_and_few_move_halves(tokens, chunk):
     q, table = random(tokens, 1, 32), rd.RopeTable.build(32, tokens, device="cuda")
     (kernel,) = kernels_launched(lambda: rd.rotary_embedding(q, q, table, layout="thd", backend=NATIVE))
-    assert f", {has_few_tokens}>(" in kernel
+    assert kernel == f"rope_kernel_{chunk}"
 
 
 @kernels
@@ -195,8 +217,8 @@ def test_a_graph_follows_new_slots_and_keeps_its_faults(backend, monkeypatch):
         rd.check_indices()
 
 
-@kernels
-def test_a_process_may_make_its_first_call_inside_a_capture(backend):
+@pytest.mark.parametrize(("backend", "jit"), [(NATIVE, 1), (NATIVE, 0), ("triton", 1)])
+def test_a_process_may_make_its_first_call_inside_a_capture(backend, jit):
     program = f"""
         q, table = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda"), rd.RopeTable.build(4, 8, device="cuda")
         graph = torch.cuda.CUDAGraph()
@@ -205,7 +227,20 @@ def test_a_process_may_make_its_first_call_inside_a_capture(backend):
         graph.replay()
         print(round(q[0, 0, 0].item(), 4))
     """
-    assert run_python(program).stdout.split() == ["-1.9841"]
+    assert run_python(program, {"ROPE_DISPATCH_JIT": jit}).stdout.split() == ["-1.9841"]
+
+
+@kernels
+def test_a_process_may_make_its_first_calls_from_several_threads(backend):
+    program = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        table, head = rd.RopeTable.build(4, 8, device="cuda"), torch.tensor([[[1.0, 2, 3, 4]]], device="cuda")
+        inputs = [head.repeat(1, heads, 1) for heads in (1, 1, 2, 2, 3, 3)]
+        rotate = lambda q: rd.rotary_embedding(q, None, table, 1, layout="thd", inplace=True, backend={backend!r})
+        with ThreadPoolExecutor(len(inputs)) as threads:
+            print(*(round(q[0, -1, 0].item(), 4) for q, _ in threads.map(rotate, inputs)))
+    """
+    assert run_python(program).stdout.split() == ["-1.9841"] * 6
 
 
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])

@@ -1,5 +1,7 @@
-"""The `hip` backend, as far as it goes without an AMD GPU: hipify, compile, link, load, and read the assembly."""
+"""The `hip` backend, as far as it goes without an AMD GPU: compile both forms, load, and read the assembly."""
 
+import ctypes
+import ctypes.util
 import os
 import re
 import shutil
@@ -10,12 +12,21 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch.backends._native.forms import compiled, kernel_name, specialized_source
+from rope_dispatch.backends._native.plan import moves_whole_vectors
+from rope_dispatch.backends._native.structs import SOURCES, Kind
+from rope_dispatch.backends.hip.driver import HipDriver
+from rope_dispatch.backends.hip.toolchain import hiprtc
 
 from .processes import run_python
 from .rocm_rehearsal import make_rocm_home
+from .sample_kinds import sample_plans
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
-KERNELS = 4 * (2 * 9 + 3) + 3 * 2  # by style, 9 for each 16-bit dtype and 3 for fp32; and 2 scalar ones by dtype
+needs_hipcc = pytest.mark.skipif(not shutil.which("hipcc"), reason="no hipcc")
+later_chips = pytest.mark.parametrize(
+    ("gpu", "lanes"), [("gfx942", 64), pytest.param("gfx1100", 32, marks=pytest.mark.full)]
+)
 
 
 def rehearse(home, cache):
@@ -31,33 +42,55 @@ def rehearse(home, cache):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    if not shutil.which("hipcc"):
-        pytest.skip("no hipcc")
     home, cache = make_rocm_home(tmp_path_factory.mktemp("rocm")), tmp_path_factory.mktemp("cache")
     return home, cache, rehearse(home, cache)
 
 
-def test_load_inline_builds_once_for_the_visible_gpus_with_16_byte_accesses(built):
+@pytest.fixture
+def runtime():
+    return ctypes.CDLL(ctypes.util.find_library("amdhip64"))
+
+
+@needs_hipcc
+def test_both_forms_are_built_once_for_the_visible_gpus(built):
     home, cache, first = built
-    # The real HIP runtime is asked to launch, and there is no AMD GPU.
-    assert first.stdout.startswith("['torch'] its kernels were built, but cuda:0 cannot launch them: hipError")
-    assert "rope_dispatch: compiling the HIP kernels for gfx90a " in first.stderr
-    (library,) = cache.glob("*/*.so")
-    assert set(re.findall(rb"amdgcn-amd-amdhsa-+(gfx\w+)", library.read_bytes())) == {b"gfx90a"}
+    # The real HIP runtime is asked to load or launch each form, and there is no AMD GPU.
+    refusal = "its kernels were built, but cuda:0 cannot launch them: hipError"
+    assert re.match(rf"\['torch'\] with the run-time compiler: {refusal}.* Without it: {refusal}", first.stdout)
+    assert "rope_dispatch: compiling the general HIP kernels for gfx90a " in first.stderr
+    (specialized,) = cache.glob("kernels/*")
+    for images in ([specialized], cache.glob("*/*.so")):
+        targets = re.findall(rb"amdgcn-amd-amdhsa-+(gfx\w+)", b"".join(it.read_bytes() for it in images))
+        assert set(targets) == {b"gfx90a"}
     second = rehearse(home, cache)
     assert (second.stdout, "compiling" in second.stderr) == (first.stdout, False)
     (assembly,) = (home / "kept").glob("*gfx90a.s")
-    check_assembly(assembly.read_text(), lanes=64)
+    check_general_form(assembly.read_text(), lanes=64)
 
 
-def test_a_missing_hipcc_is_named(tmp_path):
-    assert rehearse(tmp_path, tmp_path).stdout.startswith(f"['torch'] there is no hipcc at {tmp_path}/bin/hipcc")
+@needs_hipcc
+def test_hiprtc_compiles_each_kind(runtime, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
+    for plans in sample_plans():
+        image = compiled(hiprtc(runtime, "gfx90a"), plans)
+        assert all(f"{kernel_name(plan)}.kd".encode() in image for plan in plans)
 
 
+@needs_hipcc
+def test_the_runtime_has_every_function_that_the_driver_names(runtime):
+    assert [name for name in HipDriver.names.values() if not hasattr(runtime, name)] == []
+
+
+@needs_hipcc
+def test_a_missing_hipcc_is_named(built, tmp_path):
+    home, cache, _ = built
+    shutil.copy(home / "stand_in.so", tmp_path)
+    assert f"Without it: there is no hipcc at {tmp_path}/bin/hipcc" in rehearse(tmp_path, cache).stdout
+
+
+@needs_hipcc
 @pytest.mark.parametrize("variables", [{"ROCM_PATH": "{}"}, pytest.param({}, marks=pytest.mark.full)])
 def test_the_hipcc_is_the_one_that_torch_builds_with(tmp_path, variables):
-    if not shutil.which("hipcc"):
-        pytest.skip("no hipcc")
     program = """
         from tests.rocm_rehearsal import pretend_to_be_rocm
         pretend_to_be_rocm(None, "gfx90a")
@@ -80,27 +113,48 @@ def device_libraries():
     return [flag for path in paths for flag in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(path))]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("gpu", "lanes"), [("gfx942", 64), ("gfx1100", 32)])
-def test_the_same_on_chips_that_debians_hipcc_does_not_know(built, gpu, lanes):
+def assembly_by_clang(source, gpu):
+    """Debian's hipcc and hipRTC are older than these chips."""
     if not shutil.which("clang++-19"):
         pytest.skip("no clang++-19")
-    compiler, folder = ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr", *device_libraries()], built[0] / "kept"
-    flags = ["-O3", "-std=c++17", f"--offload-arch={gpu}", "--cuda-device-only", "-S", "-o", f"{gpu}.s", "hip.hip"]
-    subprocess.run([*compiler, *flags], cwd=folder, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
-    check_assembly((folder / f"{gpu}.s").read_text(), lanes)
+    compiler = ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr", *device_libraries()]
+    flags = ["-O3", "-std=c++17", f"--offload-arch={gpu}", "--cuda-device-only", "-S", "-o", "-", source]
+    environment = os.environ | {"HIP_PLATFORM": "amd"}
+    return subprocess.check_output([*compiler, f"-I{SOURCES / 'device'}", *flags], env=environment, text=True)
 
 
-def check_assembly(assembly, lanes):
-    kernels = re.findall(r"^_ZN4rope\w+_kernelI\w+?DtypeE(\d)ELi(\d)E\w+:(.*?)^\.Lfunc_end", assembly, re.M | re.S)
-    assert len(kernels) == KERNELS
-    for dtype, channels_per_chunk, body in kernels:
-        if channels_per_chunk != "1":
-            is_vector = int(channels_per_chunk) * (4 if dtype == "0" else 2) == 16
-            width = "dwordx4|b128" if is_vector else "dwordx2|b64"
-            for access in ("load", "store"):  # a thread moves two chunks
-                assert len(re.findall(rf"(?:global|flat)_{access}_(?:{width})", body)) >= 2
+@needs_hipcc
+@later_chips
+def test_each_kind_on_later_chips(tmp_path, gpu, lanes):
+    source = tmp_path / "kind.hip"
+    for plans in sample_plans():
+        source.write_text("#include <hip/hip_runtime.h>\n" + specialized_source(plans))
+        bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
+        assert set(bodies) == set(map(kernel_name, plans))
+        assert moves_whole_vectors(plans[0])
+        assert has_16_byte_accesses(bodies[kernel_name(plans[0])])
+
+
+@needs_hipcc
+@later_chips
+def test_the_general_form_on_later_chips(built, gpu, lanes):
+    check_general_form(assembly_by_clang(built[0] / "kept/hip.hip", gpu), lanes)
+
+
+def check_general_form(assembly, lanes):
+    # With every branch kept, some locals may lie in scratch memory. A copy of either parameter would take more.
+    bodies = checked_kernels(assembly, lanes, most_scratch_bytes=ctypes.sizeof(Kind) - 1)
+    assert len(bodies) == 2 * 4  # the kernel and the norm's backward pass, for chunks of 1, 2, 4 and 8 channels
+    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True, True]
+
+
+def has_16_byte_accesses(body):
+    """A thread moves two chunks."""
+    return all(len(re.findall(rf"(?:global|flat)_{it}_(?:dwordx4|b128)", body)) >= 2 for it in ("load", "store"))
+
+
+def checked_kernels(assembly, lanes, most_scratch_bytes=0):
+    """Each kernel's body by its name."""
     assert set(re.findall(r"\.wavefront_size:\s+(\d+)", assembly)) == {str(lanes)}
-    assert set(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", assembly)) == {"0"}, (
-        "the kernel uses scratch memory"
-    )
+    assert max(map(int, re.findall(r"\.private_segment_fixed_size:\s+(\d+)", assembly))) <= most_scratch_bytes
+    return dict(re.findall(r"^(\w+_kernel\w+):(.*?)^\.Lfunc_end", assembly, re.M | re.S))

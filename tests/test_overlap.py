@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from rope_dispatch._overlap import overlap, overlaps_itself
+from rope_dispatch._base.overlap import overlap, overlaps_itself
 
 BUFFER = torch.zeros(4096, dtype=torch.uint8)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _run
+from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
 
 from .conformance.test_append_mla import make_cache
@@ -26,7 +26,7 @@ def _on_the_target(target):
 
 @pytest.fixture
 def validations():
-    with mock.patch.object(_run, "run_checked", wraps=_run.run_checked) as validate:
+    with mock.patch.object(running, "run_checked", wraps=running.run_checked) as validate:
         yield validate
 
 
@@ -81,7 +81,9 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
             torch.autograd.grad(outputs, (q, kv), [output.detach() for output in outputs])
 
     step()
-    with mock.patch("rope_dispatch._tokens.TokenGrid.__init__", side_effect=AssertionError("it was validated again")):
+    with mock.patch(
+        "rope_dispatch._ops.tokens.TokenGrid.__init__", side_effect=AssertionError("it was validated again")
+    ):
         step()
 
 

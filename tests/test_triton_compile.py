@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _registry, _run
+from rope_dispatch._dispatch import registry
+from rope_dispatch._ops import run as running
 
 pytest.importorskip("triton")
 
@@ -29,9 +30,9 @@ def jobs(monkeypatch, tmp_path):
     """The jobs of the calls that a test makes. None of them runs."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = []
-    monkeypatch.setattr(_registry.load_backend("torch"), "run", jobs.append)
-    monkeypatch.setattr(_registry.load_backend("torch"), "remember", lambda call, prepared: None)
-    monkeypatch.setattr(_run, "replays", ())
+    monkeypatch.setattr(registry.load_backend("torch"), "run", jobs.append)
+    monkeypatch.setattr(registry.load_backend("torch"), "remember", lambda call, prepared: None)
+    monkeypatch.setattr(running, "replays", ())
     return jobs
 
 

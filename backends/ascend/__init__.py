@@ -2,16 +2,18 @@
 
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import faults
-from ..base import Backend, beyond_kernels
-from ..fp8 import FORMATS, quantized
-from ..job import Job, Rotation, Segment
-from ..norm import finish_backward, normalized, with_rotated
+from .. import faults, features
+from .._reference import steps
+from .._reference.fp8 import FORMATS, quantized
+from .._reference.writing import write_dense
+from ..base import Backend
+from ..job import Job, Rotation, Sink
 from .rotators import ROTATORS, Rotator, pairs_adjacent
 from .trial import trial_jobs
 from .vendor import Vendor
@@ -25,6 +27,7 @@ class _DeclinedError(Exception):
 
 
 class AscendBackend(Backend):
+    serves = features.COMMON
     # The ops take the table in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
 
@@ -57,9 +60,7 @@ class AscendBackend(Backend):
         if not faults.is_capturing(device):
             faults.synchronize(device)
 
-    def declines(self, job: Job) -> str | None:
-        if reason := beyond_kernels(job):
-            return reason
+    def limit_passed(self, job: Job) -> str | None:
         try:
             self._choose(job)
         except _DeclinedError as declined:
@@ -78,24 +79,15 @@ class AscendBackend(Backend):
 
     def run(self, job: Job) -> None:
         rotator, writer = self._choose(job)
-        sources = [_normalized_source(segment) for segment in job.segments]
-        rotated: dict[int, Tensor] = {}
-        bad = None
+        rotate: steps.Rotate = list
+        rotary_width, bad = 0, None
         if rotator is not None and job.rotation is not None:
-            rotated, bad = _rotate(_widened(job), job.rotation, rotator, sources)
+            rotary_width, (rotate, bad) = job.rotation.width, _vendor_rotation(_widened(job), job.rotation, rotator)
         stored = []
-        for place, (segment, heads) in enumerate(zip(job.segments, sources, strict=True)):
-            if place in rotated and (segment.cache is not None or not segment.keeps_rest):
-                heads = with_rotated(heads, segment.rotary_offset or 0, rotated[place])
-            if segment.norm_gradient is not None:
-                finish_backward(segment, heads)
-            elif segment.output is not None and segment.keeps_rest:
-                output = segment.output.view(segment.width)
-                output.narrow(3, segment.rotary_offset or 0, rotated[place].shape[3]).copy_(rotated[place])
-            elif segment.output is not None:
-                segment.output.view(segment.width).copy_(heads)
+        for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):
+            write_dense(segment, result)
             if segment.cache is not None:
-                stored.append(_as_stored(heads, segment.scale, segment.cache.tensor.dtype).flatten(0, 1).contiguous())
+                stored.append(_as_stored(result, segment.cache))
         if writer is not None and job.slots is not None:
             writer.write(job, job.slots, bad, *stored)
         torch.autograd.graph.increment_version(job.written())
@@ -113,41 +105,36 @@ def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
 def _widened(job: Job) -> Job:
     """The job as its rotator sees it. Beside a norm or an fp8 cache it runs in fp32, so that nothing rounds twice."""
     quantizes = job.cache is not None and job.cache.tensor.dtype in FORMATS
-    return job._replace(dtype=torch.float32) if quantizes or any(it.norm for it in job.segments) else job
+    return replace(job, dtype=torch.float32) if quantizes or any(it.norm for it in job.segments) else job
 
 
-def _normalized_source(segment: Segment) -> Tensor:
-    heads = segment.source.view(segment.width)
-    if segment.sums_heads:
-        return heads.sum(2, keepdim=True, dtype=torch.float32).to(heads.dtype)
-    return heads if segment.norm is None or segment.norm_gradient is not None else normalized(heads, segment.norm)
+def _as_stored(result: steps.Result, cache: Sink) -> Tensor:
+    """The contiguous [tokens, heads, width] that a writer takes."""
+    dtype = cache.operand.tensor.dtype
+    runs = [
+        quantized(run, cache.scale, dtype).view(torch.int8) if dtype in FORMATS else run.to(dtype)
+        for run in result.runs
+        if run.shape[3]
+    ]
+    return (torch.cat(runs, dim=3) if len(runs) > 1 else runs[0]).flatten(0, 1).contiguous()
 
 
-def _as_stored(heads: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return quantized(heads, scale, dtype).view(torch.int8) if dtype in FORMATS else heads.to(dtype)
+def _vendor_rotation(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[steps.Rotate, Tensor | None]:
+    """The rotator in the form that the reference calls, and the tokens whose positions are bad."""
+    reordered, (rotate_tokens, bad) = not pairs_adjacent(rotation), rotator.bind(job, rotation)
 
+    def as_read(channels: Tensor) -> Tensor:
+        if reordered and rotation.reads_interleaved:
+            channels = channels.unflatten(3, (-1, 2)).transpose(3, 4)
+        return channels.to(job.dtype).flatten(3).flatten(0, 1).contiguous()
 
-def _rotate(
-    job: Job, rotation: Rotation, rotator: Rotator, heads: list[Tensor]
-) -> tuple[dict[int, Tensor], Tensor | None]:
-    """The [batch, sequence, head, rotary_dim] result of each rotating segment, by its place, and the bad tokens."""
-    reordered = not pairs_adjacent(rotation)
-    sources = {}
-    for place, segment in enumerate(job.segments):
-        if segment.rotary_offset is not None:
-            channels = heads[place].narrow(3, segment.rotary_offset, rotation.width).to(job.dtype)
-            if reordered and rotation.reads_interleaved:
-                channels = channels.unflatten(3, (-1, 2)).transpose(3, 4)
-            sources[place] = channels.flatten(3).flatten(0, 1).contiguous()
-
-    rotate, bad = rotator.bind(job, rotation)
-    results = {}
-    for place, result in zip(sources, rotate(list(sources.values())) if sources else (), strict=True):
-        channels = result.unflatten(0, (job.batch, job.sequence))
+    def as_written(result: Tensor) -> Tensor:
+        channels: Tensor = result.unflatten(0, (job.batch, job.sequence))
         if reordered and rotation.writes_interleaved:
             channels = channels.unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
-        results[place] = channels if bad is None else channels.masked_fill_(bad[..., None, None], torch.nan)
-    return results, bad
+        return channels if bad is None else channels.masked_fill_(bad[..., None, None], torch.nan)
+
+    return lambda runs: [as_written(result) for result in rotate_tokens([as_read(run) for run in runs])], bad
 
 
 backend = AscendBackend()

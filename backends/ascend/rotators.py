@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..indexing import table_rows, token_angles
+from .._reference.indexing import table_rows, token_angles
+from .._support.torch_internals import version_of
 from ..job import Job, Operand, Rotation
 from .vendor import Chip, Vendor
 
@@ -74,7 +75,7 @@ def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:
     return None
 
 
-class Mrope(Rotator):
+class MropeOp(Rotator):
     name = "npu_mrope"
 
     def declines(self, job: Job, rotation: Rotation) -> str | None:
@@ -162,7 +163,11 @@ class FirstTableOnly(Rotator):
         planes = rotation.cos, rotation.sin
         if rotation.negates_sin or rotation.cos.ndim != 2 or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"
-        owner = job.dtype, job.device, *((it.data_ptr(), it.dtype, it.shape, it.stride(), it._version) for it in planes)
+        owner = (
+            job.dtype,
+            job.device,
+            *((it.data_ptr(), it.dtype, it.shape, it.stride(), version_of(it)) for it in planes),
+        )
         if self._owner is None:
             self._owner, self._planes = owner, planes
             self._table = self._hand_over(torch.cat(planes, dim=1).detach().to(job.dtype))
@@ -192,4 +197,4 @@ class FirstTableOnly(Rotator):
         return Bound(rotate, bad)
 
 
-ROTATORS = (Mrope, RotaryMul, FirstTableOnly)
+ROTATORS = (MropeOp, RotaryMul, FirstTableOnly)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._support.torch_internals import argument_names
+
 
 class Chip(enum.Enum):
     A2_OR_A3 = "A2 and A3"
@@ -36,7 +38,7 @@ class Vendor:
     def has(self, name: str, argument: str | None = None) -> bool:
         """Asks the op registry: torch_npu's attributes include stubs, and its version does not date its ops."""
         op = getattr(torch.ops.atb if name.startswith("_") else torch.ops.npu, name, None)
-        return op is not None and (argument is None or any(it.name == argument for it in op.default._schema.arguments))
+        return op is not None and (argument is None or argument in argument_names(op.default))
 
     def has_public_rotation(self) -> bool:
         return self.has("npu_mrope") or self.has("npu_rotary_mul")

@@ -5,15 +5,15 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ..fp8 import FORMATS
-from ..indexing import live_slots
+from .._reference.fp8 import FORMATS
+from .._reference.indexing import live_slots
 from ..job import Job, Operand
 from .vendor import Chip, Vendor
 
 
 def _caches(job: Job) -> list[Tensor]:
     """Both, as [pages, page_size, heads, width]. The ops move fp8 as int8, which more chips know."""
-    caches = [segment.cache.view(segment.width) for segment in job.segments if segment.cache is not None]
+    caches = [segment.cache.operand.view(segment.width) for segment in job.segments if segment.cache is not None]
     return [cache.view(torch.int8) if cache.dtype in FORMATS else cache for cache in caches]
 
 

@@ -1,9 +1,16 @@
-"""The `cuda` backend: the kernel in `csrc/`, built on first use."""
+"""The `cuda` backend: the kernels of `_native`, on NVIDIA GPUs."""
+
+import ctypes
 
 import torch
 
-from .native import NativeBackend
-from .toolchain import nvcc_toolchain
+from .._native.backend import NativeBackend
+from .._native.driver import Driver
+from .._native.runtime_compiler import RuntimeCompiler
+from .._support.build import Toolchain
+from .._support.torch_internals import bundled_library
+from .driver import CudaDriver
+from .toolchain import nvcc_toolchain, nvrtc
 
 
 class CudaBackend(NativeBackend):
@@ -14,5 +21,16 @@ class CudaBackend(NativeBackend):
             return "PyTorch finds no NVIDIA GPU"
         return super().unavailable(device)
 
+    def driver(self, device: torch.device) -> Driver:
+        current_stream = bundled_library("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
+        has_pdl = torch.cuda.get_device_capability(device) >= (9, 0)
+        return CudaDriver(ctypes.CDLL("libcuda.so.1"), device.index, current_stream, has_pdl)
 
-backend = CudaBackend(nvcc_toolchain)
+    def runtime_compiler(self, device: torch.device) -> RuntimeCompiler:
+        return nvrtc(bundled_library("libcaffe2_nvrtc.so"), "{}{}".format(*torch.cuda.get_device_capability(device)))
+
+    def toolchain(self) -> Toolchain:
+        return nvcc_toolchain()
+
+
+backend = CudaBackend()

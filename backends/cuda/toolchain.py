@@ -1,19 +1,26 @@
 """Finds the compilers, and says how to call them."""
 
+import ctypes
 import os
 import shutil
 from pathlib import Path
 
 import torch
 
-from ..extension.build import BuildError, Toolchain
+from .._native.runtime_compiler import RuntimeCompiler
+from .._support.build import BuildError, Toolchain
+
+
+def nvrtc(library: ctypes.CDLL, target: str) -> RuntimeCompiler:
+    """For a target such as "90". Machine code loads on any driver of the same major release, where PTX would not."""
+    return RuntimeCompiler(library, "nvrtc", "CUBIN", [f"-arch=sm_{target}", "-std=c++17", "--minimal"])
 
 
 def nvcc_toolchain() -> Toolchain:
     capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     targets = [f"{major}{minor}" for major, minor in sorted(capabilities)]
     flags = ("-O3", "--split-compile=8", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
-    label = "CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets)
+    label = "general CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets)
     return Toolchain(label, find_nvcc(), flags, runtime="cudart")
 
 

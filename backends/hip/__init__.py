@@ -1,14 +1,14 @@
-"""The `hip` backend: the `cuda` backend's sources, hipified and built on first use."""
+"""The `hip` backend: the kernels of `_native`, on AMD GPUs."""
 
 import torch
 
-from ..cuda.native import NativeBackend
-from ..job import Job
-from .toolchain import hipcc_toolchain
-
-# HIP limits the threads along a grid's axis to 2^32, where CUDA limits the blocks. A row of the
-# grid is a tile of at least 16 tokens, and of more once the tokens would need over 65535 rows.
-_MAX_TILE_ELEMENTS = 2**30
+from .._native.backend import NativeBackend
+from .._native.driver import Driver
+from .._native.runtime_compiler import RuntimeCompiler
+from .._support.build import Toolchain
+from .._support.torch_internals import bundled_library
+from .driver import HipDriver
+from .toolchain import architecture, hipcc_toolchain, hiprtc
 
 
 class HipBackend(NativeBackend):
@@ -19,11 +19,15 @@ class HipBackend(NativeBackend):
             return "PyTorch finds no AMD GPU"
         return super().unavailable(device)
 
-    def declines(self, job: Job) -> str | None:
-        tile_tokens = max(16, -(-job.batch * job.sequence // 65535))
-        if tile_tokens * sum(segment.heads * segment.width for segment in job.segments) > _MAX_TILE_ELEMENTS:
-            return "its tokens are too wide for one HIP launch"
-        return super().declines(job)
+    def driver(self, device: torch.device) -> Driver:
+        library = bundled_library("libtorch_hip.so")
+        return HipDriver(library, device.index, library.aoti_torch_get_current_cuda_stream)
+
+    def runtime_compiler(self, device: torch.device) -> RuntimeCompiler:
+        return hiprtc(bundled_library("libcaffe2_nvrtc.so"), architecture(device.index))
+
+    def toolchain(self) -> Toolchain:
+        return hipcc_toolchain()
 
 
-backend = HipBackend(hipcc_toolchain)
+backend = HipBackend()

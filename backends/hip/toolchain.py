@@ -1,19 +1,29 @@
-"""Finds hipcc, and says how to call it."""
+"""Finds the compilers, and says how to call them."""
 
+import ctypes
 from pathlib import Path
 
 import torch
 
-from ..extension.build import BuildError, Toolchain
+from .._native.runtime_compiler import RuntimeCompiler
+from .._support.build import BuildError, Toolchain
+
+
+def architecture(index: int) -> str:
+    """A name such as "gfx90a:sramecc+:xnack-" ends in settings. Code built without them runs under any."""
+    return str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
+
+
+def hiprtc(library: ctypes.CDLL, target: str) -> RuntimeCompiler:
+    return RuntimeCompiler(library, "hiprtc", "Code", [f"--gpu-architecture={target}", "-std=c++17", "-O3"])
 
 
 def hipcc_toolchain() -> Toolchain:
-    # A name such as "gfx90a:sramecc+:xnack-" ends in settings; code built without them runs under any.
-    names = (torch.cuda.get_device_properties(index).gcnArchName for index in range(torch.cuda.device_count()))
-    targets = sorted({name.partition(":")[0] for name in names})
+    targets = sorted({architecture(index) for index in range(torch.cuda.device_count())})
     # load_inline adds any --offload-arch to its own targets. Without HIP_PLATFORM, hipcc may pick nvcc.
     environment = (("PYTORCH_ROCM_ARCH", ";".join(targets)), ("HIP_PLATFORM", "amd"))
-    return Toolchain(f"HIP kernels for {', '.join(targets)}", find_hipcc(), ("-O3",), environment, runtime="amdhip64")
+    label = f"general HIP kernels for {', '.join(targets)}"
+    return Toolchain(label, find_hipcc(), ("-O3",), environment, runtime="amdhip64")
 
 
 def find_hipcc() -> Path:

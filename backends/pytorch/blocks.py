@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..job import Job, Operand, Rotation, Segment
+from ..job import Job, Operand, Rotation, Segment, Sink
 
 _BLOCK_ELEMENTS = 2**19
 
@@ -17,14 +17,15 @@ Tokens = tuple[range, range]
 
 def token_blocks(job: Job) -> Iterator[Job]:
     """Each block must be run before the next is taken, because a norm's weight gradients are added up here."""
-    count = max(1, _BLOCK_ELEMENTS // max(segment.source.size(2) * segment.width for segment in job.segments))
+    count = max(1, _BLOCK_ELEMENTS // max(segment.source.operand.size(2) * segment.width for segment in job.segments))
     if job.device.type != "cpu" or count >= job.batch * job.sequence:
         yield job
         return
     sums = [segment.norm_gradient.weight_sums for segment in job.segments if segment.norm_gradient is not None]
     totals = [torch.zeros_like(it[0]) for it in sums]
     for tokens in itertools.product(_runs(job.batch, max(1, count // job.sequence)), _runs(job.sequence, count)):
-        yield job._replace(
+        yield replace(
+            job,
             batch=len(tokens[0]),
             sequence=len(tokens[1]),
             segments=tuple(_segment_at(segment, tokens) for segment in job.segments),
@@ -54,12 +55,18 @@ def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
 
 
 def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
-    source, output, gradient = _operand_at(segment.source, tokens), segment.output, segment.norm_gradient
-    if output is not None:
-        output = replace(output, tensor=source.tensor) if segment.in_place else _operand_at(output, tokens)
+    source, gradient = _operand_at(segment.source.operand, tokens), segment.norm_gradient
+
+    def sink_at(sink: Sink) -> Sink:
+        if sink.by_slot:
+            return sink
+        operand = replace(sink.operand, tensor=source.tensor) if segment.in_place else _operand_at(sink.operand, tokens)
+        return replace(sink, operand=operand)
+
     if gradient is not None:
-        gradient = gradient._replace(input=_operand_at(gradient.input, tokens))
-    return segment._replace(source=source, output=output, norm_gradient=gradient)
+        gradient = replace(gradient, input=_operand_at(gradient.input, tokens))
+    sinks = tuple(map(sink_at, segment.sinks))
+    return replace(segment, source=replace(segment.source, operand=source), sinks=sinks, norm_gradient=gradient)
 
 
 def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from ..fp8 import FORMATS, quantized
-from ..indexing import live_slots
+from .._reference.fp8 import FORMATS, quantized
+from .._reference.indexing import live_slots
+from .._support.memory import bytes_needed
 from ..job import Job, Operand
-from ..memory import bytes_needed
 
 
 class Scatter:

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._reference.angles import split_pairs
 from ..base import Outputs
+from ..features import FP32_OR_NARROWER, INDICES, features_of, in_dtypes
 from ..job import Job, Operand, Rotation
-from .angles import split_pairs
 
+_SERVES = in_dtypes("tensors", (*FP32_OR_NARROWER, *INDICES))
+_SERVES |= {"Job.rotation", "Segment.rotary_offset", "lazily negated views"}
 _MAX_ELEMENTS = 2**19  # more would not stay in the CPU's caches
 
 # Takes q, k, the positions, cos and sin. Returns None, having written nothing, if a position needs a closer look.
@@ -22,14 +25,11 @@ Shortcut = Callable[..., Outputs | None]
 
 
 def fits(job: Job, rotation: Rotation) -> bool:
-    batch_dim, sequence_dim, _ = job.segments[0].source.axes
+    batch_dim, sequence_dim, _ = job.segments[0].source.operand.axes
     return (
-        job.slots is None
-        and rotation.axis_masks is None
+        features_of(job) <= _SERVES
         and not rotation.reorders
-        and torch.float64 not in (job.dtype, rotation.cos.dtype)
         and batch_dim < sequence_dim
-        and all(segment.norm is None for segment in job.segments)
         and job.batch * job.sequence * sum(it.heads * it.width for it in job.segments) <= _MAX_ELEMENTS
     )
 
@@ -73,7 +73,7 @@ def make(job: Job, rotation: Rotation, allocate: Callable[..., Outputs], workspa
 
 def _workspace_views(job: Job, rotation: Rotation, workspace: Tensor) -> tuple[Any, ...]:
     """q's and k's parts of the rotating channels, each pair's two channels, and room for their products with sin."""
-    source, heads = job.segments[0].source, [segment.heads for segment in job.segments]
+    source, heads = job.segments[0].source.operand, [segment.heads for segment in job.segments]
     head_dim = source.axes[2]
     shape = [sum(heads) if dim == head_dim else size for dim, size in enumerate(source.tensor.shape[:-1])]
     channels, products = workspace[: 2 * math.prod(shape) * rotation.width].view(2, -1)
@@ -83,7 +83,7 @@ def _workspace_views(job: Job, rotation: Rotation, workspace: Tensor) -> tuple[A
 
 def _angle_reader(job: Job, rotation: Rotation) -> Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor] | None]:
     """Gives the tokens' cos and sin, which broadcast along the heads; or None if a position needs a closer look."""
-    source, sequence, rows = job.segments[0].source, job.sequence, rotation.rows
+    source, sequence, rows = job.segments[0].source.operand, job.sequence, rotation.rows
     shape = [sequence if dim == source.axes[1] else -1 if dim == 0 else 1 for dim in range(source.tensor.ndim - 1)]
     shape.append(rotation.width // 2)
     is_indexed = isinstance(rotation.positions, Operand)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.torch_version import TorchVersion
 
-from .. import faults
-from ..base import Backend, Call, Prepared, Replay, beyond_kernels
+from .. import faults, features
+from .._support.flags import Flags
+from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
-from .flags import Flags
 from .plan import program_count
 from .replay import load_extension, remember_launch
 
@@ -27,11 +27,14 @@ _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
 
 
 class TritonBackend(Backend):
+    serves = features.COMMON
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._launchers: dict[torch.device, Launcher] = {}
         self._failures: dict[torch.device, str] = {}
         self._flags: Flags | None = None
+        self._flag_words: torch.Tensor | None = None
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type == "cuda" and not torch.cuda.is_available():
@@ -55,9 +58,12 @@ class TritonBackend(Backend):
 
         if device.type != "cuda" and not (launcher.INTERPRETED and device.type == "cpu"):
             raise RuntimeError(f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1, and the device is {device}")
-        self._flags = self._flags or Flags(pinned=not launcher.INTERPRETED)
+        if self._flag_words is None:
+            with torch.inference_mode(False):
+                words = torch.zeros(Flags.WORDS, dtype=torch.int32, device="cpu", pin_memory=not launcher.INTERPRETED)
+            self._flag_words, self._flags = words, Flags(words.data_ptr())
         try:
-            started = launcher.Launcher(device, self._flags.tensor)
+            started = launcher.Launcher(device, self._flag_words)
         except Exception as error:  # no C compiler, no driver, or a release whose launcher has changed
             raise RuntimeError(f"Triton {triton.__version__} cannot launch a kernel here: {error!r}") from error
         if not launcher.INTERPRETED:
@@ -70,8 +76,8 @@ class TritonBackend(Backend):
             raise RuntimeError("the backend is used before unavailable() has started it")
         return self._flags
 
-    def declines(self, job: Job) -> str | None:
-        if reason := beyond_kernels(job) or _too_large(job):
+    def limit_passed(self, job: Job) -> str | None:
+        if reason := _too_large(job):
             return reason
         from .launcher import VariantError
 
@@ -89,7 +95,7 @@ class TritonBackend(Backend):
             launch(program_count(plan, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
 
-    def remember(self, call: Call, prepared: Prepared) -> Replay | None:
+    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
         plan, _, launch = self._launchers[prepared.job.device].load(prepared.job)
         return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
 

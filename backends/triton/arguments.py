@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fp8 import FORMATS
-from ..job import ABSENT, Job, Operand, Rotation, Segment
+from .._reference.fp8 import FORMATS
+from ..job import ABSENT, Job, NormGradient, Operand, Rotation, Segment
 
 
 class Strided(NamedTuple):
@@ -80,7 +80,7 @@ class Arguments(NamedTuple):
     table: Any
     slots: Any
     sizes: Sizes
-    faults: Tensor
+    faults: Any
 
 
 def members(value: Any, kind: type) -> Iterator[Any]:
@@ -97,12 +97,10 @@ def view_from(tensor: Tensor, first_channel: int) -> Tensor:
     return view.view(torch.uint8) if view.dtype in FORMATS else view
 
 
-def arguments_of(job: Job, faults: Tensor, pointer: Callable[[Tensor, int], object] = view_from) -> Arguments:
+def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], object] = view_from) -> Arguments:
     """`pointer` makes what stands for a tensor from one of its channels on."""
 
-    def strided(operand: Operand | None) -> Any:
-        if operand is None:
-            return ()
+    def strided(operand: Operand) -> Strided:
         strides = *map(operand.stride, range(3)), operand.tensor.stride(-1)
         return Strided(pointer(operand.tensor, operand.first_channel), *strides)
 
@@ -118,17 +116,20 @@ def arguments_of(job: Job, faults: Tensor, pointer: Callable[[Tensor, int], obje
             cos, sin, indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
         )
 
+    def norm_gradient(gradient: NormGradient) -> Gradient:
+        return Gradient(strided(gradient.input), pointer(gradient.weight_sums, 0), len(gradient.weight_sums))
+
     def operands(segment: Segment) -> Operands:
-        scale, norm = segment.scale, segment.norm
-        saved, sums = segment.norm_gradient or (None, None)
+        output, cache, norm, gradient = segment.output, segment.cache, segment.norm, segment.norm_gradient
+        scale = None if cache is None else cache.scale
         return Operands(
-            strided(segment.source),
-            strided(segment.output),
-            strided(segment.cache),
+            strided(segment.source.operand),
+            () if output is None else strided(output.operand),
+            () if cache is None else strided(cache.operand),
             scale=() if scale is None else Scale(pointer(scale, 0), scale.stride(0) if scale.numel() > 1 else 0),
             weight=() if norm is None else strided(Operand(norm.weight, (ABSENT,) * 3)),
             norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
-            gradient=() if sums is None else Gradient(strided(saved), pointer(sums, 0), len(sums)),
+            gradient=() if gradient is None else norm_gradient(gradient),
         )
 
     rotation = job.rotation

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime.cache import FileCacheManager
 
-from ..cache_folder import cache_folder
-from ..extension.compilers import environment, plain_compilers
+from .._support.cache_files import cache_folder, checksum
+from .._support.compilers import environment, plain_compilers
 
 # From the path of an argument through the nested tuples to a number that divides it.
 Divisors = dict[tuple[int, ...], int]
@@ -65,7 +64,7 @@ class _CheckedCache(FileCacheManager):  # type: ignore[misc]
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         path: str = super().put(data, filename, binary)
-        super().put(_checksum(path), f"{filename}.crc")
+        super().put(checksum(Path(path).read_bytes()), f"{filename}.crc")
         return path
 
     def has_file(self, filename: str) -> bool:
@@ -76,13 +75,9 @@ class _CheckedCache(FileCacheManager):  # type: ignore[misc]
         return group if group and all(map(_is_whole, group.values())) else None
 
 
-def _checksum(path: str) -> bytes:
-    return b"%08x" % zlib.crc32(Path(path).read_bytes())
-
-
 def _is_whole(path: str) -> bool:
     try:
-        return _checksum(path) == Path(f"{path}.crc").read_bytes()
+        return checksum(Path(path).read_bytes()) == Path(f"{path}.crc").read_bytes()
     except OSError:
         return False
 

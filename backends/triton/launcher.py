@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..job import ABSENT, Job, Operand, Segment
-from ..notices import warn_caller
+from .._support.notices import warn_caller
+from .._support.torch_internals import raw_stream_getter
+from ..job import ABSENT, Job, Operand, Segment, Sink, Source
 from . import internals
 from .arguments import Arguments, arguments_of
 from .compiler import compile_kernel, kernel_for, variant
@@ -45,7 +46,7 @@ class Launcher:
     def _prove_launch(self) -> None:
         """Launches a copy of no tokens, which needs no memory, on a stream that no graph is capturing."""
         source, output = (Operand(torch.empty(1, 1, 8, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
-        job = Job(self._device, source.tensor.dtype, 1, 0, (Segment(1, 8, source, output),))
+        job = Job(self._device, source.tensor.dtype, 1, 0, (Segment(1, 8, Source(source), (Sink(output),)),))
         # The kernel is kept, because unloading it would break a capture.
         self._trial = self._build(*describe(job, self._faults, self._capability, interpreted=False))
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -72,7 +73,7 @@ class Launcher:
     def _build(self, plan: Plan, arguments: Arguments) -> RawLaunch:
         with torch.cuda.device(self._device):
             launch = internals.load(compile_kernel(plan, arguments, self._target))
-            index, current_stream = torch.cuda.current_device(), torch._C._cuda_getCurrentRawStream
+            index, current_stream = torch.cuda.current_device(), raw_stream_getter()
         return lambda count, *values: launch(count, current_stream(index), *values, plan)
 
 

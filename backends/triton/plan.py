@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fp8 import FORMATS, Format
+from .._reference.fp8 import FORMATS, Format
 from ..job import ABSENT, Job, Operand, Segment
 from .arguments import Arguments, Strided, arguments_of, members
 
@@ -88,7 +88,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         programs,
         job.is_norm_backward,
         aligned=all(map(_is_aligned, members(arguments, Strided))),
-        has_batch=job.segments[0].source.axes[0] != ABSENT,
+        has_batch=job.segments[0].source.operand.axes[0] != ABSENT,
         position_axes=rotation.positions.size(2) if rotation and isinstance(rotation.positions, Operand) else 0,
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
@@ -128,12 +128,12 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
     # Each thread moves two vectors at a time, as in the CUDA kernel.
     elements = 2 * THREADS * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
-    tokens_per_tile = 2 * TOKENS_PER_TILE if segment.sums_heads else TOKENS_PER_TILE
+    tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE
     rows_per_tile = tokens_per_tile * segment.heads
     row_width = segment.width if pairs == 0 or segment.norm is not None else 2 * pairs
     rows = max(1, min(elements // _power_of_two(row_width), _power_of_two(rows_per_tile)))
-    head_block = min(rows, _SUMMED_HEADS_AT_ONCE) if segment.sums_heads else 1
-    if segment.sums_heads:  # more would take registers, and so bandwidth, from every segment
+    head_block = min(rows, _SUMMED_HEADS_AT_ONCE) if segment.source.sums_heads else 1
+    if segment.source.sums_heads:  # more would take registers, and so bandwidth, from every segment
         rows = max(1, rows // (2 * head_block))
     if segment.norm_gradient is not None:  # it holds a whole head
         copy_block = _columns(rest)
@@ -148,7 +148,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         tokens_per_tile=tokens_per_tile,
         rows=rows,
         heads=segment.heads,
-        summed_heads=segment.source.size(2) if segment.sums_heads else 0,
+        summed_heads=segment.source.operand.size(2) if segment.source.sums_heads else 0,
         head_block=head_block,
         width=segment.width,
         rotary_offset=offset,
@@ -159,7 +159,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         keeps_rest=segment.keeps_rest,
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=segment.cache is not None,
-        has_scale=segment.scale is not None,
+        has_scale=segment.cache is not None and segment.cache.scale is not None,
         has_norm=segment.norm is not None,
     )
 

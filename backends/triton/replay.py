@@ -10,12 +10,12 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..base import Call, Prepared, Replay
-from ..extension import build
-from ..extension.replay import remember, replay_places
-from ..notices import warn_caller
+from .._support import build
+from .._support.flags import Flags
+from .._support.notices import warn_caller
+from .._support.replay import load_replaying_extension, remember, replay_places
+from ..base import CallKey, Prepared, Replay
 from .arguments import Sizes, arguments_of
-from .flags import Flags
 from .plan import Plan, program_count
 
 # Takes the count of programs, then the kernel's arguments, with addresses for its tensors.
@@ -25,13 +25,15 @@ RawLaunch = Callable[..., None]
 @functools.cache
 def load_extension() -> ModuleType | None:
     try:
-        return build.load_extension(build.host_toolchain("host code for Triton"), Path(__file__).parent / "csrc")
+        return load_replaying_extension("host code for Triton", [Path(__file__).parent / "csrc" / "binding.cpp"])
     except build.BuildError as error:
         warn_caller(f"rope_dispatch validates each eager Triton call in Python, which is slow: {error}")
         return None
 
 
-def remember_launch(call: Call, prepared: Prepared, plan: Plan, raw_launch: RawLaunch, flags: Flags) -> Replay | None:
+def remember_launch(
+    call: CallKey, prepared: Prepared, plan: Plan, raw_launch: RawLaunch, flags: Flags
+) -> Replay | None:
     if (extension := load_extension()) is None:
         return None
     places = replay_places(call, prepared)
@@ -40,8 +42,8 @@ def remember_launch(call: Call, prepared: Prepared, plan: Plan, raw_launch: RawL
         offset = first_channel and first_channel * tensor.stride(-1) * tensor.element_size()
         return slice(places[id(tensor)], offset)
 
-    arguments = arguments_of(prepared.job, flags.tensor, blank)
-    sizes, faults = arguments.sizes, flags.tensor.data_ptr()
+    arguments = arguments_of(prepared.job, flags.address, blank)
+    sizes, faults = arguments.sizes, flags.address
     fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
 
     def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int) -> bool:

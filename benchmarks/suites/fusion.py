@@ -36,10 +36,10 @@ def fusion(bench: Bench) -> None:
     for tokens in bench.tokens:
         step = Step(bench.model, tokens)
         times = columns[str(tokens)] = bench.graph_times(entries, step, step.bytes_moved(cache_bytes=1))
-        if PLAIN_PEER in times:
+        if PLAIN_PEER in times and tokens >= 2048:
             what = f"norm + rotation + fp8, {tokens} tokens, over SGLang's plain store"
-            bench.report.target(what, times[NORMED] / times[PLAIN_PEER], 1.3 if tokens < 2048 else 1.1)
-        if FP8_PEER in times:
+            bench.report.target(what, times[NORMED] / times[PLAIN_PEER], 1.1)
+        if FP8_PEER in times and tokens >= 2048:
             bench.report.target(f"rotation + fp8, {tokens} tokens, over FlashInfer", times[FP8] / times[FP8_PEER], 1)
     bench.report.table("`append_kv` with q, GPU µs by token count", columns)
     call = entries[NORMED](Layer(Step(bench.model, 32))).run

@@ -10,6 +10,7 @@ from ..workloads import Layer, Step
 from .serving import OPS, entries
 
 OURS_ON_TRITON = f"{OURS} on triton"
+_LIMITS = {"rotary_embedding": 1.1, "append_kv": 1.0}
 
 
 def host(bench: Bench) -> None:
@@ -25,7 +26,7 @@ def host(bench: Bench) -> None:
         times = columns[f"`{op}`"] = timing.eager_microseconds(steps, calls=200, waits=False)
         bench.report.target(f"{op} in place, bytes allocated", timing.peak_bytes(steps[OURS]), 0)
         if bench.backend != "triton" and SGLANG in times:
-            bench.report.target(f"{op} host time, over SGLang's", times[OURS] / times[SGLANG], 1.5)
+            bench.report.target(f"{op} host time, over SGLang's", times[OURS] / times[SGLANG], _LIMITS[op])
         if FLASHINFER in times:
             triton = times.get(OURS_ON_TRITON, times[OURS])
             bench.report.target(f"{op} host time on triton, over FlashInfer's", triton / times[FLASHINFER], 1)

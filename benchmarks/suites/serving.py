@@ -1,24 +1,14 @@
-"""GPU time of rotation and of rotate-and-store, for one model and for many."""
+"""GPU time of rotation and of rotate-and-store in a loop of itself. Judge few tokens by `in_layer` instead."""
 
 from statistics import geometric_mean
 
 from .. import contestants
 from ..bench import FLOOR, Bench
-from ..chart import draw
 from ..contestants import OURS, SGLANG, Contestants
-from ..workloads import Model, Step
+from ..workloads import MODELS, Model, Step
 
 OPS = ("rotary_embedding", "append_kv")
-SWEPT_TOKENS = [1, 3, 8, 21, 64, 150, 256, 600, 1024, 3000, 8192, 20000, 32768]
-# q heads, kv heads and head size.
-SWEPT_MODELS = {
-    "Llama 3 8B": (32, 8, 128),
-    "Llama 3 70B": (64, 8, 128),
-    "Qwen2.5 7B": (28, 4, 128),
-    "Llama 3.2 1B": (32, 8, 64),
-    "gpt-oss": (64, 8, 64),
-    "Qwen2.5 0.5B": (14, 2, 64),
-}
+SWEPT_TOKENS = [3000, 8192, 32768]
 # No peer has a fused kernel for these.
 UNUSUAL_MODELS = {
     "32/8 heads of 80": Model(32, 8, 80, "half"),
@@ -48,17 +38,16 @@ def serving(bench: Bench) -> None:
         columns = {}
         for tokens in bench.tokens:
             times = columns[str(tokens)] = _times(bench, op, bench.model, tokens, entries(op, bench.backend))
-            if (ratio := _over_fastest_peer(times)) and (bench.backend != "triton" or tokens >= 2048):
+            if (ratio := _over_fastest_peer(times)) and tokens >= 2048:
                 bench.report.target(f"{op}, {tokens} tokens, over the fastest peer", ratio, 1.10)
         bench.report.table(f"`{op}`, GPU µs by token count", columns)
 
 
 def sweep(bench: Bench) -> None:
     """Without the PyTorch contestants, which `serving` shows to be far behind and which take long to compile."""
-    panels: dict[str, dict[str, dict[int, float]]] = {}
     for op in OPS:
         rows: dict[str, dict[int, float]] = {}
-        for name, shape in SWEPT_MODELS.items():
+        for name, shape in MODELS.items():
             for style in ("half", "interleaved"):
                 for tokens in SWEPT_TOKENS:
                     times = _times(
@@ -76,9 +65,6 @@ def sweep(bench: Bench) -> None:
         beyond = sum(ratio > limit for ratio in ratios)
         bench.report.target(f"{op} over {peer}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)
         bench.report.target(f"{op} over {peer}, geometric mean", geometric_mean(ratios), 1)
-        panels[f"{op}: time over {peer}"] = rows
-    if bench.chart is not None:
-        draw(bench.chart, panels)
 
 
 def shapes(bench: Bench) -> None:
@@ -86,7 +72,7 @@ def shapes(bench: Bench) -> None:
         ours = {OURS: entries(op, bench.backend)[OURS]}
         columns: dict[str, dict[str, float]] = {}
         for name, model in UNUSUAL_MODELS.items():
-            for tokens in (1, 256, 16384):
+            for tokens in (256, 16384):
                 times = _times(bench, op, model, tokens, ours)
                 columns.setdefault(f"µs at {tokens}", {})[name] = times[OURS]
             columns.setdefault("over the floor at 16384", {})[name] = times[OURS] / times[FLOOR]

@@ -1,4 +1,4 @@
-"""The time of a process's first call, with an empty build cache and with a filled one."""
+"""The time of a process's first call, with an empty build cache and with a filled one, and of a new kind of job."""
 
 import os
 import subprocess
@@ -8,24 +8,38 @@ from pathlib import Path
 
 from ..bench import Bench
 
+# The second call is the largest kind that a serving step has.
 _PROGRAM = """
 import time, torch, rope_dispatch as rd
-q = torch.randn(1, 32, 128, dtype=torch.bfloat16, device="cuda")
-table = rd.RopeTable.build(128, 16, device="cuda")
-torch.cuda.synchronize()
-start = time.perf_counter()
-rd.rotary_embedding(q, None, table, layout="thd", backend={backend!r})
-torch.cuda.synchronize()
-print(time.perf_counter() - start)
+
+def timed(op, *arguments, **options):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    op(*arguments, **options, backend={backend!r})
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)
+
+q, k, v = torch.randn(1, 48, 128, dtype=torch.bfloat16, device="cuda").split([32, 8, 8], dim=1)
+table, indices = rd.RopeTable.build(128, 16, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+k_cache, v_cache = torch.zeros(2, 4, 16, 8, 128, device="cuda").to(torch.float8_e4m3fn)
+scale, norm = torch.ones(1, device="cuda"), rd.HeadNorm(q[0, 0].clone())
+cache = rd.KVCache(k_cache, v_cache, k_scale=scale, v_scale=scale)
+timed(rd.rotary_embedding, q, k, table, indices, inplace=True)
+timed(rd.append_kv, k, v, cache, indices, table, indices, q=q, q_norm=norm, k_norm=norm, inplace=True)
 """
 
 
 def startup(bench: Bench) -> None:
     command = [sys.executable, "-c", _PROGRAM.format(backend=bench.backend)]
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR"], cache)
-        empty, filled = (
-            float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])) for _ in range(2)
+        # NVRTC has a cache of its own, at the last of these.
+        folders = dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], cache)
+        (empty, new_kind), (filled, _) = (
+            map(
+                float, subprocess.check_output(command, env=os.environ | folders, cwd=Path(__file__).parents[2]).split()
+            )
+            for _ in range(2)
         )
-    bench.report.target("first call with an empty build cache, seconds", empty, 30)
-    bench.report.target("first call of a later process, seconds", filled, 0.5)
+    bench.report.target("first call with an empty build cache, seconds", empty, 10)
+    bench.report.target("first call of a new kind of job, seconds", new_kind, 0.5)
+    bench.report.target("first call of a later process, seconds", filled, 0.1)

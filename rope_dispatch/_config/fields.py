@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._checks import check_flag, check_int, wrong_type
+from .._base.checks import check_flag, check_int, wrong_type
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:

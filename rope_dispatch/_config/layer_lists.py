@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._checks import check_choice, check_int, one_of, wrong_type
-from ..backends.notices import warn_caller
+from .._base.checks import check_choice, check_int, one_of, wrong_type
+from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields, check_number
 from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS

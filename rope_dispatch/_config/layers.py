@@ -1,7 +1,7 @@
 """The part of a config that applies to one type of layer, with the legacy spellings resolved."""
 
-from .._checks import check_choice, one_of, wrong_type
-from ..backends.notices import warn_caller
+from .._base.checks import check_choice, one_of, wrong_type
+from ..backends._support.notices import warn_caller
 from .families import Layer, Model
 from .fields import ConfigFields
 from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS, TRAINED_LENGTH, layer_types, rope_type

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from .._checks import check_int
-from ..backends.notices import warn_caller
+from .._base.checks import check_int
+from ..backends._support.notices import warn_caller
 from .fields import ConfigFields
 
 _TIME, _HEIGHT, _WIDTH = range(3)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._checks import check_int, is_int, wrong_type
-from ..backends.notices import warn_caller
+from .._base.checks import check_int, is_int, wrong_type
+from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields
 from .layer_lists import read_layer_lists, without_scaling
@@ -18,14 +18,16 @@ from .text_model import find_text_model
 from .unread import Reading, warn_of_unread_keys
 
 
-class Rotation(NamedTuple):
+class ConfiguredRotation(NamedTuple):
     base: Unscaled
     scaling: ConfigFields
     style: str
     model: Model
 
 
-def read_rotation(source: object, layer_type: str | None, max_positions: int | None, style: str | None) -> Rotation:
+def read_rotation(
+    source: object, layer_type: str | None, max_positions: int | None, style: str | None
+) -> ConfiguredRotation:
     if layer_type is not None and not isinstance(layer_type, str):
         raise wrong_type("layer_type", layer_type, "a string or None")
     root = read_config(source)
@@ -51,7 +53,7 @@ def read_rotation(source: object, layer_type: str | None, max_positions: int | N
 
     warn_of_model_type(stated, model, layer_type)
     warn_of_unread_keys(root, stated, Reading(model, layer_type, base, _known_head_width(config), scaling, style))
-    return Rotation(base, scaling, style, model)
+    return ConfiguredRotation(base, scaling, style, model)
 
 
 def _with_defaults(config: ConfigFields, model: Model) -> ConfigFields:

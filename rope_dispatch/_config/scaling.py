@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, one_of
-from ..backends.notices import warn_caller
+from .._base.checks import check_choice, one_of
+from ..backends._support.notices import warn_caller
 from .fields import ConfigFields, check_number
 
 TRAINED_LENGTH = "original_max_position_embeddings"

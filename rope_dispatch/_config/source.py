@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import wrong_type
-from ..backends.notices import warn_caller
+from .._base.checks import wrong_type
+from ..backends._support.notices import warn_caller
 from .fields import ConfigFields
 
 

@@ -1,6 +1,6 @@
 """Other models' names for the keys that the reader uses, and their translation into transformers' names."""
 
-from ..backends.notices import warn_caller
+from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields
 from .scaling import EXTENDED_LENGTH, FRACTION

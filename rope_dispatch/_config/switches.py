@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..backends.notices import warn_caller
+from ..backends._support.notices import warn_caller
 from .defaults import TYPES_WITHOUT_ROTATION, UNLISTED_TYPES_WITH_MROPE
 from .families import Model
 from .fields import ConfigFields

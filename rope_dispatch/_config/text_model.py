@@ -1,6 +1,6 @@
 """Finds the text model in a config that wraps it."""
 
-from .._checks import one_of
+from .._base.checks import one_of
 from .fields import ConfigFields
 from .key_names import any_word, is_another_part, looks_positional, words
 from .models import MODELS, TEXT_MODELS

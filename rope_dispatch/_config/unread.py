@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..backends.notices import warn_caller
+from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields
 from .key_names import any_word, is_another_part, is_harmless, looks_positional, names_a_position_scheme, words

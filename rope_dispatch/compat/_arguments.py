@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_int, wrong_type
+from .._base.checks import check_int, wrong_type
 from ._bridge import Names, Table
 
 JOINED_TABLE_NAMES: Names = dict.fromkeys(("table", "table.cos", "table.sin"), "cos_sin_cache")

@@ -1,22 +1,20 @@
 """Runs our ops on bare tensors. Wrapping them in a RopeTable or a cache would cost more than the call itself."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _validate
-from .._route import execute
-from ..backends.base import Call
+from .._ops import APPEND_KV, APPEND_MLA, ROTARY_EMBEDDING
+from .._ops.call import Op
+from .._routes import execute
 
 # From the names in our own error messages to the caller's.
 Names = dict[str, str]
-# cos, sin and the style.
+# The first fields of a `TableGroup`: cos, sin and the style.
 Table = tuple[Any, Any, str | None]
 
-_NO_TABLE: Table = None, None, None
 _REFUSALS = TypeError, ValueError, IndexError, RuntimeError
 _WORD = re.compile(r"(?<![\w.\['])(?:cache\.|table\.(?=cos|sin))?\w+")  # not an axis of a shape, nor a quoted value
 
@@ -32,8 +30,8 @@ def rotate(
     offset: int = 0,
     inverse: bool = False,
 ) -> Any:
-    settings = (*table, layout, offset, inverse, inplace, None)
-    return _execute(names, _validate.rotary_embedding, None, (q, k), positions, None, settings)
+    options = table, layout, offset, inverse, inplace
+    return _execute(names, ROTARY_EMBEDDING, None, (q, k), positions, None, options)
 
 
 def append_kv(
@@ -48,12 +46,12 @@ def append_kv(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     q: Tensor | None = None,
-    table: Table = _NO_TABLE,
+    table: Table | None = None,
     positions: Tensor | None = None,
     inplace: bool = False,
 ) -> Any:
-    settings = (*table, "thd", 0, False, inplace, None, cache_k, cache_v, cache_layout, None, k_scale, v_scale)
-    return _execute(names, _validate.append_kv, backend, (k, v, q), positions, slots, settings)
+    options = table, "thd", 0, False, inplace, (cache_k, cache_v, cache_layout, None, k_scale, v_scale)
+    return _execute(names, APPEND_KV, backend, (k, v, q), positions, slots, options)
 
 
 def append_mla(
@@ -66,21 +64,21 @@ def append_mla(
     slots: Tensor,
     scale: Tensor | None,
 ) -> None:
-    settings = (*_NO_TABLE, "thd", 0, False, False, None, cache_latent, cache_rope, None, None, scale, None)
-    _execute(names, _validate.append_mla, backend, (latent, k_pe, None), None, slots, settings)
+    options = None, "thd", 0, False, False, (cache_latent, cache_rope, None, None, scale)
+    _execute(names, APPEND_MLA, backend, (latent, k_pe, None), None, slots, options)
 
 
 def _execute(
     names: Names,
-    op: Callable[[Call], _validate.Checked],
+    op: Op,
     backend: str | None,
     activations: tuple[Any, ...],
     positions: object,
     slots: object,
-    settings: tuple[Any, ...],
+    options: tuple[Any, ...],
 ) -> Any:
     try:
-        return execute(op, backend, activations, positions, slots, settings)
+        return execute(op, backend, activations, positions, slots, options)
     except _REFUSALS as error:
         if not is_dynamo_compiling() and type(error) in _REFUSALS:
             error.args = (_WORD.sub(lambda word: names.get(word[0], word[0]), str(error)),)

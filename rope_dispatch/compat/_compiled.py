@@ -1,7 +1,7 @@
 """The peers' cache writes, as the compiler must see them: one op each, which takes the caller's own tensors.
 
-Given a view of a cache that was made in the graph, Inductor copies the cache, or misplaces the view
-if the cache does not start its buffer. So the op makes the views, where Inductor does not look.
+Given a view of a cache that was made in the graph, Inductor (2.11 to 2.13) copies the cache, or misplaces
+the view if the cache does not start its buffer. So the op makes the views, where Inductor does not look.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
+from .._base.library import register
 from .._dispatch import override
-from .._graph_inputs import refuse_bare_layers
+from .._paging.graph_inputs import refuse_bare_layers
+from ..backends._support.torch_internals import mark_static_while_compiling
 
-# Exported programs name these ops, so a schema may only ever gain arguments at its end, with defaults.
 _LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
 
 
@@ -30,17 +30,13 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
         refuse_bare_layers(caches(arguments))
         return store(*arguments)
 
-    tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
-    _LIBRARY.define(f"{name}({parameters}, str? backend) -> {results}", tags=tags)
-    # After a graph break Dynamo would trace the kernel. Unlike torch.compiler.disable, this imports it lazily.
-    _LIBRARY.impl(name, _disable_dynamo(store), "CompositeExplicitAutograd")
-    op = getattr(torch.ops.rope_dispatch_compat, name).default
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    op = register(f"{name}({parameters}, str? backend) -> {results}", store, fake, _LIBRARY)
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling():  # with symbolic sizes, V would land on K
+        # With dynamic shapes, Inductor (2.11 to 2.13) loses V's storage offset and writes V over K.
+        if is_dynamo_compiling():
             for cache in caches(arguments):
-                torch._dynamo.mark_static(cache)
+                mark_static_while_compiling(cache)
         return op(*arguments, override.order)
 
     return call

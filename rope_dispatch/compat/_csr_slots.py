@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._indices import first_true
+from .._dispatch.bad_indices import first_true
 from ..backends import faults
 
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .._checks import one_of, wrong_type
+from .._base.checks import one_of, wrong_type
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz

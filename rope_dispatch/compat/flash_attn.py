@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
 from .._packing import packed_positions
 from . import _arguments, _bridge
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._checks import INDEX_DTYPES, check_choice, check_device, check_tensor, wrong_type
-from ..backends import fp8
+from .._base.checks import INDEX_DTYPES, check_choice, check_device, check_tensor, wrong_type
+from ..backends._reference import fp8
 from . import _arguments, _bridge, _compiled, _csr_slots
 
 __all__ = ["append_paged_kv_cache", "apply_rope_with_cos_sin_cache", "apply_rope_with_cos_sin_cache_inplace"]

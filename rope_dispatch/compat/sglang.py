@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._checks import FLOAT_DTYPES, check_device, check_int, check_tensor
+from .._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor
 from . import _arguments, _bridge, _compiled
 
 __all__ = ["apply_rope_inplace", "apply_rope_inplace_with_kvcache"]

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_leaves
 
-from .._observers import is_observed, may_be_transformed
+from .._base.tracing import is_traced, may_be_transformed
+from ..backends._support.notices import warn_caller
+from ..backends._support.torch_internals import pytree
 from ..backends.faults import is_capturing
-from ..backends.notices import warn_caller
 from ._deferred import Deferred, Joined, Normed, computed
 from ._dtypes import narrowed
 from ._packed_tables import PackedTables, packed
@@ -55,8 +55,8 @@ class CallSite:
 
     def _report_unserved(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """`patch` cannot see the tables, such as LTX-2's split ones, which have angles for each head."""
-        tensors = [it for it in tree_leaves(args) if isinstance(it, Tensor | Deferred)]
-        if not self._has_reported and tensors and not is_capturing(tensors[0].device) and not is_observed():
+        tensors = [it for it in pytree.tree_leaves(args) if isinstance(it, Tensor | Deferred)]
+        if not self._has_reported and tensors and not is_capturing(tensors[0].device) and not is_traced():
             self._has_reported = True
             name = getattr(function, "func", function).__name__
             shapes = ", ".join(str(list(it.shape)) for it in tensors)
@@ -68,7 +68,7 @@ class CallSite:
     def look_ahead(self, attention: object, arguments: Iterable[object]) -> None:
         """Starts the check of doubled tables before the projections, which keep the GPU busy while the host waits."""
         pairs = [it for it in arguments if type(it) is tuple and len(it) == 2]
-        if not pairs or is_observed() or may_be_transformed():
+        if not pairs or is_traced() or may_be_transformed():
             return
         for convention, variant, _ in self._ways:
             tables = _cos_and_sin(convention._replace(packing="cos, sin"), pairs[0])

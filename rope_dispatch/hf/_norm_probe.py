@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters, unshare_members
 from ._probe import plain_cpu
 
 _PLAIN_TYPES = (bool, int, float, str, tuple, type(None))
@@ -32,13 +33,13 @@ class NormKind(NamedTuple):
 
 def outline(module: nn.Module) -> tuple[object, ...]:
     """Modules with equal outlines differ in their weights alone, so one probe serves them all."""
-    shapes = tuple((name, None if it is None else tuple(it.shape)) for name, it in module._parameters.items())
-    return type(module), shapes, repr(_settings(module)), len(module._buffers), len(module._modules)
+    shapes = tuple((name, None if it is None else tuple(it.shape)) for name, it in own_parameters(module).items())
+    return type(module), shapes, repr(_settings(module)), len(own_buffers(module)), len(own_modules(module))
 
 
 def recognise_norm(module: nn.Module) -> NormKind | None:
-    weights = [(name, it) for name, it in module._parameters.items() if it is not None]
-    if len(weights) != 1 or weights[0][1].ndim != 1 or module._buffers or module._modules:
+    weights = [(name, it) for name, it in own_parameters(module).items() if it is not None]
+    if len(weights) != 1 or weights[0][1].ndim != 1 or own_buffers(module) or own_modules(module):
         return None
     ((weight, values),), settings = weights, _settings(module)
     with plain_cpu():
@@ -74,9 +75,9 @@ def _agrees(
     expected = [exact, original, *torch.autograd.grad(exact, (original, exact_weight), incoming.double())]
 
     double = copy.copy(module)
-    vars(double).update(
-        {"_parameters": module._parameters | {kind.weight: weight}, kind.eps: eps, "training": training}
-    )
+    unshare_members(double)
+    own_parameters(double)[kind.weight] = weight
+    vars(double).update({kind.eps: eps, "training": training})
     try:
         result = kind.cls.forward(double, heads)
         found = [result, heads, *torch.autograd.grad(result, (heads, weight), incoming)]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._observers import is_observed
+from .._base.tracing import is_traced
+from ..backends._support.torch_internals import version_of
 from ..backends.faults import has_values, is_capturing
 from ._variant import REPEATED_COLUMNS, Columns, one_column_a_pair
 
@@ -79,13 +80,13 @@ def packed(
         reader: Names the call within a forward pass. A table from `inference_mode` does not count its changes,
             so a reader that comes a second time is taken to start a new pass.
     """
-    if is_observed() or is_capturing(cos.device):  # the ops must be the same at every run of a checkpoint or a graph
+    if is_traced() or is_capturing(cos.device):  # the ops must be the same at every run of a checkpoint or a graph
         return PackedTables(cos, sin, columns, head_axis, dtype)
     copies = cos.__dict__.get(_COPIES)
     if not isinstance(copies, _Copies):
         copies = cos.__dict__[_COPIES] = _Copies()
     key, partner = (columns, head_axis, dtype), None if sin is cos else sin  # nothing on cos may refer to cos
-    versions = tuple(None if it.is_inference() else it._version for it in (cos, sin))
+    versions = tuple(None if it.is_inference() else version_of(it) for it in (cos, sin))
     known = copies.get(key)
     is_current = known is not None and known.sin is partner and known.versions == versions
     if known is None or not is_current or (None in versions and reader in known.readers):

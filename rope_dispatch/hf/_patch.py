@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import check_flag, wrong_type
+from .._base.checks import check_flag, wrong_type
 from ._survey import Survey
 from ._switch import Switch, switch_of
 from ._tables import rotary_modules

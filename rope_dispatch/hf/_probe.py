@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, NoReturn, get_args
 import torch
 from torch import Tensor
 
-import rope_dispatch as rd
-
+from .._base.checks import STYLES
+from .._dispatch import use_backend
 from ._stand_in import StandIn
 from ._variant import Columns, Form, Parameters, UnprovenError, Variant
 
-_STYLES = ("half", "interleaved", "interleaved_to_half")
 # A layout of q, and the leading axes of the tables beside it.
 _SHAPES = (*itertools.product(("bhsd", "bshd"), ("bs", "1s", "s")), ("thd", "s"))
 _UNSQUEEZE_DIMS = (0, 1, 2, -2)
@@ -50,7 +49,7 @@ def plain_cpu() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
-        rd.use_backend("torch"),
+        use_backend("torch"),
     ):
         torch.default_generator.manual_seed(0)
         yield
@@ -109,7 +108,7 @@ def _find_rotation(function: Callable[..., Any], parameters: Parameters) -> tupl
         variants = [
             Variant(parameters, columns, style, negates_sin, {}, takes_q_alone=parameters.k is None)
             for negates_sin in (False, True)
-            for style in _STYLES
+            for style in STYLES
         ]
         if _result(function, variants[0], case) is not None:
             runs = True

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from ..backends._support.torch_internals import own_modules
 from ._call_site import CallSite
 from ._callers import TABLE_NAME
 from ._flow import norms_that_feed_rotations
@@ -33,7 +34,7 @@ class Rewrite(NamedTuple):
 
 
 def processor_of(module: nn.Module) -> object | None:
-    processor = vars(module).get("processor", module._modules.get("processor"))
+    processor = vars(module).get("processor", own_modules(module).get("processor"))
     return processor if callable(processor) and isinstance(type(processor).__call__, FunctionType) else None
 
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-import rope_dispatch as rd
-
-from .._checks import FLOAT_DTYPES
+from .._api import apply_cos_sin
+from .._base.checks import FLOAT_DTYPES
+from ..backends._support.torch_internals import in_forward_ad
 from ._deferred import Deferred, Normed, computed
 from ._dtypes import autocast_dtype, narrowed
 from ._variant import Variant, one_column_a_pair
@@ -73,7 +72,7 @@ class StandIn:
         if not isinstance(q, Heads) or not (k is None or isinstance(k, Heads)):
             return None
         # A checkpoint must record the same ops when it is recomputed, so training remembers nothing.
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        if torch.is_grad_enabled() or in_forward_ad():
             plan = self._plan(q, k, cos, sin, unsqueeze_dim)
         else:
             plan = self._remembered_plan(q, k, cos, sin, unsqueeze_dim)
@@ -91,7 +90,7 @@ class StandIn:
             cos, sin = cos.contiguous(), sin.contiguous()
         if self.variant.negates_sin:
             sin = -sin
-        rotated = rd.apply_cos_sin(
+        rotated = apply_cos_sin(
             q, k, cos, sin, layout=layout, style=self.variant.style, rotary_offset=offset, q_norm=q_norm, k_norm=k_norm
         )
         return rotated[0] if k is None else rotated

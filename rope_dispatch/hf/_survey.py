@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..backends._support.torch_internals import own_parameters
 from . import _processors
 from ._callers import is_never_given_tables
 from ._handling import method_that_changes_cos
@@ -31,7 +32,7 @@ class Survey:
         self._is_never_given_tables: Callable[..., bool] = functools.cache(is_never_given_tables)
         self._equal_columns = _once(equal_columns)
         self._method_that_changes_cos = _once(method_that_changes_cos)
-        self._learned_angles = [name for name in model._parameters if "freq" in name]
+        self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
         self._kinds: dict[object, NormKind | None] = {}
         self._switches: dict[object, Switch] = {}
 

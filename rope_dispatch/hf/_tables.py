@@ -9,6 +9,7 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
+from ..backends._support.torch_internals import own_buffers, own_modules, unshare_members
 from ._probe import plain_cpu
 from ._variant import REPEATED_COLUMNS, UnprovenError
 
@@ -74,17 +75,17 @@ def _rotary_children(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _is_rotary(name: str, module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or any(isinstance(it, nn.Linear) for it in module.modules()):
         return False
-    has_frequencies = any(buffer.endswith("inv_freq") for buffer in module._buffers)
+    has_frequencies = any(buffer.endswith("inv_freq") for buffer in own_buffers(module))
     return has_frequencies or _ROTARY_NAME.search(f"{name} {type(module).__name__}") is not None
 
 
 def _double_on_cpu(module: nn.Module) -> nn.Module:
     """A copy to run in the module's place: dynamic NTK and LongRoPE change their frequencies when called."""
     double = copy.copy(module)
+    unshare_members(double)
+    own_buffers(double).update({name: _values(it) for name, it in own_buffers(module).items() if it is not None})
+    own_modules(double).update({name: _double_on_cpu(it) for name, it in own_modules(module).items() if it is not None})
     state = vars(double)
-    state["_buffers"] = {name: None if it is None else _values(it) for name, it in module._buffers.items()}
-    state["_modules"] = {name: None if it is None else _double_on_cpu(it) for name, it in module._modules.items()}
-    state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
     state.update({name: _values(it) for name, it in state.items() if isinstance(it, Tensor)})
     if "forward" in state:
         forward = state.get("_old_forward", state["forward"])  # accelerate's wrapper only moves tensors
@@ -108,7 +109,7 @@ def _values(tensor: Tensor) -> Tensor:
 def _layer_options(rotary: nn.Module) -> list[dict[str, str]]:
     if "layer_type" not in inspect.signature(rotary.forward).parameters:
         return [{}]
-    matches = (re.fullmatch(r"(.+)(?<!original)_inv_freq", name) for name in rotary._buffers)
+    matches = (re.fullmatch(r"(.+)(?<!original)_inv_freq", name) for name in own_buffers(rotary))
     return [{"layer_type": match[1]} for match in matches if match] or [{}]
 
 

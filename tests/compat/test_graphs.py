@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._base.options import named
 from rope_dispatch.backends.faults import has_values
 from rope_dispatch.compat import _bridge, flash_attn, flashinfer, sglang, vllm
 
@@ -108,10 +109,10 @@ def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, na
     step, layers = with_twin_layers(target, name)
     fast, written, execute = compiled(step, dynamic=dynamic), set(), _bridge.execute
 
-    def spy(op, backend, activations, positions, slots, settings):
+    def spy(op, backend, activations, positions, slots, options):
         if not torch.compiler.is_compiling() and slots is not None and has_values(slots):
-            written.add(settings[8].data_ptr())
-        return execute(op, backend, activations, positions, slots, settings)
+            written.add(named(options).cache.k.data_ptr())
+        return execute(op, backend, activations, positions, slots, options)
 
     monkeypatch.setattr(_bridge, "execute", spy)
     for tokens in (5, 7, 11):

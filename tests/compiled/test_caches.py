@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch import _run
-from rope_dispatch._pool import mark_static, mark_static_address
+from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
+from rope_dispatch.backends._support.torch_internals import mark_static, mark_static_address
 
 from ..covering import only_in_full
 from ..harness import Snapshot, whole_buffer
@@ -39,13 +39,13 @@ STORAGE = {
 @pytest.fixture
 def written(monkeypatch):
     """The address of each K and V cache that reaches a backend. The profiler misses Inductor's copies."""
-    addresses, run = [], _run.run
+    addresses, run = [], running.run
 
     def spy(call):
-        addresses.extend(cache.data_ptr() for cache in call.settings[8:10])
+        addresses.extend(cache.data_ptr() for cache in call.options.cache[:2])
         return run(call)
 
-    monkeypatch.setattr(_run, "run", spy)
+    monkeypatch.setattr(running, "run", spy)
     return addresses
 
 

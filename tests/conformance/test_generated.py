@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, shape_in
+from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, as_if_many_tokens, shape_in
 
 SHARDS = 14  # so that workers can share them
 TABLE_ROWS, PAGES = 40, 7
@@ -186,7 +186,11 @@ class Caller:
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_generated_calls(target, shard, request, record_property):
     cases = request.config.getoption("--cases") or (280 if request.config.getoption("--full") else 112)
-    wanted, calls = math.ceil(cases / SHARDS), set()
+    record_property("cases", check_generated_calls(target, math.ceil(cases / SHARDS), shard))
+
+
+def check_generated_calls(target, wanted, shard):
+    calls = set()
     calls_per_model = max(2, math.isqrt(wanted))
 
     @seed(shard)
@@ -204,8 +208,9 @@ def test_generated_calls(target, shard, request, record_property):
             # Hypothesis starts every shard with its simplest example, which the shard's number makes its own.
             torch.manual_seed(call_seed * SHARDS + shard)
             calls.add((model, call_seed))
-            Caller(target, model, random.Random(call_seed * SHARDS + shard)).check()
+            with as_if_many_tokens() if call_seed % 2 else contextlib.nullcontext():
+                Caller(target, model, random.Random(call_seed * SHARDS + shard)).check()
 
     check()
-    record_property("cases", len(calls))
     assert len(calls) >= wanted
+    return len(calls)

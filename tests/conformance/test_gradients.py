@@ -9,7 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import rope_dispatch as rd
-from rope_dispatch import _registry, _run
+from rope_dispatch._dispatch import registry
+from rope_dispatch._ops import run as running
 
 from .. import oracle
 from ..harness import DTYPES, LAYOUTS, STYLES, Snapshot, as_array, as_table, index_array, planes, rotated, shape_in
@@ -161,8 +162,8 @@ def test_k_pes_gradient_is_summed_in_fp32(target):
 @pytest.mark.parametrize("op", ["rotary_embedding", "mla_rope"])
 def test_in_place_on_slices_of_one_projection_in_one_launch(target, op, monkeypatch):
     (fused,), table, weights = leaves(target, [2, 5, 9, 32]), target.table(16), target.guarded([2, 5, 9, 32])
-    backend = _registry.load_backend(target.name)
-    monkeypatch.setattr(_run, "replays", ())
+    backend = registry.load_backend(target.name)
+    monkeypatch.setattr(running, "replays", ())
     monkeypatch.setattr(backend, "remember", lambda call, prepared: None)
 
     def gradient(inplace):

@@ -5,14 +5,20 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, STYLES
+from ..harness import DTYPES, STYLES, as_if_many_tokens
 from .test_bad_indices import expect_fault
 from .test_fusion import OPTIONS, step
 from .test_gradients import check_mla, leaves, like
 
 pytestmark = [pytest.mark.backends("cuda", "hip"), pytest.mark.slow]
 every_style = pytest.mark.parametrize("style", STYLES)
-TOKENS = 6401  # test_gpu.py checks that these are enough, with a single head of q and of k
+TOKENS = 301
+
+
+@pytest.fixture(autouse=True)
+def _many_tokens(target):
+    with as_if_many_tokens():
+        yield
 
 
 @every_style
@@ -33,8 +39,8 @@ def test_rotation(target, index_dtype, dtype, style):
     ids="+".join,
 )
 def test_an_append_with_padding_and_bad_indices(target, options, style):
-    arguments = step(target, options, style, tokens=4300, heads=(1, 1))
-    arguments["slots"][1], arguments["positions"][..., -1] = 3 * 4300, 2**32
+    arguments = step(target, options, style, tokens=TOKENS, heads=(1, 1))
+    arguments["slots"][1], arguments["positions"][..., -1] = 3 * TOKENS, 2**32
     expect_fault(target, target.check_append, r"position.*slot", **arguments)
 
 
@@ -42,10 +48,10 @@ def test_an_append_with_padding_and_bad_indices(target, options, style):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", [[], ["fp8", "partial", "inplace"]], ids="+".join)
 def test_norms_in_the_dtype_of_the_heads(target, options, dtype, style):
-    arguments = step(target, options, style, tokens=2200, dtype=dtype, heads=(1, 1))
+    arguments = step(target, options, style, tokens=TOKENS, dtype=dtype, heads=(1, 1))
     width = arguments["q"].shape[-1]
     norms = {"q_norm": target.norm(width, dtype), "k_norm": target.norm(width, dtype, weight_offset=1.0)}
-    arguments["slots"][1], arguments["positions"][-1] = 3 * 2200, 64
+    arguments["slots"][1], arguments["positions"][-1] = 3 * TOKENS, 64
     expect_fault(target, target.check_append, r"position.*slot", **arguments, **norms)
 
 
@@ -53,18 +59,18 @@ def test_an_append_without_a_table(target):
     target.check_append(**step(target, [], tokens=TOKENS, heads=(1, 1)) | dict.fromkeys(["q", "table", "positions"]))
 
 
-# A wave of blocks and more, so that each tile fetches a later one's table rows. The emulator cannot prefetch.
+# Enough threads that the first tokens prefetch later ones' table rows. The emulator cannot prefetch.
 @pytest.mark.places("gpu")
 class TestLookahead:
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
     @pytest.mark.parametrize("options", [["inplace"], ["fp8"], ["norm"], OPTIONS], ids="+".join)
-    def test_bad_positions_in_the_tiles_ahead(self, target, options, dtype):
+    def test_bad_positions_in_the_tokens_ahead(self, target, options, dtype):
         arguments = step(target, options, tokens=3501, dtype=dtype, heads=(28, 2))
         arguments["positions"][..., -3:] = target.tensor([2**31 - 1, -(2**40), 64])
         expect_fault(target, target.check_append, "position", **arguments)
 
     @pytest.mark.parametrize("table_dtype", [torch.bfloat16, torch.float32], ids=str)
-    def test_batches_and_a_row_longer_than_one_round_of_prefetches(self, target, table_dtype):
+    def test_batches_and_a_row_longer_than_is_prefetched(self, target, table_dtype):
         table = rd.RopeTable(*target.guarded([2, 64, 160], table_dtype))
         positions = target.positions(499, 7, dtype=torch.int32).T
         target.check_rotary(target.guarded([7, 499, 3, 320], torch.bfloat16), None, table, positions, layout="bshd")

@@ -167,7 +167,7 @@ def test_the_weights_gradient_reaches_every_token_and_head(target, tokens, heads
     check_gradients(target, outputs, [q], [norm], like(target, outputs), "thd", table, None)
 
 
-@pytest.mark.places("cpu", "gpu", "portable", "npu")
+@pytest.mark.places("cpu", "gpu", "general", "portable", "npu")
 @pytest.mark.parametrize("style", STYLES)
 def test_a_training_step_with_large_groups_of_tokens(target, style):
     inputs, table = (

@@ -4,14 +4,14 @@ from unittest import mock
 import pytest
 
 import rope_dispatch as rd
-from rope_dispatch.hf import _site_probe, _survey
+from rope_dispatch.hf import _site_probe, _stand_in, _survey
 
 
 @pytest.fixture
 def routed(monkeypatch):
     """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them."""
     spy = mock.Mock(wraps=rd.apply_cos_sin)
-    monkeypatch.setattr(rd, "apply_cos_sin", spy)
+    monkeypatch.setattr(_stand_in, "apply_cos_sin", spy)
     return spy
 
 

@@ -1,10 +1,9 @@
 // Replays validated calls through Triton's own launcher. It needs no GPU toolkit to build.
 #include <c10/core/DeviceGuard.h>
 
-#include <vector>
-
 #include "module.h"
 #include "replay.h"
+#include "written.h"
 
 namespace rope {
 namespace {
@@ -13,23 +12,12 @@ namespace {
 class TritonLaunch {
  public:
   TritonLaunch(PyObject* parts, const Arguments& arguments)
-      : launch_(owned(PySequence_GetItem(parts, 0))), pattern_(owned(PySequence_GetItem(parts, 1))) {
-    const Owned written = owned(PySequence_GetItem(parts, 2));
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(written.get()); ++i) {
-      const size_t place = PyLong_AsSize_t(PyTuple_GET_ITEM(written.get(), i));
-      written_.push_back({place, arguments[place]->strides().vec()});
-    }
-  }
+      : launch_(item(parts, 0)), pattern_(item(parts, 1)), written_(item(parts, 2).get(), arguments) {}
 
   bool run(const Signature& signature) const {
     const Arguments& arguments = signature.arguments;
-    for (const Written& written : written_) {
-      if (!written.has_strides_of(*arguments[written.place])) return false;
-    }
-    for (const Written& written : written_) {
-      arguments[written.place]->mutable_data();  // moves a copy-on-write tensor, before any address is taken
-      if (!arguments[written.place]->is_inference()) arguments[written.place]->bump_version();
-    }
+    if (!written_.have_same_strides(arguments)) return false;
+    written_.begin_writing(arguments);
     const c10::DeviceGuard guard(arguments[0]->device());
     const Owned tensors = filled(pattern_.get(), arguments),
                 tokens = owned(PyLong_FromLongLong(signature.packed_tokens));
@@ -39,19 +27,6 @@ class TritonLaunch {
   }
 
  private:
-  // The pattern holds strides, and those of a new output may follow the token count.
-  struct Written {
-    size_t place;
-    std::vector<int64_t> strides;
-
-    bool has_strides_of(const c10::TensorImpl& tensor) const {
-      for (size_t dim = 0; dim < strides.size(); ++dim) {
-        if (tensor.sizes()[dim] != 1 && tensor.strides()[dim] != strides[dim]) return false;
-      }
-      return true;
-    }
-  };
-
   // A copy of the nested tuples, with an address for each slice(place, byte offset).
   static Owned filled(PyObject* pattern, const Arguments& arguments) {
     if (PySlice_Check(pattern)) {
@@ -68,7 +43,7 @@ class TritonLaunch {
   }
 
   Owned launch_, pattern_;
-  std::vector<Written> written_;
+  Written written_;
 };
 
 using TritonReplays = Replays<TritonLaunch>;

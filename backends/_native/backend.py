@@ -1,0 +1,136 @@
+"""The backend that `cuda` and `hip` both are. Each supplies its vendor's driver and compilers."""
+
+import ctypes
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+
+from .. import faults, features
+from .._support.build import BuildError, Toolchain
+from .._support.flags import Flags
+from .._support.notices import warn_caller
+from .._support.replay import load_replaying_extension, places_in, remember, replay_places
+from ..base import Backend, CallKey, Prepared, Replay
+from ..job import Job, Segment
+from .driver import Driver, DriverError
+from .forms import Form, GeneralForm, SpecializedForm
+from .launcher import Launcher, NoKernelError
+from .runtime_compiler import RuntimeCompiler
+from .structs import HEADERS, SOURCES
+
+# The kernels count in 32 bits, and turn those counts into 64-bit offsets.
+_MAX_COUNT = 2**31 - 1
+_MAX_WIDTH = 2**24
+# ctypes raises OSError for a missing library, and AttributeError for a missing function.
+_FAILURES = BuildError, DriverError, OSError, AttributeError
+
+
+class NativeBackend(Backend):
+    serves = features.COMMON
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._launchers: dict[torch.device, Launcher] = {}
+        self._failures: dict[torch.device, str] = {}
+        self._extension: ModuleType | None = None
+        self._flags: Flags | None = None
+
+    @abstractmethod
+    def driver(self, device: torch.device) -> Driver: ...
+
+    @abstractmethod
+    def runtime_compiler(self, device: torch.device) -> RuntimeCompiler: ...
+
+    @abstractmethod
+    def toolchain(self) -> Toolchain:
+        """The toolkit's compiler, for the general form."""
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        with self._lock:
+            if device not in self._launchers and device not in self._failures:
+                try:
+                    self._launchers[device] = self._start(device)
+                except _FAILURES as error:
+                    self._failures[device] = str(error)
+        return self._failures.get(device)
+
+    def _start(self, device: torch.device) -> Launcher:
+        if self._extension is None:
+            self._extension = load_replaying_extension("kernel launcher", [*HEADERS, SOURCES / "host" / "binding.cpp"])
+        extension, driver = self._extension, self.driver(device)
+        if self._flags is None:
+            self._flags = Flags(driver.pinned_zeros(Flags.WORDS * ctypes.sizeof(ctypes.c_int32)))
+        address = self._flags.address
+
+        def launcher_of(make_form: Callable[[], Form]) -> Launcher | str:
+            try:
+                return Launcher(extension, driver, make_form(), address)
+            except DriverError as error:
+                return f"its kernels were built, but {device} cannot launch them: {error}; is the driver too old?"
+            except _FAILURES as error:
+                return str(error)
+
+        specialized: Launcher | str = "ROPE_DISPATCH_JIT turns it off"
+        if wants_jit := os.environ.get("ROPE_DISPATCH_JIT", "").strip().lower() not in ("0", "false", "no", "off"):
+            specialized = launcher_of(lambda: SpecializedForm(driver, self.runtime_compiler(device)))
+        if isinstance(specialized, Launcher):
+            return specialized
+        general = launcher_of(lambda: GeneralForm(driver, self.toolchain()))
+        if isinstance(general, str):
+            raise BuildError(f"with the run-time compiler: {specialized}. Without it: {general}")
+        if wants_jit:
+            warn_caller(f"rope_dispatch uses its slower general kernels, as run-time compilation failed: {specialized}")
+        return general
+
+    @property
+    def extension(self) -> ModuleType:
+        if self._extension is None:
+            raise RuntimeError("the launcher is used before unavailable() has loaded it")
+        return self._extension
+
+    def details(self, device: torch.device) -> str | None:
+        return self._launchers[device].form.name
+
+    def limit_passed(self, job: Job) -> str | None:
+        tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
+        if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
+            return "the tokens, the slots or the table's rows number 2^31 or more"
+        if any(max(it.heads, it.width, it.source.operand.size(2)) > _MAX_WIDTH for it in job.segments):
+            return f"it takes at most {_MAX_WIDTH} channels in one token"
+        try:
+            if job.segments:
+                self._launchers[job.device].kernels(job)
+        except NoKernelError as error:
+            return str(error)
+        return None
+
+    def run(self, job: Job) -> None:
+        if self._flags is not None:
+            self._flags.warn_once()
+        tensors = tuple(job.tensors())
+        if (parts := self._launchers[job.device].parts(job, places_in(tensors))) is None:
+            return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
+        self.extension.launch(parts, tensors)
+
+    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
+        parts = self._launchers[prepared.job.device].parts(prepared.job, replay_places(call, prepared))
+        return None if parts is None else remember(self.extension, call, prepared, parts)
+
+    def take_faults(self) -> faults.Fault:
+        for device in list(self._launchers):
+            faults.synchronize(device)
+        return faults.Fault(0) if self._flags is None else self._flags.take()
+
+
+def _reading_a_copy(segment: Segment) -> Segment:
+    if not segment.in_place:
+        return segment
+    operand = replace(segment.source.operand, tensor=segment.source.operand.tensor.clone())
+    return replace(segment, source=replace(segment.source, operand=operand))

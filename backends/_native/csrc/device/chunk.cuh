@@ -1,0 +1,89 @@
+// A run of channels that moves in one access, and its conversion to and from float.
+#pragma once
+
+#include "fp8.cuh"
+
+namespace rope {
+
+ROPE_DEVICE uint32_t element_bytes(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 1;
+}
+
+template <int kBytes>
+struct alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Aligned {
+  uint32_t words[kBytes / 4];
+};
+
+template <int kBytes>
+ROPE_DEVICE void load_words(const char* address, uint32_t* words) {
+  if constexpr (kBytes < 4) {
+    words[0] = kBytes == 2 ? *reinterpret_cast<const uint16_t*>(address) : *reinterpret_cast<const uint8_t*>(address);
+  } else {
+    const Aligned<kBytes> loaded = *reinterpret_cast<const Aligned<kBytes>*>(address);
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) words[i] = loaded.words[i];
+  }
+}
+
+template <int kBytes>
+ROPE_DEVICE void store_words(char* address, const uint32_t* words) {
+  if constexpr (kBytes == 1) {
+    *reinterpret_cast<uint8_t*>(address) = words[0];
+  } else if constexpr (kBytes == 2) {
+    *reinterpret_cast<uint16_t*>(address) = words[0];
+  } else {
+    Aligned<kBytes> stored;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) stored.words[i] = words[i];
+    *reinterpret_cast<Aligned<kBytes>*>(address) = stored;
+  }
+}
+
+// Holds raw bits, so that channels which are only copied keep even their NaN payloads.
+template <int kChannels>
+struct Chunk {
+  uint32_t words[kChannels] = {};  // room for fp32; a narrower dtype uses the first
+
+  // No source, table or weight is fp8.
+  ROPE_DEVICE void load(const char* address, Dtype dtype) {
+    if (dtype == Dtype::kFloat32) return load_words<4 * kChannels>(address, words);
+    load_words<2 * kChannels>(address, words);
+  }
+
+  ROPE_DEVICE void store(char* address, Dtype dtype) const {
+    if (element_bytes(dtype) == 4) return store_words<4 * kChannels>(address, words);
+    if (element_bytes(dtype) == 2) return store_words<2 * kChannels>(address, words);
+    store_words<kChannels>(address, words);
+  }
+
+  ROPE_DEVICE void to_floats(Dtype dtype, float* values) const {
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      const uint32_t two = words[i / 2];
+      if (dtype == Dtype::kFloat16) {
+        values[i] = unpack_float16(i % 2 ? two >> 16 : two);
+      } else {
+        values[i] = __uint_as_float(dtype == Dtype::kFloat32 ? words[i] : i % 2 ? two & 0xffff0000u : two << 16);
+      }
+    }
+  }
+
+  ROPE_DEVICE void from_floats(Dtype dtype, const float* values) {
+    if (dtype == Dtype::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) words[i] = __float_as_uint(values[i]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kChannels; i += 2) {
+      const float low = values[i], high = values[kChannels > 1 ? i + 1 : i];
+      if (element_bytes(dtype) == 2) {
+        words[i / 2] = dtype == Dtype::kBFloat16 ? pack_bfloat16(low, high) : pack_float16(low, high);
+      } else {
+        words[i / 4] = i % 4 ? words[i / 4] | pack_fp8(low, high, dtype) << 16 : pack_fp8(low, high, dtype);
+      }
+    }
+  }
+};
+
+}  // namespace rope

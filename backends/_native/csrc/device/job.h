@@ -1,0 +1,112 @@
+// What a kernel is told, in two parts. `Kind` holds what a kernel may be compiled for, and `Job` what
+// changes between calls of one kind: addresses, strides and counts.
+//
+// This is the only declaration of these structs. structs.py reads it, so keep each member a plain
+// `Type name, name[count];`.
+#pragma once
+
+namespace rope {
+
+// A run-time compiler has no standard headers.
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned int;
+using int64_t = long;
+using uint64_t = unsigned long;
+static_assert(sizeof(int64_t) == 8);
+
+constexpr int kMaxSegments = 4;
+constexpr int kBlockThreads = 128;
+constexpr int kWarpLanes = 32;  // every GPU's warp has at least this many
+constexpr int kVectorBytes = 16;
+
+enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE5M2 };
+
+// A chunk is a run of channels that moves in one access. A unit is two chunks of a head, which either rotate
+// together or pass through. A head's rotating units come first.
+
+struct SinkKind {
+  Dtype dtype;
+  bool has_scale;
+  uint32_t units;  // the head's first units are written; 0 if there is no such sink
+};
+
+struct SegmentKind {
+  uint32_t heads, width, rotary_offset, rotary_width;
+  uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
+  bool has_norm, is_in_place;
+  Dtype weight_dtype;
+  SinkKind output, cache;
+
+  // Set by plan.py.
+  uint32_t units, rotating_units, passing_chunks;
+  uint32_t first_thread;  // among a token's threads
+  uint32_t threads_per_head, threads_per_unit;
+};
+
+struct Kind {
+  Dtype dtype, table_dtype;
+  bool is_norm_backward, has_batch, reads_interleaved, writes_interleaved, negates_sin;
+  uint32_t position_bytes, slot_bytes;  // of one index; 0 without that tensor
+  uint32_t position_axes;
+  uint32_t segment_count;
+  SegmentKind segments[kMaxSegments];
+
+  // Set by plan.py.
+  uint32_t chunk, threads_per_token, tokens_per_tile;
+  uint32_t norm_threads;  // the most threads that share one norm
+  uint32_t lookahead;     // unless 0, a token prefetches the table row of the token this far ahead
+  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
+};
+
+// A tensor as [batch, sequence, head, channel], a cache as [page, row, head, channel], a table as
+// [batch, position, 1, pair], or indices as [batch, sequence, axis]. Strides are in bytes.
+struct Operand {
+  char* data;
+  int64_t outer, inner, head, channel;
+};
+
+struct Vector {
+  char* data;
+  int64_t stride;
+};
+
+struct Sink {
+  Operand operand;
+  Vector scale;  // by head
+};
+
+struct Segment {
+  Operand source;
+  Sink output, cache;
+  Vector weight;
+  float eps, weight_offset;
+
+  // For a norm's backward pass. One block serves each group of tokens, and writes one row of `weight_sums`.
+  Operand norm_input;
+  Vector weight_sums;
+  uint32_t groups, tokens_per_group;
+};
+
+// Divides any number below 2^31 by `value` with one multiplication and one shift.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+};
+
+// The words of flags.py, in pinned host memory.
+struct Faults {
+  int32_t bad_position, bad_slot, were_reported;
+};
+
+struct Job {
+  uint32_t tokens, table_rows, slot_count;
+  uint32_t first_position;  // of each sequence, when there is no tensor of positions
+  Divisor sequence_length, page_size;
+  Faults* faults;
+  Operand positions, slots, cos, sin;
+  Operand axis_masks;  // M-RoPE's, as [1, axis, 1, pair]
+  Segment segments[kMaxSegments];
+};
+
+}  // namespace rope

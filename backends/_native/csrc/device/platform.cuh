@@ -1,0 +1,134 @@
+// Everything that differs between NVIDIA and AMD. ROPE_PORTABLE selects the code path that HIP takes,
+// so that an NVIDIA GPU can test it.
+#pragma once
+
+#include "job.h"
+
+#if defined(__CUDA_ARCH__) && !defined(ROPE_PORTABLE)
+#define ROPE_NVIDIA_ARCH __CUDA_ARCH__
+// Lets a kernel index its parameter at run time without copying it to local memory.
+#define ROPE_GRID_CONSTANT __grid_constant__
+#else
+#define ROPE_NVIDIA_ARCH 0
+#define ROPE_GRID_CONSTANT
+#endif
+
+// torch's hipify renames the first of these macros to one that HIP defines.
+#if defined(__CUDACC__) && !defined(__HIP__)
+#define ROPE_HAS_PTX
+#endif
+
+#define ROPE_DEVICE __device__ inline __attribute__((always_inline))
+
+namespace rope {
+
+// A kernel's first parameter, where it lies. For AMD, clang would copy one that is indexed to scratch memory.
+ROPE_DEVICE const Job& uncopied([[maybe_unused]] const Job& parameter) {
+#ifdef __AMDGCN__
+  return *(const Job*)__builtin_amdgcn_kernarg_segment_ptr();
+#else
+  return parameter;
+#endif
+}
+
+// With programmatic dependent launch (PDL) a kernel starts while the one before it still runs, and must rely
+// on no tensor before this call. The next kernel may be released only after the wait, because it may read what
+// earlier kernels wrote before it waits for ours. Between matmuls, releasing it early pays only for a large grid.
+ROPE_DEVICE void wait_for_previous_kernel([[maybe_unused]] bool releases_next) {
+#if ROPE_NVIDIA_ARCH >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (releases_next) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Keeps the first use of a loaded value behind every load above this call. NVIDIA's assembler would move that use
+// up, and the loads behind it would then wait for the value. It moves nothing across a loop, and this one never runs.
+ROPE_DEVICE void use_after_earlier_loads([[maybe_unused]] int64_t& value, [[maybe_unused]] uint32_t not_zero) {
+#if ROPE_NVIDIA_ARCH >= 700
+  asm volatile(
+      "{ .reg .pred p; again: setp.ne.u32 p, %1, 0; @p bra done;"
+      "  nanosleep.u32 0; not.b64 %0, %0; bra again; done: }"
+      : "+l"(value)
+      : "r"(not_zero)
+      : "memory");
+#endif
+}
+
+ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {
+#if ROPE_NVIDIA_ARCH > 0
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// The value of the thread whose index differs by the bits of `distance`. The whole warp must call it.
+ROPE_DEVICE float shuffled(float value, uint32_t distance) {
+#ifdef __HIP__
+  return __shfl_xor(value, distance);
+#else
+  return __shfl_xor_sync(0xffffffffu, value, distance);
+#endif
+}
+
+// No thread of the warp writes memory until all have read it.
+ROPE_DEVICE void warp_barrier() {
+#if defined(__AMDGCN__)
+  __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+#elif !defined(__HIP__)
+  __syncwarp();
+#endif
+}
+
+ROPE_DEVICE float unpack_float16(uint16_t bits) {
+#ifdef ROPE_HAS_PTX
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
+  return __builtin_bit_cast(_Float16, bits);
+#endif
+}
+
+// Two floats rounded to nearest even; `low` lands in the low 16 bits.
+ROPE_DEVICE uint32_t pack_float16(float low, float high) {
+#ifdef ROPE_HAS_PTX
+  uint32_t packed;
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(packed)
+      : "f"(low), "f"(high));
+  return packed;
+#else
+  const uint32_t high_bits = __builtin_bit_cast(uint16_t, static_cast<_Float16>(high));
+  return __builtin_bit_cast(uint16_t, static_cast<_Float16>(low)) | high_bits << 16;
+#endif
+}
+
+ROPE_DEVICE uint32_t pack_bfloat16(float low, float high) {
+#if ROPE_NVIDIA_ARCH >= 800
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+#else
+  const auto round = [](float value) -> uint32_t {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fffu : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+#endif
+}
+
+// Two floats as e4m3fn or e5m2, saturating; `low` lands in the low 8 bits.
+#if ROPE_NVIDIA_ARCH >= 890
+#define ROPE_HAS_FP8_CONVERSIONS
+ROPE_DEVICE uint32_t pack_fp8_in_hardware(float low, float high, Dtype dtype) {
+  uint16_t packed;
+  if (dtype == Dtype::kE5M2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  }
+  return packed;
+}
+#endif
+
+}  // namespace rope

@@ -1,0 +1,82 @@
+// Which token and head a thread serves, and their addresses and indices.
+#pragma once
+
+#include "platform.cuh"
+
+namespace rope {
+
+struct Division {
+  uint32_t quotient, remainder;
+};
+
+ROPE_DEVICE Division divide(uint32_t number, const Divisor& divisor) {
+  const uint32_t quotient = (__umulhi(number, divisor.multiplier) + number) >> divisor.shift;
+  return {quotient, number - quotient * divisor.value};
+}
+
+struct Token {
+  uint32_t batch, sequence;
+};
+
+ROPE_DEVICE Token token_at(const Kind& kind, const Job& job, uint32_t number) {
+  if (!kind.has_batch) return {0, number};
+  const Division place = divide(number, job.sequence_length);
+  return {place.quotient, place.remainder};
+}
+
+ROPE_DEVICE char* head_address(const Operand& operand, Token token, uint32_t head) {
+  return operand.data + token.batch * operand.outer + token.sequence * operand.inner + head * operand.head;
+}
+
+ROPE_DEVICE int64_t load_index(const char* address, uint32_t bytes) {
+  return bytes == 8 ? *reinterpret_cast<const int64_t*>(address) : *reinterpret_cast<const int32_t*>(address);
+}
+
+// A thread without work takes the first unit of the first token, so that it can load like the others.
+struct Work {
+  bool exists;
+  uint32_t token, segment, head, unit;
+  uint32_t lane;      // among the threads that share the unit
+  SegmentKind shape;  // a member that is equal in all segments stays a constant
+};
+
+// Takes the thread into the segment, if its place among the token's threads is at or past the segment's first.
+// A loop over the segments would keep the compiler from seeing early that `kind` is a constant, and triple its time.
+template <int kSegment>
+ROPE_DEVICE void try_segments_from(const Kind& kind, uint32_t place, Work& work) {
+  const SegmentKind& shape = kind.segments[kSegment];
+  if (kSegment < kind.segment_count && place >= shape.first_thread) {
+    const uint32_t within_head = (place - shape.first_thread) % shape.threads_per_head;
+    work.segment = kSegment;
+    work.shape = shape;
+    work.head = (place - shape.first_thread) / shape.threads_per_head;
+    work.unit = within_head / shape.threads_per_unit;
+    work.lane = within_head % shape.threads_per_unit;
+  }
+  if constexpr (kSegment + 1 < kMaxSegments) try_segments_from<kSegment + 1>(kind, place, work);
+}
+
+// The grid's threads take the tokens in order, and each token's threads take its segments, heads and units in order.
+ROPE_DEVICE Work find_work(const Kind& kind, const Job& job) {
+  const uint32_t thread = blockIdx.x * kBlockThreads + threadIdx.x;
+  Work work{};
+  work.token = blockIdx.y * kind.tokens_per_tile + thread / kind.threads_per_token;
+  try_segments_from<0>(kind, thread % kind.threads_per_token, work);
+  work.exists = work.token < job.tokens && work.head < work.shape.heads && work.unit < work.shape.units;
+  if (kind.threads_cooperate && !work.exists) work.token = work.head = work.unit = 0;
+  return work;
+}
+
+// Gives each of `threads` neighbouring threads their sum, added in the same order on every run. Both counts are
+// powers of two. The whole warp must call it, with the same `most_threads`.
+ROPE_DEVICE float sum_over_threads(float value, uint32_t threads, uint32_t most_threads) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance >= most_threads) break;  // with `continue`, HIP 5.2's compiler never ends
+    const float other = shuffled(value, distance);
+    if (distance < threads) value += other;
+  }
+  return value;
+}
+
+}  // namespace rope

@@ -1,0 +1,144 @@
+// The launcher: puts a call's addresses into a `Launch`, and hands it to the driver.
+// It needs only a C++ compiler. All state here is guarded by the GIL.
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "launch.h"
+#include "module.h"
+#include "replay.h"
+#include "written.h"
+
+namespace rope {
+namespace {
+
+// CUlaunchAttribute and CUlaunchConfig, as the driver has had them since CUDA 11.8.
+struct LaunchAttribute {
+  int32_t id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+  alignas(8) int32_t value[16] = {1};
+};
+
+struct LaunchConfig {
+  uint32_t grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+
+// All of the vendor's functions return a status, which is 0 for success.
+template <typename... Parameters>
+int call(void* function, Parameters... parameters) {
+  return reinterpret_cast<int (*)(Parameters...)>(function)(parameters...);
+}
+
+int launch_kernel(const Functions& functions, const Kernel& kernel, Job& job, void* stream) {
+  if (void* context = nullptr; functions.get_context && call(functions.get_context, &context) == 0 && !context) {
+    call(functions.set_context, functions.context);  // a new thread has none until it calls the CUDA runtime
+  }
+  const Kind& kind = kernel.kind;
+  uint32_t x, y;
+  if (kind.is_norm_backward) {
+    x = std::max(job.segments[0].groups, job.segments[1].groups), y = kind.segment_count;
+  } else {
+    const uint32_t tokens = std::max(job.tokens, 1u);  // the trial at start-up has none
+    x = (std::min(tokens, kind.tokens_per_tile) * kind.threads_per_token + kBlockThreads - 1) / kBlockThreads;
+    y = (tokens - 1) / kind.tokens_per_tile + 1;
+  }
+  const void* parameters[] = {&job, &kind};  // only the general form has the second
+  const uint32_t threads = kBlockThreads;
+  if (functions.launch_with_pdl == nullptr) {
+    return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);
+  }
+  LaunchAttribute pdl;
+  const LaunchConfig config{{x, y, 1}, {threads, 1, 1}, 0, stream, &pdl, 1};
+  return call(functions.launch_with_pdl, &config, kernel.function, +parameters, nullptr);
+}
+
+Launch read_launch(PyObject* bytes) {
+  Launch launch;
+  TORCH_CHECK(PyBytes_Check(bytes) && PyBytes_GET_SIZE(bytes) == sizeof launch, "not the bytes of a Launch");
+  std::memcpy(&launch, PyBytes_AS_STRING(bytes), sizeof launch);
+  return launch;
+}
+
+// Made from the tuple (the bytes of a Launch, the places of the written tensors, a function that describes a status).
+class NativeLaunch {
+ public:
+  NativeLaunch(PyObject* parts, const Arguments& arguments)
+      : launch_(read_launch(item(parts, 0).get())),
+        written_(item(parts, 1).get(), arguments),
+        describe_status_(item(parts, 2)) {}
+
+  void run_as_validated(const Arguments& arguments) const {
+    run(arguments, launch_.job.tokens, launch_.job.first_position);
+  }
+
+  bool run(const Signature& signature) const {
+    const volatile Faults& faults = *launch_.job.faults;
+    if ((faults.bad_position || faults.bad_slot) && !faults.were_reported) return false;  // validation warns of them
+    const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : launch_.job.tokens;
+    if (launch_.for_many_tokens.kind.is_norm_backward && tokens != launch_.job.tokens) return false;  // other groups
+    if (!written_.have_same_strides(signature.arguments)) return false;
+    run(signature.arguments, tokens, signature.first_position);
+    return true;
+  }
+
+ private:
+  void run(const Arguments& arguments, uint32_t tokens, uint32_t first_position) const {
+    written_.begin_writing(arguments);
+    Job job = launch_.job;
+    job.tokens = tokens, job.first_position = first_position;
+    for (uint32_t i = 0; i < launch_.relocation_count; ++i) {
+      const auto [offset, place] = launch_.relocations[i];
+      *reinterpret_cast<char**>(reinterpret_cast<char*>(&job) + offset) +=
+          reinterpret_cast<uintptr_t>(arguments[place]->data());
+    }
+    const Kernel& kernel = tokens <= launch_.most_few_tokens ? launch_.for_few_tokens : launch_.for_many_tokens;
+    const c10::Device device = arguments[0]->device();
+    const c10::DeviceGuard guard(device);
+    void* stream = nullptr;
+    TORCH_CHECK(call(launch_.functions.current_stream, int32_t{device.index()}, &stream) == 0, "no stream on ", device);
+    PyThreadState* const python = PyEval_SaveThread();  // a launch blocks while the device's queue is full
+    const int status = launch_kernel(launch_.functions, kernel, job, stream);
+    PyEval_RestoreThread(python);
+    if (status == 0) return;
+    const Owned cause = owned(PyObject_CallFunction(describe_status_.get(), "i", status));
+    PyErr_Format(PyExc_RuntimeError, "rope_dispatch could not launch its kernel: %S", cause.get());
+    throw PythonError{};
+  }
+
+  Launch launch_;
+  Written written_;
+  Owned describe_status_;
+};
+
+// launch(the parts of a NativeLaunch, tensors)
+PyObject* launch(PyObject* const* args) {
+  Arguments arguments;
+  TORCH_CHECK(append_tensors(arguments, args[1]), "expected plain tensors");
+  NativeLaunch(args[0], arguments).run_as_validated(arguments);
+  Py_RETURN_NONE;
+}
+
+// try_launch(the bytes of a Launch with no tokens, a stream's handle) -> status
+PyObject* try_launch(PyObject* const* args) {
+  Launch trial = read_launch(args[0]);
+  return PyLong_FromLong(launch_kernel(trial.functions, trial.for_many_tokens, trial.job, PyLong_AsVoidPtr(args[1])));
+}
+
+using NativeReplays = Replays<NativeLaunch>;
+
+PyMethodDef methods[] = {
+    method<initialize, 2>("initialize"),
+    method<launch, 2>("launch"),
+    method<try_launch, 2>("try_launch"),
+    method<NativeReplays::remember, NativeReplays::kRememberArity>("remember"),
+    method<NativeReplays::replay, kCallFields>("replay"),
+    {},
+};
+
+}  // namespace
+}  // namespace rope
+
+ROPE_MODULE(rope::methods)

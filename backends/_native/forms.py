@@ -1,0 +1,92 @@
+"""The two forms of the kernels: compiled for each kind of job at run time, or built once in a general form."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+
+from .._support.build import Toolchain, load_extension
+from .._support.cache_files import cache_folder, publish, read_published
+from .driver import Driver, address_of
+from .runtime_compiler import RuntimeCompiler
+from .structs import SOURCES, Struct, initializer
+
+_DEVICE_HEADERS = sorted(path for path in (SOURCES / "device").iterdir() if path.suffix in (".h", ".cuh"))
+
+
+class Form(ABC):
+    name: str
+    functions: Struct
+
+    @abstractmethod
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        """A kernel for each plan, as `functions` launch it."""
+
+    @abstractmethod
+    def describe(self, status: int) -> str:
+        """Why a launch failed."""
+
+
+class SpecializedForm(Form):
+    def __init__(self, driver: Driver, compiler: RuntimeCompiler) -> None:
+        self._driver, self._compiler = driver, compiler
+        self.name, self.functions = f"kernels compiled for each job by {compiler.name}", driver.functions()
+
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        return self._driver.load_kernels(compiled(self._compiler, plans), [kernel_name(plan) for plan in plans])
+
+    def describe(self, status: int) -> str:
+        return self._driver.describe(status)
+
+
+def kernel_name(plan: Struct) -> str:
+    return f"{'norm_backward_kernel' if plan.is_norm_backward else 'rope_kernel'}_{plan.chunk}"
+
+
+def specialized_source(plans: list[Struct]) -> str:
+    function = "serve_norm_backward" if plans[0].is_norm_backward else "serve"
+    kernels = (f"ROPE_KERNEL({kernel_name(plan)}, {function}, {initializer(plan)})\n" for plan in plans)
+    return '#include "specialized.cuh"\n' + "".join(kernels)
+
+
+def compiled(compiler: RuntimeCompiler, plans: list[Struct]) -> bytes:
+    """One image with a kernel for each plan. Processes that race compile the same bytes, so there is no lock."""
+    source = specialized_source(plans)
+    facts = source, _headers(), compiler.name, compiler.options, torch.version.cuda, torch.version.hip
+    path = cache_folder() / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if (image := read_published(path)) is None:
+        image = compiler.compile(source, _headers())
+        with contextlib.suppress(OSError):  # without a writable cache, each process compiles for itself
+            path.parent.mkdir(parents=True, exist_ok=True)
+            publish(path, image)
+    return image
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in _DEVICE_HEADERS}
+
+
+class GeneralForm(Form):
+    def __init__(self, driver: Driver, toolchain: Toolchain) -> None:
+        sources = [*_DEVICE_HEADERS, SOURCES / "device" / "general.cu", SOURCES / "host" / "general.cpp"]
+        self._library = _general_library(toolchain, tuple(sources))
+        self.name, self.functions = f"general kernels built by {toolchain.compiler}", driver.functions()
+        self.functions.launch, self.functions.launch_with_pdl = address_of(self._library.rope_general_launch), None
+
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        return [self._library.rope_general_kernel(plan.chunk, plan.is_norm_backward) for plan in plans]
+
+    def describe(self, status: int) -> str:
+        return str(self._library.rope_general_error(status).decode())
+
+
+@functools.cache  # one build serves every GPU
+def _general_library(toolchain: Toolchain, sources: tuple[Path, ...]) -> ctypes.CDLL:
+    library = ctypes.CDLL(load_extension(toolchain, list(sources)).__file__)
+    library.rope_general_kernel.restype, library.rope_general_error.restype = ctypes.c_void_p, ctypes.c_char_p
+    return library

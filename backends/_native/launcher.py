@@ -1,0 +1,88 @@
+"""Turns jobs into launches on one GPU."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from .._support.build import BuildError
+from .._support.notices import warn_caller
+from ..job import ABSENT, Job, Operand, Segment, Sink, Source
+from .describe import Description, kind_of
+from .driver import Driver, DriverError
+from .forms import Form
+from .plan import MAX_THREADS_PER_TOKEN, WARP_LANES, most_few_tokens, plans_for
+from .structs import Kernel, Launch, Struct
+
+
+class NoKernelError(RuntimeError):
+    """Other jobs have kernels on this GPU, but this one has none."""
+
+
+class LaunchParts(NamedTuple):
+    """What `NativeLaunch` in `binding.cpp` is made from."""
+
+    launch: bytes
+    written_places: tuple[int, ...]
+    describe_status: Callable[[int], str]
+
+
+class Launcher:
+    """Making one raises if the form's kernels cannot be built, or cannot be launched on the GPU."""
+
+    def __init__(self, extension: ModuleType, driver: Driver, form: Form, faults: int) -> None:
+        self.form, self._faults = form, faults
+        self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
+        # A copy of no tokens needs no memory.
+        source, output = (Operand(torch.empty(1, 1, 1, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
+        copy = Job(torch.device("cpu"), torch.float32, 1, 0, (Segment(1, 1, Source(source), (Sink(output),)),))
+        trial = Launch(functions=form.functions, for_many_tokens=self._built(plans_for(kind_of(copy)))[0])
+        with driver.new_stream() as stream:
+            if status := extension.try_launch(bytes(trial), stream):
+                raise DriverError(form.describe(status))
+
+    def kernels(self, job: Job) -> list[Struct]:
+        """Compiles them if need be. Threads that race for one kind each compile it, and one result is kept."""
+        kind = kind_of(job)
+        key = bytes(kind)
+        found = self._kernels.get(key) or self._kernels.setdefault(key, self._built_or_refusal(kind))
+        if isinstance(found, str):
+            raise NoKernelError(found)
+        return found
+
+    def _built_or_refusal(self, kind: Struct) -> list[Struct] | str:
+        plans = plans_for(kind)
+        if any(plan.threads_per_token > MAX_THREADS_PER_TOKEN for plan in plans):
+            return f"it takes at most {2 * MAX_THREADS_PER_TOKEN} channels in one token"
+        try:
+            return self._built(plans)
+        except (BuildError, DriverError) as error:
+            warn_caller(f"rope_dispatch could not build the native kernel for a call, and declines it: {error}")
+            return f"it could not build the kernel for this shape: {error}"
+
+    def _built(self, plans: list[Struct]) -> list[Struct]:
+        return [Kernel(function, plan) for function, plan in zip(self.form.kernels(plans), plans, strict=True)]
+
+    def parts(self, job: Job, places: dict[int, int]) -> LaunchParts | None:
+        """None if the job reorders more channels in place than one warp can hold.
+
+        `places` has each tensor's place among the launch's arguments, by its id.
+        """
+        description = Description(job)
+        launch = description.launch
+        widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
+        if not _holds_reordered_heads(widest.kind):
+            return None
+        launch.for_many_tokens = widest
+        if narrower and _holds_reordered_heads(narrower[0].kind):
+            launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
+        launch.functions, launch.job.faults = self.form.functions, self._faults
+        launch.relocation_count = len(description.pointers)
+        for index, (offset, tensor) in enumerate(description.pointers):
+            launch.relocations[index] = offset, places[id(tensor)]
+        return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)
+
+
+def _holds_reordered_heads(plan: Struct) -> bool:
+    return not plan.reorders_in_place or all(shape.rotating_units <= WARP_LANES for shape in plan.segments)

@@ -1,0 +1,1 @@
+"""A job's arithmetic in tensor ops, shared by `torch`, `ascend` and the differentiable fallback."""

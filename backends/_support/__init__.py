@@ -1,0 +1,1 @@
+"""What all backends may use: builds, the build cache, replay, warnings, and torch's private names."""

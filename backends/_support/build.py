@@ -1,0 +1,190 @@
+"""Builds an extension once for each set of sources, flags and compilers, and loads it.
+
+A library is built in a private folder, and then published. The lock only saves ranks from repeating each other's work.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from .cache_files import cache_folder, publish, read_published
+from .compilers import compiler_in, environment, plain_compilers
+
+LOCK_PATIENCE_SECONDS = 180.0
+_SUFFIX = ".pyd" if os.name == "nt" else ".so"
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be built or loaded here. The message is the reason shown to users."""
+
+
+class Toolchain(NamedTuple):
+    label: str  # for the line that announces a build
+    compiler: Path
+    flags: tuple[str, ...]  # for the device compiler
+    environment: tuple[tuple[str, str], ...] = ()  # set during the build
+    runtime: str | None = None  # the library that `load_inline` links with -l, such as "cudart"
+
+
+def host_toolchain(label: str) -> Toolchain:
+    if (compiler := _host_compiler()) is None:
+        raise BuildError("there is no C++ compiler; install one, or set CXX to it")
+    return Toolchain(label, Path(compiler), ())
+
+
+def _host_compiler() -> str | None:
+    return compiler_in("CXX", "c++")
+
+
+def load_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
+    """`sources` are one .cpp file, at most one .cu file, and their headers."""
+    try:
+        name = f"rope_dispatch_{_fingerprint(toolchain, sources)}"
+        library = cache_folder() / name / f"{name}{_SUFFIX}"
+        extension = _import(library) or _build_once(toolchain, sources, library)
+    except Exception as error:  # load_inline reports a broken toolchain in many ways
+        log = _without_command_lines(str(error))
+        if "cannot find -lcudart" in log:
+            log += (
+                f"\nThere is no CUDA runtime in {toolchain.compiler.parents[1]}. Install it there, or if that nvcc "
+                "is a wrapper outside its toolkit, set CUDA_HOME to the toolkit."
+            )
+        raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
+    return extension
+
+
+def _without_command_lines(log: str) -> str:
+    """They are far longer than the compiler's complaint, and would bury it."""
+    return "\n".join(line for line in log.splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
+
+
+def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
+    facts: list[object] = [toolchain.flags, toolchain.environment, torch.__version__, torch.version.git_version]
+    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC"), os.environ.get("CXX")]
+    for compiler in (toolchain.compiler, _host_compiler()):
+        if compiler is not None:
+            status = os.stat(compiler)
+            facts += [os.path.realpath(compiler), status.st_size, int(status.st_mtime)]
+    facts += [(path.name, path.read_bytes()) for path in sources]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _import(library: Path) -> ModuleType | None:
+    """The extension, or None if the library is missing or damaged."""
+    spec = importlib.util.spec_from_file_location(library.stem, library)
+    if spec is None or spec.loader is None or read_published(library) is None:
+        return None
+    try:
+        extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extension)
+    except ImportError:
+        return None
+    return extension
+
+
+def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> ModuleType:
+    folder = library.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _announce(toolchain, f"for this process alone ({error}); set ROPE_DISPATCH_CACHE_DIR to keep them")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            return _compile(toolchain, sources, library.stem, Path(scratch))
+
+    with _build_lock(folder / "lock") as locked:
+        if extension := _import(library):
+            return extension
+        if locked:
+            _remove_abandoned_builds(folder)
+        _announce(toolchain, f"into {folder.parent} (first use only)")
+        with tempfile.TemporaryDirectory(prefix="build-", dir=folder, ignore_cleanup_errors=True) as scratch:
+            extension = _compile(toolchain, sources, library.stem, Path(scratch))
+            publish(library, Path(scratch, library.name).read_bytes())
+            return extension
+
+
+def _announce(toolchain: Toolchain, where: str) -> None:
+    print(f"rope_dispatch: compiling the {toolchain.label} {where}", file=sys.stderr, flush=True)
+
+
+def _remove_abandoned_builds(folder: Path) -> None:
+    # A recent folder may belong to a process that lost patience, or to a host that the lock misses.
+    for scratch in folder.glob("build-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > 3600:
+                shutil.rmtree(scratch)
+
+
+@contextlib.contextmanager
+def _build_lock(path: Path) -> Iterator[bool]:
+    """Try for a lock that the system drops when its holder dies. Yields whether it was got."""
+    with contextlib.ExitStack() as stack:
+        locked = False
+        with contextlib.suppress(ImportError, OSError):  # not every system or file system has locks
+            import fcntl
+
+            file = stack.enter_context(path.open("a"))
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            while not locked and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    locked = True
+                except BlockingIOError:
+                    time.sleep(0.05)
+        yield locked
+
+
+def _path_with_ninja() -> dict[str, str]:
+    """`load_inline` looks for ninja on PATH, which lacks it when the environment is not activated."""
+    if shutil.which("ninja"):
+        return {}
+    import ninja
+
+    return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])}
+
+
+def _runtime_flags(toolchain: Toolchain, scratch: Path) -> list[str]:
+    """Toolkits from PyPI have only a versioned runtime, such as libcudart.so.13, which -l does not find."""
+    if toolchain.runtime is None:
+        return []
+    name = f"lib{toolchain.runtime}.so"
+    runtime = min(toolchain.compiler.parents[1].glob(f"lib*/{name}*"), default=None)
+    if runtime is None or runtime.name == name:
+        return []
+    (scratch / name).symlink_to(runtime.absolute())
+    return [shlex.quote(f"-L{scratch}"), shlex.quote(f"-Wl,-rpath,{runtime.absolute().parent}")]
+
+
+def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
+    from torch.utils import cpp_extension
+
+    # Headers go beside the generated sources, since ROCm's hipify rewrites them where they lie.
+    for path in sources:
+        if path.suffix in (".h", ".cuh"):
+            shutil.copyfile(path, scratch / path.name)
+    with environment(dict(toolchain.environment) | _path_with_ninja() | plain_compilers()):
+        extension: ModuleType = cpp_extension.load_inline(
+            name,
+            cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],
+            cuda_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cu"],
+            extra_cflags=["-O2"],
+            extra_cuda_cflags=list(toolchain.flags),
+            extra_ldflags=_runtime_flags(toolchain, scratch),
+            build_directory=str(scratch),
+            no_implicit_headers=True,
+        )
+    return extension

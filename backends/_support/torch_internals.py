@@ -1,0 +1,198 @@
+"""Every private name of torch that the package's Python uses. Each exists in torch 2.9 to 2.16.
+
+The C++ in `csrc/` also reads `Tensor._cdata`, and uses c10's `TensorImpl` and its thread's dispatch keys.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
+from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["FakeTensor", "UnsupportedFakeTensorException", "pytree"]
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+# Tracers, transforms and modes.
+
+without_dispatch_modes = _disable_current_modes
+hidden_from_dynamo = _disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo lazily
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def in_tracer_or_dispatch_mode() -> bool:
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def included_dispatch_keys() -> int:
+    return torch._C._dispatch_tls_local_include_set().raw_repr()
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """The result maps a GPU's index to the handle of its current stream."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def bundled_library(name: str) -> ctypes.CDLL:
+    """One of torch's own libraries. The handle also finds the functions of those that it links to.
+
+    So libcaffe2_nvrtc.so gives the NVRTC or hipRTC that torch uses, wherever that is installed.
+    """
+    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / name))
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+# Tensors.
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd passes a gradient that it knows to be zero, such as that of `sgn`, as a tensor with no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_functorch_wrapper(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_batch_of_gradients(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_unwritable_view(tensor: Tensor) -> bool:
+    """Whether autograd refuses a write to this view because of how it was made."""
+    return tensor._base is not None and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+
+
+def strided_shard_class() -> type:
+    from torch.distributed.tensor.placement_types import _StridedShard  # slow to import
+
+    return _StridedShard
+
+
+# Dynamo's marks. These set the attributes that their namesakes in torch._dynamo do, whose import takes a second.
+
+
+def mark_static(tensor: Tensor) -> None:
+    vars(tensor).update(_dynamo_static_indices=set(range(tensor.ndim)), _has_dynamo_dim_marking=True)
+
+
+def maybe_mark_dynamic(tensor: Tensor, dim: int) -> None:
+    vars(tensor).update(_dynamo_weak_dynamic_indices={dim}, _has_dynamo_dim_marking=True)
+
+
+def mark_static_address(tensor: Tensor) -> Tensor:
+    """Without this, "reduce-overhead" gives up CUDA graphs for code that writes the tensor."""
+    vars(tensor).setdefault("_dynamo_static_input_type", "unguarded")
+    return tensor
+
+
+def mark_static_while_compiling(tensor: Tensor) -> None:
+    torch._dynamo.mark_static(tensor)
+
+
+# The graph that is being compiled, as a fake kernel sees it.
+
+
+def example_value(number: int | torch.SymInt) -> int:
+    """The value in the call being traced. Unlike `int`, this adds no guard."""
+    return (number.node.hint or 0) if isinstance(number, torch.SymInt) else number
+
+
+def free_symbols(*numbers: int | torch.SymInt) -> set[object]:
+    return {symbol for it in numbers if isinstance(it, torch.SymInt) for symbol in it.node.expr.free_symbols}
+
+
+def tracked_inputs(fake: Tensor) -> list[Any]:
+    """Each graph input's `.fake` and `.source`. Dynamo also tracks the base of each view, but for its guards alone."""
+    shape_env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
+    tracked = getattr(shape_env, "tracked_fakes", None) or ()
+    return [it for it in tracked if getattr(it.source, "member", None) != "_base"]
+
+
+def when_dynamo_has_the_graph(callback: Callable[..., None], *arguments: object) -> None:
+    """Calls back with the arguments and the whole graph module, if Dynamo is tracing."""
+    tracing = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    if (translator := getattr(tracing, "current_tx", None)) is not None:
+        translator.output.add_graph_finalizer(functools.partial(callback, *arguments))
+
+
+def guard_storage_offset(source: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+# A module's own members. The public accessors leave out those that are None, and are slow.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def unshare_members(shallow_copy: nn.Module) -> None:
+    """Gives a `copy.copy` of a module containers of its own, so that changing its members spares the original."""
+    names = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+    vars(shallow_copy).update({name: vars(shallow_copy)[name].copy() for name in names})
+
+
+def has_hooks_or_is_compiled(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or module._compiled_call_impl is not None
+
+
+def has_global_hooks() -> bool:
+    forward = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
+    return bool(forward or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks)

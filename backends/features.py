@@ -1,0 +1,70 @@
+"""What a job needs of a backend, by name. A backend lists the names that it serves, and declines the others.
+
+| name | the job has |
+|---|---|
+| "Segment.norm" | that field of `job.py`, with a value other than its default |
+| "float64 tensors" | a tensor of that dtype |
+| "float16 caches", "float16 outputs" | a sink by slot, or a dense one, that converts to that dtype |
+| "tensor subclasses", "lazily negated views" | a tensor whose memory does not simply hold its values |
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ._support.torch_internals import PLAIN_TENSORS
+from .job import Job, fields_within
+
+FP32_OR_NARROWER = torch.float16, torch.bfloat16, torch.float32
+FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+INDICES = torch.int32, torch.int64, torch.uint8
+
+
+def features_of(job: Job) -> set[str]:
+    features, dtypes = set(), set()
+    for owner, name, value in fields_within(job):
+        default = _defaults(owner).get(name, value)
+        if value is not default and (default is None or value != default):
+            features.add(f"{owner.__name__}.{name}")
+        if isinstance(value, Tensor):
+            dtypes.add(value.dtype)
+            if type(value) not in PLAIN_TENSORS:
+                features.add("tensor subclasses")
+            if value.is_neg():
+                features.add("lazily negated views")
+    for segment in job.segments:
+        for sink in segment.sinks:
+            if (dtype := sink.operand.tensor.dtype) != job.dtype:
+                features |= in_dtypes("caches" if sink.by_slot else "outputs", [dtype])
+    return features | in_dtypes("tensors", dtypes)
+
+
+def in_dtypes(what: str, dtypes: Iterable[torch.dtype]) -> set[str]:
+    return {f"{str(dtype).removeprefix('torch.')} {what}" for dtype in dtypes}
+
+
+@functools.cache
+def _defaults(cls: type) -> dict[str, object]:
+    return {field.name: field.default for field in dataclasses.fields(cls) if field.default is not dataclasses.MISSING}
+
+
+# Every backend serves these. Add a new feature to each backend's own list, once that backend has the code.
+COMMON = frozenset(
+    {
+        "Job.rotation",
+        "Job.slots",
+        "Operand.first_channel",
+        "Rotation.axis_masks",
+        "Segment.norm",
+        "Segment.norm_gradient",
+        "Segment.rotary_offset",
+        "Sink.by_slot",
+        "Sink.scale",
+        "Source.sums_heads",
+    }
+    | in_dtypes("tensors", (*FP32_OR_NARROWER, *FP8, *INDICES))
+    | in_dtypes("caches", (*FP32_OR_NARROWER, *FP8))
+)

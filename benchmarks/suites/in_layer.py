@@ -1,0 +1,123 @@
+"""The GPU time that each op adds to a layer, between the QKV projection and the next matmul.
+
+A loop of one kernel lets each launch overlap the last, and keeps its code in the caches. A model does neither.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from statistics import geometric_mean
+
+import torch
+from torch import Tensor
+
+from .. import contestants, timing
+from ..bench import Bench
+from ..chart import draw
+from ..contestants import OURS, SGLANG, Contestants, Entry
+from ..verify import verify_serving
+from ..workloads import MODELS, Layer, Model, Step, random_bfloat16
+
+LAYERS, HIDDEN = 12, 4096
+TOKENS = [1, 8, 32, 100, 256, 768, 2048]  # beyond these, the matmuls' noise hides the op
+ROTATE, STORE, NORM, NORM_STORE = "rotate", "rotate + store", "norm + rotate", "norm + rotate + store"
+Times = dict[str, dict[str, float]]  # by work, then by contestant
+
+
+def _entries(backend: str) -> dict[str, Contestants]:
+    return {
+        ROTATE: contestants.for_rotary_embedding(backend, in_pytorch=False),
+        STORE: contestants.for_append_kv(backend, in_pytorch=False),
+        NORM: contestants.for_norm_and_rotation(backend),
+        NORM_STORE: {OURS: functools.partial(contestants.ours_norm_append, backend=backend)},
+    }
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(q_width: int, kv_width: int) -> list[tuple[Tensor, Tensor]]:
+    shapes = (q_width + 2 * kv_width, HIDDEN), (HIDDEN, q_width)
+    return [(random_bfloat16(*shapes[0]) / 64, random_bfloat16(*shapes[1]) / 64) for _ in range(LAYERS)]
+
+
+class Stack:
+    """Layers with their own weights and caches."""
+
+    def __init__(self, step: Step) -> None:
+        self.layers = [Layer(step) for _ in range(LAYERS)]
+        self.weights = _weights(self.layers[0].q[0].numel(), self.layers[0].k[0].numel())
+        self.hidden, self.result = (random_bfloat16(step.tokens, HIDDEN) for _ in range(2))
+
+    def steps(self, contestant: Callable[[Layer], Entry] | None) -> list[timing.Step]:
+        def run(layer: Layer, weights: tuple[Tensor, Tensor], op: timing.Step) -> None:
+            torch.mm(self.hidden, weights[0].T, out=layer.qkv.flatten(1))
+            op()
+            torch.mm(layer.q.flatten(1), weights[1].T, out=self.result)
+
+        ops = [(lambda: None) if contestant is None else contestant(layer).run for layer in self.layers]
+        return [functools.partial(run, *parts) for parts in zip(self.layers, self.weights, ops, strict=True)]
+
+
+def _measure(bench: Bench, model: Model) -> dict[int, Times]:
+    # A peer may lack a kernel for one op or one model alone.
+    benches = {work: dataclasses.replace(bench, skipped=set(bench.skipped)) for work in _entries(bench.backend)}
+    measured: dict[int, Times] = {}
+    for tokens in TOKENS:
+        step = Step(model, tokens)
+        stack, verify = Stack(step), functools.partial(verify_serving, step=step)
+        steps = {
+            (work, name): stack.steps(contestant)
+            for work, entries in _entries(bench.backend).items()
+            for name, contestant in benches[work].verified(entries, verify).items()
+        }
+        for (work, name), time in timing.added_microseconds(stack.steps(None), steps).items():
+            measured.setdefault(tokens, {}).setdefault(work, {})[name] = time
+    return measured
+
+
+def _over_best_peer(times: Times, work: str) -> float | None:
+    """No peer fuses the norm with the store, so that is measured against SGLang's store without one."""
+    rivals = times[STORE if work == NORM_STORE else work]
+    peers = [time for name, time in rivals.items() if name != OURS]
+    return times[work][OURS] / min(peers) if peers else None
+
+
+def in_layer(bench: Bench) -> None:
+    models = {
+        f"{name}, {style}": Model(*shape, style) for name, shape in MODELS.items() for style in ("half", "interleaved")
+    }
+    if bench.model not in models.values():
+        models["the chosen model"] = bench.model
+    ratios: dict[str, dict[str, dict[int, float]]] = {}  # by work, model and token count
+    for name, model in models.items():
+        measured = _measure(bench, model)
+        for tokens, times in measured.items():
+            for work in times:
+                if (ratio := _over_best_peer(times, work)) is not None:
+                    ratios.setdefault(work, {}).setdefault(name, {})[tokens] = ratio
+        if model == bench.model:
+            columns = {
+                str(tokens): {f"{work}: {who}": time for work, row in times.items() for who, time in row.items()}
+                for tokens, times in measured.items()
+            }
+            bench.report.table(f"{name}: µs added to a layer, by token count", columns)
+    for work, rows in ratios.items():
+        _report(bench, work, rows)
+    compared = {work: rows for work, rows in ratios.items() if work != NORM_STORE}
+    if compared:
+        mean = geometric_mean(it for rows in compared.values() for row in rows.values() for it in row.values())
+        bench.report.target("in a layer, over the best peer, geometric mean", mean, 0.97)
+        if bench.chart is not None:
+            draw(bench.chart, {f"{work}: time over the best peer": rows for work, rows in compared.items()})
+
+
+def _report(bench: Bench, work: str, rows: dict[str, dict[int, float]]) -> None:
+    title = f"{work} in a layer, over " + (f"{SGLANG}'s plain store" if work == NORM_STORE else "the best peer")
+    columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in TOKENS}
+    for column in columns.values():
+        column["geometric mean"] = geometric_mean(column.values())
+    bench.report.table(f"{title}, by token count", columns, decimals=3)
+    for sizes, is_large, limit in (("up to 256 tokens", False, 1.03), ("above 256 tokens", True, 1.06)):
+        ratios = [ratio for row in rows.values() for tokens, ratio in row.items() if (tokens > 256) == is_large]
+        limit = 1.2 if work == NORM_STORE else limit
+        beyond = sum(ratio > limit for ratio in ratios)
+        bench.report.target(f"{title}, {sizes}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)

@@ -1,0 +1,1 @@
+"""Argument checks, option groups, and the hooks into PyTorch that every other layer uses."""

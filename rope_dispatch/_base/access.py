@@ -1,0 +1,62 @@
+"""Whether a call may read and write its tensors: autograd's rules, and missing or overlapping memory."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from ..backends._support.memory import bytes_held, bytes_needed
+from ..backends._support.torch_internals import base_of, is_unwritable_view, is_zero_tensor
+from ..backends.faults import has_values
+from .overlap import overlap, overlaps_itself
+from .tracing import has_address
+
+
+def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    """Autograd's own refusals, made before the first tensor is written rather than after."""
+    if torch.compiler.is_compiling():  # tracing meets them before anything runs
+        return
+    for name in written:
+        tensor = tensors[name]
+        factors = (tensors.get(it) for it in (name, f"{name}_norm.weight", "cos", "sin", "table.cos", "table.sin"))
+        if not any(factor is not None and factor.requires_grad for factor in factors):
+            continue
+        if is_unwritable_view(tensor):
+            kind = "an output of split, chunk or unbind, or a view made under no_grad or in a custom Function"
+        elif tensor.requires_grad and (tensor.is_leaf or ((base := base_of(tensor)) is not None and base.is_leaf)):
+            kind = "a leaf that requires grad, or a view of one"
+        else:
+            continue
+        raise RuntimeError(f"{name} is {kind}, so autograd allows no in-place write to it; pass inplace=False")
+
+
+def check_access(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    others = {name: tensor for name, tensor in tensors.items() if has_values(tensor)}
+    for name, tensor in others.items():
+        if has_address(tensor) and not is_zero_tensor(tensor) and bytes_held(tensor) < bytes_needed(tensor):
+            raise RuntimeError(
+                f"{name} needs {bytes_needed(tensor)} bytes, but its storage was freed or shrunk, "
+                f"and holds {bytes_held(tensor)}"
+            )
+    for name in written:
+        if name not in others:
+            continue
+        tensor = others.pop(name)
+        if is_zero_tensor(tensor):
+            raise RuntimeError(
+                f"{name} is written, but is one of autograd's zero tensors, which have no memory; clone it"
+            )
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(f"{name} was made under torch.inference_mode(), so it can only be written under it")
+        check_writable(name, tensor, others)
+
+
+def check_writable(name: str, tensor: Tensor, others: Mapping[str, Tensor]) -> None:
+    if overlaps_itself(tensor):
+        raise ValueError(
+            f"{name} is written, but its elements overlap in memory "
+            f"(shape {list(tensor.shape)}, strides {list(tensor.stride())}); pass one that is not expanded"
+        )
+    for other_name, other in others.items():
+        if overlap(tensor, other):
+            raise ValueError(f"{name} is written, but overlaps {other_name} in memory; they must share no element")

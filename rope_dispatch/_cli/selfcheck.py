@@ -1,0 +1,195 @@
+"""Measures one backend on the user's own hardware, against complex arithmetic in float64 on the CPU."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
+from .._base.checks import STYLES
+from .._cache import KVCache, MLACache
+from .._dispatch import BackendUnavailableError
+from .._norm import HeadNorm
+from .._table import RopeTable
+from ..backends._reference.fp8 import FORMATS
+
+DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_TOKENS, _POSITIONS, _SLOTS = 37, 512, 64
+_ROTARY_DIMS = 128, 64, 22
+
+
+class _Trial:
+    """Inputs for one call, and the errors of its results."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, style: str, rotary_dim: int) -> None:
+        self.device, self.dtype, self.rotary_dim = device, dtype, rotary_dim
+        self._generator = torch.Generator().manual_seed(0)
+        self.table = RopeTable.build(rotary_dim, _POSITIONS, style=style, device=device)
+        self.positions = self.distinct(_POSITIONS)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)
+
+    def distinct(self, below: int) -> Tensor:
+        return torch.randperm(below, generator=self._generator)[:_TOKENS].to(self.device)
+
+    def turned(self, source: Tensor, offset: int = 0, inverse: bool = False) -> tuple[Tensor, Tensor]:
+        """The [2, pairs] channels that the rotation writes, and the rotated pairs as complex numbers."""
+        pair = torch.arange(self.rotary_dim // 2)
+        reads, writes = (
+            offset + (torch.stack([2 * pair, 2 * pair + 1]) if interleaved else torch.stack([pair, pair + len(pair)]))
+            for interleaved in STYLES[self.table.style]
+        )
+        rows = (
+            self.positions.cpu()[:, None] if self.table.axes is None else self.positions.cpu()[list(self.table.axes)].T
+        )
+        turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[rows, pair].unsqueeze(1)
+        if inverse:
+            reads, writes, turns = writes, reads, turns.conj()
+        return writes, torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
+
+    def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0, inverse: bool = False) -> float:
+        result, source = result.cpu().double(), source.cpu().double()
+        writes, exact = self.turned(source, offset, inverse)
+        info = torch.finfo(self.dtype)
+        ulp = info.eps * exact.abs().clamp(min=info.tiny).log2().floor().exp2()
+        errors = torch.stack([result[..., writes[0]] - exact.real, result[..., writes[1]] - exact.imag]).abs() / ulp
+        rest = (slice(offset), slice(offset + self.rotary_dim, None))
+        return max(errors.nan_to_num(torch.inf).max().item(), *(_copy_error(result, source, run) for run in rest))
+
+
+def _copy_error(result: Tensor, source: Tensor, channels: slice = slice(None)) -> float:
+    return 0.0 if torch.equal(result.cpu()[..., channels], source.cpu()[..., channels]) else torch.inf
+
+
+def _rotary_embedding(trial: _Trial, backend: str) -> list[float]:
+    q, k, _ = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
+    sources = q.clone(), k.clone()
+    fresh = rotary_embedding(q, k, trial.table, trial.positions, backend=backend)
+    rotary_embedding(q, k, trial.table, trial.positions, inplace=True, backend=backend)
+    return list(map(trial.rotation_error, (*fresh, q, k), sources * 2))
+
+
+def _apply_cos_sin(trial: _Trial, backend: str) -> list[float]:
+    sources = trial.random(_TOKENS, 8, 128), trial.random(_TOKENS, 2, 128)
+    cos, sin = trial.table.cos[trial.positions], trial.table.sin[trial.positions]
+    results = apply_cos_sin(*sources, cos, sin, layout="thd", style=trial.table.style, backend=backend)
+    return list(map(trial.rotation_error, results, sources))
+
+
+def _gradients(trial: _Trial, backend: str) -> list[float]:
+    width = 128 + trial.rotary_dim
+    inputs = [trial.random(_TOKENS, *head).requires_grad_() for head in ((5, width), (3, 256), (1, trial.rotary_dim))]
+    q, k, v = (trial.random(_TOKENS, *head) for head in ((5, width), (3, width), (3, 128)))
+    k = (k * 8).round()  # so that its sum over the heads is exact in any order
+    rotated, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, backend=backend)
+    outputs = mla_rope(inputs[0], inputs[1], inputs[2], trial.table, trial.positions, backend=backend)
+    q_gradient, kv_gradient, k_pe_gradient = torch.autograd.grad(outputs, inputs, (q, k, v))
+    return [
+        trial.rotation_error(torch.autograd.grad(rotated, inputs[0], q)[0], q, inverse=True),
+        trial.rotation_error(q_gradient, q, offset=128, inverse=True),
+        trial.rotation_error(k_pe_gradient, k[..., 128:].sum(1, keepdim=True), inverse=True),
+        _copy_error(kv_gradient, torch.cat([k[..., :128], v], dim=-1)),
+    ]
+
+
+def _append_kv(trial: _Trial, backend: str) -> list[float]:
+    q, k, v = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
+    cache = KVCache(*(trial.random(_SLOTS // 16, 16, 2, 128) for _ in "kv"))
+    before = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
+    slots = trial.distinct(_SLOTS)
+    rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    after = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
+    stored_k, stored_v = after[:, slots.cpu()]
+    before[:, slots.cpu()] = after[:, slots.cpu()]
+    errors = map(trial.rotation_error, (*rotated, stored_k), (q, k, k))
+    return [*errors, _copy_error(stored_v, v), _copy_error(after, before)]
+
+
+def _mla_rope(trial: _Trial, backend: str) -> list[float]:
+    q, kv = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 3, 256)
+    k_pe = trial.random(_TOKENS, 1, trial.rotary_dim)
+    q_out, k, v = mla_rope(q, kv, k_pe, trial.table, trial.positions, backend=backend)
+    unrotated_k = torch.cat([kv[..., :128], k_pe.expand(-1, 3, -1)], dim=-1)
+    error = functools.partial(trial.rotation_error, offset=128)
+    return [error(q_out, q), error(k, unrotated_k), _copy_error(v, kv[..., 128:])]
+
+
+def _append_mla(trial: _Trial, backend: str) -> list[float]:
+    q, k_pe = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 1, trial.rotary_dim)
+    latent, joined = trial.random(_TOKENS, 512), trial.random(_SLOTS, 512 + trial.rotary_dim)
+    cache, slots = MLACache(joined[:, :512], joined[:, 512:]), trial.distinct(_SLOTS)
+    q_out, _ = append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    stored = joined.cpu()[slots.cpu()]
+    errors = trial.rotation_error(q_out, q, offset=128), trial.rotation_error(stored[:, None, 512:], k_pe)
+    return [*errors, _copy_error(stored[:, :512], latent)]
+
+
+def _with_norm(trial: _Trial, backend: str) -> list[float]:
+    """With M-RoPE, and a store to each fp8 format."""
+    trial.table.axes = [pair % 3 for pair in range(trial.rotary_dim // 2)]
+    trial.positions = torch.stack([trial.distinct(_POSITIONS) for _ in range(3)])
+    k, v, weight = (
+        trial.random(_TOKENS, 2, trial.rotary_dim),
+        trial.random(_TOKENS, 2, 32),
+        trial.random(trial.rotary_dim),
+    )
+    exact = torch.nn.functional.rms_norm(k.cpu().double(), weight.shape, weight.cpu().double(), 1e-6)
+    slots, scale, errors = trial.distinct(_SLOTS), torch.tensor([0.1, 0.13], device=trial.device), []
+    for fp8 in FORMATS:
+        tensors = [torch.zeros(_SLOTS, *it.shape[1:], dtype=torch.uint8, device=trial.device) for it in (k, v)]
+        cache = KVCache(*(it.view(fp8) for it in tensors), k_scale=scale, v_scale=scale)
+        _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight), backend=backend)
+        errors.append(trial.rotation_error(keys, exact))
+        for codes, new in zip(tensors, (keys, v), strict=True):
+            stored = codes.cpu().view(fp8).float()[slots.cpu()] * scale.cpu()[:, None]
+            half_step = 2.0 ** -(FORMATS[fp8].mantissa_bits + 1) + torch.finfo(trial.dtype).eps
+            errors.append(_closeness_error(stored, new, half_step, 2e-4))
+    return errors
+
+
+def _norm_gradients(trial: _Trial, backend: str) -> list[float]:
+    """The reference is PyTorch's own gradient of its own norm, and of a complex product."""
+    inputs = trial.random(_TOKENS, 5, 128).requires_grad_(), trial.random(128).requires_grad_()
+    incoming, norm = trial.random(_TOKENS, 5, 128), HeadNorm(inputs[1])
+    output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm, backend=backend)
+
+    q, weight = (it.detach().cpu().double().requires_grad_() for it in inputs)
+    exact = torch.nn.functional.rms_norm(q, weight.shape, weight, norm.eps)
+    writes, turned = trial.turned(exact)
+    exact = exact.index_copy(2, writes.flatten(), torch.cat([turned.real, turned.imag], dim=2))
+    gradients = torch.autograd.grad(output, inputs, incoming)
+    pairs = zip(gradients, torch.autograd.grad(exact, (q, weight), incoming.cpu().double()), strict=True)
+    return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
+
+
+def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
+    return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
+
+
+OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
+    "rotary_embedding": _rotary_embedding,
+    "apply_cos_sin": _apply_cos_sin,
+    "append_kv": _append_kv,
+    "mla_rope": _mla_rope,
+    "append_mla": _append_mla,
+    "norm+fp8+mrope": _with_norm,
+    "gradients": lambda trial, backend: _gradients(trial, backend) + _norm_gradients(trial, backend),
+}
+
+
+def fp32_bound(op: str) -> int:
+    return 16 if OPS[op] is _with_norm else 4
+
+
+def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:
+    """In ulp, over every style and a full, a partial and an odd rotation. None if the backend declines them all."""
+    errors = []
+    # Each pairing costs Triton a compilation, so each dtype takes its own third of them.
+    for place, style in enumerate(STYLES, start=list(DTYPES.values()).index(dtype)):
+        try:
+            errors += OPS[op](_Trial(device, dtype, style, _ROTARY_DIMS[place % len(_ROTARY_DIMS)]), backend)
+        except BackendUnavailableError:
+            continue
+    return max(errors, default=None)

@@ -1,0 +1,67 @@
+"""Bad index values: refused at once on the CPU, reported later from an accelerator."""
+
+import functools
+import os
+
+import torch
+from torch import Tensor
+
+from ..backends import faults
+from ..backends.job import Job, Operand, Rotation
+from .registry import loaded_backends
+
+
+def check_indices() -> None:
+    """Wait for the accelerators, and raise `IndexError` if a call since the last check met a bad index."""
+    found = faults.take_recorded()
+    for backend in loaded_backends():
+        found |= backend.take_faults()
+    if found:
+        hint = "" if checks_every_call() else "; set ROPE_DISPATCH_CHECK=1 to stop at the call that does it"
+        raise IndexError(found.describe() + hint)
+
+
+@functools.cache
+def checks_every_call() -> bool:
+    return os.environ.get("ROPE_DISPATCH_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def check_after_call(device: torch.device) -> None:
+    if checks_every_call() and not faults.is_capturing(device):
+        check_indices()
+
+
+def first_true(mask: Tensor) -> tuple[int, ...] | None:
+    if not faults.has_values(mask) or not mask.any():
+        return None
+    return tuple(mask.nonzero()[0].tolist())
+
+
+def check_int_positions(rotation: Rotation, batch: int, sequence: int) -> None:
+    first, rows = rotation.positions, rotation.rows
+    if not isinstance(first, Operand) and (first < 0 or (first + sequence > rows and batch * sequence > 0)):
+        raise IndexError(
+            f"positions run from {first} to {first + sequence - 1}, "
+            f"but the table holds 0 to {rows - 1} (max_positions is {rows})"
+        )
+
+
+def check_positions_on_host(positions: Tensor, rows: int) -> None:
+    positions = positions.long()
+    if (token := first_true((positions < -1) | (positions >= rows))) is not None:
+        raise IndexError(
+            f"positions{list(token)} is {int(positions[token])}, but the table holds 0 to {rows - 1} "
+            f"(max_positions is {rows}; -1 is padding)"
+        )
+
+
+def check_on_host(job: Job) -> None:
+    if job.rotation is not None and isinstance(job.rotation.positions, Operand):
+        check_positions_on_host(job.rotation.positions.tensor, job.rotation.rows)
+    if job.slots is not None:
+        slots = job.slots.tensor.long()
+        if (token := first_true(slots >= job.slot_count)) is not None:
+            raise IndexError(
+                f"slots{list(token)} is {int(slots[token])}, but the cache holds 0 to {job.slot_count - 1} "
+                "(a negative slot is padding)"
+            )

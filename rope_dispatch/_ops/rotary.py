@@ -1,0 +1,165 @@
+"""`rotary_embedding`, `apply_cos_sin`, and the backward pass of a norm."""
+
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import STYLES, check_alike, check_choice, check_flag
+from ..backends.base import Outputs
+from ..backends.job import NormGradient, Operand, Rotation, Segment, arithmetic_dtype
+from .call import OWN_ANGLES, Call, Checked, Forward, Op
+from .common import (
+    NORM_PARAMETERS,
+    ROTATION_PARAMETERS,
+    check_norms,
+    check_offset,
+    rotation_by,
+    table_of,
+    table_rotation,
+    table_tensors,
+    whole_heads,
+)
+from .tokens import TokenGrid
+
+
+def _validate(call: Call) -> Checked:
+    options, has_table = call.options, call.op.own_angles_position is None
+    grid = TokenGrid("q", call.activations[0], options.layout, has_table, isinstance(call.positions, Tensor))
+    rotated = _q_and_k(grid, *call.activations)
+    rotation, others = _rotation(grid, call, has_table)
+    offset, norms = check_offset(options.rotary_offset, rotation, rotated), check_norms(options, rotated)
+    inplace = check_flag("inplace", options.inplace)
+
+    def allocate(q: Tensor, k: Tensor | None) -> Outputs:
+        return (q, k) if inplace else (torch.empty_like(q), None if k is None else torch.empty_like(k))
+
+    def segments(*outputs: Tensor) -> list[Segment]:
+        return [whole_heads(rotated[name], outputs[at], offset, norms.get(name)) for at, name in enumerate(rotated)]
+
+    return Checked(grid, rotated, rotation, offset, others, list(rotated) if inplace else [], allocate, segments, norms)
+
+
+def _q_and_k(grid: TokenGrid, q: object, k: object) -> dict[str, Operand]:
+    return {"q": grid.heads("q", q)} if k is None else {"q": grid.heads("q", q), "k": grid.heads("k", k)}
+
+
+def _rotation(grid: TokenGrid, call: Call, has_table: bool) -> tuple[Rotation, dict[str, Any]]:
+    """The rotation, and its tensors by name."""
+    if has_table:
+        return table_rotation(grid, call.options, call.positions), table_tensors(call)
+    given = table_of(call.options)
+    cos, sin = grid.angles("cos", given.cos), grid.angles("sin", given.sin)
+    check_alike("sin", sin, "cos", cos)
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
+    check_choice("style", given.style, STYLES)
+    return rotation_by(cos, sin, 0, call.options), {"cos": cos, "sin": sin}
+
+
+def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
+    """Without a norm the op is linear, so its gradient is the same op with the rotation transposed."""
+    call, offset = forward.call, forward.call.options.rotary_offset
+    norms: Any = call.options.q_norm, call.options.k_norm
+    used = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    linear, normed = [it for it in used if norms[it] is None], [it for it in used if norms[it] is not None]
+    results = {}
+    if linear:
+        outputs = forward.transposed(call.op, _padded([gradients[it] for it in linear]), offset)
+        for at, place in enumerate(linear):
+            results["qk"[place]] = outputs[at]
+    if normed:
+        activations = _padded([call.activations[it] for it in normed]) + _padded([gradients[it] for it in normed])
+        outputs = forward.transposed(NORM_BACKWARD, activations, offset, [norms[it] for it in normed])
+        for at, place in enumerate(normed):
+            results["qk"[place]] = outputs[at]
+            results[f"{'qk'[place]}_weight"] = outputs[2 + at].sum(0).to(norms[place].weight.dtype)
+    return results
+
+
+def _padded(tensors: list[Any]) -> Outputs:
+    """One or two tensors as an op's q and k."""
+    return tensors[0], tensors[1] if len(tensors) == 2 else None
+
+
+def _validate_norm_backward(call: Call) -> Checked:
+    """From q and k, and the gradients of their normed and rotated results, to their own gradients.
+
+    Two more outputs have rows that add up to the gradients of the norms' weights. k may be None.
+    """
+    (q, k, q_gradient, k_gradient), options = call.activations, call.options
+    grid = TokenGrid("q", q, options.layout)
+    inputs, gradients = _q_and_k(grid, q, k), _q_and_k(grid, q_gradient, k_gradient)
+    rotation, others = _rotation(grid, call, has_table=call.positions is not OWN_ANGLES)
+    offset, norms = check_offset(options.rotary_offset, rotation, inputs), check_norms(options, inputs)
+    for name, operand in inputs.items():
+        if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
+            raise ValueError(f"{name} needs a norm, and a gradient of its own shape {list(operand.tensor.shape)}")
+    axes = inputs["q"].axes
+
+    def allocate(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
+        if k is None:
+            return torch.empty_like(q), None, _empty_sums(Operand(q, axes)), None
+        return torch.empty_like(q), torch.empty_like(k), _empty_sums(Operand(q, axes)), _empty_sums(Operand(k, axes))
+
+    def segments(*outputs: Tensor) -> list[Segment]:
+        made = [whole_heads(gradients[name], outputs[at], offset, norms[name]) for at, name in enumerate(inputs)]
+        for at, name in enumerate(inputs):
+            made[at].norm_gradient = NormGradient(inputs[name], outputs[2 + at])
+        return made
+
+    operands = inputs | {f"{name}_gradient": operand for name, operand in gradients.items()}
+    return Checked(grid, operands, rotation, offset, others, [], allocate, segments, norms)
+
+
+def _empty_sums(operand: Operand) -> Tensor:
+    """One row for each group of tokens: enough groups to fill a GPU, and large ones, so that the rows cost little."""
+    tensor, tokens, heads = operand.tensor, operand.token_count, operand.size(2)
+    heads_per_group = min(256, max(16, tokens * heads // 1024))
+    groups = -(-tokens // max(1, heads_per_group // heads)) if heads else 0
+    return tensor.new_empty(groups, tensor.shape[-1], dtype=arithmetic_dtype(tensor.dtype))
+
+
+def _with_one_row_of_sums(q: Tensor, k: Tensor | None, *sums: Tensor | None) -> Outputs:
+    return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
+
+
+def _empty_with_one_row_of_sums(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
+    sums = (None if it is None else it.new_empty(1, it.shape[-1], dtype=arithmetic_dtype(q.dtype)) for it in (q, k))
+    return torch.empty_like(q), None if k is None else torch.empty_like(k), *sums
+
+
+_RESULTS = ("q", "q_weight"), ("k", "k_weight")
+
+ROTARY_EMBEDDING = Op(
+    "rotary_embedding",
+    ("q", "k"),
+    _validate,
+    _RESULTS,
+    parameters=f"Tensor q, Tensor? k, {ROTATION_PARAMETERS}",
+    later_parameters=("axis_masks", *NORM_PARAMETERS),
+    gradient=_gradient,
+)
+APPLY_COS_SIN = Op(
+    "apply_cos_sin",
+    ("q", "k"),
+    _validate,
+    _RESULTS,
+    parameters=ROTARY_EMBEDDING.parameters,
+    later_parameters=NORM_PARAMETERS,
+    own_angles_position=0,
+    gradient=_gradient,
+)
+NORM_BACKWARD = Op(
+    "norm_backward",
+    ("q", "k", "q_gradient", "k_gradient"),
+    _validate_norm_backward,
+    (("q",), ("k",), ("q",), ("k",)),
+    parameters=f"Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {ROTATION_PARAMETERS}",
+    later_parameters=("axis_masks", *NORM_PARAMETERS),
+    own_angles_position=-1,
+    compiled_results=(_with_one_row_of_sums, _empty_with_one_row_of_sums),
+)

@@ -1,0 +1,137 @@
+"""The path of a call: replay it if it was validated before; otherwise validate it, and pick its route.
+
+| the call | goes through |
+|---|---|
+| has DTensors | `dtensor`, and back here with local tensors |
+| needs more than the kernels' own gradient | `composite`, ordinary PyTorch ops |
+| is being compiled or traced | `registered` or `registered_appends`, the ops in `torch.ops` |
+| needs a gradient | `autograd` |
+| is none of these | `_ops.run` |
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._base.access import check_access, check_overwritable
+from .._base.checks import is_dtensor
+from .._base.options import changed, flat, named
+from .._base.tracing import active_transform, has_address, has_subclass, is_traced, may_be_transformed, needs_grad
+from .._dispatch import check_order, override, require_torch, resolve_to_torch
+from .._ops import run
+from .._ops.call import Call, Checked, Op
+from ..backends._support.torch_internals import in_forward_ad
+from ..backends.base import Outputs
+from . import autograd, composite, registered, registered_appends
+from .saved_copy import saved_copy
+
+
+def execute(
+    op: Op, backend: object, activations: tuple[Any, ...], positions: object, slots: object, options: tuple[Any, ...]
+) -> Any:
+    order = override.order if backend is None else backend
+    # `_apply` would do this too, but its `Call` and its frames would slow every decoding step.
+    if not is_dynamo_compiling() and run.replays and not in_forward_ad():
+        outputs = run.replays[0](op, order, activations, positions, slots, options)
+        if outputs is not None:
+            return outputs
+    return _apply(Call(op, order, activations, positions, slots, named(options)))
+
+
+def _apply(call: Call) -> Any:
+    """Uses `call.order` and not `use_backend`'s, so that a backward pass keeps its forward's backend."""
+    outputs = None if is_dynamo_compiling() or in_forward_ad() else run.replayed(call)
+    return _route(call) if outputs is None else outputs
+
+
+def _is_ordinary_training(call: Call) -> bool:
+    """Whether the route is sure to be `autograd`. There the call can be replayed, so it is not validated here."""
+    options = call.options
+    if call.op.gradient is None or options.table is None or options.inplace is not False:
+        return False
+    if is_traced() or may_be_transformed() or isinstance(call.order, run.DryRun):
+        return False
+    cos, sin = options.table.cos, options.table.sin
+    tensors = [
+        it for it in (*call.activations, call.positions, *flat(options).values()) if isinstance(it, torch.Tensor)
+    ]
+    return needs_grad(tensors) and all(
+        has_address(it) and not (it.requires_grad and (it is cos or it is sin)) for it in tensors
+    )
+
+
+def _route(call: Call) -> Any:
+    if _is_ordinary_training(call):
+        return autograd.run(call, 0, _apply)
+    op, table, cache = call.op, call.options.table, call.options.cache
+    checked = op.validate(call)
+    tensors = checked.tensors()
+    needs_autograd = needs_grad(tensors.values())
+    reason = active_transform(tensors)
+    if op.writes_cache:
+        _refuse_all_but_inference(op.name, tensors, reason)
+    elif any(is_dtensor(tensor) for tensor in tensors.values()):
+        from . import dtensor  # torch.distributed is slow to import
+
+        return dtensor.run(call, checked, _apply)
+    elif needs_autograd:
+        check_overwritable(tensors, checked.written)
+        if table is not None and needs_grad([table.cos, table.sin]):
+            reason = "cos or sin requires grad"
+        elif op.gradient is None:
+            reason = f"{op.name} is to be differentiated"
+
+    if isinstance(call.order, run.DryRun):
+        if reason is not None:
+            return resolve_to_torch(call.order.order, checked.grid.leader.device, reason)
+        return run.run_checked(call, checked)
+    if reason is not None:
+        require_torch(call.order, checked.grid.leader.device, reason)
+        return _out_of_place(composite.run, call, checked)
+    if needs_autograd and checked.written and checked.norms:
+        return _out_of_place(_run_on_copies, call, checked)
+    if is_traced() or has_subclass(tensors.values()) or (cache is not None and cache.geometry is not None):
+        check_order(call.order)
+        return _out_of_place(registered_appends.run if op.writes_cache else registered.run, call, checked)
+    if needs_autograd:
+        return autograd.run(call, len(checked.written), _apply)
+    return run.run_checked(call, checked)
+
+
+def _run_on_copies(call: Call, checked: Checked) -> Any:
+    """A norm's gradient needs q and k as they were."""
+    copies = tuple(None if tensor is None else saved_copy(tensor) for tensor in call.activations)
+    return _apply(Call(call.op, call.order, copies, call.positions, None, changed(call.options, {"inplace": False})))
+
+
+def _refuse_all_but_inference(op: str, tensors: dict[str, torch.Tensor], transform: str | None) -> None:
+    for name, tensor in tensors.items():
+        if is_dtensor(tensor):
+            raise TypeError(f"{op} takes no DTensor, but {name} is one; pass {name}.to_local()")
+        if needs_grad([tensor]):
+            raise RuntimeError(
+                f"{op} is for inference and has no gradient, but {name} requires grad; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
+    if transform is not None:
+        raise RuntimeError(f"{op} is for inference and has no gradient, but {transform}")
+
+
+def _out_of_place(route: Callable[[Call, Checked], Outputs], call: Call, checked: Checked) -> Outputs:
+    """Makes new results, and copies them over the inputs that were to be written in place.
+
+    Inductor (2.11 to 2.13) loses the offsets of views that a custom op mutates, so no op mutates q or k.
+    """
+    tensors, names = checked.tensors(), [inputs[0] for inputs in call.op.results]
+    if not torch.compiler.is_compiling():
+        addressable = {name: tensor for name, tensor in tensors.items() if has_address(tensor)}
+        check_access(addressable, checked.written)
+    elif names[1] in checked.written and tensors[names[1]] is tensors.get(names[0]):
+        raise ValueError(f"{names[0]} is written, but overlaps {names[1]} in memory; they must share no element")
+    outputs = list(route(call, checked))
+    for place, name in enumerate(names):
+        if name in checked.written and (output := outputs[place]) is not None:
+            outputs[place] = tensors[name].copy_(output)
+    return tuple(outputs)

@@ -1,0 +1,69 @@
+"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD and a norm's Hessian.
+
+It computes an op's segments with the reference, and joins their results where a backend would write them.
+"""
+
+import torch
+from torch import Tensor
+
+from .._dispatch.bad_indices import check_int_positions
+from .._dispatch.index_ops import checked_rows
+from .._ops.call import Call, Checked
+from ..backends._reference import steps
+from ..backends._reference.angles import Angles
+from ..backends._reference.indexing import angles_at
+from ..backends.base import Outputs
+from ..backends.job import ABSENT, Operand, Rotation, Segment
+from .saved_copy import saved_copy
+
+
+def run(call: Call, checked: Checked) -> Outputs:
+    assert checked.rotation is not None
+    outputs = checked.allocate(*call.activations)  # they only tell the sinks apart, and are never written
+    segments = checked.segments(*outputs)
+    for segment in segments:
+        # The gradients of a table and of a norm need their input, whose buffer an in-place call may write.
+        if checked.written and segment.rotary_offset is not None:
+            source = segment.source.operand
+            segment.source.operand = Operand(saved_copy(source.tensor), source.axes, source.first_channel)
+    results = steps.compute(segments, checked.rotation.width, _angles(checked, checked.rotation).rotate_each)
+    return tuple(None if output is None else _value_of(output, segments, results) for output in outputs)
+
+
+def _value_of(output: Tensor, segments: list[Segment], results: list[steps.Result]) -> Tensor:
+    """An op lists the segments that write one output in the order of their channels."""
+    runs, operand = [], None
+    for segment, result in zip(segments, results, strict=True):
+        gradient = segment.norm_gradient
+        if gradient is not None and gradient.weight_sums is output and result.weight_gradient is not None:
+            return result.weight_gradient[None]
+        for sink in segment.sinks:
+            if sink.operand.tensor is output:
+                operand = sink.operand
+                runs += [run.to(output.dtype).expand(-1, -1, operand.size(2), -1) for run in result.runs]
+    return output if operand is None else _in_layout(_joined(runs), operand.axes)
+
+
+def _joined(runs: list[Tensor]) -> Tensor:
+    if runs[0].is_cpu and torch.is_autocast_enabled("cpu"):  # there, cat refuses the other 16-bit dtype
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat(runs, dim=3)
+    return torch.cat(runs, dim=3)
+
+
+def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
+    """The inverse of `Operand.view`."""
+    return heads.squeeze(0) if axes[0] == ABSENT else heads.permute(axes.index(0), axes.index(1), axes.index(2), 3)
+
+
+def _angles(checked: Checked, rotation: Rotation) -> Angles:
+    grid, cos, sin = checked.grid, rotation.cos, rotation.sin
+    bad: Tensor | None = None
+    if isinstance(rotation.positions, Operand):
+        cos, sin, bad = angles_at(rotation, *checked_rows(rotation.positions.index_view(), rotation.rows))
+    else:
+        check_int_positions(rotation, grid.batch, grid.sequence)
+        if cos.ndim == 2:
+            first = rotation.positions
+            cos, sin = cos[None, first : first + grid.sequence], sin[None, first : first + grid.sequence]
+    return Angles(rotation, cos, sin, bad, grid.leader.dtype)

@@ -1,0 +1,26 @@
+"""Kinds of job that between them reach every part of the device source, for the tests that only compile it."""
+
+from unittest import mock
+
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch.backends._native.describe import kind_of
+from rope_dispatch.backends._native.plan import plans_for
+from rope_dispatch.backends.pytorch import backend
+
+
+def sample_plans():
+    """The plans of a serving step, of a norm and of MLA in both directions, and of an in-place reordering."""
+    q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
+    table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
+    with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
+    cache = rd.KVCache(*torch.zeros(2, 2, 4, 128, dtype=torch.float8_e4m3fn), k_scale=torch.ones(4))
+    with mock.patch.object(backend, "run", wraps=backend.run) as run, rd.use_backend("torch"):
+        rd.append_kv(k, v, cache, indices, with_axes, indices.repeat(2, 1), q=q, k_norm=rd.HeadNorm(weight))
+        rd.rotary_embedding(q.half(), None, table, indices, inplace=True)
+        inputs = [it.requires_grad_() for it in (q, k, k_pe)]
+        normed, _ = rd.rotary_embedding(q, None, table, indices, q_norm=rd.HeadNorm(weight))
+        outputs = [normed, *rd.mla_rope(*inputs, table, indices)]
+        torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
+    return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]

@@ -1,0 +1,41 @@
+"""The real NVRTC compiles the kernels for each generation of NVIDIA's chips, with no GPU and no toolkit."""
+
+import ctypes
+import importlib.metadata
+
+import pytest
+
+from rope_dispatch.backends._native.forms import compiled, kernel_name
+from rope_dispatch.backends._support.build import BuildError
+from rope_dispatch.backends.cuda.toolchain import nvrtc
+
+from .sample_kinds import sample_plans
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def library():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("no nvidia-cuda-nvrtc")
+    return ctypes.CDLL(str(next(it for it in files if it.name.startswith("libnvrtc.so")).locate()))
+
+
+@pytest.mark.parametrize(
+    "chip", ["75", "90", *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120"))]
+)
+def test_each_kind_compiles(library, chip, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
+    for plans in sample_plans():
+        image = compiled(nvrtc(library, chip), plans)
+        assert image.startswith(b"\x7fELF")
+        assert all(f".text.{kernel_name(plan)}".encode() in image for plan in plans)
+
+
+def test_a_failure_gives_the_compilers_words(library):
+    with pytest.raises(BuildError, match=r"NVRTC_ERROR_COMPILATION.*out of cheese"):
+        nvrtc(library, "90").compile("#error out of cheese", {})
+    with pytest.raises(BuildError, match=r"NVRTC_ERROR_INVALID_OPTION.*-arch"):
+        nvrtc(library, "999").compile("", {})
