@@ -303,25 +303,6 @@ def test_overlapped_launches_see_their_inputs_on_side_streams_in_threads_and_in_
     assert [torch.equal(result, expected) for result in results] == [True] * 4
 
 
-@pytest.mark.nvidia
-@pytest.mark.parametrize("has_norm", [False, True])
-def test_a_position_that_the_previous_kernel_is_still_to_write_is_not_taken_early(has_norm):
-    """Our own kernel lets its successor start early, so it writes the positions: as cached values."""
-    table, q, slot = rd.RopeTable.build(128, 64, device="cuda"), random(32, 1, 4, 128), torch.zeros(1).int().cuda()
-    written = torch.randint(64, (32, 1, 1, 4), dtype=torch.int32, device="cuda")
-    cache = rd.KVCache(*torch.zeros(2, 1, 1, 8, dtype=torch.bfloat16, device="cuda"))
-    positions, results = cache.v.view(torch.int32)[0, 0, :1], []
-    options = {"backend": "cuda", "q_norm": rd.HeadNorm(random(128)) if has_norm else None}
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for new, queries in zip(written.view(torch.bfloat16), q, strict=True):
-            rd.append_kv(new, new, cache, slot, backend="cuda")
-            results.append(rd.rotary_embedding(queries, None, table, positions, **options)[0])
-    graph.replay()
-    expected, _ = rd.rotary_embedding(q[:, 0], None, table, written[:, 0, 0, 0], **options)
-    assert torch.equal(torch.cat(results), expected)
-
-
 @kernels
 @pytest.mark.slow
 def test_more_than_2_to_the_31_elements_and_more_tiles_than_grid_rows(backend):

@@ -12,7 +12,7 @@ from ..job import ABSENT, Job, Operand, Segment, Sink, Source
 from .describe import Description, kind_of
 from .driver import Driver, DriverError
 from .forms import Form
-from .plan import MAX_THREADS_PER_TOKEN, WARP_LANES, most_few_tokens, plans_for
+from .plan import MAX_THREADS_PER_TOKEN, WARP_LANES, most_few_tokens, plans_for, tokens_without_pdl
 from .structs import Kernel, Launch, Struct
 
 
@@ -74,7 +74,7 @@ class Launcher:
         widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
         if not _holds_reordered_heads(widest.kind):
             return None
-        launch.for_many_tokens = widest
+        launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
         if narrower and _holds_reordered_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
         launch.functions, launch.job.faults = self.form.functions, self._faults

@@ -13,6 +13,8 @@ MAX_THREADS_PER_TOKEN = _THREADS_PER_TILE // _BLOCK_THREADS
 _FEW_THREADS = 90_000
 _LOOKAHEAD_THREADS = 200_000
 _THREADS_PER_SUM = WARP_LANES
+_TINY_JOB_CHANNELS = 2**17
+_LONG_PREFILL_TOKENS = 1024
 
 
 def plans_for(kind: Struct) -> list[Struct]:
@@ -30,6 +32,18 @@ def plans_for(kind: Struct) -> list[Struct]:
 def most_few_tokens(plan: Struct) -> int:
     """Up to this many tokens, twice the threads with half the chunk finish sooner than this plan."""
     return int(_FEW_THREADS // plan.threads_per_token) if moves_whole_vectors(plan) and not plan.is_norm_backward else 0
+
+
+def tokens_without_pdl(plan: Struct) -> tuple[int, int]:
+    """The range of token counts, end excluded, at which a serving step is launched in the ordinary way.
+
+    Programmatic dependent launch saves time after a kernel that releases ours early, and costs time after any
+    other. Only projections with a tiny result do so. Beside a long prefill the cost is small, and launches that
+    follow each other gain.
+    """
+    if not plan.position_bytes:  # no serving step
+        return 0, 0
+    return _TINY_JOB_CHANNELS // sum(it.heads * it.width for it in _segments(plan)) + 1, _LONG_PREFILL_TOKENS
 
 
 def moves_whole_vectors(plan: Struct) -> bool:
@@ -56,6 +70,8 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     threads = _round_up(threads, widest_team)
     plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
+    # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
+    plan.loads_angles_first = plan.norm_threads > 0 and (plan.position_axes > 1 or not moves_whole_vectors(plan))
     if plan.position_bytes and moves_whole_vectors(plan):
         plan.lookahead = -(-_LOOKAHEAD_THREADS // threads)
     return plan

@@ -57,7 +57,7 @@ struct Kind {
   uint32_t chunk, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;  // the most threads that share one norm
   uint32_t lookahead;     // unless 0, a token prefetches the table row of the token this far ahead
-  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
+  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks, loads_angles_first;
 };
 
 // A tensor as [batch, sequence, head, channel], a cache as [page, row, head, channel], a table as

@@ -94,8 +94,10 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (shape.has_norm) {
       weight_bits = Unit<kChunk>::load(segment.weight.data, segment.weight.stride, from, shape.weight_dtype);
     }
-    if (serves_many_tokens) use_after_earlier_loads(position, job.tokens);
+    if (serves_many_tokens && !kind.norm_threads) use_after_earlier_loads(position, job.tokens);
     const bool is_bad = has_bad_position(kind, job, token, position);
+    Angles<kChunk> angles;
+    if (rotates && kind.loads_angles_first) angles.load(kind, job, shape, token, unit, position);
     if (kind.reorders_in_place && is_first_pass) warp_barrier();  // a thread writes channels that others read
 
     // Sum, normalise and rotate, in fp32.
@@ -105,7 +107,6 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.norm_threads && is_first_pass) {
       inverse_rms = find_inverse_rms<kChunk>(kind, segment, work, token, Unit<kChunk>::dot(values, values, from));
     }
-    if (!work.exists || work.lane != 0) return;
     if (shape.has_norm) {
       float weights[2 * kChunk];
       weight_bits.to_floats(shape.weight_dtype, weights);
@@ -114,13 +115,14 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       for (int i = 0; i < 2 * kChunk; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
     }
     if (rotates) {
-      Angles<kChunk> angles;
-      angles.load(kind, job, shape, token, unit, position);
+      if (!kind.loads_angles_first) angles.load(kind, job, shape, token, unit, position);
       angles.rotate(kind, is_bad, values);
     }
     if (rotates || shape.has_norm) bits = Unit<kChunk>::from_floats(kind.dtype, values);
 
-    // Write the sinks. A token with a bad index stores nothing.
+    // Write the sinks. A token with a bad index stores nothing. Threads without work leave only here, because the
+    // assembler would move the loads above behind an earlier exit, where they would wait for the norm.
+    if (!work.exists || work.lane != 0) return;
     const Places to = places_of(kind, shape, unit, kind.writes_interleaved);
     if (unit < shape.output.units) {
       write(kind, shape.output, segment.output, token, work.head, to, bits, values, output_scale);

@@ -32,7 +32,8 @@ int call(void* function, Parameters... parameters) {
   return reinterpret_cast<int (*)(Parameters...)>(function)(parameters...);
 }
 
-int launch_kernel(const Functions& functions, const Kernel& kernel, Job& job, void* stream) {
+int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* stream) {
+  const Functions& functions = launch.functions;
   if (void* context = nullptr; functions.get_context && call(functions.get_context, &context) == 0 && !context) {
     call(functions.set_context, functions.context);  // a new thread has none until it calls the CUDA runtime
   }
@@ -47,7 +48,8 @@ int launch_kernel(const Functions& functions, const Kernel& kernel, Job& job, vo
   }
   const void* parameters[] = {&job, &kind};  // only the general form has the second
   const uint32_t threads = kBlockThreads;
-  if (functions.launch_with_pdl == nullptr) {
+  const auto [begin, end] = launch.tokens_without_pdl;
+  if (functions.launch_with_pdl == nullptr || (begin <= job.tokens && job.tokens < end)) {
     return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);
   }
   LaunchAttribute pdl;
@@ -100,7 +102,7 @@ class NativeLaunch {
     void* stream = nullptr;
     TORCH_CHECK(call(launch_.functions.current_stream, int32_t{device.index()}, &stream) == 0, "no stream on ", device);
     PyThreadState* const python = PyEval_SaveThread();  // a launch blocks while the device's queue is full
-    const int status = launch_kernel(launch_.functions, kernel, job, stream);
+    const int status = launch_kernel(launch_, kernel, job, stream);
     PyEval_RestoreThread(python);
     if (status == 0) return;
     const Owned cause = owned(PyObject_CallFunction(describe_status_.get(), "i", status));
@@ -124,7 +126,7 @@ PyObject* launch(PyObject* const* args) {
 // try_launch(the bytes of a Launch with no tokens, a stream's handle) -> status
 PyObject* try_launch(PyObject* const* args) {
   Launch trial = read_launch(args[0]);
-  return PyLong_FromLong(launch_kernel(trial.functions, trial.for_many_tokens, trial.job, PyLong_AsVoidPtr(args[1])));
+  return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.job, PyLong_AsVoidPtr(args[1])));
 }
 
 using NativeReplays = Replays<NativeLaunch>;

@@ -27,11 +27,16 @@ struct Relocation {
   uint32_t offset, place;
 };
 
+struct Range {
+  uint32_t begin, end;
+};
+
 struct Launch {
   Job job;
   Functions functions;
   Kernel for_few_tokens, for_many_tokens;
   uint32_t most_few_tokens;
+  Range tokens_without_pdl;
   uint32_t relocation_count;
   Relocation relocations[kMaxRelocations];
 };
