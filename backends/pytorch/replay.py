@@ -18,7 +18,7 @@ _MAX_SIGNATURES = 256
 _SCALARS = frozenset((type(None), type(...), bool, int, str))
 
 
-class _Plan(NamedTuple):
+class _ReplayPlan(NamedTuple):
     run: shortcut.Shortcut
     bytes_needed: list[int]  # by each of the call's tensors
     cos_and_sin: Callable[[list[Tensor]], tuple[Tensor, Tensor]]  # picks them from the call's tensors
@@ -27,7 +27,7 @@ class _Plan(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.plans: dict[tuple[object, ...], _Plan] = {}
+        self.plans: dict[tuple[object, ...], _ReplayPlan] = {}
         self.workspace: Tensor | None = None
 
 
@@ -49,7 +49,7 @@ def remember(call: CallKey, prepared: Prepared) -> Replay | None:
         _state.plans.clear()
     if _state.workspace is None:
         _state.workspace = shortcut.new_workspace()
-    _state.plans[signature] = _Plan(
+    _state.plans[signature] = _ReplayPlan(
         shortcut.make(job, job.rotation, prepared.allocate, _state.workspace),
         [bytes_needed(tensor) for tensor in tensors],
         operator.itemgetter(places.index(planes[0]), places.index(planes[1])),

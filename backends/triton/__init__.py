@@ -14,7 +14,7 @@ from .plan import program_count
 from .replay import load_extension, remember_launch
 
 if TYPE_CHECKING:
-    from .launcher import Launcher
+    from .launcher import TritonLauncher
 
 _OLDEST_TRITON = "3.5"
 # The kernel counts in 32 bits, and one program holds all of a head's rotating channels.
@@ -31,7 +31,7 @@ class TritonBackend(Backend):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._launchers: dict[torch.device, Launcher] = {}
+        self._launchers: dict[torch.device, TritonLauncher] = {}
         self._failures: dict[torch.device, str] = {}
         self._flags: Flags | None = None
         self._flag_words: torch.Tensor | None = None
@@ -47,7 +47,7 @@ class TritonBackend(Backend):
                     self._failures[device] = str(error) or repr(error)
         return self._failures.get(device)
 
-    def _start(self, device: torch.device) -> "Launcher":
+    def _start(self, device: torch.device) -> "TritonLauncher":
         try:
             import triton
         except ImportError as error:
@@ -63,7 +63,7 @@ class TritonBackend(Backend):
                 words = torch.zeros(Flags.WORDS, dtype=torch.int32, device="cpu", pin_memory=not launcher.INTERPRETED)
             self._flag_words, self._flags = words, Flags(words.data_ptr())
         try:
-            started = launcher.Launcher(device, self._flag_words)
+            started = launcher.TritonLauncher(device, self._flag_words)
         except Exception as error:  # no C compiler, no driver, or a release whose launcher has changed
             raise RuntimeError(f"Triton {triton.__version__} cannot launch a kernel here: {error!r}") from error
         if not launcher.INTERPRETED:

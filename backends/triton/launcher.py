@@ -29,7 +29,7 @@ class Loaded(NamedTuple):
     launch: RawLaunch  # on the current device
 
 
-class Launcher:
+class TritonLauncher:
     """Making one raises if Triton cannot build and launch a kernel on the device."""
 
     def __init__(self, device: torch.device, faults: Tensor) -> None:
