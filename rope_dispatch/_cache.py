@@ -28,7 +28,7 @@ class _Cache:
         assert v is not None
         if torch.compiler.is_dynamo_compiling():
             # Dynamo hides storage offsets, so there is no pool.
-            # With dynamic shapes, Inductor (2.11 to 2.13) loses V's storage offset and writes V over K.
+            # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
             mark_static_while_compiling(k)
             mark_static_while_compiling(v)
             self._compiled_group = CacheGroup(k, v, cache.layout, UNKNOWN_GEOMETRY, cache.k_scale, cache.v_scale)

@@ -45,7 +45,7 @@ def pooled(cache: CacheGroup) -> CacheGroup:
     if are_plain and all(it.nbytes == it.untyped_storage().nbytes() for it in (k, v)):
         return cache._replace(k=mark_static_address(k), v=mark_static_address(v))
 
-    mark_static(k)  # with dynamic shapes, Inductor (2.11 to 2.13) loses the offsets of views that overlap
+    mark_static(k)  # with dynamic shapes, Inductor (2.9 to 2.13) loses the offsets of views that overlap
     mark_static(v)
     geometry = ";".join(
         "" if view is None else _describe(view, storages.index(view.untyped_storage())) for view in (k, v, *inner)

@@ -33,7 +33,7 @@ def register_store(name: str, parameters: str, store: Callable[..., Any], result
     op = register(f"{name}({parameters}, str? backend) -> {results}", store, fake, _LIBRARY)
 
     def call(*arguments: Any) -> Any:
-        # With dynamic shapes, Inductor (2.11 to 2.13) loses V's storage offset and writes V over K.
+        # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
         if is_dynamo_compiling():
             for cache in caches(arguments):
                 mark_static_while_compiling(cache)
