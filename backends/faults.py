@@ -18,7 +18,7 @@ class Fault(enum.IntFlag):
 
     def describe(self) -> str:
         causes = {
-            Fault.POSITION: "a position below -1 or past the table (that token's rotated channels "
+            Fault.POSITION: "a position below -1, past the table or not finite (that token's rotated channels "
             "are NaN, and nothing was stored for it)",
             Fault.SLOT: "a slot past the cache (nothing was stored for that token)",
             Fault.PAGE: "a position with no page behind it in slots() (it got a slot past the cache)",

@@ -6,17 +6,18 @@
 | "float64 tensors" | a tensor of that dtype |
 | "float16 caches", "float16 outputs" | a sink by slot, or a dense one, that converts to that dtype |
 | "tensor subclasses", "lazily negated views" | a tensor whose memory does not simply hold its values |
+| those of `_kinds_of_norm_and_angles` | a kind of norm or of angles that no single field shows |
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from ._support.torch_internals import PLAIN_TENSORS
-from .job import Job, fields_within
+from .job import ComputedAngles, Job, fields_within
 
 FP32_OR_NARROWER = torch.float16, torch.bfloat16, torch.float32
 FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
@@ -39,7 +40,19 @@ def features_of(job: Job) -> set[str]:
         for sink in segment.sinks:
             if (dtype := sink.operand.tensor.dtype) != job.dtype:
                 features |= in_dtypes("caches" if sink.by_slot else "outputs", [dtype])
-    return features | in_dtypes("tensors", dtypes)
+    return features | in_dtypes("tensors", dtypes) | set(_kinds_of_norm_and_angles(job))
+
+
+def _kinds_of_norm_and_angles(job: Job) -> Iterator[str]:
+    for segment in job.segments:
+        if segment.norm is not None and segment.norm.weight is None:
+            yield "norms without a weight"
+        if segment.norm is not None and segment.norm.differs_by_head(segment.width):
+            yield "norm weights for each head"
+    if job.rotation is not None and isinstance(job.rotation.angles, ComputedAngles):
+        yield "computed angles"
+    if job.rotation is not None and job.rotation.angles.differ_by_head:
+        yield "angles for each head"
 
 
 def in_dtypes(what: str, dtypes: Iterable[torch.dtype]) -> set[str]:
@@ -64,7 +77,21 @@ COMMON = frozenset(
         "Sink.by_slot",
         "Sink.scale",
         "Source.sums_heads",
+        "StoredAngles.axes",
     }
     | in_dtypes("tensors", (*FP32_OR_NARROWER, *FP8, *INDICES))
     | in_dtypes("caches", (*FP32_OR_NARROWER, *FP8))
+)
+NEWER = frozenset(
+    {
+        "Norm.across_heads",
+        "Norm.after_rotation",
+        "Norm.bias",
+        "Norm.centered",
+        "Source.front",
+        "angles for each head",
+        "computed angles",
+        "norm weights for each head",
+        "norms without a weight",
+    }
 )

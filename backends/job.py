@@ -74,6 +74,11 @@ class Operand:
 class Source:
     operand: Operand
     sums_heads: bool = False  # add up the operand's heads; the one head that is left rotates whole
+    front: Operand | None = None  # its channels come before the operand's in each head, and do not rotate
+
+    @property
+    def front_width(self) -> int:
+        return 0 if self.front is None else self.front.tensor.shape[-1]
 
 
 @dataclass(slots=True, eq=False)
@@ -87,19 +92,46 @@ class Sink:
 
 @dataclass(slots=True, eq=False)
 class Norm:
-    """x * rsqrt(mean(x^2) + eps) * (weight + weight_offset), over a whole head."""
+    """(x - m) * rsqrt(mean((x - m)^2) + eps) * (weight + weight_offset) + bias. With no weight, the factor is 1."""
 
-    weight: Tensor
+    weight: Tensor | None  # [width], [heads, width] or [heads * width], and so is the bias
     eps: float
     weight_offset: float
+    bias: Tensor | None = None
+    centered: bool = False  # m is the mean of x, and not 0
+    across_heads: bool = False  # the means are over all of a token's heads, and not over one
+    after_rotation: bool = False
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [tensor for tensor in (self.weight, self.bias) if tensor is not None]
+
+    def differs_by_head(self, width: int) -> bool:
+        return any(tensor.numel() != width for tensor in self.parameters)
+
+    def summed_rows(self, heads: int, width: int) -> int:
+        """The rows of `width` sums that a backward pass keeps for each parameter."""
+        return heads if self.across_heads or self.differs_by_head(width) else 1
+
+
+def parameter_strides(parameter: Tensor, width: int) -> tuple[int, int]:
+    """The elements between the heads, and between the channels, of a norm's weight or bias."""
+    channel = parameter.stride(-1)
+    if parameter.numel() == width:
+        return 0, channel
+    return parameter.stride(0) if parameter.ndim == 2 else width * channel, channel
 
 
 @dataclass(slots=True, eq=False)
 class NormGradient:
-    """Makes a segment a norm's backward pass: its source is a gradient, which rotates and then passes the norm."""
+    """Makes a segment the backward pass of a norm and a rotation. Its source is their result's gradient.
 
-    input: Operand  # what the norm read
-    weight_sums: Tensor  # contiguous [rows, width], all to be written; the rows add up to the weight's gradient
+    The job's rotation is the forward pass's, transposed.
+    """
+
+    input: Operand  # what the forward pass read
+    # Contiguous [groups, parameters * summed rows * width], all to be written. The groups add up to the gradients.
+    parameter_sums: Tensor
 
 
 @dataclass(slots=True, eq=False)
@@ -141,10 +173,54 @@ class Segment:
 
 
 @dataclass(slots=True, eq=False)
-class Rotation:
-    cos: Tensor  # [positions, pairs]; with int positions, also [batch or 1, positions, pairs]
+class StoredAngles:
+    """Two tensors of one shape, addressed as [batch, position, head, pair]. A table has positions alone."""
+
+    cos: Tensor
     sin: Tensor
-    positions: Operand | int  # an int is the position of each sequence's first token
+    axes: tuple[int, int, int] = (ABSENT, 0, ABSENT)  # as in `Operand`; others go with the int position 0
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return Operand(self.cos, self.axes), Operand(self.sin, self.axes)
+
+    @property
+    def pairs(self) -> int:
+        return self.cos.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.cos.shape[self.axes[1]]
+
+    @property
+    def differ_by_head(self) -> bool:
+        return self.operands[0].size(2) != 1
+
+
+@dataclass(slots=True, eq=False)
+class ComputedAngles:
+    """Each pair's turns for each position, in fixed point, so that an overflow drops whole turns and nothing else.
+
+    A frequency is n + f turns, with n whole and f within a half. `turns[0]` is f * 2^64, and `turns[1]` is 2n.
+    """
+
+    turns: Tensor  # int64 [2, pairs]
+    rows: int  # bounds int positions
+    amplitude: float  # multiplies cos and sin
+
+    @property
+    def pairs(self) -> int:
+        return self.turns.shape[1]
+
+    @property
+    def differ_by_head(self) -> bool:
+        return False
+
+
+@dataclass(slots=True, eq=False)
+class Rotation:
+    angles: StoredAngles | ComputedAngles
+    positions: Operand | int  # an int is the position of each sequence's first token; floats need computed angles
     reads_interleaved: bool  # pair j is channels (2j, 2j + 1), rather than (j, j + pairs)
     writes_interleaved: bool
     negates_sin: bool
@@ -152,16 +228,15 @@ class Rotation:
 
     @property
     def width(self) -> int:
-        return 2 * self.cos.shape[-1]
+        return 2 * self.angles.pairs
 
     @property
     def rows(self) -> int:
-        return self.cos.shape[-2]
+        return self.angles.rows
 
     @property
-    def plane_axes(self) -> tuple[int, int, int]:
-        """The `Operand.axes` of cos and sin."""
-        return (0, 1, ABSENT) if self.cos.ndim == 3 else (ABSENT, 0, ABSENT)
+    def has_float_positions(self) -> bool:
+        return isinstance(self.positions, Operand) and self.positions.tensor.is_floating_point()
 
     @property
     def reorders(self) -> bool:
@@ -216,3 +291,9 @@ def fields_within(part: Any) -> list[tuple[type, str, object]]:
             if hasattr(type(member), "__dataclass_fields__"):
                 found += fields_within(member)
     return found
+
+
+def trial_job(device: torch.device) -> Job:
+    """A copy of no tokens. A backend can launch it with no memory on the device."""
+    source, output = (Operand(torch.empty(1, 1, 1, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
+    return Job(device, torch.float32, 1, 0, (Segment(1, 1, Source(source), (Sink(output),)),))

@@ -1,11 +1,11 @@
 """The public ops. They run on every decoding step, so they only pack their arguments as `Options`."""
 
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._base.checks import wrong_type
+from ._base.checks import check_flag, wrong_type
 from ._cache import KVCache, MLACache
 from ._norm import HeadNorm, norm_group
 from ._ops import APPEND_KV, APPEND_MLA, APPLY_COS_SIN, MLA_ROPE, ROTARY_EMBEDDING
@@ -26,6 +26,8 @@ def rotary_embedding(
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -43,6 +45,8 @@ def rotary_embedding(
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -59,6 +63,8 @@ def rotary_embedding(
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -69,13 +75,15 @@ def rotary_embedding(
         table: The angles, and which channels pair up.
         positions: None for 0..S-1, an int n for n..n+S-1, or an int32 or int64 tensor: `[T]` for
             "thd", otherwise `[B, S]`, `[1, S]` or `[S]`. In a tensor, -1 rotates as position 0.
-            For a table with A `axes`, also `[A, T]`, `[A, B, S]` or `[A, 1, S]`.
+            For a table with A `axes`, also `[A, T]`, `[A, B, S]` or `[A, 1, S]`. A table without
+            rows also takes float32, which has no padding value and no bound.
         layout: "thd", "bshd", "bhsd" or "sbhd". With a tensor of positions it may be left out, and
             then means "thd" or "bshd".
         rotary_offset: The first of the `table.rotary_dim` channels that rotate. Others pass through.
         inverse: Apply the transposed rotation.
-        q_norm, k_norm: RMSNorm over each head, before the rotation.
-        inplace: Overwrite q and k, and return them.
+        q_norm, k_norm: Norms to apply in the same launch.
+        q_out, k_out: Tensors to write the results to, with any strides. They cannot record a gradient.
+        inplace: Overwrite q and k, and return them. One that has an output is left alone.
         backend: "auto", a backend's name, or a comma-separated order of names.
     """
     if not isinstance(table, RopeTable):
@@ -83,7 +91,8 @@ def rotary_embedding(
     options: tuple[Any, ...] = table._group(), layout, rotary_offset, inverse, inplace
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
-    return execute(ROTARY_EMBEDDING, backend, (q, k), positions, None, options)
+    tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
+    return execute(ROTARY_EMBEDDING, backend, tensors, positions, None, options)
 
 
 @overload
@@ -98,6 +107,8 @@ def apply_cos_sin(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -115,6 +126,8 @@ def apply_cos_sin(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]: ...
@@ -131,6 +144,8 @@ def apply_cos_sin(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -138,22 +153,24 @@ def apply_cos_sin(
 
     Args:
         cos, sin: `[T, pairs]` for "thd", otherwise `[B, S, pairs]`, `[1, S, pairs]` or `[S, pairs]`,
-            with one column for each pair. Of transformers' cos and sin, pass the first half.
+            with one column for each pair. Of transformers' cos and sin, pass the first half. With as many
+            dimensions as q they are in its `layout`, and their batch and head axes may have size 1.
         style: Which channels pair up, as in `RopeTable`.
-        q, k, layout, rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
+        q, k, layout, rotary_offset, q_norm, k_norm, q_out, k_out, inplace, backend: As in `rotary_embedding`.
     """
     options: tuple[Any, ...] = (cos, sin, style), layout, rotary_offset, False, inplace
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
-    return execute(APPLY_COS_SIN, backend, (q, k), OWN_ANGLES, None, options)
+    tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
+    return execute(APPLY_COS_SIN, backend, tensors, OWN_ANGLES, None, options)
 
 
 @overload
 def append_kv(
     k: Tensor,
     v: Tensor,
-    cache: KVCache,
-    slots: Tensor,
+    cache: KVCache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
@@ -162,6 +179,9 @@ def append_kv(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    v_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -171,8 +191,8 @@ def append_kv(
 def append_kv(
     k: Tensor,
     v: Tensor,
-    cache: KVCache,
-    slots: Tensor,
+    cache: KVCache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
@@ -181,16 +201,20 @@ def append_kv(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    v_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor | None, Tensor]: ...
 
 
+@overload
 def append_kv(
     k: Tensor,
     v: Tensor,
-    cache: KVCache,
-    slots: Tensor,
+    cache: KVCache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
@@ -199,6 +223,30 @@ def append_kv(
     rotary_offset: int = 0,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
+    v_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: bool,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor | None, Tensor | None]: ...
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    cache: KVCache | None,
+    slots: Tensor | None,
+    table: RopeTable | None = None,
+    positions: Tensor | None = None,
+    *,
+    q: Tensor | None = None,
+    layout: str | None = None,
+    rotary_offset: int = 0,
+    q_norm: HeadNorm | None = None,
+    k_norm: HeadNorm | None = None,
+    v_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -207,24 +255,35 @@ def append_kv(
     Args:
         k, v: The new tokens' keys and values, in `layout`.
         cache: Where they go. They are rounded once, to its dtype; an fp8 cache divides by its scales and saturates.
+            With None here and for `slots`, nothing is stored, as in an engine's warm-up run.
         slots: An int32 or int64 tensor, `[T]` or `[B, S]`, as made by `cache.slots`. A token with a
             negative slot is rotated as usual but not stored.
         table: Leave it out to store without rotating; q and k then come back as they are, or only normalised.
         positions: A tensor as in `rotary_embedding`. Required with a table, and refused without.
         q: Queries to rotate in the same launch.
         layout: As in `rotary_embedding`. Left out, it means "thd" or "bshd".
-        rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
+        v_norm: A norm for the values that are stored. v itself is never written.
+        return_k: If False, k goes to the cache alone, and None is returned for it.
+        rotary_offset, q_norm, k_norm, q_out, inplace, backend: As in `rotary_embedding`.
     """
-    if not isinstance(cache, KVCache):
+    if isinstance(cache, KVCache):
+        cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+    elif cache is None:
+        cache_group = None
+    else:
         raise wrong_type("cache", cache, "a KVCache")
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
-    cache_group = cache._compiled_group if is_compiling() else cache._eager_group
     options: tuple[Any, ...]
     options = None if table is None else table._group(), layout, rotary_offset, False, inplace, cache_group
-    if q_norm is not None or k_norm is not None:
-        options += norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
-    return execute(APPEND_KV, backend, (k, v, q), positions, slots, options)
+    if q_norm is not None or k_norm is not None or v_norm is not None or return_k is not True:
+        norms = norm_group("q_norm", q_norm), norm_group("k_norm", k_norm), norm_group("v_norm", v_norm)
+        options += *norms, None, _omits_k(return_k)
+    return execute(APPEND_KV, backend, (k, v, q) if q_out is None else (k, v, q, q_out), positions, slots, options)
+
+
+def _omits_k(return_k: bool) -> bool | None:
+    return None if check_flag("return_k", return_k) else True
 
 
 def mla_rope(
@@ -261,13 +320,18 @@ def mla_rope(
 def append_mla(
     latent: Tensor,
     k_pe: Tensor,
-    cache: MLACache,
-    slots: Tensor,
+    cache: MLACache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
     q: Tensor,
     layout: str | None = None,
+    q_nope: Tensor | None = None,
+    q_norm: HeadNorm | None = None,
+    latent_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -277,28 +341,59 @@ def append_mla(
 def append_mla(
     latent: Tensor,
     k_pe: Tensor,
-    cache: MLACache,
-    slots: Tensor,
+    cache: MLACache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
     q: Tensor | None = None,
     layout: str | None = None,
+    q_nope: Tensor | None = None,
+    q_norm: HeadNorm | None = None,
+    latent_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor | None, Tensor]: ...
 
 
+@overload
 def append_mla(
     latent: Tensor,
     k_pe: Tensor,
-    cache: MLACache,
-    slots: Tensor,
+    cache: MLACache | None,
+    slots: Tensor | None,
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
     q: Tensor | None = None,
     layout: str | None = None,
+    q_nope: Tensor | None = None,
+    q_norm: HeadNorm | None = None,
+    latent_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: bool,
+    inplace: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor | None, Tensor | None]: ...
+
+
+def append_mla(
+    latent: Tensor,
+    k_pe: Tensor,
+    cache: MLACache | None,
+    slots: Tensor | None,
+    table: RopeTable | None = None,
+    positions: Tensor | None = None,
+    *,
+    q: Tensor | None = None,
+    layout: str | None = None,
+    q_nope: Tensor | None = None,
+    q_norm: HeadNorm | None = None,
+    latent_norm: HeadNorm | None = None,
+    q_out: Tensor | None = None,
+    return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -309,13 +404,21 @@ def append_mla(
             head axis of size 1 is accepted.
         q: `[..., heads, width]`. Its last `table.rotary_dim` channels rotate in the same launch.
         layout: Left out, it means "thd" for slots of `[T]`, and "bshd" for `[B, S]`.
-        inplace: Overwrite q and k_pe, and return them.
-        cache, slots, table, positions, backend: As in `append_kv`.
+        q_nope: `[..., heads, N]`, joined in front of q before any norm. The result is N channels wider.
+        latent_norm: A norm for the latent that is stored. `latent` itself is never written.
+        inplace: Overwrite q and k_pe, and return them. With `q_nope` it needs `q_out`.
+        cache, slots, table, positions, q_norm, q_out, return_k, backend: As in `append_kv`.
     """
-    if not isinstance(cache, MLACache):
+    if isinstance(cache, MLACache):
+        cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+    elif cache is None:
+        cache_group = None
+    else:
         raise wrong_type("cache", cache, "an MLACache")
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
-    cache_group = cache._compiled_group if is_compiling() else cache._eager_group
-    options = None if table is None else table._group(), layout, 0, False, inplace, cache_group
-    return execute(APPEND_MLA, backend, (latent, k_pe, q), positions, slots, options)
+    options: tuple[Any, ...] = None if table is None else table._group(), layout, 0, False, inplace, cache_group
+    if q_norm is not None or latent_norm is not None or return_k is not True:
+        options += norm_group("q_norm", q_norm), None, None, norm_group("latent_norm", latent_norm), _omits_k(return_k)
+    tensors = (latent, k_pe, q, q_nope) if q_out is None else (latent, k_pe, q, q_nope, q_out)
+    return execute(APPEND_MLA, backend, tensors, positions, slots, options)

@@ -11,11 +11,13 @@ from ._base.checks import (
     FLOAT_DTYPES,
     STYLES,
     check_choice,
+    check_flag,
     check_int,
     check_table,
     check_tensor,
     wrong_type,
 )
+from ._config.angles import checked_frequencies, cos_and_sin, fixed_point_turns
 from ._config.fields import ConfigFields, check_number
 from ._config.mrope import mrope_axes
 from ._config.read import read_rotation
@@ -23,7 +25,6 @@ from ._config.scaling import Spectrum, Unscaled, scale
 
 _MAX_ENTRIES = 2**31
 _MAX_AXES = 16
-_ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
 
 
 def _check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
@@ -47,6 +48,7 @@ class RopeTable(nn.Module):
     """The cos and sin of each pair's angle at each position, and which channels pair up.
 
     It follows `.to(device)`, keeps its dtype through casts, and adds nothing to a `state_dict`.
+    A table built with `stored=False` has no rows: its `cos` and `sin` are None, and the kernel computes each angle.
 
     Args:
         cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy.
@@ -55,15 +57,22 @@ class RopeTable(nn.Module):
         axes: For M-RoPE, the position axis that each pair reads: `rotary_dim / 2` ints, counted from 0.
     """
 
+    # Both are None in a table without rows. They are typed as in the usual table, so that its users need no checks.
     cos: Tensor
     sin: Tensor
     # Defaults on the class, since tables pickled by earlier releases lack them.
+    _frequencies: Tensor | None = None
+    _turns: Tensor | None = None  # set if the kernel computes the angles
+    _max_positions = 0  # of such a table
     _axes: tuple[int, ...] | None = None
     _axis_masks: Tensor | None = None  # [axes, pairs]: which pairs read each axis
 
     def __init__(self, cos: Tensor, sin: Tensor, *, style: str = "half", axes: Sequence[int] | None = None) -> None:
-        super().__init__()
         check_table(cos, sin, style)
+        self._set_up(cos, sin, style, axes)
+
+    def _set_up(self, cos: Tensor | None, sin: Tensor | None, style: str, axes: Sequence[int] | None) -> None:
+        super().__init__()
         # Not buffers: loaders leave those uninitialised, and mixed precision rounds them.
         object.__setattr__(self, "cos", cos)
         object.__setattr__(self, "sin", sin)
@@ -74,7 +83,22 @@ class RopeTable(nn.Module):
 
     def _group(self) -> tuple[Any, ...]:
         """The fields of a `TableGroup`. They are read at each call, as users and FSDP may replace any of them."""
-        return self.cos, self.sin, self.style, self._axis_masks
+        if (cos := self.cos) is not None:
+            return cos, self.sin, self.style, self._axis_masks
+        return None, None, self.style, self._axis_masks, self._turns, self._max_positions, self.attention_factor
+
+    @property
+    def _by_pair(self) -> Tensor:
+        """A tensor on the table's device, with a column for each pair."""
+        return self.cos if self._turns is None else self._turns
+
+    @property
+    def frequencies(self) -> Tensor | None:
+        """A copy of each pair's radians for each position, in float64. None if the table wraps cos and sin."""
+        if self._frequencies is None:
+            return None
+        device = self._by_pair.device
+        return self._frequencies.to(device if device.type == "cuda" else "cpu", copy=True)  # others may lack float64
 
     @property
     def axes(self) -> tuple[int, ...] | None:
@@ -82,19 +106,19 @@ class RopeTable(nn.Module):
 
     @axes.setter
     def axes(self, axes: Sequence[int] | None) -> None:
-        self._axes, self._axis_masks = _check_axes(axes, self.cos.shape[1]), None
+        self._axes, self._axis_masks = _check_axes(axes, self._by_pair.shape[1]), None
         if self._axes is not None:
             masks = [[axis == wanted for wanted in self._axes] for axis in range(max(self._axes) + 1)]
             with torch.inference_mode(False):
-                self._axis_masks = torch.tensor(masks, dtype=torch.uint8, device=self.cos.device)
+                self._axis_masks = torch.tensor(masks, dtype=torch.uint8, device=self._by_pair.device)
 
     @property
     def rotary_dim(self) -> int:
-        return 2 * self.cos.shape[1]
+        return 2 * self._by_pair.shape[1]
 
     @property
     def max_positions(self) -> int:
-        return self.cos.shape[0]
+        return self.cos.shape[0] if self._turns is None else self._max_positions
 
     @classmethod
     def build(
@@ -106,6 +130,7 @@ class RopeTable(nn.Module):
         scaling: Mapping[str, Any] | None = None,
         style: str = "half",
         axes: Sequence[int] | None = None,
+        stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
         """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position, before scaling.
@@ -115,16 +140,16 @@ class RopeTable(nn.Module):
             max_positions: The table's length. It also fixes dynamic NTK's theta and LongRoPE's choice of factors.
             theta: Defaults to the `rope_theta` in `scaling`, else 10000.
             scaling: A Hugging Face `rope_parameters` or `rope_scaling` dict. Its `mrope_section` sets `axes`.
+            stored: If False, the table has no rows and takes no memory. It then also accepts float32 positions.
         """
         rotary_dim = check_int("rotary_dim", rotary_dim, minimum=2)
         max_positions = check_int("max_positions", max_positions, minimum=1)
         if rotary_dim % 2:
             raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
         parameters = ConfigFields.of("scaling", {} if scaling is None else scaling)
-        base = _check_size(Unscaled(rotary_dim, _choose_theta(theta, parameters), max_positions))
-        check_choice("style", style, STYLES)
+        base = _check_size(Unscaled(rotary_dim, _choose_theta(theta, parameters), max_positions), stored)
         axes = _choose_axes(axes, parameters, rotary_dim // 2)
-        return cls._from_spectrum(scale(base, parameters), max_positions, style, axes, device)
+        return cls._from_spectrum(scale(base, parameters), max_positions, style, axes, stored, device)
 
     @classmethod
     def from_config(
@@ -134,6 +159,7 @@ class RopeTable(nn.Module):
         layer_type: str | None = None,
         max_positions: int | None = None,
         style: str | None = None,
+        stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
         """The fp32 table of a Hugging Face model, or of its text model.
@@ -147,16 +173,61 @@ class RopeTable(nn.Module):
             max_positions: Defaults to `max_position_embeddings`. It also fixes dynamic NTK's theta and
                 LongRoPE's choice of factors.
             style: Defaults to that of the config's `model_type`. A type that is not listed needs it.
+            stored: As in `build`.
         """
         base, scaling, style, model = read_rotation(config, layer_type, max_positions, style)
         check_choice("style", style, STYLES)
-        axes = mrope_axes(scaling, len(_check_size(base).pairs), model.mrope)
+        axes = mrope_axes(scaling, len(_check_size(base, stored).pairs), model.mrope)
         spectrum = scale(base, scaling)
         if model.turns_backwards:
             spectrum = spectrum._replace(frequencies=-spectrum.frequencies)
         if not model.scales_softmax:
             spectrum = spectrum._replace(softmax_scale_factor=1.0)
-        return cls._from_spectrum(spectrum, base.max_positions, style, axes, device)
+        return cls._from_spectrum(spectrum, base.max_positions, style, axes, stored, device)
+
+    @classmethod
+    def axial(
+        cls,
+        widths: Sequence[int],
+        max_positions: int,
+        *,
+        theta: float = 10000.0,
+        style: str = "interleaved",
+        stored: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> Self:
+        """A table for images and video. Its positions have a first dimension for the axes, as M-RoPE's do.
+
+        Args:
+            widths: The channels that each axis rotates. Axis a owns the next `widths[a] / 2` pairs, and the i-th of
+                them turns by `theta ** (-2i / widths[a])` at each of its positions.
+            max_positions: The length of the longest axis.
+            stored: As in `build`.
+        """
+        widths, max_positions = _check_widths(widths), check_int("max_positions", max_positions, minimum=1)
+        theta = _check_size(Unscaled(sum(widths), check_number("theta", theta), max_positions), stored).theta
+        unscaled = ConfigFields.of("scaling", {})
+        ladders = [scale(Unscaled(width, theta, max_positions), unscaled).frequencies for width in widths]
+        axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
+        return cls._from_spectrum(Spectrum(torch.cat(ladders)), max_positions, style, axes, stored, device)
+
+    @classmethod
+    def from_frequencies(
+        cls,
+        frequencies: Tensor,
+        *,
+        style: str = "half",
+        axes: Sequence[int] | None = None,
+        attention_factor: float = 1.0,
+    ) -> Self:
+        """A table without rows, on the device of `frequencies`, which it copies.
+
+        Args:
+            frequencies: `[rotary_dim / 2]`: the radians that each pair turns at each position.
+            attention_factor: Multiplies cos and sin.
+        """
+        spectrum = Spectrum(checked_frequencies(frequencies), check_number("attention_factor", attention_factor))
+        return cls._from_spectrum(spectrum, _MAX_ENTRIES - 1, style, axes, False, frequencies.device)
 
     @classmethod
     def _from_spectrum(
@@ -165,10 +236,18 @@ class RopeTable(nn.Module):
         max_positions: int,
         style: str,
         axes: Sequence[int] | None,
+        stored: bool,
         device: torch.device | str | int | None,
     ) -> Self:
+        check_choice("style", style, STYLES)
         with torch.inference_mode(False):
-            table = cls(*_cos_and_sin(spectrum, max_positions), style=style, axes=axes)
+            if stored:
+                table = cls(*cos_and_sin(spectrum, max_positions), style=style, axes=axes)
+            else:
+                table = cls.__new__(cls)
+                table.__dict__.update(_turns=fixed_point_turns(spectrum.frequencies), _max_positions=max_positions)
+                table._set_up(None, None, style, axes)
+        table._frequencies = spectrum.frequencies
         table.attention_factor = spectrum.attention_factor
         table.softmax_scale_factor = spectrum.softmax_scale_factor
         return table.to(torch.empty(0, device=device).device)
@@ -199,16 +278,20 @@ class RopeTable(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Take only the device from a conversion, and never lose the values to the meta device."""
-        device = fn(torch.empty(0, device=self.cos.device)).device
-        if device.type != "meta" and not self.cos.is_meta:
+        device = fn(torch.empty(0, device=self._by_pair.device)).device
+        if device.type != "meta" and not self._by_pair.is_meta:
             with torch.inference_mode(False):
-                self.__dict__.update(cos=_moved(self.cos, device), sin=_moved(self.sin, device))
+                if self._turns is None:
+                    self.__dict__.update(cos=_moved(self.cos, device), sin=_moved(self.sin, device))
+                else:
+                    self._turns = self._turns.to(device)
                 if self._axis_masks is not None:
                     self._axis_masks = self._axis_masks.to(device)
         return self
 
     def extra_repr(self) -> str:
-        return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}"
+        stored = "" if self._turns is None else ", stored=False"
+        return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}{stored}"
 
 
 def _moved(plane: Tensor, device: torch.device) -> Tensor:
@@ -218,11 +301,23 @@ def _moved(plane: Tensor, device: torch.device) -> Tensor:
     return plane.to(device)
 
 
-def _check_size(base: Unscaled) -> Unscaled:
-    if base.width * base.max_positions > _MAX_ENTRIES:
+def _check_widths(widths: Any) -> list[int]:
+    if isinstance(widths, str) or not isinstance(widths, Sequence):
+        raise wrong_type("widths", widths, "a sequence of ints")
+    checked = [check_int(f"widths[{axis}]", width, minimum=2) for axis, width in enumerate(widths)]
+    if not 1 <= len(checked) <= _MAX_AXES or any(width % 2 for width in checked):
+        raise ValueError(f"widths must be 1 to {_MAX_AXES} even counts of channels, one for each axis, got {checked}")
+    return checked
+
+
+def _check_size(base: Unscaled, stored: bool) -> Unscaled:
+    if not check_flag("stored", stored) and base.max_positions >= _MAX_ENTRIES:
+        raise ValueError(f"max_positions must be below 2^31, got {base.max_positions}")
+    if stored and base.width * base.max_positions > _MAX_ENTRIES:
         raise ValueError(
             f"a table of {base.max_positions} positions by {base.width} channels has more than 2^31 entries; "
-            f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // base.width}"
+            f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // base.width}, "
+            "or pass stored=False"
         )
     return base
 
@@ -240,17 +335,3 @@ def _choose_axes(axes: object, scaling: ConfigFields, pairs: int) -> tuple[int, 
     if given and implied and given != implied:
         raise ValueError(f"axes differs from the axes of {scaling.name('mrope_section')}; pass only one")
     return given or implied
-
-
-def _cos_and_sin(spectrum: Spectrum, max_positions: int) -> tuple[Tensor, Tensor]:
-    """From float64 angles, rounded once: fp32 angles are off by 5e-2 near a million positions."""
-    frequencies, amplitude = spectrum.frequencies, spectrum.attention_factor
-    cos = torch.empty(max_positions, len(frequencies), dtype=torch.float32, device="cpu")
-    sin = torch.empty(cos.shape, dtype=torch.float32, device="cpu")
-    step = max(1, _ANGLES_PER_STEP // len(frequencies))
-    for start in range(0, max_positions, step):
-        stop = min(start + step, max_positions)
-        angles = torch.arange(start, stop, dtype=torch.float64, device="cpu")[:, None] * frequencies
-        cos[start:stop] = angles.cos().mul_(amplitude)
-        sin[start:stop] = angles.sin_().mul_(amplitude)
-    return cos, sin

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from .._support.build import BuildError, Toolchain
 from .._support.flags import Flags
 from .._support.notices import warn_caller
 from .._support.replay import load_replaying_extension, places_in, remember, replay_places
+from .._support.starts import Starts
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job, Segment
 from .driver import Driver, DriverError
@@ -34,9 +34,8 @@ class NativeBackend(Backend):
     serves = features.COMMON
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._launchers: dict[torch.device, Launcher] = {}
-        self._failures: dict[torch.device, str] = {}
+        self._starts = Starts(self._start, _FAILURES)
+        self._launchers = self._starts.started
         self._extension: ModuleType | None = None
         self._flags: Flags | None = None
 
@@ -51,15 +50,7 @@ class NativeBackend(Backend):
         """The toolkit's compiler, for the general form."""
 
     def unavailable(self, device: torch.device) -> str | None:
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        with self._lock:
-            if device not in self._launchers and device not in self._failures:
-                try:
-                    self._launchers[device] = self._start(device)
-                except _FAILURES as error:
-                    self._failures[device] = str(error)
-        return self._failures.get(device)
+        return self._starts.failure(device)
 
     def _start(self, device: torch.device) -> Launcher:
         if self._extension is None:

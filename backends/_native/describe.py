@@ -27,7 +27,7 @@ def kind_of(job: Job) -> Struct:
     kind.has_batch = job.segments[0].source.operand.axes[0] != ABSENT
     kind.slot_bytes = 0 if job.slots is None else job.slots.tensor.element_size()
     if rotation is not None:
-        kind.table_dtype, kind.negates_sin = _CODES[rotation.cos.dtype], rotation.negates_sin
+        kind.table_dtype, kind.negates_sin = _CODES[rotation.angles.cos.dtype], rotation.negates_sin
         kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
         kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
         if isinstance(rotation.positions, Operand):
@@ -70,8 +70,8 @@ class Description:
             _set_divisor(struct.page_size, job.cache.size(1))
         if rotation is not None:
             struct.table_rows = rotation.rows
-            self._set_channels(struct.cos, Operand(rotation.cos, rotation.plane_axes))
-            self._set_channels(struct.sin, Operand(rotation.sin, rotation.plane_axes))
+            self._set_channels(struct.cos, rotation.angles.operands[0])
+            self._set_channels(struct.sin, rotation.angles.operands[1])
             if isinstance(rotation.positions, Operand):
                 self._set_indices(struct.positions, rotation.positions)
             else:
@@ -94,8 +94,8 @@ class Description:
             struct.eps, struct.weight_offset = norm.eps, norm.weight_offset
         if (gradient := segment.norm_gradient) is not None:
             self._set_channels(struct.norm_input, gradient.input)
-            self._set_vector(struct.weight_sums, gradient.weight_sums)
-            struct.groups = len(gradient.weight_sums)
+            self._set_vector(struct.weight_sums, gradient.parameter_sums)
+            struct.groups = len(gradient.parameter_sums)
             struct.tokens_per_group = -(-tokens // struct.groups)
 
     def _set_indices(self, struct: Struct, operand: Operand) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from .._support.build import BuildError
 from .._support.notices import warn_caller
-from ..job import ABSENT, Job, Operand, Segment, Sink, Source
+from ..job import Job, trial_job
 from .describe import Description, kind_of
 from .driver import Driver, DriverError
 from .forms import Form
@@ -34,10 +34,8 @@ class Launcher:
     def __init__(self, extension: ModuleType, driver: Driver, form: Form, faults: int) -> None:
         self.form, self._faults = form, faults
         self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
-        # A copy of no tokens needs no memory.
-        source, output = (Operand(torch.empty(1, 1, 1, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
-        copy = Job(torch.device("cpu"), torch.float32, 1, 0, (Segment(1, 1, Source(source), (Sink(output),)),))
-        trial = Launch(functions=form.functions, for_many_tokens=self._built(plans_for(kind_of(copy)))[0])
+        plans = plans_for(kind_of(trial_job(torch.device("cpu"))))
+        trial = Launch(functions=form.functions, for_many_tokens=self._built(plans)[0])
         with driver.new_stream() as stream:
             if status := extension.try_launch(bytes(trial), stream):
                 raise DriverError(form.describe(status))

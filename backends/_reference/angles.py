@@ -1,33 +1,52 @@
-"""The rotation itself."""
+"""The rotation itself, and the angles of a table without rows."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from ..job import Rotation, arithmetic_dtype
+from ..job import ComputedAngles, Rotation, arithmetic_dtype
 
 
 class Angles:
-    """Each token's cos and sin, [batch, sequence, 1, pairs], in the arithmetic dtype."""
+    """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], in the arithmetic dtype."""
 
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
         self.rotation, self.bad = rotation, bad
         dtype = arithmetic_dtype(dtype)
-        cos, sin = cos.to(dtype), sin.to(dtype)
+        self.cos, sin = cos.to(dtype), sin.to(dtype)
         if bad is not None:
-            sin = sin.masked_fill(bad.unsqueeze(-1), torch.nan)
-        self.cos = cos.unsqueeze(2)
-        self.sin = (-sin if rotation.negates_sin else sin).unsqueeze(2)
+            sin = sin.masked_fill(bad[..., None, None], torch.nan)
+        self.sin = -sin if rotation.negates_sin else sin
 
-    def rotate_each(self, runs: list[Tensor]) -> list[Tensor]:
-        return [self.rotate(channels) for channels in runs]
+    def rotate_each(self, runs: list[Tensor], transposed: bool) -> list[Tensor]:
+        return [self._rotate(channels, transposed) for channels in runs]
 
-    def rotate(self, channels: Tensor) -> Tensor:
+    def _rotate(self, channels: Tensor, transposed: bool) -> Tensor:
         """The rotated channels, not yet rounded."""
-        cos, sin = self.cos, self.sin
-        x, y = split_pairs(channels.to(cos.dtype), self.rotation.reads_interleaved)
+        cos, sin = self.cos, -self.sin if transposed else self.sin
+        reads, writes = self.rotation.reads_interleaved, self.rotation.writes_interleaved
+        if transposed:
+            reads, writes = writes, reads
+        x, y = split_pairs(channels.to(cos.dtype), reads)
         rotated = x * cos - y * sin, x * sin + y * cos
-        return torch.stack(rotated, dim=-1 if self.rotation.writes_interleaved else -2).reshape(channels.shape)
+        return torch.stack(rotated, dim=-1 if writes else -2).reshape(channels.shape)
 
 
 def split_pairs(channels: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (channels[..., 0::2], channels[..., 1::2]) if interleaved else channels.chunk(2, dim=-1)
+
+
+def computed_cos_and_sin(angles: ComputedAngles, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """From finite positions, [..., pairs or 1]. The int64 products overflow, and so lose whole turns."""
+    dtype = torch.float64 if positions.device.type in ("cpu", "cuda") else torch.float32  # others lack float64
+    fraction, twice_whole = angles.turns[0], angles.turns[1]
+    if positions.is_floating_point():
+        whole = positions.round()
+        rest = positions - whole
+        fixed = whole.clamp(-(2.0**62), 2.0**62).long() * fraction + (rest * 2.0**63).long() * twice_whole
+        turns = fixed.to(dtype) + rest.to(dtype) * fraction.to(dtype)
+    else:
+        turns = (positions.long() * fraction).to(dtype)
+    radians = turns * (2 * math.pi / 2.0**64)
+    return radians.cos() * angles.amplitude, radians.sin() * angles.amplitude

@@ -4,34 +4,51 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from ..job import Job, Operand, Rotation
+from ..job import ComputedAngles, Job, Operand, Rotation
+from .angles import computed_cos_and_sin
 
 
 def table_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor | None]:
-    """A row in range for each position, and which positions are bad (None where the host has refused those)."""
-    rows = positions.clamp(0, row_count - 1)
+    """Each position made valid, and which ones were bad (None where the host has refused those)."""
+    is_float = positions.is_floating_point()
+    rows = positions.nan_to_num(0, 0, 0) if is_float else positions.clamp(0, row_count - 1)
     if faults.checked_on_host(positions.device):
         return rows, None
-    bad = (positions != rows) & (positions != -1)
+    bad = positions != rows if is_float else (positions != rows) & (positions != -1)
     faults.record(faults.Fault.POSITION, bad)
     return rows, bad
 
 
 def angles_at(rotation: Rotation, rows: Tensor, bad: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """`token_angles`, from what `table_rows` gives. A token is bad if any of its axes is."""
+    angles = rotation.angles
     if rotation.axis_masks is None:
-        return rotation.cos[rows], rotation.sin[rows], bad
-    rows = (rows.unsqueeze(3) * rotation.axis_masks).sum(2)
-    pairs = torch.arange(rows.shape[2], device=rows.device)
-    return rotation.cos[rows, pairs], rotation.sin[rows, pairs], None if bad is None else bad.any(2)
+        rows = rows.unsqueeze(2)
+        if isinstance(angles, ComputedAngles):
+            return *computed_cos_and_sin(angles, rows.unsqueeze(3)), bad
+        return angles.cos[rows], angles.sin[rows], bad
+    rows, bad = (rows.unsqueeze(3) * rotation.axis_masks).sum(2, keepdim=True), None if bad is None else bad.any(2)
+    if isinstance(angles, ComputedAngles):
+        return *computed_cos_and_sin(angles, rows), bad
+    pairs = torch.arange(angles.pairs, device=rows.device)
+    return angles.cos[rows, pairs], angles.sin[rows, pairs], bad
+
+
+def angles_from(rotation: Rotation, first: int, count: int) -> tuple[Tensor, Tensor, None]:
+    """`token_angles`, for positions that count up from an int."""
+    angles = rotation.angles
+    if isinstance(angles, ComputedAngles):
+        positions = torch.arange(first, first + count, device=angles.turns.device)
+        return *computed_cos_and_sin(angles, positions[None, :, None, None]), None
+    cos, sin = [plane.view(angles.pairs)[:, first : first + count] for plane in angles.operands]
+    return cos, sin, None
 
 
 def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each token's cos and sin, [batch or 1, sequence, pairs], and which tokens have a bad position."""
+    """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], and which tokens have a bad position."""
     if isinstance(rotation.positions, Operand):
         return angles_at(rotation, *table_rows(rotation.positions.index_view(), rotation.rows))
-    cos, sin = (plane.narrow(-2, rotation.positions, job.sequence) for plane in (rotation.cos, rotation.sin))
-    return (cos, sin, None) if cos.ndim == 3 else (cos[None], sin[None], None)
+    return angles_from(rotation, rotation.positions, job.sequence)
 
 
 def live_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> tuple[Tensor, Tensor]:

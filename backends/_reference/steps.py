@@ -7,37 +7,72 @@ import torch
 from torch import Tensor
 
 from .. import features
-from ..job import Norm, Segment, arithmetic_dtype
+from ..job import Segment, arithmetic_dtype
+from .norm import gradients, normalized
 
-SERVES = features.COMMON | {"float64 tensors", "float64 caches", "tensor subclasses", "lazily negated views"}
+SERVES = (
+    features.COMMON
+    | features.NEWER
+    | {"float64 tensors", "float64 caches", "tensor subclasses", "lazily negated views"}
+)
 
-# Rotates the rotating channels of each segment. It gets them all at once, as a vendor's op takes q and k together.
-Rotate = Callable[[list[Tensor]], list[Tensor]]
+# Rotates the rotating channels of each segment, by the transposed rotation if the flag is set. It gets them all at
+# once, as a vendor's op takes q and k together.
+Rotate = Callable[[list[Tensor], bool], list[Tensor]]
 
 
 class Result(NamedTuple):
     """A segment's heads, not yet rounded, as runs of adjacent channels. Each is [batch, sequence, head, channel]."""
 
     runs: list[Tensor]
-    weight_gradient: Tensor | None = None
+    parameter_sums: Tensor | None = None
+
+
+def no_rotation(runs: list[Tensor], transposed: bool) -> list[Tensor]:
+    return runs
 
 
 def compute(segments: Sequence[Segment], rotary_width: int, rotate: Rotate) -> list[Result]:
-    runs = [_split(segment, _before_rotation(segment), rotary_width) for segment in segments]
+    """Each segment's norm, or its backward pass, comes on one side of the rotation."""
+    results = [Result([_read(segment)]) for segment in segments]
+    for place, segment in enumerate(segments):
+        if _norm_comes_first(segment):
+            results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
+    runs = [_split(segment, results[place].runs[0], rotary_width) for place, segment in enumerate(segments)]
     if rotating := [parts for parts in runs if len(parts) == 3]:
-        for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating]), strict=True):
+        for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating], False), strict=True):
             parts[1] = rotated
-    return [_after_rotation(segment, parts) for segment, parts in zip(segments, runs, strict=True)]
+    for place, segment in enumerate(segments):
+        results[place] = Result(runs[place], results[place].parameter_sums)
+        if not _norm_comes_first(segment):
+            results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
+    return results
 
 
-def _before_rotation(segment: Segment) -> Tensor:
-    heads = segment.source.operand.view(segment.width)
-    if segment.source.sums_heads:
-        heads = heads.sum(2, keepdim=True, dtype=arithmetic_dtype(heads.dtype))
-    if segment.norm is not None and segment.norm_gradient is None:
-        unit, _, weight = _norm_factors(heads, segment.norm)
-        heads = unit * weight
-    return heads
+def _read(segment: Segment) -> Tensor:
+    source = segment.source
+    heads = source.operand.view(segment.width - source.front_width)
+    if source.front is not None:
+        return joined([source.front.view(source.front_width), heads])
+    return heads.sum(2, keepdim=True, dtype=arithmetic_dtype(heads.dtype)) if source.sums_heads else heads
+
+
+def _norm_comes_first(segment: Segment) -> bool:
+    """A backward pass takes the forward pass's steps in reverse."""
+    return segment.norm is not None and segment.norm.after_rotation == (segment.norm_gradient is not None)
+
+
+def _apply_norm(segment: Segment, result: Result, rotary_width: int, rotate: Rotate) -> Result:
+    if (norm := segment.norm) is None:
+        return result
+    if segment.norm_gradient is None:
+        return Result([normalized(joined(result.runs), norm)])
+    inputs = [segment.norm_gradient.input.view(segment.width)]
+    if norm.after_rotation:
+        inputs = _split(segment, inputs[0], rotary_width)
+        inputs[1] = rotate([inputs[1]], True)[0]
+    gradient, sums = gradients(joined(result.runs), joined(inputs), norm)
+    return Result([gradient], sums)
 
 
 def _split(segment: Segment, heads: Tensor, rotary_width: int) -> list[Tensor]:
@@ -47,18 +82,11 @@ def _split(segment: Segment, heads: Tensor, rotary_width: int) -> list[Tensor]:
     return list(heads.split([offset, rotary_width, segment.width - offset - rotary_width], dim=3))
 
 
-def _after_rotation(segment: Segment, runs: list[Tensor]) -> Result:
-    if segment.norm is None or segment.norm_gradient is None:
-        return Result(runs)
-    unit, inverse_rms, weight = _norm_factors(segment.norm_gradient.input.view(segment.width), segment.norm)
-    gradient = torch.cat([run.to(unit.dtype) for run in runs], dim=3)
-    weighted = gradient * weight
-    along_unit = (weighted * unit).mean(3, keepdim=True)
-    return Result([inverse_rms * (weighted - unit * along_unit)], (gradient * unit).sum((0, 1, 2)))
-
-
-def _norm_factors(heads: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
-    """The heads at unit mean square, the factor that made them so, and the weight."""
-    heads = heads.to(arithmetic_dtype(heads.dtype))
-    inverse_rms = (heads.square().mean(3, keepdim=True) + norm.eps).rsqrt()
-    return heads * inverse_rms, inverse_rms, norm.weight.to(heads.dtype) + norm.weight_offset
+def joined(runs: list[Tensor]) -> Tensor:
+    """The runs side by side, in the widest of their dtypes."""
+    if len(runs) == 1:
+        return runs[0]
+    if runs[0].is_cpu and torch.is_autocast_enabled("cpu"):  # there, cat refuses the other 16-bit dtype
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat(runs, dim=3)
+    return torch.cat(runs, dim=3)

@@ -22,5 +22,5 @@ def write_dense(segment: Segment, result: Result) -> None:
     if segment.output is not None:
         for channels, run in destinations(segment, segment.output, result):
             channels.copy_(run)
-    if segment.norm_gradient is not None and result.weight_gradient is not None:
-        segment.norm_gradient.weight_sums.zero_()[0].copy_(result.weight_gradient)
+    if segment.norm_gradient is not None and result.parameter_sums is not None:
+        segment.norm_gradient.parameter_sums.zero_()[0].copy_(result.parameter_sums)

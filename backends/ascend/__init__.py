@@ -10,7 +10,9 @@ from torch import Tensor
 
 from .. import faults, features
 from .._reference import steps
+from .._reference.angles import Angles
 from .._reference.fp8 import FORMATS, quantized
+from .._reference.indexing import token_angles
 from .._reference.writing import write_dense
 from ..base import Backend
 from ..job import Job, Rotation, Sink
@@ -27,7 +29,7 @@ class _DeclinedError(Exception):
 
 
 class AscendBackend(Backend):
-    serves = features.COMMON
+    serves = features.COMMON | features.NEWER
     # The ops take the table in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
 
@@ -72,17 +74,21 @@ class AscendBackend(Backend):
         with self._lock:
             if job.cache is not None:
                 writer = _first_willing((writer, writer.declines(job)) for writer in self._writers)
-            if (rotation := job.rotation) is not None and job.segments:
+            if (rotation := job.rotation) is not None and job.segments and not _needs_reference(job, rotation):
                 widened = _widened(job)
                 rotator = _first_willing((rotator, rotator.declines(widened, rotation)) for rotator in self._rotators)
         return rotator, writer
 
     def run(self, job: Job) -> None:
         rotator, writer = self._choose(job)
-        rotate: steps.Rotate = list
-        rotary_width, bad = 0, None
-        if rotator is not None and job.rotation is not None:
-            rotary_width, (rotate, bad) = job.rotation.width, _vendor_rotation(_widened(job), job.rotation, rotator)
+        rotate: steps.Rotate = steps.no_rotation
+        rotation, bad = job.rotation, None
+        if rotation is not None and rotator is not None:
+            rotate, bad = _vendor_rotation(_widened(job), rotation, rotator)
+        elif rotation is not None:
+            angles = Angles(rotation, *token_angles(job, rotation), job.dtype)
+            rotate, bad = angles.rotate_each, angles.bad
+        rotary_width = 0 if rotation is None else rotation.width
         stored = []
         for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):
             write_dense(segment, result)
@@ -100,6 +106,12 @@ def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
             return op
         reasons.append(f"{op.name}: {reason}")
     raise _DeclinedError("; ".join(reasons))
+
+
+def _needs_reference(job: Job, rotation: Rotation) -> bool:
+    """The vendor's ops give all heads one angle, and a rotator is bound to one direction."""
+    turns_both_ways = job.is_norm_backward and any(it.norm and it.norm.after_rotation for it in job.segments)
+    return rotation.angles.differ_by_head or turns_both_ways
 
 
 def _widened(job: Job) -> Job:
@@ -134,7 +146,7 @@ def _vendor_rotation(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[st
             channels = channels.unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
         return channels if bad is None else channels.masked_fill_(bad[..., None, None], torch.nan)
 
-    return lambda runs: [as_written(result) for result in rotate_tokens([as_read(run) for run in runs])], bad
+    return lambda runs, _: [as_written(result) for result in rotate_tokens([as_read(run) for run in runs])], bad
 
 
 backend = AscendBackend()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._reference.indexing import table_rows, token_angles
 from .._support.torch_internals import version_of
-from ..job import Job, Operand, Rotation
+from ..job import ABSENT, Job, Operand, Rotation, StoredAngles
 from .vendor import Chip, Vendor
 
 # Rotates each of some contiguous [tokens, heads, rotary_dim] tensors into new ones.
@@ -50,6 +50,7 @@ def _per_token(job: Job, values: Tensor) -> Tensor:
 
 def _signed_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor | None]:
     cos, sin, bad = token_angles(job, rotation)
+    cos, sin = cos.squeeze(2), sin.squeeze(2)
     return _per_token(job, cos), _per_token(job, -sin if rotation.negates_sin else sin), bad
 
 
@@ -60,9 +61,17 @@ def _rows(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
     return _per_token(job, torch.arange(job.sequence, device=job.device)[None] + rotation.positions), None
 
 
+def _table_of(rotation: Rotation) -> tuple[Tensor, Tensor] | None:
+    """Its cos and sin, if they have a row for each position and nothing more."""
+    angles = rotation.angles
+    return (angles.cos, angles.sin) if isinstance(angles, StoredAngles) and angles.axes == (ABSENT, 0, ABSENT) else None
+
+
 def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:
     """The table in the vendor's form, if it is already stored that way."""
-    cos, sin, width = rotation.cos, rotation.sin, rotation.width
+    if (planes := _table_of(rotation)) is None:
+        return None
+    (cos, sin), width = planes, rotation.width
     if (
         cos.dtype == job.dtype
         and not rotation.negates_sin
@@ -160,8 +169,8 @@ class FirstTableOnly(Rotator):
             return "it takes float16 and bfloat16, and a rotary_dim from 16 to 4096"
         if rotation.axis_masks is not None:
             return "it has no M-RoPE"
-        planes = rotation.cos, rotation.sin
-        if rotation.negates_sin or rotation.cos.ndim != 2 or any(plane.is_inference() for plane in planes):
+        planes = _table_of(rotation)
+        if rotation.negates_sin or planes is None or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"
         owner = (
             job.dtype,

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..job import ABSENT, Job, Operand, Rotation, Segment, Sink, Source
+from ..job import ABSENT, Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
 
 _WIDTH, _DTYPE = 128, torch.float16  # every chip rotates these
 
@@ -14,7 +14,7 @@ def trial_jobs(device: torch.device) -> tuple[Job, Job]:
         return torch.zeros(shape, dtype=_DTYPE, device=device)
 
     token = Operand(zeros(1, 1, _WIDTH), (ABSENT, 0, 1))
-    rotation = Rotation(zeros(1, _WIDTH // 2), zeros(1, _WIDTH // 2), 0, False, False, False)
+    rotation = Rotation(StoredAngles(zeros(1, _WIDTH // 2), zeros(1, _WIDTH // 2)), 0, False, False, False)
     rotating = Segment(1, _WIDTH, Source(token), (Sink(token),), rotary_offset=0)
     caches = [Sink(Operand(zeros(1, 16, 1, _WIDTH), (0, 1, 2)), by_slot=True) for _ in "kv"]
     stored = tuple(Segment(1, _WIDTH, Source(token), (cache,)) for cache in caches)

@@ -29,7 +29,7 @@ class TorchBackend(Backend):
 
 
 def _run_block(job: Job) -> None:
-    rotate: steps.Rotate = list
+    rotate: steps.Rotate = steps.no_rotation
     rotary_width, bad = 0, None
     if job.rotation is not None:
         angles = Angles(job.rotation, *token_angles(job, job.rotation), job.dtype)

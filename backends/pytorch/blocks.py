@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from ..job import Job, Operand, Rotation, Segment, Sink
+from ..job import Job, Operand, Rotation, Segment, Sink, StoredAngles
 
 _BLOCK_ELEMENTS = 2**19
 
@@ -16,12 +15,12 @@ Tokens = tuple[range, range]
 
 
 def token_blocks(job: Job) -> Iterator[Job]:
-    """Each block must be run before the next is taken, because a norm's weight gradients are added up here."""
+    """Each block must be run before the next is taken, because a norm's parameter sums are added up here."""
     count = max(1, _BLOCK_ELEMENTS // max(segment.source.operand.size(2) * segment.width for segment in job.segments))
     if job.device.type != "cpu" or count >= job.batch * job.sequence:
         yield job
         return
-    sums = [segment.norm_gradient.weight_sums for segment in job.segments if segment.norm_gradient is not None]
+    sums = [segment.norm_gradient.parameter_sums for segment in job.segments if segment.norm_gradient is not None]
     totals = [torch.zeros_like(it[0]) for it in sums]
     for tokens in itertools.product(_runs(job.batch, max(1, count // job.sequence)), _runs(job.sequence, count)):
         yield replace(
@@ -42,15 +41,11 @@ def _runs(size: int, length: int) -> list[range]:
     return [range(start, min(start + length, size)) for start in range(0, size, length)]
 
 
-def _narrowed(tensor: Tensor, dim: int, run: range) -> Tensor:
-    return tensor if tensor.shape[dim] in (1, len(run)) else tensor.narrow(dim, run.start, len(run))
-
-
 def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
     tensor = operand.tensor
     for axis, run in enumerate(tokens):
-        if operand.size(axis) > 1:
-            tensor = _narrowed(tensor, operand.axes[axis], run)
+        if operand.size(axis) not in (1, len(run)):
+            tensor = tensor.narrow(operand.axes[axis], run.start, len(run))
     return replace(operand, tensor=tensor)
 
 
@@ -66,11 +61,17 @@ def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
     if gradient is not None:
         gradient = replace(gradient, input=_operand_at(gradient.input, tokens))
     sinks = tuple(map(sink_at, segment.sinks))
-    return replace(segment, source=replace(segment.source, operand=source), sinks=sinks, norm_gradient=gradient)
+    front = segment.source.front and _operand_at(segment.source.front, tokens)
+    return replace(
+        segment, source=replace(segment.source, operand=source, front=front), sinks=sinks, norm_gradient=gradient
+    )
 
 
 def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:
     if isinstance(rotation.positions, Operand):
         return replace(rotation, positions=_operand_at(rotation.positions, tokens))
-    cos, sin = (_narrowed(it, 0, tokens[0]) if it.ndim == 3 else it for it in (rotation.cos, rotation.sin))
-    return replace(rotation, cos=cos, sin=sin, positions=rotation.positions + tokens[1].start)
+    angles = rotation.angles
+    if isinstance(angles, StoredAngles):  # the position selects the sequence's rows
+        cos, sin = (_operand_at(plane, (tokens[0], range(angles.rows))).tensor for plane in angles.operands)
+        angles = replace(angles, cos=cos, sin=sin)
+    return replace(rotation, angles=angles, positions=rotation.positions + tokens[1].start)

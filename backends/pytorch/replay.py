@@ -12,6 +12,7 @@ from torch import Tensor
 from .._support.memory import bytes_held, bytes_needed
 from .._support.torch_internals import PLAIN_TENSORS, included_dispatch_keys
 from ..base import CallKey, Outputs, Prepared, Replay
+from ..job import StoredAngles
 from . import shortcut
 
 _MAX_SIGNATURES = 256
@@ -38,11 +39,12 @@ def remember(call: CallKey, prepared: Prepared) -> Replay | None:
     job, activations = prepared.job, call[2]
     if job.rotation is None or not shortcut.fits(job, job.rotation) or len(activations) != 2:
         return None
-    if len(job.segments) != sum(tensor is not None for tensor in activations):
+    angles = job.rotation.angles
+    if not isinstance(angles, StoredAngles) or len(job.segments) != sum(it is not None for it in activations):
         return None
     signature, tensors = _signature(*call)
     places = [id(tensor) for tensor in tensors]
-    planes = id(job.rotation.cos), id(job.rotation.sin)
+    planes = id(angles.cos), id(angles.sin)
     if not signature or any(places.count(plane) != 1 for plane in planes):  # one object now may be two next time
         return None
     if len(_state.plans) >= _MAX_SIGNATURES:

@@ -1,6 +1,5 @@
 """The `triton` backend, for NVIDIA and AMD GPUs. It needs no CUDA or ROCm toolkit."""
 
-import threading
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +7,7 @@ from torch.torch_version import TorchVersion
 
 from .. import faults, features
 from .._support.flags import Flags
+from .._support.starts import Starts
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
 from .plan import program_count
@@ -30,22 +30,15 @@ class TritonBackend(Backend):
     serves = features.COMMON
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._launchers: dict[torch.device, TritonLauncher] = {}
-        self._failures: dict[torch.device, str] = {}
+        self._starts = Starts(self._start, (Exception,))  # a broken Triton fails in many ways
+        self._launchers = self._starts.started
         self._flags: Flags | None = None
         self._flag_words: torch.Tensor | None = None
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type == "cuda" and not torch.cuda.is_available():
             return "PyTorch finds no GPU"
-        with self._lock:
-            if device not in self._launchers and device not in self._failures:
-                try:
-                    self._launchers[device] = self._start(device)
-                except Exception as error:  # a broken Triton fails in many ways
-                    self._failures[device] = str(error) or repr(error)
-        return self._failures.get(device)
+        return self._starts.failure(device)
 
     def _start(self, device: torch.device) -> "TritonLauncher":
         try:

@@ -110,14 +110,14 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
         )
 
     def table(rotation: Rotation) -> Table:
-        cos, sin = (strided(Operand(plane, rotation.plane_axes)) for plane in (rotation.cos, rotation.sin))
+        cos, sin = map(strided, rotation.angles.operands)
         masks = rotation.axis_masks
         return Table(
             cos, sin, indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
         )
 
     def norm_gradient(gradient: NormGradient) -> Gradient:
-        return Gradient(strided(gradient.input), pointer(gradient.weight_sums, 0), len(gradient.weight_sums))
+        return Gradient(strided(gradient.input), pointer(gradient.parameter_sums, 0), len(gradient.parameter_sums))
 
     def operands(segment: Segment) -> Operands:
         output, cache, norm, gradient = segment.output, segment.cache, segment.norm, segment.norm_gradient

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._support.notices import warn_caller
 from .._support.torch_internals import raw_stream_getter
-from ..job import ABSENT, Job, Operand, Segment, Sink, Source
+from ..job import Job, trial_job
 from . import internals
 from .arguments import Arguments, arguments_of
 from .compiler import compile_kernel, kernel_for, variant
@@ -44,9 +44,8 @@ class TritonLauncher:
                 self._prove_launch()
 
     def _prove_launch(self) -> None:
-        """Launches a copy of no tokens, which needs no memory, on a stream that no graph is capturing."""
-        source, output = (Operand(torch.empty(1, 1, 8, device="cpu"), (ABSENT, 0, 1)) for _ in range(2))
-        job = Job(self._device, source.tensor.dtype, 1, 0, (Segment(1, 8, Source(source), (Sink(output),)),))
+        """Launches on a stream that no graph is capturing."""
+        job = trial_job(self._device)
         # The kernel is kept, because unloading it would break a capture.
         self._trial = self._build(*describe(job, self._faults, self._capability, interpreted=False))
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -14,12 +14,17 @@ from .tracing import has_address
 
 def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
     """Autograd's own refusals, made before the first tensor is written rather than after."""
-    if torch.compiler.is_compiling():  # tracing meets them before anything runs
-        return
     for name in written:
-        tensor = tensors[name]
-        factors = (tensors.get(it) for it in (name, f"{name}_norm.weight", "cos", "sin", "table.cos", "table.sin"))
-        if not any(factor is not None and factor.requires_grad for factor in factors):
+        tensor, source = tensors[name], name.removesuffix("_out")
+        angles = "cos", "sin", "table.cos", "table.sin"
+        factors = name, source, f"{source}_norm.weight", f"{source}_norm.bias", *angles
+        learned = [factor for factor in factors if factor in tensors and tensors[factor].requires_grad]
+        if learned and name != source:
+            raise RuntimeError(
+                f"{name} cannot record a gradient, as with PyTorch's out=, but {learned[0]} requires grad; "
+                f"leave {name} out, or call under torch.no_grad()"
+            )
+        if not learned or torch.compiler.is_compiling():  # tracing meets the others before anything runs
             continue
         if is_unwritable_view(tensor):
             kind = "an output of split, chunk or unbind, or a view made under no_grad or in a custom Function"
@@ -51,6 +56,18 @@ def check_access(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
         check_writable(name, tensor, others)
 
 
+def check_distinct(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    """The one overlap that a compiler can see: a tensor passed twice."""
+    for name in written:
+        for other_name, other in tensors.items():
+            if name != other_name and tensors.get(name) is other:
+                raise _overlap_error(name, other_name)
+
+
+def _overlap_error(name: str, other_name: str) -> ValueError:
+    return ValueError(f"{name} is written, but overlaps {other_name} in memory; they must share no element")
+
+
 def check_writable(name: str, tensor: Tensor, others: Mapping[str, Tensor]) -> None:
     if overlaps_itself(tensor):
         raise ValueError(
@@ -59,4 +76,4 @@ def check_writable(name: str, tensor: Tensor, others: Mapping[str, Tensor]) -> N
         )
     for other_name, other in others.items():
         if overlap(tensor, other):
-            raise ValueError(f"{name} is written, but overlaps {other_name} in memory; they must share no element")
+            raise _overlap_error(name, other_name)

@@ -90,7 +90,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def check_table(cos: Tensor, sin: Tensor, style: str) -> None:
+def check_table(cos: Any, sin: Any, style: str) -> None:
     check_tensor("cos", cos, FLOAT_DTYPES)
     check_alike("sin", check_tensor("sin", sin, FLOAT_DTYPES), "cos", cos)
     if cos.ndim != 2 or cos.numel() == 0:

@@ -11,10 +11,15 @@ from torch import Tensor
 
 
 class TableGroup(NamedTuple):
-    cos: Tensor
-    sin: Tensor
+    """A table has cos and sin, or else the last three."""
+
+    cos: Tensor | None
+    sin: Tensor | None
     style: str
     axis_masks: Tensor | None = None
+    turns: Tensor | None = None  # see `ComputedAngles` in `backends/job.py`
+    max_positions: int | None = None
+    attention_factor: float | None = None
 
 
 class CacheGroup(NamedTuple):
@@ -29,9 +34,13 @@ class CacheGroup(NamedTuple):
 
 
 class NormGroup(NamedTuple):
-    weight: Tensor
+    weight: Tensor | None
     eps: float | None = None
     weight_offset: float | None = None
+    bias: Tensor | None = None
+    centered: bool | None = None
+    across_heads: bool | None = None
+    after_rotation: bool | None = None
 
 
 class Options(NamedTuple):
@@ -43,24 +52,34 @@ class Options(NamedTuple):
     cache: CacheGroup | None = None
     q_norm: NormGroup | None = None
     k_norm: NormGroup | None = None
+    v_norm: NormGroup | None = None
+    latent_norm: NormGroup | None = None
+    omits_k: bool | None = None  # `return_k=False`
 
 
-# Each group's class, and the prefix of its fields where all options stand side by side, as in an op's schema.
-_GROUPS: dict[str, tuple[Any, str]] = {
-    "table": (TableGroup, ""),
-    "cache": (CacheGroup, "cache_"),
-    "q_norm": (NormGroup, "q_"),
-    "k_norm": (NormGroup, "k_"),
+# Each group's class; the prefix of its fields where all options stand side by side, as in an op's schema; and a field
+# that it has whenever its first is None.
+_GROUPS: dict[str, tuple[Any, str, str]] = {
+    "table": (TableGroup, "", "turns"),
+    "cache": (CacheGroup, "cache_", "k"),
+    "q_norm": (NormGroup, "q_", "eps"),
+    "k_norm": (NormGroup, "k_", "eps"),
+    "v_norm": (NormGroup, "v_", "eps"),
+    "latent_norm": (NormGroup, "latent_", "eps"),
 }
 _DEFAULTS = dict(Options._field_defaults)
-# For each field of `Options`: its group's class, or None if it is a single value, and its flat names.
-_FIELDS: list[tuple[Any, tuple[str, ...]]] = [
-    (_GROUPS[name][0], tuple(_GROUPS[name][1] + field for field in _GROUPS[name][0]._fields))
-    if name in _GROUPS
-    else (None, (name,))
-    for name in Options._fields
-]
-_FIELD_NAMES = {group: group._fields for group, _ in _GROUPS.values()}
+
+
+def _field(name: str) -> tuple[Any, tuple[str, ...], str]:
+    if name not in _GROUPS:
+        return None, (name,), name
+    group, prefix, key = _GROUPS[name]
+    return group, tuple(prefix + field for field in group._fields), prefix + key
+
+
+# For each field of `Options`: its group's class, or None if it is a single value; its flat names; and its key's.
+_FIELDS = [_field(name) for name in Options._fields]
+_FIELD_NAMES = {group: group._fields for group, _, _ in _GROUPS.values()}
 
 
 def named(plain: tuple[Any, ...]) -> Options:
@@ -73,24 +92,31 @@ def named(plain: tuple[Any, ...]) -> Options:
 
 
 def flat(options: Options) -> dict[str, Any]:
-    """Each option by its flat name, such as "q_weight". An absent group has no entries."""
+    """Each option that is not None by its flat name, such as "q_weight"."""
     values = {}
     value: Any
-    for (group, names), value in zip(_FIELDS, options, strict=True):
+    for (group, names, _), value in zip(_FIELDS, options, strict=True):
+        if value is None:
+            continue
         if group is None:
             values[names[0]] = value
-        elif value is not None:
-            for name, member in zip(names, value, strict=True):
+            continue
+        for name, member in zip(names, value, strict=True):
+            if member is not None:
                 values[name] = member
     return values
 
 
 def from_flat(values: dict[str, Any]) -> Options:
-    """The inverse of `flat`. A group is absent if its first field is. Other names are ignored."""
+    """The inverse of `flat`. Other names are ignored."""
     fields: list[Any] = []
-    for group, names in _FIELDS:
-        first = values.get(names[0], _DEFAULTS.get(names[0]))
-        fields.append(first if group is None or first is None else group(*[values.get(name) for name in names]))
+    for group, names, key in _FIELDS:
+        if group is None:
+            fields.append(values.get(key, _DEFAULTS.get(key)))
+        elif values.get(names[0]) is None and values.get(key) is None:
+            fields.append(None)
+        else:
+            fields.append(group(*[values.get(name) for name in names]))
     return Options(*fields)
 
 
@@ -107,16 +133,16 @@ def labelled(label: str, cls: type, group: tuple[Any, ...] | None) -> dict[str, 
 
 
 def _type_names() -> dict[str, str]:
-    names = {}
-    for group, prefix in _GROUPS.values():
+    names = {"omits_k": "bool"}
+    for group, prefix, _ in _GROUPS.values():
         for field, hint in get_type_hints(group).items():
             names[prefix + field] = (get_args(hint) or [hint])[0].__name__
     return names
 
 
-# The type of each group's fields in a schema, by flat name: "Tensor", "float" and so on.
+# The type of each later parameter of a schema, by flat name: "Tensor", "float" and so on.
 SCHEMA_TYPES = _type_names()
 # The options that get a gradient.
 LEARNED = tuple(
-    name for group, names in _FIELDS if group is NormGroup for name in names if SCHEMA_TYPES[name] == "Tensor"
+    name for group, names, _ in _FIELDS if group is NormGroup for name in names if SCHEMA_TYPES[name] == "Tensor"
 )

@@ -44,6 +44,8 @@ def active_transform(tensors: dict[str, Tensor]) -> str | None:
         return "a torch.func transform is active"
     for name, tensor in tensors.items():
         if in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
+            if name == "positions":
+                raise ValueError("positions have no derivative, but have a forward-mode tangent")
             return f"{name} has a forward-mode tangent"
         if not torch.compiler.is_compiling() and is_batch_of_gradients(tensor):
             return f"{name} is a batch of gradients"

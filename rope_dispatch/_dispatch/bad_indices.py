@@ -47,6 +47,10 @@ def check_int_positions(rotation: Rotation, batch: int, sequence: int) -> None:
 
 
 def check_positions_on_host(positions: Tensor, rows: int) -> None:
+    if positions.is_floating_point():
+        if (token := first_true(~positions.isfinite())) is not None:
+            raise IndexError(f"positions{list(token)} is {float(positions[token])}, but must be finite")
+        return
     positions = positions.long()
     if (token := first_true((positions < -1) | (positions >= rows))) is not None:
         raise IndexError(

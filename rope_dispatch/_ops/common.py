@@ -9,7 +9,8 @@ from torch import Tensor
 from .._base.checks import (
     FLOAT_DTYPES,
     STYLES,
-    check_device,
+    check_alike,
+    check_choice,
     check_flag,
     check_int,
     check_real,
@@ -18,17 +19,17 @@ from .._base.checks import (
     is_int,
     wrong_type,
 )
-from .._base.options import NormGroup, Options, TableGroup, labelled
-from ..backends.job import Norm, Operand, Rotation, Segment, Sink, Source
+from .._base.options import Options, TableGroup, labelled
+from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, Sink, Source, StoredAngles
 from .call import Call
 from .tokens import TokenGrid
 
 # What every differentiable op's schema has after its activations.
 ROTATION_PARAMETERS = (
-    "Tensor cos, Tensor sin, Tensor? positions, SymInt first_position, str style, str layout, "
+    "Tensor? cos, Tensor? sin, Tensor? positions, SymInt first_position, str style, str layout, "
     "int rotary_offset, bool inverse, str? backend"
 )
-NORM_PARAMETERS = "q_weight", "q_eps", "q_weight_offset", "k_weight", "k_eps", "k_weight_offset"
+COMPUTED_TABLE_PARAMETERS = "turns", "max_positions", "attention_factor"
 
 
 def table_of(options: Options) -> TableGroup:
@@ -42,32 +43,58 @@ def table_tensors(call: Call) -> dict[str, Any]:
 
 def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotation:
     table, device = table_of(options), grid.leader.device
-    cos, sin, masks = table.cos, table.sin, table.axis_masks
-    check_table(cos, sin, table.style)
-    if device.type == "meta":  # a table never follows its model there
-        cos, sin, masks = cos.to(device), sin.to(device), None if masks is None else masks.to(device)
-    for part in (cos, masks):
-        if part is not None and part.device != device:
-            advice = "wrap tensors that have values" if part.is_meta else f"call table.to({str(device)!r})"
-            raise ValueError(f"table is on {part.device}, but the other tensors are on {device}; {advice}")
-    if masks is not None and (masks.dtype != torch.uint8 or masks.ndim != 2 or masks.shape[1] != cos.shape[1]):
-        raise ValueError(f"table.axes must have an entry for each of the table's {cos.shape[1]} pairs")
+    angles = _stored_angles(table, device) if table.turns is None else _computed_angles(table, device)
+    masks = None if table.axis_masks is None else _table_part(table.axis_masks, device)
+    if masks is not None and (masks.dtype != torch.uint8 or masks.ndim != 2 or masks.shape[1] != angles.pairs):
+        raise ValueError(f"table.axes must have an entry for each of the table's {angles.pairs} pairs")
 
     if isinstance(positions, Tensor):
-        operand = grid.positions(positions, axis_count=None if masks is None else masks.shape[0])
-        return rotation_by(cos, sin, operand, options, masks if operand.has_head_axis else None)
+        operand = grid.positions(positions, None if masks is None else masks.shape[0], table.turns is not None)
+        return rotation_by(angles, operand, options, masks if operand.has_head_axis else None)
     if positions is not None and not is_int(positions):
         raise wrong_type("positions", positions, "a tensor, an int or None")
-    return rotation_by(cos, sin, 0 if positions is None else check_int("positions", positions), options)
+    return rotation_by(angles, 0 if positions is None else check_int("positions", positions), options)
+
+
+def _stored_angles(table: Any, device: torch.device) -> StoredAngles:
+    check_table(table.cos, table.sin, table.style)
+    return StoredAngles(_table_part(table.cos, device), _table_part(table.sin, device))
+
+
+def _computed_angles(table: TableGroup, device: torch.device) -> ComputedAngles:
+    turns = check_tensor("table.turns", table.turns, [torch.int64])
+    if turns.ndim != 2 or turns.shape[0] != 2 or turns.shape[1] == 0:
+        raise ValueError(f"table.turns must have shape [2, rotary_dim / 2], got {list(turns.shape)}")
+    if table.cos is not None or table.sin is not None:
+        raise ValueError("a table that computes its angles cannot have cos or sin")
+    check_choice("style", table.style, STYLES)
+    rows = check_int("table.max_positions", table.max_positions, minimum=1)
+    amplitude = check_real("table.attention_factor", table.attention_factor, -math.inf)
+    return ComputedAngles(_table_part(turns, device), rows, amplitude)
+
+
+def _table_part(part: Tensor, device: torch.device) -> Tensor:
+    if device.type == "meta":  # a table never follows its model there
+        return part.to(device)
+    if part.device != device:
+        advice = "wrap tensors that have values" if part.is_meta else f"call table.to({str(device)!r})"
+        raise ValueError(f"table is on {part.device}, but the other tensors are on {device}; {advice}")
+    return part
+
+
+def rotary_width(table: Any) -> int:
+    """Of a valid `TableGroup`."""
+    width: int = 2 * (table.cos if table.turns is None else table.turns).shape[-1]
+    return width
 
 
 def rotation_by(
-    cos: Tensor, sin: Tensor, positions: Operand | int, options: Options, axis_masks: Tensor | None = None
+    angles: StoredAngles | ComputedAngles, positions: Operand | int, options: Options, axis_masks: Tensor | None = None
 ) -> Rotation:
     reads, writes = STYLES[table_of(options).style]
     if check_flag("inverse", options.inverse):
         reads, writes = writes, reads
-    return Rotation(cos, sin, positions, reads, writes, options.inverse, axis_masks)
+    return Rotation(angles, positions, reads, writes, options.inverse, axis_masks)
 
 
 def check_offset(value: object, rotation: Rotation, rotated: dict[str, Operand]) -> int:
@@ -93,34 +120,51 @@ def check_rotates_whole(k_pe: Tensor, rotation: Rotation) -> None:
         raise ValueError(f"k_pe must have table.rotary_dim = {rotation.width} channels, got {k_pe.shape[-1]}")
 
 
-def check_norms(options: Options, operands: dict[str, Operand]) -> dict[str, NormGroup]:
-    norms = {}
-    for name, norm in (("q", options.q_norm), ("k", options.k_norm)):
-        if norm is None:
+def given_outputs(call: Call, operands: dict[str, Operand], q_front: int = 0) -> dict[str, Operand]:
+    """By their own names. `q_front` counts the channels that are joined in front of q."""
+    outputs = {}
+    for place, output in enumerate(call.activations[len(call.op.activations) :]):
+        if output is None:
             continue
+        label = call.op.given_outputs[place]
+        name = label[: -len("_out")]
         if name not in operands:
-            raise ValueError(f"{name}_norm is given, but {name} is None")
-        label, weight, heads = f"{name}_norm.weight", norm.weight, operands[name].tensor
-        check_device(label, check_tensor(label, weight, FLOAT_DTYPES, sharded=True), name, heads.device)
-        if weight.ndim != 1 or weight.shape[0] != heads.shape[-1]:
-            raise ValueError(
-                f"{label} must have shape [{heads.shape[-1]}], one entry for each channel of {name}'s heads, "
-                f"got {list(weight.shape)}"
-            )
-        eps = check_real(f"{name}_norm.eps", norm.eps, minimum=0)
-        norms[name] = NormGroup(weight, eps, check_real(f"{name}_norm.weight_offset", norm.weight_offset, -math.inf))
-    return norms
+            raise ValueError(f"{label} is given, but {name} is None")
+        source = operands[name].tensor
+        check_alike(label, check_tensor(label, output, FLOAT_DTYPES, sharded=True), name, source)
+        shape = [*source.shape[:-1], source.shape[-1] + (q_front if name == "q" else 0)]
+        if output.ndim != len(shape) or list(output.shape) != shape:
+            raise ValueError(f"{label} must have the shape of {name}'s result, {shape}, got {list(output.shape)}")
+        outputs[label] = Operand(output, operands[name].axes)
+    return outputs
+
+
+def written_names(changed: list[str], outputs: dict[str, Operand], inplace: bool) -> list[str]:
+    """The given outputs, and the changed activations that have none if the call is in place."""
+    return [*outputs, *[name for name in changed if inplace and f"{name}_out" not in outputs]]
+
+
+def empty_of_width(like: Tensor, width: int) -> Tensor:
+    """Its other dimensions are in the same order in memory as `like`'s."""
+    strides = like.stride()
+    order: list[int] = []
+    for dim in range(like.ndim - 1):  # torch.compile cannot trace sorted() on symbolic strides
+        order.insert(len([earlier for earlier in order if strides[earlier] >= strides[dim]]), dim)
+    shape = (*like.shape[:-1], width)
+    return torch.empty_permuted(shape, (*order, like.ndim - 1), dtype=like.dtype, device=like.device)
 
 
 def whole_heads(
     source: Operand,
     output: Tensor | None,
     rotary_offset: int | None = None,
-    norm: NormGroup | None = None,
+    norm: Norm | None = None,
     cache: Sink | None = None,
+    front: Operand | None = None,
 ) -> Segment:
-    """The segment for every channel of the source. `output` has the source's shape."""
+    """The segment for every channel of `front` and the source. `output` is in the source's layout."""
     sinks = [] if output is None else [Sink(Operand(output, source.axes))]
     sinks += [] if cache is None else [cache]
-    job_norm = None if norm is None else Norm(*norm)  # type: ignore[arg-type]
-    return Segment(source.size(2), source.tensor.shape[-1], Source(source), tuple(sinks), rotary_offset, job_norm)
+    joined = Source(source, front=front)
+    width = joined.front_width + source.tensor.shape[-1]
+    return Segment(source.size(2), width, joined, tuple(sinks), rotary_offset, norm)

@@ -12,9 +12,11 @@ from ..backends.base import Outputs
 from ..backends.job import Operand, Segment, Sink, Source
 from .call import Call, Checked, Forward, Op
 from .common import (
+    COMPUTED_TABLE_PARAMETERS,
     ROTATION_PARAMETERS,
     check_rotates_whole,
-    table_of,
+    empty_of_width,
+    rotary_width,
     table_rotation,
     table_tensors,
     trailing_offset,
@@ -36,7 +38,7 @@ def _validate(call: Call) -> Checked:
     inplace = check_flag("inplace", options.inplace)
 
     def allocate(q: Tensor, kv: Tensor, k_pe: Tensor) -> Outputs:
-        return q if inplace else torch.empty_like(q), _empty_of_width(kv, nope + rope), kv[..., nope:]
+        return q if inplace else torch.empty_like(q), empty_of_width(kv, nope + rope), kv[..., nope:]
 
     def segments(q_out: Tensor, k: Tensor, v: Tensor) -> list[Segment]:
         return [
@@ -63,7 +65,7 @@ def _validate_backward(call: Call) -> Checked:
     def allocate(q: Tensor, k: Tensor, v: Tensor) -> Outputs:
         shape = [1 if dim == head_dim else size for dim, size in enumerate(k.shape[:-1])]
         k_pe = k.new_zeros(*shape, rope) if heads == 0 else k.new_empty(*shape, rope)
-        return torch.empty_like(q), _empty_of_width(k, nope + v.shape[-1]), k_pe
+        return torch.empty_like(q), empty_of_width(k, nope + v.shape[-1]), k_pe
 
     def segments(q_out: Tensor, kv: Tensor, k_pe: Tensor) -> list[Segment]:
         summed = Source(Operand(keys.tensor, keys.axes, nope), sums_heads=True)
@@ -77,16 +79,6 @@ def _validate_backward(call: Call) -> Checked:
 
     operands = {"q": queries, "k": keys, "v": values}
     return Checked(grid, operands, rotation, nope, table_tensors(call), [], allocate, segments, {})
-
-
-def _empty_of_width(like: Tensor, width: int) -> Tensor:
-    """Its other dimensions are in the same order in memory as `like`'s."""
-    strides = like.stride()
-    order: list[int] = []
-    for dim in range(like.ndim - 1):  # torch.compile cannot trace sorted() on symbolic strides
-        order.insert(len([earlier for earlier in order if strides[earlier] >= strides[dim]]), dim)
-    shape = (*like.shape[:-1], width)
-    return torch.empty_permuted(shape, (*order, like.ndim - 1), dtype=like.dtype, device=like.device)
 
 
 def _v(q: Tensor, kv: Tensor, k_pe: Tensor) -> Tensor:
@@ -114,7 +106,7 @@ def _gradient_of_backward(forward: Forward, gradients: Sequence[Tensor | None]) 
 
 def _widths(forward: Forward) -> tuple[int, int]:
     """How many of q's channels rotate, and how many do not."""
-    rope = 2 * table_of(forward.call.options).cos.shape[-1]
+    rope = rotary_width(forward.call.options.table)
     return rope, forward.shapes[0][-1] - rope
 
 
@@ -141,7 +133,7 @@ MLA_ROPE = Op(
     _validate,
     (("q",), ("kv", "k_pe"), ("kv",)),
     parameters=f"Tensor q, Tensor kv, Tensor k_pe, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks",),
+    later_parameters=("axis_masks", *COMPUTED_TABLE_PARAMETERS),
     gradient=_gradient,
     view_result=_v,
 )
@@ -151,6 +143,6 @@ MLA_ROPE_BACKWARD = Op(
     _validate_backward,
     (("q",), ("k", "v"), ("k",)),
     parameters=f"Tensor q, Tensor k, Tensor v, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks",),
+    later_parameters=("axis_masks", *COMPUTED_TABLE_PARAMETERS),
     gradient=_gradient_of_backward,
 )

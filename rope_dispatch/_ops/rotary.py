@@ -10,54 +10,71 @@ from torch import Tensor
 
 from .._base.checks import STYLES, check_alike, check_choice, check_flag
 from ..backends.base import Outputs
-from ..backends.job import NormGradient, Operand, Rotation, Segment, arithmetic_dtype
+from ..backends.job import NormGradient, Operand, Rotation, Segment, StoredAngles
 from .call import OWN_ANGLES, Call, Checked, Forward, Op
 from .common import (
-    NORM_PARAMETERS,
+    COMPUTED_TABLE_PARAMETERS,
     ROTATION_PARAMETERS,
-    check_norms,
     check_offset,
+    given_outputs,
     rotation_by,
     table_of,
     table_rotation,
     table_tensors,
     whole_heads,
+    written_names,
 )
+from .norms import check_norms, first_norm_parameters, later_norm_parameters
+from .parameter_sums import empty_sums, parameter_gradients, sum_columns
 from .tokens import TokenGrid
 
 
 def _validate(call: Call) -> Checked:
     options, has_table = call.options, call.op.own_angles_position is None
     grid = TokenGrid("q", call.activations[0], options.layout, has_table, isinstance(call.positions, Tensor))
-    rotated = _q_and_k(grid, *call.activations)
-    rotation, others = _rotation(grid, call, has_table)
-    offset, norms = check_offset(options.rotary_offset, rotation, rotated), check_norms(options, rotated)
-    inplace = check_flag("inplace", options.inplace)
+    rotated = _q_and_k(grid, call.activations[0], call.activations[1])
+    rotation, others = _rotation(grid, call, has_table, rotated)
+    offset, norms = check_offset(options.rotary_offset, rotation, rotated), check_norms(options, rotated, rotated)
+    inplace, given = check_flag("inplace", options.inplace), given_outputs(call, rotated)
 
-    def allocate(q: Tensor, k: Tensor | None) -> Outputs:
-        return (q, k) if inplace else (torch.empty_like(q), None if k is None else torch.empty_like(k))
+    def allocate(q: Tensor, k: Tensor | None, q_out: Tensor | None = None, k_out: Tensor | None = None) -> Outputs:
+        if q_out is None:
+            q_out = q if inplace else torch.empty_like(q)
+        if k_out is None:
+            k_out = k if inplace or k is None else torch.empty_like(k)
+        return q_out, k_out
 
     def segments(*outputs: Tensor) -> list[Segment]:
         return [whole_heads(rotated[name], outputs[at], offset, norms.get(name)) for at, name in enumerate(rotated)]
 
-    return Checked(grid, rotated, rotation, offset, others, list(rotated) if inplace else [], allocate, segments, norms)
+    written = written_names(list(rotated), given, inplace)
+    return Checked(grid, rotated | given, rotation, offset, others, written, allocate, segments, norms)
 
 
 def _q_and_k(grid: TokenGrid, q: object, k: object) -> dict[str, Operand]:
     return {"q": grid.heads("q", q)} if k is None else {"q": grid.heads("q", q), "k": grid.heads("k", k)}
 
 
-def _rotation(grid: TokenGrid, call: Call, has_table: bool) -> tuple[Rotation, dict[str, Any]]:
+def _rotation(
+    grid: TokenGrid, call: Call, has_table: bool, rotated: dict[str, Operand]
+) -> tuple[Rotation, dict[str, Any]]:
     """The rotation, and its tensors by name."""
     if has_table:
         return table_rotation(grid, call.options, call.positions), table_tensors(call)
     given = table_of(call.options)
-    cos, sin = grid.angles("cos", given.cos), grid.angles("sin", given.sin)
+    plane = grid.angles("cos", given.cos)
+    cos, sin = plane.tensor, grid.angles("sin", given.sin).tensor
     check_alike("sin", sin, "cos", cos)
     if sin.shape != cos.shape:
         raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
+    for name, operand in rotated.items():
+        if plane.size(2) != 1 and plane.size(2) != operand.size(2):
+            raise ValueError(
+                f"cos must have 1 head, or the {operand.size(2)} heads of {name}, "
+                f"got {list(cos.shape)} in layout {grid.layout!r}"
+            )
     check_choice("style", given.style, STYLES)
-    return rotation_by(cos, sin, 0, call.options), {"cos": cos, "sin": sin}
+    return rotation_by(StoredAngles(cos, sin, plane.axes), 0, call.options), {"cos": cos, "sin": sin}
 
 
 def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
@@ -66,7 +83,7 @@ def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str,
     norms: Any = call.options.q_norm, call.options.k_norm
     used = [place for place, gradient in enumerate(gradients) if gradient is not None]
     linear, normed = [it for it in used if norms[it] is None], [it for it in used if norms[it] is not None]
-    results = {}
+    results: dict[str, Tensor | None] = {}
     if linear:
         outputs = forward.transposed(call.op, _padded([gradients[it] for it in linear]), offset)
         for at, place in enumerate(linear):
@@ -76,7 +93,7 @@ def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str,
         outputs = forward.transposed(NORM_BACKWARD, activations, offset, [norms[it] for it in normed])
         for at, place in enumerate(normed):
             results["qk"[place]] = outputs[at]
-            results[f"{'qk'[place]}_weight"] = outputs[2 + at].sum(0).to(norms[place].weight.dtype)
+            results |= parameter_gradients("qk"[place], norms[place], outputs[2 + at], outputs[at].shape[-1])
     return results
 
 
@@ -88,22 +105,23 @@ def _padded(tensors: list[Any]) -> Outputs:
 def _validate_norm_backward(call: Call) -> Checked:
     """From q and k, and the gradients of their normed and rotated results, to their own gradients.
 
-    Two more outputs have rows that add up to the gradients of the norms' weights. k may be None.
+    Two more outputs have rows that add up to the gradients of the norms' parameters. k may be None.
     """
     (q, k, q_gradient, k_gradient), options = call.activations, call.options
     grid = TokenGrid("q", q, options.layout)
     inputs, gradients = _q_and_k(grid, q, k), _q_and_k(grid, q_gradient, k_gradient)
-    rotation, others = _rotation(grid, call, has_table=call.positions is not OWN_ANGLES)
-    offset, norms = check_offset(options.rotary_offset, rotation, inputs), check_norms(options, inputs)
+    rotation, others = _rotation(grid, call, call.positions is not OWN_ANGLES, inputs)
+    offset, norms = check_offset(options.rotary_offset, rotation, inputs), check_norms(options, inputs, inputs)
     for name, operand in inputs.items():
         if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
             raise ValueError(f"{name} needs a norm, and a gradient of its own shape {list(operand.tensor.shape)}")
-    axes = inputs["q"].axes
+    axes, columns = inputs["q"].axes, {name: sum_columns(norms[name], inputs[name]) for name in inputs}
 
     def allocate(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
+        q_sums = empty_sums(Operand(q, axes), columns["q"])
         if k is None:
-            return torch.empty_like(q), None, _empty_sums(Operand(q, axes)), None
-        return torch.empty_like(q), torch.empty_like(k), _empty_sums(Operand(q, axes)), _empty_sums(Operand(k, axes))
+            return torch.empty_like(q), None, q_sums, None
+        return torch.empty_like(q), torch.empty_like(k), q_sums, empty_sums(Operand(k, axes), columns["k"])
 
     def segments(*outputs: Tensor) -> list[Segment]:
         made = [whole_heads(gradients[name], outputs[at], offset, norms[name]) for at, name in enumerate(inputs)]
@@ -115,24 +133,21 @@ def _validate_norm_backward(call: Call) -> Checked:
     return Checked(grid, operands, rotation, offset, others, [], allocate, segments, norms)
 
 
-def _empty_sums(operand: Operand) -> Tensor:
-    """One row for each group of tokens: enough groups to fill a GPU, and large ones, so that the rows cost little."""
-    tensor, tokens, heads = operand.tensor, operand.token_count, operand.size(2)
-    heads_per_group = min(256, max(16, tokens * heads // 1024))
-    groups = -(-tokens // max(1, heads_per_group // heads)) if heads else 0
-    return tensor.new_empty(groups, tensor.shape[-1], dtype=arithmetic_dtype(tensor.dtype))
-
-
 def _with_one_row_of_sums(q: Tensor, k: Tensor | None, *sums: Tensor | None) -> Outputs:
     return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
 
 
-def _empty_with_one_row_of_sums(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
-    sums = (None if it is None else it.new_empty(1, it.shape[-1], dtype=arithmetic_dtype(q.dtype)) for it in (q, k))
-    return torch.empty_like(q), None if k is None else torch.empty_like(k), *sums
+def _empty_with_one_row_of_sums(call: Call) -> Outputs:
+    checked, (q, k) = call.op.validate(call), call.activations[:2]
+    sums = [
+        empty_sums(checked.operands[name], sum_columns(checked.norms[name], checked.operands[name]), groups=1)
+        for name in checked.norms
+    ]
+    return torch.empty_like(q), None if k is None else torch.empty_like(k), *_padded(sums)
 
 
-_RESULTS = ("q", "q_weight"), ("k", "k_weight")
+_RESULTS = ("q", "q_weight", "q_bias"), ("k", "k_weight", "k_bias")
+_NORM_PARAMETERS = *first_norm_parameters("q", "k"), *later_norm_parameters("q", "k")
 
 ROTARY_EMBEDDING = Op(
     "rotary_embedding",
@@ -140,7 +155,8 @@ ROTARY_EMBEDDING = Op(
     _validate,
     _RESULTS,
     parameters=f"Tensor q, Tensor? k, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *NORM_PARAMETERS),
+    later_parameters=("axis_masks", *_NORM_PARAMETERS, *COMPUTED_TABLE_PARAMETERS),
+    given_outputs=("q_out", "k_out"),
     gradient=_gradient,
 )
 APPLY_COS_SIN = Op(
@@ -149,8 +165,9 @@ APPLY_COS_SIN = Op(
     _validate,
     _RESULTS,
     parameters=ROTARY_EMBEDDING.parameters,
-    later_parameters=NORM_PARAMETERS,
+    later_parameters=_NORM_PARAMETERS,
     own_angles_position=0,
+    given_outputs=("q_out", "k_out"),
     gradient=_gradient,
 )
 NORM_BACKWARD = Op(
@@ -159,7 +176,7 @@ NORM_BACKWARD = Op(
     _validate_norm_backward,
     (("q",), ("k",), ("q",), ("k",)),
     parameters=f"Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *NORM_PARAMETERS),
+    later_parameters=("axis_masks", *_NORM_PARAMETERS, *COMPUTED_TABLE_PARAMETERS),
     own_angles_position=-1,
     compiled_results=(_with_one_row_of_sums, _empty_with_one_row_of_sums),
 )

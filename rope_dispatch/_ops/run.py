@@ -64,7 +64,9 @@ def run_checked(call: Call, checked: Checked) -> Any:
     else:
         backend.run(job)
         check_after_call(job.device)
-    if not checks_every_call() and not is_traced() and (replay := backend.remember(call, prepared)):
+    # Without slots, a signature cannot tell whether the tokens of an append are packed.
+    is_replayable = not (checks_every_call() or is_traced() or (call.op.writes_cache and call.slots is None))
+    if is_replayable and (replay := backend.remember(call, prepared)):
         _put_first(replay)
     return prepared.outputs
 
@@ -85,7 +87,7 @@ def _prepare(call: Call, checked: Checked) -> Prepared:
         check_int_positions(rotation, grid.batch, grid.sequence)
     outputs = checked.allocate(*call.activations)
     has_tokens = grid.batch * grid.sequence > 0
-    work = tuple(segment for segment in checked.segments(*outputs) if has_tokens and segment.heads * segment.width > 0)
+    work = tuple(it for it in checked.segments(*outputs) if has_tokens and it.sinks and it.heads * it.width > 0)
     job = Job(grid.leader.device, grid.leader.dtype, grid.batch, grid.sequence, work, rotation, checked.slots)
     return Prepared(job, outputs, checked.allocate)
 

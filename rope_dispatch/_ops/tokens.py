@@ -1,7 +1,9 @@
 """Layouts: matches each tensor of a call to one grid of tokens, and makes it an operand."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_alike, check_choice, check_device, check_tensor, one_of
@@ -19,6 +21,14 @@ def _axes(letters: str) -> tuple[int, int, int]:
 def _is_one_of(sizes: Sequence[int], shapes: list[list[int]]) -> bool:
     # Comparing a size with one of another rank would still constrain a symbolic token count.
     return any(len(shape) == len(sizes) and list(sizes) == shape for shape in shapes)
+
+
+def _looks_packed(shared: Tensor, positions: Any) -> bool:
+    """Whether a tensor that all heads share is [T, width] or [T, 1, width], beside positions of [T] or [A, T]."""
+    if shared.ndim != 3:
+        return shared.ndim < 3
+    has_token_axis_alone = positions.ndim == 1 or (positions.ndim == 2 and positions.shape[0] > 1)
+    return bool(shared.shape[1] == 1 and has_token_axis_alone and positions.shape[-1] == shared.shape[0])
 
 
 class TokenGrid:
@@ -55,10 +65,16 @@ class TokenGrid:
         self.batch, self.sequence = operand.size(0), operand.size(1)
 
     @staticmethod
-    def of_shared_head(name: str, leader: object, layout: object, slots: object) -> "TokenGrid":
-        """The leader may lack a head axis, so only the slots tell [T, 1, width] from [B, S, width]."""
-        if layout is None:
-            layout = "bshd" if isinstance(slots, Tensor) and slots.ndim > 1 else "thd"
+    def of_shared_head(name: str, leader: object, layout: object, slots: object, positions: object) -> "TokenGrid":
+        """The leader may lack a head axis, so only the indices tell [T, 1, width] from [B, S, width]."""
+        if layout is None and isinstance(slots, Tensor):
+            layout = "bshd" if slots.ndim > 1 else "thd"
+        elif layout is None and not isinstance(positions, Tensor):
+            raise ValueError(f"layout is needed unless slots or positions is a tensor; pass {one_of(LAYOUTS)}")
+        elif layout is None:
+            layout = (
+                "thd" if _looks_packed(check_tensor(name, leader, FLOAT_DTYPES, sharded=True), positions) else "bshd"
+            )
         return TokenGrid(name, leader, layout, has_default_layout=True, shared=True)
 
     def heads(self, name: str, value: object) -> Operand:
@@ -73,24 +89,39 @@ class TokenGrid:
             raise ValueError(f"{name} is shared by all heads, so its head axis must be 1, got {list(value.shape)}")
         return operand
 
-    def positions(self, value: object, axis_count: int | None = None) -> Operand:
+    def positions(self, value: Tensor, axis_count: int | None = None, takes_floats: bool = False) -> Operand:
         """M-RoPE's position axes take the place of the heads."""
-        shapes = self._position_shapes()
+        if value.is_floating_point() and not takes_floats:
+            raise TypeError(
+                f"positions must have dtype {one_of(INDEX_DTYPES)}, got {value.dtype}; "
+                "float32 positions need a table built with stored=False"
+            )
+        if value.requires_grad:
+            raise ValueError("positions have no gradient, but require grad; to learn angles, use apply_cos_sin")
+        shapes, dtypes = self._position_shapes(), (*INDEX_DTYPES, torch.float32) if takes_floats else INDEX_DTYPES
         if axis_count is None:
-            return self._indices("positions", value, shapes)
-        operand = self._indices("positions", value, shapes + [[axis_count, *shape] for shape in shapes[:2]])
+            return self._indices("positions", value, shapes, dtypes)
+        operand = self._indices("positions", value, shapes + [[axis_count, *shape] for shape in shapes[:2]], dtypes)
         if operand.tensor.ndim <= len(shapes[0]):
             return operand
         return Operand(operand.tensor, (ABSENT, 1, 0) if self.layout == "thd" else (1, 2, 0))
 
-    def angles(self, name: str, value: object) -> Tensor:
-        """Each token's own cos or sin."""
+    def angles(self, name: str, value: object) -> Operand:
+        """Each token's own cos or sin. The caller checks the count of heads."""
         tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)
         check_device(name, tensor, self._name, self.leader.device)
-        if not _is_one_of(tensor.shape[:-1], self._position_shapes()) or tensor.shape[-1] == 0:
-            shapes = (f"[{', '.join(map(str, shape))}, rotary_dim / 2]" for shape in self._position_shapes())
-            raise self._mismatch(name, tensor, one_of(dict.fromkeys(shapes)))
-        return tensor
+        if tensor.ndim == len(self.layout):
+            operand = Operand(tensor, _axes(self.layout))
+            fits = (operand.size(0) == 1 or operand.size(0) == self.batch) and operand.size(1) == self.sequence
+        else:
+            operand = Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 3 else (ABSENT, 0, ABSENT))
+            fits = _is_one_of(tensor.shape[:-1], self._position_shapes())
+        if not fits or tensor.shape[-1] == 0:
+            sizes = {"b": f"{self.batch} or 1", "s": self.sequence, "t": self.sequence, "h": "heads or 1"}
+            shapes: list[Any] = [*self._position_shapes(), [sizes[letter] for letter in self.layout[:-1]]]
+            described = (f"[{', '.join(map(str, shape))}, rotary_dim / 2]" for shape in shapes)
+            raise self._mismatch(name, tensor, one_of(dict.fromkeys(described)))
+        return operand
 
     def _position_shapes(self) -> list[list[int]]:
         shapes = [[self.batch, self.sequence], [1, self.sequence], [self.sequence]]
@@ -98,7 +129,7 @@ class TokenGrid:
 
     def slots(self, value: object) -> Operand:
         shape = [self.sequence] if self.layout == "thd" else [self.batch, self.sequence]
-        return self._indices("slots", value, [shape])
+        return self._indices("slots", value, [shape], INDEX_DTYPES)
 
     def _activation(self, name: str, value: object, letters: str) -> Operand:
         tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)
@@ -109,8 +140,8 @@ class TokenGrid:
             raise self._mismatch(name, tensor, f"[{', '.join(str(sizes[letter]) for letter in letters)}]")
         return operand
 
-    def _indices(self, name: str, value: object, shapes: list[list[int]]) -> Operand:
-        tensor = check_tensor(name, value, INDEX_DTYPES, sharded=True)
+    def _indices(self, name: str, value: object, shapes: list[list[int]], dtypes: Sequence[torch.dtype]) -> Operand:
+        tensor = check_tensor(name, value, dtypes, sharded=True)
         check_device(name, tensor, self._name, self.leader.device)
         if not _is_one_of(tensor.shape, shapes):
             raise self._mismatch(name, tensor, one_of(dict.fromkeys(map(str, shapes))))

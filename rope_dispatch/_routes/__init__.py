@@ -3,6 +3,7 @@
 | the call | goes through |
 |---|---|
 | has DTensors | `dtensor`, and back here with local tensors |
+| has `q_out` or `k_out`, and one of the needs below | back here without them, and then a copy |
 | needs more than the kernels' own gradient | `composite`, ordinary PyTorch ops |
 | is being compiled or traced | `registered` or `registered_appends`, the ops in `torch.ops` |
 | needs a gradient | `autograd` |
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._base.access import check_access, check_overwritable
+from .._base.access import check_access, check_distinct, check_overwritable
 from .._base.checks import is_dtensor
 from .._base.options import changed, flat, named
 from .._base.tracing import active_transform, has_address, has_subclass, is_traced, may_be_transformed, needs_grad
@@ -46,26 +47,28 @@ def _apply(call: Call) -> Any:
     return _route(call) if outputs is None else outputs
 
 
-def _is_ordinary_training(call: Call) -> bool:
+def _is_ordinary_training(call: Call, options: dict[str, Any]) -> bool:
     """Whether the route is sure to be `autograd`. There the call can be replayed, so it is not validated here."""
-    options = call.options
-    if call.op.gradient is None or options.table is None or options.inplace is not False:
+    if call.op.gradient is None or call.options.inplace is not False or _has_given_outputs(call):
         return False
     if is_traced() or may_be_transformed() or isinstance(call.order, run.DryRun):
         return False
-    cos, sin = options.table.cos, options.table.sin
-    tensors = [
-        it for it in (*call.activations, call.positions, *flat(options).values()) if isinstance(it, torch.Tensor)
-    ]
+    cos, sin = options.get("cos"), options.get("sin")
+    tensors = [it for it in (*call.activations, call.positions, *options.values()) if isinstance(it, torch.Tensor)]
     return needs_grad(tensors) and all(
         has_address(it) and not (it.requires_grad and (it is cos or it is sin)) for it in tensors
     )
 
 
+def _has_given_outputs(call: Call) -> bool:
+    return len(call.activations) > len(call.op.activations)
+
+
 def _route(call: Call) -> Any:
-    if _is_ordinary_training(call):
-        return autograd.run(call, 0, _apply)
-    op, table, cache = call.op, call.options.table, call.options.cache
+    options = flat(call.options)
+    if _is_ordinary_training(call, options):
+        return autograd.run(call, options, 0, _apply)
+    op, cache = call.op, call.options.cache
     checked = op.validate(call)
     tensors = checked.tensors()
     needs_autograd = needs_grad(tensors.values())
@@ -78,7 +81,7 @@ def _route(call: Call) -> Any:
         return dtensor.run(call, checked, _apply)
     elif needs_autograd:
         check_overwritable(tensors, checked.written)
-        if table is not None and needs_grad([table.cos, table.sin]):
+        if checked.learns_angles():
             reason = "cos or sin requires grad"
         elif op.gradient is None:
             reason = f"{op.name} is to be differentiated"
@@ -87,23 +90,30 @@ def _route(call: Call) -> Any:
         if reason is not None:
             return resolve_to_torch(call.order.order, checked.grid.leader.device, reason)
         return run.run_checked(call, checked)
+    is_registered = is_traced() or has_subclass(tensors.values()) or (cache is not None and cache.geometry is not None)
+    if _has_given_outputs(call) and (reason is not None or is_registered or needs_autograd):
+        return _out_of_place(_run_on_copies, call, checked)
     if reason is not None:
         require_torch(call.order, checked.grid.leader.device, reason)
         return _out_of_place(composite.run, call, checked)
     if needs_autograd and checked.written and checked.norms:
         return _out_of_place(_run_on_copies, call, checked)
-    if is_traced() or has_subclass(tensors.values()) or (cache is not None and cache.geometry is not None):
+    if is_registered:
         check_order(call.order)
         return _out_of_place(registered_appends.run if op.writes_cache else registered.run, call, checked)
     if needs_autograd:
-        return autograd.run(call, len(checked.written), _apply)
+        return autograd.run(call, options, len(checked.written), _apply)
     return run.run_checked(call, checked)
 
 
 def _run_on_copies(call: Call, checked: Checked) -> Any:
-    """A norm's gradient needs q and k as they were."""
-    copies = tuple(None if tensor is None else saved_copy(tensor) for tensor in call.activations)
-    return _apply(Call(call.op, call.order, copies, call.positions, None, changed(call.options, {"inplace": False})))
+    """Makes new results. A gradient may need the activations as they were, so it gets copies of those overwritten."""
+    op, needs_autograd = call.op, needs_grad(checked.tensors().values())
+    inputs = tuple(
+        saved_copy(call.activations[place]) if needs_autograd and name in checked.written else call.activations[place]
+        for place, name in enumerate(op.activations)
+    )
+    return _apply(Call(op, call.order, inputs, call.positions, call.slots, changed(call.options, {"inplace": False})))
 
 
 def _refuse_all_but_inference(op: str, tensors: dict[str, torch.Tensor], transform: str | None) -> None:
@@ -120,18 +130,17 @@ def _refuse_all_but_inference(op: str, tensors: dict[str, torch.Tensor], transfo
 
 
 def _out_of_place(route: Callable[[Call, Checked], Outputs], call: Call, checked: Checked) -> Outputs:
-    """Makes new results, and copies them over the inputs that were to be written in place.
+    """Makes new results, and copies them to the given outputs, or over the inputs of a call in place.
 
     Inductor (2.11 to 2.13) loses the offsets of views that a custom op mutates, so no op mutates q or k.
     """
-    tensors, names = checked.tensors(), [inputs[0] for inputs in call.op.results]
-    if not torch.compiler.is_compiling():
-        addressable = {name: tensor for name, tensor in tensors.items() if has_address(tensor)}
-        check_access(addressable, checked.written)
-    elif names[1] in checked.written and tensors[names[1]] is tensors.get(names[0]):
-        raise ValueError(f"{names[0]} is written, but overlaps {names[1]} in memory; they must share no element")
+    tensors, targets = checked.tensors(), [checked.target(inputs[0]) for inputs in call.op.results]
+    if torch.compiler.is_compiling():
+        check_distinct({name: operand.tensor for name, operand in checked.operands.items()}, checked.written)
+    else:
+        check_access({name: tensor for name, tensor in tensors.items() if has_address(tensor)}, checked.written)
     outputs = list(route(call, checked))
-    for place, name in enumerate(names):
-        if name in checked.written and (output := outputs[place]) is not None:
+    for place, name in enumerate(targets):
+        if name is not None and (output := outputs[place]) is not None:
             outputs[place] = tensors[name].copy_(output)
     return tuple(outputs)

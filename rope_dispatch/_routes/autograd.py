@@ -21,13 +21,19 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, written: int, apply: gradients.Apply, inputs: dict[str, Tensor | None], *_: Tensor | None
+        ctx: Any,
+        call: Call,
+        options: dict[str, Any],
+        written: int,
+        apply: gradients.Apply,
+        inputs: dict[str, Tensor | None],
+        *_: Tensor | None,
     ) -> Outputs:
         """The last arguments are the values of `inputs`, where autograd can see them."""
         outputs = list(run_unrecorded(call))
         for place in range(written):
             outputs[place] = outputs[place].new_empty(()).expand(outputs[place].shape)
-        gradients.save(ctx, call)
+        gradients.save(ctx, call, options)
         ctx.apply_call, ctx.input_names = apply, tuple(inputs)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*gradients.constant_outputs(call.op, inputs, tuple(outputs)))
@@ -36,7 +42,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         by_name = gradients.input_gradients(ctx, result_gradients, ctx.apply_call)
-        return None, None, None, None, *map(by_name.get, ctx.input_names)
+        return None, None, None, None, None, *map(by_name.get, ctx.input_names)
 
 
 class _Overwritten(torch.autograd.Function):
@@ -56,10 +62,10 @@ class _Overwritten(torch.autograd.Function):
         return None, gradient
 
 
-def run(call: Call, written: int, apply: gradients.Apply) -> Outputs:
-    """The call overwrites its first `written` activations."""
-    op, inputs = call.op, gradients.inputs(call)
-    outputs = list(_Recorded.apply(call, written, apply, inputs, *inputs.values()))
+def run(call: Call, options: dict[str, Any], written: int, apply: gradients.Apply) -> Outputs:
+    """The call overwrites its first `written` activations. `options` are its own, flat."""
+    op, inputs = call.op, gradients.inputs(call, options)
+    outputs = list(_Recorded.apply(call, options, written, apply, inputs, *inputs.values()))
     for place in range(written):
         tensor = call.activations[place]
         outputs[place] = _Overwritten.apply(tensor, outputs[place]) if tensor.requires_grad else tensor

@@ -3,7 +3,6 @@
 It computes an op's segments with the reference, and joins their results where a backend would write them.
 """
 
-import torch
 from torch import Tensor
 
 from .._dispatch.bad_indices import check_int_positions
@@ -11,7 +10,7 @@ from .._dispatch.index_ops import checked_rows
 from .._ops.call import Call, Checked
 from ..backends._reference import steps
 from ..backends._reference.angles import Angles
-from ..backends._reference.indexing import angles_at
+from ..backends._reference.indexing import angles_at, angles_from
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Rotation, Segment
 from .saved_copy import saved_copy
@@ -35,20 +34,13 @@ def _value_of(output: Tensor, segments: list[Segment], results: list[steps.Resul
     runs, operand = [], None
     for segment, result in zip(segments, results, strict=True):
         gradient = segment.norm_gradient
-        if gradient is not None and gradient.weight_sums is output and result.weight_gradient is not None:
-            return result.weight_gradient[None]
+        if gradient is not None and gradient.parameter_sums is output and result.parameter_sums is not None:
+            return result.parameter_sums[None]
         for sink in segment.sinks:
             if sink.operand.tensor is output:
                 operand = sink.operand
                 runs += [run.to(output.dtype).expand(-1, -1, operand.size(2), -1) for run in result.runs]
-    return output if operand is None else _in_layout(_joined(runs), operand.axes)
-
-
-def _joined(runs: list[Tensor]) -> Tensor:
-    if runs[0].is_cpu and torch.is_autocast_enabled("cpu"):  # there, cat refuses the other 16-bit dtype
-        with torch.autocast("cpu", enabled=False):
-            return torch.cat(runs, dim=3)
-    return torch.cat(runs, dim=3)
+    return output if operand is None else _in_layout(steps.joined(runs), operand.axes)
 
 
 def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
@@ -57,13 +49,9 @@ def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
 
 
 def _angles(checked: Checked, rotation: Rotation) -> Angles:
-    grid, cos, sin = checked.grid, rotation.cos, rotation.sin
-    bad: Tensor | None = None
+    grid = checked.grid
     if isinstance(rotation.positions, Operand):
-        cos, sin, bad = angles_at(rotation, *checked_rows(rotation.positions.index_view(), rotation.rows))
-    else:
-        check_int_positions(rotation, grid.batch, grid.sequence)
-        if cos.ndim == 2:
-            first = rotation.positions
-            cos, sin = cos[None, first : first + grid.sequence], sin[None, first : first + grid.sequence]
-    return Angles(rotation, cos, sin, bad, grid.leader.dtype)
+        rows, bad = checked_rows(rotation.positions.index_view(), rotation.rows)
+        return Angles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
+    check_int_positions(rotation, grid.batch, grid.sequence)
+    return Angles(rotation, *angles_from(rotation, rotation.positions, grid.sequence), grid.leader.dtype)

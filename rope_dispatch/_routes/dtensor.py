@@ -14,10 +14,9 @@ from .._base.options import changed
 from .._base.tracing import needs_grad
 from .._dispatch.bad_indices import check_int_positions
 from .._ops.call import OWN_ANGLES, Call, Checked
-from .._ops.common import table_of
 from .._ops.run import DryRun
 from ..backends._support.torch_internals import strided_shard_class
-from ..backends.job import ABSENT, Operand
+from ..backends.job import ABSENT, ComputedAngles, Operand
 from .saved_copy import saved_copy
 
 _StridedShard = strided_shard_class()
@@ -29,43 +28,49 @@ Splits = list[int | None]
 def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
     """Every check uses global shapes, so that all ranks raise or none does."""
     splits = _check_placements(checked)
-    options, table, operands = call.options, table_of(call.options), checked.operands
+    op, options, operands = call.op, call.options, checked.operands
     needs_autograd = needs_grad(checked.tensors().values())
     if needs_autograd:
         check_overwritable(checked.tensors(), checked.written)
     # Autograd does not allow a write to a local view.
-    writes_locally = options.inplace and not needs_autograd and not torch.compiler.is_compiling()
+    writes_locally = not needs_autograd and not torch.compiler.is_compiling()
 
-    activations: list[Tensor | None] = [None] * len(call.activations)
-    for place, (name, operand) in enumerate(operands.items()):
+    names = (*op.activations, *op.given_outputs)[: len(call.activations) if writes_locally else len(op.activations)]
+    activations: list[Tensor | None] = [None] * len(names)
+    for place, name in enumerate(names):
+        if name not in operands:
+            continue
         # k_pe goes to every head of k, so each rank holds a part of its gradient.
         users = splits["kv" if name == "k_pe" else name]
-        local = _local(name, operand, splits[name], users, checked)
+        local = _local(name, operands[name], splits[name], users, checked)
         # The gradients of a norm and of a table need the heads as they were before an in-place call.
-        is_needed = name in checked.norms or needs_grad([table.cos, table.sin])
+        is_needed = name in checked.norms or checked.learns_angles()
         activations[place] = saved_copy(local) if needs_autograd and name in checked.written and is_needed else local
-    cos, sin, positions = _local_angles(call, checked, splits)
-    changes: dict[str, Any] = {"cos": cos, "sin": sin, "layout": checked.grid.layout, "inplace": writes_locally}
-    changes |= {f"{name}_weight": _local_weight(name, splits[name], checked) for name in checked.norms}
-    outputs = apply(Call(call.op, call.order, tuple(activations), positions, None, changed(options, changes)))
+    changes = _local_angles(call, checked, splits)
+    changes |= {"layout": checked.grid.layout, "inplace": options.inplace and writes_locally}
+    for name, norm in checked.norms.items():
+        changes[f"{name}_weight"] = _local_parameter(name, "weight", norm.weight, splits[name], checked)
+        changes[f"{name}_bias"] = _local_parameter(name, "bias", norm.bias, splits[name], checked)
+    positions = _local_positions(call, checked, splits)
+    outputs = apply(Call(op, call.order, tuple(activations), positions, None, changed(options, changes)))
     if isinstance(call.order, DryRun):
         return outputs
 
     on_meta = [None if it is None else _on_meta(it) for it in call.activations]
-    sources = [inputs[0] for inputs in call.op.results]
     results: list[Tensor | None] = []
-    for name, local, whole in zip(sources, outputs, checked.allocate(*on_meta), strict=True):
+    for inputs, local, whole in zip(op.results, outputs, checked.allocate(*on_meta), strict=True):
         if whole is None:
             results.append(None)
             continue
-        source: Any = operands[name].tensor
-        if name in checked.written and writes_locally:
-            torch.autograd.graph.increment_version(source)
-            results.append(source)
+        target = checked.target(inputs[0])
+        like: Any = operands[target or inputs[0]].tensor
+        if target is not None and writes_locally:
+            torch.autograd.graph.increment_version(like)
+            results.append(like)
             continue
         geometry: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
-        result = DTensor.from_local(local, source.device_mesh, source.placements, run_check=False, **geometry)
-        results.append(source.copy_(result) if name in checked.written else result)
+        result = DTensor.from_local(local, like.device_mesh, like.placements, run_check=False, **geometry)
+        results.append(result if target is None else like.copy_(result))
     return tuple(results)
 
 
@@ -106,6 +111,14 @@ def _check_placements(checked: Checked) -> dict[str, Splits]:
     for name in splits:
         if _tokens(splits[name]) != _tokens(splits["q"]):
             raise ValueError(f"{name} must be sharded on batch and sequence as q is, got {_described(checked, name)}")
+        if splits[name] != splits[name.removesuffix("_out")]:
+            raise ValueError(f"{name} must be sharded as its input is, got {_described(checked, name)}")
+    for name, norm in checked.norms.items():
+        if norm.across_heads and HEADS in splits[name]:
+            raise ValueError(
+                f"{name}_norm has across_heads=True, which needs all of a token's heads on one rank, "
+                f"but {name} is sharded on heads"
+            )
     if HEADS in splits.get("k_pe", ()):
         raise ValueError(f"k_pe is shared by all heads, so it must stay whole, got {_described(checked, 'k_pe')}")
     return splits
@@ -127,7 +140,7 @@ def _local(name: str, operand: Operand, wanted: Splits, users: Splits, checked: 
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     held = _splits_of(name, Operand(tensor, operand.axes), checked)
     if held != wanted and any(axis is not None for axis in held):
-        raise ValueError(f"{name} must be replicated, or sharded as q's tokens are, got {_described(checked, name)}")
+        raise ValueError(f"{name} must be replicated, or sharded as q is, got {_described(checked, name)}")
     placements = _placements(operand, wanted)
     if held != wanted:
         tensor = tensor.redistribute(mesh, placements)
@@ -139,43 +152,55 @@ def _local(name: str, operand: Operand, wanted: Splits, users: Splits, checked: 
     return local
 
 
-def _local_weight(name: str, users: Splits, checked: Checked) -> Tensor:
-    weight = checked.norms[name].weight
-    if not isinstance(weight, DTensor) and not needs_grad([weight]):
-        return weight
-    if isinstance(weight, DTensor) and not all(placement.is_replicate() for placement in weight.placements):
-        raise ValueError(f"{name}_norm.weight must be plain or replicated, got {weight.placements}")
-    return _local(f"{name}_norm.weight", Operand(weight, (ABSENT,) * 3), [None] * len(users), users, checked)
+def _local_parameter(name: str, field: str, parameter: Tensor | None, users: Splits, checked: Checked) -> Tensor | None:
+    if parameter is None:
+        return None
+    label, heads = f"{name}_norm.{field}", checked.operands[name]
+    width = heads.tensor.shape[-1]
+    if parameter.numel() != width and HEADS in users:
+        by_head = Operand(parameter.reshape(heads.size(HEADS), width), (ABSENT, ABSENT, 0))
+        return _local(label, by_head, [axis if axis == HEADS else None for axis in users], users, checked)
+    if not isinstance(parameter, DTensor) and not needs_grad([parameter]):
+        return parameter
+    if isinstance(parameter, DTensor) and not all(placement.is_replicate() for placement in parameter.placements):
+        raise ValueError(f"{label} must be plain or replicated, got {parameter.placements}")
+    return _local(label, Operand(parameter, (ABSENT,) * 3), [None] * len(users), users, checked)
 
 
-def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> tuple[Tensor, Tensor, Any]:
+def _along_q(name: str, operand: Operand, splits: Splits, checked: Checked, has_heads: bool = False) -> Tensor:
+    """The part of positions, cos or sin that goes with this rank's part of q."""
+    has_batch = operand.size(BATCH) == checked.grid.batch and operand.axes[BATCH] != ABSENT
+    wanted = [None if (it == BATCH and not has_batch) or (it == HEADS and not has_heads) else it for it in splits]
+    return _local(name, operand, wanted, splits, checked)
+
+
+def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> dict[str, Any]:
+    """cos and sin, by name, where they differ from the call's."""
+    assert checked.rotation is not None
+    angles, learned = checked.rotation.angles, checked.learns_angles()
+    if isinstance(angles, ComputedAngles):
+        return {}
+    if (learned or angles.differ_by_head) and any(splits[name] != splits["q"] for name in splits if name != "k_pe"):
+        cause = "requires grad" if learned else "has angles for each head"
+        raise ValueError(f"when cos or sin {cause}, q and k (or kv) must have the same placements")
+    planes = {"cos": angles.operands[0], "sin": angles.operands[1]}
+    if call.positions is OWN_ANGLES:
+        return {name: _along_q(name, it, splits["q"], checked, angles.differ_by_head) for name, it in planes.items()}
+    whole: Splits = [None] * len(splits["q"])
+    return {name: _local(name, it, whole, splits["q"], checked) for name, it in planes.items()} if learned else {}
+
+
+def _local_positions(call: Call, checked: Checked, splits: dict[str, Splits]) -> Any:
     grid, rotation, tokens = checked.grid, checked.rotation, _tokens(splits["q"])
     assert rotation is not None
-
-    def along_tokens(name: str, operand: Operand) -> Tensor:
-        broadcasts = operand.size(BATCH) != grid.batch or operand.axes[BATCH] == ABSENT
-        wanted = [None if axis == BATCH and broadcasts else axis for axis in tokens]
-        return _local(name, operand, wanted, splits["q"], checked)
-
-    learned = needs_grad([rotation.cos, rotation.sin])
-    if learned and any(splits[name] != splits["q"] for name in splits if name != "k_pe"):
-        raise ValueError("when cos or sin requires grad, q and k (or kv) must have the same placements")
-    planes = {"cos": rotation.cos, "sin": rotation.sin}
     if call.positions is OWN_ANGLES:
-        cos, sin = (along_tokens(name, Operand(plane, rotation.plane_axes)) for name, plane in planes.items())
-        return cos, sin, call.positions
-
-    cos, sin, positions = rotation.cos, rotation.sin, rotation.positions
-    if learned:
-        whole: Splits = [None] * len(tokens)
-        cos, sin = (
-            _local(name, Operand(it, rotation.plane_axes), whole, splits["q"], checked) for name, it in planes.items()
-        )
+        return call.positions
+    positions = rotation.positions
     if not isinstance(positions, Operand):
         check_int_positions(rotation, grid.batch, grid.sequence)
         if SEQUENCE not in tokens:
-            return cos, sin, positions
-        positions = grid.positions(torch.arange(positions, positions + grid.sequence, device=cos.device))
+            return positions
+        positions = grid.positions(torch.arange(positions, positions + grid.sequence, device=grid.leader.device))
     if not isinstance(positions.tensor, DTensor) and all(axis is None for axis in tokens):
-        return cos, sin, positions.tensor
-    return cos, sin, along_tokens("positions", positions)
+        return positions.tensor
+    return _along_q("positions", positions, splits["q"], checked)

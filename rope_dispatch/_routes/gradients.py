@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.options import LEARNED, flat, from_flat
+from .._base.options import LEARNED, from_flat
 from .._ops import OPS
 from .._ops.call import Call, Forward, Op
 from .._ops.tokens import DEFAULT_LAYOUTS
@@ -16,16 +16,15 @@ Apply = Callable[[Call], Any]
 OP_NAMED = {op.name: op for op in OPS}
 
 
-def inputs(call: Call) -> dict[str, Tensor | None]:
-    """What may get a gradient, by name: the activations, and the weights of the norms."""
-    options = flat(call.options)
+def inputs(call: Call, options: dict[str, Any]) -> dict[str, Tensor | None]:
+    """What may get a gradient, by name: the activations, and the norms' parameters. `options` are flat."""
     named = {name: call.activations[place] for place, name in enumerate(call.op.activations)}
     return named | {name: options[name] for name in LEARNED if name in options}
 
 
-def save(ctx: Any, call: Call) -> None:
-    """Keeps the options, the positions and the shapes, and an activation only if it has a norm."""
-    values = flat(call.options)
+def save(ctx: Any, call: Call, options: dict[str, Any]) -> None:
+    """Keeps the flat options, the positions and the shapes, and an activation only if it has a norm."""
+    values = dict(options)
     values["layout"] = call.options.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
     values["positions"] = call.positions
     for name, tensor in zip(call.op.activations, call.activations, strict=True):

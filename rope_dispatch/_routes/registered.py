@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.library import LIBRARY, register
+from .._base.options import flat
 from .._base.tracing import needs_grad
 from .._ops import OPS
 from .._ops.call import OWN_ANGLES, Call, Checked, Op
@@ -54,7 +55,7 @@ def _register(op: Op) -> Any:
         return outputs if op.compiled_results is None else op.compiled_results[0](*outputs)
 
     def fake(call: Call) -> Any:
-        return empty_results(call) if op.compiled_results is None else op.compiled_results[1](*call.activations)
+        return empty_results(call) if op.compiled_results is None else op.compiled_results[1](call)
 
     def kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
         def run_op(*arguments: Any) -> Outputs:
@@ -65,11 +66,13 @@ def _register(op: Op) -> Any:
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
         call = call_of(op, values_of(op, inputs))
-        if (table := table_of(call.options)).cos.requires_grad or table.sin.requires_grad:
+        table = table_of(call.options)
+        if any(plane is not None and plane.requires_grad for plane in (table.cos, table.sin)):
             raise RuntimeError(f"torch.ops.rope_dispatch.{op.name} has no gradient for cos and sin")
-        gradients.save(ctx, call)
+        options = flat(call.options)
+        gradients.save(ctx, call, options)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*gradients.constant_outputs(op, gradients.inputs(call), output))
+        ctx.mark_non_differentiable(*gradients.constant_outputs(op, gradients.inputs(call, options), output))
 
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
@@ -90,7 +93,7 @@ class _WithViewResult(torch.autograd.Function):
     def forward(ctx: Any, op_name: str, *arguments: Any) -> Outputs:
         op = gradients.OP_NAMED[op_name]
         call = call_of(op, values_of(op, arguments))
-        gradients.save(ctx, call)
+        gradients.save(ctx, call, flat(call.options))
         return _apply(call)
 
     @staticmethod

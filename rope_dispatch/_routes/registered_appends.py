@@ -3,10 +3,13 @@
 An empty result stands for one that is absent, or that is the input as it was.
 """
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base.library import register
 from .._ops import OPS
@@ -22,18 +25,23 @@ from .schema import arguments_of, call_of, empty_results, schema_of, values_of
 def run(call: Call, checked: Checked) -> Outputs:
     op = call.op
     explicit = Call(op, call.order, call.activations, call.positions, call.slots, checked.explicit(call.options))
-    outputs = []
-    for output, inputs in zip(_REGISTERED[op.name](*arguments_of(explicit)), op.results, strict=True):
-        given = call.activations[op.activations.index(inputs[0])]
-        is_new = given is not None and (checked.rotation is not None or inputs[0] in checked.norms)
-        outputs.append(output if is_new else given)
-    return tuple(outputs)
+    q, k = _REGISTERED[op.name](*arguments_of(explicit))
+
+    def result(output: Tensor, inputs: tuple[str, ...]) -> Tensor | None:
+        if inputs[0] not in checked.operands:
+            return None
+        is_joined = any(name in checked.operands for name in inputs[1:])
+        is_new = checked.rotation is not None or inputs[0] in checked.norms or is_joined
+        return output if is_new else checked.operands[inputs[0]].tensor
+
+    return result(q, op.results[0]), None if call.options.omits_k else result(k, op.results[1])
 
 
 def _eager_call(op: Op, values: dict[str, Any]) -> Call:
     """The call with its cache out of its pool. On fake tensors, also keeps the graph from writing another layer."""
     call = call_of(op, values)
-    assert call.options.cache is not None
+    if call.options.cache is None:
+        return call
     cache = unpooled(call.options.cache)
     assert cache.v is not None
     if call.options.cache.geometry == UNKNOWN_GEOMETRY:

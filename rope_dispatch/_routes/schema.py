@@ -24,11 +24,14 @@ PARAMETER_NAMES = {op.name: _names(op) for op in OPS}
 
 
 def schema_of(op: Op) -> str:
-    later = [
-        _FINGERPRINT if name == "cache_fingerprint" else f"{SCHEMA_TYPES[op.spellings.get(name, name)]}? {name}=None"
-        for name in op.later_parameters
-    ]
+    later = [_later_parameter(op, name) for name in op.later_parameters]
     return f"{op.name}({', '.join([op.parameters, *later])}) -> ({', '.join(['Tensor'] * result_count(op))})"
+
+
+def _later_parameter(op: Op, name: str) -> str:
+    if name == "cache_fingerprint":
+        return _FINGERPRINT
+    return f"{'Tensor' if name in op.activations else SCHEMA_TYPES[op.spellings.get(name, name)]}? {name}=None"
 
 
 def result_count(op: Op) -> int:
@@ -38,8 +41,8 @@ def result_count(op: Op) -> int:
 def arguments_of(call: Call) -> list[Any]:
     """For a call whose options are `Checked.explicit`, and whose positions are not None if it has a table."""
     op, values, names = call.op, flat(call.options), PARAMETER_NAMES[call.op.name]
-    for name, value in values.items():
-        if value is not None and name not in names and name not in _MAY_BE_LEFT_OUT:
+    for name in values:
+        if name not in names and name not in _MAY_BE_LEFT_OUT:
             raise NotImplementedError(f"torch.ops.rope_dispatch.{op.name} has no parameter for {name}")
     for name, activation in zip(op.activations, call.activations, strict=True):
         values[name] = activation
@@ -64,7 +67,7 @@ def call_of(op: Op, values: dict[str, Any]) -> Call:
     if positions is None and "first_position" in values:
         has_own_angles = op.own_angles_position is not None and values["first_position"] == op.own_angles_position
         positions = OWN_ANGLES if has_own_angles else values["first_position"]
-    activations = tuple(values[name] for name in op.activations)
+    activations = tuple(values.get(name) for name in op.activations)
     return Call(op, values["backend"], activations, positions, values.get("slots"), from_flat(values))
 
 

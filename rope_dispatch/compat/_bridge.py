@@ -65,7 +65,7 @@ def append_mla(
     scale: Tensor | None,
 ) -> None:
     options = None, "thd", 0, False, False, (cache_latent, cache_rope, None, None, scale)
-    _execute(names, APPEND_MLA, backend, (latent, k_pe, None), None, slots, options)
+    _execute(names, APPEND_MLA, backend, (latent, k_pe, None, None), None, slots, options)
 
 
 def _execute(

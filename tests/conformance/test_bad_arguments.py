@@ -28,6 +28,11 @@ def inference_copy(tensor):
         return tensor.clone()
 
 
+def computed(arguments, positions):
+    table = rd.RopeTable.build(arguments["table"].rotary_dim, 64, stored=False, device=positions.device)
+    return {"table": table, "positions": positions}
+
+
 # (a change to the arguments `a`, the error, part of its message)
 EVERY_OP = [
     (lambda a: {"q": [1.0]}, TypeError, "q must be a tensor, got list"),
@@ -54,6 +59,37 @@ EVERY_OP = [
     (lambda a: {"layout": "bshd"}, ValueError, "must have [34] dimensions in layout 'bshd'"),
     (lambda a: {"inplace": "no"}, TypeError, "inplace must be True or False"),
     (lambda a: {"backend": "cudnn"}, ValueError, "cuda.*torch.*got 'cudnn'"),
+    (lambda a: computed(a, a["positions"].double()), TypeError, "torch.int64 or torch.float32, got torch.float64"),
+    (lambda a: computed(a, a["positions"].float().requires_grad_()), ValueError, "positions have no gradient"),
+]
+WITH_Q_OUT = [
+    (lambda a: {"q_out": a["q"]}, ValueError, "q_out is written, but overlaps q "),
+    (lambda a: {"q_out": a["q"][:3].clone()}, ValueError, r"q_out must have the shape of q's result, \[4, 4, 16\]"),
+    (lambda a: {"q_out": a["q"].half()}, TypeError, "q_out must have q's dtype"),
+    (lambda a: {"q_out": a["q"].to("meta")}, ValueError, "q_out is on meta"),
+    (lambda a: {"q_out": a["q"].clone()[:1].expand(4, 4, 16)}, ValueError, "q_out is written, but its elements"),
+    (lambda a: {"q_out": a["q"].clone().requires_grad_()}, RuntimeError, "q_out requires grad"),
+    (lambda a: {"q_out": a["q"].clone(), "q": a["q"].clone().requires_grad_()}, RuntimeError, "q requires grad"),
+]
+WITH_K_OUT = [
+    (lambda a: {"k_out": a["k"].clone(), "k": None}, ValueError, "k_out is given, but k is None"),
+    (lambda a: {"k_out": a["q"][:, :2]}, ValueError, "k_out is written, but overlaps q"),
+    (
+        lambda a: {"k_out": a["k"].clone(), "k_norm": rd.HeadNorm(None, bias=a["k"][0, 0].clone().requires_grad_())},
+        RuntimeError,
+        "k_out cannot record a gradient.*k_norm.bias requires grad",
+    ),
+]
+EVERY_APPEND = [
+    (lambda a: {"cache": None}, ValueError, "slots are given, but cache is None"),
+    (lambda a: dict.fromkeys(["cache", "slots", "table", "positions"]), ValueError, "layout is needed"),
+    (lambda a: {"return_k": None}, TypeError, "return_k must be True or False"),
+    (lambda a: {"q_out": a["q"].clone(), "q": None}, ValueError, "q_out is given, but q is None"),
+    (
+        lambda a: {"table": None, "positions": None, "q_norm": rd.HeadNorm(None, after_rotation=True)},
+        ValueError,
+        "this call does not rotate q",
+    ),
 ]
 WITH_K = [
     (lambda a: {"k": a["q"][:, :2]}, ValueError, "q is written, but overlaps k"),
@@ -63,13 +99,17 @@ WITH_K = [
     (lambda a: {"rotary_offset": 0.0}, TypeError, "rotary_offset must be an int, got float"),
     (lambda a: {"rotary_offset": False}, TypeError, "rotary_offset must be an int, got bool"),
     (lambda a: {"q_norm": torch.nn.RMSNorm(16)}, TypeError, "q_norm must be a HeadNorm or None, got RMSNorm"),
-    (lambda a: {"k_norm": rd.HeadNorm(None)}, TypeError, "k_norm.weight must be a tensor, got NoneType"),
+    (lambda a: {"k_norm": rd.HeadNorm([1.0])}, TypeError, "k_norm.weight must be a tensor, got list"),
     (
-        lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(32))},
+        lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(64))},
         ValueError,
-        r"k_norm.weight must have shape \[16\].*\[32\]",
+        r"k_norm.weight must have shape \[16\], \[2, 16\] or \[32\].*\[64\]",
     ),
-    (lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(2, 16))}, ValueError, r"k_norm.weight must have shape \[16\]"),
+    (lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(4, 16))}, ValueError, r"k_norm.weight must have shape \[16\]"),
+    (lambda a: {"k_norm": rd.HeadNorm(None, bias=a["q"].new_ones(16, 2))}, ValueError, "k_norm.bias must have shape"),
+    (lambda a: {"q_norm": rd.HeadNorm(None, bias=a["q"][0, 0])}, ValueError, "q is written, but overlaps q_norm.bias"),
+    (lambda a: {"q_norm": rd.HeadNorm(None, centered=1)}, TypeError, "q_norm.centered must be True or False"),
+    (lambda a: {"q_norm": rd.HeadNorm(None, None)}, TypeError, "q_norm.eps must be a number"),
     (lambda a: {"q_norm": rd.HeadNorm(a["q"].new_ones(16).int())}, TypeError, "q_norm.weight must have dtype"),
     (lambda a: {"q_norm": rd.HeadNorm(torch.ones(16, device="meta"))}, ValueError, "q_norm.weight is on meta"),
     (lambda a: {"q_norm": rd.HeadNorm(a["q"][0, 0])}, ValueError, "q is written, but overlaps q_norm.weight"),
@@ -119,6 +159,7 @@ APPEND = [
         "k_norm.weight requires grad",
     ),
     (lambda a: {"q": None, "q_norm": rd.HeadNorm(a["q"].new_ones(16))}, ValueError, "q_norm is given, but q is None"),
+    (lambda a: {"v_norm": rd.HeadNorm(None, after_rotation=True)}, ValueError, "this call does not rotate v"),
 ]
 APPEND_MLA = [
     (lambda a: {"positions": 0}, TypeError, "positions must be a tensor when append_mla is given a table"),
@@ -140,6 +181,11 @@ APPEND_MLA = [
         "overlaps cache.rope",
     ),
     (lambda a: {"latent": a["latent"].clone().requires_grad_()}, RuntimeError, "append_mla is for inference"),
+    (lambda a: {"q_nope": a["q"].clone()}, ValueError, "inplace=True needs q_out"),
+    (lambda a: {"q_nope": a["q"][:, :2].clone()}, ValueError, "q_nope must have q's 4 heads"),
+    (lambda a: {"q_nope": a["q"].clone(), "q": None}, ValueError, "q_nope is given, but q is None"),
+    (lambda a: {"q_nope": a["q"].clone(), "q_out": a["q"].clone()}, ValueError, r"q's result, \[4, 4, 32\]"),
+    (lambda a: {"latent_norm": rd.HeadNorm(a["q"].new_ones(24))}, ValueError, r"latent_norm.weight must have shape"),
 ]
 MLA = [
     (lambda a: {"k_pe": a["k_pe"][:, :6]}, ValueError, "k_pe must have table.rotary_dim = 8 channels, got 6"),
@@ -148,9 +194,9 @@ MLA = [
     (lambda a: {"kv": a["kv"][..., :7]}, ValueError, "kv must have at least the 8 channels"),
 ]
 CASES = {
-    rd.rotary_embedding: EVERY_OP + WITH_K + UNCONFIRMED_LAYOUT,
-    rd.append_kv: EVERY_OP + WITH_K + APPEND,
-    rd.append_mla: EVERY_OP + APPEND_MLA,
+    rd.rotary_embedding: EVERY_OP + WITH_K + UNCONFIRMED_LAYOUT + WITH_Q_OUT + WITH_K_OUT,
+    rd.append_kv: EVERY_OP + WITH_K + APPEND + WITH_Q_OUT + EVERY_APPEND,
+    rd.append_mla: EVERY_OP + APPEND_MLA + WITH_Q_OUT + EVERY_APPEND,
     rd.mla_rope: EVERY_OP + UNCONFIRMED_LAYOUT + MLA,
 }
 

@@ -1,0 +1,48 @@
+"""A norm and its backward pass, on [batch, sequence, head, channel] tensors."""
+
+import torch
+from torch import Tensor
+
+from ..job import Norm, arithmetic_dtype
+
+
+def normalized(heads: Tensor, norm: Norm) -> Tensor:
+    result = _weighted(_standardized(heads, norm)[0], norm)
+    return result if norm.bias is None else result + _by_head(norm.bias, result)
+
+
+def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """From the result's gradient to that of the heads, and to one row of `NormGradient.parameter_sums`."""
+    unit, inverse_std = _standardized(heads, norm)
+    gradient = gradient.to(unit.dtype)
+    weighted = _weighted(gradient, norm)
+    along_unit = _mean(weighted * unit, norm)
+    if norm.centered:
+        weighted = weighted - _mean(weighted, norm)
+
+    terms = ([] if norm.weight is None else [gradient * unit]) + ([] if norm.bias is None else [gradient])
+    dims = (0, 1, 2) if norm.summed_rows(*heads.shape[2:]) == 1 else (0, 1)
+    sums = torch.cat([term.sum(dims).reshape(-1) for term in terms]) if terms else unit.new_empty(0)
+    return inverse_std * (weighted - unit * along_unit), sums
+
+
+def _standardized(heads: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The heads at unit mean square, and the factor that made them so."""
+    heads = heads.to(arithmetic_dtype(heads.dtype))
+    if norm.centered:
+        heads = heads - _mean(heads, norm)
+    inverse_std = (_mean(heads.square(), norm) + norm.eps).rsqrt()
+    return heads * inverse_std, inverse_std
+
+
+def _mean(heads: Tensor, norm: Norm) -> Tensor:
+    return heads.mean((2, 3) if norm.across_heads else 3, keepdim=True)
+
+
+def _weighted(heads: Tensor, norm: Norm) -> Tensor:
+    return heads if norm.weight is None else heads * (_by_head(norm.weight, heads) + norm.weight_offset)
+
+
+def _by_head(parameter: Tensor, heads: Tensor) -> Tensor:
+    is_shared = parameter.numel() == heads.shape[3]
+    return (parameter if is_shared else parameter.reshape(heads.shape[2:])).to(heads.dtype)

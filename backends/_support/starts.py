@@ -1,0 +1,29 @@
+"""Starts a backend once on each device, and keeps what came of it."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+Started = TypeVar("Started")
+
+
+class Starts(Generic[Started]):
+    """`start` raises one of `failures` if the backend cannot run on the device."""
+
+    def __init__(self, start: Callable[[torch.device], Started], failures: tuple[type[Exception], ...]) -> None:
+        self.started: dict[torch.device, Started] = {}
+        self._start, self._failures, self._lock = start, failures, threading.Lock()
+        self._reasons: dict[torch.device, str] = {}
+
+    def failure(self, device: torch.device) -> str | None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        with self._lock:
+            if device not in self.started and device not in self._reasons:
+                try:
+                    self.started[device] = self._start(device)
+                except self._failures as error:
+                    self._reasons[device] = str(error) or repr(error)
+        return self._reasons.get(device)
