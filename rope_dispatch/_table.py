@@ -18,10 +18,12 @@ from ._base.checks import (
     wrong_type,
 )
 from ._config.angles import checked_frequencies, cos_and_sin, fixed_point_turns
+from ._config.diffusion import read_axial_rotation
 from ._config.fields import ConfigFields, check_number
 from ._config.mrope import mrope_axes
 from ._config.read import read_rotation
 from ._config.scaling import Spectrum, Unscaled, scale
+from ._config.source import read_config
 
 _MAX_ENTRIES = 2**31
 _MAX_AXES = 16
@@ -162,20 +164,26 @@ class RopeTable(nn.Module):
         stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """The fp32 table of a Hugging Face model, or of its text model.
+        """The fp32 table of a Hugging Face model, or of its text model. A diffusers model's table is `axial`.
 
         A key that may bear on the rotation, and that the table does not reflect, is named in a `RuntimeWarning`.
-        A config that turns the rotation off, or that describes an image model, raises `ValueError`.
+        A config that turns the rotation off, or whose angles no table describes, raises `ValueError`.
 
         Args:
             config: A config object, a dict, or the path of a `config.json`, of its folder or of a `params.json`.
             layer_type: Which table, for a model that has several: "sliding_attention", for example.
             max_positions: Defaults to `max_position_embeddings`. It also fixes dynamic NTK's theta and
-                LongRoPE's choice of factors.
-            style: Defaults to that of the config's `model_type`. A type that is not listed needs it.
+                LongRoPE's choice of factors. In an axial table it is the length of the longest axis.
+            style: Defaults to that of the config's `model_type` or `_class_name`. A type that is not listed needs it.
             stored: As in `build`.
         """
-        base, scaling, style, model = read_rotation(config, layer_type, max_positions, style)
+        if layer_type is not None and not isinstance(layer_type, str):
+            raise wrong_type("layer_type", layer_type, "a string or None")
+        fields = read_config(config)
+        if axial := read_axial_rotation(fields, max_positions, style, check_flag("stored", stored)):
+            widths, max_positions, theta, style = axial
+            return cls.axial(widths, max_positions, theta=theta, style=style, stored=stored, device=device)
+        base, scaling, style, model = read_rotation(fields, layer_type, max_positions, style)
         check_choice("style", style, STYLES)
         axes = mrope_axes(scaling, len(_check_size(base, stored).pairs), model.mrope)
         spectrum = scale(base, scaling)

@@ -220,12 +220,9 @@ def test_a_variant_that_does_not_rotate(values, message):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"axes_dims_rope": [16, 56, 56]},
-        {"rope_axes_dim": [16, 56, 56]},
-        {"axes_dims": [32, 48, 48]},
-        {"rope_dim_list": [16, 56, 56]},
+        {"rope_axes": [16, 56, 56]},
         {"position_encoding_2d": True},
-        {"_class_name": "FluxTransformer2DModel"},
+        {"_class_name": "AllegroTransformer3DModel"},
         {"image_size": 1024},
     ],
     ids=str,

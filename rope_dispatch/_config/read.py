@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._base.checks import check_int, is_int, wrong_type
+from .._base.checks import check_int, is_int
 from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields
@@ -11,7 +11,6 @@ from .layer_lists import read_layer_lists, without_scaling
 from .layers import rope_parameters, with_layer_overrides
 from .models import listed_model, style_is_needed, unlisted_model
 from .scaling import EXTENDED_LENGTH, FRACTION, Unscaled, is_deepseek_yarn, rope_type
-from .source import read_config
 from .spellings import with_common_names, with_stretches_translated
 from .switches import check_one_axis, check_rotates, warn_of_model_type
 from .text_model import find_text_model
@@ -26,11 +25,8 @@ class ConfiguredRotation(NamedTuple):
 
 
 def read_rotation(
-    source: object, layer_type: str | None, max_positions: int | None, style: str | None
+    root: ConfigFields, layer_type: str | None, max_positions: int | None, style: str | None
 ) -> ConfiguredRotation:
-    if layer_type is not None and not isinstance(layer_type, str):
-        raise wrong_type("layer_type", layer_type, "a string or None")
-    root = read_config(source)
     stated = find_text_model(root)
     model = listed_model(stated) or unlisted_model(stated)
     check_one_axis(stated, model)

@@ -45,7 +45,7 @@ def check_one_axis(config: ConfigFields, model: Model) -> None:
     if key := next(_keys_of_an_axial_model(config), None):
         raise ValueError(
             f"{config.name(key)} shows that this is not a model with one position for each token, and from_config "
-            "builds no axial table; compute the model's cos and sin, and pass them to apply_cos_sin"
+            "does not know its axes; call RopeTable.axial, or pass the model's cos and sin to apply_cos_sin"
         )
 
 
