@@ -18,4 +18,8 @@ def narrowed(rotated: Any) -> Any:
         return tuple([narrowed(it) for it in rotated])
     if not isinstance(rotated, Tensor) or rotated.dtype != torch.float32:
         return rotated
-    return rotated.to(autocast_dtype(rotated.device) or rotated.dtype)
+    return rotated.to(narrowed_dtype(rotated.dtype, rotated.device))
+
+
+def narrowed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return (autocast_dtype(device) or dtype) if dtype == torch.float32 else dtype

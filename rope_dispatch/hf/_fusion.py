@@ -18,22 +18,45 @@ from ..backends._support.torch_internals import (
     own_parameters,
     without_dispatch_modes,
 )
-from . import _deferred
+from . import _deferred, _joins
 from ._dtypes import autocast_dtype
 from ._norm_probe import NormKind
+from ._pending import Pending, Rotated
 
 _ABSENT = object()
 
 
+class _Indices:
+    """Turns the index of a subscript into a value that a function can take."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
 class Fusion:
-    """What a rewritten method calls. `kinds` has each norm by its attribute on the attention module."""
+    """What a rewritten method calls.
+
+    Args:
+        kinds: Each norm by its attribute on the attention module.
+        conditions: Tests of the attention module. While one is true, the method does more with the norms' results.
+    """
 
     computed = staticmethod(_deferred.computed)
-    cat = staticmethod(_deferred.cat)
+    cat = staticmethod(_joins.cat)
+    pending = Pending
+    indices = _Indices()
 
-    def __init__(self, kinds: Mapping[str, NormKind], sites: Sequence[Callable[..., Any]] = ()) -> None:
-        self.kinds, self.sites = kinds, sites
-        self._proven = [(attribute, kind, kind.cls.forward) for attribute, kind in kinds.items()]
+    def __init__(
+        self,
+        kinds: Mapping[str, NormKind],
+        sites: Sequence[Callable[..., Any]] = (),
+        conditions: Sequence[Callable[[Any], object]] = (),
+    ) -> None:
+        self.kinds, self.sites, self._conditions = kinds, sites, conditions
+        self._proven = [
+            (attribute, kind, kind.cls.forward, [it for it in (kind.weight, kind.bias) if it is not None])
+            for attribute, kind in kinds.items()
+        ]
         self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
     def is_allowed(self, attention: nn.Module, sharded: bool = False) -> bool:
@@ -42,42 +65,89 @@ class Fusion:
         Args:
             sharded: Accept weights that are DTensors now. FSDP makes them whole for the forward pass.
         """
-        if not self._proven or has_global_hooks():
+        if not self._proven or has_global_hooks() or (self._conditions and self._meets_a_condition(attention)):
             return False
-        for attribute, kind, forward in self._proven:
+        for attribute, kind, forward, parameter_names in self._proven:
             norm = own_modules(attention).get(attribute)
             if type(norm) is not kind.cls or kind.cls.forward is not forward or _is_watched(norm):
                 return False
-            state, weight = vars(norm), own_parameters(norm).get(kind.weight)
-            if (
-                not (type(weight) in PLAIN_TENSORS or (sharded and weight is not None and is_dtensor(weight)))
-                or type(state.get(kind.eps)) is not float
-            ):
+            state, parameters = vars(norm), own_parameters(norm)
+            for name in parameter_names:
+                parameter = parameters.get(name)
+                if not (
+                    type(parameter) in PLAIN_TENSORS or (sharded and parameter is not None and is_dtensor(parameter))
+                ):
+                    return False
+            if type(state.get(kind.eps)) is not float:
+                return False
+            if kind.unset and any(parameters.get(name) is not None for name in kind.unset):
                 return False
             if kind.settings and any(state.get(name, _ABSENT) != value for name, value in kind.settings):
                 return False
         return True
 
-    def defer(self, attribute: str, norm: Any, heads: Any) -> Any:
-        kind = self.kinds.get(attribute)
-        if kind is None or type(heads) is not Tensor or is_compiling():
-            return norm(heads)
-        weight: Any = own_parameters(norm)[kind.weight]
-        dtype = heads.dtype
-        if heads.shape[-1:] != weight.shape or heads.device != weight.device or dtype not in FLOAT_DTYPES:
-            return norm(heads)
-        if weight.dtype is not dtype or in_autocast():
-            dtype = self._result_dtype(attribute, norm, heads, weight)
-            if torch.promote_types(dtype, heads.dtype) != dtype or weight.dtype not in FLOAT_DTYPES:
-                return norm(heads)
-        return _deferred.Normed(heads, norm, HeadNorm(weight, vars(norm)[kind.eps], kind.weight_offset), dtype)
+    def defer(self, attribute: str, module: Any, heads: Any) -> Any:
+        """`module(heads)`, left for the rotation if possible."""
+        if type(heads) is not Tensor or is_compiling():
+            return module(heads)
+        if (found := self._norm_of(attribute, module, heads, heads.dtype)) is None:
+            return module(heads)
+        norm, head_axis, dtype = found
+        # The method may have left autocast by the time that the result is needed.
+        return _deferred.Normed(heads, norm, head_axis, dtype, lambda: module(heads).to(dtype))
 
-    def _result_dtype(self, attribute: str, norm: nn.Module, heads: Tensor, weight: Tensor) -> torch.dtype:
+    def after_rotation(self, attribute: str, module: Any, rotated: Any) -> Any:
+        """`module(rotated)`, added to that rotation if it is still waiting."""
+        rotation = rotated.rotation if isinstance(rotated, Rotated) else None
+        if rotation is not None and type(rotation.source) is Tensor and rotation.norm is None:
+            found = self._norm_of(attribute, module, rotation.source, rotation.plan.dtype)
+            if found is not None and found[1] in (None, rotation.plan.layout.index("h")):
+                return rotated.with_norm_after(found[0], found[2])
+        return module(_deferred.computed(rotated))
+
+    def _meets_a_condition(self, attention: nn.Module) -> bool:
+        try:
+            return any(condition(attention) for condition in self._conditions)
+        except (AttributeError, TypeError):  # the method may test it only where it makes sense
+            return True
+
+    def _norm_of(
+        self, attribute: str, module: Any, heads: Tensor, dtype: torch.dtype
+    ) -> tuple[HeadNorm, int | None, torch.dtype] | None:
+        """What the module does to such heads in `dtype`: the norm, the axis it takes for heads, its result's dtype."""
+        kind = self.kinds.get(attribute)
+        if kind is None or dtype not in FLOAT_DTYPES:
+            return None
+        parameters = own_parameters(module)
+        weight = None if kind.weight is None else parameters[kind.weight]
+        bias = None if kind.bias is None else parameters[kind.bias]
+        shape = kind.shape or (heads.shape[-1:] if weight is None else weight.shape)
+        if not shape or heads.shape[-len(shape) :] != shape:
+            return None
+        may_promote = in_autocast()
+        for it in (weight, bias):
+            if it is not None:
+                if it.shape != shape or it.device != heads.device or it.dtype not in FLOAT_DTYPES:
+                    return None
+                may_promote |= it.dtype is not dtype
+        result = self._result_dtype(attribute, module, shape, dtype, heads.device) if may_promote else dtype
+        if result is not dtype and torch.promote_types(result, dtype) != result:
+            return None
+        eps = vars(module)[kind.eps]
+        norm = HeadNorm(
+            weight, eps, kind.weight_offset, bias=bias, centered=kind.centered, across_heads=kind.across_heads
+        )
+        return norm, heads.ndim - 2 if len(shape) == 2 else None, result
+
+    def _result_dtype(
+        self, attribute: str, module: nn.Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.dtype:
         """Each model promotes in its own way, and each device's autocast too, so the norm is asked once."""
-        key = attribute, heads.dtype, weight.dtype, heads.device.type, autocast_dtype(heads.device)
+        dtypes = [it.dtype for it in own_parameters(module).values() if it is not None]
+        key = attribute, dtype, device.type, autocast_dtype(device), *dtypes
         if key not in self._dtypes:
             with torch.no_grad(), without_dispatch_modes():  # a recomputed checkpoint must see the same ops
-                self._dtypes[key] = norm(torch.ones(1, 1, 1, len(weight), dtype=heads.dtype, device=heads.device)).dtype
+                self._dtypes[key] = module(torch.ones((1, 1, 1, *shape)[-4:], dtype=dtype, device=device)).dtype
         return self._dtypes[key]
 
 

@@ -1,7 +1,9 @@
-"""Recognises an RMSNorm module by running a copy of it beside the formula."""
+"""Recognises an RMSNorm or LayerNorm module by running a copy of it beside the formula."""
 
 import copy
 import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,38 +21,69 @@ _TRIALS = [
     ((1, 1, 3), 1.0, torch.float32),
     ((2, 5, 3), 1.0, torch.bfloat16),
 ]
+# A module without weights may take any width. One that works in groups of channels differs at one of these.
+_WIDTHS = (24,), (640,)
+_MAX_CHANNELS = 2**16  # of a token; a larger weight is a projection's
 
 
 class NormKind(NamedTuple):
     """Where a module that computes a `HeadNorm` keeps its parts. Pickled models hold these fields in this order."""
 
     cls: type[nn.Module]
-    weight: str
+    weight: str | None
     eps: str
     weight_offset: float
     settings: tuple[tuple[str, Any], ...]  # its other attributes, as they were when it was probed
+    bias: str | None = None
+    centered: bool = False
+    across_heads: bool = False  # whether the means cover both axes of `shape`
+    shape: tuple[int, ...] = ()  # the last axes of its input, if it fixes them
+    unset: tuple[str, ...] = ()  # its parameters that were None
+
+
+def may_be_a_norm(module: nn.Module) -> bool:
+    """A norm has an eps, and holds nothing that a probe could not replace."""
+    return any(type(it) is float for _, it in _settings(module)) and not own_buffers(module) and not own_modules(module)
 
 
 def outline(module: nn.Module) -> tuple[object, ...]:
     """Modules with equal outlines differ in their weights alone, so one probe serves them all."""
     shapes = tuple((name, None if it is None else tuple(it.shape)) for name, it in own_parameters(module).items())
-    return type(module), shapes, repr(_settings(module)), len(own_buffers(module)), len(own_modules(module))
+    return type(module), shapes, repr(_settings(module))
 
 
 def recognise_norm(module: nn.Module) -> NormKind | None:
-    weights = [(name, it) for name, it in own_parameters(module).items() if it is not None]
-    if len(weights) != 1 or weights[0][1].ndim != 1 or own_buffers(module) or own_modules(module):
-        return None
-    ((weight, values),), settings = weights, _settings(module)
     with plain_cpu():
-        for (eps, value), weight_offset in itertools.product(settings, (0.0, 1.0)):
-            kind = NormKind(type(module), weight, eps, weight_offset, tuple(it for it in settings if it[0] != eps))
-            if type(value) is float and all(
-                _agrees(module, kind, values.shape[0], *case)
-                for case in itertools.product((value, 0.3), (False, True), _TRIALS)
-            ):
+        for kind in _candidates(module):
+            shapes, epsilons = [kind.shape] if kind.shape else _WIDTHS, (vars(module)[kind.eps], 0.3)
+            if all(_agrees(module, kind, *it) for it in itertools.product(shapes, epsilons, (False, True), _TRIALS)):
                 return kind
     return None
+
+
+def _candidates(module: nn.Module) -> Iterator[NormKind]:
+    """Each way to give the module's parameters and numbers their roles."""
+    settings, parameters = _settings(module), own_parameters(module)
+    shapes = {name: tuple(it.shape) for name, it in parameters.items() if it is not None}
+    if len(shapes) > 2 or len(set(shapes.values())) > 1:
+        return
+    stated = [tuple(it) for _, it in settings if isinstance(it, tuple) and all(type(size) is int for size in it)]
+    unset = tuple(name for name in parameters if name not in shapes)
+    for shape in dict.fromkeys(shapes.values() or [*stated, ()]):
+        if len(shape) > 2 or not 0 < math.prod(shape) <= _MAX_CHANNELS or (shapes and not shape):
+            continue
+        for (eps, value), names, weight_offset, centered, across_heads in itertools.product(
+            settings,
+            itertools.permutations(shapes),
+            (0.0, 1.0) if shapes else (0.0,),
+            (False, True),
+            (False, True) if len(shape) == 2 else (False,),
+        ):
+            if type(value) is float:
+                weight, bias = [*names, None, None][:2]
+                others = tuple(it for it in settings if it[0] != eps)
+                extras = bias, centered, across_heads, shape, unset
+                yield NormKind(type(module), weight, eps, weight_offset, others, *extras)
 
 
 def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
@@ -61,29 +94,38 @@ def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
 def _agrees(
     module: nn.Module,
     kind: NormKind,
-    width: int,
+    shape: tuple[int, ...],
     eps: float,
     training: bool,
     trial: tuple[tuple[int, ...], float, torch.dtype],
 ) -> bool:
     leading, scale, dtype = trial
-    heads = (scale * torch.randn(*leading, width, dtype=torch.float32)).to(dtype).requires_grad_()
-    weight = torch.randn(width, dtype=dtype).requires_grad_()
-    incoming, original = torch.randn_like(heads), heads.detach().double().requires_grad_()
-    exact_weight = weight.detach().double().requires_grad_()
-    exact = nn.functional.rms_norm(original, [width], exact_weight + kind.weight_offset, eps)
-    expected = [exact, original, *torch.autograd.grad(exact, (original, exact_weight), incoming.double())]
+    heads = (scale * torch.randn(*leading[: 4 - len(shape)], *shape, dtype=torch.float32)).to(dtype).requires_grad_()
+    names = [name for name in (kind.weight, kind.bias) if name is not None]
+    inputs = [heads, *(torch.randn(shape, dtype=dtype).requires_grad_() for _ in names)]
+    incoming, originals = torch.randn_like(heads), [it.detach().double().requires_grad_() for it in inputs]
+    exact = _formula(kind, eps, *originals)
+    expected = [exact, originals[0], *torch.autograd.grad(exact, originals, incoming.double())]
 
     double = copy.copy(module)
     unshare_members(double)
-    own_parameters(double)[kind.weight] = weight
+    own_parameters(double).update(zip(names, inputs[1:], strict=True))
     vars(double).update({kind.eps: eps, "training": training})
     try:
         result = kind.cls.forward(double, heads)
-        found = [result, heads, *torch.autograd.grad(result, (heads, weight), incoming)]
+        found = [result, heads, *torch.autograd.grad(result, inputs, incoming)]
     except Exception:  # model code may raise anything at shapes that it never meets
         return False
-    return all(_is_close(ours, theirs, dtype) for ours, theirs in zip(expected, found, strict=True))
+    return isinstance(result, Tensor) and all(
+        _is_close(ours, theirs, dtype) for ours, theirs in zip(expected, found, strict=True)
+    )
+
+
+def _formula(kind: NormKind, eps: float, x: Tensor, weight: Tensor | float = 1, bias: Tensor | float = 0) -> Tensor:
+    axes = (-2, -1) if kind.across_heads else (-1,)
+    if kind.centered:
+        x = x - x.mean(axes, keepdim=True)
+    return x * (x.square().mean(axes, keepdim=True) + eps).rsqrt() * (weight + kind.weight_offset) + bias
 
 
 def _is_close(exact: Tensor, found: Tensor, dtype: torch.dtype) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._base.tracing import is_traced
 from ..backends._support.torch_internals import version_of
@@ -29,6 +30,7 @@ class PackedTables:
         self._planes: Planes | None = None
         self._are_equal: Tensor | bool = True
         self._streams: dict[tuple[int, ...], list[Planes]] = {}
+        self._padded: dict[tuple[int, int], Planes] = {}
         self._arrival: torch.cuda.Event | None = None
         if not has_values(cos) or (columns in REPEATED_COLUMNS and is_capturing(cos.device)):
             return
@@ -55,6 +57,15 @@ class PackedTables:
         if lengths not in self._streams:
             self._streams[lengths] = list(zip(*(it.split(list(lengths), -2) for it in self._planes), strict=True))
         return self._streams[lengths]
+
+    def padded(self, before: int, after: int) -> Planes:
+        """The planes, between rows that turn by nothing."""
+        assert self._planes is not None
+        if (before, after) not in self._padded:
+            (cos, sin), rows = self._planes, (0, 0, before, after)
+            with torch.inference_mode(False):  # a later pass may train
+                self._padded[before, after] = pad(cos, rows, value=1), pad(sin, rows, value=0)
+        return self._padded[before, after]
 
 
 class _Copy(NamedTuple):

@@ -52,7 +52,7 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
 
     Args:
         model: A transformers or diffusers model, or a diffusers pipeline.
-        fuse_norms: Run a per-head RMSNorm in the rotation's launch, where nothing else sees its result.
+        fuse_norms: Run the RMSNorm or LayerNorm of q and k in the rotation's launch, where nothing else could tell.
         keep_dtype: Under autocast, return q and k in the projections' dtype, where the model would widen them to fp32.
     """
     options = check_flag("fuse_norms", fuse_norms), check_flag("keep_dtype", keep_dtype)

@@ -4,33 +4,24 @@ import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Iterable
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
 
 from ..backends._support.torch_internals import own_modules
 from ._call_site import CallSite
 from ._callers import TABLE_NAME
-from ._flow import norms_that_feed_rotations
+from ._flow import Method
 from ._fusion import Fusion
 from ._methods import code_objects, copied, names_a_rotation
 from ._norm_probe import NormKind
-from ._rewrite import HELPER, rewritten
+from ._rewrite import HELPER, conditions_of, rewritten
 from ._site_probe import ProvenCall, proven_calls
 from ._source import syntax_of
 from ._switch import Switch, switch_of
-from ._syntax import Vocabulary
 from ._variant import UnprovenError
-
-
-class Rewrite(NamedTuple):
-    code: CodeType
-    calls: list[ProvenCall]
-    norm_attributes: Iterable[str]
 
 
 def processor_of(module: nn.Module) -> object | None:
@@ -51,32 +42,32 @@ def _loaded_parameters(code: CodeType) -> set[str]:
     return loaded & set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
-def rewrite_of(cls: type) -> Rewrite:
+def calls_of(cls: type) -> list[ProvenCall]:
     function = inspect.unwrap(cls.__call__)
-    code, definition = function.__code__, syntax_of(function)
-    calls = proven_calls(function, definition)
-    if not calls or code.co_argcount < 2:
+    calls = proven_calls(function, syntax_of(function))
+    if not calls or function.__code__.co_argcount < 2:
         raise UnprovenError(f"{function.__qualname__} rotates, but not by a call of a function that can be replaced")
-    # Where the heads are not split before a rotation, the norm is one across heads, which is left to the model.
-    splits_heads = all(any(not way.is_headless for way in it.variants) for it in calls)
-    fusing = {it.name: way.activations for it in calls for way in it.variants if splits_heads}
-    vocabulary = Vocabulary(
-        code.co_varnames[1], fusing, "torch" if function.__globals__.get("torch") is torch else None
-    )
-    flow = norms_that_feed_rotations(definition, vocabulary, set(code.co_cellvars))
-    attributes = sorted({str(vocabulary.norm_attribute(call)) for call in flow.norm_calls}) if flow else []
-    return Rewrite(rewritten(function, vocabulary, flow, [it.node for it in calls]), calls, attributes)
+    return calls
+
+
+def method_of(cls: type, calls: list[ProvenCall]) -> Method:
+    rotations = {it.name: way.activations for it in calls for way in it.variants}
+    return Method(inspect.unwrap(cls.__call__), 1, tuple(rotations.items()))
 
 
 class ProcessorRouting(Switch):
     """`norms` has the norms to fuse, by their attributes on the attention module; or is None if that is turned off."""
 
-    def __init__(self, base: type, rewrite: Rewrite, norms: dict[str, NormKind] | None, keep_dtype: bool) -> None:
+    def __init__(
+        self, base: type, calls: list[ProvenCall], norms: dict[str, NormKind] | None, keep_dtype: bool
+    ) -> None:
         self._arguments, self.options = (base, norms, keep_dtype), (norms is not None, keep_dtype)
-        sites = [CallSite(it.identity, it.variants, keep_dtype) for it in rewrite.calls]
-        self.fusion = fusion = Fusion(norms or {}, sites)
-        plain = base.__call__
-        fused, routed = (copied(plain, {}, rewrite.code, **{HELPER: it}) for it in (fusion, Fusion({}, sites)))
+        sites = [CallSite(it.identity, it.variants, keep_dtype) for it in calls]
+        plain, method = base.__call__, method_of(base, calls)
+        flow = method.flow(frozenset(norms or ()), waits=True)
+        self.fusion = fusion = Fusion(norms or {}, sites, conditions_of(flow))
+        code = rewritten(method.function, flow, [it.node for it in calls])
+        fused, routed = (copied(plain, {}, code, **{HELPER: it}) for it in (fusion, Fusion({}, sites)))
         compiled = routed if keep_dtype else plain
 
         @functools.wraps(plain)
@@ -111,7 +102,7 @@ def _reduce(processor: object, protocol: int) -> tuple[Any, ...]:
 def load_routing(base: type, norms: dict[str, NormKind] | None, keep_dtype: bool) -> ProcessorRouting | None:
     """Pickles name this function. It probes again, since diffusers may be another release by now."""
     with contextlib.suppress(UnprovenError):
-        return ProcessorRouting(base, rewrite_of(base), norms, keep_dtype)
+        return ProcessorRouting(base, calls_of(base), norms, keep_dtype)
     return None
 
 

@@ -1,23 +1,23 @@
 """The subclass for an attention module that calls a rotation function of its own file, as transformers' do."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
 
-from ._flow import norms_that_feed_rotations
+from ._flow import Flow, Method
 from ._fusion import Fusion
 from ._methods import copied, rotation_calls
 from ._norm_probe import NormKind
-from ._rewrite import HELPER, rewritten
+from ._rewrite import HELPER, conditions_of, rewritten
 from ._source import syntax_of
 from ._stand_in import StandIn
 from ._switch import Switch, switch_of
-from ._syntax import Vocabulary
 from ._variant import UnprovenError, Variant
 
 
@@ -37,14 +37,16 @@ class Routing(Switch):
         keep_dtype: bool = False,
     ) -> None:
         self._arguments, self.options = (base, variants, norms, keep_dtype), (norms is not None, keep_dtype)
-        self.fusion = Fusion(norms or {})
+        readable = readable_methods(base, variants) if norms else {}
+        rewrites = {name: _rewrite(method, frozenset(norms or ())) for name, method in readable.items()}
+        self.fusion = Fusion(norms or {}, (), [it for flow, _ in rewrites.values() for it in conditions_of(flow)])
         methods: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce}
         for name, functions in rotation_calls(base).items():
             plain = getattr(base, name)
             stand_ins = {it: StandIn(function, variants[it], keep_dtype) for it, function in functions.items()}
             routed = fused = copied(plain, stand_ins)
-            if norms and (deferring := _deferring(plain, _arities(functions, variants))):
-                fused = copied(plain, stand_ins, deferring.code, **{HELPER: self.fusion})
+            if name in rewrites and (code := rewrites[name][1]) is not None:
+                fused = copied(plain, stand_ins, code, **{HELPER: self.fusion})
             methods[name] = self._switch(plain, routed, fused)
         super().__init__(base, methods)
 
@@ -66,38 +68,23 @@ class Routing(Switch):
         return method
 
 
-def norm_attributes(cls: type[nn.Module], variants: dict[str, Variant]) -> Iterable[str]:
-    """The attributes whose results reach the class's rotations, and nothing else."""
-    found = (
-        _deferring(getattr(cls, name), _arities(functions, variants)) for name, functions in rotation_calls(cls).items()
-    )
-    return sorted({attribute for it in found if it is not None for attribute in it.attributes})
-
-
-def _arities(functions: Iterable[str], variants: dict[str, Variant]) -> tuple[tuple[str, int], ...]:
-    return tuple((name, 1 if variants[name].parameters.k is None else 2) for name in functions)
-
-
-class _Deferring(NamedTuple):
-    code: CodeType
-    attributes: set[str]
+def readable_methods(cls: type[nn.Module], variants: dict[str, Variant]) -> dict[str, Method]:
+    """The class's methods that rotate, by their names. The rotation alone needs no source, but a fused norm does."""
+    methods = {}
+    for name, functions in rotation_calls(cls).items():
+        function = inspect.unwrap(getattr(cls, name))
+        with contextlib.suppress(UnprovenError):
+            syntax_of(function)
+            called = (it for it in functions if it not in function.__code__.co_varnames)
+            counts = tuple((it, 1 if variants[it].parameters.k is None else 2) for it in called)
+            methods[name] = Method(function, 0, counts)
+    return methods
 
 
 @functools.lru_cache(maxsize=32)
-def _deferring(method: Callable[..., Any], rotations: tuple[tuple[str, int], ...]) -> _Deferring | None:
-    function = inspect.unwrap(method)
-    code = function.__code__
-    try:
-        definition = syntax_of(function)
-    except UnprovenError:  # the rotation alone needs no source
-        return None
-    vocabulary = Vocabulary(
-        code.co_varnames[0], {name: arity for name, arity in rotations if name not in code.co_varnames}
-    )
-    if (flow := norms_that_feed_rotations(definition, vocabulary, set(code.co_cellvars))) is None:
-        return None
-    attributes = {str(vocabulary.norm_attribute(call)) for call in flow.norm_calls}
-    return _Deferring(rewritten(function, vocabulary, flow), attributes)
+def _rewrite(method: Method, norms: frozenset[str]) -> tuple[Flow, CodeType | None]:
+    flow = method.flow(norms)
+    return flow, rewritten(method.function, flow) if flow.norm_attributes else None
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,31 +10,22 @@ from torch.compiler import is_compiling
 
 from .._api import apply_cos_sin
 from .._base.checks import FLOAT_DTYPES
+from .._norm import HeadNorm
 from ..backends._support.torch_internals import in_forward_ad
-from ._deferred import Deferred, Normed, computed
-from ._dtypes import autocast_dtype, narrowed
+from ._deferred import Deferred, Normed, Part, computed
+from ._dtypes import narrowed
+from ._pending import Angles, Pending
+from ._plan import Plan
 from ._variant import Variant, one_column_a_pair
 
 # The layers of one forward pass share a cos tensor. Plans are kept on it, so they die with it, and
 # threads and models share nothing.
 _PLANS = "_rope_dispatch_plans"
 
-
-Heads = Tensor | Normed
-
-
-class _Plan(NamedTuple):
-    """`apply_cos_sin`'s arguments for one call. It holds views and no copies, so it cannot go stale."""
-
-    cos: Tensor
-    sin: Tensor
-    layout: str
-    offset: int
-    dtype: torch.dtype
-    packs_tables: bool
+Heads = Tensor | Deferred
 
 
-class _Plans(dict[object, tuple[Tensor | None, _Plan | None]]):
+class _Plans(dict[object, tuple[Tensor | None, Plan | None]]):
     """For each kind of call, the sin that came with cos, and the plan."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,18 +45,28 @@ class StandIn:
         self._unsqueeze_dim = names.default_unsqueeze_dim
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._takes_usual_order and len(args) == 4 and not kwargs:
-            q, k, cos, sin = args
-            unsqueeze_dim = self._unsqueeze_dim
-        else:
-            q, k, cos, sin, unsqueeze_dim = self._bind(args, kwargs)
-        rotated = self.rotate(q, k, cos, sin, unsqueeze_dim)
-        if rotated is None:
-            rotated = self.original(*[computed(it) for it in args], **kwargs)
+        q, k, cos, sin, unsqueeze_dim = self._bind(args, kwargs)
+        if (plan := self.plan(q, k, cos, sin, unsqueeze_dim)) is None:
+            return self._left_to_the_model(args, kwargs)
+        q, q_norm = (q.heads, q.norm) if isinstance(q, Normed) and q.fits(plan.layout) else (computed(q), None)
+        k, k_norm = (k.heads, k.norm) if isinstance(k, Normed) and k.fits(plan.layout) else (computed(k), None)
+        results = self.launch(plan, q, k, q_norm, k_norm)
+        rotated = results[0] if k is None else results
         return narrowed(rotated) if self._keep_dtype else rotated
 
-    def rotate(self, q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int | None = None) -> Any:
-        """q, or q and k, rotated; or None if the call is not for us."""
+    def later(self, pending: Pending, /, *args: Any, **kwargs: Any) -> Any:
+        """As a call, but its results may be waiting."""
+        q, k, cos, sin, unsqueeze_dim = self._bind(args, kwargs)
+        q, k = as_source(q), as_source(k)
+        plan = self.plan(q, k, cos, sin, unsqueeze_dim)
+        if plan is None or (k is None and self.variant.parameters.k is not None):
+            return self(*[computed(it) for it in args], **kwargs)
+        angles = Angles((cos, sin), self)
+        rotated = [pending.rotate(self.launch, plan, angles, it) for it in (q, k) if it is not None]
+        return rotated[0] if k is None else tuple(rotated)
+
+    def plan(self, q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int | None = None) -> Plan | None:
+        """None if the call is not for us."""
         # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
         if is_compiling() or not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
             return None
@@ -73,27 +74,40 @@ class StandIn:
             return None
         # A checkpoint must record the same ops when it is recomputed, so training remembers nothing.
         if torch.is_grad_enabled() or in_forward_ad():
-            plan = self._plan(q, k, cos, sin, unsqueeze_dim)
-        else:
-            plan = self._remembered_plan(q, k, cos, sin, unsqueeze_dim)
-        if plan is None:
-            return None
+            return self._plan(q, k, cos, sin, unsqueeze_dim)
+        return self._remembered_plan(q, k, cos, sin, unsqueeze_dim)
 
-        cos, sin, layout, offset, dtype, packs_tables = plan
-        q, q_norm = (q.heads, q.norm) if isinstance(q, Normed) else (q, None)
-        k, k_norm = (k.heads, k.norm) if isinstance(k, Normed) else (k, None)
+    def launch(
+        self,
+        plan: Plan,
+        q: Tensor,
+        k: Tensor | None,
+        q_norm: HeadNorm | None,
+        k_norm: HeadNorm | None,
+        q_out: Tensor | None = None,
+        k_out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        cos, sin, layout, offset, dtype, packs_tables, _ = plan
         if q.dtype is not dtype or (k is not None and k.dtype is not dtype):
-            is_kept = self._keep_dtype and q.dtype == autocast_dtype(q.device) and (k is None or k.dtype == q.dtype)
-            if not is_kept:
-                q, k = q.to(dtype), None if k is None else k.to(dtype)
+            dtype = plan.working_dtype(q) if k is None or k.dtype == q.dtype else dtype
+            q, k = q.to(dtype), None if k is None else k.to(dtype)
         if packs_tables:
             cos, sin = cos.contiguous(), sin.contiguous()
         if self.variant.negates_sin:
             sin = -sin
-        rotated = apply_cos_sin(
-            q, k, cos, sin, layout=layout, style=self.variant.style, rotary_offset=offset, q_norm=q_norm, k_norm=k_norm
+        return apply_cos_sin(
+            q,
+            k,
+            cos,
+            sin,
+            layout=layout,
+            style=self.variant.style,
+            rotary_offset=offset,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            q_out=q_out,
+            k_out=k_out,
         )
-        return rotated[0] if k is None else rotated
 
     def layout_of(self, q_rank: int, cos: Tensor, unsqueeze_dim: int | None) -> str | None:
         if cos.ndim not in (2, 3):
@@ -102,8 +116,14 @@ class StandIn:
             (unsqueeze_dim, q_rank, "s" if cos.ndim == 2 else "1s" if len(cos) == 1 else "bs")
         )
 
+    def _left_to_the_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rotated = self.original(*[computed(it) for it in args], **kwargs)
+        return narrowed(rotated) if self._keep_dtype else rotated
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """q, k, cos, sin and unsqueeze_dim, or Nones if there are arguments besides."""
+        if self._takes_usual_order and len(args) == 4 and not kwargs:
+            return *args, self._unsqueeze_dim
         names = self.variant.parameters
         given = {**dict(zip(names.in_order, args, strict=False)), **kwargs}
         is_well_formed = len(given) == len(args) + len(kwargs)
@@ -115,7 +135,7 @@ class StandIn:
             given.pop("position_ids", None)
         return (q, k, cos, sin, unsqueeze_dim) if is_well_formed and not given else (None,) * 5
 
-    def _remembered_plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+    def _remembered_plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> Plan | None:
         key = (self, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
         plans = cos.__dict__.get(_PLANS)
         if not isinstance(plans, _Plans):
@@ -127,7 +147,7 @@ class StandIn:
             known = plans[key] = partner, self._plan(q, k, cos.detach(), sin.detach(), dim)
         return known[1]
 
-    def _plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> _Plan | None:
+    def _plan(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None) -> Plan | None:
         variant = self.variant
         layout = self.layout_of(q.ndim, cos, dim)
         if layout is None or not are_usable_tables(variant, cos, sin, q) or not _share_tokens(layout, q, k, cos):
@@ -149,7 +169,12 @@ class StandIn:
         offset = unrotated if variant.partial == "trailing" else 0
         # Kernels read strided tables slowly, but a decoding step would lose more by two copies.
         packs_tables = cos.stride(-1) != 1 and cos.shape[-2] > 1
-        return _Plan(cos, sin, layout, offset, result, packs_tables)
+        return Plan(cos, sin, layout, offset, result, packs_tables, self._keep_dtype)
+
+
+def as_source(value: Any) -> Any:
+    """Computes a deferred result unless a rotation can run its norm."""
+    return value if isinstance(value, Normed | Part) else computed(value)
 
 
 def are_usable_tables(variant: Variant, cos: Tensor, sin: Tensor, q: Tensor | Deferred) -> bool:

@@ -1,7 +1,7 @@
 """Decides, module by module, what can be patched."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,11 +9,12 @@ from torch import nn
 from ..backends._support.torch_internals import own_parameters
 from . import _processors
 from ._callers import is_never_given_tables
+from ._flow import Flow, Method
 from ._handling import method_that_changes_cos
 from ._methods import rotation_calls
-from ._norm_probe import NormKind, outline, recognise_norm
+from ._norm_probe import NormKind, may_be_a_norm, outline, recognise_norm
 from ._probe import recognise
-from ._routing import Routing, norm_attributes
+from ._routing import Routing, readable_methods
 from ._switch import Switch
 from ._tables import equal_columns, trace_tables
 from ._variant import REPEATED_COLUMNS, UnprovenError, Variant
@@ -27,8 +28,10 @@ class Survey:
     def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
         self._variants = _once(_variants_of)
-        self._norm_attributes = _once(lambda cls: norm_attributes(cls, self._variants(cls)))
-        self._rewrite = _once(_processors.rewrite_of)
+        self._methods = _once(lambda cls: list(readable_methods(cls, self._variants(cls)).values()))
+        self._calls = _once(_processors.calls_of)
+        self._called_attributes: Callable[[Method], set[str]] = functools.cache(Method.called_attributes)
+        self._flow: Callable[[Method, frozenset[str]], Flow] = functools.cache(Method.flow)
         self._is_never_given_tables: Callable[..., bool] = functools.cache(is_never_given_tables)
         self._equal_columns = _once(equal_columns)
         self._method_that_changes_cos = _once(method_that_changes_cos)
@@ -52,7 +55,7 @@ class Survey:
         cls = type(module)
         if not (variants := self._variants(cls)):
             return None
-        norms = self._norms(module, self._norm_attributes(cls)) if self._fuse_norms else None
+        norms = self._norms(module, self._methods(cls)) if self._fuse_norms else None
         switch = self._shared(cls, norms, lambda: Routing(cls, variants, norms, self._keep_dtype))
         switch.check_reaches(module)
         for function, variant in variants.items():
@@ -63,9 +66,9 @@ class Survey:
     def _for_processor(self, module: nn.Module, processor: object) -> Switch:
         if self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
-        cls, rewrite = type(processor), self._rewrite(type(processor))
-        norms = self._norms(module, rewrite.norm_attributes) if self._fuse_norms else None
-        return self._shared(cls, norms, lambda: _processors.ProcessorRouting(cls, rewrite, norms, self._keep_dtype))
+        cls, calls = type(processor), self._calls(type(processor))
+        norms = self._norms(module, [_processors.method_of(cls, calls)]) if self._fuse_norms else None
+        return self._shared(cls, norms, lambda: _processors.ProcessorRouting(cls, calls, norms, self._keep_dtype))
 
     def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
         processor = _processors.processor_of(module)
@@ -75,21 +78,23 @@ class Survey:
         owner = type(self._model.get_submodule(parent))
         return None if name and self._is_never_given_tables(owner, attribute, type(module)) else processor
 
-    def _norms(self, module: nn.Module, attributes: Iterable[str]) -> dict[str, NormKind]:
-        """All of the module's norms that feed its rotations, or none."""
-        kinds = {}
-        for attribute in attributes:
-            norm = getattr(module, attribute, None)
-            if norm is None or type(norm) is nn.Identity:
-                continue
-            if not isinstance(norm, nn.Module):
-                return {}
-            if (key := outline(norm)) not in self._kinds:
-                self._kinds[key] = recognise_norm(norm)
-            if (kind := self._kinds[key]) is None:
-                return {}
-            kinds[attribute] = kind
-        return kinds
+    def _norms(self, module: nn.Module, methods: list[Method]) -> dict[str, NormKind]:
+        """The norms beside a method's rotations: those of all the rotated tensors, or none."""
+        fused: dict[str, NormKind] = {}
+        for method in methods:
+            members = {name: getattr(module, name, None) for name in sorted(self._called_attributes(method))}
+            kinds = {name: kind for name, it in members.items() if (kind := self._kind(it)) is not None}
+            absent = {name for name, it in members.items() if it is None or type(it) is nn.Identity}
+            if kinds and (flow := self._flow(method, frozenset(kinds.keys() | absent))).is_complete:
+                fused |= {name: kind for name, kind in kinds.items() if name in flow.norm_attributes}
+        return fused
+
+    def _kind(self, norm: object) -> NormKind | None:
+        if not isinstance(norm, nn.Module) or not may_be_a_norm(norm):
+            return None
+        if (key := outline(norm)) not in self._kinds:
+            self._kinds[key] = recognise_norm(norm)
+        return self._kinds[key]
 
     def _shared(self, cls: type, norms: dict[str, NormKind] | None, make: Callable[[], Switch]) -> Switch:
         """Like layers get one subclass, so that the compiler sees them as alike."""

@@ -96,17 +96,28 @@ def ltx():
     return model, inputs | _text() | {"encoder_attention_mask": _mask()}
 
 
-# For each family: its rotating modules, those of them that are fused, and the rotations in a forward pass.
+def ltx2():
+    video = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 32} | _HEADS
+    audio = {f"audio_{name}": size for name, size in video.items()}
+    model = diffusers.LTX2VideoTransformer3DModel(num_layers=1, caption_channels=8, rope_type="split", **video, **audio)
+    inputs = {"hidden_states": torch.randn(2, _IMAGE, 4), "num_frames": 2, "height": 2, "width": 3} | _text()
+    sound = {"audio_hidden_states": torch.randn(2, 7, 4), "audio_encoder_hidden_states": torch.randn(2, _TEXT, 8)}
+    return model, inputs | sound | {"audio_num_frames": 7}
+
+
+# For each family: its rotating modules, which are all fused, and our calls in a forward pass. A stream of tokens with
+# norms of its own takes a call, and so do q and k where they have different angles, as between LTX-2's sound and video.
 COUNTS = {
-    flux: (2, 2, 6),
-    flux2: (2, 2, 6),
-    qwen_image: (2, 2, 8),
-    hunyuan_video: (2, 2, 4),
-    z_image: (3, 3, 6),
-    lumina2: (3, 3, 6),
-    wan: (2, 0, 4),
-    cogvideox: (2, 0, 4),
-    ltx: (2, 0, 4),
+    flux: (2, 3),
+    flux2: (2, 3),
+    qwen_image: (2, 4),
+    hunyuan_video: (2, 2),
+    z_image: (3, 3),
+    lumina2: (3, 3),
+    wan: (2, 2),
+    cogvideox: (2, 2),
+    ltx: (2, 2),
+    ltx2: (4, 6),
 }
 FAMILIES = {make.__name__: make for make in COUNTS}
 
@@ -128,5 +139,7 @@ def output_and_gradients(model, inputs):
     output = run(model, inputs)
     (output * torch.arange(output.numel(), device=output.device).view(output.shape).sin()).sum().backward()
     gradients = {name: it.grad.flatten() for name, it in model.named_parameters() if it.grad is not None}
-    of_norms = [it for name, it in gradients.items() if name.endswith(("_q.weight", "_k.weight")) and it.any()]
+    of_norms = [
+        it for name, it in gradients.items() if name.endswith(("_q.weight", "_k.weight", "norm_q.bias")) and it.any()
+    ]
     return [output.detach(), torch.cat(list(gradients.values())), *of_norms]

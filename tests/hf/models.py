@@ -63,6 +63,12 @@ FAMILIES = {
     "deepseek_v2": ("deepseek_v2", _MLA),
     "llama4": ("llama4_text", _HEAD | {"intermediate_size_mlp": 64, "moe_layers": []}),
     "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", _LAYER_TYPES),
+    "olmoe": ("olmoe", _EXPERTS),
+    "cohere-normed": ("cohere", {"use_qk_norm": True}),
+    "persimmon": ("persimmon", {}),
+    "phi": ("phi", {"qk_layernorm": True}),
+    "hunyuan": ("hunyuan_v1_dense", _HEAD),
     "nanochat": ("nanochat", {}),
     "gptj": ("gptj", {"rotary_dim": 8}),
 }
@@ -71,7 +77,7 @@ FAMILIES = {
 def with_random_norms(model):
     """With weights of ones, a norm that was left out or swapped could go unseen."""
     for name, weight in model.named_parameters():
-        if "norm" in name and weight.ndim == 1:
+        if "norm" in name and (weight.ndim == 1 or name.endswith("_norm.weight")):
             weight.detach().add_(0.3 * torch.randn_like(weight))
     return model.eval()
 

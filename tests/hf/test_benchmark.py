@@ -1,5 +1,7 @@
 """The benchmarks of whole models, at a tiny size on the CPU. Nothing is timed."""
 
+from unittest import mock
+
 import pytest
 
 import rope_dispatch as rd
@@ -21,6 +23,9 @@ def _tiny(monkeypatch):
 
     monkeypatch.setattr(generation, "MODELS", {"tiny": (TINY, 1.35)})
     monkeypatch.setattr(model_training, "MODELS", {"tiny": (TINY, 1.65, 1)})
+    ((olmo, *targets),) = model_training.OLMO_MODELS.values()
+    small = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 64, "vocab_size": 64}
+    monkeypatch.setattr(model_training, "OLMO_MODELS", {"tiny": (olmo | small, *targets)})
     monkeypatch.setattr(model_training, "SEQUENCE", 16)
     monkeypatch.setattr(diffusion, "MODELS", {"tiny": (lambda _: diffusion_models.flux(), "pos_embed", 1.3)})
     for suite in (generation, model_training, diffusion):
@@ -29,7 +34,15 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(timing, "peak_bytes", lambda step: 0)
 
 
-SUITES = pytest.mark.parametrize("suite", [generation.generation, model_training.model_training, diffusion.diffusion])
+def wan_row(bench):
+    with mock.patch.object(diffusion, "MODELS", {"tiny": (lambda _: diffusion_models.wan(), "rope", 1.07)}):
+        diffusion.diffusion(bench)
+
+
+SUITES = pytest.mark.parametrize(
+    "suite",
+    [generation.generation, model_training.model_training, model_training.olmo_training, diffusion.diffusion, wan_row],
+)
 
 
 @SUITES

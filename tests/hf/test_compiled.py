@@ -36,7 +36,7 @@ def test_inductor_with_dynamic_shapes(target):
             assert_same(output_and_gradients(model, ids, use_cache=False), wanted)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "phi"])
 def test_the_compiler_gets_the_stock_models_graph(family):
     model, ids, graphs = causal_lm(family), tokens(), Graphs()
     twin, stock = (torch.compile(it, backend=graphs, fullgraph=True) for it in (patched_twin(model), model))
@@ -45,9 +45,9 @@ def test_the_compiler_gets_the_stock_models_graph(family):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("keep_dtype", [False, True])
-def test_a_diffusion_model(keep_dtype):
-    model, inputs = diffusion_model("flux")
+@pytest.mark.parametrize(("family", "keep_dtype"), [("flux", False), ("flux", True), ("cogvideox", True)])
+def test_a_diffusion_model(family, keep_dtype):
+    model, inputs = diffusion_model(family)
     expected = run(model, inputs)
     assert rd.hf.patch(model, keep_dtype=keep_dtype).fused
     assert_same([run(torch.compile(model, backend="eager", fullgraph=True), inputs)], [expected])
@@ -75,8 +75,9 @@ def test_a_compiled_model_notices_a_patch_and_its_undo():
 
 
 @torch.no_grad()
-def test_a_graph_break_inside_a_patched_module():
-    model, ids = causal_lm("qwen3"), tokens()
+@pytest.mark.parametrize("family", ["qwen3", "hunyuan"])
+def test_a_graph_break_inside_a_patched_module(family):
+    model, ids = causal_lm(family), tokens()
     for layer in model.model.layers:
         layer.self_attn.k_proj.register_forward_hook(lambda *args: torch._dynamo.graph_break())
     assert_same([torch.compile(patched_twin(model), backend="eager")(ids).logits], [model(ids).logits])

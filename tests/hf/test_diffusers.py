@@ -31,23 +31,23 @@ def patched_twin(model, **options):
 @on_each_backend
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_gradients(target, family, routed):
-    (model, inputs), (patched, fused, calls) = diffusion_model(family, target.device), COUNTS[FAMILIES[family]]
+    (model, inputs), (patched, calls) = diffusion_model(family, target.device), COUNTS[FAMILIES[family]]
     twin = copy.deepcopy(model)
     handle = rd.hf.patch(twin)
-    assert (len(handle.patched), len(handle.fused), handle.skipped) == (patched, fused, {})
+    assert (len(handle.patched), len(handle.fused), handle.skipped) == (patched, patched, {})
     routed.reset_mock()
     with rd.use_backend(target.backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
         with torch.inference_mode():
             assert_same([run(twin, inputs)], [run(model, inputs)])
-    assert (routed.call_count, fused_calls(routed)) == (2 * calls, 2 * calls if fused else 0)
+    assert (routed.call_count, fused_calls(routed)) == (2 * calls, 2 * calls)
     assert all(table.stride(-1) == 1 for call in routed.call_args_list for table in call.args[2:])
     handle.undo()
     assert torch.equal(run(twin, inputs), run(model, inputs))
 
 
 @on_each_backend
-@pytest.mark.parametrize("family", ["flux", "qwen_image"])
+@pytest.mark.parametrize("family", ["flux", "qwen_image", "wan", "cogvideox"])
 def test_autocast_keeps_its_accuracy(target, family, routed):
     model, inputs = diffusion_model(family, target.device)
     exact, twins = run(model, inputs), [patched_twin(model, keep_dtype=it) for it in (False, True)]
@@ -55,7 +55,7 @@ def test_autocast_keeps_its_accuracy(target, family, routed):
     with rd.use_backend(target.backend), torch.autocast(target.device, torch.bfloat16):
         usual, *errors = ((run(it, inputs) - exact).norm() for it in (model, *twins))
     assert max(errors) < 1.5 * usual
-    assert fused_calls(routed) == 2 * COUNTS[FAMILIES[family]][2]
+    assert fused_calls(routed) == 2 * COUNTS[FAMILIES[family]][1]
     assert routed.call_args.args[0].dtype == torch.bfloat16
 
 
@@ -76,7 +76,7 @@ def test_a_table_that_changes_in_place_is_read_again(target, mode, routed):
     with mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         model, inputs = diffusion_model("cogvideox", target.device)
         twin, (cos, sin) = patched_twin(model), inputs["image_rotary_emb"]
-        for change, calls in ((lambda: None, 4), (sin.neg_, 4), (cos[:, ::2].zero_, 0)):  # the last is no rotation
+        for change, calls in ((lambda: None, 2), (sin.neg_, 2), (cos[:, ::2].zero_, 0)):  # the last is no rotation
             change()
             routed.reset_mock()
             with (
@@ -89,7 +89,7 @@ def test_a_table_that_changes_in_place_is_read_again(target, mode, routed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "calls"), [("cogvideox", 0), ("qwen_image", 8)])
+@pytest.mark.parametrize(("family", "calls"), [("cogvideox", 0), ("qwen_image", 4)])
 @torch.no_grad()
 def test_in_a_graph_capture_doubled_tables_cannot_be_checked(family, calls, routed):
     model, inputs = diffusion_model(family, "cuda")
@@ -120,8 +120,52 @@ def test_a_hook_on_one_norm_unfuses_its_module(routed):
         it.transformer_blocks[0].attn.norm_added_k.register_forward_hook(lambda module, args, result: 2 * result)
     routed.reset_mock()
     assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
-    assert (routed.call_count, fused_calls(routed)) == (4, 2)
+    assert (routed.call_count, fused_calls(routed)) == (2, 1)
     assert rd.hf.patch(twin).fused == FLUX_ATTENTIONS[1:]
+
+
+@pytest.mark.parametrize(("family", "calls"), [("wan", 2), ("cogvideox", 3), ("ltx", 2)])
+def test_a_hook_on_a_layer_norm_or_one_across_heads(family, calls, routed):
+    model, inputs = diffusion_model(family)
+    twin = copy.deepcopy(model)
+    first, second = rd.hf.patch(twin).fused
+    for it in (model, twin):
+        it.get_submodule(first).norm_k.register_forward_hook(lambda module, args, result: 2 * result)
+    routed.reset_mock()
+    assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
+    assert (routed.call_count, fused_calls(routed)) == (calls, 1)
+    assert rd.hf.patch(twin).fused == [second]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["flux", "qwen_image", "hunyuan_video", "wan", "cogvideox", "ltx"])
+def test_attention_reads_the_very_tensors_that_we_wrote(family, routed, monkeypatch):
+    def rotate(*args, **options):
+        written.extend(rd.apply_cos_sin(*args, **options))
+        return written[-2:]
+
+    def attend(query, key, value, *args, **options):
+        read.extend((query, key))
+        return attention(query, key, value, *args, **options)
+
+    model, inputs = diffusion_model(family)
+    twin, written, read, attention = patched_twin(model), [], [], torch.nn.functional.scaled_dot_product_attention
+    routed.side_effect = rotate
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    run(twin, inputs)
+    assert len(written) == 2 * COUNTS[FAMILIES[family]][1]
+    assert {it.untyped_storage().data_ptr() for it in written} <= {it.untyped_storage().data_ptr() for it in read}
+
+
+def test_wan_with_one_projection_for_q_k_and_v(routed):
+    model, inputs = diffusion_model("wan")
+    model.fuse_qkv_projections()
+    twin = patched_twin(model)
+    routed.reset_mock()
+    assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
+    assert fused_calls(routed) == 2
+    q, k = routed.call_args.args[:2]
+    assert q.untyped_storage().data_ptr() == k.untyped_storage().data_ptr()
 
 
 def test_the_attention_backend_stays_the_users(monkeypatch, routed):
@@ -134,7 +178,7 @@ def test_the_attention_backend_stays_the_users(monkeypatch, routed):
     )
     routed.reset_mock()
     run(twin, inputs)
-    assert (backends, fused_calls(routed)) == (["_native_math"] * 2, 6)
+    assert (backends, fused_calls(routed)) == (["_native_math"] * 2, 3)
 
 
 def test_an_ip_adapter(routed):
@@ -148,7 +192,7 @@ def test_an_ip_adapter(routed):
     assert list(twin.state_dict()) == list(model.state_dict())
     routed.reset_mock()
     assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
-    assert routed.call_count >= 4
+    assert routed.call_count >= 2
 
 
 @pytest.mark.parametrize("patches_first", [False, True])
@@ -162,7 +206,7 @@ def test_lora_with_checkpointing(patches_first, routed):
     twin.enable_gradient_checkpointing()
     routed.reset_mock()
     assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
-    assert fused_calls(routed) == 12
+    assert fused_calls(routed) == 6
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
@@ -171,7 +215,7 @@ def test_a_copy_is_patched_too(duplicate, routed):
     twin = duplicate(patched_twin(model))
     routed.reset_mock()
     assert_same([run(twin, inputs)], [run(model, inputs)])
-    assert fused_calls(routed) == 6
+    assert fused_calls(routed) == 3
     rd.hf.patch(twin).undo()
     assert all(type(it) is transformer_flux.FluxAttnProcessor for it in twin.attn_processors.values())
 
@@ -187,7 +231,7 @@ def test_diffusers_still_knows_a_processor_that_all_modules_share(routed):
     )
     routed.reset_mock()
     assert_same([run(twin, inputs)], [run(model, inputs)])
-    assert fused_calls(routed) == 8
+    assert fused_calls(routed) == 4
 
 
 def test_a_pipeline(routed):
@@ -206,7 +250,7 @@ def test_a_pipeline(routed):
     assert handle.patched == handle.fused == [f"transformer.{name}" for name in FLUX_ATTENTIONS]
     routed.reset_mock()
     assert_same([latents()], [expected])
-    assert fused_calls(routed) == 12
+    assert fused_calls(routed) == 6
 
 
 def test_a_function_that_is_no_rotation_is_skipped_or_left_to_run(monkeypatch, routed):
@@ -223,11 +267,7 @@ def test_a_function_that_is_no_rotation_is_skipped_or_left_to_run(monkeypatch, r
 
 def test_what_cannot_be_served_is_not_claimed():
     with torch.device("meta"):
-        mochi, ltx2 = (
-            diffusers.MochiTransformer3DModel(num_layers=1),
-            diffusers.LTX2VideoTransformer3DModel(num_layers=1),
-        )
+        mochi = diffusers.MochiTransformer3DModel(num_layers=1)
     assert rd.hf.patch(mochi).skipped == {
         "transformer_blocks.0.attn1": "its angles come from the parameter pos_frequencies, so they are learned"
     }
-    assert rd.hf.patch(ltx2).fused == []

@@ -22,6 +22,7 @@ from .models import (
 
 on_each_backend = pytest.mark.targets("torch-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
 ONE_OF_EACH_KIND = ["llama", "qwen3", "gemma3", "phi3", "glm4", "cohere", "gpt_oss", "deepseek_v3", "llama4"]
+ONE_OF_EACH_KIND += ["olmo2", "cohere-normed", "phi", "hunyuan"]
 
 
 def step_logits(model, prompt, **options):
@@ -39,7 +40,7 @@ def test_logits_and_gradients(family, routed):
         routed.reset_mock()
         options = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
         assert_same(output_and_gradients(twin, ids, **options), output_and_gradients(model, ids, **options))
-        assert routed.call_count == LAYERS * (2 if family in ("gemma4", "gptj") else 1)
+        assert routed.call_count == LAYERS * (2 if family == "gptj" else 1)
 
 
 @on_each_backend
@@ -94,7 +95,7 @@ def test_dynamic_ntk_keeps_its_state():
 
 
 @on_each_backend
-@pytest.mark.parametrize("family", ["llama", "qwen3", "cohere", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "cohere", "olmo2", "phi", "hunyuan"])
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
 def test_half_precision_keeps_its_dtypes_and_accuracy(target, family, precision, routed):
     exact = causal_lm(family).to(target.device)

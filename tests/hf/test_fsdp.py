@@ -6,8 +6,8 @@ from ..processes import run_forked
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("patches_first", [False, True])
-def test_fully_shard(patches_first, tmp_path):
+@pytest.mark.parametrize(("family", "patches_first"), [("qwen3", False), ("phi", True)])
+def test_fully_shard(family, patches_first, tmp_path):
     run_forked(f"""
 import copy, os, sys, torch, rope_dispatch as rd
 from unittest import mock
@@ -17,7 +17,7 @@ from tests.hf.models import *
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
-model, ids = causal_lm("qwen3").train(), tokens()
+model, ids = causal_lm("{family}").train(), tokens()
 twin, mesh = copy.deepcopy(model), torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
 handle = rd.hf.patch(twin) if {patches_first} else None
 for module in (twin.model.layers[0].self_attn, *twin.model.layers, twin):

@@ -15,7 +15,6 @@ import rope_dispatch as rd
 
 from .models import (
     ATTENTIONS,
-    FAMILIES,
     LAYERS,
     assert_same,
     causal_lm,
@@ -28,6 +27,7 @@ from .models import (
 from .test_lifecycle import reloaded, wrap_in_a_closure
 
 FUSED = ["qwen3", "qwen3_moe", "qwen3_next", "glm4_moe", "gemma3", "gemma4"]
+FUSED += ["olmo2", "olmo3", "olmoe", "cohere-normed", "persimmon", "phi", "hunyuan", "llama4", "nanochat"]
 
 
 def check(twin, model, routed, fused):
@@ -37,14 +37,14 @@ def check(twin, model, routed, fused):
     assert (routed.call_count, fused_calls(routed)) == (LAYERS, fused)
 
 
-@pytest.mark.parametrize("family", [*FUSED, "llama", "olmo2", "nanochat", "llama4", "cohere"])
+@pytest.mark.parametrize("family", [*FUSED, "llama", "cohere"])
 def test_which_families_are_fused(family, routed):
-    model = causal_lm(family, **({"use_qk_norm": True} if family == "cohere" else {}))
-    assert family in FAMILIES
+    model = causal_lm(family)
     assert rd.hf.patch(model).fused == (ATTENTIONS if family in FUSED else [])
     routed.reset_mock()
     model(tokens())
-    assert fused_calls(routed) == (routed.call_count if family in FUSED else 0)
+    assert fused_calls(routed) == (LAYERS if family in FUSED else 0)
+    assert all((call.kwargs["k_norm"] is not None) == (family in FUSED) for call in routed.call_args_list)
 
 
 def test_qwen3_vl(routed):
@@ -79,7 +79,7 @@ INTERFERENCES = {
     ),
     "a replaced forward": lambda it: wrap_in_a_closure(it.q_norm),
     "a wrapper": lambda it: setattr(it, "k_norm", Doubling(it.k_norm)),
-    "a LayerNorm": lambda it: setattr(it, "k_norm", nn.LayerNorm(16, bias=False)),
+    "another function": lambda it: setattr(it, "k_norm", nn.Softplus()),
     "a parametrisation": lambda it: nn.utils.parametrize.register_parametrization(it.q_norm, "weight", nn.Tanh()),
 }
 
@@ -204,9 +204,18 @@ def test_without_its_source_a_module_is_patched_but_not_fused(routed):
         assert (handle.patched, handle.fused) == ([""], [])
 
 
-class Centred(nn.RMSNorm):
+class Unbiased(nn.LayerNorm):
     def forward(self, x):
-        return super().forward(x - x.mean(-1, keepdim=True))
+        return (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + self.eps).rsqrt() * self.weight + self.bias
+
+
+class InGroups(nn.Module):
+    def __init__(self, width, eps):
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x.unflatten(-1, (-1, 8)), [8], None, self.eps).flatten(-2)
 
 
 class Frozen(nn.RMSNorm):
@@ -224,7 +233,7 @@ class EpsOutside(nn.RMSNorm):
         return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
 
 
-@pytest.mark.parametrize("cls", [Centred, Frozen, Noisy, EpsOutside])
+@pytest.mark.parametrize("cls", [Unbiased, InGroups, Frozen, Noisy, EpsOutside])
 def test_a_norm_that_computes_something_else(cls):
     layer = Plain().eval()
     layer.k_norm = cls(16, 1e-6).eval()
