@@ -64,6 +64,9 @@ class Deferred:
     def unflatten(self, *args: Any) -> Any:
         return self.reshaped("unflatten", *args)
 
+    def to(self, dtype: Any) -> Any:
+        return self.value().to(dtype)
+
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         return self.value()[index]
 
@@ -86,19 +89,26 @@ class Normed(Deferred):
         compute: Callable[[], Tensor],
         base: "Normed | None" = None,
     ) -> None:
-        super().__init__(heads.shape, dtype, heads.device, compute)
+        # A decoding step makes four of these in each layer, so this does without the base's constructor.
+        self.shape, self.dtype, self.device = heads.shape, dtype, heads.device
+        self._compute, self._records, self._value = compute, torch.is_grad_enabled(), None
         self.heads, self.norm, self.head_axis, self._base = heads, norm, head_axis, base
 
     @property
     def is_waiting(self) -> bool:
         return self._value is None and (self._base is None or self._base.is_waiting)
 
+    @property
+    def root(self) -> "Normed":
+        """The result as the norm returned it."""
+        return self if self._base is None else self._base.root
+
     def fits(self, layout: str) -> bool:
         """Whether a rotation that takes `heads` in this layout can run the norm."""
         return self.is_waiting and (self.head_axis is None or layout[self.head_axis] == "h")
 
     def transpose(self, first: int, second: int) -> Any:
-        if max(first, second) >= self.ndim - 1:
+        if max(first, second) >= len(self.shape) - 1:
             return super().transpose(first, second)
         axis = second if self.head_axis == first else first if self.head_axis == second else self.head_axis
         heads = self.heads.transpose(first, second)
@@ -120,6 +130,12 @@ class Normed(Deferred):
         else:
             return super().reshaped(method, *args)
         return Normed(heads, norm, axis, self.dtype, lambda: getattr(self.value(), method)(*args), self)
+
+    def to(self, dtype: Any) -> Any:
+        """Models cast the result back to the input's dtype, since autocast may have widened it."""
+        if dtype is not self.heads.dtype:
+            return self if dtype is self.dtype else super().to(dtype)
+        return Normed(self.heads, self.norm, self.head_axis, dtype, lambda: self.value().to(dtype), self)
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         first_axis, slices = (self.ndim - len(index) + 1, index[1:]) if index[0] is ... else (0, index)

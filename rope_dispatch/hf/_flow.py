@@ -20,6 +20,7 @@ class Flow(NamedTuple):
     names: frozenset[str] = frozenset()  # the local variables that may hold a waiting result
     is_complete: bool = False  # whether each tensor that is rotated has such a norm
     rotates_parts: bool = False
+    may_overwrite: bool = False  # whether some path writes in place while a norm waits for no rotation
     unless: ast.If | None = None  # all this holds only while the module's settings make this test false
 
     @property
@@ -79,16 +80,18 @@ def _norms_before(
     for call in (it for it in syntax.own_nodes(method) if isinstance(it, ast.Call) and vocabulary.norm_attribute(it)):
         follower = NormFollower(call, vocabulary, skipped)
         paths = follower.paths_through(method)
-        if rotated := {event for path in paths for event in path.events} & {"rotated", "part rotated"}:
+        if (seen := {event for path in paths for event in path.events}) & {"rotated", "part rotated"}:
             if follower.names & shared or not all(map(is_private, paths)):
                 return None
             calls.add(call)
             names |= follower.names
-            events |= rotated
+            events |= seen
             needed |= follower.joined_to
             reached |= follower.reached
     flow = Flow(vocabulary, frozenset(calls), names=frozenset(names), is_complete=needed <= reached, unless=skipped)
-    return flow._replace(rotates_parts="part rotated" in events) if calls else None
+    return (
+        flow._replace(rotates_parts="part rotated" in events, may_overwrite="overwritten" in events) if calls else None
+    )
 
 
 def _results(

@@ -121,23 +121,24 @@ class Fusion:
         parameters = own_parameters(module)
         weight = None if kind.weight is None else parameters[kind.weight]
         bias = None if kind.bias is None else parameters[kind.bias]
-        shape = kind.shape or (heads.shape[-1:] if weight is None else weight.shape)
-        if not shape or heads.shape[-len(shape) :] != shape:
+        sizes, device = tuple(heads.shape), heads.device
+        shape = kind.shape or (sizes[-1:] if weight is None else tuple(weight.shape))
+        if not shape or sizes[-len(shape) :] != shape:
             return None
         may_promote = in_autocast()
         for it in (weight, bias):
             if it is not None:
-                if it.shape != shape or it.device != heads.device or it.dtype not in FLOAT_DTYPES:
+                if it.shape != shape or it.device != device or it.dtype not in FLOAT_DTYPES:
                     return None
                 may_promote |= it.dtype is not dtype
-        result = self._result_dtype(attribute, module, shape, dtype, heads.device) if may_promote else dtype
+        result = self._result_dtype(attribute, module, shape, dtype, device) if may_promote else dtype
         if result is not dtype and torch.promote_types(result, dtype) != result:
             return None
         eps = vars(module)[kind.eps]
         norm = HeadNorm(
             weight, eps, kind.weight_offset, bias=bias, centered=kind.centered, across_heads=kind.across_heads
         )
-        return norm, heads.ndim - 2 if len(shape) == 2 else None, result
+        return norm, len(sizes) - 2 if len(shape) == 2 else None, result
 
     def _result_dtype(
         self, attribute: str, module: nn.Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device

@@ -7,7 +7,8 @@ from ._follower import Follower, Path
 from ._syntax import Vocabulary
 
 # One part may be rotated and another only joined to it, as Phi does with channels and HunyuanVideo with its text.
-_CLASHES = {"rotated", "read"}, {"rotated", "part joined"}, {"part rotated", "read"}, {"overwritten"}
+_CLASHES: tuple[set[str], ...] = {"rotated", "read"}, {"rotated", "part joined"}, {"part rotated", "read"}
+_CLASHES += {"rotated", "overwritten"}, {"part rotated", "overwritten"}
 
 
 def is_private(path: Path) -> bool:
@@ -15,7 +16,7 @@ def is_private(path: Path) -> bool:
 
 
 class NormFollower(Follower):
-    """The forms are "whole", also after a change of shape; "part", a slice; and one for each join with other streams.
+    """The forms are "whole", in any shape or dtype; "part", a slice; and one for each join with other streams.
 
     Attributes:
         reached: The arguments of rotations, and the streams of rotated joins, that the result becomes.
@@ -35,14 +36,14 @@ class NormFollower(Follower):
             self._bind({name: None})
             return
         if self._path.holders and not self._path.events and syntax.may_write_in_place(statement):
-            self._note("overwritten")  # the norm would see its input too late
+            self._note("overwritten")  # the norm must run first, or it would see its input too late
         super()._step(statement)
 
     def _form_of_operation(self, node: ast.AST) -> str | None:
         if node is self._origin:
             return "whole"
         if isinstance(node, ast.Call) and (base := syntax.rearranged(node)) is not None:
-            return self._derived(base, node.args, "whole")
+            return self._derived(base, [*node.args, *(it.value for it in node.keywords)], "whole")
         if isinstance(node, ast.Subscript) and (base := syntax.sliced(node)) is not None:
             return self._derived(base, [node.slice], "part")
         if (streams := self._vocabulary.joined(node)) is not None:

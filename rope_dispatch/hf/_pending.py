@@ -141,6 +141,9 @@ class Pending:
             source = source.value()
         elif isinstance(source, Part) and source.is_of_channels:
             plan = plan._replace(offset=plan.offset + source.start)
+        if self._norms and not isinstance(source, Tensor):
+            root = (source.whole if isinstance(source, Part) else source).root
+            self._norms = [it for it in self._norms if it() is not root]
         return Rotated(self, Rotation(launch, plan, angles, source))
 
     def launched_with(self, rotated: Rotated) -> list[Rotated]:
@@ -159,11 +162,16 @@ class Pending:
                 computed(reference())
             self.rotations = []
 
+    def settle_norms(self) -> None:
+        """Runs the watched norms that no rotation has taken, before a statement that could change their inputs."""
+        for reference in self._norms:
+            computed(reference())
+
     def now(self, rotated: Any) -> Any:
         return tuple([computed(it) for it in rotated]) if type(rotated) is tuple else computed(rotated)
 
     def watch(self, normed: Any) -> Any:
-        """Notes a norm whose input `assign` might overwrite."""
+        """Notes a norm whose input the method might overwrite."""
         if isinstance(normed, Normed):
             self._norms.append(weakref.ref(normed))
         return normed
@@ -174,8 +182,7 @@ class Pending:
         if isinstance(part, Part) and part.whole is target and (whole := rotated.of_the_whole(target.dtype)):
             return whole
         self.settle()
-        for reference in self._norms:
-            computed(reference())
+        self.settle_norms()
         target = computed(target)
         target[index] = computed(rotated)
         return target

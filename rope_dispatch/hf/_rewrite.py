@@ -64,8 +64,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, method: ast.FunctionDef, flow: Flow, sites: list[ast.Call]) -> None:
         self._method, self._vocabulary, self._flow, self._sites = method, flow.vocabulary, flow, sites
-        self._has_pending = bool(sites or flow.rotations or flow.rotates_parts)
-        self._rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
+        self._has_pending = bool(sites or flow.rotations or flow.rotates_parts or flow.may_overwrite)
+        rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
+        self._watches_norms = self._has_pending and (flow.may_overwrite or rotates_in_place)
         self._has_rotated = False
 
     def body(self) -> list[ast.stmt]:
@@ -77,15 +78,19 @@ class _Rewriter(ast.NodeTransformer):
         for statement in statements:
             if self._has_rotated and not self._lets_rotations_wait(statement):
                 block.append(ast.copy_location(ast.Expr(_call(_PENDING, "settle")), statement))
+            if self._flow.may_overwrite and self._writes_in_place(statement):
+                block.append(ast.copy_location(ast.Expr(_call(_PENDING, "settle_norms")), statement))
             block.append(ast.copy_location(self._statement(statement), statement))
         return block
 
     def _lets_rotations_wait(self, statement: ast.stmt) -> bool:
-        if isinstance(statement, ast.If):
-            return not syntax.may_write_in_place(statement.test)
-        if self._in_place(statement) or isinstance(statement, ast.FunctionDef | ast.Import | ast.ImportFrom):
-            return True
-        return isinstance(statement, ast.Assign) and not syntax.may_write_in_place(statement)
+        is_simple = isinstance(statement, ast.If | ast.Assign | ast.FunctionDef | ast.Import | ast.ImportFrom)
+        return is_simple and not self._writes_in_place(statement)
+
+    def _writes_in_place(self, statement: ast.stmt) -> bool:
+        """A rotation in place does not count, since `Pending.assign` sees to it."""
+        own_part = statement.test if isinstance(statement, ast.If) else statement
+        return self._in_place(statement) is None and syntax.may_write_in_place(own_part)
 
     def _in_place(self, statement: ast.stmt) -> tuple[str, ast.expr, ast.Call] | None:
         write = self._vocabulary.rotation_in_place(statement)
@@ -182,7 +187,7 @@ class _Rewriter(ast.NodeTransformer):
         if node in self._flow.norms_before:
             node.args = [ast.Constant(node.func.attr), node.func, self.visit(node.args[0])]
             node.func = _member(HELPER, "defer")
-            return _call(_PENDING, "watch", node) if self._rotates_in_place and self._has_pending else node
+            return _call(_PENDING, "watch", node) if self._watches_norms else node
         if node in self._flow.norms_after:
             node.args = [ast.Constant(node.func.attr), node.func, self._lazy(node.args[0])]
             node.func = _member(HELPER, "after_rotation")
@@ -191,4 +196,5 @@ class _Rewriter(ast.NodeTransformer):
             node.func = _member(HELPER, "cat")
         else:
             node.func.value, node.args = self._lazy(node.func.value), [self.visit(it) for it in node.args]
+            node.keywords = [self.visit(it) for it in node.keywords]
         return node

@@ -95,9 +95,13 @@ def transposed(node: ast.AST) -> ast.expr | None:
 
 
 def rearranged(node: ast.AST) -> ast.expr | None:
-    """The x of a transposition, and of `x.view(...)`, `x.reshape(...)` and `x.unflatten(...)`."""
+    """The x of a transposition, and of `x.view(...)`, `x.reshape(...)`, `x.unflatten(...)` and `x.to(dtype)`."""
     match node:
         case ast.Call(ast.Attribute(value, "view" | "reshape" | "unflatten"), _, []):
+            return value
+        case ast.Call(ast.Attribute(value, "to"), [], [ast.keyword("dtype")]):
+            return value
+        case ast.Call(ast.Attribute(value, "to"), [ast.Attribute(attr="dtype") | ast.Name("dtype")], []):
             return value
     return transposed(node)
 

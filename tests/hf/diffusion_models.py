@@ -89,6 +89,13 @@ def cogvideox():
     return model, {"hidden_states": torch.randn(2, 2, 4, 4, 6), "image_rotary_emb": tables} | _text()
 
 
+def cogview4():
+    sizes = {"text_embed_dim": 8, "time_embed_dim": 8, "condition_dim": 4}
+    model = diffusers.CogView4Transformer2DModel(in_channels=4, out_channels=4, num_layers=2, **sizes, **_HEADS)
+    conditions = dict.fromkeys(("original_size", "target_size", "crop_coords"), torch.ones(2, 2))
+    return model, {"hidden_states": torch.randn(2, 4, 6, 8)} | conditions | _text()
+
+
 def ltx():
     sizes = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 32, "caption_channels": 8}
     model = diffusers.LTXVideoTransformer3DModel(num_layers=2, **sizes, **_HEADS)
@@ -116,6 +123,7 @@ COUNTS = {
     lumina2: (3, 3),
     wan: (2, 2),
     cogvideox: (2, 2),
+    cogview4: (2, 2),
     ltx: (2, 2),
     ltx2: (4, 6),
 }

@@ -47,7 +47,7 @@ def test_outputs_and_gradients(target, family, routed):
 
 
 @on_each_backend
-@pytest.mark.parametrize("family", ["flux", "qwen_image", "wan", "cogvideox"])
+@pytest.mark.parametrize("family", ["flux", "qwen_image", "wan", "cogvideox", "cogview4"])
 def test_autocast_keeps_its_accuracy(target, family, routed):
     model, inputs = diffusion_model(family, target.device)
     exact, twins = run(model, inputs), [patched_twin(model, keep_dtype=it) for it in (False, True)]

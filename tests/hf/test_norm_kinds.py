@@ -250,6 +250,16 @@ class FirstReadWithoutGradients(Layer):
         return q / scale, k
 
 
+class OverwrittenIfNotRotated(Layer):
+    def forward(self, x, tables):
+        q, k = self.q_norm(x), self.k_norm(2 * x)
+        if torch.is_grad_enabled():
+            q, k = apply_rotary_pos_emb(q, k, *tables)
+        else:
+            x.add_(torch.arange(16))
+        return q, k
+
+
 class OneAtATime(Layer):
     def forward(self, x, tables):
         q = apply_rotary_to_one(self.q_norm(x), *tables)
@@ -317,6 +327,7 @@ OUTCOMES = {
     ChangedBeforeTheNorm: (False, 1, 0),
     InputOverwrittenAfterTheNorm: (True, 1, 1),
     FirstReadWithoutGradients: (True, 1, 1),
+    OverwrittenIfNotRotated: (True, 1, 1),
     OneAtATime: (True, 1, 1),
     WithDifferentAngles: (True, 2, 2),
     TrailingChannels: (True, 1, 1),
