@@ -32,6 +32,18 @@ MODELS: dict[str, tuple[dict[str, Any], float, float]] = {
     "Qwen3-0.6B": (QWEN3, 1.65, 0.85),
     "Gemma 3": (_GEMMA3, 1.42, 1),
 }
+_OLMO2 = {
+    "model_type": "olmo2",
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "vocab_size": 4096,
+}
+OLMO_MODELS: dict[str, tuple[dict[str, Any], float, float]] = {
+    "OLMo 2 (hidden 2048, MLP 8192, 16 heads)": (_OLMO2, 1.35, 1),
+}
 COMPILED_MODEL = QWEN3 | {"num_hidden_layers": 4}
 DEVICE = "cuda"
 BATCH, SEQUENCE = 8, 2048
@@ -39,7 +51,16 @@ _NOISE = 1.01  # the same compiled graph, timed twice, differs by less than this
 
 
 def model_training(bench: Bench) -> None:
-    for title, (sizes, speedup, memory) in MODELS.items():
+    _compare_steps(bench, MODELS)
+
+
+def olmo_training(bench: Bench) -> None:
+    """OLMo's q and k norms span all the heads."""
+    _compare_steps(bench, OLMO_MODELS)
+
+
+def _compare_steps(bench: Bench, models: dict[str, tuple[dict[str, Any], float, float]]) -> None:
+    for title, (sizes, speedup, memory) in models.items():
         model = language_model(sizes, DEVICE).train()
         ids = torch.randint(sizes["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
         verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
