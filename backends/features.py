@@ -69,6 +69,10 @@ COMMON = frozenset(
     {
         "Job.rotation",
         "Job.slots",
+        "Norm.across_heads",
+        "Norm.after_rotation",
+        "Norm.bias",
+        "Norm.centered",
         "Operand.first_channel",
         "Rotation.axis_masks",
         "Segment.norm",
@@ -76,22 +80,14 @@ COMMON = frozenset(
         "Segment.rotary_offset",
         "Sink.by_slot",
         "Sink.scale",
+        "Source.front",
         "Source.sums_heads",
         "StoredAngles.axes",
-    }
-    | in_dtypes("tensors", (*FP32_OR_NARROWER, *FP8, *INDICES))
-    | in_dtypes("caches", (*FP32_OR_NARROWER, *FP8))
-)
-NEWER = frozenset(
-    {
-        "Norm.across_heads",
-        "Norm.after_rotation",
-        "Norm.bias",
-        "Norm.centered",
-        "Source.front",
         "angles for each head",
         "computed angles",
         "norm weights for each head",
         "norms without a weight",
     }
+    | in_dtypes("tensors", (*FP32_OR_NARROWER, *FP8, *INDICES))
+    | in_dtypes("caches", (*FP32_OR_NARROWER, *FP8))
 )

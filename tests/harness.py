@@ -1,6 +1,7 @@
 """Runs an op on one backend, and holds every byte that it could have touched to the oracle."""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -57,11 +58,12 @@ def index_array(indices, like, layout=None):
         return np.stack([index_array(axis, like) for axis in indices], axis=-1)
     if not isinstance(indices, torch.Tensor):
         indices = torch.arange(like.shape[1]) + (indices or 0)
-    return np.broadcast_to(indices.cpu().long().numpy(), like.shape[:2])
+    indices = indices.cpu().double() if indices.is_floating_point() else indices.cpu().long()
+    return np.broadcast_to(indices.numpy(), like.shape[:2])
 
 
 def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_precision_ulps=1, wide_ulps=4):
-    """Copies are exact. Other values are within 1 ulp (fp32 and fp64: 4, or 16 with a norm) at their pair's length."""
+    """Copies are exact. Other values are within 1 ulp (fp32 and fp64: `wide_ulps`) at their pair's length."""
     got = as_array(actual, letters)
     assert got.shape == exact.values.shape
     info = max(torch.finfo(actual.dtype), torch.finfo(arithmetic), key=lambda info: info.eps)
@@ -105,9 +107,9 @@ class Snapshot:
             elif isinstance(argument, rd.MLACache):
                 tensors += [argument.latent, argument.rope, argument.scale]
             elif isinstance(argument, rd.HeadNorm):
-                tensors.append(argument.weight)
+                tensors += [argument.weight, argument.bias]
             elif isinstance(argument, rd.RopeTable):
-                tensors += [argument.cos, argument.sin]
+                tensors += [argument.cos, argument.sin, argument._turns]
             elif isinstance(argument, torch.Tensor) and argument.layout == torch.strided:
                 tensors.append(argument)
         tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and not tensor.is_meta]
@@ -141,23 +143,37 @@ class Target:
         """The `backend=` argument. Only the vendor's ops have limits that the suite's calls exceed."""
         return "ascend,torch" if self.name == "ascend" else self.name
 
-    def assert_accurate(self, actual, letters, exact, source, norm=None):
+    def assert_accurate(self, actual, letters, exact, source, norm=None, table=None):
         arithmetic = torch.promote_types(source.dtype, torch.float32)
-        assert_accurate(actual, letters, exact, arithmetic, 3 if self.name == "ascend" else 1, 16 if norm else 4)
+        assert_accurate(actual, letters, exact, arithmetic, 3 if self.name == "ascend" else 1, wide_ulps(norm, table))
 
-    def assert_output(self, source, output, letters, exact, is_source, norm=None):
-        assert (output is source) == is_source
-        assert (output.shape, output.dtype, output.device) == (source.shape, source.dtype, source.device)
-        self.assert_accurate(output, letters, exact, source, norm)
+    def assert_output(self, source, output, letters, exact, target, norm=None, table=None):
+        """`target` is the tensor that must have been returned, or None if that must be new."""
+        assert output is not source if target is None else output is target
+        assert (output.shape[:-1], output.dtype, output.device) == (source.shape[:-1], source.dtype, source.device)
+        self.assert_accurate(output, letters, exact, source, norm, table)
 
-    def assert_stored(self, cache, letters, before, new, slots, skip, scale, source, norm=None):
+    def assert_stored(self, cache, letters, before, new, slots, skip, scale, source, norm=None, table=None):
         if scale is not None:
             new = oracle.Exact(*(part / scale.cpu().double().numpy().reshape(-1, 1) for part in new))
         exact = oracle.store(before, new, slots, skip)
         if cache.element_size() == 1:
-            assert_quantized(cache, letters, exact, 16 if norm else 4)
+            assert_quantized(cache, letters, exact, wide_ulps(norm, table))
         else:
-            self.assert_accurate(cache, letters, exact, source, norm)
+            self.assert_accurate(cache, letters, exact, source, norm, table)
+
+    def assert_results(self, sources, outputs, expected, layout, options, table):
+        """All three are by name. Returns the tensors that the call was to write."""
+        written = []
+        for name, source in sources.items():
+            is_unchanged = table is None and not options.get(f"{name}_norm") and source.shape == outputs[name].shape
+            target = options.get(f"{name}_out", None)
+            if target is None and (options.get("inplace") or is_unchanged):
+                target = source
+            letters, norm = letters_of(source, layout), options.get(f"{name}_norm")
+            self.assert_output(source, outputs[name], letters, expected[name], target, norm, table)
+            written += [] if target is None else [target]
+        return written
 
     def guarded(self, shape, dtype=torch.float32, misalign=0):
         """Random values in the middle of a larger buffer of them."""
@@ -168,8 +184,8 @@ class Target:
     def tensor(self, values, dtype=None):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def table(self, rotary_dim, max_positions=64, style="half", axes=None):
-        return rd.RopeTable.build(rotary_dim, max_positions, style=style, axes=axes, device=self.device)
+    def table(self, rotary_dim, max_positions=64, style="half", axes=None, stored=True):
+        return rd.RopeTable.build(rotary_dim, max_positions, style=style, axes=axes, stored=stored, device=self.device)
 
     def norm(self, width, dtype=torch.float32, eps=1e-6, weight_offset=0.0):
         return rd.HeadNorm(self.guarded([width], dtype), eps, weight_offset)
@@ -200,7 +216,8 @@ class Target:
         backend = registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
-        if not run.called and args[0].numel():
+        is_warm_up = op in (rd.append_kv, rd.append_mla) and args[2] is None  # it may have nothing to do
+        if not run.called and args[0].numel() and not is_warm_up:
             assert running.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
@@ -212,95 +229,80 @@ class Target:
         return second
 
     def check_rotary(self, q, k, table, positions=None, **options):
-        letters = options.get("layout") or ("thd" if q.ndim == 3 else "bshd")
-        sources = [q] if k is None else [q, k]
-        settings = (table.style, options.get("rotary_offset", 0), options.get("inverse", False))
-        norms = [options.get("q_norm"), options.get("k_norm")]
-        expected = [
-            rotated(normalized(as_array(source, letters), norm), table, positions, *settings, layout=letters)
-            for source, norm in zip(sources, norms, strict=False)
-        ]
-        before = Snapshot(q, k, table, positions, *norms)
-
-        outputs = self.call(rd.rotary_embedding, q, k, table, positions, **options)
-
-        assert (outputs[1] is None) == (k is None)
-        for source, output, exact, norm in zip(sources, outputs, expected, norms, strict=False):
-            self.assert_output(source, output, letters, exact, options.get("inplace", False), norm)
-        before.assert_unchanged(but=sources if options.get("inplace") else ())
-        return outputs
+        layout = options.get("layout") or ("thd" if q.ndim == 3 else "bshd")
+        call = functools.partial(self.call, rd.rotary_embedding, q, k, table, positions, **options)
+        before = Snapshot(q, k, table, positions, *options.values())
+        return self._check_q_and_k(call, before, q, k, layout, table, positions, options)
 
     def check_cos_sin(self, q, k, cos, sin, layout, **options):
-        sources = [q] if k is None else [q, k]
-        table, positions = as_table(cos, sin)
-        settings = (options.get("style", "half"), options.get("rotary_offset", 0))
-        norms = [options.get("q_norm"), options.get("k_norm")]
-        expected = [
-            rotated(normalized(as_array(source, layout), norm), table, positions, *settings)
-            for source, norm in zip(sources, norms, strict=False)
-        ]
-        before = Snapshot(q, k, cos, sin, *norms)
+        table, positions = as_table(cos, sin, options.get("style", "half"), layout)
+        call = functools.partial(self.call, rd.apply_cos_sin, q, k, cos, sin, layout=layout, **options)
+        before = Snapshot(q, k, cos, sin, *options.values())
+        return self._check_q_and_k(call, before, q, k, layout, table, positions, options)
 
-        outputs = self.call(rd.apply_cos_sin, q, k, cos, sin, layout=layout, **options)
+    def _check_q_and_k(self, call, before, q, k, layout, table, positions, options):
+        sources, settings = given(q=q, k=k), (options.get("rotary_offset", 0), options.get("inverse", False))
+        expected = {
+            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, positions, layout, *settings)
+            for name, it in sources.items()
+        }
 
-        for source, output, exact, norm in zip(sources, outputs, expected, norms, strict=False):
-            self.assert_output(source, output, layout, exact, options.get("inplace", False), norm)
-        before.assert_unchanged(but=sources if options.get("inplace") else ())
+        outputs = call()
+
+        assert (outputs[1] is None) == (k is None)
+        named = dict(zip("qk", outputs, strict=True))
+        before.assert_unchanged(but=self.assert_results(sources, named, expected, layout, options, table))
+        return outputs
 
     def check_append(self, k, v, cache, slots, table=None, positions=None, q=None, **options):
-        letters = options.get("layout") or ("thd" if k.ndim == 3 else "bshd")
-        sources = [k] if q is None else [q, k]
-        norms = [options.get("q_norm"), options.get("k_norm")][-len(sources) :]
-        settings, values = (table and table.style, options.get("rotary_offset", 0)), as_array(v, letters)
-        expected = [
-            rotated(normalized(as_array(source, letters), norm), table, positions, *settings, layout=letters)
-            for source, norm in zip(sources, norms, strict=True)
-        ]
-        places = index_array(slots, values), unstored_tokens(table, positions, values, letters)
-        cache_letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
-        old_k, old_v = as_array(cache.k, cache_letters), as_array(cache.v, cache_letters)
-        before = Snapshot(q, k, v, cache, slots, table, positions, *norms)
-
-        outputs = self.call(rd.append_kv, k, v, cache, slots, table, positions, q=q, **options)
-
-        assert (outputs[0] is None) == (q is None)
-        for source, output, exact, norm in zip(sources, outputs[-len(sources) :], expected, norms, strict=True):
-            is_source = options.get("inplace", False) or (table is None and norm is None)
-            self.assert_output(source, output, letters, exact, is_source, norm)
-        self.assert_stored(cache.k, cache_letters, old_k, expected[-1], *places, cache.k_scale, k, norms[-1])
-        self.assert_stored(cache.v, cache_letters, old_v, oracle.copied(values), *places, cache.v_scale, k)
-        before.assert_unchanged(but=[cache.k, cache.v, *(sources if options.get("inplace") else ())])
-        return outputs
+        layout = options.get("layout") or ("thd" if k.ndim == 3 else "bshd")
+        offset = options.get("rotary_offset", 0)
+        expected = {
+            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, positions, layout, offset)
+            for name, it in given(q=q, k=k).items()
+        }
+        expected["v"], parts = normalized(as_array(v, layout), options.get("v_norm")), {}
+        if cache is not None:
+            letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
+            parts = {"k": (cache.k, letters, cache.k_scale), "v": (cache.v, letters, cache.v_scale)}
+        arguments = k, v, cache, slots, table, positions
+        return self._check_any_append(rd.append_kv, arguments, given(q=q, k=k), expected, parts, layout, options)
 
     def check_append_mla(self, latent, k_pe, cache, slots, table=None, positions=None, q=None, **options):
         layout = options.get("layout") or ("thd" if slots.ndim == 1 else "bshd")
-        sources = [k_pe] if q is None else [q, k_pe]
-        latents, style = as_array(latent, letters_of(latent, layout)), table and table.style
-        expected = [
-            rotated(
-                as_array(it, letters_of(it, layout)),
-                table,
-                positions,
-                style,
-                it.shape[-1] - k_pe.shape[-1],
-                layout=layout,
-            )
-            for it in sources
-        ]
-        places = index_array(slots, latents), unstored_tokens(table, positions, latents, layout)
-        cache_letters = "bsd"[-cache.rope.ndim :]
-        old_latent, old_rope = as_array(cache.latent, cache_letters), as_array(cache.rope, cache_letters)
-        before = Snapshot(q, latent, k_pe, cache, slots, table, positions)
+        arrays = {name: as_array(it, letters_of(it, layout)) for name, it in given(q=q, k_pe=k_pe).items()}
+        if options.get("q_nope") is not None:
+            arrays["q"] = np.concatenate([as_array(options["q_nope"], layout), arrays["q"]], axis=-1)
+        expected = {
+            name: result_of(it, options.get(f"{name}_norm"), table, positions, layout, it.shape[-1] - k_pe.shape[-1])
+            for name, it in arrays.items()
+        }
+        latents, parts = as_array(latent, letters_of(latent, layout)), {}
+        expected["latent"] = normalized(latents, options.get("latent_norm"))
+        if cache is not None:
+            letters = "bsd"[-cache.rope.ndim :]
+            parts = {"latent": (cache.latent, letters, cache.scale), "k_pe": (cache.rope, letters, cache.scale)}
+        arguments = latent, k_pe, cache, slots, table, positions
+        return self._check_any_append(rd.append_mla, arguments, given(q=q, k_pe=k_pe), expected, parts, layout, options)
 
-        outputs = self.call(rd.append_mla, latent, k_pe, cache, slots, table, positions, q=q, **options)
+    def _check_any_append(self, op, arguments, sources, expected, parts, layout, options):
+        """`parts` has each tensor of the cache, with its letters and its scale, by the name of what it stores."""
+        (slots, table, positions), key = arguments[3:], list(sources)[-1]
+        like = expected[key].values
+        places = index_array(slots, like), unstored_tokens(table, positions, like, layout)
+        old = {name: as_array(tensor, letters) for name, (tensor, letters, _) in parts.items()}
+        before = Snapshot(*arguments, *sources.values(), *options.values())
 
-        assert (outputs[0] is None) == (q is None)
-        for source, output, exact in zip(sources, outputs[-len(sources) :], expected, strict=True):
-            is_source = options.get("inplace", False) or table is None
-            self.assert_output(source, output, letters_of(source, layout), exact, is_source)
-        self.assert_stored(cache.latent, cache_letters, old_latent, oracle.copied(latents), *places, cache.scale, k_pe)
-        self.assert_stored(cache.rope, cache_letters, old_rope, expected[-1], *places, cache.scale, k_pe)
-        before.assert_unchanged(but=[cache.latent, cache.rope, *(sources if options.get("inplace") else ())])
+        outputs = self.call(op, *arguments, q=sources.get("q"), **options)
+
+        named = given(**{"q": outputs[0], key: outputs[1]})
+        returned = {name: it for name, it in sources.items() if name == "q" or options.get("return_k", True)}
+        assert named.keys() == returned.keys()
+        written = self.assert_results(returned, named, expected, layout, options, table)
+        for name, (tensor, letters, scale) in parts.items():
+            how = scale, arguments[0], options.get(f"{name}_norm"), table if name == key else None
+            self.assert_stored(tensor, letters, old[name], expected[name], *places, *how)
+        before.assert_unchanged(but=[*written, *(tensor for tensor, _, _ in parts.values())])
         return outputs
 
     def check_mla(self, q, kv, k_pe, table, positions=None, **options):
@@ -312,32 +314,56 @@ class Target:
 
         outputs = self.call(rd.mla_rope, q, kv, k_pe, table, positions, **options)
 
-        self.assert_output(q, outputs[0], letters, expected[0], options.get("inplace", False))
+        self.assert_output(q, outputs[0], letters, expected[0], q if options.get("inplace") else None, table=table)
         for output, exact in zip(outputs[1:], expected[1:], strict=True):
             assert (output.dtype, output.device) == (q.dtype, q.device)
-            self.assert_accurate(output, letters, exact, q)
+            self.assert_accurate(output, letters, exact, q, table=table)
         assert outputs[2].untyped_storage().data_ptr() == kv.untyped_storage().data_ptr()
         before.assert_unchanged(but=[q] if options.get("inplace") else ())
         return outputs
 
 
-def as_table(cos, sin, style="half"):
+def given(**tensors):
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def wide_ulps(norm, table):
+    """The bound for fp32."""
+    return (16 if norm else 4) + (4 if table is not None and table.cos is None else 0)
+
+
+def as_table(cos, sin, style="half", layout=""):
     """A table and positions that stand for each token's own cos and sin."""
-    positions = torch.arange(cos[..., 0].numel()).view(cos.shape[:-1])
-    cos, sin = (plane.detach().flatten(0, -2) for plane in (cos, sin))
-    return SimpleNamespace(cos=cos, sin=sin, style=style, axes=None), positions
+    tokens = cos.shape[:-1]
+    if cos.ndim == len(layout):
+        cos, sin = (torch.tensor(as_array(plane, layout)) for plane in (cos, sin))
+        tokens = cos.shape[1:2] if layout == "thd" else cos.shape[:2]
+    cos, sin = (plane.detach().flatten(0, -3 if layout and plane.ndim == 4 else -2) for plane in (cos, sin))
+    return SimpleNamespace(cos=cos, sin=sin, style=style, axes=None), torch.arange(len(cos)).view(tokens)
 
 
 def planes(table):
+    if table.cos is None:
+        return (oracle.Computed(table.frequencies.cpu().numpy(), table.max_positions, table.attention_factor),) * 2
     return table.cos.detach().cpu().double().numpy(), table.sin.detach().cpu().double().numpy()
 
 
-def norm_arguments(norm):
-    return norm.weight.detach().cpu().double().numpy(), norm.eps, norm.weight_offset
+def exact_norm(norm, width):
+    weight, bias = (it if it is None else as_array(it.reshape(-1, width), "hd") for it in (norm.weight, norm.bias))
+    weight = np.ones(width) if weight is None else weight + norm.weight_offset
+    return oracle.Norm(weight, bias, norm.eps, norm.centered, norm.across_heads, norm.after_rotation)
 
 
 def normalized(array, norm):
-    return oracle.copied(array) if norm is None else oracle.normalize(array, *norm_arguments(norm))
+    return oracle.copied(array) if norm is None else oracle.normalize(array, exact_norm(norm, array.shape[-1]))
+
+
+def result_of(array, norm, table, positions, layout, *settings):
+    """The norm and the rotation, in the norm's order."""
+    style = table and table.style
+    if norm is not None and norm.after_rotation:
+        return normalized(rotated(array, table, positions, style, *settings, layout=layout).values, norm)
+    return rotated(normalized(array, norm), table, positions, style, *settings, layout=layout)
 
 
 def rotated(heads, table, positions, *settings, layout=None):
@@ -353,7 +379,7 @@ def unstored_tokens(table, positions, like, layout):
     return (
         np.zeros(like.shape[:2], bool)
         if table is None
-        else oracle.is_bad(index_array(positions, like, layout), table.cos)
+        else oracle.is_bad(index_array(positions, like, layout), planes(table)[0])
     )
 
 

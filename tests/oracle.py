@@ -24,25 +24,63 @@ def build_table(rotary_dim, max_positions, theta=10000.0):
     return np.cos(angles), np.sin(angles)
 
 
+class Computed:
+    """Stands for the cos or the sin of a table without rows."""
+
+    def __init__(self, frequencies, rows, amplitude):
+        self.frequencies, self.amplitude, self.shape = frequencies, amplitude, (rows, len(frequencies))
+
+
 def is_bad(positions, cos):
-    bad = (positions < -1) | (positions >= len(cos))
+    bad = ~np.isfinite(positions) if positions.dtype.kind == "f" else (positions < -1) | (positions >= cos.shape[0])
     return bad.any(2) if positions.ndim == 3 else bad
 
 
-def normalize(x, weight, eps, weight_offset):
-    values = x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (weight + weight_offset)
-    return Exact(values, abs(values))
+class Norm(NamedTuple):
+    """`weight` includes its offset. It and `bias` broadcast to [head, channel]."""
+
+    weight: np.ndarray
+    bias: np.ndarray | None
+    eps: float
+    centered: bool
+    across_heads: bool
+    after_rotation: bool
+
+    def mean(self, x):
+        return (
+            x.sum((2, 3), keepdims=True) / max(1, np.prod(x.shape[2:])) if self.across_heads else x.mean(3)[..., None]
+        )
+
+    def standardized(self, x):
+        """x at unit variance, its divisor, and how much an error in its mean is magnified."""
+        mean = self.mean(x) if self.centered else 0
+        std = np.sqrt(self.mean((x - mean) ** 2) + self.eps)
+        return (x - mean) / std, std, 1 + abs(mean) / std
 
 
-def norm_gradients(gradient, x, weight, eps, weight_offset):
-    """Those of x and the weight, from the `Exact` one of the result. A sum's length is that of its terms."""
-    width, rms = x.shape[-1], np.sqrt((x * x).mean(-1, keepdims=True) + eps)
-    scaled, sizes = gradient.values * (weight + weight_offset), np.maximum(gradient.lengths, abs(gradient.values))
-    of_x = scaled / rms - x * (scaled * x).sum(-1, keepdims=True) / (width * rms**3)
-    terms = sizes * abs(weight + weight_offset)
-    lengths = terms / rms + abs(x) * (terms * abs(x)).sum(-1, keepdims=True) / (width * rms**3)
-    of_weight = (it.sum((0, 1, 2), keepdims=True) for it in (gradient.values * x / rms, sizes * abs(x) / rms))
-    return Exact(of_x, lengths), Exact(*of_weight)
+def normalize(x, norm):
+    """Where terms may cancel, a value's length is its head's largest."""
+    unit, _, magnification = norm.standardized(x)
+    values = unit * norm.weight + (0 if norm.bias is None else norm.bias)
+    if norm.bias is None and not norm.centered and not norm.after_rotation:
+        return Exact(values, abs(values))
+    return Exact(values, abs(values).max(-1, keepdims=True) * magnification + np.zeros_like(values))
+
+
+def norm_gradients(gradient, x, norm):
+    """Those of x, the weight and the bias, from the `Exact` one of the result. A sum's length is that of its terms.
+
+    The last two are [1, 1, head, channel].
+    """
+    unit, std, magnification = norm.standardized(x.values)
+    scaled, sizes = gradient.values * norm.weight, np.maximum(gradient.lengths, abs(gradient.values))
+    of_x = (scaled - norm.centered * norm.mean(scaled) - unit * norm.mean(scaled * unit)) / std
+    unit_sizes = np.maximum(abs(unit), x.lengths / std) + norm.centered * magnification
+    terms = sizes * abs(norm.weight)
+    lengths = (terms + norm.centered * norm.mean(terms) + unit_sizes * norm.mean(terms * unit_sizes)) / std
+    of_weight = (it.sum((0, 1), keepdims=True) for it in (gradient.values * unit, sizes * unit_sizes))
+    of_bias = (it.sum((0, 1), keepdims=True) for it in (gradient.values, sizes))
+    return Exact(of_x, lengths), Exact(*of_weight), Exact(*of_bias)
 
 
 # Mantissa bits, the exponent of the smallest normal number, and the largest number.
@@ -58,23 +96,30 @@ def round_to_fp8(values, name):
 
 
 def rotate(x, cos, sin, positions, style, offset=0, inverse=False, axes=None):
-    """`x` is an array or an `Exact`."""
+    """`x` is an array or an `Exact`. cos and sin are [position, pair], [position, head, pair] or `Computed`."""
     result = Exact(x.values.copy(), x.lengths.copy()) if isinstance(x, Exact) else copied(x)
     x = result.values
-    j = np.arange(cos.shape[1])
+    j = np.arange(cos.shape[-1])
     half, adjacent = (offset + j, offset + j + len(j)), (offset + 2 * j, offset + 2 * j + 1)
     source = half if style == "half" else adjacent
     target = adjacent if style == "interleaved" else half
     bad = is_bad(positions, cos)
     rows = positions[..., list(axes)] if positions.ndim == 3 else positions[..., None]
-    turns = (cos + 1j * sin)[np.where(bad[..., None] | (rows == -1), 0, rows), j]
+    rows = np.where(bad[..., None] | ((rows == -1) & (rows.dtype.kind != "f")), 0, rows)
+    if isinstance(cos, Computed):
+        turns = cos.amplitude * np.exp(1j * rows * cos.frequencies)[:, :, None]
+    else:
+        turns = (
+            (cos + 1j * sin).reshape(len(cos), np.prod(cos.shape[1:-1], dtype=int), len(j))[rows, :, j].swapaxes(2, 3)
+        )
     turns[bad] = complex(np.nan, np.nan)
     if inverse:
         source, target, turns = target, source, turns.conj()
 
-    pairs = (x[..., source[0]] + 1j * x[..., source[1]]) * turns[:, :, None, :]
+    pairs = (x[..., source[0]] + 1j * x[..., source[1]]) * turns
+    inherited = np.maximum(result.lengths[..., source[0]], result.lengths[..., source[1]]) * abs(turns)
     result.values[..., target[0]], result.values[..., target[1]] = pairs.real, pairs.imag
-    result.lengths[..., target[0]] = result.lengths[..., target[1]] = abs(pairs)
+    result.lengths[..., target[0]] = result.lengths[..., target[1]] = np.maximum(abs(pairs), inherited)
     return result
 
 

@@ -11,11 +11,13 @@ from rope_dispatch.backends.pytorch import backend
 
 
 def sample_plans():
-    """The plans of a serving step, of a norm and of MLA in both directions, and of an in-place reordering."""
+    """The plans of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
+    and of the other kinds of norm and of angles."""
     q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
     table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
     with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
     cache = rd.KVCache(*torch.zeros(2, 2, 4, 128, dtype=torch.float8_e4m3fn), k_scale=torch.ones(4))
+    wide = rd.HeadNorm(None, across_heads=True)
     with mock.patch.object(backend, "run", wraps=backend.run) as run, rd.use_backend("torch"):
         rd.append_kv(k, v, cache, indices, with_axes, indices.repeat(2, 1), q=q, k_norm=rd.HeadNorm(weight))
         rd.rotary_embedding(q.half(), None, table, indices, inplace=True)
@@ -23,4 +25,10 @@ def sample_plans():
         normed, _ = rd.rotary_embedding(q, None, table, indices, q_norm=rd.HeadNorm(weight))
         outputs = [normed, *rd.mla_rope(*inputs, table, indices)]
         torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
+        computed = rd.RopeTable.axial([32, 32], 2, stored=False)
+        layer_norm = rd.HeadNorm(weight, bias=weight.repeat(4), centered=True, across_heads=True)
+        norms = {"q_norm": layer_norm, "k_norm": rd.HeadNorm(None, after_rotation=True)}
+        outputs = rd.rotary_embedding(q, k, computed, torch.ones(2, 2), **norms)
+        torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
+        rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
     return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]

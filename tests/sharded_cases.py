@@ -118,6 +118,42 @@ def norms_and_position_axes(mesh):
     compare(mesh, function, [*tensors, random(12), random(16)], [*placements, where, where], fast)
 
 
+def other_norms_and_angles(mesh):
+    table, positions = rd.RopeTable.axial([4, 4], 32, stored=False), torch.randn(2, BATCH, SEQUENCE)
+    for axis, where in itertools.product("bshr", [None, [Replicate()], [Shard(0)]]):
+        tensors, placements = operands("bshd", axis)
+
+        def function(q, k, weight, bias, across_heads=axis != "h"):
+            q_norm = rd.HeadNorm(weight, bias=bias, centered=True, across_heads=across_heads)
+            return rd.rotary_embedding(
+                q, k, table, positions, q_norm=q_norm, k_norm=rd.HeadNorm(None, after_rotation=True)
+            )
+
+        if where != [Shard(0)]:
+            compare(mesh, function, [*tensors, random(72), random(12)], [*placements, where, where])
+        elif axis == "h":
+            compare(mesh, function, [*tensors, random(6, 12), random(72)], [*placements, where, where])
+    for axis, batch in itertools.product("bsh", [1, BATCH]):
+        (q, _), (where, _) = operands("bhsd", axis)
+        angles = [random(batch, 6, SEQUENCE, 4) for _ in range(2)]
+        compare(
+            mesh, lambda q, *it: rd.apply_cos_sin(q, None, *it, layout="bhsd")[:1], [q, *angles], [where, None, None]
+        )
+
+
+def given_outputs(mesh):
+    table, (tensors, placements) = rd.RopeTable.build(8, 32), operands("bshd", "s")
+    expected = rd.rotary_embedding(*tensors, table, layout="bshd")
+    for k_is_learned in (False, True):
+        q, k = (distribute_tensor(it.clone(), mesh, where) for it, where in zip(tensors, placements, strict=True))
+        out = torch.zeros_like(q)
+        results = rd.rotary_embedding(
+            q, k.requires_grad_(k_is_learned) * 1, table, layout="bshd", q_out=out, inplace=True
+        )
+        assert results[0] is out
+        torch.testing.assert_close([it.full_tensor() for it in (q, *results)], [tensors[0], *expected])
+
+
 def replicated_k_beside_sharded_q(mesh):
     table = rd.RopeTable.build(8, 32)
     tensors, _ = operands("bshd", "h")
@@ -183,6 +219,8 @@ def refusals(mesh):
             ValueError,
             "q_norm.weight must be plain or replicated",
         ),
+        (lambda: rotate(on(Shard(2)), q_norm=rd.HeadNorm(None, across_heads=True)), ValueError, "is sharded on heads"),
+        (lambda: rotate(on(Shard(2)), q_out=on(Replicate())), ValueError, "q_out must be sharded as its input is"),
         (lambda: rd.KVCache(on(Shard(2)), on(Shard(2))), TypeError, "cache.k must be a plain tensor"),
         (lambda: rd.RopeTable(on(Replicate(), table.cos), table.sin), TypeError, "cos must be a plain tensor"),
     ]:
@@ -207,6 +245,8 @@ CASES |= {
     for case in (
         learned_angles,
         norms_and_position_axes,
+        other_norms_and_angles,
+        given_outputs,
         replicated_k_beside_sharded_q,
         in_place_for_inference_with_sharded_positions,
         compiled,

@@ -52,6 +52,24 @@ def normed_k_alone(q, k, k_pe, cos, sin, style="half", inplace=False):
     return rd.rotary_embedding(q * 1, k * 1, table, POSITIONS, inverse=True, k_norm=norm, inplace=inplace)
 
 
+def layer_normed(q, k, k_pe, cos, sin, style="half", inplace=False):
+    """q's LayerNorm has a bias. k's norm spans its heads, and follows a rotation by each head's own angles."""
+    numbers, options = k_pe.flatten(), {"layout": "bshd", "style": style, "inplace": inplace}
+    k_norm = rd.HeadNorm(numbers[6:16], 0.2, bias=numbers[:5], across_heads=True, after_rotation=True)
+    by_head = [plane[POSITIONS][:, :, None] * plane[:2] for plane in (cos, sin)]
+    k, _ = rd.apply_cos_sin(k * 1, None, *by_head, q_norm=k_norm, **options)
+    q_norm = rd.HeadNorm(numbers[:6], 0.1, bias=numbers[8:14], centered=True)
+    return *rd.apply_cos_sin(q * 1, None, cos[POSITIONS], sin[POSITIONS], q_norm=q_norm, **options)[:1], k
+
+
+def computed_angles(q, k, k_pe, cos, sin, style="half", inplace=False):
+    table, positions = COMPUTED[style], torch.stack([POSITIONS, POSITIONS.T]) * 0.75
+    norms = {"q_norm": rd.HeadNorm(None, 0.1), "k_norm": rd.HeadNorm(k_pe.flatten()[:10].view(2, 5), centered=True)}
+    q, k = rd.rotary_embedding(q * 1, k * 1, table, positions, inplace=inplace, **norms)
+    return rd.mla_rope(q, k * 1, k_pe, table, positions)
+
+
+COMPUTED = {style: rd.RopeTable.axial([2, 2], 4, style=style, stored=False) for style in STYLES}
 LINEAR_OPS = [rotary_embedding, rotary_embedding_from_an_int, apply_cos_sin, mla_rope]
 every_op = pytest.mark.parametrize("op", LINEAR_OPS)
 
@@ -64,7 +82,9 @@ def flattened(op, **options):
     return lambda *arguments: torch.cat([output.flatten() for output in op(*arguments, **options)])
 
 
-@pytest.mark.parametrize("op", [*LINEAR_OPS, normed, normed_k_alone, normed_by_own_angles])
+@pytest.mark.parametrize(
+    "op", [*LINEAR_OPS, normed, normed_k_alone, normed_by_own_angles, layer_normed, computed_angles]
+)
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("style", STYLES)
@@ -81,6 +101,12 @@ def test_gradcheck_and_gradgradcheck(op, style, learned, inplace):
         function, arguments, check_forward_ad=True, check_batched_grad=True, check_batched_forward_grad=True
     )
     assert gradgradcheck(function, arguments, check_fwd_over_rev=True, check_batched_grad=True, fast_mode=True)
+
+
+def test_positions_have_no_derivative_in_forward_mode_either():
+    q, positions = random(2, 1, 4), torch.ones(2)
+    with pytest.raises(ValueError, match="positions have no derivative"), forward_ad.dual_level():
+        rd.rotary_embedding(q, None, COMPUTED["half"], forward_ad.make_dual(positions, positions))
 
 
 @every_op

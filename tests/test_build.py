@@ -76,7 +76,7 @@ def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tm
     assert [result.stdout for result in results] == [ON_CUDA] * count
     assert sum(len(announcements(result)) for result in results) == 1
     assert not any("Warning" in result.stderr for result in results)
-    assert len(list(env["ROPE_DISPATCH_CACHE_DIR"].glob("kernels/*"))) == 2  # the trial at start-up, and the rotation
+    assert len(list(env["ROPE_DISPATCH_CACHE_DIR"].glob("kernels/*"))) == 3  # the trial, and two widths of the rotation
 
 
 def test_a_killed_build_and_truncated_files_are_all_built_again(env):
@@ -94,7 +94,7 @@ def test_a_killed_build_and_truncated_files_are_all_built_again(env):
     for path in (*cache.glob("*/*.so"), *cache.glob("kernels/*")):
         os.truncate(path, path.stat().st_size // 2)
     result = run_python(ROTATE, env)
-    assert (result.stdout, len(announcements(result)), kernels_compiled(result)) == (ON_CUDA, 1, 2)
+    assert (result.stdout, len(announcements(result)), kernels_compiled(result)) == (ON_CUDA, 1, 3)
 
 
 def test_without_nvrtc_the_general_form_serves_with_one_warning(warm_env):

@@ -31,8 +31,8 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
 @pytest.mark.parametrize(
     ("owner", "method", "broken", "verdict"),
     [
-        (Angles, "rotate", lambda self, channels: channels.clone(), "WRONG"),
-        (Angles, "rotate", lambda self, channels: channels * torch.nan, "WRONG"),
+        (Angles, "_rotate", lambda self, channels, transposed: channels.clone(), "WRONG"),
+        (Angles, "_rotate", lambda self, channels, transposed: channels * torch.nan, "WRONG"),
         (Scatter, "store", lambda self, cache, values, scale: None, "WRONG"),
         (Scatter, "store", lambda self, cache, values, scale: 1 / 0, "FAILED"),
     ],

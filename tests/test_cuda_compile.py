@@ -2,6 +2,9 @@
 
 import ctypes
 import importlib.metadata
+import itertools
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,10 +31,18 @@ def library():
 )
 def test_each_kind_compiles(library, chip, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plans in sample_plans():
-        image = compiled(nvrtc(library, chip), plans)
+    for plan in itertools.chain(*sample_plans()):
+        image = compiled(nvrtc(library, chip), plan)
         assert image.startswith(b"\x7fELF")
-        assert all(f".text.{kernel_name(plan)}".encode() in image for plan in plans)
+        assert f".text.{kernel_name(plan)}".encode() in image
+
+
+@pytest.mark.parametrize("path", sorted(Path(sys.prefix).glob("older-nvrtc/**/libnvrtc.so.*")), ids=lambda it: it.name)
+def test_each_kind_compiles_with_the_older_release_that_ci_installs(path, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
+    ctypes.CDLL(str(next(path.parent.glob("libnvrtc-builtins.so.*"))))  # NVRTC looks for it by name alone
+    for plans in sample_plans():
+        assert all(compiled(nvrtc(ctypes.CDLL(str(path)), "90"), plan).startswith(b"\x7fELF") for plan in plans[:2])
 
 
 def test_a_failure_gives_the_compilers_words(library):

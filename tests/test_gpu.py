@@ -31,7 +31,16 @@ def calls(tokens=64, inplace=False):
     fp8 = rd.KVCache(*random(2, 8, 16, 2, 128).to(torch.float8_e4m3fn), k_scale=torch.ones(2, device="cuda"))
     with_axes, by_axis = rd.RopeTable(table.cos, table.sin, axes=[0, 1, 2, 1] * 8), indices.repeat(3, 1)
     latents = rd.MLACache(*random(8, 16, 192).split([128, 64], dim=2))
+    computed, floats = rd.RopeTable.axial([32, 32], 128, stored=False, device="cuda"), by_axis[:2] / 3
+    layer_norm = rd.HeadNorm(random(8, 128), bias=random(128), centered=True, across_heads=True)
+    other_norms = {"q_norm": layer_norm, "k_norm": rd.HeadNorm(None, after_rotation=True), "v_norm": norms["k_norm"]}
+    joined = {"q": q, "q_nope": random(tokens, 8, 64), "q_out": random(tokens, 8, 192) if inplace else None}
+    joined |= {"latent_norm": norms["k_norm"], "inplace": inplace}
     return {
+        "other norms": lambda: rd.append_kv(
+            k, v, cache, indices, computed, floats, q=q, inplace=inplace, **other_norms
+        ),
+        "q_nope": lambda: rd.append_mla(k[:, 0], k_pe, latents, indices, computed, indices, **joined),
         "everything fused": lambda: rd.append_kv(k, v, fp8, indices, with_axes, by_axis, q=q, inplace=inplace, **norms),
         "append_mla": lambda: rd.append_mla(k[:, 0], k_pe, latents, indices, table, indices, q=q, inplace=inplace),
         "rotary_embedding": lambda: rd.rotary_embedding(q, k, table, indices, inplace=inplace),
@@ -196,6 +205,17 @@ def test_nothing_waits_for_the_device(backend):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert slots.tolist() == [16, 17, 18, 35, 36, -1]
+
+
+@backends
+def test_every_kind_of_call_can_be_captured(backend):
+    for name, call in calls().items():
+        with rd.use_backend(backend):
+            expected, graph = call(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                results = call()
+        graph.replay()
+        assert all(map(torch.equal, results, expected)), name
 
 
 @backends

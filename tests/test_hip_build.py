@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import itertools
 import os
 import re
 import shutil
@@ -71,9 +72,8 @@ def test_both_forms_are_built_once_for_the_visible_gpus(built):
 @needs_hipcc
 def test_hiprtc_compiles_each_kind(runtime, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plans in sample_plans():
-        image = compiled(hiprtc(runtime, "gfx90a"), plans)
-        assert all(f"{kernel_name(plan)}.kd".encode() in image for plan in plans)
+    for plan in itertools.chain(*sample_plans()):
+        assert f"{kernel_name(plan)}.kd".encode() in compiled(hiprtc(runtime, "gfx90a"), plan)
 
 
 @needs_hipcc
@@ -128,7 +128,7 @@ def assembly_by_clang(source, gpu):
 def test_each_kind_on_later_chips(tmp_path, gpu, lanes):
     source = tmp_path / "kind.hip"
     for plans in sample_plans():
-        source.write_text("#include <hip/hip_runtime.h>\n" + specialized_source(plans))
+        source.write_text("#include <hip/hip_runtime.h>\n" + "".join(map(specialized_source, plans)))
         bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
         assert set(bodies) == set(map(kernel_name, plans))
         assert moves_whole_vectors(plans[0])
@@ -144,8 +144,8 @@ def test_the_general_form_on_later_chips(built, gpu, lanes):
 def check_general_form(assembly, lanes):
     # With every branch kept, some locals may lie in scratch memory. A copy of either parameter would take more.
     bodies = checked_kernels(assembly, lanes, most_scratch_bytes=ctypes.sizeof(Kind) - 1)
-    assert len(bodies) == 2 * 4  # the kernel and the norm's backward pass, for chunks of 1, 2, 4 and 8 channels
-    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True, True]
+    assert len(bodies) == 2 * 6  # the kernel and the norm's backward pass, for four widths of chunk, and two plain
+    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 4
 
 
 def has_16_byte_accesses(body):

@@ -18,6 +18,22 @@ _NORMS = (
     "Tensor? q_weight=None, float? q_eps=None, float? q_weight_offset=None, "
     "Tensor? k_weight=None, float? k_eps=None, float? k_weight_offset=None"
 )
+_COMPUTED = "Tensor? turns=None, int? max_positions=None, float? attention_factor=None"
+_ANY_ROTATION = _ROTATION.replace("Tensor cos, Tensor sin", "Tensor? cos, Tensor? sin")
+
+
+def _plain(name):
+    return f"Tensor? {name}_weight=None, float? {name}_eps=None, float? {name}_weight_offset=None"
+
+
+def _kinds(*names):
+    fields = (
+        "Tensor? {0}_bias=None, bool? {0}_centered=None, bool? {0}_across_heads=None, bool? {0}_after_rotation=None"
+    )
+    return ", ".join(map(fields.format, names))
+
+
+_EVERY_NORM = f"{_NORMS}, {_kinds('q', 'k')}"
 # Exported programs hold calls with these schemas. Add to this list; change nothing in it.
 RELEASED_SCHEMAS = [
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
@@ -52,6 +68,22 @@ RELEASED_SCHEMAS = [
     "append_mla(Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!) cache_latent, Tensor(b!)? cache_rope, "
     "str? cache_geometry, Tensor? scale, Tensor slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
     "Tensor? positions, str? style, str layout, str? backend, SymInt cache_fingerprint=0) -> (Tensor, Tensor)",
+    f"rotary_embedding(Tensor q, Tensor? k, {_ANY_ROTATION}, {_AXES}, {_EVERY_NORM}, {_COMPUTED}) -> (Tensor, Tensor)",
+    f"apply_cos_sin(Tensor q, Tensor? k, {_ANY_ROTATION}, {_EVERY_NORM}) -> (Tensor, Tensor)",
+    f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ANY_ROTATION}, {_AXES}, {_COMPUTED}) -> (Tensor, Tensor)",
+    f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ANY_ROTATION}, {_AXES}, {_COMPUTED}) "
+    "-> (Tensor, Tensor, Tensor)",
+    f"norm_backward(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ANY_ROTATION}, {_AXES}, "
+    f"{_EVERY_NORM}, {_COMPUTED}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "append_kv(Tensor k, Tensor v, Tensor? q, Tensor(a!)? cache_k, Tensor(b!)? cache_v, str? cache_layout, "
+    "str? cache_geometry, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
+    f"int rotary_offset, str? backend, {_AXES}, Tensor? k_scale=None, Tensor? v_scale=None, {_NORMS}, "
+    f"SymInt cache_fingerprint=0, {_plain('v')}, {_kinds('q', 'k', 'v')}, {_COMPUTED}, bool? omits_k=None) "
+    "-> (Tensor, Tensor)",
+    "append_mla(Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!)? cache_latent, Tensor(b!)? cache_rope, "
+    "str? cache_geometry, Tensor? scale, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
+    "Tensor? positions, str? style, str layout, str? backend, SymInt cache_fingerprint=0, Tensor? q_nope=None, "
+    f"{_plain('q')}, {_plain('latent')}, {_kinds('q', 'latent')}, {_COMPUTED}, bool? omits_k=None) -> (Tensor, Tensor)",
 ]
 
 
@@ -126,6 +158,32 @@ def samples(target):
 def test_opcheck(target, name):
     for arguments in samples(target)[name]:
         assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
+
+
+@on_cpu_and_gpu
+def test_opcheck_with_the_later_parameters(target):
+    def random(*shape):
+        return torch.randn(shape, device=target.device)
+
+    table, q, k = target.table(8, stored=False), random(5, 4, 24), random(5, 2, 24)
+    rotation = {"cos": None, "sin": None, "positions": random(5), "style": "half", "layout": "thd"}
+    rotation |= {"backend": target.backend, "turns": table._turns, "max_positions": 64, "attention_factor": 1.5}
+    norms = {"q_eps": 1e-6, "q_weight_offset": 0.0, "q_centered": True, "q_across_heads": True}
+    k_norm = {"k_eps": 0.1, "k_weight_offset": 0.0, "k_after_rotation": True}
+    rotary = rotation | norms | k_norm | {"first_position": 0, "rotary_offset": 8, "inverse": False}
+    learned = [it.clone().requires_grad_() for it in (q, k)]
+    no_cache = dict.fromkeys(["cache_geometry", "slots"]) | {"omits_k": True}
+    for op, arguments, options in [
+        (OPS.rotary_embedding, learned, rotary | {"q_bias": random(4, 24).requires_grad_()}),
+        (OPS.norm_backward, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
+        (OPS.append_kv, (k, k, q, None, None, None), rotation | no_cache | k_norm | {"rotary_offset": 0}),
+        (
+            OPS.append_mla,
+            (random(5, 16), random(5, 8), q, random(8, 16), random(8, 8), None, None, target.slots(5, below=8)),
+            rotation | norms | {"axis_masks": None, "q_nope": q * 2, "latent_eps": 0.1, "latent_weight_offset": 0.0},
+        ),
+    ]:
+        assert set(torch.library.opcheck(op.default, tuple(arguments), options).values()) == {"SUCCESS"}
 
 
 def test_every_registered_op_is_listed():

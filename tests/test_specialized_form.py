@@ -53,7 +53,7 @@ def test_no_new_token_count_address_stride_or_layer_compiles(specialized, compil
         specialized.check_append(k, v, cache, torch.arange(tokens), table, torch.arange(tokens), q, q_norm=norm)
 
     layer(3)
-    assert compiles() == 1
+    assert compiles() == 3  # one for each width of chunk
     for changes in ({}, {"misalign": 1}, {"misalign": 4}, {"spacing": 2}, {"page_size": 3}, {"eps": 0.1}):
         for tokens in (1, 2, 70):
             layer(tokens, **changes)
@@ -70,7 +70,7 @@ def test_threads_may_race_for_a_kind_and_its_file(specialized, tmp_path):
     expected, _ = rd.rotary_embedding(q, None, table, layout="thd", backend="torch")
     with ThreadPoolExecutor(3) as threads:
         torch.testing.assert_close(list(threads.map(rotate, range(3))), [expected] * 3)
-    assert len(list(tmp_path.glob("kernels/*"))) == 1
+    assert len(list(tmp_path.glob("kernels/*"))) == 3
 
 
 def test_a_kind_that_cannot_be_compiled_is_declined_alone(specialized):
@@ -83,6 +83,7 @@ def test_a_kind_that_cannot_be_compiled_is_declined_alone(specialized):
         pytest.warns(RuntimeWarning, match="could not build the native kernel.*a bug") as warned,
     ):
         resolutions = [resolution(heads=211) for _ in range(2)]
-    assert build.call_count == len(warned) == 1
+    assert build.call_count <= 3  # the widths of chunk, and only for the first call
+    assert len(warned) == 1
     assert all(it.backend == "torch" and "a bug" in it.rejected["cuda"] for it in resolutions)
     assert resolution(heads=223).backend == "cuda"

@@ -116,6 +116,25 @@ def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dt
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
+    q, k, v = (torch.zeros(3, 12, 64, dtype=torch.bfloat16) for _ in "qkv")
+    weight, positions, computed = torch.ones(12, 64), torch.ones(2, 3), rd.RopeTable.axial([16, 32], 8, stored=False)
+    layer_norm = rd.HeadNorm(weight[0], bias=weight, centered=True, across_heads=True)
+    rd.append_mla(k[:, 0], v[:, 0, :48], None, None, computed, positions, q=q, q_nope=v, q_norm=rd.HeadNorm(None))
+    rd.apply_cos_sin(q, k, v[..., :32], v[..., :32], layout="thd", k_norm=rd.HeadNorm(weight, after_rotation=True))
+    inputs = q.requires_grad_(), k.requires_grad_()
+    for q_norm, k_norm in ((layer_norm, rd.HeadNorm(None, after_rotation=True)), (rd.HeadNorm(weight), None)):
+        outputs = rd.rotary_embedding(*inputs, computed, positions.long(), q_norm=q_norm, k_norm=k_norm)
+        torch.autograd.grad(outputs, inputs, outputs)
+    assert sum(job.is_norm_backward for job in jobs) == 2
+    for job in jobs:
+        plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), 90 * (gpu == "sm_90"), interpreted=False)
+        assert compile_kernel(plan, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
 def test_a_norm_beside_a_single_pair_compiles(jobs):
     q, k, v = torch.zeros(2, 3, 12, 6, dtype=torch.bfloat16).split(4, dim=2)
     cache, indices = rd.KVCache(*torch.zeros(2, 4, 4, 4, 6, dtype=torch.bfloat16)), torch.arange(6).view(2, 3).int()

@@ -93,7 +93,7 @@ class NativeBackend(Backend):
         tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
         if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
             return "the tokens, the slots or the table's rows number 2^31 or more"
-        if any(max(it.heads, it.width, it.source.operand.size(2)) > _MAX_WIDTH for it in job.segments):
+        if any(max(it.heads, it.source.operand.size(2), _joint_width(it)) > _MAX_WIDTH for it in job.segments):
             return f"it takes at most {_MAX_WIDTH} channels in one token"
         try:
             if job.segments:
@@ -118,6 +118,11 @@ class NativeBackend(Backend):
         for device in list(self._launchers):
             faults.synchronize(device)
         return faults.Fault(0) if self._flags is None else self._flags.take()
+
+
+def _joint_width(segment: Segment) -> int:
+    """The channels that are counted from one origin: a head's, or all those that a norm's sums cover."""
+    return segment.width * (1 if segment.norm is None else segment.norm.summed_rows(segment.heads, segment.width))
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from ..job import ABSENT, Job, Operand, Segment, Sink
+from ..job import ABSENT, ComputedAngles, Job, Norm, Operand, Rotation, Segment, Sink, parameter_strides
 from .structs import CONSTANTS, DTYPES, Kind, Launch, Struct
 
 _VECTOR_BYTES = CONSTANTS["kVectorBytes"]
@@ -27,25 +27,51 @@ def kind_of(job: Job) -> Struct:
     kind.has_batch = job.segments[0].source.operand.axes[0] != ABSENT
     kind.slot_bytes = 0 if job.slots is None else job.slots.tensor.element_size()
     if rotation is not None:
-        kind.table_dtype, kind.negates_sin = _CODES[rotation.angles.cos.dtype], rotation.negates_sin
-        kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
-        kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
-        if isinstance(rotation.positions, Operand):
-            kind.position_bytes = rotation.positions.tensor.element_size()
+        _set_rotation(kind, rotation)
+        kind.needs_fp32_angles = kind.computes_angles and any(it.dtype == torch.float32 for it in job.written())
 
-    # A segment without a cache or a norm takes another's dtype. A dtype that all segments share is a constant.
+    # A segment without a cache or a parameter takes another's dtype. A dtype that all segments share is a constant.
     cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
-    weight_dtype = next((it.norm.weight.dtype for it in job.segments if it.norm is not None), job.dtype)
+    parameter_dtype = next((it.dtype for seg in job.segments if seg.norm for it in seg.norm.parameters), job.dtype)
+    for shape in kind.segments:
+        shape.heads_per_team = 1
     for shape, segment in zip(kind.segments, job.segments, strict=False):
         shape.heads, shape.width, shape.is_in_place = segment.heads, segment.width, segment.in_place
+        shape.front_width = segment.source.front_width
         shape.summed_heads = segment.source.operand.size(2) if segment.source.sums_heads else 0
+        if segment.norm is not None and segment.norm.across_heads:
+            shape.heads_per_team = segment.heads
         if rotation is not None and segment.rotary_offset is not None:
             shape.rotary_offset, shape.rotary_width = segment.rotary_offset, rotation.width
-        shape.has_norm = segment.norm is not None
-        shape.weight_dtype = _CODES[weight_dtype if segment.norm is None else segment.norm.weight.dtype]
+        shape.norm.weight_dtype = shape.norm.bias_dtype = _CODES[parameter_dtype]
+        if segment.norm is not None:
+            _set_norm(shape.norm, segment.norm, segment.width)
         _set_format(shape.output, segment.output, job.dtype)
         _set_format(shape.cache, segment.cache, cache_dtype)
     return kind
+
+
+def _set_rotation(kind: Struct, rotation: Rotation) -> None:
+    angles = rotation.angles
+    kind.pairs, kind.has_angles_by_head, kind.negates_sin = angles.pairs, angles.differ_by_head, rotation.negates_sin
+    kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
+    kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
+    if isinstance(rotation.positions, Operand):
+        kind.position_bytes = rotation.positions.tensor.element_size()
+    if isinstance(angles, ComputedAngles):
+        kind.computes_angles, kind.has_float_positions = True, rotation.has_float_positions
+        kind.has_amplitude = angles.amplitude != 1
+    else:
+        kind.table_dtype = _CODES[angles.cos.dtype]
+
+
+def _set_norm(norm_kind: Struct, norm: Norm, width: int) -> None:
+    norm_kind.exists, norm_kind.differs_by_head = True, norm.differs_by_head(width)
+    norm_kind.centered, norm_kind.after_rotation = norm.centered, norm.after_rotation
+    if norm.weight is not None:
+        norm_kind.has_weight, norm_kind.weight_dtype = True, _CODES[norm.weight.dtype]
+    if norm.bias is not None:
+        norm_kind.has_bias, norm_kind.bias_dtype = True, _CODES[norm.bias.dtype]
 
 
 def _set_format(sink_kind: Struct, sink: Sink | None, absent_dtype: torch.dtype) -> None:
@@ -70,8 +96,14 @@ class Description:
             _set_divisor(struct.page_size, job.cache.size(1))
         if rotation is not None:
             struct.table_rows = rotation.rows
-            self._set_channels(struct.cos, rotation.angles.operands[0])
-            self._set_channels(struct.sin, rotation.angles.operands[1])
+            if isinstance(angles := rotation.angles, ComputedAngles):
+                for row, plane in enumerate((struct.cos, struct.sin)):
+                    self._set_channels(plane, Operand(angles.turns, (ABSENT, 0, ABSENT)))
+                    plane.data = row * plane.inner
+                struct.amplitude = angles.amplitude
+            else:
+                self._set_channels(struct.cos, angles.operands[0])
+                self._set_channels(struct.sin, angles.operands[1])
             if isinstance(rotation.positions, Operand):
                 self._set_indices(struct.positions, rotation.positions)
             else:
@@ -83,18 +115,21 @@ class Description:
 
     def _set_segment(self, struct: Struct, segment: Segment, tokens: int) -> None:
         self._set_channels(struct.source, segment.source.operand)
+        if segment.source.front is not None:
+            self._set_channels(struct.second_input, segment.source.front)
         for sink in segment.sinks:
             sink_struct = struct.cache if sink.by_slot else struct.output
             self._set_channels(sink_struct.operand, sink.operand)
             if sink.scale is not None:
                 self._set_vector(sink_struct.scale, sink.scale)
         if (norm := segment.norm) is not None:
-            self._set_vector(struct.weight, norm.weight)
-            self._fit_chunk(norm.weight, norm.weight.data_ptr())
+            for parameter_struct, parameter in ((struct.weight, norm.weight), (struct.bias, norm.bias)):
+                if parameter is not None:
+                    self._set_parameter(parameter_struct, parameter, segment.width)
             struct.eps, struct.weight_offset = norm.eps, norm.weight_offset
         if (gradient := segment.norm_gradient) is not None:
-            self._set_channels(struct.norm_input, gradient.input)
-            self._set_vector(struct.weight_sums, gradient.parameter_sums)
+            self._set_channels(struct.second_input, gradient.input)
+            self._set_vector(struct.parameter_sums, gradient.parameter_sums)
             struct.groups = len(gradient.parameter_sums)
             struct.tokens_per_group = -(-tokens // struct.groups)
 
@@ -109,6 +144,11 @@ class Description:
         struct.data = first_byte = operand.first_channel * struct.channel
         start = operand.tensor.data_ptr() + first_byte
         self._fit_chunk(operand.tensor, start | struct.outer | struct.inner | struct.head)
+
+    def _set_parameter(self, struct: Struct, tensor: Tensor, width: int) -> None:
+        struct.head, struct.channel = (stride * tensor.element_size() for stride in parameter_strides(tensor, width))
+        self._point(struct, tensor)
+        self._fit_chunk(tensor, tensor.data_ptr() | struct.head)
 
     def _set_vector(self, struct: Struct, tensor: Tensor) -> None:
         struct.stride = tensor.stride(0) * tensor.element_size() if tensor.numel() > 1 else 0

@@ -31,7 +31,7 @@ class Driver(ABC):
 
     @abstractmethod
     def functions(self) -> Struct:
-        """The `Functions` that launch a kernel from `load_kernels`."""
+        """The `Functions` that launch a kernel from `load_kernel`."""
 
     @abstractmethod
     def describe(self, status: int) -> str: ...
@@ -55,14 +55,13 @@ class Driver(ABC):
             finally:
                 self.call("exchange_capture_mode", ctypes.byref(mode))
 
-    def load_kernels(self, image: bytes, names: list[str]) -> list[int | None]:
-        """They stay loaded for good, since a captured graph may launch them at any time."""
-        module, kernels = ctypes.c_void_p(), [ctypes.c_void_p() for _ in names]
+    def load_kernel(self, image: bytes, name: str) -> int | None:
+        """It stays loaded for good, since a captured graph may launch it at any time."""
+        module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
         with self.setting_up():
             self.call("load_module", ctypes.byref(module), image)
-            for kernel, name in zip(kernels, names, strict=True):
-                self.call("get_function", ctypes.byref(kernel), module, name.encode())
-        return [kernel.value for kernel in kernels]
+            self.call("get_function", ctypes.byref(kernel), module, name.encode())
+        return kernel.value
 
     def pinned_zeros(self, byte_count: int) -> int:
         """The address of host memory that every GPU can write. It is never freed."""

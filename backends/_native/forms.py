@@ -5,6 +5,8 @@ import ctypes
 import functools
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -37,7 +39,8 @@ class SpecializedForm(Form):
         self.name, self.functions = f"kernels compiled for each job by {compiler.name}", driver.functions()
 
     def kernels(self, plans: list[Struct]) -> list[int | None]:
-        return self._driver.load_kernels(compiled(self._compiler, plans), [kernel_name(plan) for plan in plans])
+        images = _in_parallel(functools.partial(compiled, self._compiler), plans)
+        return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, plans, strict=True)]
 
     def describe(self, status: int) -> str:
         return self._driver.describe(status)
@@ -47,15 +50,26 @@ def kernel_name(plan: Struct) -> str:
     return f"{'norm_backward_kernel' if plan.is_norm_backward else 'rope_kernel'}_{plan.chunk}"
 
 
-def specialized_source(plans: list[Struct]) -> str:
-    function = "serve_norm_backward" if plans[0].is_norm_backward else "serve"
-    kernels = (f"ROPE_KERNEL({kernel_name(plan)}, {function}, {initializer(plan)})\n" for plan in plans)
-    return '#include "specialized.cuh"\n' + "".join(kernels)
+def specialized_source(plan: Struct) -> str:
+    header, function = "kernel.cuh", f"serve<{plan.chunk}>"
+    if plan.is_norm_backward:
+        header, function = "norm_backward.cuh", f"(serve_norm_backward<{plan.chunk}, {plan.block_threads}>)"
+    kernel = f"ROPE_KERNEL({kernel_name(plan)}, {plan.block_threads}, {function}, {initializer(plan)})"
+    return f'#include "specialized.cuh"\n#include "{header}"\n{kernel}\n'
 
 
-def compiled(compiler: RuntimeCompiler, plans: list[Struct]) -> bytes:
-    """One image with a kernel for each plan. Processes that race compile the same bytes, so there is no lock."""
-    source = specialized_source(plans)
+def _in_parallel(compile_plan: Callable[[Struct], bytes], plans: list[Struct]) -> list[bytes]:
+    with ThreadPoolExecutor(len(plans)) as threads:
+        try:
+            images = threads.map(compile_plan, plans)
+        except RuntimeError:  # Python starts no more work in threads once its main thread has ended
+            images = map(compile_plan, plans)
+        return list(images)
+
+
+def compiled(compiler: RuntimeCompiler, plan: Struct) -> bytes:
+    """Processes that race compile the same bytes, so there is no lock."""
+    source = specialized_source(plan)
     facts = source, _headers(), compiler.name, compiler.options, torch.version.cuda, torch.version.hip
     path = cache_folder() / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     if (image := read_published(path)) is None:
@@ -79,7 +93,7 @@ class GeneralForm(Form):
         self.functions.launch, self.functions.launch_with_pdl = address_of(self._library.rope_general_launch), None
 
     def kernels(self, plans: list[Struct]) -> list[int | None]:
-        return [self._library.rope_general_kernel(plan.chunk, plan.is_norm_backward) for plan in plans]
+        return [self._library.rope_general_kernel(ctypes.byref(plan)) for plan in plans]
 
     def describe(self, status: int) -> str:
         return str(self._library.rope_general_error(status).decode())

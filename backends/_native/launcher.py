@@ -12,7 +12,7 @@ from ..job import Job, trial_job
 from .describe import Description, kind_of
 from .driver import Driver, DriverError
 from .forms import Form
-from .plan import MAX_THREADS_PER_TOKEN, WARP_LANES, most_few_tokens, plans_for, tokens_without_pdl
+from .plan import MAX_THREADS_PER_TOKEN, holds_reordered_heads, most_few_tokens, plans_for, tokens_without_pdl
 from .structs import Kernel, Launch, Struct
 
 
@@ -63,24 +63,20 @@ class Launcher:
         return [Kernel(function, plan) for function, plan in zip(self.form.kernels(plans), plans, strict=True)]
 
     def parts(self, job: Job, places: dict[int, int]) -> LaunchParts | None:
-        """None if the job reorders more channels in place than one warp can hold.
+        """None if the job reorders more channels in place than a team of threads can hold.
 
         `places` has each tensor's place among the launch's arguments, by its id.
         """
         description = Description(job)
         launch = description.launch
         widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
-        if not _holds_reordered_heads(widest.kind):
+        if not holds_reordered_heads(widest.kind):
             return None
         launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
-        if narrower and _holds_reordered_heads(narrower[0].kind):
+        if narrower and holds_reordered_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
         launch.functions, launch.job.faults = self.form.functions, self._faults
         launch.relocation_count = len(description.pointers)
         for index, (offset, tensor) in enumerate(description.pointers):
             launch.relocations[index] = offset, places[id(tensor)]
         return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)
-
-
-def _holds_reordered_heads(plan: Struct) -> bool:
-    return not plan.reorders_in_place or all(shape.rotating_units <= WARP_LANES for shape in plan.segments)

@@ -5,7 +5,8 @@ import math
 from .describe import ELEMENT_BYTES
 from .structs import CONSTANTS, Kind, Struct
 
-WARP_LANES, _BLOCK_THREADS, _VECTOR_BYTES = (CONSTANTS[it] for it in ("kWarpLanes", "kBlockThreads", "kVectorBytes"))
+WARP_LANES, _VECTOR_BYTES = CONSTANTS["kWarpLanes"], CONSTANTS["kVectorBytes"]
+_BLOCK_THREADS, _MAX_BLOCK_THREADS = CONSTANTS["kBlockThreads"], CONSTANTS["kMaxBlockThreads"]
 # Thread indices then fit 32 bits, and a row of the grid fits HIP's limit.
 _THREADS_PER_TILE = 2**30
 MAX_THREADS_PER_TOKEN = _THREADS_PER_TILE // _BLOCK_THREADS
@@ -24,7 +25,7 @@ def plans_for(kind: Struct) -> list[Struct]:
     All are compiled together, so that no later call of the kind compiles.
     """
     vector = _VECTOR_BYTES // ELEMENT_BYTES[kind.dtype]
-    runs = (run for it in _segments(kind) for run in (it.width, it.rotary_offset, it.rotary_width // 2))
+    runs = (run for it in _segments(kind) for run in (it.width, it.front_width, it.rotary_offset, it.rotary_width // 2))
     widest = math.gcd(vector, *runs)
     return [_planned(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
 
@@ -59,30 +60,58 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     plan.chunk = chunk
     # Whole vectors of interleaved pairs are taken half a head apart, so that each access of a warp is contiguous.
     plan.has_pairs_within_chunks = kind.reads_interleaved and kind.writes_interleaved and moves_whole_vectors(plan)
-    threads, widest_team = 0, 1
-    for shape in _segments(plan):
+    shapes = _segments(plan)
+    for shape in shapes:
         _count_units(shape, chunk)
-        team = _assign_threads(plan, shape)
-        shape.first_thread = _round_up(threads, team)
-        threads = _round_up(shape.first_thread + shape.heads * shape.threads_per_head, team)
-        widest_team = max(widest_team, team)
-    plan.threads_cooperate = widest_team > 1 or plan.reorders_in_place
-    threads = _round_up(threads, widest_team)
+    alignments = [_assign_threads(plan, shape) for shape in shapes]
+    plan.threads_cooperate = max(alignments) > 1 or plan.reorders_in_place
+    threads = _place_segments(plan, alignments)
     plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
+    plan.centers = any(shape.norm.centered for shape in shapes)
     # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
-    plan.loads_angles_first = plan.norm_threads > 0 and (plan.position_axes > 1 or not moves_whole_vectors(plan))
-    if plan.position_bytes and moves_whole_vectors(plan):
+    plan.loads_angles_first = not moves_whole_vectors(plan) or (plan.norm_threads > 0 and plan.position_axes > 1)
+    is_same_for_block = plan.norm_threads > WARP_LANES and not plan.is_norm_backward and not plan.has_angles_by_head
+    if is_same_for_block and not any(shape.norm.after_rotation for shape in shapes):
+        plan.shares_angles = 0 < plan.pairs <= plan.block_threads
+    # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
+    has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
+    plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
+    if plan.position_bytes and not plan.computes_angles and moves_whole_vectors(plan):
         plan.lookahead = -(-_LOOKAHEAD_THREADS // threads)
     return plan
 
 
+def _place_segments(plan: Struct, alignments: list[int]) -> int:
+    """Chooses the block's size, and returns the count of a token's threads."""
+
+    def placed(block: int) -> int:
+        threads = 0
+        for shape, alignment in zip(_segments(plan), alignments, strict=True):
+            threads = _round_up(threads, alignment)
+            if shape.heads_per_team > 1 and threads % block + shape.threads_per_team > block:
+                threads = _round_up(threads, block)  # a team must lie within one block
+            shape.first_thread = threads
+            threads = _round_up(threads + shape.teams * shape.threads_per_team, alignment)
+        return _round_up(threads, max(alignments))
+
+    if plan.norm_threads <= WARP_LANES:
+        plan.block_threads = _BLOCK_THREADS
+        return placed(_BLOCK_THREADS)
+    # A block is one team, unless it would be small, or the token's other teams would leave threads of theirs idle.
+    plan.block_threads, whole_token = _round_up(_BLOCK_THREADS, plan.norm_threads), placed(_THREADS_PER_TILE)
+    if whole_token <= _MAX_BLOCK_THREADS and whole_token % plan.block_threads and not plan.is_norm_backward:
+        plan.block_threads = whole_token
+    return _round_up(placed(plan.block_threads), plan.block_threads)
+
+
 def _count_units(shape: Struct, chunk: int) -> None:
-    output_holds_rest = shape.is_in_place and not shape.has_norm
+    output_holds_rest = shape.is_in_place and not shape.norm.exists
     shape.rotating_units = shape.rotary_width // (2 * chunk)
     if shape.cache.units or not output_holds_rest:
         shape.passing_chunks = (shape.width - shape.rotary_width) // chunk
     shape.units = shape.rotating_units + -(-shape.passing_chunks // 2)
+    shape.teams, shape.items = shape.heads // shape.heads_per_team, shape.heads_per_team * shape.units
     if shape.output.units:
         shape.output.units = shape.rotating_units if output_holds_rest else shape.units
     if shape.cache.units:
@@ -90,21 +119,31 @@ def _count_units(shape: Struct, chunk: int) -> None:
 
 
 def _assign_threads(plan: Struct, shape: Struct) -> int:
-    """Returns the size of the segment's teams: threads that exchange values, and so must lie within one warp."""
-    shape.threads_per_head, shape.threads_per_unit = shape.units, 1
+    """Returns what the segment's first thread must be a multiple of, so that shuffles reach the right threads."""
+    shape.threads_per_team, shape.threads_per_unit = shape.items, 1
     if shape.summed_heads:
         shape.threads_per_unit = min(_THREADS_PER_SUM, _power_of_two(shape.summed_heads))
-        shape.threads_per_head = shape.units * shape.threads_per_unit
+        shape.threads_per_team = shape.items * shape.threads_per_unit
         return WARP_LANES  # only these warps run the sum's shuffles
     reorders = shape.is_in_place and shape.rotating_units and plan.reads_interleaved != plan.writes_interleaved
-    if not (shape.has_norm or reorders):
+    if not (shape.norm.exists or reorders):
         return 1
-    team = shape.threads_per_head = min(WARP_LANES, _power_of_two(shape.units))
-    plan.takes_passes |= shape.units > team
+    if shape.heads_per_team > 1 and shape.items > WARP_LANES:
+        passes = -(-shape.items // _MAX_BLOCK_THREADS)
+        shape.threads_per_team = _round_up(-(-shape.items // passes), WARP_LANES)
+    else:
+        shape.threads_per_team = min(WARP_LANES, _power_of_two(shape.items))
+    plan.takes_passes |= shape.items > shape.threads_per_team
     plan.reorders_in_place |= bool(reorders)
-    if shape.has_norm:
-        plan.norm_threads = max(plan.norm_threads, team)
-    return team
+    if shape.norm.exists:
+        plan.norm_threads = max(plan.norm_threads, shape.threads_per_team)
+    return min(WARP_LANES, int(shape.threads_per_team))
+
+
+def holds_reordered_heads(plan: Struct) -> bool:
+    """A team that reorders channels in place must read them all before it writes any, and so in its first pass."""
+    reordering = (it for it in _segments(plan) if plan.reorders_in_place and it.is_in_place and it.rotating_units)
+    return all(it.items - it.units + it.rotating_units <= it.threads_per_team for it in reordering)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -10,11 +10,7 @@ from .. import features
 from ..job import Segment, arithmetic_dtype
 from .norm import gradients, normalized
 
-SERVES = (
-    features.COMMON
-    | features.NEWER
-    | {"float64 tensors", "float64 caches", "tensor subclasses", "lazily negated views"}
-)
+SERVES = features.COMMON | {"float64 tensors", "float64 caches", "tensor subclasses", "lazily negated views"}
 
 # Rotates the rotating channels of each segment, by the transposed rotation if the flag is set. It gets them all at
 # once, as a vendor's op takes q and k together.

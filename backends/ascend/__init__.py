@@ -29,7 +29,7 @@ class _DeclinedError(Exception):
 
 
 class AscendBackend(Backend):
-    serves = features.COMMON | features.NEWER
+    serves = features.COMMON
     # The ops take the table in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
 

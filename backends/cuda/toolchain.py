@@ -13,7 +13,8 @@ from .._support.build import BuildError, Toolchain
 
 def nvrtc(library: ctypes.CDLL, target: str) -> RuntimeCompiler:
     """For a target such as "90". Machine code loads on any driver of the same major release, where PTX would not."""
-    return RuntimeCompiler(library, "nvrtc", "CUBIN", [f"-arch=sm_{target}", "-std=c++17", "--minimal"])
+    options = "-std=c++17", "--minimal", "-default-device"  # NVRTC 12.6 and 13.0 take a generic lambda for host code
+    return RuntimeCompiler(library, "nvrtc", "CUBIN", [f"-arch=sm_{target}", *options])
 
 
 def nvcc_toolchain() -> Toolchain:

@@ -10,7 +10,7 @@ from .._support.flags import Flags
 from .._support.starts import Starts
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
-from .plan import program_count
+from .plan import program_count, token_block_size
 from .replay import load_extension, remember_launch
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ _MAX_TOKENS = 2**29  # tiles run past the last token
 _MAX_HEADS = 2**15
 _MAX_ROTARY_DIM = 2**13
 _MAX_NORM_WIDTH = 2**14  # its backward pass holds a whole head
+_MAX_TOKEN_BLOCK = 2**16  # a norm across heads holds a whole token
 _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
 
 
@@ -106,6 +107,8 @@ def _too_large(job: Job) -> str | None:
         return f"it rotates at most {_MAX_ROTARY_DIM} channels"
     if any(segment.norm is not None and segment.width > _MAX_NORM_WIDTH for segment in job.segments):
         return f"it normalises heads of at most {_MAX_NORM_WIDTH} channels"
+    if any(token_block_size(segment) > _MAX_TOKEN_BLOCK for segment in job.segments):
+        return f"it normalises at most {_MAX_TOKEN_BLOCK} channels across heads, counting both in powers of two"
     if any(segment.heads > _MAX_HEADS for segment in job.segments):
         return f"it takes at most {_MAX_HEADS} heads"
     if tokens * sum(segment.heads * segment.width for segment in job.segments) > _MAX_ELEMENTS:

@@ -1,4 +1,4 @@
-"""What the kernels share: addresses, loads and stores, and the rotation of a block of rows.
+"""What the kernels share: addresses, loads and stores.
 
 A row is one token's head. The annotations are strings because Triton evaluates any other.
 """
@@ -6,7 +6,7 @@ A row is one token's head. The annotations are strings because Triton evaluates 
 import triton
 import triton.language as tl
 
-from .arguments import Indices, Operands, Sizes, Strided, Table
+from .arguments import Indices, Sizes, Strided
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def load_indices(
     indices: "Indices", batch: "tl.tensor", sequence: "tl.tensor", mask: "tl.tensor", axis: tl.constexpr
 ) -> "tl.tensor":
     offsets = batch.to(tl.int64) * indices.batch + sequence.to(tl.int64) * indices.sequence + axis * indices.axis
-    return tl.load(indices.data + offsets, mask, other=-1).to(tl.int64)
+    return tl.load(indices.data + offsets, mask, other=-1)
 
 
 @triton.jit
@@ -86,64 +86,3 @@ def load_pairs(
         x = load_floats(channel_pointers(heads, operand, first, plan), mask, operand, segment)
         y = load_floats(channel_pointers(heads, operand, first + segment.pairs, plan), mask, operand, segment)
     return x, y
-
-
-@triton.jit
-def load_weights(operands: "Operands", channels: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
-    weights = tl.load(channel_pointers(operands.weight.data, operands.weight, channels, plan), mask, other=0)
-    return weights.to(tl.float32) + operands.norm.weight_offset
-
-
-@triton.jit
-def load_weight_pairs(
-    operands: "Operands", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
-) -> "tuple[tl.tensor, tl.tensor]":
-    everywhere = tl.full((1, 1), 1, tl.int1)
-    x, y = load_pairs(operands.weight.data, operands.weight, everywhere, interleaved, segment, plan)
-    return x + operands.norm.weight_offset, y + operands.norm.weight_offset
-
-
-@triton.jit
-def find_rows(
-    table: "Table", batch: "tl.tensor", sequence: "tl.tensor", exists: "tl.tensor", sizes: "Sizes", plan: tl.constexpr
-) -> "tuple[tl.tensor, tl.tensor]":
-    """Each token's row of the table for its first axis, and whether any of its axes has a bad position."""
-    row, is_bad = sizes.first_position + sequence, sequence < 0
-    for axis in tl.static_range(tl.constexpr(plan.position_axes - 1), -1, -1):
-        position = load_indices(table.positions, batch, sequence, exists, axis)
-        is_bad |= (position < -1) | (position >= sizes.table_rows)
-        row = tl.where(is_bad | (position == -1), 0, position)
-    return row, is_bad
-
-
-@triton.jit
-def _load_angles(
-    plane: "Strided", batch: "tl.tensor", row: "tl.tensor", pair: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr
-) -> "tl.tensor":
-    pointers = channel_pointers(head_pointers(plane, batch, row, batch * 0), plane, pair, plan)
-    return tl.load(pointers, mask, other=0).to(tl.float32)
-
-
-@triton.jit
-def rotate(
-    x: "tl.tensor",
-    y: "tl.tensor",
-    table: "Table",
-    tokens: "tuple[tl.tensor, ...]",
-    segment: tl.constexpr,
-    plan: tl.constexpr,
-) -> "tuple[tl.tensor, tl.tensor]":
-    batch, sequence, exists, row, is_bad = tokens
-    pair = tl.arange(0, segment.pair_block)[None, :]
-    mask = exists & (pair < segment.pairs)
-    cos = _load_angles(table.cos, batch, row, pair, mask, plan)
-    sin = _load_angles(table.sin, batch, row, pair, mask, plan)
-    for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):
-        position = load_indices(table.positions, batch, sequence, exists, axis)
-        own_row = tl.where(is_bad | (position == -1), 0, position)
-        masks = table.axis_masks
-        reads_axis = tl.load(masks.data + axis * masks.axis + pair * masks.pair, pair < segment.pairs, other=0) != 0
-        cos = tl.where(reads_axis, _load_angles(table.cos, batch, own_row, pair, mask, plan), cos)
-        sin = tl.where(reads_axis, _load_angles(table.sin, batch, own_row, pair, mask, plan), sin)
-    sin *= tl.where(is_bad, float("nan"), -1.0 if plan.negates_sin else 1.0)
-    return x * cos - y * sin, x * sin + y * cos

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._reference.fp8 import FORMATS
-from ..job import ABSENT, Job, NormGradient, Operand, Rotation, Segment
+from ..job import ABSENT, ComputedAngles, Job, NormGradient, Operand, Rotation, Segment, parameter_strides
 
 
 class Strided(NamedTuple):
-    """[batch, sequence, head, channel], [page, row, head, channel] or [batch, position, 1, pair], in elements."""
+    """[batch, sequence, head, channel], [page, row, head, channel] or [batch, position, head, pair], in elements."""
 
     data: Any
     outer: Any
@@ -39,16 +39,18 @@ class NormConstants(NamedTuple):
 
 class Gradient(NamedTuple):
     input: Strided
-    weight_sums: Any
+    parameter_sums: Any
     groups: Any
 
 
 class Operands(NamedTuple):
     source: Strided
+    front: Any
     output: Any
     cache: Any
     scale: Any
     weight: Any
+    bias: Any
     norm: Any
     gradient: Any
 
@@ -60,8 +62,10 @@ class Masks(NamedTuple):
 
 
 class Table(NamedTuple):
-    cos: Strided
-    sin: Strided
+    cos: Any
+    sin: Any
+    turns: Any
+    amplitude: Any
     positions: Any
     axis_masks: Any
 
@@ -110,24 +114,30 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
         )
 
     def table(rotation: Rotation) -> Table:
-        cos, sin = map(strided, rotation.angles.operands)
-        masks = rotation.axis_masks
-        return Table(
-            cos, sin, indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
-        )
+        angles, masks = rotation.angles, rotation.axis_masks
+        positions = indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
+        if isinstance(angles, ComputedAngles):
+            return Table((), (), strided(Operand(angles.turns, (ABSENT, 0, ABSENT))), angles.amplitude, *positions)
+        return Table(strided(angles.operands[0]), strided(angles.operands[1]), (), (), *positions)
+
+    def parameter(tensor: Tensor | None, width: int) -> Any:
+        return () if tensor is None else Strided(pointer(tensor, 0), 0, 0, *parameter_strides(tensor, width))
 
     def norm_gradient(gradient: NormGradient) -> Gradient:
-        return Gradient(strided(gradient.input), pointer(gradient.parameter_sums, 0), len(gradient.parameter_sums))
+        sums = gradient.parameter_sums
+        return Gradient(strided(gradient.input), pointer(sums, 0) if sums.numel() else (), len(sums))
 
     def operands(segment: Segment) -> Operands:
         output, cache, norm, gradient = segment.output, segment.cache, segment.norm, segment.norm_gradient
         scale = None if cache is None else cache.scale
         return Operands(
             strided(segment.source.operand),
+            () if segment.source.front is None else strided(segment.source.front),
             () if output is None else strided(output.operand),
             () if cache is None else strided(cache.operand),
             scale=() if scale is None else Scale(pointer(scale, 0), scale.stride(0) if scale.numel() > 1 else 0),
-            weight=() if norm is None else strided(Operand(norm.weight, (ABSENT,) * 3)),
+            weight=() if norm is None else parameter(norm.weight, segment.width),
+            bias=() if norm is None else parameter(norm.bias, segment.width),
             norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
             gradient=() if gradient is None else norm_gradient(gradient),
         )

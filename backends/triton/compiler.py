@@ -12,7 +12,7 @@ from . import internals
 from .arguments import Arguments, Sizes, Strided, members
 from .kernel import rope_kernel
 from .norm_backward import norm_backward_kernel
-from .plan import THREADS, Plan, alignment_bytes
+from .plan import Plan, alignment_bytes
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -51,7 +51,7 @@ def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
         return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
     signature = types(arguments, ())._asdict() | {"plan": "constexpr"}
-    options = {"num_warps": THREADS // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
+    options = {"num_warps": plan.threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
     if plan.overlaps_launches:
         options["launch_pdl"] = True
     return internals.compile_for(target, kernel_for(plan), signature, {"plan": plan}, divisors, options)

@@ -8,20 +8,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import (
-    channel_pointers,
-    find_rows,
-    head_pointers,
-    load_indices,
-    load_pairs,
-    load_weight_pairs,
-    load_weights,
-    rotate,
-    split_token,
-    store,
-)
-from .arguments import Indices, Operands, Sizes, Table
+from .access import channel_pointers, head_pointers, load_indices, load_pairs, split_token, store
+from .angles import find_angles, find_position, rotate
+from .arguments import Indices, Operands, Sizes, Strided, Table
 from .fp8 import fp8_codes, over_scale
+from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights, mean_of
 
 
 @triton.jit
@@ -47,49 +38,92 @@ def _write(
 
 
 @triton.jit
-def _squares(
+def _terms(
+    values: "tl.tensor", mask: "tl.tensor", mean: "tl.tensor", power: tl.constexpr, segment: tl.constexpr
+) -> "tl.tensor":
+    """The values, or the squares of their deviations. Those outside the mask are 0."""
+    if power == 2 and segment.centered:
+        values = tl.where(mask, values - mean, 0)
+    return values * values if power == 2 else values
+
+
+@triton.jit
+def _sum_run(
     first: tl.constexpr,
     stop: tl.constexpr,
-    source: "tl.tensor",
-    operands: "Operands",
+    heads: "tl.tensor",
+    operand: "Strided",
     exists: "tl.tensor",
+    mean: "tl.tensor",
+    power: tl.constexpr,
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> "tl.tensor":
-    sums = tl.full(exists.shape, 0, tl.float32)
+    sums = tl.full((segment.rows,), 0, tl.float32)
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
-            pointers = channel_pointers(source, operands.source, channels, plan)
-            values = tl.load(pointers, exists & (channels < stop), other=0).to(tl.float32)
-            sums += tl.sum(values * values, 1)[:, None]
+            values = tl.load(channel_pointers(heads, operand, channels, plan), exists & (channels < stop), other=0)
+            sums += tl.sum(_terms(values.to(tl.float32), channels < stop, mean, power, segment), 1)
     return sums
+
+
+@triton.jit
+def _moment(
+    x: "tl.tensor",
+    y: "tl.tensor",
+    sources: "tuple[tl.tensor, ...]",
+    operands: "Operands",
+    mean: "tl.tensor",
+    power: tl.constexpr,
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tl.tensor":
+    """The mean or the variance. x and y are the rotating channels, and the others are read for it."""
+    front, source, exists = sources
+    stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
+    sums = _sum_run(
+        segment.front_width, segment.rotary_offset, source, operands.source, exists, mean, power, segment, plan
+    )
+    sums += _sum_run(stop, segment.width, source, operands.source, exists, mean, power, segment, plan)
+    if segment.front_width > 0:
+        sums += _sum_run(0, segment.front_width, front, operands.front, exists, mean, power, segment, plan)
+    if segment.pairs > 0:
+        is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
+        sums += tl.sum(_terms(x, is_pair, mean, power, segment) + _terms(y, is_pair, mean, power, segment), 1)
+    return mean_of(sums, exists, segment)
 
 
 @triton.jit
 def _pass_through(
     first: tl.constexpr,
     stop: tl.constexpr,
-    source: "tl.tensor",
-    inverse_rms: "tl.tensor",
+    heads: "tl.tensor",
+    operand: "Strided",
+    statistics: "tuple[tl.tensor, ...]",
     operands: "Operands",
     targets: "tuple[tl.tensor, ...]",
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
+    head, mean, inverse_std = statistics
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
-            values = tl.load(channel_pointers(source, operands.source, channels, plan), targets[1] & (channels < stop))
+            in_run = channels < stop
+            values = tl.load(channel_pointers(heads, operand, channels, plan), targets[1] & in_run)
             if segment.has_norm:
-                values = values.to(tl.float32) * inverse_rms * load_weights(operands, channels, channels < stop, plan)
+                weights = load_weights(operands, head, channels, in_run, segment, plan)
+                values = (values.to(tl.float32) - mean) * inverse_std * weights
+            if segment.has_bias:
+                values += load_parameter(operands.bias, head, channels, in_run, segment, plan)
             to_output: tl.constexpr = segment.has_output and not segment.keeps_rest
-            _write(values, channels, channels < stop, operands, targets, to_output, segment, plan)
+            _write(values, channels, in_run, operands, targets, to_output, segment, plan)
 
 
 @triton.jit
 def _serve(
-    rows: "tl.tensor",
+    first_row: "tl.tensor",
     first_token: "tl.tensor",
     operands: "Operands",
     table: "Table",
@@ -101,11 +135,22 @@ def _serve(
 ) -> None:
     segment: tl.constexpr = plan.segments[index]
     rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
-    token, head = first_token + rows // segment.heads, rows % segment.heads
-    exists = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
+    rows = first_row + tl.arange(0, segment.rows)[:, None]
+    if segment.across_heads:  # one token, whose indices and angles are found once
+        token = tl.full((1, 1), 0, tl.int32) + first_token + first_row // segment.rows
+        has_token = token < sizes.tokens
+        head, exists = rows % segment.rows % segment.heads, rows % segment.rows < segment.heads
+    else:
+        token, head = first_token + rows // segment.heads, rows % segment.heads
+        has_token = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
+        exists = has_token
     batch, sequence = split_token(token, sizes, plan)
+    tokens = (batch, sequence, has_token)
     source = head_pointers(operands.source, batch, sequence, head)
-    output = source  # here and below, a stand-in for what the segment lacks
+    front, output = source, source  # here and below, stand-ins for what the segment lacks
+    if segment.front_width > 0:  # channels are counted from the front's first
+        front = head_pointers(operands.front, batch, sequence, head)
+        source -= segment.front_width * (1 if plan.aligned else operands.source.channel)
     if segment.has_output:
         output = head_pointers(operands.output, batch, sequence, head)
     if plan.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
@@ -113,37 +158,49 @@ def _serve(
         gdc_launch_dependents()
 
     # These loads do not depend on each other, so they are all issued before the first is used.
-    scale = exists
+    x, y, scale = exists, exists, exists
     if segment.pairs > 0:
         x, y = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
+        interleaved: tl.constexpr = plan.writes_interleaved if segment.after_rotation else plan.reads_interleaved
         if segment.has_norm:
-            x_weight, y_weight = load_weight_pairs(operands, plan.reads_interleaved, segment, plan)
+            x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
+        if segment.has_bias:
+            x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
     if segment.has_cache:
-        slot = load_indices(slots, batch, sequence, exists, 0)
+        slot = load_indices(slots, batch, sequence, has_token, 0)
     if segment.has_scale:
         scale = tl.load(operands.scale.data + head * operands.scale.head, exists, other=1)
-    table_row, is_bad = find_rows(table, batch, sequence, exists, sizes, plan)
+    position, is_bad = find_position(table, tokens, sizes, plan)
+    if segment.pairs > 0:
+        cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
 
     cache, is_stored = output, exists
     if segment.has_cache:
-        is_stored = (slot >= 0) & (slot < sizes.slot_count) & ~is_bad
-        place = tl.where(is_stored, slot, 0).to(tl.int32)
+        is_live = (slot >= 0) & (slot < sizes.slot_count) & ~is_bad
+        place, is_stored = tl.where(is_live, slot, 0).to(tl.int32), is_live & exists
         cache = head_pointers(operands.cache, place // sizes.page_size, place % sizes.page_size, head)
     targets = (output, exists, cache, is_stored, scale)
 
-    inverse_rms = exists
+    # Normalise and rotate.
+    if segment.after_rotation:
+        x, y = rotate(x, y, cos, sin)
+        is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
+        x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
+    mean, inverse_std = tl.full((1, 1), 0, tl.float32), exists
+    if segment.centered:
+        mean = _moment(x, y, (front, source, exists), operands, mean, 1, segment, plan)
     if segment.has_norm:
-        squares = _squares(0, segment.rotary_offset, source, operands, exists, segment, plan)
-        squares += _squares(rotary_stop, segment.width, source, operands, exists, segment, plan)
-        if segment.pairs > 0:
-            squares += tl.sum(x * x + y * y, 1)[:, None]
-            x, y = x * x_weight, y * y_weight
-        inverse_rms = tl.math.rsqrt(squares * (1.0 / segment.width) + operands.norm.eps)
-
+        variance = _moment(x, y, (front, source, exists), operands, mean, 2, segment, plan)
+        inverse_std = tl.math.rsqrt(variance + operands.norm.eps)
     if segment.pairs > 0:
-        x, y = rotate(x, y, table, (batch, sequence, exists, table_row, is_bad), segment, plan)
         if segment.has_norm:
-            x, y = x * inverse_rms, y * inverse_rms
+            x, y = (x - mean) * inverse_std * x_weight, (y - mean) * inverse_std * y_weight
+        if segment.has_bias:
+            x, y = x + x_bias, y + y_bias
+        if not segment.after_rotation:
+            x, y = rotate(x, y, cos, sin)
+
+    # Write the rotated channels, and then the others.
     if segment.needs_barrier:
         tl.debug_barrier()
     if segment.pairs > 0:
@@ -158,13 +215,16 @@ def _serve(
             _write(x, first, is_pair, operands, targets, segment.has_output, segment, plan)
             _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, plan)
     if segment.copy_block > 0:
-        _pass_through(0, segment.rotary_offset, source, inverse_rms, operands, targets, segment, plan)
-        _pass_through(rotary_stop, segment.width, source, inverse_rms, operands, targets, segment, plan)
+        norm, own = (head, mean, inverse_std), operands.source
+        if segment.front_width > 0:
+            _pass_through(0, segment.front_width, front, operands.front, norm, operands, targets, segment, plan)
+        _pass_through(segment.front_width, segment.rotary_offset, source, own, norm, operands, targets, segment, plan)
+        _pass_through(rotary_stop, segment.width, source, own, norm, operands, targets, segment, plan)
 
     if plan.position_axes > 0:
-        tl.store(faults + rows * 0, 1, is_bad)
+        tl.store(faults + token * 0, 1, is_bad)
     if segment.has_cache:
-        tl.store(faults + 1 + rows * 0, 1, slot >= sizes.slot_count)
+        tl.store(faults + 1 + token * 0, 1, slot >= sizes.slot_count)
 
 
 @triton.jit
@@ -180,7 +240,6 @@ def rope_kernel(
     for i in tl.static_range(len(segments)):
         block = program - plan.segments[i].first_program
         first_token, first_row = tile * plan.segments[i].tokens_per_tile, block * plan.segments[i].rows
-        has_tokens = first_token + first_row // plan.segments[i].heads < sizes.tokens
+        has_tokens = first_token + first_row // plan.segments[i].rows_per_token < sizes.tokens
         if (block >= 0) & (block < plan.segments[i].programs) & has_tokens:
-            rows = first_row + tl.arange(0, plan.segments[i].rows)[:, None]
-            _serve(rows, first_token, segments[i], table, slots, sizes, faults, i, plan)
+            _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, plan)

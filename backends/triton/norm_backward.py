@@ -1,6 +1,6 @@
-"""The backward pass of a norm and the rotation after it. `norm_backward.cuh` in `_native` has the formulas.
+"""The backward pass of a norm and a rotation. `norm_backward.cuh` in `_native` has the formulas.
 
-A program serves one group of tokens, and writes its share of the weight's gradient to a row of its
+A program serves one group of tokens, and writes its share of the parameters' gradients to a row of its
 own. No atomic is used, so every run adds in the same order.
 """
 
@@ -8,18 +8,129 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import (
-    channel_pointers,
-    find_rows,
-    head_pointers,
-    load_pairs,
-    load_weight_pairs,
-    load_weights,
-    rotate,
-    split_token,
-    store,
-)
+from .access import channel_pointers, head_pointers, load_pairs, split_token, store
+from .angles import find_angles, find_position, rotate
 from .arguments import Indices, Operands, Sizes, Table
+from .norm import load_weight_pairs, load_weights, mean_of
+
+
+@triton.jit
+def _rest_channels(segment: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    """The channels that do not rotate, and which columns have one."""
+    place = tl.arange(0, segment.copy_block)[None, :]
+    channels = place + 2 * segment.pairs
+    if segment.rotary_offset > 0:
+        channels = tl.where(place < segment.rotary_offset, place, channels)
+    return channels, place < segment.width - 2 * segment.pairs
+
+
+@triton.jit
+def _serve_rows(
+    tokens: "tuple[tl.tensor, ...]",
+    head: "tl.tensor",
+    exists: "tl.tensor",
+    operands: "Operands",
+    table: "Table",
+    sizes: "Sizes",
+    faults: "tl.tensor",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tuple[tuple[tl.tensor, ...], tuple[tl.tensor, ...]]":
+    """Writes the rows' gradients. Returns their terms of the weight's and of the bias's, each as (x, y, the rest)."""
+    inputs, pair = operands.gradient.input, tl.arange(0, segment.pair_block)[None, :]
+    source = head_pointers(operands.source, tokens[0], tokens[1], head)
+    saved = head_pointers(inputs, tokens[0], tokens[1], head)
+    output = head_pointers(operands.output, tokens[0], tokens[1], head)
+    is_pair = exists & (pair < segment.pairs)
+
+    # Bring the input and the gradient to the side of the rotation that the norm was on.
+    dx, dy = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
+    x, y = load_pairs(saved, inputs, exists, plan.writes_interleaved, segment, plan)
+    interleaved: tl.constexpr = plan.reads_interleaved if segment.after_rotation else plan.writes_interleaved
+    x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
+    position, is_bad = find_position(table, tokens, sizes, plan)
+    cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
+    if segment.after_rotation:
+        x, y = rotate(x, y, cos, -sin)
+        x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
+    else:
+        dx, dy = rotate(dx, dy, cos, sin)
+        dx, dy = tl.where(is_pair, dx, 0), tl.where(is_pair, dy, 0)
+    wx, wy = dx * x_weight, dy * y_weight
+    rest, d_rest = x, dx  # stand-ins
+    if segment.copy_block > 0:
+        channels, is_rest = _rest_channels(segment)
+        d_rest = tl.load(channel_pointers(source, operands.source, channels, plan), exists & is_rest, other=0)
+        rest = tl.load(channel_pointers(saved, inputs, channels, plan), exists & is_rest, other=0)
+        d_rest, rest = d_rest.to(tl.float32), rest.to(tl.float32)
+        w_rest = d_rest * load_weights(operands, head, channels, is_rest, segment, plan)
+
+    # Take the means.
+    weighted_mean = tl.full((1, 1), 0, tl.float32)
+    if segment.centered:
+        totals, weighted_totals = tl.sum(x + y, 1), tl.sum(wx + wy, 1)
+        if segment.copy_block > 0:
+            totals, weighted_totals = totals + tl.sum(rest, 1), weighted_totals + tl.sum(w_rest, 1)
+        mean, weighted_mean = mean_of(totals, exists, segment), mean_of(weighted_totals, exists, segment)
+        x, y = tl.where(is_pair, x - mean, 0), tl.where(is_pair, y - mean, 0)
+        if segment.copy_block > 0:
+            rest = tl.where(exists & is_rest, rest - mean, 0)
+    squares, products = tl.sum(x * x + y * y, 1), tl.sum(wx * x + wy * y, 1)
+    if segment.copy_block > 0:
+        squares, products = squares + tl.sum(rest * rest, 1), products + tl.sum(w_rest * rest, 1)
+    inverse_std = tl.where(exists, tl.math.rsqrt(mean_of(squares, exists, segment) + operands.norm.eps), 0)
+    along_unit = mean_of(products, exists, segment) * inverse_std
+
+    # Write the input's gradient.
+    x, y = x * inverse_std, y * inverse_std
+    wx, wy = inverse_std * (wx - weighted_mean - x * along_unit), inverse_std * (wy - weighted_mean - y * along_unit)
+    if segment.after_rotation:
+        wx, wy = rotate(wx, wy, cos, sin)
+    if plan.writes_interleaved:
+        channel = tl.arange(0, 2 * segment.pair_block)[None, :]
+        pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, plan)
+        values = tl.reshape(tl.join(wx, wy), (segment.rows, 2 * segment.pair_block))
+        store(pointers, values, exists & (channel < 2 * segment.pairs), plan)
+    else:
+        first = segment.rotary_offset + pair
+        store(channel_pointers(output, operands.output, first, plan), wx, is_pair, plan)
+        store(channel_pointers(output, operands.output, first + segment.pairs, plan), wy, is_pair, plan)
+    if segment.copy_block > 0:
+        rest *= inverse_std
+        w_rest = inverse_std * (w_rest - weighted_mean - rest * along_unit)
+        store(channel_pointers(output, operands.output, channels, plan), w_rest, exists & is_rest, plan)
+    if plan.position_axes > 0:
+        tl.store(faults + tokens[1] * 0, 1, is_bad)
+    return (dx * x, dy * y, d_rest * rest), (dx, dy, d_rest)
+
+
+@triton.jit
+def _added(sums: "tuple[tl.tensor, ...]", terms: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, ...]":
+    return sums[0] + terms[0], sums[1] + terms[1], sums[2] + terms[2]
+
+
+@triton.jit
+def _store_run(
+    pointers: "tl.tensor", sums: "tl.tensor", mask: "tl.tensor", head: "tl.tensor", segment: tl.constexpr
+) -> None:
+    if segment.has_sums_by_head:
+        tl.store(pointers + head * segment.width, sums, mask & (head < segment.heads))
+    else:
+        tl.store(pointers, tl.sum(sums, 0)[None, :], mask)
+
+
+@triton.jit
+def _store_sums(
+    row: "tl.tensor", sums: "tuple[tl.tensor, ...]", head: "tl.tensor", segment: tl.constexpr, plan: tl.constexpr
+) -> None:
+    interleaved: tl.constexpr = plan.reads_interleaved if segment.after_rotation else plan.writes_interleaved
+    pair = tl.arange(0, segment.pair_block)[None, :]
+    first = row + segment.rotary_offset + (2 * pair if interleaved else pair)
+    _store_run(first, sums[0], pair < segment.pairs, head, segment)
+    _store_run(first + (1 if interleaved else segment.pairs), sums[1], pair < segment.pairs, head, segment)
+    if segment.copy_block > 0:
+        channels, is_rest = _rest_channels(segment)
+        _store_run(row + channels, sums[2], is_rest, head, segment)
 
 
 @triton.jit
@@ -32,76 +143,41 @@ def _serve_group(
     index: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
+    """Where heads have sums of their own, each row keeps to one head through all of the group's tokens."""
     segment: tl.constexpr = plan.segments[index]
-    interleaved: tl.constexpr = plan.writes_interleaved  # the norm's input has the order that the rotation writes
-    norm, inputs, groups = operands.norm, operands.gradient.input, operands.gradient.groups.to(tl.int32)
+    summed_heads: tl.constexpr = segment.heads if segment.has_sums_by_head else 1
+    rest_block: tl.constexpr = segment.copy_block if segment.copy_block > 0 else segment.pair_block
+    groups = operands.gradient.groups.to(tl.int32)
     tokens_per_group = (sizes.tokens + groups - 1) // groups
+    for first_head in range(0, summed_heads, segment.rows):
+        lanes = first_head + tl.arange(0, segment.rows)[:, None]
+        zeros = tl.full((segment.rows, segment.pair_block), 0, tl.float32)
+        weight_sums = (zeros, zeros, tl.full((segment.rows, rest_block), 0, tl.float32))
+        bias_sums = weight_sums
+        first_row = group * 0  # counted across the group's tokens
+        while first_row < tokens_per_group * segment.heads:
+            if segment.has_sums_by_head:
+                token = tl.full((1, 1), 0, tl.int32) + group * tokens_per_group + first_row // segment.heads
+                head, has_token = lanes % segment.heads, token < sizes.tokens
+                exists = has_token & (lanes < segment.heads)
+            else:
+                rows = first_row + lanes
+                token, head = group * tokens_per_group + rows // segment.heads, rows % segment.heads
+                has_token = (rows < tokens_per_group * segment.heads) & (token < sizes.tokens)
+                exists = has_token
+            first_row += segment.heads if segment.has_sums_by_head else segment.rows
+            batch, sequence = split_token(token, sizes, plan)
+            tokens = (batch, sequence, has_token)
+            terms = _serve_rows(tokens, head, exists, operands, table, sizes, faults, segment, plan)
+            weight_sums, bias_sums = _added(weight_sums, terms[0]), _added(bias_sums, terms[1])
 
-    pair = tl.arange(0, segment.pair_block)[None, :]
-    x_channel = segment.rotary_offset + (2 * pair if interleaved else pair)
-    y_channel = x_channel + (1 if interleaved else segment.pairs)
-    x_weight, y_weight = load_weight_pairs(operands, interleaved, segment, plan)
-    x_sums = tl.full((segment.rows, segment.pair_block), 0, tl.float32)
-    y_sums = tl.full((segment.rows, segment.pair_block), 0, tl.float32)
-    if segment.copy_block > 0:  # the rest: channels that do not rotate
-        place = tl.arange(0, segment.copy_block)[None, :]
-        is_rest, rest_channel = place < segment.width - 2 * segment.pairs, place + 2 * segment.pairs
-        if segment.rotary_offset > 0:
-            rest_channel = tl.where(place < segment.rotary_offset, place, rest_channel)
-        rest_weight = load_weights(operands, rest_channel, is_rest, plan)
-        rest_sums = tl.full((segment.rows, segment.copy_block), 0, tl.float32)
-
-    first_row = group * 0
-    while first_row < tokens_per_group * segment.heads:
-        rows = first_row + tl.arange(0, segment.rows)[:, None]
-        first_row += segment.rows
-        token, head = group * tokens_per_group + rows // segment.heads, rows % segment.heads
-        exists = (rows < tokens_per_group * segment.heads) & (token < sizes.tokens)
-        batch, sequence = split_token(token, sizes, plan)
-        source = head_pointers(operands.source, batch, sequence, head)
-        saved = head_pointers(inputs, batch, sequence, head)
-        output = head_pointers(operands.output, batch, sequence, head)
-
-        dx, dy = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
-        x, y = load_pairs(saved, inputs, exists, interleaved, segment, plan)
-        table_row, is_bad = find_rows(table, batch, sequence, exists, sizes, plan)
-        dx, dy = rotate(dx, dy, table, (batch, sequence, exists, table_row, is_bad), segment, plan)
-        squares = tl.sum(x * x + y * y, 1)[:, None]
-        products = tl.sum(tl.where(pair < segment.pairs, dx * x_weight * x + dy * y_weight * y, 0), 1)[:, None]
-        if segment.copy_block > 0:
-            d_rest = tl.load(channel_pointers(source, operands.source, rest_channel, plan), exists & is_rest, other=0)
-            rest = tl.load(channel_pointers(saved, inputs, rest_channel, plan), exists & is_rest, other=0)
-            d_rest, rest = d_rest.to(tl.float32), rest.to(tl.float32)
-            squares += tl.sum(rest * rest, 1)[:, None]
-            products += tl.sum(d_rest * rest_weight * rest, 1)[:, None]
-        inverse_rms = tl.where(exists, tl.math.rsqrt(squares * (1.0 / segment.width) + norm.eps), 0)
-        along_unit = products * (1.0 / segment.width) * inverse_rms
-
-        x, y = x * inverse_rms, y * inverse_rms
-        x_sums += dx * x
-        y_sums += dy * y
-        dx, dy = inverse_rms * (dx * x_weight - x * along_unit), inverse_rms * (dy * y_weight - y * along_unit)
-        if interleaved:
-            channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-            pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, plan)
-            values = tl.reshape(tl.join(dx, dy), (segment.rows, 2 * segment.pair_block))
-            store(pointers, values, exists & (channel < 2 * segment.pairs), plan)
-        else:
-            store(channel_pointers(output, operands.output, x_channel, plan), dx, exists & (pair < segment.pairs), plan)
-            store(channel_pointers(output, operands.output, y_channel, plan), dy, exists & (pair < segment.pairs), plan)
-        if segment.copy_block > 0:
-            rest *= inverse_rms
-            rest_sums += d_rest * rest
-            d_rest = inverse_rms * (d_rest * rest_weight - rest * along_unit)
-            store(channel_pointers(output, operands.output, rest_channel, plan), d_rest, exists & is_rest, plan)
-        if plan.position_axes > 0:
-            tl.store(faults + rows * 0, 1, is_bad)
-
-    sums = operands.gradient.weight_sums + group.to(tl.int64) * segment.width
-    tl.store(sums + x_channel, tl.sum(x_sums, 0)[None, :], pair < segment.pairs)
-    tl.store(sums + y_channel, tl.sum(y_sums, 0)[None, :], pair < segment.pairs)
-    if segment.copy_block > 0:
-        tl.store(sums + rest_channel, tl.sum(rest_sums, 0)[None, :], is_rest)
+        columns: tl.constexpr = summed_heads * segment.width  # of one parameter
+        if segment.has_weight:
+            start = group.to(tl.int64) * (2 * columns if segment.has_bias else columns)
+            _store_sums(operands.gradient.parameter_sums + start, weight_sums, lanes, segment, plan)
+        if segment.has_bias:
+            start = (2 * group.to(tl.int64) + 1 if segment.has_weight else group.to(tl.int64)) * columns
+            _store_sums(operands.gradient.parameter_sums + start, bias_sums, lanes, segment, plan)
 
 
 @triton.jit

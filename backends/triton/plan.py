@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .._reference.fp8 import FORMATS, Format
-from ..job import ABSENT, Job, Operand, Segment
+from ..job import ABSENT, ComputedAngles, Job, Operand, Segment
 from .arguments import Arguments, Strided, arguments_of, members
 
 VECTOR_BYTES = 16
-THREADS = 128
+_THREADS, _MOST_THREADS = 128, 512
 TOKENS_PER_TILE = 16
 _SUMMED_HEADS_AT_ONCE = 8
 # PTX that rounds four floats to the bytes of one word.
@@ -31,9 +31,11 @@ class SegmentPlan:
     tokens_per_tile: int
     rows: int  # the (token, head) pairs that one program serves at once
     heads: int
+    rows_per_token: int  # more than the heads where a program holds one whole token
     summed_heads: int  # unless 0, the source is the sum of this many heads
     head_block: int  # how many of them are loaded at once
     width: int
+    front_width: int
     rotary_offset: int
     pairs: int  # 0 if nothing rotates
     pair_block: int
@@ -44,12 +46,20 @@ class SegmentPlan:
     has_cache: bool
     has_scale: bool
     has_norm: bool
+    has_weight: bool
+    has_bias: bool
+    differs_by_head: bool  # the weight or the bias does
+    has_sums_by_head: bool  # in a backward pass
+    centered: bool
+    across_heads: bool
+    after_rotation: bool
 
 
 @dataclass(frozen=True)
 class Plan:
     segments: tuple[SegmentPlan, ...]
     programs_per_tile: int
+    threads: int
     is_norm_backward: bool
     aligned: bool  # channels are adjacent, and every head starts on a boundary of `alignment_bytes`
     has_batch: bool
@@ -57,6 +67,10 @@ class Plan:
     reads_interleaved: bool
     writes_interleaved: bool
     negates_sin: bool
+    computes_angles: bool
+    approximates_angles: bool  # by NVIDIA's own instructions, which are too coarse only for fp32
+    has_float_positions: bool
+    has_angles_by_head: bool
     fp8: Format | None
     fp8_conversion: str  # empty unless the chip has an instruction for the format
     overlaps_launches: bool  # programmatic dependent launch
@@ -78,14 +92,16 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
     """`capability` is an NVIDIA chip's, such as 90, and 0 for any other."""
     arguments, rotation = arguments_of(job, faults), job.rotation
     segments: list[SegmentPlan] = []
-    programs = 0
+    programs, threads = 0, _thread_count(job)
     for segment in job.segments:
-        segments.append(_plan_segment(job, segment, programs))
+        segments.append(_plan_segment(job, segment, programs, threads))
         programs += segments[-1].programs
     cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
+    computes = rotation is not None and isinstance(rotation.angles, ComputedAngles)
     plan = Plan(
         tuple(segments),
         programs,
+        threads,
         job.is_norm_backward,
         aligned=all(map(_is_aligned, members(arguments, Strided))),
         has_batch=job.segments[0].source.operand.axes[0] != ABSENT,
@@ -93,6 +109,10 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
         negates_sin=rotation is not None and rotation.negates_sin,
+        computes_angles=computes,
+        approximates_angles=computes and capability > 0 and all(it.dtype != torch.float32 for it in job.written()),
+        has_float_positions=rotation is not None and rotation.has_float_positions,
+        has_angles_by_head=rotation is not None and rotation.angles.differ_by_head,
         fp8=FORMATS.get(cache_dtype),
         fp8_conversion=_FP8_CONVERSIONS.get(cache_dtype, "") if capability >= 89 else "",
         overlaps_launches=capability >= 90,
@@ -121,26 +141,46 @@ def _columns(at_least: int) -> int:
     return _power_of_two(max(at_least, 2))
 
 
-def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan:
-    offset, rotation = segment.rotary_offset or 0, job.rotation
+def _is_across_heads(segment: Segment) -> bool:
+    return segment.norm is not None and segment.norm.across_heads and segment.heads > 1
+
+
+def token_block_size(segment: Segment) -> int:
+    """The elements of the block that holds a whole token for a norm across heads, or 0 without such a norm."""
+    return _power_of_two(segment.heads) * _power_of_two(segment.width) if _is_across_heads(segment) else 0
+
+
+def _thread_count(job: Job) -> int:
+    elements_per_thread = 16 if job.is_norm_backward else 32
+    return min(_MOST_THREADS, max(_THREADS, *(token_block_size(it) // elements_per_thread for it in job.segments)))
+
+
+def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int) -> SegmentPlan:
+    offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
     rest = 0 if segment.keeps_rest and segment.cache is None else segment.width - 2 * pairs
     # Each thread moves two vectors at a time, as in the CUDA kernel.
-    elements = 2 * THREADS * VECTOR_BYTES // job.dtype.itemsize
+    elements = 2 * threads * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE
-    rows_per_tile = tokens_per_tile * segment.heads
+    rows_per_token = _power_of_two(segment.heads) if _is_across_heads(segment) else segment.heads
+    rows_per_tile = tokens_per_tile * rows_per_token
     row_width = segment.width if pairs == 0 or segment.norm is not None else 2 * pairs
     rows = max(1, min(elements // _power_of_two(row_width), _power_of_two(rows_per_tile)))
+    has_sums_by_head = job.is_norm_backward and norm is not None and norm.summed_rows(segment.heads, segment.width) > 1
+    if _is_across_heads(segment):
+        rows = rows_per_token
+    elif has_sums_by_head:
+        rows = min(rows, _power_of_two(segment.heads))
     head_block = min(rows, _SUMMED_HEADS_AT_ONCE) if segment.source.sums_heads else 1
     if segment.source.sums_heads:  # more would take registers, and so bandwidth, from every segment
         rows = max(1, rows // (2 * head_block))
     if segment.norm_gradient is not None:  # it holds a whole head
         copy_block = _columns(rest)
     else:
-        copy_block = min(_columns(max(offset, rest - offset)), 2 * elements // rows)
+        copy_block = min(_columns(max(offset, rest - offset)), _columns(2 * elements // rows))
     # The compiler may give a block with fewer elements than threads to several threads at once.
-    shares_elements = pairs > 0 and rows * _columns(pairs) < THREADS
+    shares_elements = pairs > 0 and rows * _columns(pairs) < threads
     reads_twice = segment.norm is not None and rest > 0
     return SegmentPlan(
         first_program,
@@ -148,9 +188,11 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         tokens_per_tile=tokens_per_tile,
         rows=rows,
         heads=segment.heads,
+        rows_per_token=rows_per_token,
         summed_heads=segment.source.operand.size(2) if segment.source.sums_heads else 0,
         head_block=head_block,
         width=segment.width,
+        front_width=segment.source.front_width,
         rotary_offset=offset,
         pairs=pairs,
         pair_block=_columns(pairs),
@@ -160,12 +202,19 @@ def _plan_segment(job: Job, segment: Segment, first_program: int) -> SegmentPlan
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=segment.cache is not None,
         has_scale=segment.cache is not None and segment.cache.scale is not None,
-        has_norm=segment.norm is not None,
+        has_norm=norm is not None,
+        has_weight=norm is not None and norm.weight is not None,
+        has_bias=norm is not None and norm.bias is not None,
+        differs_by_head=norm is not None and norm.differs_by_head(segment.width),
+        has_sums_by_head=has_sums_by_head,
+        centered=norm is not None and norm.centered,
+        across_heads=_is_across_heads(segment),
+        after_rotation=norm is not None and norm.after_rotation,
     )
 
 
 def _is_aligned(operand: Strided) -> bool:
     # The tensor's own strides count even where a size is 1, or one token would be a case of its own.
     *strides, channel = operand.data.stride()
-    offsets = [operand.data.data_ptr(), *(stride * operand.data.element_size() for stride in strides)]
+    offsets = [operand.data.data_ptr(), *(stride * operand.data.element_size() for stride in (*strides, operand.head))]
     return channel == 1 and all(offset % alignment_bytes(operand.data) == 0 for offset in offsets)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,10 @@ class _Trial:
         rows = (
             self.positions.cpu()[:, None] if self.table.axes is None else self.positions.cpu()[list(self.table.axes)].T
         )
-        turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[rows, pair].unsqueeze(1)
+        if self.table.cos is None and (frequencies := self.table.frequencies) is not None:
+            turns = torch.exp(1j * (rows.double() * frequencies.cpu())).unsqueeze(1)
+        else:
+            turns = torch.complex(self.table.cos.cpu().double(), self.table.sin.cpu().double())[rows, pair].unsqueeze(1)
         if inverse:
             reads, writes, turns = writes, reads, turns.conj()
         return writes, torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
@@ -149,19 +153,58 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
     return errors
 
 
-def _norm_gradients(trial: _Trial, backend: str) -> list[float]:
-    """The reference is PyTorch's own gradient of its own norm, and of a complex product."""
-    inputs = trial.random(_TOKENS, 5, 128).requires_grad_(), trial.random(128).requires_grad_()
-    incoming, norm = trial.random(_TOKENS, 5, 128), HeadNorm(inputs[1])
+def _normed_and_gradients(trial: _Trial, backend: str, is_plain: bool) -> list[float]:
+    """The reference is PyTorch's own norm and a complex product, with its own gradients.
+
+    The norm is an RMSNorm for each head, or else a LayerNorm across heads after the rotation.
+    """
+    shapes = [(_TOKENS, 5, 128), *([(128,)] if is_plain else [(5, 128)] * 2)]
+    inputs, incoming = [trial.random(*shape).requires_grad_() for shape in shapes], trial.random(*shapes[0])
+    norm = HeadNorm(inputs[1])
+    if not is_plain:
+        norm = HeadNorm(inputs[1], bias=inputs[2], centered=True, across_heads=True, after_rotation=True)
     output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm, backend=backend)
 
-    q, weight = (it.detach().cpu().double().requires_grad_() for it in inputs)
-    exact = torch.nn.functional.rms_norm(q, weight.shape, weight, norm.eps)
-    writes, turned = trial.turned(exact)
-    exact = exact.index_copy(2, writes.flatten(), torch.cat([turned.real, turned.imag], dim=2))
-    gradients = torch.autograd.grad(output, inputs, incoming)
-    pairs = zip(gradients, torch.autograd.grad(exact, (q, weight), incoming.cpu().double()), strict=True)
+    def rotated(heads: Tensor) -> Tensor:
+        writes, turned = trial.turned(heads)
+        return heads.index_copy(2, writes.flatten(), torch.cat([turned.real, turned.imag], dim=2))
+
+    wide = [it.detach().cpu().double().requires_grad_() for it in inputs]
+    if is_plain:
+        exact = rotated(torch.nn.functional.rms_norm(wide[0], shapes[1], wide[1], norm.eps))
+    else:
+        exact = torch.nn.functional.layer_norm(rotated(wide[0]), shapes[1], wide[1], wide[2], norm.eps)
+    results = output.detach(), *torch.autograd.grad(output, inputs, incoming)
+    pairs = zip(results, (exact.detach(), *torch.autograd.grad(exact, wide, incoming.cpu().double())), strict=True)
     return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
+
+
+def _computed_angles(trial: _Trial, backend: str) -> list[float]:
+    """With int positions into the millions, and then with float positions on two axes."""
+    q, style, errors = trial.random(_TOKENS, 3, 128), trial.table.style, []
+    whole = trial.positions * 32749
+    for table, positions in (
+        (RopeTable.build(trial.rotary_dim, 2**24, style=style, stored=False), whole),
+        (RopeTable.axial([2, trial.rotary_dim - 2], 1, style=style, stored=False), torch.stack([whole, -whole]) / 1e4),
+    ):
+        trial.table, trial.positions = table.to(trial.device), positions
+        errors.append(trial.rotation_error(rotary_embedding(q, None, table, positions, backend=backend)[0], q))
+    return errors
+
+
+def _outputs(trial: _Trial, backend: str) -> list[float]:
+    """`q_nope`, a given output, a norm of the latent, and a k that only the cache gets."""
+    q, nope, out = (trial.random(_TOKENS, 5, width) for width in (trial.rotary_dim, 128, 128 + trial.rotary_dim))
+    latent, k_pe = trial.random(_TOKENS, 128), trial.random(_TOKENS, 1, trial.rotary_dim)
+    cache, slots = MLACache(trial.random(_SLOTS, 128), trial.random(_SLOTS, trial.rotary_dim)), trial.distinct(_SLOTS)
+    options: dict[str, Any] = {"q_nope": nope, "q_out": out, "latent_norm": HeadNorm(None), "return_k": False}
+    append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, backend=backend, **options)
+    exact = torch.nn.functional.rms_norm(latent.cpu().double(), [128], eps=1e-6)
+    return [
+        trial.rotation_error(out, torch.cat([nope, q], dim=2), offset=128),
+        trial.rotation_error(cache.rope.cpu()[slots.cpu(), None], k_pe),
+        _closeness_error(cache.latent.cpu()[slots.cpu()], exact, torch.finfo(trial.dtype).eps, 1e-5),
+    ]
 
 
 def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
@@ -175,12 +218,15 @@ OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
     "mla_rope": _mla_rope,
     "append_mla": _append_mla,
     "norm+fp8+mrope": _with_norm,
-    "gradients": lambda trial, backend: _gradients(trial, backend) + _norm_gradients(trial, backend),
+    "gradients": lambda trial, backend: _gradients(trial, backend) + _normed_and_gradients(trial, backend, True),
+    "layer_norm": functools.partial(_normed_and_gradients, is_plain=False),
+    "computed_angles": _computed_angles,
+    "outputs": _outputs,
 }
 
 
 def fp32_bound(op: str) -> int:
-    return 16 if OPS[op] is _with_norm else 4
+    return 16 if OPS[op] is _with_norm else 8 if OPS[op] is _computed_angles else 4
 
 
 def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:

@@ -25,8 +25,8 @@ def _group_count(operand: Operand, columns: int) -> int:
     tokens, heads = operand.token_count, operand.size(2)
     if heads == 0:
         return 0
-    if columns > 2 * operand.tensor.shape[-1]:  # a row is as large as a token
-        return -(-tokens // min(64, max(4, tokens // 512)))
+    if columns > 2 * operand.tensor.shape[-1]:  # a row is as large as a token, and PyTorch adds 256 rows in one pass
+        return -(-tokens // min(64, max(4, -(-tokens // 256))))
     heads_per_group = min(256, max(16, tokens * heads // 1024))
     return -(-tokens // max(1, heads_per_group // heads))
 

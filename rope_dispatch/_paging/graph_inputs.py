@@ -57,7 +57,7 @@ def _guard_offsets(caches: Sequence[Tensor], graph_module: torch.fx.GraphModule)
 def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
     """For a cache that was wrapped inside compiled code.
 
-    Inductor (2.11 to 2.13) misplaces a view of an input that does not start its buffer, and one that
+    Inductor (2.9 to 2.16) misplaces a view of an input that does not start its buffer, and one that
     a symbolic int picks.
     """
     advice = (

@@ -132,7 +132,7 @@ def _refuse_all_but_inference(op: str, tensors: dict[str, torch.Tensor], transfo
 def _out_of_place(route: Callable[[Call, Checked], Outputs], call: Call, checked: Checked) -> Outputs:
     """Makes new results, and copies them to the given outputs, or over the inputs of a call in place.
 
-    Inductor (2.11 to 2.13) loses the offsets of views that a custom op mutates, so no op mutates q or k.
+    Inductor (2.9 to 2.16) loses the offsets of views that a custom op mutates, so no op mutates q or k.
     """
     tensors, targets = checked.tensors(), [checked.target(inputs[0]) for inputs in call.op.results]
     if torch.compiler.is_compiling():

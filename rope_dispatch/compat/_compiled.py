@@ -1,6 +1,6 @@
 """The peers' cache writes, as the compiler must see them: one op each, which takes the caller's own tensors.
 
-Given a view of a cache that was made in the graph, Inductor (2.11 to 2.13) copies the cache, or misplaces
+Given a view of a cache that was made in the graph, Inductor (2.9 to 2.16) copies the cache, or misplaces
 the view if the cache does not start its buffer. So the op makes the views, where Inductor does not look.
 """
 

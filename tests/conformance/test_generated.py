@@ -21,6 +21,17 @@ from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, as_if_many_
 SHARDS = 14  # so that workers can share them
 TABLE_ROWS, PAGES = 40, 7
 ODD_POSITIONS = [-1, -1, TABLE_ROWS - 1, TABLE_ROWS, -2, 2**31 - 1, -(2**31)]
+ODD_FLOATS = [-1.0, -3.75, 1e-30, 2.0**24, 0.5, math.nan, math.inf, -math.inf]
+PARAMETERS = ["shared", "by head", "flat", None]
+
+
+class NormKind(NamedTuple):
+    dtype: torch.dtype
+    weight: str | None = "shared"  # one of PARAMETERS
+    bias: str | None = None
+    centered: bool = False
+    across_heads: bool = False
+    after_rotation: bool = False
 
 
 class Model(NamedTuple):
@@ -39,7 +50,11 @@ class Model(NamedTuple):
     cache_dtype: torch.dtype
     index_dtype: torch.dtype
     axes: tuple[int, ...] | None
-    norms: tuple[torch.dtype | None, torch.dtype | None]
+    angles: (
+        str  # "stored", "computed" or "float". For `apply_cos_sin` the last two are angles for all heads, and for each
+    )
+    norms: tuple[NormKind | None, ...]  # of q, of k, and of v or the latent
+    extras: frozenset[str]  # "q_out", "k_out", "q_nope", "no k" and "no cache", for the ops that have them
     scale_shape: tuple[int, ...] | None
     alignment: int  # of every stride and offset, in elements
 
@@ -49,7 +64,10 @@ def models(draw):
     step = draw(st.sampled_from([8, 8, 1]))
     dtype, heads = draw(st.sampled_from(DTYPES)), draw(st.tuples(st.integers(1, 9), st.integers(1, 4)))
     pairs = step * draw(st.integers(1, 9) | st.sampled_from([16, 33]))
-    rest, weight_dtypes = st.sampled_from([0, 0, 1, 2, 5]).map(step.__mul__), st.sampled_from([None, None, *DTYPES])
+    rest, dtypes = st.sampled_from([0, 0, 1, 2, 5]).map(step.__mul__), st.sampled_from(DTYPES)
+    parameters, flags = st.sampled_from(PARAMETERS), st.booleans()
+    any_norm = st.builds(NormKind, dtypes, parameters, st.none() | parameters, flags, flags, flags)
+    norm = st.none() | dtypes.map(NormKind) | any_norm
     return Model(
         draw(st.sampled_from(["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin"])),
         draw(st.sampled_from(LAYOUTS)),
@@ -68,7 +86,9 @@ def models(draw):
         axes=draw(
             st.none() | st.lists(st.integers(0, 3), min_size=1, max_size=5).map(lambda it: (*it * pairs,)[:pairs])
         ),
-        norms=draw(st.tuples(weight_dtypes, weight_dtypes)),
+        angles=draw(st.sampled_from(["stored", "stored", "computed", "float"])),
+        norms=draw(st.tuples(norm, norm, st.none() | norm)),
+        extras=draw(st.frozensets(st.sampled_from(["q_out", "k_out", "q_nope", "no k", "no cache"]), max_size=3)),
         scale_shape=draw(st.sampled_from([None, (), (heads[1],)])),
         alignment=draw(st.sampled_from([16, 8, 8, 4, 1])),
     )
@@ -112,6 +132,12 @@ class Caller:
     def positions(self, table):
         shape = self.tokens if len(self.tokens) == 1 else [self.dice.choice([self.batch, 1]), self.sequence]
         shape = shape if table.axes is None else [max(table.axes) + 1, *shape]
+        if self.model.angles == "float":
+            values = (torch.randn(shape) * 10.0 ** self.dice.randrange(-1, 7)).unsqueeze(-1).repeat_interleave(2, -1)
+            if values.numel() and self.dice.random() < 0.4:
+                values.view(-1, 2)[self.dice.randrange(values.numel() // 2)] = odd = self.dice.choice(ODD_FLOATS)
+                self.has_bad_index |= not math.isfinite(odd)
+            return values.to(self.target.device)[..., -1]
         return self.indices(torch.randint(TABLE_ROWS, shape), ODD_POSITIONS, lambda it: not -1 <= it < TABLE_ROWS)
 
     def slots(self):
@@ -135,47 +161,79 @@ class Caller:
         parts = self.strided([*shape, sum(widths)], self.model.cache_dtype).split(widths, dim=-1)
         return rd.MLACache(*parts, scale=self.scale(self.model.scale_shape and ()))
 
-    def norms(self, width):
-        return {
-            name: dtype and rd.HeadNorm(self.strided([width], dtype), 1e-3, self.dice.choice([0.0, 1.0]))
-            for name, dtype in zip(("q_norm", "k_norm"), self.model.norms, strict=True)
-        }
+    def norm(self, place, heads, width):
+        if (kind := self.model.norms[place]) is None:
+            return None
+        shapes = {"shared": [width], "by head": [heads, width], "flat": [heads * width]}
+        weight, bias = (form and self.strided(shapes[form], kind.dtype) for form in (kind.weight, kind.bias))
+        flags = {"centered": kind.centered, "across_heads": kind.across_heads}
+        after_rotation = kind.after_rotation and place < 2
+        return rd.HeadNorm(
+            weight, 1e-3, self.dice.choice([0.0, 1.0]), bias=bias, after_rotation=after_rotation, **flags
+        )
+
+    def outputs(self, width, **heads):
+        return {name: self.heads(count, width) for name, count in heads.items() if name in self.model.extras}
+
+    def table(self):
+        model, target = self.model, self.target
+        if model.angles != "stored":
+            return target.table(2 * model.pairs, TABLE_ROWS, model.style, model.axes, stored=False)
+        built = target.table(2 * model.pairs, TABLE_ROWS)
+        planes = (self.strided(it.shape, model.table_dtype).copy_(it) for it in (built.cos, built.sin))
+        return rd.RopeTable(*planes, style=model.style, axes=model.axes)
+
+    def own_angles(self, heads):
+        shape, model = [*self.tokens, self.model.pairs], self.model
+        if model.angles != "stored":
+            batch = self.batch if model.layout == "thd" else self.dice.choice([self.batch, 1])
+            shape = shape_in(model.layout, batch, self.sequence, heads if model.angles == "float" else 1, model.pairs)
+        return [self.strided(shape, model.table_dtype) for _ in range(2)]
+
+    def cache_and_slots(self, make_cache, widths):
+        return (None, None) if "no cache" in self.model.extras else (make_cache(widths), self.slots())
 
     def arguments(self):
         """The harness's check for the op, and what to pass it."""
         target, model, rope = self.target, self.model, 2 * self.model.pairs
         (q_heads, kv_heads), width = model.heads, model.before + rope + model.after
         options = {"layout": model.layout, "inplace": model.inplace}
-        if model.op == "apply_cos_sin":
-            cos, sin = (self.strided([*self.tokens, model.pairs], model.table_dtype) for _ in range(2))
-            options |= {"style": model.style, "rotary_offset": model.before} | self.norms(width)
-            return target.check_cos_sin, (self.heads(q_heads, width), self.heads(kv_heads, width), cos, sin), options
-
-        built = target.table(rope, TABLE_ROWS)
-        planes = (self.strided(it.shape, model.table_dtype).copy_(it) for it in (built.cos, built.sin))
-        table = rd.RopeTable(*planes, style=model.style, axes=model.axes)
-        rotation = table, self.positions(table)
         if model.op in ("mla_rope", "append_mla"):
-            q, k_pe = self.heads(q_heads, model.before + rope), self.heads(None, rope)
-            if model.op == "mla_rope":
-                return (
-                    target.check_mla,
-                    (q, self.heads(kv_heads, model.before + model.v_width), k_pe, *rotation),
-                    options,
-                )
-            tensors = self.heads(None, model.v_width), k_pe, self.mla_cache([model.v_width, rope]), self.slots()
-            return target.check_append_mla, (*tensors, *rotation, q), options
+            return self.mla_arguments(options)
 
+        kv_heads = q_heads if model.op == "apply_cos_sin" and model.angles == "float" else kv_heads
         q, k = self.heads(q_heads, width), self.heads(kv_heads, width)
-        options |= {"rotary_offset": model.before} | self.norms(width)
+        options |= {"rotary_offset": model.before} | self.outputs(width, q_out=q_heads)
+        options |= {"q_norm": self.norm(0, q_heads, width), "k_norm": self.norm(1, kv_heads, width)}
+        if model.op != "append_kv":
+            options |= self.outputs(width, k_out=kv_heads)
+        if model.op == "apply_cos_sin":
+            return target.check_cos_sin, (q, k, *self.own_angles(q_heads)), options | {"style": model.style}
+        rotation = (table := self.table()), self.positions(table)
         if model.op == "rotary_embedding":
             return target.check_rotary, (q, k, *rotation), options | {"inverse": model.inverse}
-        tensors = k, self.heads(kv_heads, model.v_width), self.kv_cache([width, model.v_width]), self.slots()
+        options |= {"v_norm": self.norm(2, kv_heads, model.v_width), "return_k": "no k" not in model.extras}
+        tensors = k, self.heads(kv_heads, model.v_width), *self.cache_and_slots(self.kv_cache, [width, model.v_width])
         return target.check_append, (*tensors, *rotation, q), options
+
+    def mla_arguments(self, options):
+        model, rope, (q_heads, kv_heads) = self.model, 2 * self.model.pairs, self.model.heads
+        q, k_pe, width = self.heads(q_heads, model.before + rope), self.heads(None, rope), model.before + rope
+        rotation = (table := self.table()), self.positions(table)
+        if model.op == "mla_rope":
+            kv = self.heads(kv_heads, model.before + model.v_width)
+            return self.target.check_mla, (q, kv, k_pe, *rotation), options
+        if "q_nope" in model.extras:
+            options["q_nope"], width = self.heads(q_heads, model.v_width), width + model.v_width
+            options["inplace"] &= "q_out" in model.extras
+        options |= {"q_norm": self.norm(0, q_heads, width), "latent_norm": self.norm(2, 1, model.v_width)}
+        options |= self.outputs(width, q_out=q_heads) | {"return_k": "no k" not in model.extras}
+        tensors = self.heads(None, model.v_width), k_pe, *self.cache_and_slots(self.mla_cache, [model.v_width, rope])
+        return self.target.check_append_mla, (*tensors, *rotation, q), options
 
     def check(self):
         check, arguments, options = self.arguments()
-        before = Snapshot(*arguments)
+        before = Snapshot(*arguments, *options.values())
         with pytest.raises(IndexError) if self.has_bad_index else contextlib.nullcontext():
             check(*arguments, **options)
             rd.check_indices()

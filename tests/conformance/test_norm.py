@@ -7,7 +7,7 @@ import torch
 import rope_dispatch as rd
 
 from .. import oracle
-from ..harness import DTYPES, LAYOUTS, STYLES, as_array, norm_arguments, rotated, shape_in
+from ..harness import DTYPES, LAYOUTS, STYLES, as_array, exact_norm, rotated, shape_in
 from .test_gradients import GRADIENTS, backward, both_ways, leaves, like
 
 # (head size, rotary_dim, rotary_offset): within a warp, across warps, in several passes, and in single channels.
@@ -28,18 +28,36 @@ WIDTHS = [
 ]
 
 
+def exact_gradients(gradient, source, norm, table, positions, layout, offset, inverse):
+    """Those of the source, the weight and the bias."""
+
+    def turned(heads, inverse):
+        return rotated(heads, table, positions, table.style, offset, inverse, layout=layout)
+
+    if norm is None:
+        return turned(gradient, not inverse), None, None
+    exact = exact_norm(norm, source.shape[-1])
+    if not norm.after_rotation:
+        return oracle.norm_gradients(turned(gradient, not inverse), oracle.copied(source), exact)
+    of_source, *others = oracle.norm_gradients(oracle.copied(gradient), turned(source, inverse), exact)
+    return turned(of_source, not inverse), *others
+
+
 def check_gradients(target, outputs, inputs, norms, gradients, layout, table, positions, offset=0, inverse=False):
     """`inputs` are q and k. Only what requires grad is checked."""
     expected = {}
     for source, norm, gradient in zip(inputs, norms, gradients, strict=True):
         if gradient is None:
             continue
-        exact = rotated(as_array(gradient, layout), table, positions, table.style, offset, not inverse, layout=layout)
-        if norm is not None:
-            exact, of_weight = oracle.norm_gradients(exact, as_array(source, layout), *norm_arguments(norm))
-            expected[norm.weight] = "d", of_weight, norm
-        expected[source] = layout, exact, norm
-    tensors = [it for it in (*inputs, *(norm.weight for norm in norms if norm)) if it.requires_grad]
+        arrays = as_array(gradient, layout), as_array(source, layout)
+        of_source, *of_parameters = exact_gradients(*arrays, norm, table, positions, layout, offset, inverse)
+        expected[source] = layout, of_source, norm
+        for parameter, exact in zip((norm.weight, norm.bias) if norm else (), of_parameters, strict=False):
+            if parameter is not None:
+                parts = (it.sum(2) if parameter.numel() == source.shape[-1] else it for it in exact)
+                expected[parameter] = "d", oracle.Exact(*(it.reshape(1, 1, 1, -1) for it in parts)), norm
+    parameters = [it for norm in norms if norm for it in (norm.weight, norm.bias) if it is not None]
+    tensors = [it for it in (*inputs, *parameters) if it.requires_grad]
     for tensor, result in zip(tensors, backward(outputs, tensors, gradients), strict=True):
         if tensor not in expected:
             assert result is None
@@ -48,7 +66,7 @@ def check_gradients(target, outputs, inputs, norms, gradients, layout, table, po
         assert (result.dtype, result.shape) == (tensor.dtype, tensor.shape)
         if norm is not None and tensor.element_size() == 2:  # rounded once: only fp32's error follows the terms
             exact = exact._replace(lengths=abs(exact.values) + exact.lengths * 2.0**-19 / torch.finfo(tensor.dtype).eps)
-        target.assert_accurate(result, letters, exact, tensor, norm)
+        target.assert_accurate(result.flatten() if letters == "d" else result, letters, exact, tensor, norm, table)
 
 
 def learned_norm(target, width, dtype=torch.float32, **options):

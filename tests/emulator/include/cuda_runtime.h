@@ -10,6 +10,7 @@
 
 #include "job.h"
 
+#define __host__
 #define __device__
 #define __global__
 #define __shared__ static
@@ -31,6 +32,7 @@ static inline const char* cudaGetErrorString(cudaError_t error) {
 static inline unsigned __umulhi(unsigned a, unsigned b) { return rope::uint64_t{a} * b >> 32; }
 static inline float __fdividef(float a, float b) { return a / b; }
 static inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
+static inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
@@ -48,7 +50,7 @@ struct Fiber {
 
 static pthread_mutex_t one_launch_at_a_time = PTHREAD_MUTEX_INITIALIZER;
 static ucontext_t scheduler;
-static Fiber fibers[rope::kBlockThreads];
+static Fiber fibers[rope::kMaxBlockThreads];
 static void (*kernel)(rope::Job, rope::Kind);
 static void** parameters;
 
@@ -73,15 +75,16 @@ static Stop run_warp(unsigned first) {
   return fibers[first].stop;
 }
 
-static void run_block() {
-  for (Fiber& fiber : fibers) {
+static void run_block(unsigned threads) {
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    Fiber& fiber = fibers[thread];
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
     fiber.context.uc_link = &scheduler;
     makecontext(&fiber.context, run_thread, 0);
   }
   do {
-    for (unsigned first = 0; first < rope::kBlockThreads; first += rope::kWarpLanes) {
+    for (unsigned first = 0; first < threads; first += rope::kWarpLanes) {
       if (run_warp(first) != fibers[0].stop) abort();
     }
   } while (fibers[0].stop != kEnd);
@@ -93,7 +96,7 @@ static inline void __syncthreads() { emulator::stop_at(emulator::kBlockBarrier);
 static inline void __syncwarp() { emulator::stop_at(emulator::kWarpBarrier); }
 
 static inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
-  static float values[rope::kBlockThreads];
+  static float values[rope::kMaxBlockThreads];
   if (distance >= rope::kWarpLanes) abort();
   values[threadIdx.x] = value;
   __syncwarp();
@@ -105,12 +108,13 @@ static inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
 // The stand-in driver finds this in each image that it loads.
 extern "C" cudaError_t emulated_launch(const void* kernel, unsigned x, unsigned y, unsigned threads, void** values) {
   if (getenv("EMULATE_OLD_DRIVER")) return cudaErrorInsufficientDriver;
-  if (x - 1 >= 0x7fffffff || y - 1 >= 65535 || threads != rope::kBlockThreads) return cudaErrorInvalidConfiguration;
+  if (x - 1 >= 0x7fffffff || y - 1 >= 65535) return cudaErrorInvalidConfiguration;
+  if (threads - 1 >= rope::kMaxBlockThreads || threads % rope::kWarpLanes) return cudaErrorInvalidConfiguration;
   pthread_mutex_lock(&emulator::one_launch_at_a_time);
   emulator::kernel = reinterpret_cast<void (*)(rope::Job, rope::Kind)>(kernel);
   emulator::parameters = values;
   for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) emulator::run_block();
+    for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) emulator::run_block(threads);
   }
   pthread_mutex_unlock(&emulator::one_launch_at_a_time);
   return cudaSuccess;

@@ -1,30 +1,19 @@
-// A token's positions, the angles of one unit's pairs, and the rotation by them.
+// The angles of one unit's pairs, read from a table or computed, and the rotation by them.
 #pragma once
 
+#include "positions.cuh"
 #include "unit.cuh"
-#include "work.cuh"
 
 namespace rope {
 
-ROPE_DEVICE int64_t load_position(const Kind& kind, const Job& job, Token token, uint32_t axis) {
-  if (kind.position_bytes == 0) return job.first_position + token.sequence;
-  return load_index(head_address(job.positions, token, axis), kind.position_bytes);
+ROPE_DEVICE const char* row_address(const Kind& kind, const Operand& plane, Token token, uint32_t head, uint32_t row) {
+  return head_address(plane, {kind.position_bytes ? 0 : token.batch, row}, kind.has_angles_by_head ? head : 0);
 }
 
-// -1 is padding. The host has checked positions that are no tensor.
-ROPE_DEVICE bool has_bad_position(const Kind& kind, const Job& job, Token token, int64_t first_axis) {
-  if (kind.position_bytes == 0) return false;
-  bool is_bad = static_cast<uint64_t>(first_axis) + 1 > job.table_rows;
-  for (uint32_t axis = 1; axis < kind.position_axes; ++axis) {
-    is_bad |= static_cast<uint64_t>(load_position(kind, job, token, axis)) + 1 > job.table_rows;
-  }
-  return is_bad;
-}
-
-// Padding and bad positions read row 0.
-ROPE_DEVICE const char* row_address(const Kind& kind, const Job& job, const Operand& plane, Token token,
-                                    uint32_t position) {
-  return head_address(plane, {kind.position_bytes ? 0 : token.batch, position < job.table_rows ? position : 0}, 0);
+// A plain `?:` on two array elements may choose an address, which would keep the array out of registers.
+template <typename T>
+ROPE_DEVICE T choose(bool condition, T yes, T no) {
+  return condition ? yes : no;
 }
 
 template <int kChunk>
@@ -32,57 +21,32 @@ struct Angles {
   float cos[kChunk], sin[kChunk];
 
   // `position` is the first axis's.
-  ROPE_DEVICE void load(const Kind& kind, const Job& job, const SegmentKind& shape, Token token, uint32_t unit,
-                        uint32_t position) {
-    load_row(kind, job, shape, token, unit, position);
+  ROPE_DEVICE void find(const Kind& kind, const Job& job, Token token, Item item, uint32_t position) {
+    if (kind.computes_angles) return compute(kind, job, token, item.unit, position);
+    if constexpr (kChunk == 1) {
+      uint32_t own[1];
+      find_positions(kind, job, token, item.unit, position, own);
+      return load_row(kind, job, token, item, own[0]);
+    }
+    load_row(kind, job, token, item, position);
     for (uint32_t axis = 1; axis < kind.position_axes; ++axis) {
       Angles other;
-      other.load_row(kind, job, shape, token, unit, load_position(kind, job, token, axis));
+      other.load_row(kind, job, token, item, load_position(kind, job, token, axis));
       bool reads_axis[kChunk];
-      load_mask(kind, shape, head_address(job.axis_masks, {0, axis}, 0), job.axis_masks.channel, unit, reads_axis);
+      load_mask(kind, job, axis, item.unit, reads_axis);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        cos[i] = reads_axis[i] ? other.cos[i] : cos[i];
-        sin[i] = reads_axis[i] ? other.sin[i] : sin[i];
+        cos[i] = choose(reads_axis[i], other.cos[i], cos[i]);
+        sin[i] = choose(reads_axis[i], other.sin[i], sin[i]);
       }
     }
   }
 
-  // A bad position makes every rotated channel NaN.
-  ROPE_DEVICE void rotate(const Kind& kind, bool is_bad, float* values) const {
-    const float sin_factor = is_bad ? __uint_as_float(0x7fffffffu) : kind.negates_sin ? -1.0f : 1.0f;
-    float firsts[kChunk], seconds[kChunk];
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const float x = kind.reads_interleaved ? values[2 * i] : values[i];
-      const float y = kind.reads_interleaved ? values[2 * i + 1] : values[kChunk + i];
-      const float signed_sin = sin[i] * sin_factor;
-      firsts[i] = x * cos[i] - y * signed_sin;
-      seconds[i] = x * signed_sin + y * cos[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kChunk; ++i) {
-      const float interleaved = i % 2 ? seconds[i / 2] : firsts[i / 2];
-      values[i] = kind.writes_interleaved ? interleaved : i < kChunk ? firsts[i % kChunk] : seconds[i % kChunk];
-    }
-  }
-
- private:
-  // With pairs within chunks, the unit's pairs are two runs of this many, one for each chunk.
-  static constexpr int kHalf = (kChunk + 1) / 2;
-
-  ROPE_DEVICE void load_row(const Kind& kind, const Job& job, const SegmentKind& shape, Token token, uint32_t unit,
-                            uint32_t position) {
-    load_plane(kind, shape, row_address(kind, job, job.cos, token, position), job.cos.channel, unit, cos);
-    load_plane(kind, shape, row_address(kind, job, job.sin, token, position), job.sin.channel, unit, sin);
-  }
-
-  ROPE_DEVICE static void load_plane(const Kind& kind, const SegmentKind& shape, const char* row, int64_t stride,
-                                     uint32_t unit, float* values) {
-    const Dtype dtype = kind.table_dtype;
+  ROPE_DEVICE static void load_plane(const Kind& kind, const char* row, int64_t stride, Dtype dtype, uint32_t unit,
+                                     float* values) {
     if constexpr (kChunk > 2) {
       if (kind.has_pairs_within_chunks) {
-        return Unit<kHalf>::load(row, stride, {unit, unit + shape.rotating_units}, dtype).to_floats(dtype, values);
+        return Unit<kHalf>::load(row, stride, halves_of(kind, unit), dtype).to_floats(dtype, values);
       }
     }
     Chunk<kChunk> chunk;
@@ -90,15 +54,106 @@ struct Angles {
     chunk.to_floats(dtype, values);
   }
 
-  ROPE_DEVICE static void load_mask(const Kind& kind, const SegmentKind& shape, const char* row, int64_t stride,
-                                    uint32_t unit, bool* is_set) {
-    const uint32_t first = kind.has_pairs_within_chunks ? unit * kHalf : unit * kChunk;
-    const uint32_t second = first + (kind.has_pairs_within_chunks ? shape.rotating_units * kHalf : kChunk / 2);
+  // A bad position makes every rotated channel NaN.
+  ROPE_DEVICE void rotate(const Kind& kind, bool is_bad, float* values, bool transposed = false) const {
+    const bool reads_interleaved = transposed ? kind.writes_interleaved : kind.reads_interleaved;
+    const bool writes_interleaved = transposed ? kind.reads_interleaved : kind.writes_interleaved;
+    const float sin_factor = is_bad ? __uint_as_float(0x7fffffffu) : kind.negates_sin != transposed ? -1.0f : 1.0f;
+    float firsts[kChunk], seconds[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float x = choose(reads_interleaved, values[2 * i], values[i]);
+      const float y = choose(reads_interleaved, values[2 * i + 1], values[kChunk + i]);
+      const float signed_sin = sin[i] * sin_factor;
+      firsts[i] = x * cos[i] - y * signed_sin;
+      seconds[i] = x * signed_sin + y * cos[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk; ++i) {
+      const float interleaved = i % 2 ? seconds[i / 2] : firsts[i / 2];
+      values[i] = choose(writes_interleaved, interleaved, i < kChunk ? firsts[i % kChunk] : seconds[i % kChunk]);
+    }
+  }
+
+ private:
+  // The unit's pairs are two runs of this many. With pairs within chunks, each chunk has its own run.
+  static constexpr int kHalf = (kChunk + 1) / 2;
+
+  ROPE_DEVICE static Places halves_of(const Kind& kind, uint32_t unit) {
+    if (kChunk == 1) return {unit, unit};
+    return kind.has_pairs_within_chunks ? Places{unit, unit + kind.pairs / kChunk} : Places{2 * unit, 2 * unit + 1};
+  }
+
+  // Loads an entry of `kBytes` for each pair. Each run starts a new word.
+  template <int kBytes>
+  ROPE_DEVICE static void load_entries(const Kind& kind, const char* row, int64_t stride, uint32_t unit,
+                                       uint32_t* words) {
+    const Places halves = halves_of(kind, unit);
+    load_words<kHalf * kBytes>(row + halves.first * (kChunk == 1 ? stride : kHalf * kBytes), words);
+    if constexpr (kChunk > 1) {
+      load_words<kHalf * kBytes>(row + halves.second * kHalf * kBytes, words + (kHalf * kBytes + 3) / 4);
+    }
+  }
+
+  ROPE_DEVICE void load_row(const Kind& kind, const Job& job, Token token, Item item, uint32_t position) {
+    const uint32_t row = row_of(job, position);
+    const Dtype dtype = kind.table_dtype;
+    load_plane(kind, row_address(kind, job.cos, token, item.head, row), job.cos.channel, dtype, item.unit, cos);
+    load_plane(kind, row_address(kind, job.sin, token, item.head, row), job.sin.channel, dtype, item.unit, sin);
+  }
+
+  ROPE_DEVICE static void load_mask(const Kind& kind, const Job& job, uint32_t axis, uint32_t unit, bool* is_set) {
     uint32_t halves[2];
-    load_words<kHalf>(row + first * (kChunk == 1 ? stride : 1), halves);
-    if constexpr (kChunk > 1) load_words<kHalf>(row + second, halves + 1);
+    load_entries<1>(kind, head_address(job.axis_masks, {0, axis}, 0), job.axis_masks.channel, unit, halves);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) is_set[i] = halves[i / kHalf] & 0xffu << i % kHalf * 8;
+  }
+
+  // Each pair's position, on its own axis.
+  ROPE_DEVICE static void find_positions(const Kind& kind, const Job& job, Token token, uint32_t unit,
+                                         uint32_t first_axis, uint32_t* positions) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) positions[i] = first_axis;
+    for (uint32_t axis = 1; axis < kind.position_axes; ++axis) {
+      const uint32_t other = load_position(kind, job, token, axis);
+      bool reads_axis[kChunk];
+      load_mask(kind, job, axis, unit, reads_axis);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) positions[i] = choose(reads_axis[i], other, positions[i]);
+    }
+  }
+
+  ROPE_DEVICE void compute(const Kind& kind, const Job& job, Token token, uint32_t unit, uint32_t position) {
+    uint32_t fractions[2 * kChunk], wholes[2 * kChunk] = {}, positions[kChunk];
+    load_entries<8>(kind, job.cos.data, job.cos.channel, unit, fractions);
+    if (kind.has_float_positions) load_entries<8>(kind, job.sin.data, job.sin.channel, unit, wholes);
+    find_positions(kind, job, token, unit, position, positions);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const uint64_t fraction = uint64_t{fractions[2 * i + 1]} << 32 | fractions[2 * i];
+      const uint64_t twice_whole = uint64_t{wholes[2 * i + 1]} << 32 | wholes[2 * i];
+      cos_and_sin_of(phase_at(kind, job, positions[i], fraction, twice_whole), kind.needs_fp32_angles, cos[i], sin[i]);
+      if (kind.has_amplitude) cos[i] *= job.amplitude, sin[i] *= job.amplitude;
+    }
+  }
+};
+
+// Where a block serves one token, one thread finds each pair's angle for all. A barrier must come between the calls.
+struct alignas(kVectorBytes) SharedAngles {
+  float cos[kMaxBlockThreads], sin[kMaxBlockThreads];
+
+  ROPE_DEVICE void publish(const Kind& kind, const Job& job, Token token, uint32_t position) {
+    if (threadIdx.x >= kind.pairs) return;
+    Angles<1> own;
+    own.find(kind, job, token, {0, threadIdx.x}, position);
+    cos[threadIdx.x] = own.cos[0];
+    sin[threadIdx.x] = own.sin[0];
+  }
+
+  template <int kChunk>
+  ROPE_DEVICE void read(const Kind& kind, uint32_t unit, Angles<kChunk>& angles) const {
+    angles.load_plane(kind, reinterpret_cast<const char*>(cos), sizeof(float), Dtype::kFloat32, unit, angles.cos);
+    angles.load_plane(kind, reinterpret_cast<const char*>(sin), sizeof(float), Dtype::kFloat32, unit, angles.sin);
   }
 };
 

@@ -1,37 +1,57 @@
 // The kernels' general form, for nvcc or hipcc. They take the `Kind` as a parameter, and so serve any job.
 #include <cuda_runtime.h>
+#include <string.h>
 
 #include "kernel.cuh"
 #include "norm_backward.cuh"
 
 namespace rope {
 
-template <int kChunk>
-__global__ void __launch_bounds__(kBlockThreads)
-    general_rope_kernel(const ROPE_GRID_CONSTANT Job job, const ROPE_GRID_CONSTANT Kind kind) {
+// The options that few jobs use would take registers from all. So the wide chunks also have plain kernels, in which
+// the compiler knows that those options are off.
+__host__ ROPE_DEVICE void make_plain(Kind& kind) {
+  kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = kind.shares_angles = false;
+  kind.prefetches_next_item = false;
+  kind.block_threads = kBlockThreads;
+  kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
+#pragma unroll
+  for (SegmentKind& shape : kind.segments) {
+    shape.front_width = 0, shape.heads_per_team = 1;
+    shape.norm.has_bias = shape.norm.differs_by_head = shape.norm.centered = shape.norm.after_rotation = false;
+  }
+}
+
+template <int kChunk, bool kIsPlain, int kThreads = kIsPlain ? kBlockThreads : kMaxBlockThreads>
+__global__ void __launch_bounds__(kThreads) general_rope_kernel(const ROPE_GRID_CONSTANT Job job, Kind kind) {
+  if (kIsPlain) make_plain(kind);
   serve<kChunk>(kind, uncopied(job));
 }
 
-template <int kChunk>
-__global__ void __launch_bounds__(kBlockThreads)
-    general_norm_backward_kernel(const ROPE_GRID_CONSTANT Job job, const ROPE_GRID_CONSTANT Kind kind) {
-  serve_norm_backward<kChunk>(kind, uncopied(job));
+template <int kChunk, bool kIsPlain, int kThreads = kIsPlain ? kBlockThreads : kMaxBlockThreads>
+__global__ void __launch_bounds__(kThreads) general_norm_backward_kernel(const ROPE_GRID_CONSTANT Job job, Kind kind) {
+  if (kIsPlain) make_plain(kind);
+  serve_norm_backward<kChunk, kThreads>(kind, uncopied(job));
 }
 
-template <int kChunk>
-const void* kernel_for(bool is_norm_backward) {
-  return reinterpret_cast<const void*>(is_norm_backward ? general_norm_backward_kernel<kChunk>
-                                                        : general_rope_kernel<kChunk>);
+template <int kChunk, bool kIsPlain = false>
+const void* kernel_for(const Kind& kind) {
+  return reinterpret_cast<const void*>(kind.is_norm_backward ? general_norm_backward_kernel<kChunk, kIsPlain>
+                                                             : general_rope_kernel<kChunk, kIsPlain>);
 }
 
 }  // namespace rope
 
 // forms.py calls these through ctypes.
 
-extern "C" const void* rope_general_kernel(int chunk, int is_norm_backward) {
-  if (chunk == 8) return rope::kernel_for<8>(is_norm_backward);
-  if (chunk == 4) return rope::kernel_for<4>(is_norm_backward);
-  return chunk == 2 ? rope::kernel_for<2>(is_norm_backward) : rope::kernel_for<1>(is_norm_backward);
+extern "C" const void* rope_general_kernel(const rope::Kind* kind) {
+  using namespace rope;
+  Kind plain;
+  memcpy(&plain, kind, sizeof plain);
+  make_plain(plain);
+  const bool is_plain = memcmp(&plain, kind, sizeof plain) == 0;
+  if (kind->chunk == 8) return is_plain ? kernel_for<8, true>(*kind) : kernel_for<8>(*kind);
+  if (kind->chunk == 4) return is_plain ? kernel_for<4, true>(*kind) : kernel_for<4>(*kind);
+  return kind->chunk == 2 ? kernel_for<2>(*kind) : kernel_for<1>(*kind);
 }
 
 // Has the signature of cuLaunchKernel.

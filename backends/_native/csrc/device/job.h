@@ -18,13 +18,16 @@ static_assert(sizeof(int64_t) == 8);
 
 constexpr int kMaxSegments = 4;
 constexpr int kBlockThreads = 128;
-constexpr int kWarpLanes = 32;  // every GPU's warp has at least this many
+constexpr int kMaxBlockThreads = 512;  // where a norm spans more than a warp
+constexpr int kWarpLanes = 32;         // every GPU's warp has at least this many
 constexpr int kVectorBytes = 16;
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE5M2 };
 
 // A chunk is a run of channels that moves in one access. A unit is two chunks of a head, which either rotate
 // together or pass through. A head's rotating units come first.
+// A team is the threads that serve one head, or all of a token's heads if they share one norm. Its items are the
+// units of those heads, in order.
 
 struct SinkKind {
   Dtype dtype;
@@ -32,36 +35,46 @@ struct SinkKind {
   uint32_t units;  // the head's first units are written; 0 if there is no such sink
 };
 
+struct NormKind {
+  bool exists, has_weight, has_bias, differs_by_head, centered, after_rotation;
+  Dtype weight_dtype, bias_dtype;
+};
+
 struct SegmentKind {
   uint32_t heads, width, rotary_offset, rotary_width;
+  uint32_t front_width;   // the head's first channels come from `Segment::second_input`
   uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
-  bool has_norm, is_in_place;
-  Dtype weight_dtype;
+  uint32_t heads_per_team;
+  bool is_in_place;
+  NormKind norm;
   SinkKind output, cache;
 
   // Set by plan.py.
   uint32_t units, rotating_units, passing_chunks;
+  uint32_t teams, items;  // of a token, and of a team
   uint32_t first_thread;  // among a token's threads
-  uint32_t threads_per_head, threads_per_unit;
+  uint32_t threads_per_team, threads_per_unit;
 };
 
 struct Kind {
   Dtype dtype, table_dtype;
   bool is_norm_backward, has_batch, reads_interleaved, writes_interleaved, negates_sin;
+  bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
   uint32_t position_bytes, slot_bytes;  // of one index; 0 without that tensor
-  uint32_t position_axes;
+  uint32_t position_axes, pairs;
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
 
   // Set by plan.py.
-  uint32_t chunk, threads_per_token, tokens_per_tile;
-  uint32_t norm_threads;  // the most threads that share one norm
+  uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
+  uint32_t norm_threads;  // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t lookahead;     // unless 0, a token prefetches the table row of the token this far ahead
-  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks, loads_angles_first;
+  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
+  bool centers, loads_angles_first, shares_angles, prefetches_next_item;
 };
 
 // A tensor as [batch, sequence, head, channel], a cache as [page, row, head, channel], a table as
-// [batch, position, 1, pair], or indices as [batch, sequence, axis]. Strides are in bytes.
+// [batch, position, head, pair], or indices as [batch, sequence, axis]. Strides are in bytes.
 struct Operand {
   char* data;
   int64_t outer, inner, head, channel;
@@ -72,6 +85,12 @@ struct Vector {
   int64_t stride;
 };
 
+// A norm's weight or bias.
+struct Parameter {
+  char* data;
+  int64_t head, channel;
+};
+
 struct Sink {
   Operand operand;
   Vector scale;  // by head
@@ -80,12 +99,12 @@ struct Sink {
 struct Segment {
   Operand source;
   Sink output, cache;
-  Vector weight;
+  Parameter weight, bias;
   float eps, weight_offset;
+  Operand second_input;  // the channels in front of the source's, or in a backward pass the forward pass's input
 
-  // For a norm's backward pass. One block serves each group of tokens, and writes one row of `weight_sums`.
-  Operand norm_input;
-  Vector weight_sums;
+  // For a norm's backward pass. One block serves each group of tokens, and writes one row of `parameter_sums`.
+  Vector parameter_sums;
   uint32_t groups, tokens_per_group;
 };
 
@@ -104,7 +123,9 @@ struct Job {
   uint32_t first_position;  // of each sequence, when there is no tensor of positions
   Divisor sequence_length, page_size;
   Faults* faults;
-  Operand positions, slots, cos, sin;
+  float amplitude;  // of computed angles
+  Operand positions, slots;
+  Operand cos, sin;    // for computed angles, the two rows of their turns
   Operand axis_masks;  // M-RoPE's, as [1, axis, 1, pair]
   Segment segments[kMaxSegments];
 };

@@ -5,8 +5,21 @@
 
 #include "angles.cuh"
 #include "lookahead.cuh"
+#include "norm.cuh"
 
 namespace rope {
+
+template <int kChunk>
+ROPE_DEVICE Addresses source_addresses(const Kind& kind, const SegmentKind& shape, const Segment& segment, Token token,
+                                       uint32_t head, Places places) {
+  const auto address = [&](uint32_t place) {
+    const bool is_in_front = place < shape.front_width / kChunk;
+    const Operand& operand = is_in_front ? segment.second_input : segment.source;
+    const uint32_t own_place = is_in_front ? place : place - shape.front_width / kChunk;
+    return head_address(operand, token, head) + Unit<kChunk>::offset(own_place, operand.channel, kind.dtype);
+  };
+  return {address(places.first), address(places.second)};
+}
 
 // The threads of a unit take the source's heads in turn, and then add up their sums.
 template <int kChunk>
@@ -28,28 +41,57 @@ ROPE_DEVICE void sum_heads(const Kind& kind, const Operand& source, const Work& 
   }
 }
 
-// `squares` is the sum over the thread's first unit. A wide head has more, which are read twice.
+struct Statistics {
+  float mean, inverse_std;
+};
+
+// `first` holds the thread's first item as the norm sees it. In a wide team it has more, which are read again.
+// The variance is taken about the mean, in a second round, since a sum of plain squares would cancel.
 template <int kChunk>
-ROPE_DEVICE float find_inverse_rms(const Kind& kind, const Segment& segment, const Work& work, Token token,
-                                   float squares) {
+ROPE_DEVICE Statistics find_statistics(const Kind& kind, const Job& job, const Work& work, Token token,
+                                       const float* first, Places first_places) {
   const SegmentKind& shape = work.shape;
-  if (kind.takes_passes && shape.has_norm) {
-    for (uint32_t unit = work.unit + shape.threads_per_head; unit < shape.units; unit += shape.threads_per_head) {
-      const Places places = places_of(kind, shape, unit, kind.reads_interleaved);
+  const Segment& segment = job.segments[work.segment];
+  const auto over_own_items = [&](auto term) {
+    float sum = term(first, first_places);
+    if (!kind.takes_passes || !shape.norm.exists) return sum;
+    for (uint32_t other = work.item + shape.threads_per_team; other < shape.items; other += shape.threads_per_team) {
+      const Item item = item_at(shape, work.team, other);
+      const Places places = places_of(kind, shape, item.unit, kind.reads_interleaved);
       float values[2 * kChunk];
-      Unit<kChunk>::load(head_address(segment.source, token, work.head), segment.source.channel, places, kind.dtype)
-          .to_floats(kind.dtype, values);
-      squares += Unit<kChunk>::dot(values, values, places);
+      const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, places);
+      Unit<kChunk>::load(source, kind.dtype).to_floats(kind.dtype, values);
+      if (shape.norm.after_rotation && item.unit < shape.rotating_units) {
+        Angles<kChunk> angles;
+        angles.find(kind, job, token, item, load_position(kind, job, token, 0));
+        angles.rotate(kind, false, values);
+      }
+      sum += term(values, places);
     }
+    return sum;
+  };
+
+  float mean = 0.0f;
+  if (kind.centers) {
+    float sum[] = {
+        over_own_items([](const float* values, Places places) { return Unit<kChunk>::sum(values, places); })};
+    sum_over_team<0>(kind, shape, work.exists, work.item, sum);
+    if (shape.norm.centered) mean = mean_of(shape, sum[0]);
   }
-  squares = sum_over_threads(work.exists ? squares : 0.0f, shape.threads_per_head, kind.norm_threads);
-  return rsqrtf(fmaf(squares, 1.0f / shape.width, segment.eps));
+  float squares[] = {over_own_items([&](const float* values, Places places) {
+    float deviations[2 * kChunk];
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk; ++i) deviations[i] = values[i] - mean;
+    return Unit<kChunk>::dot(deviations, deviations, places);
+  })};
+  sum_over_team<1>(kind, shape, work.exists, work.item, squares);
+  return {mean, rsqrtf(mean_of(shape, squares[0]) + segment.eps)};
 }
 
 // `bits` holds `values` in the job's dtype.
 template <int kChunk>
-ROPE_DEVICE void write(const Kind& kind, const SinkKind& format, const Sink& sink, Token row, uint32_t head,
-                       Places places, Unit<kChunk> bits, const float* values, float scale) {
+ROPE_DEVICE void write(const Kind& kind, const SinkKind& format, Addresses addresses, Unit<kChunk> bits,
+                       const float* values, float scale) {
   if (format.dtype != kind.dtype) {
     const Reciprocal reciprocal(scale);
     float scaled[2 * kChunk];
@@ -57,7 +99,7 @@ ROPE_DEVICE void write(const Kind& kind, const SinkKind& format, const Sink& sin
     for (int i = 0; i < 2 * kChunk; ++i) scaled[i] = format.has_scale ? reciprocal.times(values[i]) : values[i];
     bits = Unit<kChunk>::from_floats(format.dtype, scaled);
   }
-  bits.store(head_address(sink.operand, row, head), sink.operand.channel, places, format.dtype);
+  bits.store(addresses, format.dtype);
 }
 
 ROPE_DEVICE float load_scale(const SinkKind& format, const Sink& sink, uint32_t head) {
@@ -66,77 +108,94 @@ ROPE_DEVICE float load_scale(const SinkKind& format, const Sink& sink, uint32_t 
 
 template <int kChunk>
 ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
-  // Find this thread's head. Where threads cooperate, those without work stay for the shuffles.
+  // Find this thread's item. Where threads cooperate, those without work stay for the shuffles.
   const Work work = find_work(kind, job);
   if (!work.exists && !kind.threads_cooperate) return;
   const SegmentKind& shape = work.shape;
+  const NormKind& norm = shape.norm;
   const Segment& segment = job.segments[work.segment];
   const Token token = token_at(kind, job, work.token);
-  const char* source = head_address(segment.source, token, work.head);
   const bool serves_many_tokens = kChunk * element_bytes(kind.dtype) == kVectorBytes;
-  wait_for_previous_kernel(serves_many_tokens);
+  __shared__ SharedAngles shared_angles;
 
-  // Load the token's indices.
-  int64_t position = load_position(kind, job, token, 0);
-  const int64_t slot = shape.cache.units ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : -1;
-  const float output_scale = load_scale(shape.output, segment.output, work.head);
-  const float cache_scale = load_scale(shape.cache, segment.cache, work.head);
-  const Lookahead lookahead(kind, job, work);
-
-  // A thread serves one unit, unless its head is too wide for the one warp that must hold it.
-  float inverse_rms = 0.0f;
-  uint32_t unit = work.unit;
+  // A thread serves one item, unless its team has more items than it can have threads.
+  Statistics statistics{};
+  uint32_t number = work.item;
   do {
-    // Load the unit and its weights.
-    const bool is_first_pass = !kind.takes_passes || unit == work.unit, rotates = unit < shape.rotating_units;
-    const Places from = places_of(kind, shape, unit, kind.reads_interleaved);
-    Unit<kChunk> bits = Unit<kChunk>::load(source, segment.source.channel, from, kind.dtype), weight_bits;
-    if (shape.has_norm) {
-      weight_bits = Unit<kChunk>::load(segment.weight.data, segment.weight.stride, from, shape.weight_dtype);
+    // Find the addresses that depend on no tensor. With few tokens, the time is that of one thread's longest chain of
+    // dependent instructions, so `keep_order` moves all that it can to where the thread waits anyway.
+    const Item item = item_at(shape, work.team, number);
+    const bool is_first_pass = !kind.takes_passes || number == work.item, rotates = item.unit < shape.rotating_units;
+    const Places from = places_of(kind, shape, item.unit, kind.reads_interleaved);
+    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
+    const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, from);
+    const auto output = [&] {
+      return Unit<kChunk>::addresses(segment.output.operand, token, item.head, to, shape.output.dtype);
+    };
+    if (!serves_many_tokens) {
+      uint32_t unused = 0;
+      keep_order(source.digest() + reinterpret_cast<uint64_t>(head_address(job.positions, token, 0)), unused,
+                 job.tokens);
     }
-    if (serves_many_tokens && !kind.norm_threads) use_after_earlier_loads(position, job.tokens);
-    const bool is_bad = has_bad_position(kind, job, token, position);
+    if (is_first_pass) wait_for_previous_kernel(serves_many_tokens);
+
+    // Load the token's indices, the item, and all else that does not depend on them.
+    const int64_t loaded_position = load_position(kind, job, token, 0);
+    const int64_t slot = shape.cache.units ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : -1;
+    const Lookahead lookahead(kind, job, work);
+    Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
+    NormParameters<kChunk> parameters;
+    parameters.load(norm, segment, item.head, norm.after_rotation ? to : from);
+    const float output_scale = load_scale(shape.output, segment.output, item.head);
+    const float cache_scale = load_scale(shape.cache, segment.cache, item.head);
+    uint32_t position = loaded_position;  // a valid one fits, and `is_bad` sees the high half too
+    if (kind.shares_angles || (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
+      keep_order(0, position, job.tokens);
+    }
+
+    // Find the angles, unless they wait for the norm, and the token's row of the cache.
+    const bool finds_angles_first = !kind.shares_angles && (kind.loads_angles_first || norm.after_rotation);
     Angles<kChunk> angles;
-    if (rotates && kind.loads_angles_first) angles.load(kind, job, shape, token, unit, position);
+    if (kind.shares_angles && is_first_pass) shared_angles.publish(kind, job, token, position);
+    if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
+    const bool is_bad = has_bad_position(kind, job, token, (loaded_position & ~0xffffffffl) | position);
+    const auto cache = [&] {
+      const Division page = divide(slot, job.page_size);
+      return Unit<kChunk>::addresses(segment.cache.operand, {page.quotient, page.remainder}, item.head, to,
+                                     shape.cache.dtype);
+    };
+    if (!serves_many_tokens) {
+      keep_order(output().digest() + (kind.slot_bytes ? cache().digest() : 0), bits.first.words[0], job.tokens);
+    }
     if (kind.reorders_in_place && is_first_pass) warp_barrier();  // a thread writes channels that others read
 
     // Sum, normalise and rotate, in fp32.
     float values[2 * kChunk];
     bits.to_floats(kind.dtype, values);
     if (shape.summed_heads) sum_heads<kChunk>(kind, segment.source, work, token, from, values);
-    if (kind.norm_threads && is_first_pass) {
-      inverse_rms = find_inverse_rms<kChunk>(kind, segment, work, token, Unit<kChunk>::dot(values, values, from));
-    }
-    if (shape.has_norm) {
-      float weights[2 * kChunk];
-      weight_bits.to_floats(shape.weight_dtype, weights);
-      const float offset = segment.weight_offset * inverse_rms;
-#pragma unroll
-      for (int i = 0; i < 2 * kChunk; ++i) values[i] *= fmaf(weights[i], inverse_rms, offset);
-    }
-    if (rotates) {
-      if (!kind.loads_angles_first) angles.load(kind, job, shape, token, unit, position);
+    if (rotates && norm.after_rotation) angles.rotate(kind, is_bad, values);
+    if (kind.norm_threads && is_first_pass) statistics = find_statistics<kChunk>(kind, job, work, token, values, from);
+    if (norm.centered) subtract<kChunk>(statistics.mean, values);
+    if (norm.exists) parameters.apply(norm, segment, statistics.inverse_std, values);
+    if (rotates && !norm.after_rotation) {
+      if (kind.shares_angles) shared_angles.read(kind, item.unit, angles);
+      if (!kind.shares_angles && !finds_angles_first) angles.find(kind, job, token, item, position);
       angles.rotate(kind, is_bad, values);
     }
-    if (rotates || shape.has_norm) bits = Unit<kChunk>::from_floats(kind.dtype, values);
+    if (rotates || norm.exists) bits = Unit<kChunk>::from_floats(kind.dtype, values);
 
     // Write the sinks. A token with a bad index stores nothing. Threads without work leave only here, because the
     // assembler would move the loads above behind an earlier exit, where they would wait for the norm.
     if (!work.exists || work.lane != 0) return;
-    const Places to = places_of(kind, shape, unit, kind.writes_interleaved);
-    if (unit < shape.output.units) {
-      write(kind, shape.output, segment.output, token, work.head, to, bits, values, output_scale);
-    }
+    if (item.unit < shape.output.units) write(kind, shape.output, output(), bits, values, output_scale);
     if (static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
-      const Division page = divide(slot, job.page_size);
-      write(kind, shape.cache, segment.cache, {page.quotient, page.remainder}, work.head, to, bits, values,
-            cache_scale);
+      write(kind, shape.cache, cache(), bits, values, cache_scale);
     }
     if (is_bad) job.faults->bad_position = 1;
     if (slot >= job.slot_count) job.faults->bad_slot = 1;
-    unit += shape.threads_per_head;
-  } while (kind.takes_passes && unit < shape.units);
-  lookahead.prefetch_row(kind, job);
+    lookahead.prefetch_row(kind, job);
+    number += shape.threads_per_team;
+  } while (kind.takes_passes && number < shape.items);
 }
 
 }  // namespace rope

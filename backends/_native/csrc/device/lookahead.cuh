@@ -10,15 +10,15 @@ namespace rope {
 class Lookahead {
  public:
   ROPE_DEVICE Lookahead(const Kind& kind, const Job& job, const Work& work)
-      : place_((blockIdx.x * kBlockThreads + threadIdx.x) % kind.threads_per_token),
+      : place_(work.place),
         has_work_(kind.lookahead && place_ < 2 * kLines && work.token + kind.lookahead < job.tokens),
         position_(has_work_ ? load_position(kind, job, token_at(kind, job, work.token + kind.lookahead), 0) : 0) {}
 
   // Called last, when the position has arrived.
   ROPE_DEVICE void prefetch_row(const Kind& kind, const Job& job) const {
     const uint32_t offset = place_ % kLines * kLineBytes;
-    if (has_work_ && offset < kind.segments[0].rotary_width / 2 * element_bytes(kind.table_dtype)) {
-      prefetch(row_address(kind, job, place_ < kLines ? job.cos : job.sin, {}, position_) + offset);
+    if (has_work_ && offset < kind.pairs * element_bytes(kind.table_dtype)) {
+      prefetch(row_address(kind, place_ < kLines ? job.cos : job.sin, {}, 0, row_of(job, position_)) + offset);
     }
   }
 

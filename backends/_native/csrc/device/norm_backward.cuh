@@ -1,16 +1,20 @@
-// The backward pass of a norm and the rotation after it.
+// The backward pass of a norm and a rotation.
 //
-// With g the gradient rotated back, w the weight, r = rsqrt(mean(x^2) + eps) and n = x r:
-//   dx = r (g w - n mean(g w n)),   dw = the sum of g n over all heads.
-// A block serves one group of tokens (grid x) of one segment (grid y), and writes its share of dw to a row
+// With x the norm's input less its mean, g its result's gradient, w the weight, r = rsqrt(mean(x^2) + eps) and n = x r:
+//   dx = r (g w - mean(g w) - n mean(g w n)),   dw = the sum of g n,   d(bias) = the sum of g.
+// Only a centered norm has the first two of those means. If the rotation came after the norm, g is rotated back
+// first. If it came before, x is rotated as in the forward pass, and dx is rotated back.
+//
+// A block serves one group of tokens (grid x) of one segment (grid y), and writes its share of the sums to a row
 // of its own. No atomic is used, so every run adds in the same order.
 #pragma once
 
 #include "angles.cuh"
+#include "norm.cuh"
 
 namespace rope {
 
-template <int kChunk>
+template <int kChunk, int kMostThreads>
 struct NormBackward {
   static constexpr int kChannels = 2 * kChunk;
   const Kind& kind;
@@ -18,119 +22,187 @@ struct NormBackward {
   const SegmentKind& shape;
   const Segment& segment;
 
+  // One item, in the order of channels that the norm saw.
   struct Loaded {
     float input[kChannels], gradient[kChannels], weighted[kChannels];
-    float squares, products;  // the unit's share of sum(x^2) and of sum(g w x)
+    Places places;
+    Angles<kChunk> angles;
+    bool is_bad;
   };
 
-  ROPE_DEVICE void load(Token token, uint32_t head, uint32_t unit, Loaded& loaded) const {
-    const Operand &source = segment.source, &input = segment.norm_input;
-    const Places from = places_of(kind, shape, unit, kind.reads_interleaved);
-    const Places to = places_of(kind, shape, unit, kind.writes_interleaved);
-    const int64_t position = load_position(kind, job, token, 0);
-    const auto gradient_bits = Unit<kChunk>::load(head_address(source, token, head), source.channel, from, kind.dtype);
-    const auto input_bits = Unit<kChunk>::load(head_address(input, token, head), input.channel, to, kind.dtype);
-    const auto weight_bits = Unit<kChunk>::load(segment.weight.data, segment.weight.stride, to, shape.weight_dtype);
-    Angles<kChunk> angles;
-    if (unit < shape.rotating_units) angles.load(kind, job, shape, token, unit, position);
-    const bool is_bad = has_bad_position(kind, job, token, position);
+  struct Sums {
+    float of_weight[kChannels] = {}, of_bias[kChannels] = {};
+  };
 
-    gradient_bits.to_floats(kind.dtype, loaded.gradient);
-    if (unit < shape.rotating_units) angles.rotate(kind, is_bad, loaded.gradient);
-    weight_bits.to_floats(shape.weight_dtype, loaded.weighted);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      loaded.weighted[i] = (loaded.weighted[i] + segment.weight_offset) * loaded.gradient[i];
-    }
-    input_bits.to_floats(kind.dtype, loaded.input);
-    loaded.squares = Unit<kChunk>::dot(loaded.input, loaded.input, to);
-    loaded.products = Unit<kChunk>::dot(loaded.weighted, loaded.input, to);
-    if (is_bad) job.faults->bad_position = 1;
+  ROPE_DEVICE Places norm_places(uint32_t unit) const {
+    return places_of(kind, shape, unit, shape.norm.after_rotation ? kind.reads_interleaved : kind.writes_interleaved);
   }
 
-  // Writes one unit of dx, and adds to the thread's share of dw. The whole warp must call it.
-  ROPE_DEVICE void serve_head(bool has_head, Token token, uint32_t head, uint32_t unit, float* weight_sums) const {
-    const uint32_t threads = shape.threads_per_head;
-    Loaded loaded;
-    float squares = 0.0f, products = 0.0f;
-    if (kind.takes_passes && has_head) {  // the means also need this thread's units of the other passes
-      for (uint32_t other = unit % threads; other < shape.units; other += threads) {
-        if (other == unit) continue;
-        load(token, head, other, loaded);
-        squares += loaded.squares;
-        products += loaded.products;
+  ROPE_DEVICE void load(Token token, Item item, Loaded& loaded) const {
+    const Operand &source = segment.source, &input = segment.second_input;
+    const NormKind& norm = shape.norm;
+    const Places from = places_of(kind, shape, item.unit, kind.reads_interleaved);
+    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
+    const bool rotates = item.unit < shape.rotating_units;
+    loaded.places = norm_places(item.unit);
+    const int64_t position = load_position(kind, job, token, 0);
+    using Bits = Unit<kChunk>;
+    const Bits gradient_bits = Bits::load(head_address(source, token, item.head), source.channel, from, kind.dtype);
+    const Bits input_bits = Bits::load(head_address(input, token, item.head), input.channel, to, kind.dtype);
+    Bits weight;
+    if (norm.has_weight)
+      weight = load_parameter<kChunk>(norm, segment.weight, norm.weight_dtype, item.head, loaded.places);
+    if (rotates) loaded.angles.find(kind, job, token, item, position);
+    loaded.is_bad = has_bad_position(kind, job, token, position);
+
+    gradient_bits.to_floats(kind.dtype, loaded.gradient);
+    input_bits.to_floats(kind.dtype, loaded.input);
+    if (rotates && norm.after_rotation) loaded.angles.rotate(kind, loaded.is_bad, loaded.input, true);
+    if (rotates && !norm.after_rotation) loaded.angles.rotate(kind, loaded.is_bad, loaded.gradient);
+    weight.to_floats(norm.weight_dtype, loaded.weighted);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      loaded.weighted[i] = (norm.has_weight ? loaded.weighted[i] + segment.weight_offset : 1.0f) * loaded.gradient[i];
+    }
+  }
+
+  ROPE_DEVICE void prefetch_item(Token token, Item item) const {
+    const int64_t offset = Unit<kChunk>::offset(2 * item.unit, 0, kind.dtype);
+    prefetch(head_address(segment.source, token, item.head) + offset);
+    prefetch(head_address(segment.second_input, token, item.head) + offset);
+  }
+
+  // Writes one item of dx, and adds to the thread's sums. The whole block must call it.
+  ROPE_DEVICE void serve_item(bool has_team, Token token, uint32_t team, uint32_t number, Sums& sums) const {
+    const uint32_t threads = shape.threads_per_team, place = number % threads;
+    const bool exists = has_team && number < shape.items, has_any = has_team && place < shape.items;
+    const Item item = item_at(shape, team, number);
+    Loaded own;
+    if (exists) load(token, item, own);
+    // In a wide team, the means also need this thread's items of the other passes.
+    const auto over_own_items = [&](auto add) {
+      if (exists) add(own);
+      if (!kind.takes_passes || !has_team) return;
+      for (uint32_t other = place; other < shape.items; other += threads) {
+        if (other == number) continue;
+        Loaded loaded;
+        load(token, item_at(shape, team, other), loaded);
+        add(loaded);
       }
+    };
+
+    float mean = 0.0f, weighted_mean = 0.0f;
+    if (shape.norm.centered) {
+      float totals[2] = {};
+      over_own_items([&](const Loaded& loaded) {
+        totals[0] += Unit<kChunk>::sum(loaded.input, loaded.places);
+        totals[1] += Unit<kChunk>::sum(loaded.weighted, loaded.places);
+      });
+      sum_over_team<0>(kind, shape, has_any, place, totals);
+      mean = mean_of(shape, totals[0]), weighted_mean = mean_of(shape, totals[1]);
     }
-    const bool exists = has_head && unit < shape.units;
-    if (exists) {
-      load(token, head, unit, loaded);
-      squares += loaded.squares;
-      products += loaded.products;
-    }
-    const float inverse_width = 1.0f / shape.width;
-    const float inverse_rms = rsqrtf(sum_over_threads(squares, threads, threads) * inverse_width + segment.eps);
-    const float along_unit = sum_over_threads(products, threads, threads) * inverse_width * inverse_rms;
+    float products[2] = {};
+    over_own_items([&](Loaded& loaded) {
+      subtract<kChunk>(mean, loaded.input);
+      products[0] += Unit<kChunk>::dot(loaded.input, loaded.input, loaded.places);
+      products[1] += Unit<kChunk>::dot(loaded.weighted, loaded.input, loaded.places);
+    });
+    sum_over_team<1>(kind, shape, has_any, place, products);
+    if (kind.norm_threads > kWarpLanes && !shape.norm.centered) __syncthreads();  // before the next token's sums
     if (!exists) return;
 
+    const float inverse_std = rsqrtf(mean_of(shape, products[0]) + segment.eps);
+    const float along_unit = mean_of(shape, products[1]) * inverse_std;
     float result[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      const float normalized = loaded.input[i] * inverse_rms;
-      weight_sums[i] += loaded.gradient[i] * normalized;
-      result[i] = inverse_rms * (loaded.weighted[i] - normalized * along_unit);
+      const float normalized = own.input[i] * inverse_std;
+      sums.of_weight[i] += own.gradient[i] * normalized;
+      sums.of_bias[i] += own.gradient[i];
+      result[i] = inverse_std * (own.weighted[i] - weighted_mean - normalized * along_unit);
     }
-    const Operand& output = segment.output.operand;
-    const Places to = places_of(kind, shape, unit, kind.writes_interleaved);
-    Unit<kChunk>::from_floats(kind.dtype, result)
-        .store(head_address(output, token, head), output.channel, to, kind.dtype);
+    if (shape.norm.after_rotation && item.unit < shape.rotating_units) own.angles.rotate(kind, own.is_bad, result);
+    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
+    const Addresses output = Unit<kChunk>::addresses(segment.output.operand, token, item.head, to, kind.dtype);
+    Unit<kChunk>::from_floats(kind.dtype, result).store(output, kind.dtype);
+    if (own.is_bad) job.faults->bad_position = 1;
   }
 
-  // Adds up the sums of the threads that have the same unit of different heads.
-  ROPE_DEVICE void write_sums(uint32_t first_unit, const float* sums) const {
-    __shared__ float all_sums[kChannels][kBlockThreads + 1];  // the spare column spreads them over the banks
-    __syncthreads();                                          // the last pass may still be reading
+  // Whether each of a token's teams has sums of its own. Otherwise the block's teams add theirs up.
+  ROPE_DEVICE bool has_sums_by_team() const { return shape.norm.differs_by_head && shape.teams > 1; }
+
+  ROPE_DEVICE uint32_t teams_per_block() const { return kind.block_threads / shape.threads_per_team; }
+
+  ROPE_DEVICE void write_sums(uint32_t first_team, uint32_t first_item, const float* sums, float* row) const {
+    __shared__ float all_sums[kChannels][kMostThreads + 1];  // the spare column spreads them over the banks
+    __syncthreads();                                         // the last call may still be reading
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) all_sums[i][threadIdx.x] = sums[i];
     __syncthreads();
-    float* row = reinterpret_cast<float*>(segment.weight_sums.data + blockIdx.x * segment.weight_sums.stride);
-    const uint32_t threads = shape.threads_per_head;
-    for (uint32_t place = threadIdx.x; place < threads * kChannels; place += kBlockThreads) {
-      const uint32_t thread = place / kChannels, i = place % kChannels, unit = first_unit + thread;
-      const Places to = places_of(kind, shape, unit, kind.writes_interleaved);
-      if (unit >= shape.units || (i >= kChunk && to.first == to.second)) continue;
+    const uint32_t threads = shape.threads_per_team, busy = teams_per_block() * threads;
+    const uint32_t distinct = has_sums_by_team() ? busy : threads;
+    for (uint32_t place = threadIdx.x; place < distinct * kChannels; place += kind.block_threads) {
+      const uint32_t thread = place / kChannels, i = place % kChannels;
+      const uint32_t team = first_team + thread / threads, number = first_item + thread % threads;
+      const Item item = item_at(shape, team, number);
+      const Places at = norm_places(item.unit);
+      if (team >= shape.teams || number >= shape.items || (i >= kChunk && at.first == at.second)) continue;
       float sum = 0.0f;
-      for (uint32_t other = thread; other < kBlockThreads; other += threads) sum += all_sums[i][other];
-      row[(i < kChunk ? to.first : to.second) * kChunk + i % kChunk] = sum;
+      for (uint32_t other = thread; other < busy; other += distinct) sum += all_sums[i][other];
+      row[item.head * shape.width + (i < kChunk ? at.first : at.second) * kChunk + i % kChunk] = sum;
     }
   }
 
-  ROPE_DEVICE void serve_group() const {
-    const uint32_t threads = shape.threads_per_head, heads = segment.tokens_per_group * shape.heads;
-    uint32_t first_unit = 0;
-    do {
-      float sums[kChannels] = {};
+  // A thread keeps to one item, and to one team if that has sums of its own, through all of the group's tokens.
+  ROPE_DEVICE void serve_tokens(uint32_t first_team, uint32_t first_item) const {
+    const uint32_t own_team = first_team + threadIdx.x / shape.threads_per_team;
+    const uint32_t teams = segment.tokens_per_group * shape.teams;  // counted across the group's tokens
+    const bool is_busy = own_team - first_team < teams_per_block() && (!has_sums_by_team() || own_team < shape.teams);
+    const uint32_t step = has_sums_by_team() ? shape.teams : teams_per_block();
+    const uint32_t number = first_item + threadIdx.x % shape.threads_per_team;
+    const uint32_t first_token = blockIdx.x * segment.tokens_per_group;
+    const auto exists = [&](uint32_t team) {
+      return is_busy && team < teams && first_token + team / shape.teams < job.tokens;
+    };
+    const auto token_of = [&](uint32_t team) { return token_at(kind, job, first_token + team / shape.teams); };
+    Sums sums;
 #pragma unroll 1
-      for (uint32_t first_head = 0; first_head < heads; first_head += kBlockThreads / threads) {
-        const uint32_t head = first_head + threadIdx.x / threads;  // counted across the group's tokens
-        const uint32_t token = blockIdx.x * segment.tokens_per_group + head / shape.heads;
-        const uint32_t unit = first_unit + threadIdx.x % threads;
-        serve_head(head < heads && token < job.tokens, token_at(kind, job, token), head % shape.heads, unit, sums);
-      }
-      write_sums(first_unit, sums);
-      first_unit += threads;
-    } while (kind.takes_passes && first_unit < shape.units);
+    for (uint32_t start = 0; start < teams; start += step) {
+      const uint32_t team = start + own_team, next = team + step;
+      if (kind.prefetches_next_item && exists(next) && number < shape.items)
+        prefetch_item(token_of(next), item_at(shape, next % shape.teams, number));
+      serve_item(exists(team), token_of(team), team % shape.teams, number, sums);
+    }
+    float* row = reinterpret_cast<float*>(segment.parameter_sums.data + blockIdx.x * segment.parameter_sums.stride);
+    if (shape.norm.has_weight) {
+      write_sums(first_team, first_item, sums.of_weight, row);
+      row += (has_sums_by_team() ? shape.heads : shape.heads_per_team) * shape.width;
+    }
+    if (shape.norm.has_bias) write_sums(first_team, first_item, sums.of_bias, row);
+  }
+
+  ROPE_DEVICE void serve_group() const {
+    uint32_t first_team = 0;
+    do {
+      uint32_t first_item = 0;
+      do {
+        serve_tokens(first_team, first_item);
+        first_item += shape.threads_per_team;
+      } while (kind.takes_passes && first_item < shape.items);
+      first_team += teams_per_block();
+    } while (has_sums_by_team() && first_team < shape.teams);
   }
 };
 
 // The job has q's segment, k's, or both.
-template <int kChunk>
+template <int kChunk, int kMostThreads>
 ROPE_DEVICE void serve_norm_backward(const Kind& kind, const Job& job) {
   SegmentKind shape = kind.segments[0];
   if (kind.segment_count > 1 && blockIdx.y == 1) shape = kind.segments[1];
   const Segment& segment = job.segments[blockIdx.y];
   if (blockIdx.x >= segment.groups) return;
   wait_for_previous_kernel(true);
-  NormBackward<kChunk>{kind, job, shape, segment}.serve_group();
+  NormBackward<kChunk, kMostThreads>{kind, job, shape, segment}.serve_group();
 }
 
 }  // namespace rope

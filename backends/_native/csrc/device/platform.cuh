@@ -41,17 +41,27 @@ ROPE_DEVICE void wait_for_previous_kernel([[maybe_unused]] bool releases_next) {
 #endif
 }
 
-// Keeps the first use of a loaded value behind every load above this call. NVIDIA's assembler would move that use
-// up, and the loads behind it would then wait for the value. It moves nothing across a loop, and this one never runs.
-ROPE_DEVICE void use_after_earlier_loads([[maybe_unused]] int64_t& value, [[maybe_unused]] uint32_t not_zero) {
+// Orders a thread's work: `needed` is found before this call, and `value` is first used after it. NVIDIA's compilers
+// would put a use that waits for memory ahead of other loads, and leave addresses until just before their stores.
+// They move nothing across a loop, and cannot know that this one never runs.
+ROPE_DEVICE void keep_order([[maybe_unused]] uint64_t needed, [[maybe_unused]] uint32_t& value,
+                            [[maybe_unused]] uint32_t not_zero) {
 #if ROPE_NVIDIA_ARCH >= 700
   asm volatile(
-      "{ .reg .pred p; again: setp.ne.u32 p, %1, 0; @p bra done;"
-      "  nanosleep.u32 0; not.b64 %0, %0; bra again; done: }"
-      : "+l"(value)
-      : "r"(not_zero)
+      "{ .reg .pred p; .reg .b32 low, high; again: setp.ne.u32 p, %2, 0; @p bra done;"
+      "  mov.b64 {low, high}, %1; xor.b32 low, low, high; nanosleep.u32 low; not.b32 %0, %0; bra again; done: }"
+      : "+r"(value)
+      : "l"(needed), "r"(not_zero)
       : "memory");
 #endif
+}
+
+// `phase` counts 2^-32 turns. NVIDIA's own instructions are good to 2^-21, which is too coarse only for fp32.
+ROPE_DEVICE void cos_and_sin_of(int32_t phase, [[maybe_unused]] bool is_for_fp32, float& cos, float& sin) {
+#if ROPE_NVIDIA_ARCH > 0
+  if (!is_for_fp32) return __sincosf(phase * (3.14159265358979f / 2147483648.0f), &sin, &cos);
+#endif
+  sincospif(phase * (1.0f / 2147483648.0f), &sin, &cos);
 }
 
 ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {

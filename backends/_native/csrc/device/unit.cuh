@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chunk.cuh"
+#include "work.cuh"
 
 namespace rope {
 
@@ -13,15 +14,23 @@ struct Places {
 // Rotating chunks lie half the rotary width apart, unless they hold interleaved pairs side by side. Passing
 // chunks are numbered as if the rotating ones were cut out; with an odd count, the last unit has one twice.
 ROPE_DEVICE Places places_of(const Kind& kind, const SegmentKind& shape, uint32_t unit, bool interleaved) {
-  const uint32_t start = shape.rotary_offset / kind.chunk;
-  if (unit < shape.rotating_units) {
-    if (interleaved && !kind.has_pairs_within_chunks) return {start + 2 * unit, start + 2 * unit + 1};
-    return {start + unit, start + unit + shape.rotating_units};
-  }
+  const uint32_t start = shape.rotary_offset / kind.chunk, gap = 2 * shape.rotating_units;
+  const bool are_adjacent = interleaved && !kind.has_pairs_within_chunks, rotates = unit < shape.rotating_units;
+  const uint32_t rotating = start + (are_adjacent ? 2 * unit : unit);
   const uint32_t first = unit - shape.rotating_units, next = first + shape.units - shape.rotating_units;
-  const uint32_t second = next < shape.passing_chunks ? next : first, gap = 2 * shape.rotating_units;
-  return {first < start ? first : first + gap, second < start ? second : second + gap};
+  const uint32_t second = next < shape.passing_chunks ? next : first;
+  const Places passing{first < start ? first : first + gap, second < start ? second : second + gap};
+  const uint32_t partner = rotating + (are_adjacent ? 1 : shape.rotating_units);
+  return {rotates ? rotating : passing.first, rotates ? partner : passing.second};
 }
+
+// The same, as addresses.
+struct Addresses {
+  char *first, *second;
+
+  // A number that depends on both, for `keep_order`.
+  ROPE_DEVICE uint64_t digest() const { return reinterpret_cast<uint64_t>(first) ^ reinterpret_cast<uint64_t>(second); }
+};
 
 template <int kChunk>
 struct Unit {
@@ -33,16 +42,30 @@ struct Unit {
     return kChunk == 1 ? place * channel_stride : place * kChunk * element_bytes(dtype);
   }
 
-  ROPE_DEVICE static Unit load(const char* head, int64_t channel_stride, Places places, Dtype dtype) {
+  ROPE_DEVICE static Addresses addresses(const char* head, int64_t channel_stride, Places places, Dtype dtype) {
+    char* start = const_cast<char*>(head);
+    return {start + offset(places.first, channel_stride, dtype), start + offset(places.second, channel_stride, dtype)};
+  }
+
+  ROPE_DEVICE static Addresses addresses(const Operand& operand, Token token, uint32_t head, Places places,
+                                         Dtype dtype) {
+    return addresses(head_address(operand, token, head), operand.channel, places, dtype);
+  }
+
+  ROPE_DEVICE static Unit load(Addresses addresses, Dtype dtype) {
     Unit unit;
-    unit.first.load(head + offset(places.first, channel_stride, dtype), dtype);
-    unit.second.load(head + offset(places.second, channel_stride, dtype), dtype);
+    unit.first.load(addresses.first, dtype);
+    unit.second.load(addresses.second, dtype);
     return unit;
   }
 
-  ROPE_DEVICE void store(char* head, int64_t channel_stride, Places places, Dtype dtype) const {
-    first.store(head + offset(places.first, channel_stride, dtype), dtype);
-    second.store(head + offset(places.second, channel_stride, dtype), dtype);
+  ROPE_DEVICE static Unit load(const char* head, int64_t channel_stride, Places places, Dtype dtype) {
+    return load(addresses(head, channel_stride, places, dtype), dtype);
+  }
+
+  ROPE_DEVICE void store(Addresses addresses, Dtype dtype) const {
+    first.store(addresses.first, dtype);
+    second.store(addresses.second, dtype);
   }
 
   ROPE_DEVICE void to_floats(Dtype dtype, float* values) const {
@@ -57,7 +80,17 @@ struct Unit {
     return unit;
   }
 
-  // Counts a chunk once, even if the unit has it twice.
+  // These two count a chunk once, even if the unit has it twice.
+  ROPE_DEVICE static float sum(const float* values, Places places) {
+    float first = 0.0f, second = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      first += values[i];
+      second += values[kChunk + i];
+    }
+    return places.first == places.second ? first : first + second;
+  }
+
   ROPE_DEVICE static float dot(const float* a, const float* b, Places places) {
     float first = 0.0f, second = 0.0f;
 #pragma unroll

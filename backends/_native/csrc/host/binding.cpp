@@ -38,16 +38,16 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
     call(functions.set_context, functions.context);  // a new thread has none until it calls the CUDA runtime
   }
   const Kind& kind = kernel.kind;
+  const uint32_t threads = kind.block_threads;
   uint32_t x, y;
   if (kind.is_norm_backward) {
     x = std::max(job.segments[0].groups, job.segments[1].groups), y = kind.segment_count;
   } else {
     const uint32_t tokens = std::max(job.tokens, 1u);  // the trial at start-up has none
-    x = (std::min(tokens, kind.tokens_per_tile) * kind.threads_per_token + kBlockThreads - 1) / kBlockThreads;
+    x = (std::min(tokens, kind.tokens_per_tile) * kind.threads_per_token + threads - 1) / threads;
     y = (tokens - 1) / kind.tokens_per_tile + 1;
   }
   const void* parameters[] = {&job, &kind};  // only the general form has the second
-  const uint32_t threads = kBlockThreads;
   const auto [begin, end] = launch.tokens_without_pdl;
   if (functions.launch_with_pdl == nullptr || (begin <= job.tokens && job.tokens < end)) {
     return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);

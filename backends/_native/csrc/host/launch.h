@@ -5,7 +5,7 @@
 
 namespace rope {
 
-constexpr int kMaxRelocations = 40;
+constexpr int kMaxRelocations = 48;
 
 // The addresses of the vendor's functions, so that the launcher builds without the vendor's headers.
 struct Functions {

@@ -1,0 +1,73 @@
+"""What a norm's two passes share: means, and the weight and the bias."""
+
+import triton
+import triton.language as tl
+
+from .access import channel_pointers, load_pairs
+from .arguments import Operands, Strided
+
+
+@triton.jit
+def mean_of(sums: "tl.tensor", exists: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
+    """From each row's sum, [rows], to the mean that its norm takes, [rows, 1]."""
+    if segment.across_heads:  # the rows are one token's heads
+        total = tl.sum(tl.where(tl.reshape(exists, (segment.rows,)), sums, 0), 0)
+        mean = tl.full((segment.rows, 1), 0, tl.float32) + total * (1.0 / (segment.heads * segment.width))
+    else:
+        mean = sums[:, None] * (1.0 / segment.width)
+    return mean
+
+
+@triton.jit
+def _rows_of(parameter: "Strided", head: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
+    return parameter.data + head.to(tl.int64) * parameter.head if segment.differs_by_head else parameter.data
+
+
+@triton.jit
+def load_parameter(
+    parameter: "Strided",
+    head: "tl.tensor",
+    channels: "tl.tensor",
+    mask: "tl.tensor",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tl.tensor":
+    pointers = channel_pointers(_rows_of(parameter, head, segment), parameter, channels, plan)
+    return tl.load(pointers, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def load_parameter_pairs(
+    parameter: "Strided", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    everywhere = tl.full((1, 1), 1, tl.int1)
+    x, y = load_pairs(_rows_of(parameter, head, segment), parameter, everywhere, interleaved, segment, plan)
+    return x, y
+
+
+@triton.jit
+def load_weights(
+    operands: "Operands",
+    head: "tl.tensor",
+    channels: "tl.tensor",
+    mask: "tl.tensor",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tl.tensor":
+    if segment.has_weight:
+        weights = load_parameter(operands.weight, head, channels, mask, segment, plan) + operands.norm.weight_offset
+    else:
+        weights = tl.full((1, 1), 1, tl.float32)
+    return weights
+
+
+@triton.jit
+def load_weight_pairs(
+    operands: "Operands", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    if segment.has_weight:
+        x, y = load_parameter_pairs(operands.weight, head, interleaved, segment, plan)
+        x, y = x + operands.norm.weight_offset, y + operands.norm.weight_offset
+    else:
+        x, y = tl.full((1, 1), 1, tl.float32), tl.full((1, 1), 1, tl.float32)
+    return x, y
