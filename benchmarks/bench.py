@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import timing
-from .contestants import OURS, Contestants
+from .contestants import FLOOR, OURS, Contestants
 from .report import Report
 from .verify import verify_serving
 from .workloads import Layer, Model, Step
 
 Contestant = TypeVar("Contestant")
-FLOOR = "copy-bandwidth floor"
 
 
 @dataclass

@@ -6,7 +6,7 @@ It raises ImportError if its library is absent.
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ import rope_dispatch as rd
 
 from .workloads import FP8_SCALE, NORM_EPS, PAGE_SIZE, Layer
 
-OURS = "rope_dispatch"
+OURS, FLOOR = "rope_dispatch", "copy-bandwidth floor"
 SGLANG, FLASHINFER, VLLM = "SGLang", "FlashInfer", "vLLM"
 _SGLANG = "sglang.kernels.ops.attention.rope"
 
@@ -33,9 +33,9 @@ class Entry(NamedTuple):
 Contestants = dict[str, Callable[[Layer], Entry]]
 
 
-def normalized(x: Tensor, weight: Tensor) -> Tensor:
+def normalized(x: Tensor, weight: Tensor | None) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return wide * (wide.square().mean(-1, keepdim=True) + NORM_EPS).rsqrt() * weight
+    return wide * (wide.square().mean(-1, keepdim=True) + NORM_EPS).rsqrt() * (1 if weight is None else weight)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
@@ -75,9 +75,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _ours_rotate(layer: Layer, backend: str) -> Entry:
-    q, k, table, positions = layer.q, layer.k, layer.step.table, layer.step.positions
-    return Entry(lambda: rd.rotary_embedding(q, k, table, positions, inplace=True, backend=backend))
+def ours_rotate(layer: Layer, backend: str, normed: bool = False, computed: bool = False) -> Entry:
+    step, (q_norm, k_norm) = layer.step, layer.norms if normed else (None, None)
+    q, k, table, positions = layer.q, layer.k, step.computed_table if computed else step.table, step.positions
+    if not normed:  # the host's time is measured on this call, so it is written as a user would
+        return Entry(lambda: rd.rotary_embedding(q, k, table, positions, inplace=True, backend=backend))
+    options: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
+    return Entry(lambda: rd.rotary_embedding(q, k, table, positions, **options), normed=True)
 
 
 def _sglang_rotate(layer: Layer) -> Entry:
@@ -120,12 +124,6 @@ def _ours_append(layer: Layer, backend: str) -> Entry:
     )
 
 
-def _ours_norm_rotate(layer: Layer, backend: str) -> Entry:
-    q, k, table, positions, (q_norm, k_norm) = layer.q, layer.k, layer.step.table, layer.step.positions, layer.norms
-    options: dict[str, Any] = {"q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
-    return Entry(lambda: rd.rotary_embedding(q, k, table, positions, **options), normed=True)
-
-
 def _vllm_norm_rotate(layer: Layer) -> Entry:
     fused, model, step = importlib.import_module("vllm._custom_ops").fused_qk_norm_rope, layer.step.model, layer.step
     heads = model.q_heads, model.kv_heads, model.kv_heads, model.head_size
@@ -140,19 +138,16 @@ def _sglang_norm_rotate(layer: Layer) -> Entry:
     return Entry(lambda: fused(*arguments, is_neox=step.model.style == "half", eps=NORM_EPS), normed=True)
 
 
-def ours_norm_append(layer: Layer, backend: str) -> Entry:
-    step, cache, (q_norm, k_norm) = layer.step, layer.cache, layer.norms
-    arguments = layer.k, layer.v, cache, step.slots, step.table, step.positions
-    options: dict[str, Any] = {"q": layer.q, "q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
-    return Entry(lambda: rd.append_kv(*arguments, **options), (cache.k, cache.v), normed=True)
-
-
-def ours_fused(layer: Layer, backend: str, normed: bool = False, by_axis: bool = False) -> Entry:
-    step, cache = layer.step, layer.fp8_cache
-    arguments = layer.k, layer.v, cache, step.slots, *(step.by_axis if by_axis else (step.table, step.positions))
+def ours_fused(
+    layer: Layer, backend: str, fp8: bool = False, normed: bool = False, by_axis: bool = False, computed: bool = False
+) -> Entry:
+    step, cache = layer.step, layer.fp8_cache if fp8 else layer.cache
+    rotation = step.by_axis if by_axis else (step.computed_table if computed else step.table, step.positions)
+    arguments = layer.k, layer.v, cache, step.slots, *rotation
     q_norm, k_norm = layer.norms if normed else (None, None)
     options: dict[str, Any] = {"q": layer.q, "q_norm": q_norm, "k_norm": k_norm, "inplace": True, "backend": backend}
-    return Entry(lambda: rd.append_kv(*arguments, **options), (cache.k, cache.v), None, FP8_SCALE, normed, by_axis)
+    scale = FP8_SCALE if fp8 else 1.0
+    return Entry(lambda: rd.append_kv(*arguments, **options), (cache.k, cache.v), None, scale, normed, by_axis)
 
 
 def compiled_fused(layer: Layer) -> Entry:
@@ -201,7 +196,7 @@ def _in_pytorch(function: Callable[..., Any], arguments: Callable[[Any], tuple[A
 
 def for_rotary_embedding(backend: str, in_pytorch: bool) -> Contestants:
     return {
-        OURS: functools.partial(_ours_rotate, backend=backend),
+        OURS: functools.partial(ours_rotate, backend=backend),
         SGLANG: _sglang_rotate,
         FLASHINFER: _flashinfer_rotate,
         VLLM: _vllm_rotate,
@@ -218,5 +213,10 @@ def for_append_kv(backend: str, in_pytorch: bool) -> Contestants:
 
 
 def for_norm_and_rotation(backend: str) -> Contestants:
-    ours = functools.partial(_ours_norm_rotate, backend=backend)
+    ours = functools.partial(ours_rotate, backend=backend, normed=True)
     return {OURS: ours, VLLM: _vllm_norm_rotate, SGLANG: _sglang_norm_rotate}
+
+
+def over_best_peer(ours: float, times: Mapping[str, float]) -> float | None:
+    peers = [time for name, time in times.items() if name not in (OURS, FLOOR)]
+    return ours / min(peers) if peers else None

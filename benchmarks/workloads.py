@@ -36,6 +36,11 @@ class Model:
     rotary_dim: int | None = None  # the whole head
 
 
+STYLED_MODELS = {
+    f"{name}, {style}": Model(*shape, style) for name, shape in MODELS.items() for style in ("half", "interleaved")
+}
+
+
 @functools.cache
 def _cos_sin(rotary_dim: int, max_positions: int) -> Tensor:
     built = rd.RopeTable.build(rotary_dim, max_positions, device="cuda")
@@ -61,6 +66,12 @@ class Step:
         patch = torch.arange(self.tokens, device="cuda")
         table = rd.RopeTable.from_cos_sin_cache(self.cos_sin, style=self.model.style, axes=axes)
         return table, 7 + torch.stack([0 * patch, patch // 32, patch % 32])
+
+    @functools.cached_property
+    def computed_table(self) -> rd.RopeTable:
+        """`table` without its rows."""
+        rows, width = self.cos_sin.shape
+        return rd.RopeTable.build(width, rows, style=self.model.style, stored=False, device="cuda")
 
     def bytes_moved(self, cache_bytes: int) -> int:
         """In place in bf16, with an fp32 table. `cache_bytes` is the size of a cached element, or 0 without a cache."""

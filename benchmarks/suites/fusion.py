@@ -9,8 +9,8 @@ from torch import Tensor
 import rope_dispatch as rd
 
 from .. import contestants, timing
-from ..bench import FLOOR, Bench
-from ..contestants import FLASHINFER, OURS, SGLANG, rotated
+from ..bench import Bench
+from ..contestants import FLASHINFER, FLOOR, OURS, SGLANG, rotated
 from ..verify import compare
 from ..workloads import Layer, Model, Step, random_bfloat16
 
@@ -22,7 +22,7 @@ MLA_HEADS, RANK, ROPE, MLA_TOKENS = 128, 512, 64, 16384
 
 
 def fusion(bench: Bench) -> None:
-    ours = functools.partial(contestants.ours_fused, backend=bench.backend)
+    ours = functools.partial(contestants.ours_fused, backend=bench.backend, fp8=True)
     entries: contestants.Contestants = {
         FP8: ours,
         FP8_PEER: contestants.flashinfer_append,

@@ -16,11 +16,15 @@ from ..bench import Bench
 from ..chart import draw
 from ..contestants import OURS, SGLANG, Contestants, Entry
 from ..verify import verify_serving
-from ..workloads import MODELS, Layer, Model, Step, random_bfloat16
+from ..workloads import STYLED_MODELS, Layer, Model, Step, random_bfloat16
 
 LAYERS, HIDDEN = 12, 4096
 TOKENS = [1, 8, 32, 100, 256, 768, 2048]  # beyond these, the matmuls' noise hides the op
 ROTATE, STORE, NORM, NORM_STORE = "rotate", "rotate + store", "norm + rotate", "norm + rotate + store"
+COMPUTED = "rotate + store, computed angles"
+# No peer has these, so they are measured against SGLang's plain store. Each has its targets, as (tokens, limit).
+_WITHOUT_PEER = {NORM_STORE: [(TOKENS, 1.2)], COMPUTED: [(TOKENS[:3], 0.95)]}
+_TARGETS = [(TOKENS[:5], 1.03), (TOKENS[5:], 1.06)]
 Times = dict[str, dict[str, float]]  # by work, then by contestant
 
 
@@ -29,7 +33,8 @@ def _entries(backend: str) -> dict[str, Contestants]:
         ROTATE: contestants.for_rotary_embedding(backend, in_pytorch=False),
         STORE: contestants.for_append_kv(backend, in_pytorch=False),
         NORM: contestants.for_norm_and_rotation(backend),
-        NORM_STORE: {OURS: functools.partial(contestants.ours_norm_append, backend=backend)},
+        NORM_STORE: {OURS: functools.partial(contestants.ours_fused, backend=backend, normed=True)},
+        COMPUTED: {OURS: functools.partial(contestants.ours_fused, backend=backend, computed=True)},
     }
 
 
@@ -74,17 +79,8 @@ def _measure(bench: Bench, model: Model) -> dict[int, Times]:
     return measured
 
 
-def _over_best_peer(times: Times, work: str) -> float | None:
-    """No peer fuses the norm with the store, so that is measured against SGLang's store without one."""
-    rivals = times[STORE if work == NORM_STORE else work]
-    peers = [time for name, time in rivals.items() if name != OURS]
-    return times[work][OURS] / min(peers) if peers else None
-
-
 def in_layer(bench: Bench) -> None:
-    models = {
-        f"{name}, {style}": Model(*shape, style) for name, shape in MODELS.items() for style in ("half", "interleaved")
-    }
+    models = dict(STYLED_MODELS)
     if bench.model not in models.values():
         models["the chosen model"] = bench.model
     ratios: dict[str, dict[str, dict[int, float]]] = {}  # by work, model and token count
@@ -92,7 +88,8 @@ def in_layer(bench: Bench) -> None:
         measured = _measure(bench, model)
         for tokens, times in measured.items():
             for work in times:
-                if (ratio := _over_best_peer(times, work)) is not None:
+                rivals = times[STORE if work in _WITHOUT_PEER else work]
+                if (ratio := contestants.over_best_peer(times[work][OURS], rivals)) is not None:
                     ratios.setdefault(work, {}).setdefault(name, {})[tokens] = ratio
         if model == bench.model:
             columns = {
@@ -102,7 +99,7 @@ def in_layer(bench: Bench) -> None:
             bench.report.table(f"{name}: µs added to a layer, by token count", columns)
     for work, rows in ratios.items():
         _report(bench, work, rows)
-    compared = {work: rows for work, rows in ratios.items() if work != NORM_STORE}
+    compared = {work: rows for work, rows in ratios.items() if work not in _WITHOUT_PEER}
     if compared:
         mean = geometric_mean(it for rows in compared.values() for row in rows.values() for it in row.values())
         bench.report.target("in a layer, over the best peer, geometric mean", mean, 0.97)
@@ -111,13 +108,13 @@ def in_layer(bench: Bench) -> None:
 
 
 def _report(bench: Bench, work: str, rows: dict[str, dict[int, float]]) -> None:
-    title = f"{work} in a layer, over " + (f"{SGLANG}'s plain store" if work == NORM_STORE else "the best peer")
+    title = f"{work} in a layer, over " + (f"{SGLANG}'s plain store" if work in _WITHOUT_PEER else "the best peer")
     columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in TOKENS}
     for column in columns.values():
         column["geometric mean"] = geometric_mean(column.values())
     bench.report.table(f"{title}, by token count", columns, decimals=3)
-    for sizes, is_large, limit in (("up to 256 tokens", False, 1.03), ("above 256 tokens", True, 1.06)):
-        ratios = [ratio for row in rows.values() for tokens, ratio in row.items() if (tokens > 256) == is_large]
-        limit = 1.2 if work == NORM_STORE else limit
+    for counts, limit in _WITHOUT_PEER.get(work, _TARGETS):
+        ratios = [row[tokens] for row in rows.values() for tokens in counts]
+        sizes = f"{counts[0]} to {counts[-1]} tokens"
         beyond = sum(ratio > limit for ratio in ratios)
         bench.report.target(f"{title}, {sizes}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)

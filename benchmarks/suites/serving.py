@@ -1,11 +1,13 @@
 """GPU time of rotation and of rotate-and-store in a loop of itself. Judge few tokens by `in_layer` instead."""
 
+import functools
+from collections.abc import Callable
 from statistics import geometric_mean
 
 from .. import contestants
-from ..bench import FLOOR, Bench
-from ..contestants import OURS, SGLANG, Contestants
-from ..workloads import MODELS, Model, Step
+from ..bench import Bench
+from ..contestants import FLOOR, OURS, SGLANG, Contestants, Entry, over_best_peer
+from ..workloads import STYLED_MODELS, Model, Step
 
 OPS = ("rotary_embedding", "append_kv")
 SWEPT_TOKENS = [3000, 8192, 32768]
@@ -28,17 +30,12 @@ def _times(bench: Bench, op: str, model: Model, tokens: int, chosen: Contestants
     return bench.graph_times(chosen, step, step.bytes_moved(cache_bytes=2 if op == "append_kv" else 0))
 
 
-def _over_fastest_peer(times: dict[str, float]) -> float | None:
-    peers = [time for name, time in times.items() if name not in (OURS, FLOOR)]
-    return times[OURS] / min(peers) if peers else None
-
-
 def serving(bench: Bench) -> None:
     for op in OPS:
         columns = {}
         for tokens in bench.tokens:
             times = columns[str(tokens)] = _times(bench, op, bench.model, tokens, entries(op, bench.backend))
-            if (ratio := _over_fastest_peer(times)) and tokens >= 2048:
+            if (ratio := over_best_peer(times[OURS], times)) and tokens >= 2048:
                 bench.report.target(f"{op}, {tokens} tokens, over the fastest peer", ratio, 1.10)
         bench.report.table(f"`{op}`, GPU µs by token count", columns)
 
@@ -47,16 +44,13 @@ def sweep(bench: Bench) -> None:
     """Without the PyTorch contestants, which `serving` shows to be far behind and which take long to compile."""
     for op in OPS:
         rows: dict[str, dict[int, float]] = {}
-        for name, shape in MODELS.items():
-            for style in ("half", "interleaved"):
-                for tokens in SWEPT_TOKENS:
-                    times = _times(
-                        bench, op, Model(*shape, style), tokens, entries(op, bench.backend, in_pytorch=False)
-                    )
-                    if (ratio := _over_fastest_peer(times)) is None:
-                        print("Skipping the sweep: it has no peer to compare with")
-                        return
-                    rows.setdefault(f"{name}, {style}", {})[tokens] = ratio
+        for name, model in STYLED_MODELS.items():
+            for tokens in SWEPT_TOKENS:
+                times = _times(bench, op, model, tokens, entries(op, bench.backend, in_pytorch=False))
+                if (ratio := over_best_peer(times[OURS], times)) is None:
+                    print("Skipping the sweep: it has no peer to compare with")
+                    return
+                rows.setdefault(name, {})[tokens] = ratio
         peer = SGLANG if op == "append_kv" else "the fastest peer"
         columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in SWEPT_TOKENS}
         bench.report.table(f"`{op}`, time over {peer}, by token count", columns, decimals=3)
@@ -77,3 +71,18 @@ def shapes(bench: Bench) -> None:
                 columns.setdefault(f"µs at {tokens}", {})[name] = times[OURS]
             columns.setdefault("over the floor at 16384", {})[name] = times[OURS] / times[FLOOR]
         bench.report.table(f"`{op}`", columns)
+
+
+def computed_angles(bench: Bench) -> None:
+    columns: dict[str, dict[str, float]] = {}
+    makers: list[Callable[..., Entry]] = [contestants.ours_rotate, contestants.ours_fused]
+    for op, ours in zip(OPS, makers, strict=True):
+        tables: Contestants = {
+            f"{OURS}: {name}": functools.partial(ours, backend=bench.backend, computed=name == "computed")
+            for name in ("stored", "computed")
+        }
+        for name, model in STYLED_MODELS.items():
+            stored, computed, _ = _times(bench, op, model, 16384, tables).values()
+            columns.setdefault(op, {})[name] = computed / stored
+        bench.report.target(f"{op}, computed over stored angles, worst model", max(columns[op].values()), 1.03)
+    bench.report.table("computed over stored angles, 16384 tokens", columns, decimals=3)

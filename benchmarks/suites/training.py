@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 
 from .. import timing, training_jobs
-from ..bench import FLOOR, Bench
-from ..contestants import OURS
+from ..bench import Bench
+from ..contestants import FLOOR, OURS
 from ..training_jobs import Forward, TrainingJob
 from ..verify import verify_training
 
