@@ -96,13 +96,15 @@ class CallSite:
         if tables is None or not all(isinstance(it, Tensor | Deferred) for it in activations):
             return None
         q, k = activations[0], activations[1] if len(activations) > 1 else None
-        if (convention.is_headless and q.ndim != 3) or not are_usable_tables(variant, *tables, q):
+        # CogView4 makes its tables on the CPU, and leaves it to the rotation function to move them.
+        beside = tables[0] if tables[0].is_cpu and not is_capturing(q.device) else q
+        if (convention.is_headless and q.ndim != 3) or not are_usable_tables(variant, *tables, beside):
             return None
         dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
         if variant.promotes and tables[0].dtype != dtype:
             return None
         copy = packed(*tables, variant.columns, convention.idle_axis, dtype, (id(attention), id(self)))
-        if (planes := copy.planes()) is None:
+        if (planes := copy.planes(q.device)) is None:
             return None
         angles = Angles(tables, (convention, variant.columns, variant.style, variant.negates_sin), copy.padded)
         if convention.is_headless:

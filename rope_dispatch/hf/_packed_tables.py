@@ -43,8 +43,12 @@ class PackedTables:
             if cos.is_cuda:
                 self._arrival = torch.cuda.current_stream(cos.device).record_event()
 
-    def planes(self) -> Planes | None:
-        """None if the tables are not known to be those of a rotation."""
+    def planes(self, device: torch.device) -> Planes | None:
+        """None if the tables are not known to be those of a rotation. Later calls of the other methods use `device`."""
+        if self._planes is not None and self._planes[0].device != device:
+            with torch.inference_mode(False):  # a later pass may train
+                self._planes = self._planes[0].to(device), self._planes[1].to(device)
+            self._streams, self._padded = {}, {}
         if not isinstance(self._are_equal, bool):
             if self._arrival is not None:
                 self._arrival.synchronize()

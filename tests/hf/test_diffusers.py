@@ -59,6 +59,15 @@ def test_autocast_keeps_its_accuracy(target, family, routed):
     assert routed.call_args.args[0].dtype == torch.bfloat16
 
 
+def test_tables_that_a_model_makes_on_the_cpu_follow_its_heads(routed):
+    model, inputs = diffusion_model("cogview4", "meta")
+    twin = patched_twin(model)
+    routed.reset_mock()
+    assert run(twin, inputs).is_meta
+    assert fused_calls(routed) == COUNTS[FAMILIES["cogview4"]][1]
+    assert all(table.is_meta for call in routed.call_args_list for table in call.args[2:])
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize(("family", "tables"), [("flux", 1), ("qwen_image", 2), ("wan", 1)])
 def test_a_table_is_converted_once_in_a_pass(family, tables, mode, monkeypatch):
