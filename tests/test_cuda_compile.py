@@ -27,7 +27,12 @@ def library():
 
 
 @pytest.mark.parametrize(
-    "chip", ["75", "90", *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120"))]
+    "chip",
+    [
+        pytest.param("75", marks=pytest.mark.ci),
+        "90",
+        *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120")),
+    ],
 )
 def test_each_kind_compiles(library, chip, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
@@ -37,6 +42,7 @@ def test_each_kind_compiles(library, chip, monkeypatch, tmp_path):
         assert f".text.{kernel_name(plan)}".encode() in image
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("path", sorted(Path(sys.prefix).glob("older-nvrtc/**/libnvrtc.so.*")), ids=lambda it: it.name)
 def test_each_kind_compiles_with_the_older_release_that_ci_installs(path, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))

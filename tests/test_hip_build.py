@@ -2,7 +2,6 @@
 
 import ctypes
 import ctypes.util
-import itertools
 import os
 import re
 import shutil
@@ -72,7 +71,7 @@ def test_both_forms_are_built_once_for_the_visible_gpus(built):
 @needs_hipcc
 def test_hiprtc_compiles_each_kind(runtime, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plan in itertools.chain(*sample_plans()):
+    for plan, *_ in sample_plans():  # `test_each_kind_on_later_chips` also compiles the narrower chunks
         assert f"{kernel_name(plan)}.kd".encode() in compiled(hiprtc(runtime, "gfx90a"), plan)
 
 

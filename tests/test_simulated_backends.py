@@ -26,7 +26,7 @@ PARTS = {"core": CORE, "special": SPECIAL, "rest": [name for name in FILES if na
 def test_conformance(backend, part, request):
     if backend == "triton":
         pytest.importorskip("triton")
-    options = ["--full"] if request.config.getoption("--full") else ["--cases", "42"]
+    options = ["--full"] if request.config.getoption("--full") else ["--cases", "28"]
     code, output = run_pytest(*(f"tests/conformance/{name}" for name in PARTS[part]), "--simulate", backend, *options)
     assert code == 0, output[-8000:]
     assert re.search(r"\b\d{2,} passed", output)

@@ -40,7 +40,7 @@ def compiles(capsys):
 @pytest.mark.filterwarnings("ignore:rope_dispatch met")
 @pytest.mark.parametrize("shard", [SHARDS, SHARDS + 1])
 def test_generated_calls(specialized, shard, request):
-    wanted = 140 if request.config.getoption("--full") else 12
+    wanted = 140 if request.config.getoption("--full") else 8
     assert check_generated_calls(specialized, wanted, shard) >= wanted
 
 

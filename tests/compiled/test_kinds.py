@@ -31,6 +31,7 @@ def training_arguments(target, tokens):
     return tensors, positions
 
 
+@pytest.mark.ci
 def test_one_graph_trains_at_every_token_count(target):
     model = Training().to(target.device)
     fast = compiled(model)
@@ -81,6 +82,7 @@ def served(target, module, tokens):
     )
 
 
+@pytest.mark.ci
 def test_a_compiled_step_writes_its_outputs_and_caches(target):
     model = Serving().to(target.device)
     fast = compiled(model)
