@@ -79,6 +79,7 @@ def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tm
     assert len(list(env["ROPE_DISPATCH_CACHE_DIR"].glob("kernels/*"))) == 3  # the trial, and two widths of the rotation
 
 
+@pytest.mark.ci
 def test_a_killed_build_and_truncated_files_are_all_built_again(env):
     builder, cache = start_python(ROTATE, env), env["ROPE_DISPATCH_CACHE_DIR"]
     while not list(cache.glob("*/build-*/build.ninja")):
@@ -141,6 +142,7 @@ def test_a_wrapper_of_nvcc_outside_its_toolkit_is_told_what_to_set(warm_env, tmp
     assert "set CUDA_HOME to the toolkit" in result.stdout
 
 
+@pytest.mark.ci
 def test_an_unwritable_home_builds_for_the_process_alone(env, tmp_path):
     (tmp_path / "home").touch()
     result = run_python(

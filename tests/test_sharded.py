@@ -9,6 +9,7 @@ from .sharded_cases import CASES
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_ranks(tmp_path, request):
     env = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": 1}
     env["TEST_COMPILER"] = "inductor" if request.config.getoption("--full") else "aot_eager"

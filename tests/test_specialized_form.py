@@ -60,6 +60,7 @@ def test_no_new_token_count_address_stride_or_layer_compiles(specialized, compil
     assert compiles() == 0
 
 
+@pytest.mark.ci
 def test_threads_may_race_for_a_kind_and_its_file(specialized, tmp_path):
     q, table, start = torch.randn(3, 13, 8), rd.RopeTable.build(8, 8), threading.Barrier(3)
 
