@@ -184,7 +184,6 @@ class RopeTable(nn.Module):
             widths, max_positions, theta, style = axial
             return cls.axial(widths, max_positions, theta=theta, style=style, stored=stored, device=device)
         base, scaling, style, model = read_rotation(fields, layer_type, max_positions, style)
-        check_choice("style", style, STYLES)
         axes = mrope_axes(scaling, len(_check_size(base, stored).pairs), model.mrope)
         spectrum = scale(base, scaling)
         if model.turns_backwards:
