@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 ABSENT = -1
+ROWS = ABSENT, 0, ABSENT  # the axes of an operand whose first dimension is its sequence, as a table's is
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -178,7 +179,11 @@ class StoredAngles:
 
     cos: Tensor
     sin: Tensor
-    axes: tuple[int, int, int] = (ABSENT, 0, ABSENT)  # as in `Operand`; others go with the int position 0
+    axes: tuple[int, int, int] = ROWS  # as in `Operand`; others go with the int position 0
+
+    @property
+    def is_table(self) -> bool:
+        return self.axes == ROWS
 
     @property
     def operands(self) -> tuple[Operand, Operand]:

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from ..job import ABSENT, ComputedAngles, Job, Norm, Operand, Rotation, Segment, Sink, parameter_strides
+from ..job import ABSENT, ROWS, ComputedAngles, Job, Norm, Operand, Rotation, Segment, Sink, parameter_strides
 from .structs import CONSTANTS, DTYPES, Kind, Launch, Struct
 
 _VECTOR_BYTES = CONSTANTS["kVectorBytes"]
@@ -98,7 +98,7 @@ class Description:
             struct.table_rows = rotation.rows
             if isinstance(angles := rotation.angles, ComputedAngles):
                 for row, plane in enumerate((struct.cos, struct.sin)):
-                    self._set_channels(plane, Operand(angles.turns, (ABSENT, 0, ABSENT)))
+                    self._set_channels(plane, Operand(angles.turns, ROWS))
                     plane.data = row * plane.inner
                 struct.amplitude = angles.amplitude
             else:
@@ -109,7 +109,7 @@ class Description:
             else:
                 struct.first_position = rotation.positions
             if rotation.axis_masks is not None:
-                self._set_channels(struct.axis_masks, Operand(rotation.axis_masks, (ABSENT, 0, ABSENT)))
+                self._set_channels(struct.axis_masks, Operand(rotation.axis_masks, ROWS))
         for segment_struct, segment in zip(struct.segments, job.segments, strict=False):
             self._set_segment(segment_struct, segment, struct.tokens)
 

@@ -12,7 +12,8 @@ _THREADS_PER_TILE = 2**30
 MAX_THREADS_PER_TOKEN = _THREADS_PER_TILE // _BLOCK_THREADS
 # An H100 holds about 270,000 threads at once.
 _FEW_THREADS = 90_000
-_LOOKAHEAD_THREADS = 200_000
+_LOOKAHEAD_THREADS = 140_000
+_CACHED_THREADS = 1_500_000  # their sources fill an H100's L2
 _THREADS_PER_SUM = WARP_LANES
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
@@ -69,17 +70,31 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
     plan.centers = any(shape.norm.centered for shape in shapes)
-    # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
-    plan.loads_angles_first = not moves_whole_vectors(plan) or (plan.norm_threads > 0 and plan.position_axes > 1)
-    is_same_for_block = plan.norm_threads > WARP_LANES and not plan.is_norm_backward and not plan.has_angles_by_head
-    if is_same_for_block and not any(shape.norm.after_rotation for shape in shapes):
-        plan.shares_angles = 0 < plan.pairs <= plan.block_threads
+    _place_angles(plan)
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
     plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
-    if plan.position_bytes and not plan.computes_angles and moves_whole_vectors(plan):
-        plan.lookahead = -(-_LOOKAHEAD_THREADS // threads)
+    if moves_whole_vectors(plan) and not plan.is_norm_backward:
+        plan.lookahead, plan.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
+        plan.prefetches_rows = plan.position_bytes and not (plan.computes_angles or plan.shares_angles_early)
     return plan
+
+
+def _place_angles(plan: Struct) -> None:
+    """Chooses which threads find a token's angles, and when."""
+    has_axes, has_wide_norm = plan.position_axes > 1, plan.norm_threads > WARP_LANES
+    # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
+    plan.loads_angles_first = not moves_whole_vectors(plan) or plan.centers or (plan.norm_threads > 0 and has_axes)
+    loads_many_rows = has_axes and not plan.computes_angles and moves_whole_vectors(plan)
+    can_share = (
+        plan.threads_per_token % plan.block_threads == 0
+        and 0 < plan.pairs <= plan.block_threads
+        and not (plan.is_norm_backward or plan.has_angles_by_head)
+        and not any(shape.norm.after_rotation for shape in _segments(plan))
+    )
+    if can_share and (has_wide_norm or loads_many_rows):
+        plan.shares_angles = plan.threads_cooperate = True
+        plan.shares_angles_early = has_wide_norm and has_axes  # at the norm's own barrier, which takes fewer registers
 
 
 def _place_segments(plan: Struct, alignments: list[int]) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._reference.indexing import table_rows, token_angles
 from .._support.torch_internals import version_of
-from ..job import ABSENT, Job, Operand, Rotation, StoredAngles
+from ..job import Job, Operand, Rotation, StoredAngles
 from .vendor import Chip, Vendor
 
 # Rotates each of some contiguous [tokens, heads, rotary_dim] tensors into new ones.
@@ -64,7 +64,7 @@ def _rows(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
 def _table_of(rotation: Rotation) -> tuple[Tensor, Tensor] | None:
     """Its cos and sin, if they have a row for each position and nothing more."""
     angles = rotation.angles
-    return (angles.cos, angles.sin) if isinstance(angles, StoredAngles) and angles.axes == (ABSENT, 0, ABSENT) else None
+    return (angles.cos, angles.sin) if isinstance(angles, StoredAngles) and angles.is_table else None
 
 
 def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:

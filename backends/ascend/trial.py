@@ -2,7 +2,7 @@
 
 import torch
 
-from ..job import ABSENT, Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
+from ..job import ABSENT, ROWS, Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
 
 _WIDTH, _DTYPE = 128, torch.float16  # every chip rotates these
 
@@ -18,5 +18,5 @@ def trial_jobs(device: torch.device) -> tuple[Job, Job]:
     rotating = Segment(1, _WIDTH, Source(token), (Sink(token),), rotary_offset=0)
     caches = [Sink(Operand(zeros(1, 16, 1, _WIDTH), (0, 1, 2)), by_slot=True) for _ in "kv"]
     stored = tuple(Segment(1, _WIDTH, Source(token), (cache,)) for cache in caches)
-    slots = Operand(torch.zeros(1, dtype=torch.int64, device=device), (ABSENT, 0, ABSENT))
+    slots = Operand(torch.zeros(1, dtype=torch.int64, device=device), ROWS)
     return Job(device, _DTYPE, 1, 1, (rotating,), rotation), Job(device, _DTYPE, 1, 1, stored, slots=slots)

@@ -14,11 +14,10 @@ from torch import Tensor
 from .._reference.angles import split_pairs
 from ..base import Outputs
 from ..features import FP32_OR_NARROWER, INDICES, features_of, in_dtypes
-from ..job import ABSENT, Job, Operand, Rotation, StoredAngles
+from ..job import ABSENT, ROWS, Job, Operand, Rotation, StoredAngles
 
 _SERVES = in_dtypes("tensors", (*FP32_OR_NARROWER, *INDICES))
 _SERVES |= {"Job.rotation", "Segment.rotary_offset", "StoredAngles.axes", "lazily negated views"}
-_TABLE_AXES = ABSENT, 0, ABSENT
 _MAX_ELEMENTS = 2**19  # more would not stay in the CPU's caches
 
 # Takes q, k, the positions, cos and sin. Returns None, having written nothing, if a position needs a closer look.
@@ -30,7 +29,7 @@ def fits(job: Job, rotation: Rotation) -> bool:
     return (
         features_of(job) <= _SERVES
         and not rotation.reorders
-        and _has_axes(rotation, _TABLE_AXES, (0, 1, ABSENT))
+        and _has_axes(rotation, ROWS, (0, 1, ABSENT))
         and batch_dim < sequence_dim
         and job.batch * job.sequence * sum(it.heads * it.width for it in job.segments) <= _MAX_ELEMENTS
     )
@@ -94,7 +93,7 @@ def _angle_reader(job: Job, rotation: Rotation) -> Callable[[Any, Tensor, Tensor
     shape.append(rotation.width // 2)
     is_indexed = isinstance(rotation.positions, Operand)
     position_count = rotation.positions.token_count if isinstance(rotation.positions, Operand) else sequence
-    is_one_row = _has_axes(rotation, _TABLE_AXES) and position_count == 1
+    is_one_row = _has_axes(rotation, ROWS) and position_count == 1
 
     def angles(positions: Any, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
         if is_indexed and not is_one_row:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._reference.fp8 import FORMATS
-from ..job import ABSENT, ComputedAngles, Job, NormGradient, Operand, Rotation, Segment, parameter_strides
+from ..job import ROWS, ComputedAngles, Job, NormGradient, Operand, Rotation, Segment, parameter_strides
 
 
 class Strided(NamedTuple):
@@ -117,7 +117,7 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
         angles, masks = rotation.angles, rotation.axis_masks
         positions = indices(rotation.positions), () if masks is None else Masks(pointer(masks, 0), *masks.stride())
         if isinstance(angles, ComputedAngles):
-            return Table((), (), strided(Operand(angles.turns, (ABSENT, 0, ABSENT))), angles.amplitude, *positions)
+            return Table((), (), strided(Operand(angles.turns, ROWS)), angles.amplitude, *positions)
         return Table(strided(angles.operands[0]), strided(angles.operands[1]), (), (), *positions)
 
     def parameter(tensor: Tensor | None, width: int) -> Any:

@@ -3,30 +3,44 @@
 Each group of tokens has a row of its own, so no kernel needs an atomic, and every run adds in the same order.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from .._base.options import NormGroup
 from ..backends.job import Norm, Operand, arithmetic_dtype
 
 
-def sum_columns(norm: Norm, operand: Operand) -> int:
+class SumsShape(NamedTuple):
+    """Of one activation's sums, but for their rows, which follow the token count."""
+
+    columns: int
+    by_head: bool
+    across_heads: bool
+
+
+def sums_shape(norm: Norm, operand: Operand) -> SumsShape:
     width = operand.tensor.shape[-1]
-    return len(norm.parameters) * norm.summed_rows(operand.size(2), width) * width
+    rows = norm.summed_rows(operand.size(2), width)
+    return SumsShape(len(norm.parameters) * rows * width, rows > 1 and bool(norm.parameters), norm.across_heads)
 
 
-def empty_sums(operand: Operand, columns: int, groups: int | None = None) -> Tensor:
+def empty_sums(operand: Operand, shape: SumsShape, groups: int | None = None) -> Tensor:
     tensor = operand.tensor
-    rows = _group_count(operand, columns) if groups is None else groups
-    return tensor.new_empty(rows, columns, dtype=arithmetic_dtype(tensor.dtype))
+    rows = _group_count(operand, shape) if groups is None else groups
+    return tensor.new_empty(rows, shape.columns, dtype=arithmetic_dtype(tensor.dtype))
 
 
-def _group_count(operand: Operand, columns: int) -> int:
+def _group_count(operand: Operand, shape: SumsShape) -> int:
     """Enough groups to fill a GPU, and large ones, so that their rows cost little."""
     tokens, heads = operand.token_count, operand.size(2)
     if heads == 0:
         return 0
-    if columns > 2 * operand.tensor.shape[-1]:  # a row is as large as a token, and PyTorch adds 256 rows in one pass
-        return -(-tokens // min(64, max(4, -(-tokens // 256))))
+    if shape.by_head:
+        # A row is as large as a token, and PyTorch adds 256 or 1024 rows faster than any count between. A block takes
+        # 2048 channels at a time, unless they share a norm, so wider tokens need more blocks.
+        groups = 1024 if heads * operand.tensor.shape[-1] > 2048 and not shape.across_heads else 256
+        return -(-tokens // min(64, max(4, -(-tokens // groups))))
     heads_per_group = min(256, max(16, tokens * heads // 1024))
     return -(-tokens // max(1, heads_per_group // heads))
 
@@ -37,6 +51,8 @@ def parameter_gradients(name: str, norm: NormGroup, sums: Tensor, width: int) ->
     if not parameters:
         return {}
     totals, gradients = sums.sum(0), {}
+    if all(it.dtype == parameters[0][1].dtype and it.numel() * len(parameters) == len(totals) for _, it in parameters):
+        totals = totals.to(parameters[0][1].dtype)  # one kernel for both
     parts = [totals] if len(parameters) == 1 else totals.view(2, totals.shape[0] // 2).unbind()
     for (field, parameter), part in zip(parameters, parts, strict=True):
         if part.numel() != parameter.numel():  # the heads have their own sums, but share this parameter

@@ -25,7 +25,7 @@ from .common import (
     written_names,
 )
 from .norms import check_norms, first_norm_parameters, later_norm_parameters
-from .parameter_sums import empty_sums, parameter_gradients, sum_columns
+from .parameter_sums import empty_sums, parameter_gradients, sums_shape
 from .tokens import TokenGrid
 
 
@@ -115,13 +115,13 @@ def _validate_norm_backward(call: Call) -> Checked:
     for name, operand in inputs.items():
         if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
             raise ValueError(f"{name} needs a norm, and a gradient of its own shape {list(operand.tensor.shape)}")
-    axes, columns = inputs["q"].axes, {name: sum_columns(norms[name], inputs[name]) for name in inputs}
+    axes, shapes = inputs["q"].axes, {name: sums_shape(norms[name], inputs[name]) for name in inputs}
 
     def allocate(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
-        q_sums = empty_sums(Operand(q, axes), columns["q"])
+        q_sums = empty_sums(Operand(q, axes), shapes["q"])
         if k is None:
             return torch.empty_like(q), None, q_sums, None
-        return torch.empty_like(q), torch.empty_like(k), q_sums, empty_sums(Operand(k, axes), columns["k"])
+        return torch.empty_like(q), torch.empty_like(k), q_sums, empty_sums(Operand(k, axes), shapes["k"])
 
     def segments(*outputs: Tensor) -> list[Segment]:
         made = [whole_heads(gradients[name], outputs[at], offset, norms[name]) for at, name in enumerate(inputs)]
@@ -140,7 +140,7 @@ def _with_one_row_of_sums(q: Tensor, k: Tensor | None, *sums: Tensor | None) -> 
 def _empty_with_one_row_of_sums(call: Call) -> Outputs:
     checked, (q, k) = call.op.validate(call), call.activations[:2]
     sums = [
-        empty_sums(checked.operands[name], sum_columns(checked.norms[name], checked.operands[name]), groups=1)
+        empty_sums(checked.operands[name], sums_shape(checked.norms[name], checked.operands[name]), groups=1)
         for name in checked.norms
     ]
     return torch.empty_like(q), None if k is None else torch.empty_like(k), *_padded(sums)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_alike, check_choice, check_device, check_tensor, one_of
-from ..backends.job import ABSENT, Operand
+from ..backends.job import ABSENT, ROWS, Operand
 
 LAYOUTS = ("thd", "bshd", "bhsd", "sbhd")
 DEFAULT_LAYOUTS = {3: "thd", 4: "bshd"}
@@ -114,7 +114,7 @@ class TokenGrid:
             operand = Operand(tensor, _axes(self.layout))
             fits = (operand.size(0) == 1 or operand.size(0) == self.batch) and operand.size(1) == self.sequence
         else:
-            operand = Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 3 else (ABSENT, 0, ABSENT))
+            operand = Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 3 else ROWS)
             fits = _is_one_of(tensor.shape[:-1], self._position_shapes())
         if not fits or tensor.shape[-1] == 0:
             sizes = {"b": f"{self.batch} or 1", "s": self.sequence, "t": self.sequence, "h": "heads or 1"}
@@ -145,7 +145,7 @@ class TokenGrid:
         check_device(name, tensor, self._name, self.leader.device)
         if not _is_one_of(tensor.shape, shapes):
             raise self._mismatch(name, tensor, one_of(dict.fromkeys(map(str, shapes))))
-        return Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 2 else (ABSENT, 0, ABSENT))
+        return Operand(tensor, (0, 1, ABSENT) if tensor.ndim == 2 else ROWS)
 
     def _mismatch(self, name: str, tensor: Tensor, expected: str) -> ValueError:
         hint = "; pass layout= if that is not the layout" if self._guessed and self.layout != "thd" else ""

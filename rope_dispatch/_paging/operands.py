@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.checks import FLOAT_DTYPES, check_alike, check_choice, check_device, check_tensor
 from .._base.options import CacheGroup
 from ..backends._reference.fp8 import FORMATS
-from ..backends.job import ABSENT, Operand
+from ..backends.job import ABSENT, ROWS, Operand
 
 _DTYPES = (*FLOAT_DTYPES, *FORMATS)
 # For each layout: its shapes in words, and the dimensions of (page, row, head) by the number of dimensions.
@@ -20,7 +20,7 @@ _KV_LAYOUTS: dict[str, _Layout] = {
     ),
     "hnd": ("[pages, heads, page_size, width] in layout 'hnd'", {4: (0, 2, 1)}),
 }
-_MLA_LAYOUT: _Layout = "[pages, page_size, width] or [slots, width]", {3: (0, 1, ABSENT), 2: (ABSENT, 0, ABSENT)}
+_MLA_LAYOUT: _Layout = "[pages, page_size, width] or [slots, width]", {3: (0, 1, ABSENT), 2: ROWS}
 
 
 def kv_operands(cache: CacheGroup) -> tuple[Operand, Operand]:

@@ -23,9 +23,10 @@ def is_installed(module):
         return False
 
 
-def needs(module):
-    """pytest collects no name that is None."""
-    return lambda test: test if is_installed(module) else None
+def needs(module, name=None):
+    """pytest collects no name that is None. A partial build of a peer may lack the function of that name."""
+    exists = is_installed(module) and (name is None or hasattr(importlib.import_module(module), name))
+    return lambda test: test if exists else None
 
 
 def results_of_both(ours, module, run, same_signature=True):
@@ -129,7 +130,7 @@ def test_flashinfers_append(kv_layout, paired):
     assert_same_bits(*next(results_of_both(compat.flashinfer.append_paged_kv_cache, "flashinfer.page", run)))
 
 
-@needs("vllm._custom_ops")
+@needs("vllm._custom_ops", "rotary_embedding")
 @both_styles
 @pytest.mark.parametrize("options", [(), (64, True)], ids=str)
 def test_vllms_rotation(is_neox, options):

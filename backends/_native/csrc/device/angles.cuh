@@ -138,16 +138,20 @@ struct Angles {
   }
 };
 
-// Where a block serves one token, one thread finds each pair's angle for all. A barrier must come between the calls.
+// Where a block serves one token, one thread finds each pair's angle for all. A barrier must follow `publish`.
 struct alignas(kVectorBytes) SharedAngles {
   float cos[kMaxBlockThreads], sin[kMaxBlockThreads];
 
-  ROPE_DEVICE void publish(const Kind& kind, const Job& job, Token token, uint32_t position) {
-    if (threadIdx.x >= kind.pairs) return;
-    Angles<1> own;
-    own.find(kind, job, token, {0, threadIdx.x}, position);
-    cos[threadIdx.x] = own.cos[0];
-    sin[threadIdx.x] = own.sin[0];
+  ROPE_DEVICE static Angles<1> find_own(const Kind& kind, const Job& job, Token token, uint32_t position,
+                                        bool is_needed) {
+    Angles<1> own{};
+    if (kind.shares_angles && is_needed && threadIdx.x < kind.pairs)
+      own.find(kind, job, token, {0, threadIdx.x}, position);
+    return own;
+  }
+
+  ROPE_DEVICE void publish(const Kind& kind, const Angles<1>& own) {
+    if (threadIdx.x < kind.pairs) cos[threadIdx.x] = own.cos[0], sin[threadIdx.x] = own.sin[0];
   }
 
   template <int kChunk>

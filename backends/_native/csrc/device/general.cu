@@ -10,8 +10,8 @@ namespace rope {
 // The options that few jobs use would take registers from all. So the wide chunks also have plain kernels, in which
 // the compiler knows that those options are off.
 __host__ ROPE_DEVICE void make_plain(Kind& kind) {
-  kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = kind.shares_angles = false;
-  kind.prefetches_next_item = false;
+  kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = false;
+  kind.shares_angles = kind.shares_angles_early = kind.prefetches_next_item = false;
   kind.block_threads = kBlockThreads;
   kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
 #pragma unroll
@@ -48,6 +48,7 @@ extern "C" const void* rope_general_kernel(const rope::Kind* kind) {
   Kind plain;
   memcpy(&plain, kind, sizeof plain);
   make_plain(plain);
+  plain.shares_angles = kind->shares_angles;  // a plain kernel finds the same angles without sharing them
   const bool is_plain = memcmp(&plain, kind, sizeof plain) == 0;
   if (kind->chunk == 8) return is_plain ? kernel_for<8, true>(*kind) : kernel_for<8>(*kind);
   if (kind->chunk == 4) return is_plain ? kernel_for<4, true>(*kind) : kernel_for<4>(*kind);

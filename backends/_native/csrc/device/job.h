@@ -67,10 +67,11 @@ struct Kind {
 
   // Set by plan.py.
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
-  uint32_t norm_threads;  // the most threads that share one norm. If they exceed a warp, a block has one token
-  uint32_t lookahead;     // unless 0, a token prefetches the table row of the token this far ahead
+  uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
+  uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
+  uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
   bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
-  bool centers, loads_angles_first, shares_angles, prefetches_next_item;
+  bool centers, loads_angles_first, shares_angles, shares_angles_early, prefetches_rows, prefetches_next_item;
 };
 
 // A tensor as [batch, sequence, head, channel], a cache as [page, row, head, channel], a table as

@@ -10,15 +10,19 @@
 namespace rope {
 
 template <int kChunk>
+ROPE_DEVICE char* source_address(const Kind& kind, const SegmentKind& shape, const Segment& segment, Token token,
+                                 uint32_t head, uint32_t place) {
+  const bool is_in_front = place < shape.front_width / kChunk;
+  const Operand& operand = is_in_front ? segment.second_input : segment.source;
+  const uint32_t own_place = is_in_front ? place : place - shape.front_width / kChunk;
+  return head_address(operand, token, head) + Unit<kChunk>::offset(own_place, operand.channel, kind.dtype);
+}
+
+template <int kChunk>
 ROPE_DEVICE Addresses source_addresses(const Kind& kind, const SegmentKind& shape, const Segment& segment, Token token,
                                        uint32_t head, Places places) {
-  const auto address = [&](uint32_t place) {
-    const bool is_in_front = place < shape.front_width / kChunk;
-    const Operand& operand = is_in_front ? segment.second_input : segment.source;
-    const uint32_t own_place = is_in_front ? place : place - shape.front_width / kChunk;
-    return head_address(operand, token, head) + Unit<kChunk>::offset(own_place, operand.channel, kind.dtype);
-  };
-  return {address(places.first), address(places.second)};
+  return {source_address<kChunk>(kind, shape, segment, token, head, places.first),
+          source_address<kChunk>(kind, shape, segment, token, head, places.second)};
 }
 
 // The threads of a unit take the source's heads in turn, and then add up their sums.
@@ -127,45 +131,56 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     const Item item = item_at(shape, work.team, number);
     const bool is_first_pass = !kind.takes_passes || number == work.item, rotates = item.unit < shape.rotating_units;
     const Places from = places_of(kind, shape, item.unit, kind.reads_interleaved);
-    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
+    const auto to = [&] { return places_of(kind, shape, item.unit, kind.writes_interleaved); };
     const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, from);
     const auto output = [&] {
-      return Unit<kChunk>::addresses(segment.output.operand, token, item.head, to, shape.output.dtype);
+      return Unit<kChunk>::addresses(segment.output.operand, token, item.head, to(), shape.output.dtype);
     };
     if (!serves_many_tokens) {
       uint32_t unused = 0;
       keep_order(source.digest() + reinterpret_cast<uint64_t>(head_address(job.positions, token, 0)), unused,
                  job.tokens);
     }
+    prefetch_source(kind, job, work, item.unit, from, [&](Token later, uint32_t place) {
+      return source_address<kChunk>(kind, shape, segment, later, item.head, place);
+    });
     if (is_first_pass) wait_for_previous_kernel(serves_many_tokens);
 
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
     const int64_t slot = shape.cache.units ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : -1;
-    const Lookahead lookahead(kind, job, work);
+    const RowPrefetch row_prefetch(kind, job, work);
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
     NormParameters<kChunk> parameters;
-    parameters.load(norm, segment, item.head, norm.after_rotation ? to : from);
+    parameters.load(norm, segment, item.head, norm.after_rotation ? to() : from);
     const float output_scale = load_scale(shape.output, segment.output, item.head);
     const float cache_scale = load_scale(shape.cache, segment.cache, item.head);
     uint32_t position = loaded_position;  // a valid one fits, and `is_bad` sees the high half too
-    if (kind.shares_angles || (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
+    if ((kind.shares_angles && kind.position_bytes) ||
+        (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
       keep_order(0, position, job.tokens);
     }
 
     // Find the angles, unless they wait for the norm, and the token's row of the cache.
     const bool finds_angles_first = !kind.shares_angles && (kind.loads_angles_first || norm.after_rotation);
+    const auto find_bad = [&] {
+      return has_bad_position(kind, job, token, (loaded_position & ~0xffffffffl) | position);
+    };
+    bool is_bad = serves_many_tokens && find_bad();  // frees the positions' registers for the angles
     Angles<kChunk> angles;
-    if (kind.shares_angles && is_first_pass) shared_angles.publish(kind, job, token, position);
+    const Angles<1> shared_angle = SharedAngles::find_own(kind, job, token, position, is_first_pass);
+    if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
-    const bool is_bad = has_bad_position(kind, job, token, (loaded_position & ~0xffffffffl) | position);
+    if (!serves_many_tokens) is_bad = find_bad();
     const auto cache = [&] {
       const Division page = divide(slot, job.page_size);
-      return Unit<kChunk>::addresses(segment.cache.operand, {page.quotient, page.remainder}, item.head, to,
+      return Unit<kChunk>::addresses(segment.cache.operand, {page.quotient, page.remainder}, item.head, to(),
                                      shape.cache.dtype);
     };
     if (!serves_many_tokens) {
       keep_order(output().digest() + (kind.slot_bytes ? cache().digest() : 0), bits.first.words[0], job.tokens);
+    } else if (kind.loads_angles_first && !kind.shares_angles) {
+      keep_order(0, bits.first.words[0], job.tokens);
     }
     if (kind.reorders_in_place && is_first_pass) warp_barrier();  // a thread writes channels that others read
 
@@ -177,6 +192,10 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.norm_threads && is_first_pass) statistics = find_statistics<kChunk>(kind, job, work, token, values, from);
     if (norm.centered) subtract<kChunk>(statistics.mean, values);
     if (norm.exists) parameters.apply(norm, segment, statistics.inverse_std, values);
+    if (kind.shares_angles && !kind.shares_angles_early && is_first_pass) {
+      shared_angles.publish(kind, shared_angle);
+      __syncthreads();
+    }
     if (rotates && !norm.after_rotation) {
       if (kind.shares_angles) shared_angles.read(kind, item.unit, angles);
       if (!kind.shares_angles && !finds_angles_first) angles.find(kind, job, token, item, position);
@@ -193,7 +212,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     }
     if (is_bad) job.faults->bad_position = 1;
     if (slot >= job.slot_count) job.faults->bad_slot = 1;
-    lookahead.prefetch_row(kind, job);
+    row_prefetch.issue(kind, job);
     number += shape.threads_per_team;
   } while (kind.takes_passes && number < shape.items);
 }

@@ -17,10 +17,12 @@ ROPE_DEVICE Places places_of(const Kind& kind, const SegmentKind& shape, uint32_
   const uint32_t start = shape.rotary_offset / kind.chunk, gap = 2 * shape.rotating_units;
   const bool are_adjacent = interleaved && !kind.has_pairs_within_chunks, rotates = unit < shape.rotating_units;
   const uint32_t rotating = start + (are_adjacent ? 2 * unit : unit);
+  const uint32_t partner = rotating + (are_adjacent ? 1 : shape.rotating_units);
+  // The same result as below. A branch takes fewer registers, but would lengthen the chain that few tokens wait for.
+  if (rotates && kind.lookahead) return {rotating, partner};
   const uint32_t first = unit - shape.rotating_units, next = first + shape.units - shape.rotating_units;
   const uint32_t second = next < shape.passing_chunks ? next : first;
   const Places passing{first < start ? first : first + gap, second < start ? second : second + gap};
-  const uint32_t partner = rotating + (are_adjacent ? 1 : shape.rotating_units);
   return {rotates ? rotating : passing.first, rotates ? partner : passing.second};
 }
 
