@@ -19,8 +19,8 @@ class Fault(enum.IntFlag):
     def describe(self) -> str:
         causes = {
             Fault.POSITION: "a position below -1, past the table or not finite (that token's rotated channels "
-            "are NaN, and nothing was stored for it)",
-            Fault.SLOT: "a slot past the cache (nothing was stored for that token)",
+            "are NaN, and nothing was stored for it), or a shift as long as the table (that token was not moved)",
+            Fault.SLOT: "a slot past the cache (nothing was stored for that token, and gather read it as NaN)",
             Fault.PAGE: "a position with no page behind it in slots() (it got a slot past the cache)",
         }
         found = " and ".join(cause for fault, cause in causes.items() if fault in self)

@@ -6,7 +6,7 @@
 | "float64 tensors" | a tensor of that dtype |
 | "float16 caches", "float16 outputs" | a sink by slot, or a dense one, that converts to that dtype |
 | "tensor subclasses", "lazily negated views" | a tensor whose memory does not simply hold its values |
-| those of `_kinds_of_norm_and_angles` | a kind of norm or of angles that no single field shows |
+| those of `_other_features` | something that no single field shows |
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from .job import ComputedAngles, Job, fields_within
 
 FP32_OR_NARROWER = torch.float16, torch.bfloat16, torch.float32
 FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+CODES = *FP8, torch.int8, torch.float4_e2m1fn_x2
 INDICES = torch.int32, torch.int64, torch.uint8
 
 
@@ -40,10 +41,12 @@ def features_of(job: Job) -> set[str]:
         for sink in segment.sinks:
             if (dtype := sink.operand.tensor.dtype) != job.dtype:
                 features |= in_dtypes("caches" if sink.by_slot else "outputs", [dtype])
-    return features | in_dtypes("tensors", dtypes) | set(_kinds_of_norm_and_angles(job))
+    return features | in_dtypes("tensors", dtypes) | set(_other_features(job))
 
 
-def _kinds_of_norm_and_angles(job: Job) -> Iterator[str]:
+def _other_features(job: Job) -> Iterator[str]:
+    if len({it.cache.operand.tensor.dtype for it in job.segments if it.cache is not None}) > 1:
+        yield "caches of two dtypes"
     for segment in job.segments:
         if segment.norm is not None and segment.norm.weight is None:
             yield "norms without a weight"
@@ -69,25 +72,35 @@ COMMON = frozenset(
     {
         "Job.rotation",
         "Job.slots",
+        "Job.source_slots",
         "Norm.across_heads",
         "Norm.after_rotation",
         "Norm.bias",
         "Norm.centered",
         "Operand.first_channel",
+        "Operand.run_dim",
         "Rotation.axis_masks",
+        "Rotation.is_shift",
+        "Segment.layers",
         "Segment.norm",
         "Segment.norm_gradient",
         "Segment.rotary_offset",
         "Sink.by_slot",
+        "Sink.group_scales",
         "Sink.scale",
+        "Source.by_slot",
         "Source.front",
+        "Source.group_scales",
+        "Source.scale",
         "Source.sums_heads",
         "StoredAngles.axes",
         "angles for each head",
+        "caches of two dtypes",
         "computed angles",
         "norm weights for each head",
         "norms without a weight",
     }
-    | in_dtypes("tensors", (*FP32_OR_NARROWER, *FP8, *INDICES))
-    | in_dtypes("caches", (*FP32_OR_NARROWER, *FP8))
+    | in_dtypes("tensors", (*FP32_OR_NARROWER, *CODES, torch.float8_e8m0fnu, *INDICES))
+    | in_dtypes("caches", (*FP32_OR_NARROWER, *CODES))
+    | in_dtypes("outputs", (*FP32_OR_NARROWER, *CODES))
 )

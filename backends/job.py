@@ -19,6 +19,10 @@ ABSENT = -1
 ROWS = ABSENT, 0, ABSENT  # the axes of an operand whose first dimension is its sequence, as a table's is
 
 
+def channels_per_element(dtype: torch.dtype) -> int:
+    return 2 if dtype == torch.float4_e2m1fn_x2 else 1
+
+
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -37,6 +41,16 @@ class Operand:
     tensor: Tensor
     axes: tuple[int, int, int]
     first_channel: int = 0
+    run_dim: int = ABSENT  # in a 5-D cache the last dimension is a run of channels, and this one counts the runs
+
+    @property
+    def run_width(self) -> int:
+        """The channels in the tensor's last dimension."""
+        return self.tensor.shape[-1] * channels_per_element(self.tensor.dtype)
+
+    @property
+    def width(self) -> int:
+        return self.run_width * (1 if self.run_dim == ABSENT else self.tensor.shape[self.run_dim])
 
     def size(self, axis: int) -> int:
         dim = self.axes[axis]
@@ -59,6 +73,12 @@ class Operand:
         """The four-dimensional view of `width` channels."""
         return self._arranged(self.axes, self.tensor.ndim - 1).narrow(3, self.first_channel, width)
 
+    def element_view(self) -> Tensor:
+        """[batch, sequence, head, element], or [..., head, run, element]. One-byte elements are uint8 in it."""
+        runs = () if self.run_dim == ABSENT else (self.run_dim,)
+        as_bytes = self.tensor.view(torch.uint8) if self.tensor.element_size() == 1 else self.tensor
+        return Operand(as_bytes, self.axes)._arranged(self.axes, *runs, self.tensor.ndim - 1)
+
     def index_view(self) -> Tensor:
         """The [batch, sequence] view of positions or slots, or [batch, sequence, axis] for M-RoPE."""
         return self._arranged(self.axes if self.has_head_axis else self.axes[:2])
@@ -72,10 +92,30 @@ class Operand:
 
 
 @dataclass(slots=True, eq=False)
+class GroupScales:
+    """A scale for each group of a head's channels, kept beside their codes. A sink finds them, and a source reads them.
+
+    A scale is max(amax / the largest code, min_scale). In e4m3 it is stored divided by its owner's `scale`.
+    """
+
+    operand: Operand  # addressed as the codes are, with a group for each channel
+    min_scale: float
+    power_of_two: bool
+
+    @property
+    def groups(self) -> int:
+        return self.operand.tensor.shape[-1]
+
+
+@dataclass(slots=True, eq=False)
 class Source:
     operand: Operand
     sums_heads: bool = False  # add up the operand's heads; the one head that is left rotates whole
     front: Operand | None = None  # its channels come before the operand's in each head, and do not rotate
+    # These three are as in `Sink`, and only for a job that reads a cache.
+    by_slot: bool = False
+    scale: Tensor | None = None
+    group_scales: GroupScales | None = None
 
     @property
     def front_width(self) -> int:
@@ -88,7 +128,19 @@ class Sink:
 
     operand: Operand
     by_slot: bool = False  # the operand is a cache, and each token goes to its slot
-    scale: Tensor | None = None  # an fp8 operand's divisor: one entry, or one for each head
+    # A quantised operand holds each value divided by both of these.
+    scale: Tensor | None = None  # each entry is for an equal run of neighbouring heads
+    group_scales: GroupScales | None = None
+
+    def as_source(self) -> Source:
+        return Source(self.operand, by_slot=self.by_slot, scale=self.scale, group_scales=self.group_scales)
+
+    def written(self) -> list[Tensor]:
+        return [self.operand.tensor] + ([] if self.group_scales is None else [self.group_scales.operand.tensor])
+
+
+# What differs between the layers of a cache: its codes, its `scale`, and the tensor of its `group_scales`.
+LayerTensors = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -146,6 +198,13 @@ class Segment:
     rotary_offset: int | None = None  # None if nothing rotates
     norm: Norm | None = None
     norm_gradient: NormGradient | None = None  # a job's segments all have one, or none has
+    # In a move, each index of the batch is a layer. The source and the sink name the first layer's tensors, and
+    # these take their place. All layers have the same strides.
+    layers: tuple[LayerTensors, ...] | None = None
+
+    @property
+    def ends(self) -> tuple[Source | Sink, ...]:
+        return self.source, *self.sinks
 
     @property
     def output(self) -> Sink | None:
@@ -165,7 +224,13 @@ class Segment:
 
     @property
     def in_place(self) -> bool:
-        return (output := self.output) is not None and output.operand.tensor is self.source.operand.tensor
+        sink = self.cache if self.source.by_slot else self.output
+        return sink is not None and sink.operand.tensor is self.source.operand.tensor
+
+    @property
+    def is_copy(self) -> bool:
+        """In a job that reads a cache: whether its codes and scales move bit for bit."""
+        return self.rotary_offset is None and self.source.operand.tensor.dtype == self.sinks[0].operand.tensor.dtype
 
     @property
     def keeps_rest(self) -> bool:
@@ -230,6 +295,8 @@ class Rotation:
     writes_interleaved: bool
     negates_sin: bool
     axis_masks: Tensor | None = None  # uint8 [axes, pairs]: which pairs read each axis of M-RoPE's positions
+    # The positions are signed distances, with no padding value, and the angles are divided by their amplitude.
+    is_shift: bool = False
 
     @property
     def width(self) -> int:
@@ -253,8 +320,12 @@ class Job:
     """One launch: the segments of a call, over a grid of [batch, sequence] tokens.
 
     No written element is read or written through any other operand. A job that reaches `Backend.run` has at
-    least one token and one segment, and no segment is empty. Sources have `dtype`. Caches share their
-    dtype, page count and page size.
+    least one token and one segment, and no segment is empty. Caches share their page count and page size.
+
+    A job with `source_slots` reads a cache. Its segments have one sink each, and at most rotate. Without `slots` it is
+    a gather, where a negative slot reads as zeros and a bad one as NaN. With them it is a move, which skips a token
+    unless both of its slots are in the cache. `dtype` is then the widest of the segments' float dtypes. In any other
+    job it is that of every source.
     """
 
     device: torch.device
@@ -264,11 +335,26 @@ class Job:
     segments: tuple[Segment, ...]
     rotation: Rotation | None = None
     slots: Operand | None = None
+    source_slots: Operand | None = None
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.source_slots is not None
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the kernel must split a token's number. This does not follow the sizes."""
+        leader = self.segments[0].source.operand if self.source_slots is None else self.source_slots
+        return leader.axes[0] != ABSENT or self.segments[0].layers is not None
+
+    def sinks_of(self, segment: Segment) -> tuple[Sink | None, Sink | None]:
+        """The kernels' output and cache. Where a job reads a cache, they call its one sink the cache, even if dense."""
+        return (None, segment.sinks[0]) if self.reads_cache else (segment.output, segment.cache)
 
     @property
     def cache(self) -> Operand | None:
-        """One of the operands that are written by slot."""
-        return next((sink.operand for segment in self.segments for sink in segment.sinks if sink.by_slot), None)
+        """One of the operands that are addressed by slot."""
+        return next((end.operand for segment in self.segments for end in segment.ends if end.by_slot), None)
 
     @property
     def slot_count(self) -> int:
@@ -280,9 +366,12 @@ class Job:
         return any(segment.norm_gradient is not None for segment in self.segments)
 
     def written(self) -> list[Tensor]:
-        return [sink.operand.tensor for segment in self.segments for sink in segment.sinks]
+        written = [tensor for segment in self.segments for sink in segment.sinks for tensor in sink.written()]
+        later = (layer for it in self.segments if it.layers and it.cache for layer in it.layers[1:])
+        return written + [it for codes, _, scales in later for it in (codes, scales) if it is not None]
 
     def tensors(self) -> Iterator[Tensor]:
+        """Of a move, those of its first layer."""
         return (value for _, _, value in fields_within(self) if isinstance(value, Tensor))
 
 

@@ -6,14 +6,17 @@ from ._cache import KVCache, MLACache
 from ._dispatch import BackendUnavailableError, available_backends, use_backend, warmup
 from ._dispatch.bad_indices import check_indices
 from ._explain import explain
+from ._move import move_tokens
 from ._norm import HeadNorm
 from ._packing import packed_positions
+from ._scales import DynamicScales
 from ._table import RopeTable
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "DynamicScales",
     "HeadNorm",
     "KVCache",
     "MLACache",
@@ -27,6 +30,7 @@ __all__ = [
     "explain",
     "hf",
     "mla_rope",
+    "move_tokens",
     "packed_positions",
     "rotary_embedding",
     "use_backend",

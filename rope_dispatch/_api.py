@@ -168,7 +168,7 @@ def apply_cos_sin(
 @overload
 def append_kv(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: KVCache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -181,6 +181,7 @@ def append_kv(
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -190,7 +191,7 @@ def append_kv(
 @overload
 def append_kv(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: KVCache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -203,6 +204,7 @@ def append_kv(
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -212,7 +214,7 @@ def append_kv(
 @overload
 def append_kv(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: KVCache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -225,6 +227,7 @@ def append_kv(
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
@@ -233,7 +236,7 @@ def append_kv(
 
 def append_kv(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: KVCache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -246,6 +249,7 @@ def append_kv(
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -253,8 +257,8 @@ def append_kv(
     """Normalise and rotate q and k, store k and v in the cache, and return `(q or None, k)`. For inference only.
 
     Args:
-        k, v: The new tokens' keys and values, in `layout`.
-        cache: Where they go. They are rounded once, to its dtype; an fp8 cache divides by its scales and saturates.
+        k, v: The new tokens' keys and values, in `layout`. v is None if the cache's is.
+        cache: Where they go. They are rounded once, to its dtype; a quantised one divides by scales and saturates.
             With None here and for `slots`, nothing is stored, as in an engine's warm-up run.
         slots: An int32 or int64 tensor, `[T]` or `[B, S]`, as made by `cache.slots`. A token with a
             negative slot is rotated as usual but not stored.
@@ -263,8 +267,10 @@ def append_kv(
         q: Queries to rotate in the same launch.
         layout: As in `rotary_embedding`. Left out, it means "thd" or "bshd".
         v_norm: A norm for the values that are stored. v itself is never written.
+        q_out: As in `rotary_embedding`, or fp8. It then holds q divided by `q_scale`, rounded as a cache is.
+        q_scale: An fp32 tensor of n entries, where n divides q's heads. Each is for a run of neighbouring heads.
         return_k: If False, k goes to the cache alone, and None is returned for it.
-        rotary_offset, q_norm, k_norm, q_out, inplace, backend: As in `rotary_embedding`.
+        rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
     """
     if isinstance(cache, KVCache):
         cache_group = cache._compiled_group if is_compiling() else cache._eager_group
@@ -276,9 +282,9 @@ def append_kv(
         raise wrong_type("table", table, "a RopeTable or None")
     options: tuple[Any, ...]
     options = None if table is None else table._group(), layout, rotary_offset, False, inplace, cache_group
-    if q_norm is not None or k_norm is not None or v_norm is not None or return_k is not True:
+    if q_norm is not None or k_norm is not None or v_norm is not None or return_k is not True or q_scale is not None:
         norms = norm_group("q_norm", q_norm), norm_group("k_norm", k_norm), norm_group("v_norm", v_norm)
-        options += *norms, None, _omits_k(return_k)
+        options += *norms, None, _omits_k(return_k), q_scale
     return execute(APPEND_KV, backend, (k, v, q) if q_out is None else (k, v, q, q_out), positions, slots, options)
 
 
@@ -319,7 +325,7 @@ def mla_rope(
 @overload
 def append_mla(
     latent: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     cache: MLACache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -331,6 +337,7 @@ def append_mla(
     q_norm: HeadNorm | None = None,
     latent_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -340,7 +347,7 @@ def append_mla(
 @overload
 def append_mla(
     latent: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     cache: MLACache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -352,6 +359,7 @@ def append_mla(
     q_norm: HeadNorm | None = None,
     latent_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -361,7 +369,7 @@ def append_mla(
 @overload
 def append_mla(
     latent: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     cache: MLACache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -373,6 +381,7 @@ def append_mla(
     q_norm: HeadNorm | None = None,
     latent_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
@@ -381,7 +390,7 @@ def append_mla(
 
 def append_mla(
     latent: Tensor,
-    k_pe: Tensor,
+    k_pe: Tensor | None,
     cache: MLACache | None,
     slots: Tensor | None,
     table: RopeTable | None = None,
@@ -393,6 +402,7 @@ def append_mla(
     q_norm: HeadNorm | None = None,
     latent_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
+    q_scale: Tensor | None = None,
     return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -401,13 +411,13 @@ def append_mla(
 
     Args:
         latent, k_pe: `[..., rank]` and `[..., table.rotary_dim]`, in `layout` less its head axis. A
-            head axis of size 1 is accepted.
+            head axis of size 1 is accepted. k_pe is None if the cache's rope is.
         q: `[..., heads, width]`. Its last `table.rotary_dim` channels rotate in the same launch.
         layout: Left out, it means "thd" for slots of `[T]`, and "bshd" for `[B, S]`.
         q_nope: `[..., heads, N]`, joined in front of q before any norm. The result is N channels wider.
         latent_norm: A norm for the latent that is stored. `latent` itself is never written.
         inplace: Overwrite q and k_pe, and return them. With `q_nope` it needs `q_out`.
-        cache, slots, table, positions, q_norm, q_out, return_k, backend: As in `append_kv`.
+        cache, slots, table, positions, q_norm, q_out, q_scale, return_k, backend: As in `append_kv`.
     """
     if isinstance(cache, MLACache):
         cache_group = cache._compiled_group if is_compiling() else cache._eager_group
@@ -418,7 +428,8 @@ def append_mla(
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
     options: tuple[Any, ...] = None if table is None else table._group(), layout, 0, False, inplace, cache_group
-    if q_norm is not None or latent_norm is not None or return_k is not True:
-        options += norm_group("q_norm", q_norm), None, None, norm_group("latent_norm", latent_norm), _omits_k(return_k)
+    if q_norm is not None or latent_norm is not None or return_k is not True or q_scale is not None:
+        norms = norm_group("q_norm", q_norm), None, None, norm_group("latent_norm", latent_norm)
+        options += *norms, _omits_k(return_k), q_scale
     tensors = (latent, k_pe, q, q_nope) if q_out is None else (latent, k_pe, q, q_nope, q_out)
     return execute(APPEND_MLA, backend, tensors, positions, slots, options)

@@ -6,33 +6,55 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ._base.checks import FLOAT_DTYPES, check_choice, check_tensor, name_of, one_of, wrong_type
 from ._base.options import CacheGroup
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
-from ._paging.operands import kv_operands, mla_operands
-from ._paging.pool import UNKNOWN_GEOMETRY, pooled, unpooled
+from ._ops import GATHER
+from ._paging.pool import UNKNOWN_GEOMETRY, pooled, unpooled, written_tensors
+from ._paging.sinks import kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
+from ._routes import execute
+from ._scales import DynamicScales, scale_fields, scale_of
+from ._table import RopeTable
 from .backends._support.torch_internals import mark_static_while_compiling
 from .backends.faults import has_values
-from .backends.job import Operand
+
+Scale = Tensor | DynamicScales | None
+
+
+def _group_of(
+    k: Any, v: Any, layout: Any, k_scale: Any = None, v_scale: Any = None, geometry: Any = None
+) -> CacheGroup:
+    of_k, of_v = scale_fields(k_scale), scale_fields(v_scale)
+    return CacheGroup(k, v, layout, geometry, of_k[0], of_v[0], of_k[1], of_v[1], of_k[2], of_v[2], of_k[3], of_v[3])
+
+
+def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
+    return (
+        scale_of(cache.k_scale, cache.k_scales, cache.k_min_scale, cache.k_power_of_two),
+        scale_of(cache.v_scale, cache.v_scales, cache.v_min_scale, cache.v_power_of_two),
+    )
 
 
 class _Cache:
-    """Two tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
+    """Tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
 
-    __slots__ = ("__weakref__", "_compiled_group", "_eager_group")
+    __slots__ = ("__weakref__", "_compiled_group", "_eager_group", "_given_scales")
 
-    def _refer_to(self, cache: CacheGroup) -> None:
-        self._eager_group = self._compiled_group = cache
-        k, v = cache.k, cache.v
-        assert v is not None
+    def _refer_to(self, k: Any, v: Any, layout: str | None, k_scale: Any = None, v_scale: Any = None) -> None:
+        self._eager_group = self._compiled_group = cache = _group_of(k, v, layout, k_scale, v_scale)
+        self._given_scales: tuple[Scale, Scale] = k_scale, v_scale
+        written = written_tensors(cache)
+        if not all(isinstance(it, Tensor) for it in (k, *written)):  # torch.export also builds trees of placeholders
+            return
         if torch.compiler.is_dynamo_compiling():
             # Dynamo hides storage offsets, so there is no pool.
             # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
-            mark_static_while_compiling(k)
-            mark_static_while_compiling(v)
-            self._compiled_group = CacheGroup(k, v, cache.layout, UNKNOWN_GEOMETRY, cache.k_scale, cache.v_scale)
-        elif not torch.compiler.is_compiling() and has_address(k) and has_address(v) and has_values(k):
+            for tensor in written:
+                mark_static_while_compiling(tensor)
+            self._compiled_group = _group_of(k, v, layout, k_scale, v_scale, UNKNOWN_GEOMETRY)
+        elif not torch.compiler.is_compiling() and all(map(has_address, written)) and has_values(k):
             self._compiled_group = pooled(cache)
 
     def _group(self) -> CacheGroup:
@@ -41,8 +63,41 @@ class _Cache:
     def _views(self) -> CacheGroup:
         return unpooled(self._group())
 
-    def _operand(self) -> Operand:
-        raise NotImplementedError
+    def _scales(self) -> tuple[Scale, Scale]:
+        return _scales_in(self._views()) if torch.compiler.is_compiling() else self._given_scales
+
+    def gather(
+        self,
+        slots: Tensor,
+        *,
+        dtype: torch.dtype | None = None,
+        table: RopeTable | None = None,
+        positions: Tensor | None = None,
+        rotary_offset: int = 0,
+    ) -> tuple[Tensor, Any]:
+        """The tokens in these slots, dequantised: `(k, v)`, each `[*slots.shape, heads, width]`, or `(latent, k_pe)`.
+
+        A negative slot gives zeros. The second result is None if the cache has one tensor.
+
+        Args:
+            dtype: Of the results. Left out, it is each tensor's own, or bf16 if that is quantised.
+            table, positions, rotary_offset: Rotate k, or k_pe, for a cache that holds unrotated keys. `positions`
+                is shaped as `slots`.
+        """
+        if dtype is not None and dtype not in FLOAT_DTYPES:
+            raise TypeError(f"dtype must be {one_of([*FLOAT_DTYPES, None])}, got {dtype!r}")
+        if table is not None and not isinstance(table, RopeTable):
+            raise wrong_type("table", table, "a RopeTable or None")
+        if isinstance(slots, Tensor) and slots.ndim not in (1, 2):
+            flat = _flat_positions(positions, slots)
+            k, v = self.gather(slots.reshape(-1), dtype=dtype, table=table, positions=flat, rotary_offset=rotary_offset)
+            return k.view(*slots.shape, *k.shape[1:]), None if v is None else v.view(*slots.shape, *v.shape[1:])
+        options: tuple[Any, ...]
+        options = None if table is None else table._group(), None, rotary_offset, False, False, self._group()
+        if dtype is not None:
+            options += None, None, None, None, None, None, name_of(dtype)
+        results: tuple[Tensor, Any] = execute(GATHER, None, (slots,), positions, slots, options)
+        return results
 
     def slots(
         self,
@@ -52,6 +107,7 @@ class _Cache:
         rows: Tensor | None = None,
         page_size: int | None = None,
         window: int | None = None,
+        sinks: int = 0,
     ) -> Tensor:
         """Each token's int64 slot, `page * page_size + row`, with no host sync.
 
@@ -67,14 +123,32 @@ class _Cache:
             page_size: How a flat cache divides into pages.
             window: Wrap positions into a ring of this many tokens. Where tokens of one call wrap onto
                 each other, the latest position keeps the slot and the others get -1.
+            sinks: The first positions, which keep the ring's first rows. The later ones wrap in the rest.
         """
-        return find_slots(self._operand(), positions, page_table, rows, page_size, window)
+        return find_slots(sinks_of(self._views())[0].operand, positions, page_table, rows, page_size, window, sinks)
 
     def __getstate__(self: Any) -> dict[str, Any]:
+        tensors = [it for it in self._eager_group if isinstance(it, Tensor)]
+        if isinstance(self._compiled_group.geometry, str) and len({it.dtype for it in tensors}) > 1:
+            return {"pooled": tuple(self._compiled_group)}  # torch.save refuses views of one buffer in two dtypes
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        self.__init__(**state)
+        if "pooled" in state:
+            cache = unpooled(CacheGroup(*state["pooled"]))
+            self._refer_to(cache.k, cache.v, cache.layout, *_scales_in(cache))
+        else:
+            self.__init__(**state)
+
+
+def _flat_positions(positions: Any, slots: Tensor) -> Any:
+    """Keeps a first dimension of M-RoPE's axes."""
+    if not isinstance(positions, Tensor):
+        return positions
+    leading = positions.ndim - slots.ndim
+    if leading not in (0, 1) or positions.shape[leading:] != slots.shape:
+        raise ValueError(f"positions must have the shape of slots, {list(slots.shape)}, got {list(positions.shape)}")
+    return positions.reshape(*positions.shape[:leading], slots.numel())
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -86,29 +160,29 @@ class _KVFields:
     v: Tensor
     _: KW_ONLY
     layout: str = "nhd"
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
+    k_scale: Scale = None
+    v_scale: Scale = None
 
 
 class KVCache(_Cache, _KVFields):
     """Refers to one layer's key and value caches, with any strides, and never copies them.
 
     Args:
-        k, v: They may differ in width. A dense cache is the case of one page for each sequence.
+        k, v: They may differ in width and in dtype, and v may be None. A dense cache is the case of one page for
+            each sequence. In `float4_e2m1fn_x2`, each element holds two channels.
         layout: "nhd" for `[pages, page_size, heads, width]` or a flat `[slots, heads, width]`;
-            "hnd" for `[pages, heads, page_size, width]`.
-        k_scale, v_scale: For an fp8 cache, which stores each value divided by its scale: fp32
-            tensors on its device, with one entry or one for each head. They are read at each call.
+            "hnd" for `[pages, heads, page_size, width]`, where k may also be `[pages, heads, width / x, page_size, x]`.
+        k_scale, v_scale: For an fp8, int8 or fp4 tensor, which stores each value divided by its scale. Each is a
+            `DynamicScales`, or an fp32 tensor with one entry or one for each head, which is read at each call.
     """
 
     __slots__ = ()
 
     def __init__(
-        self, k: Tensor, v: Tensor, *, layout: str = "nhd", k_scale: Tensor | None = None, v_scale: Tensor | None = None
+        self, k: Tensor, v: Tensor | None, *, layout: str = "nhd", k_scale: Scale = None, v_scale: Scale = None
     ) -> None:
-        cache = CacheGroup(k, v, layout, None, k_scale, v_scale)
-        kv_operands(cache)
-        self._refer_to(cache)
+        kv_sinks(_group_of(k, v, layout, k_scale, v_scale))
+        self._refer_to(k, v, layout, k_scale, v_scale)
 
     @property
     def k(self) -> Tensor:  # type: ignore[override]
@@ -123,19 +197,26 @@ class KVCache(_Cache, _KVFields):
         return cast(str, self._group().layout)
 
     @property
-    def k_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views().k_scale
+    def k_scale(self) -> Scale:  # type: ignore[override]
+        return self._scales()[0]
 
     @property
-    def v_scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views().v_scale
-
-    def _operand(self) -> Operand:
-        return kv_operands(self._views())[0]
+    def v_scale(self) -> Scale:  # type: ignore[override]
+        return self._scales()[1]
 
     def __repr__(self) -> str:
-        shapes = f"k={list(self.k.shape)}, v={list(self.v.shape)}"
-        return f"KVCache({shapes}, layout={self.layout!r}, dtype={self.k.dtype}, device={self.k.device})"
+        return (
+            f"KVCache({_shapes(self._views(), 'k', 'v')}, layout={self.layout!r}, {_dtypes_and_device(self._views())})"
+        )
+
+
+def _shapes(cache: CacheGroup, first: str, second: str) -> str:
+    return f"{first}={list(cache.k.shape)}, {second}={None if cache.v is None else list(cache.v.shape)}"
+
+
+def _dtypes_and_device(cache: CacheGroup) -> str:
+    dtypes = dict.fromkeys(str(it.dtype) for it in (cache.k, cache.v) if it is not None)
+    return f"dtype={' and '.join(dtypes)}, device={cache.k.device}"
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -144,7 +225,7 @@ class _MLAFields:
     latent: Tensor
     rope: Tensor
     _: KW_ONLY
-    scale: Tensor | None = None
+    scale: Scale = None
 
 
 class MLACache(_Cache, _MLAFields):
@@ -152,15 +233,36 @@ class MLACache(_Cache, _MLAFields):
 
     Args:
         latent, rope: `[pages, page_size, width]` or a flat `[slots, width]`. Pass a joined cache as two slices.
-        scale: For an fp8 cache, which stores each value divided by it: an fp32 tensor of one entry, on its device.
+            They may differ in dtype, and rope may be None.
+        scale: An fp32 tensor of one entry, for each tensor that is quantised. Or a `DynamicScales` for the latent,
+            beside which a quantised rope has scale 1.
     """
 
     __slots__ = ()
 
-    def __init__(self, latent: Tensor, rope: Tensor, *, scale: Tensor | None = None) -> None:
-        cache = CacheGroup(latent, rope, None, None, scale)
-        mla_operands(cache)
-        self._refer_to(cache)
+    def __init__(self, latent: Tensor, rope: Tensor | None, *, scale: Scale = None) -> None:
+        mla_sinks(_group_of(latent, rope, None, scale))
+        self._refer_to(latent, rope, None, scale)
+
+    @classmethod
+    def from_packed(cls, buffer: Tensor, format: str) -> "MLACache":
+        """Wrap a buffer whose rows each hold one token's codes, scales and rope.
+
+        Args:
+            buffer: uint8 `[pages, page_size, 656]`, or a flat `[slots, 656]`.
+            format: "fp8_ds_mla", with vLLM's scales: 512 e4m3 codes, 4 fp32 scales and 64 bf16 channels.
+        """
+        check_choice("format", format, ["fp8_ds_mla"])
+        if check_tensor("buffer", buffer, [torch.uint8]).ndim not in (2, 3) or buffer.shape[-1] != 656:
+            raise ValueError(f"buffer must be [pages, page_size, 656] or [slots, 656], got {list(buffer.shape)}")
+        offset = 0 if torch.compiler.is_dynamo_compiling() else int(buffer.storage_offset())
+        if buffer.stride(-1) != 1 or any(it % 4 for it in (offset, *buffer.stride()[:-1])):
+            raise ValueError(
+                "buffer's rows must be contiguous and start at multiples of 4 bytes, "
+                f"got strides {list(buffer.stride())} and offset {offset}"
+            )
+        scales = DynamicScales(buffer[..., 512:528].view(torch.float32), min_scale=1e-4, power_of_two=True)
+        return cls(buffer[..., :512].view(torch.float8_e4m3fn), buffer[..., 528:].view(torch.bfloat16), scale=scales)
 
     @property
     def latent(self) -> Tensor:  # type: ignore[override]
@@ -171,33 +273,25 @@ class MLACache(_Cache, _MLAFields):
         return cast(Tensor, self._views().v)
 
     @property
-    def scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._views().k_scale
-
-    def _operand(self) -> Operand:
-        return mla_operands(self._views())[0]
+    def scale(self) -> Scale:  # type: ignore[override]
+        return self._scales()[0]
 
     def __repr__(self) -> str:
-        shapes = f"latent={list(self.latent.shape)}, rope={list(self.rope.shape)}"
-        return f"MLACache({shapes}, dtype={self.latent.dtype}, device={self.latent.device})"
+        return f"MLACache({_shapes(self._views(), 'latent', 'rope')}, {_dtypes_and_device(self._views())})"
 
 
 def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str, ...]) -> None:
     """A cache with no scale has just its two tensors as leaves."""
 
     def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
-        group = cache._eager_group
-        scales = group.k_scale, group.v_scale
+        group, scales = cache._eager_group, cache._given_scales
         leaves = dict(zip(scale_names, scales, strict=False)) if any(it is not None for it in scales) else {}
         return leaves | {names[0]: group.k, names[1]: group.v}, group.layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:
         *scales, first, second = leaves
-        cache, group = cls.__new__(cls), CacheGroup(first, second, layout, None, *scales)
-        if isinstance(first, Tensor) and isinstance(second, Tensor):
-            cache._refer_to(group)
-        else:  # torch.export also builds trees of shapes and placeholders
-            cache._eager_group = cache._compiled_group = group
+        cache = cls.__new__(cls)
+        cache._refer_to(first, second, layout, *scales)
         return cache
 
     register_reference(cls, take_apart, rebuild)

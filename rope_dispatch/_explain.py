@@ -5,10 +5,11 @@ from typing import Any
 
 from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from ._dispatch import Resolution, override
+from ._move import move_tokens
 from ._ops.run import DryRun
 
 _OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope, append_mla)
+    op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope, append_mla, move_tokens)
 }
 
 

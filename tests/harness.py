@@ -5,6 +5,7 @@ import functools
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -22,6 +23,8 @@ from .npu import limits
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 FP8_DTYPES = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
+FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+CODE_DTYPES = [*FP8_DTYPES, torch.int8, FP4]
 STYLES = ["half", "interleaved", "interleaved_to_half"]
 LAYOUTS = ["thd", "bshd", "bhsd", "sbhd"]
 GUARD_ELEMENTS = 64
@@ -41,9 +44,15 @@ def shape_in(layout, batch, sequence, heads, width):
 
 def as_array(tensor, letters):
     """A float64 copy as [batch, sequence, head, channel]."""
-    letters = letters.replace("t", "s")
+    letters, tensor = letters.replace("t", "s"), tensor.detach()
+    tensor = bits(tensor).cpu().view(tensor.dtype) if tensor.element_size() == 1 else tensor.cpu()
+    if tensor.dtype == FP4:
+        codes = bits(tensor).numpy()
+        tensor = torch.tensor(oracle.FP4_VALUES[np.stack([codes % 16, codes // 16], axis=-1)]).flatten(-2)
+    if tensor.ndim == 5:  # paged attention's keys
+        tensor = tensor.transpose(2, 3).flatten(3)
     missing = [letter for letter in "bshd" if letter not in letters]
-    array = tensor.detach().cpu().double().numpy().copy().reshape(*tensor.shape, *[1] * len(missing))
+    array = tensor.double().numpy().copy().reshape(*tensor.shape, *[1] * len(missing))
     return np.einsum(f"{letters}{''.join(missing)}->bshd", array)
 
 
@@ -80,12 +89,90 @@ def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_preci
 
 def assert_quantized(actual, letters, exact, wide_ulps):
     """Each code is the nearest to some value within fp32's bound. `exact` is already divided by the scale."""
-    got, name = as_array(actual, letters), str(actual.dtype).removeprefix("torch.float8_")
+    got, name = as_array(actual, letters), name_of(actual)
     with np.errstate(invalid="ignore", over="ignore"):
         slack = np.nan_to_num(exact.lengths * (wide_ulps + 1) * 2.0**-23, posinf=0)
-        low, high = (oracle.round_to_fp8((exact.values + it).astype(np.float32), name) for it in (-slack, slack))
-        wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(exact.values)))
+        low, high = (oracle.nearest_code((exact.values + it).astype(np.float32), name) for it in (-slack, slack))
+        wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)))
     assert not wrong.any(), f"{wrong.sum()} wrong, from {np.argwhere(wrong)[0]}: {got[wrong][:4]} vs {low[wrong][:4]}"
+
+
+def name_of(tensor):
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Part(NamedTuple):
+    """One tensor of a cache, or an fp8 output."""
+
+    tensor: torch.Tensor
+    letters: str
+    scale: object = None
+
+    @property
+    def dynamic(self):
+        return self.scale if isinstance(self.scale, rd.DynamicScales) else None
+
+    def tensors(self):
+        return [self.tensor] + ([self.scale.scales] if self.dynamic else [])
+
+    def arrays(self):
+        return [as_array(it, self.letters) for it in self.tensors()]
+
+    def global_scale(self):
+        return 1.0 if self.scale.global_scale is None else self.scale.global_scale.item()
+
+    def divisors(self):
+        """Those that the part now holds, in a shape that broadcasts with [page, row, head, channel]."""
+        codes, *scales = self.arrays()
+        if self.dynamic:
+            with np.errstate(all="ignore"):
+                products = scales[0].astype(np.float32) * np.float32(self.global_scale())
+            return products.astype(float).repeat(codes.shape[3] // products.shape[3], axis=3)
+        scale = np.ones(1) if self.scale is None else self.scale.cpu().double().numpy().reshape(-1)
+        return scale.repeat(codes.shape[2] // len(scale))[:, None]
+
+    def decoded(self):
+        with np.errstate(invalid="ignore"):
+            values = self.arrays()[0] * self.divisors()
+        return oracle.copied(values) if self.scale is None else oracle.Exact(values, np.nan_to_num(abs(values)))
+
+    def assert_holds(self, before, new, slots, skip, wide_ulps):
+        """For a quantised part. `before` is from `arrays()`, and `new` is not yet divided."""
+        if self.dynamic:
+            self._assert_scales(before[1], new, slots, skip, wide_ulps)
+        divisors = oracle.read(oracle.copied(np.broadcast_to(self.divisors(), before[0].shape)), slots).values
+        with np.errstate(all="ignore"):
+            new = oracle.Exact(*(np.where(divisors == 0, 0, part / divisors) for part in new))
+        exact = oracle.store(before[0], oracle.Exact(new.values, abs(new.lengths)), slots, skip)
+        assert_quantized(self.tensor, self.letters, exact, wide_ulps)
+
+    def _assert_scales(self, before, new, slots, skip, wide_ulps):
+        """Each is the scale of some values within fp32's bound."""
+        form = before.shape[3], name_of(self.tensor), name_of(self.scale.scales), self.scale.min_scale
+        slack, got = np.nan_to_num(new.lengths * wide_ulps * 2.0**-23, posinf=0), self.arrays()[1]
+        with np.errstate(all="ignore"):
+            low, high = (
+                oracle.group_scales(
+                    np.maximum(abs(new.values) + it, 0), *form, self.scale.power_of_two, self.global_scale()
+                )
+                for it in (-slack, slack)
+            )
+        low, high = (oracle.store(before, oracle.copied(it), slots, skip).values for it in (low, high))
+        wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)))
+        assert not wrong.any(), f"{wrong.sum()} wrong scales: {got[wrong][:4]} vs {low[wrong][:4]}"
+
+
+def parts_of(cache):
+    """By the name of what each stores."""
+    if isinstance(cache, rd.KVCache):
+        letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
+        parts = {"k": Part(cache.k, letters, cache.k_scale), "v": Part(cache.v, letters, cache.v_scale)}
+    else:
+        letters, is_dynamic = "bsd"[-cache.latent.ndim :], isinstance(cache.scale, rd.DynamicScales)
+        parts = {"latent": Part(cache.latent, letters, cache.scale)}
+        parts["k_pe"] = Part(cache.rope, letters, None if is_dynamic else cache.scale)
+    present = {name: part for name, part in parts.items() if part.tensor is not None}
+    return {name: it if it.tensor.element_size() == 1 else it._replace(scale=None) for name, it in present.items()}
 
 
 def bits(tensor):
@@ -112,6 +199,7 @@ class Snapshot:
                 tensors += [argument.cos, argument.sin, argument._turns]
             elif isinstance(argument, torch.Tensor) and argument.layout == torch.strided:
                 tensors.append(argument)
+        tensors += [it for own in tensors if isinstance(own, rd.DynamicScales) for it in (own.scales, own.global_scale)]
         tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and not tensor.is_meta]
         self.buffers = {tensor.untyped_storage().data_ptr(): whole_buffer(tensor) for tensor in tensors}
         self.saved = {address: buffer.clone() for address, buffer in self.buffers.items()}
@@ -143,24 +231,26 @@ class Target:
         """The `backend=` argument. Only the vendor's ops have limits that the suite's calls exceed."""
         return "ascend,torch" if self.name == "ascend" else self.name
 
-    def assert_accurate(self, actual, letters, exact, source, norm=None, table=None):
-        arithmetic = torch.promote_types(source.dtype, torch.float32)
-        assert_accurate(actual, letters, exact, arithmetic, 3 if self.name == "ascend" else 1, wide_ulps(norm, table))
+    def assert_accurate(self, actual, letters, exact, source, norm=None, table=None, more_ulps=0):
+        arithmetic = torch.float64 if source.dtype == torch.float64 else torch.float32
+        half_precision_ulps = 3 if self.name == "ascend" else 1
+        assert_accurate(actual, letters, exact, arithmetic, half_precision_ulps, wide_ulps(norm, table) + more_ulps)
 
-    def assert_output(self, source, output, letters, exact, target, norm=None, table=None):
+    def assert_output(self, source, output, letters, exact, target, norm=None, table=None, scale=None):
         """`target` is the tensor that must have been returned, or None if that must be new."""
         assert output is not source if target is None else output is target
-        assert (output.shape[:-1], output.dtype, output.device) == (source.shape[:-1], source.dtype, source.device)
+        assert (output.shape[:-1], output.device) == (source.shape[:-1], source.device)
+        if target is not None and target.dtype in FP8_DTYPES:
+            exact = oracle.Exact(*(it / Part(output, letters, scale).divisors() for it in exact))
+            return assert_quantized(output, letters, exact, wide_ulps(norm, table))
+        assert output.dtype == source.dtype
         self.assert_accurate(output, letters, exact, source, norm, table)
 
-    def assert_stored(self, cache, letters, before, new, slots, skip, scale, source, norm=None, table=None):
-        if scale is not None:
-            new = oracle.Exact(*(part / scale.cpu().double().numpy().reshape(-1, 1) for part in new))
-        exact = oracle.store(before, new, slots, skip)
-        if cache.element_size() == 1:
-            assert_quantized(cache, letters, exact, wide_ulps(norm, table))
-        else:
-            self.assert_accurate(cache, letters, exact, source, norm, table)
+    def assert_stored(self, part, before, new, slots, skip, source, norm=None, table=None, more_ulps=0):
+        if part.tensor.element_size() == 1:
+            return part.assert_holds(before, new, slots, skip, wide_ulps(norm, table) + more_ulps)
+        exact = oracle.store(before[0], new, slots, skip)
+        self.assert_accurate(part.tensor, part.letters, exact, source, norm, table, more_ulps)
 
     def assert_results(self, sources, outputs, expected, layout, options, table):
         """All three are by name. Returns the tensors that the call was to write."""
@@ -171,14 +261,22 @@ class Target:
             if target is None and (options.get("inplace") or is_unchanged):
                 target = source
             letters, norm = letters_of(source, layout), options.get(f"{name}_norm")
-            self.assert_output(source, outputs[name], letters, expected[name], target, norm, table)
+            self.assert_output(
+                source, outputs[name], letters, expected[name], target, norm, table, options.get("q_scale")
+            )
             written += [] if target is None else [target]
         return written
 
     def guarded(self, shape, dtype=torch.float32, misalign=0):
         """Random values in the middle of a larger buffer of them."""
         start, count = GUARD_ELEMENTS + misalign, math.prod(shape)
-        buffer = torch.randn(start + count + GUARD_ELEMENTS, dtype=torch.float64).to(self.device, dtype)
+        if dtype in (FP4, torch.int8, E8M0):
+            bounds = (120, 130) if dtype == E8M0 else (0, 256)
+            buffer = (
+                torch.randint(*bounds, [start + count + GUARD_ELEMENTS], dtype=torch.uint8).to(self.device).view(dtype)
+            )
+        else:
+            buffer = torch.randn(start + count + GUARD_ELEMENTS, dtype=torch.float64).to(self.device, dtype)
         return buffer[start : start + count].view(shape)
 
     def tensor(self, values, dtype=None):
@@ -214,14 +312,14 @@ class Target:
         resolution = self._resolve(op, *args, **kwargs)
         before = Snapshot(*args, *kwargs.values())
         backend = registry.load_backend(resolution.backend)
-        with mock.patch.object(backend, "run", wraps=backend.run) as run, _others_forbidden(resolution.backend):
+        with mock.patch.object(backend, "run", wraps=backend.run) as run, others_forbidden(resolution.backend):
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
         is_warm_up = op in (rd.append_kv, rd.append_mla) and args[2] is None  # it may have nothing to do
         if not run.called and args[0].numel() and not is_warm_up:
             assert running.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
-        with _others_forbidden(resolution.backend):
+        with others_forbidden(resolution.backend):
             second = op(*args, **kwargs)
         after_first.assert_unchanged()
         for one, other in zip(first, second, strict=True):
@@ -261,36 +359,32 @@ class Target:
             name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, positions, layout, offset)
             for name, it in given(q=q, k=k).items()
         }
-        expected["v"], parts = normalized(as_array(v, layout), options.get("v_norm")), {}
-        if cache is not None:
-            letters = "bhsd" if cache.layout == "hnd" else "bshd"[-cache.k.ndim :]
-            parts = {"k": (cache.k, letters, cache.k_scale), "v": (cache.v, letters, cache.v_scale)}
+        if v is not None:
+            expected["v"] = normalized(as_array(v, layout), options.get("v_norm"))
         arguments = k, v, cache, slots, table, positions
-        return self._check_any_append(rd.append_kv, arguments, given(q=q, k=k), expected, parts, layout, options)
+        return self._check_any_append(rd.append_kv, arguments, given(q=q, k=k), expected, "k", layout, options)
 
     def check_append_mla(self, latent, k_pe, cache, slots, table=None, positions=None, q=None, **options):
         layout = options.get("layout") or ("thd" if slots.ndim == 1 else "bshd")
         arrays = {name: as_array(it, letters_of(it, layout)) for name, it in given(q=q, k_pe=k_pe).items()}
+        rotary_dim = 0 if table is None else table.rotary_dim
         if options.get("q_nope") is not None:
             arrays["q"] = np.concatenate([as_array(options["q_nope"], layout), arrays["q"]], axis=-1)
         expected = {
-            name: result_of(it, options.get(f"{name}_norm"), table, positions, layout, it.shape[-1] - k_pe.shape[-1])
+            name: result_of(it, options.get(f"{name}_norm"), table, positions, layout, it.shape[-1] - rotary_dim)
             for name, it in arrays.items()
         }
-        latents, parts = as_array(latent, letters_of(latent, layout)), {}
-        expected["latent"] = normalized(latents, options.get("latent_norm"))
-        if cache is not None:
-            letters = "bsd"[-cache.rope.ndim :]
-            parts = {"latent": (cache.latent, letters, cache.scale), "k_pe": (cache.rope, letters, cache.scale)}
+        expected["latent"] = normalized(as_array(latent, letters_of(latent, layout)), options.get("latent_norm"))
         arguments = latent, k_pe, cache, slots, table, positions
-        return self._check_any_append(rd.append_mla, arguments, given(q=q, k_pe=k_pe), expected, parts, layout, options)
+        return self._check_any_append(
+            rd.append_mla, arguments, given(q=q, k_pe=k_pe), expected, "k_pe", layout, options
+        )
 
-    def _check_any_append(self, op, arguments, sources, expected, parts, layout, options):
-        """`parts` has each tensor of the cache, with its letters and its scale, by the name of what it stores."""
-        (slots, table, positions), key = arguments[3:], list(sources)[-1]
-        like = expected[key].values
+    def _check_any_append(self, op, arguments, sources, expected, key, layout, options):
+        (cache, slots, table, positions), like = arguments[2:], list(expected.values())[-1].values
+        parts = {} if cache is None else parts_of(cache)
         places = index_array(slots, like), unstored_tokens(table, positions, like, layout)
-        old = {name: as_array(tensor, letters) for name, (tensor, letters, _) in parts.items()}
+        old = {name: part.arrays() for name, part in parts.items()}
         before = Snapshot(*arguments, *sources.values(), *options.values())
 
         outputs = self.call(op, *arguments, q=sources.get("q"), **options)
@@ -299,10 +393,10 @@ class Target:
         returned = {name: it for name, it in sources.items() if name == "q" or options.get("return_k", True)}
         assert named.keys() == returned.keys()
         written = self.assert_results(returned, named, expected, layout, options, table)
-        for name, (tensor, letters, scale) in parts.items():
-            how = scale, arguments[0], options.get(f"{name}_norm"), table if name == key else None
-            self.assert_stored(tensor, letters, old[name], expected[name], *places, *how)
-        before.assert_unchanged(but=[*written, *(tensor for tensor, _, _ in parts.values())])
+        for name, part in parts.items():
+            how = arguments[0], options.get(f"{name}_norm"), table if name == key else None
+            self.assert_stored(part, old[name], expected[name], *places, *how)
+        before.assert_unchanged(but=[*written, *(it for part in parts.values() for it in part.tensors())])
         return outputs
 
     def check_mla(self, q, kv, k_pe, table, positions=None, **options):
@@ -391,7 +485,7 @@ def _replay_of(name):
 
 
 @contextlib.contextmanager
-def _others_forbidden(name):
+def others_forbidden(name):
     with contextlib.ExitStack() as stack:
         for other, backend in registry._loaded.items():
             if other != name:

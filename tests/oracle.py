@@ -84,15 +84,36 @@ def norm_gradients(gradient, x, norm):
 
 
 # Mantissa bits, the exponent of the smallest normal number, and the largest number.
-FP8 = {"e4m3fn": (3, -6, 448.0), "e4m3fnuz": (3, -7, 240.0), "e5m2": (2, -14, 57344.0)}
+MINIFLOATS = {
+    "float8_e4m3fn": (3, -6, 448.0),
+    "float8_e4m3fnuz": (3, -7, 240.0),
+    "float8_e5m2": (2, -14, 57344.0),
+    "float4_e2m1fn_x2": (1, 0, 6.0),
+}
+FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def round_to_fp8(values, name):
-    """The nearest number, ties to even; saturating, with NaN kept."""
-    mantissa_bits, smallest_exponent, largest = FP8[name]
-    values = np.clip(values, -largest, largest)
+def nearest_code(values, name):
+    """Its value, with ties to even; saturating. NaN is kept in fp8, and else is 0."""
+    if name == "int8":
+        return np.rint(np.clip(np.nan_to_num(values), -128, 127))
+    mantissa_bits, smallest_exponent, largest = MINIFLOATS[name]
+    values = np.clip(values if name.startswith("float8") else np.nan_to_num(values), -largest, largest)
     step = 2.0 ** (np.maximum(np.frexp(values)[1] - 1, smallest_exponent) - mantissa_bits)
     return np.rint(values / step) * step
+
+
+def group_scales(magnitudes, groups, code_name, scales_name, min_scale, power_of_two, global_scale):
+    """The stored scales, [..., group], of [..., channel]. The steps are in fp32."""
+    by_group = np.nan_to_num(magnitudes.astype(np.float32)).reshape(
+        *magnitudes.shape[:-1], groups, magnitudes.shape[-1] // groups
+    )
+    largest = 127 if code_name == "int8" else MINIFLOATS[code_name][2]
+    scales = np.maximum(by_group.max(-1) / np.float32(largest), np.float32(min_scale))
+    if power_of_two or scales_name == "float8_e8m0fnu":
+        fractions, exponents = np.frexp(scales)
+        scales = np.ldexp(np.float32(1), exponents - (fractions == 0.5))
+    return nearest_code(scales / np.float32(global_scale), scales_name) if scales_name == "float8_e4m3fn" else scales
 
 
 def rotate(x, cos, sin, positions, style, offset=0, inverse=False, axes=None):
@@ -121,6 +142,26 @@ def rotate(x, cos, sin, positions, style, offset=0, inverse=False, axes=None):
     result.values[..., target[0]], result.values[..., target[1]] = pairs.real, pairs.imag
     result.lengths[..., target[0]] = result.lengths[..., target[1]] = np.maximum(abs(pairs), inherited)
     return result
+
+
+def shift(x, cos, sin, shifts, style, offset):
+    """Keys that were rotated with this style, turned further by each signed shift. A bad one gives NaN."""
+    style, distances = "interleaved" if style == "interleaved" else "half", abs(shifts.clip(-(2**40), 2**40))
+    if isinstance(cos, Computed):
+        cos = sin = Computed(cos.frequencies, cos.shape[0], 1.0)
+    else:
+        cos, sin = cos / cos[0, 0], sin / cos[0, 0]
+    forward, backward = (rotate(x, cos, sin, distances, style, offset, inverse) for inverse in (False, True))
+    return Exact(np.where(shifts[..., None, None] < 0, backward.values, forward.values), forward.lengths)
+
+
+def read(cache, slots):
+    """From an `Exact` of [page, row, head, channel]. A negative slot gives zeros, and one past the cache NaN."""
+    rows = [part.reshape(-1, *part.shape[2:]) for part in cache]
+    values, lengths = (part[slots.clip(0, len(part) - 1)] for part in rows)
+    values[slots < 0], values[slots >= len(rows[0])] = 0, np.nan
+    lengths[(slots < 0) | (slots >= len(rows[0]))] = 0
+    return Exact(values, lengths)
 
 
 def store(cache, new, slots, skip):

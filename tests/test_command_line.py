@@ -7,7 +7,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._cli import main, selfcheck
 from rope_dispatch.backends._reference.angles import Angles
-from rope_dispatch.backends.pytorch.scatter import Scatter
+from rope_dispatch.backends._reference.scatter import Scatter
 
 from . import emulator
 from .processes import ROOT
@@ -33,8 +33,8 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
     [
         (Angles, "_rotate", lambda self, channels, transposed: channels.clone(), "WRONG"),
         (Angles, "_rotate", lambda self, channels, transposed: channels * torch.nan, "WRONG"),
-        (Scatter, "store", lambda self, cache, values, scale: None, "WRONG"),
-        (Scatter, "store", lambda self, cache, values, scale: 1 / 0, "FAILED"),
+        (Scatter, "store", lambda self, sink, stored: None, "WRONG"),
+        (Scatter, "store", lambda self, sink, stored: 1 / 0, "FAILED"),
     ],
 )
 def test_check_fails_on_a_broken_backend(monkeypatch, capsys, owner, method, broken, verdict):

@@ -5,9 +5,13 @@ import random
 
 import torch
 
-from rope_dispatch._base.overlap import overlap, overlaps_itself
+from rope_dispatch._base.overlap import overlapping_pairs, overlaps_itself
 
 BUFFER = torch.zeros(4096, dtype=torch.uint8)
+
+
+def overlap(a, b):
+    return bool(overlapping_pairs([a, b], {0}))
 
 
 def random_view(choose):

@@ -110,7 +110,7 @@ def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width
 )
 def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dtype, name, width):
     calls = launches(torch.bfloat16, "half", width, capability=capability, fp8_dtype=fp8_dtype)
-    ((plan, arguments),) = (call for call in calls if call[0].quantizes)
+    ((plan, arguments),) = (call for call in calls if call[0].segments[-1].cache_format.is_quantized)
     ptx = compile_kernel(plan, arguments, GPUTarget("cuda", capability, 32)).asm["ptx"]
     assert (f"cvt.rn.satfinite.{name}x2.f32" in ptx) == (capability >= 89)
 

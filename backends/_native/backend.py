@@ -12,6 +12,7 @@ import torch
 from .. import faults, features
 from .._support.build import BuildError, Toolchain
 from .._support.flags import Flags
+from .._support.layers import layer_table
 from .._support.notices import warn_caller
 from .._support.replay import load_replaying_extension, places_in, remember, replay_places
 from .._support.starts import Starts
@@ -19,7 +20,7 @@ from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job, Segment
 from .driver import Driver, DriverError
 from .forms import Form, GeneralForm, SpecializedForm
-from .launcher import Launcher, NoKernelError
+from .launcher import Launcher
 from .runtime_compiler import RuntimeCompiler
 from .structs import HEADERS, SOURCES
 
@@ -95,18 +96,14 @@ class NativeBackend(Backend):
             return "the tokens, the slots or the table's rows number 2^31 or more"
         if any(max(it.heads, it.source.operand.size(2), _joint_width(it)) > _MAX_WIDTH for it in job.segments):
             return f"it takes at most {_MAX_WIDTH} channels in one token"
-        try:
-            if job.segments:
-                self._launchers[job.device].kernels(job)
-        except NoKernelError as error:
-            return str(error)
-        return None
+        return self._launchers[job.device].limit_passed(job) if job.segments else None
 
     def run(self, job: Job) -> None:
         if self._flags is not None:
             self._flags.warn_once()
-        tensors = tuple(job.tensors())
-        if (parts := self._launchers[job.device].parts(job, places_in(tensors))) is None:
+        layers = layer_table(job)
+        tensors = tuple(job.tensors()) if layers is None else (*job.tensors(), *job.written(), layers)
+        if (parts := self._launchers[job.device].parts(job, places_in(tensors), layers)) is None:
             return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
         self.extension.launch(parts, tensors)
 

@@ -1,11 +1,25 @@
 """Puts a job into the two structs of `job.h`."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..job import ABSENT, ROWS, ComputedAngles, Job, Norm, Operand, Rotation, Segment, Sink, parameter_strides
+from ..job import (
+    ABSENT,
+    ROWS,
+    ComputedAngles,
+    Job,
+    Norm,
+    Operand,
+    Rotation,
+    Segment,
+    Sink,
+    Source,
+    channels_per_element,
+    parameter_strides,
+)
 from .structs import CONSTANTS, DTYPES, Kind, Launch, Struct
 
 _VECTOR_BYTES = CONSTANTS["kVectorBytes"]
@@ -16,6 +30,9 @@ _CODES = {
     torch.float8_e4m3fn: DTYPES["kE4M3"],
     torch.float8_e4m3fnuz: DTYPES["kE4M3Fnuz"],
     torch.float8_e5m2: DTYPES["kE5M2"],
+    torch.int8: DTYPES["kInt8"],
+    torch.float4_e2m1fn_x2: DTYPES["kE2M1"],
+    torch.float8_e8m0fnu: DTYPES["kE8M0"],
 }
 ELEMENT_BYTES = {code: dtype.itemsize for dtype, code in _CODES.items()}
 
@@ -24,17 +41,18 @@ def kind_of(job: Job) -> Struct:
     """What the job's kernels are compiled for. Nothing in it follows the token count, an address or a stride."""
     kind, rotation = Kind(), job.rotation
     kind.dtype, kind.is_norm_backward, kind.segment_count = _CODES[job.dtype], job.is_norm_backward, len(job.segments)
-    kind.has_batch = job.segments[0].source.operand.axes[0] != ABSENT
+    kind.has_batch = job.has_batch
+    if job.source_slots is not None:
+        kind.reads_cache, kind.source_slot_bytes = True, job.source_slots.tensor.element_size()
     kind.slot_bytes = 0 if job.slots is None else job.slots.tensor.element_size()
     if rotation is not None:
         _set_rotation(kind, rotation)
         kind.needs_fp32_angles = kind.computes_angles and any(it.dtype == torch.float32 for it in job.written())
 
-    # A segment without a cache or a parameter takes another's dtype. A dtype that all segments share is a constant.
-    cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
+    # A segment without a parameter takes another's dtype. A member that all segments share is a constant.
     parameter_dtype = next((it.dtype for seg in job.segments if seg.norm for it in seg.norm.parameters), job.dtype)
     for shape in kind.segments:
-        shape.heads_per_team = 1
+        shape.heads_per_team = shape.output.heads_per_scale = shape.cache.heads_per_scale = 1
     for shape, segment in zip(kind.segments, job.segments, strict=False):
         shape.heads, shape.width, shape.is_in_place = segment.heads, segment.width, segment.in_place
         shape.front_width = segment.source.front_width
@@ -46,8 +64,14 @@ def kind_of(job: Job) -> Struct:
         shape.norm.weight_dtype = shape.norm.bias_dtype = _CODES[parameter_dtype]
         if segment.norm is not None:
             _set_norm(shape.norm, segment.norm, segment.width)
-        _set_format(shape.output, segment.output, job.dtype)
-        _set_format(shape.cache, segment.cache, cache_dtype)
+        stored = job.sinks_of(segment)[1]
+        shape.finds_scales = bool(stored and stored.group_scales) and not (job.reads_cache and segment.is_copy)
+
+    shapes, segments = kind.segments[: kind.segment_count], job.segments
+    _set_formats([it.output for it in shapes], [job.sinks_of(it)[0] for it in segments], job.dtype)
+    _set_formats([it.cache for it in shapes], [job.sinks_of(it)[1] for it in segments], job.dtype)
+    if job.reads_cache:
+        _set_formats([it.source for it in shapes], [it.source for it in segments], job.dtype)
     return kind
 
 
@@ -55,6 +79,7 @@ def _set_rotation(kind: Struct, rotation: Rotation) -> None:
     angles = rotation.angles
     kind.pairs, kind.has_angles_by_head, kind.negates_sin = angles.pairs, angles.differ_by_head, rotation.negates_sin
     kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
+    kind.is_shift = rotation.is_shift
     kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
     if isinstance(rotation.positions, Operand):
         kind.position_bytes = rotation.positions.tensor.element_size()
@@ -74,24 +99,41 @@ def _set_norm(norm_kind: Struct, norm: Norm, width: int) -> None:
         norm_kind.has_bias, norm_kind.bias_dtype = True, _CODES[norm.bias.dtype]
 
 
-def _set_format(sink_kind: Struct, sink: Sink | None, absent_dtype: torch.dtype) -> None:
-    sink_kind.dtype = _CODES[absent_dtype if sink is None else sink.operand.tensor.dtype]
-    sink_kind.has_scale = sink is not None and sink.scale is not None
-    sink_kind.units = sink is not None  # plan.py counts them
+def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], absent_dtype: torch.dtype) -> None:
+    """What a segment lacks, it takes from another, so that the member is a constant."""
+    present = [end for end in ends if end is not None]
+    grouped = next((end for end in present if end.group_scales is not None), None)
+    run_width = next((end.operand.run_width for end in present if end.operand.run_dim != ABSENT), 0)
+    for form, end in zip(formats, ends, strict=True):
+        like = end or next(iter(present), None)
+        form.dtype = _CODES[absent_dtype if like is None else like.operand.tensor.dtype]
+        form.is_by_slot, form.run_width, form.heads_per_scale = like is not None and like.by_slot, run_width, 1
+        like = end if end is not None and end.group_scales is not None else grouped
+        if like is not None and (scales := like.group_scales) is not None:
+            form.scales_dtype, form.power_of_two = _CODES[scales.operand.tensor.dtype], scales.power_of_two
+            form.group_width = like.operand.width // scales.groups
+        if end is not None:
+            form.has_scale, form.has_group_scales = end.scale is not None, end.group_scales is not None
+            form.has_runs, form.units = end.operand.run_dim != ABSENT, 1  # plan.py counts the units
+            if end.scale is not None and end.scale.numel() > 1:
+                form.heads_per_scale = end.operand.size(2) // end.scale.numel()
 
 
 class Description:
     """A `Launch` that holds the job, but has no kernels and no relocations yet."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, layers: Tensor | None = None) -> None:
+        """`layers` is a move's `layer_table`."""
         self.launch: Struct = Launch()
         self.pointers: list[tuple[int, Tensor]] = []  # each one's offset in the job, and the tensor that it is within
         self.widest_chunk = _VECTOR_BYTES  # the most channels that every tensor can move in one aligned access
         struct, rotation = self.launch.job, job.rotation
         struct.tokens = job.batch * job.sequence
         _set_divisor(struct.sequence_length, job.sequence)
-        if job.slots is not None and job.cache is not None:
-            self._set_indices(struct.slots, job.slots)
+        if job.cache is not None:
+            for slots_struct, slots in ((struct.slots, job.slots), (struct.source_slots, job.source_slots)):
+                if slots is not None:
+                    self._set_indices(slots_struct, slots)
             struct.slot_count = job.slot_count
             _set_divisor(struct.page_size, job.cache.size(1))
         if rotation is not None:
@@ -110,15 +152,32 @@ class Description:
                 struct.first_position = rotation.positions
             if rotation.axis_masks is not None:
                 self._set_channels(struct.axis_masks, Operand(rotation.axis_masks, ROWS))
-        for segment_struct, segment in zip(struct.segments, job.segments, strict=False):
-            self._set_segment(segment_struct, segment, struct.tokens)
+        for segment_struct, codings, segment in zip(struct.segments, struct.codings, job.segments, strict=False):
+            self._set_segment(segment_struct, segment, struct.tokens, job.sinks_of(segment)[1])
+            self._set_codings(codings, segment.source, job.sinks_of(segment)[1])
+        if layers is not None:
+            struct.layers.stride = layers.stride(0) * layers.element_size()
+            self._point(struct.layers, layers)
 
-    def _set_segment(self, struct: Struct, segment: Segment, tokens: int) -> None:
+    def _set_codings(self, struct: Struct, source: Source, cache: Sink | None) -> None:
+        for coding, end in ((struct.source, source), (struct.cache, cache)):
+            if end is not None and (scales := end.group_scales) is not None:
+                self._set_strides(coding.group_scales, scales.operand)
+                struct.min_scale = scales.min_scale
+            if end is not None and (operand := end.operand).run_dim != ABSENT:
+                coding.run = operand.tensor.stride(operand.run_dim) * operand.tensor.element_size()
+                self._fit_chunk(operand.tensor, coding.run)
+        if source.scale is not None:
+            self._set_vector(struct.source_scale, source.scale)
+
+    def _set_segment(self, struct: Struct, segment: Segment, tokens: int, cache: Sink | None) -> None:
         self._set_channels(struct.source, segment.source.operand)
         if segment.source.front is not None:
             self._set_channels(struct.second_input, segment.source.front)
+        for codes, _, _ in segment.layers or ():
+            self._fit_chunk(codes, codes.data_ptr())
         for sink in segment.sinks:
-            sink_struct = struct.cache if sink.by_slot else struct.output
+            sink_struct = struct.cache if sink is cache else struct.output
             self._set_channels(sink_struct.operand, sink.operand)
             if sink.scale is not None:
                 self._set_vector(sink_struct.scale, sink.scale)
@@ -138,9 +197,12 @@ class Description:
         struct.outer, struct.inner, struct.head = (operand.stride(axis) * itemsize for axis in range(3))
         self._point(struct, operand.tensor)
 
-    def _set_channels(self, struct: Struct, operand: Operand) -> None:
+    def _set_strides(self, struct: Struct, operand: Operand) -> None:
         self._set_indices(struct, operand)
         struct.channel = operand.tensor.stride(-1) * operand.tensor.element_size()
+
+    def _set_channels(self, struct: Struct, operand: Operand) -> None:
+        self._set_strides(struct, operand)
         struct.data = first_byte = operand.first_channel * struct.channel
         start = operand.tensor.data_ptr() + first_byte
         self._fit_chunk(operand.tensor, start | struct.outer | struct.inner | struct.head)
@@ -164,7 +226,8 @@ class Description:
             self.widest_chunk = 1
         elif byte_offsets % _VECTOR_BYTES:
             alignment = byte_offsets & -byte_offsets
-            self.widest_chunk = min(self.widest_chunk, max(1, alignment // tensor.element_size()))
+            channels = alignment * channels_per_element(tensor.dtype) // tensor.element_size()
+            self.widest_chunk = min(self.widest_chunk, max(1, channels))
 
 
 def _set_divisor(struct: Struct, value: int) -> None:

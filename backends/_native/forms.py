@@ -47,13 +47,17 @@ class SpecializedForm(Form):
 
 
 def kernel_name(plan: Struct) -> str:
-    return f"{'norm_backward_kernel' if plan.is_norm_backward else 'rope_kernel'}_{plan.chunk}"
+    return (
+        f"{'norm_backward' if plan.is_norm_backward else 'reading' if plan.reads_cache else 'rope'}_kernel_{plan.chunk}"
+    )
 
 
 def specialized_source(plan: Struct) -> str:
     header, function = "kernel.cuh", f"serve<{plan.chunk}>"
     if plan.is_norm_backward:
         header, function = "norm_backward.cuh", f"(serve_norm_backward<{plan.chunk}, {plan.block_threads}>)"
+    elif plan.reads_cache:
+        header, function = "reading.cuh", f"serve_reading<{plan.chunk}>"
     kernel = f"ROPE_KERNEL({kernel_name(plan)}, {plan.block_threads}, {function}, {initializer(plan)})"
     return f'#include "specialized.cuh"\n#include "{header}"\n{kernel}\n'
 

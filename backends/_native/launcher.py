@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._support.build import BuildError
 from .._support.notices import warn_caller
@@ -12,8 +13,15 @@ from ..job import Job, trial_job
 from .describe import Description, kind_of
 from .driver import Driver, DriverError
 from .forms import Form
-from .plan import MAX_THREADS_PER_TOKEN, holds_reordered_heads, most_few_tokens, plans_for, tokens_without_pdl
-from .structs import Kernel, Launch, Struct
+from .plan import (
+    MAX_THREADS_PER_TOKEN,
+    holds_reordered_heads,
+    holds_scaled_heads,
+    most_few_tokens,
+    plans_for,
+    tokens_without_pdl,
+)
+from .structs import CONSTANTS, Kernel, Launch, Struct
 
 
 class NoKernelError(RuntimeError):
@@ -62,18 +70,33 @@ class Launcher:
     def _built(self, plans: list[Struct]) -> list[Struct]:
         return [Kernel(function, plan) for function, plan in zip(self.form.kernels(plans), plans, strict=True)]
 
-    def parts(self, job: Job, places: dict[int, int]) -> LaunchParts | None:
+    def limit_passed(self, job: Job) -> str | None:
+        """Compiles the job's kernels if need be."""
+        try:
+            kernels = self.kernels(job)
+        except NoKernelError as error:
+            return str(error)
+        if holds_scaled_heads(kernels[-1].kind):  # the narrowest chunks need the most threads
+            return None
+        chunk = Description(job).widest_chunk
+        widest = next(it.kind for it in kernels if it.kind.chunk <= chunk)
+        if holds_scaled_heads(widest):
+            return None
+        most = 2 * widest.chunk * CONSTANTS["kMaxBlockThreads"]
+        return f"with these widths and strides it finds scales for at most {most} channels of a head, or of a norm"
+
+    def parts(self, job: Job, places: dict[int, int], layers: Tensor | None = None) -> LaunchParts | None:
         """None if the job reorders more channels in place than a team of threads can hold.
 
         `places` has each tensor's place among the launch's arguments, by its id.
         """
-        description = Description(job)
+        description = Description(job, layers)
         launch = description.launch
         widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
         if not holds_reordered_heads(widest.kind):
             return None
         launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
-        if narrower and holds_reordered_heads(narrower[0].kind):
+        if narrower and holds_reordered_heads(narrower[0].kind) and holds_scaled_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
         launch.functions, launch.job.faults = self.form.functions, self._faults
         launch.relocation_count = len(description.pointers)

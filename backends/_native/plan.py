@@ -26,7 +26,9 @@ def plans_for(kind: Struct) -> list[Struct]:
     All are compiled together, so that no later call of the kind compiles.
     """
     vector = _VECTOR_BYTES // ELEMENT_BYTES[kind.dtype]
-    runs = (run for it in _segments(kind) for run in (it.width, it.front_width, it.rotary_offset, it.rotary_width // 2))
+    runs = [run for it in _segments(kind) for run in (it.width, it.front_width, it.rotary_offset, it.rotary_width // 2)]
+    formats = (form for it in _segments(kind) for form in (it.source, it.cache))
+    runs += [run for form in formats for run in (form.group_width, form.run_width)]
     widest = math.gcd(vector, *runs)
     return [_planned(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
 
@@ -65,7 +67,7 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     for shape in shapes:
         _count_units(shape, chunk)
     alignments = [_assign_threads(plan, shape) for shape in shapes]
-    plan.threads_cooperate = max(alignments) > 1 or plan.reorders_in_place
+    plan.threads_cooperate = max(alignments) > 1 or plan.reorders_in_place or plan.scale_threads > 0
     threads = _place_segments(plan, alignments)
     plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
@@ -74,7 +76,7 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
     plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
-    if moves_whole_vectors(plan) and not plan.is_norm_backward:
+    if moves_whole_vectors(plan) and not (plan.is_norm_backward or plan.reads_cache):
         plan.lookahead, plan.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
         plan.prefetches_rows = plan.position_bytes and not (plan.computes_angles or plan.shares_angles_early)
     return plan
@@ -89,7 +91,7 @@ def _place_angles(plan: Struct) -> None:
     can_share = (
         plan.threads_per_token % plan.block_threads == 0
         and 0 < plan.pairs <= plan.block_threads
-        and not (plan.is_norm_backward or plan.has_angles_by_head)
+        and not (plan.is_norm_backward or plan.reads_cache or plan.has_angles_by_head)
         and not any(shape.norm.after_rotation for shape in _segments(plan))
     )
     if can_share and (has_wide_norm or loads_many_rows):
@@ -111,10 +113,11 @@ def _place_segments(plan: Struct, alignments: list[int]) -> int:
         return _round_up(threads, max(alignments))
 
     if plan.norm_threads <= WARP_LANES:
-        plan.block_threads = _BLOCK_THREADS
-        return placed(_BLOCK_THREADS)
+        plan.block_threads = max(_BLOCK_THREADS, *alignments)
+        return placed(plan.block_threads)
     # A block is one team, unless it would be small, or the token's other teams would leave threads of theirs idle.
-    plan.block_threads, whole_token = _round_up(_BLOCK_THREADS, plan.norm_threads), placed(_THREADS_PER_TILE)
+    plan.block_threads = _round_up(_round_up(_BLOCK_THREADS, plan.norm_threads), max(alignments))
+    whole_token = placed(_THREADS_PER_TILE)
     if whole_token <= _MAX_BLOCK_THREADS and whole_token % plan.block_threads and not plan.is_norm_backward:
         plan.block_threads = whole_token
     return _round_up(placed(plan.block_threads), plan.block_threads)
@@ -122,8 +125,9 @@ def _place_segments(plan: Struct, alignments: list[int]) -> int:
 
 def _count_units(shape: Struct, chunk: int) -> None:
     output_holds_rest = shape.is_in_place and not shape.norm.exists
+    cache_holds_rest = shape.is_in_place and shape.source.is_by_slot and not shape.finds_scales
     shape.rotating_units = shape.rotary_width // (2 * chunk)
-    if shape.cache.units or not output_holds_rest:
+    if (shape.cache.units and not cache_holds_rest) or not output_holds_rest:
         shape.passing_chunks = (shape.width - shape.rotary_width) // chunk
     shape.units = shape.rotating_units + -(-shape.passing_chunks // 2)
     shape.teams, shape.items = shape.heads // shape.heads_per_team, shape.heads_per_team * shape.units
@@ -141,18 +145,27 @@ def _assign_threads(plan: Struct, shape: Struct) -> int:
         shape.threads_per_team = shape.items * shape.threads_per_unit
         return WARP_LANES  # only these warps run the sum's shuffles
     reorders = shape.is_in_place and shape.rotating_units and plan.reads_interleaved != plan.writes_interleaved
-    if not (shape.norm.exists or reorders):
+    if not (shape.norm.exists or reorders or shape.finds_scales):
         return 1
     if shape.heads_per_team > 1 and shape.items > WARP_LANES:
         passes = -(-shape.items // _MAX_BLOCK_THREADS)
         shape.threads_per_team = _round_up(-(-shape.items // passes), WARP_LANES)
     else:
-        shape.threads_per_team = min(WARP_LANES, _power_of_two(shape.items))
+        shape.threads_per_team = min(
+            _MAX_BLOCK_THREADS if shape.finds_scales else WARP_LANES, _power_of_two(shape.items)
+        )
     plan.takes_passes |= shape.items > shape.threads_per_team
     plan.reorders_in_place |= bool(reorders)
     if shape.norm.exists:
         plan.norm_threads = max(plan.norm_threads, shape.threads_per_team)
-    return min(WARP_LANES, int(shape.threads_per_team))
+    if shape.finds_scales:
+        plan.scale_threads = max(plan.scale_threads, shape.threads_per_team)
+    return int(min(WARP_LANES, shape.threads_per_team) if shape.heads_per_team > 1 else shape.threads_per_team)
+
+
+def holds_scaled_heads(plan: Struct) -> bool:
+    """A team finds scales only in its first pass."""
+    return all(it.items <= it.threads_per_team for it in _segments(plan) if it.finds_scales)
 
 
 def holds_reordered_heads(plan: Struct) -> bool:

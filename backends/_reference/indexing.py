@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from ..job import ComputedAngles, Job, Operand, Rotation
+from ..job import ComputedAngles, Job, Operand, Rotation, arithmetic_dtype
 from .angles import computed_cos_and_sin
 
 
@@ -46,13 +46,24 @@ def angles_from(rotation: Rotation, first: int, count: int) -> tuple[Tensor, Ten
 
 def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], and which tokens have a bad position."""
+    if isinstance(rotation.positions, Operand) and rotation.is_shift:
+        return _shift_angles(rotation, rotation.positions.index_view().long())
     if isinstance(rotation.positions, Operand):
         return angles_at(rotation, *table_rows(rotation.positions.index_view(), rotation.rows))
     return angles_from(rotation, rotation.positions, job.sequence)
 
 
+def _shift_angles(rotation: Rotation, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    distances = shifts.clamp(-rotation.rows, rotation.rows).abs()
+    cos, sin, bad = angles_at(rotation, *table_rows(distances, rotation.rows))
+    if not isinstance(rotation.angles, ComputedAngles):
+        amplitude = rotation.angles.cos[0, 0].to(arithmetic_dtype(cos.dtype))
+        cos, sin = cos.to(amplitude.dtype) / amplitude, sin.to(amplitude.dtype) / amplitude
+    return cos, torch.where(shifts[..., None, None] < 0, -sin, sin), bad
+
+
 def live_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The int64 [batch, sequence] slots, and which of them are to be written."""
+    """The int64 [batch, sequence] slots, and which of them are to be used."""
     slots = slot_operand.index_view().long()
     past_the_end = slots >= job.slot_count
     if not faults.checked_on_host(job.device):

@@ -34,7 +34,7 @@ def compute(segments: Sequence[Segment], rotary_width: int, rotate: Rotate) -> l
     for place, segment in enumerate(segments):
         if _norm_comes_first(segment):
             results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
-    runs = [_split(segment, results[place].runs[0], rotary_width) for place, segment in enumerate(segments)]
+    runs = [split(segment, results[place].runs[0], rotary_width) for place, segment in enumerate(segments)]
     if rotating := [parts for parts in runs if len(parts) == 3]:
         for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating], False), strict=True):
             parts[1] = rotated
@@ -65,13 +65,13 @@ def _apply_norm(segment: Segment, result: Result, rotary_width: int, rotate: Rot
         return Result([normalized(joined(result.runs), norm)])
     inputs = [segment.norm_gradient.input.view(segment.width)]
     if norm.after_rotation:
-        inputs = _split(segment, inputs[0], rotary_width)
+        inputs = split(segment, inputs[0], rotary_width)
         inputs[1] = rotate([inputs[1]], True)[0]
     gradient, sums = gradients(joined(result.runs), joined(inputs), norm)
     return Result([gradient], sums)
 
 
-def _split(segment: Segment, heads: Tensor, rotary_width: int) -> list[Tensor]:
+def split(segment: Segment, heads: Tensor, rotary_width: int) -> list[Tensor]:
     """The channels before, within and after the rotation; or all of them, if none rotates."""
     if (offset := segment.rotary_offset) is None:
         return [heads]

@@ -1,26 +1,26 @@
-"""Writes the reference's results to a segment's sinks."""
-
-from collections.abc import Iterator
-
-from torch import Tensor
+"""Writes the reference's results to a segment's dense sink."""
 
 from ..job import Segment, Sink
+from .codes import LARGEST_CODES
+from .quantization import Stored, encoded
 from .steps import Result
 
 
-def destinations(segment: Segment, sink: Sink, result: Result) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each run of the result that the sink lacks, after the sink's view of the same channels."""
-    channels, first = sink.operand.view(segment.width), 0
-    holds_rest = segment.keeps_rest and not sink.by_slot
-    for place, run in enumerate(result.runs):
-        if run.shape[3] and (place == 1 or not holds_rest):
-            yield channels.narrow(3, first, run.shape[3]), run
-        first += run.shape[3]
-
-
 def write_dense(segment: Segment, result: Result) -> None:
-    if segment.output is not None:
-        for channels, run in destinations(segment, segment.output, result):
-            channels.copy_(run)
+    output = segment.output
+    if output is not None and output.operand.tensor.dtype in LARGEST_CODES:
+        write_stored(output, encoded(result.runs, output))
+    elif output is not None:
+        channels, first = output.operand.view(segment.width), 0
+        for place, run in enumerate(result.runs):
+            if run.shape[3] and (place == 1 or not segment.keeps_rest):
+                channels.narrow(3, first, run.shape[3]).copy_(run)
+            first += run.shape[3]
     if segment.norm_gradient is not None and result.parameter_sums is not None:
         segment.norm_gradient.parameter_sums.zero_()[0].copy_(result.parameter_sums)
+
+
+def write_stored(sink: Sink, stored: Stored) -> None:
+    sink.operand.element_view().copy_(stored.elements)
+    if sink.group_scales is not None and stored.scales is not None:
+        sink.group_scales.operand.element_view().copy_(stored.scales)

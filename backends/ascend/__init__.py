@@ -11,15 +11,18 @@ from torch import Tensor
 from .. import faults, features
 from .._reference import steps
 from .._reference.angles import Angles
-from .._reference.fp8 import FORMATS, quantized
+from .._reference.codes import LARGEST_CODES
 from .._reference.indexing import token_angles
+from .._reference.quantization import Stored, encoded
+from .._reference.reading import read_cache
+from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
 from ..base import Backend
-from ..job import Job, Rotation, Sink
+from ..job import Job, Rotation
 from .rotators import ROTATORS, Rotator, pairs_adjacent
 from .trial import trial_jobs
 from .vendor import Vendor
-from .writers import WRITERS, Writer
+from .writers import WRITERS, Writer, has_writable_format
 
 Op = TypeVar("Op", Rotator, Writer)
 
@@ -70,9 +73,12 @@ class AscendBackend(Backend):
         return None
 
     def _choose(self, job: Job) -> tuple[Rotator | None, Writer | None]:
+        """None stands for the reference, where the vendor has no op."""
         rotator = writer = None
+        if job.reads_cache:
+            return None, None
         with self._lock:
-            if job.cache is not None:
+            if has_writable_format(job):
                 writer = _first_willing((writer, writer.declines(job)) for writer in self._writers)
             if (rotation := job.rotation) is not None and job.segments and not _needs_reference(job, rotation):
                 widened = _widened(job)
@@ -80,6 +86,13 @@ class AscendBackend(Backend):
         return rotator, writer
 
     def run(self, job: Job) -> None:
+        if job.reads_cache:
+            read_cache(job)
+        else:
+            self._compute(job)
+        torch.autograd.graph.increment_version(job.written())
+
+    def _compute(self, job: Job) -> None:
         rotator, writer = self._choose(job)
         rotate: steps.Rotate = steps.no_rotation
         rotation, bad = job.rotation, None
@@ -93,10 +106,13 @@ class AscendBackend(Backend):
         for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):
             write_dense(segment, result)
             if segment.cache is not None:
-                stored.append(_as_stored(result, segment.cache))
+                stored.append((segment.cache, encoded(result.runs, segment.cache)))
         if writer is not None and job.slots is not None:
-            writer.write(job, job.slots, bad, *stored)
-        torch.autograd.graph.increment_version(job.written())
+            writer.write(job, job.slots, bad, *(_for_writer(it) for _, it in stored))
+        elif job.slots is not None:
+            scatter = Scatter(job, job.slots, bad)
+            for sink, tokens in stored:
+                scatter.store(sink, tokens)
 
 
 def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
@@ -115,20 +131,15 @@ def _needs_reference(job: Job, rotation: Rotation) -> bool:
 
 
 def _widened(job: Job) -> Job:
-    """The job as its rotator sees it. Beside a norm or an fp8 cache it runs in fp32, so that nothing rounds twice."""
-    quantizes = job.cache is not None and job.cache.tensor.dtype in FORMATS
+    """The job as its rotator sees it. Beside a norm or a quantised sink it runs in fp32, so nothing rounds twice."""
+    quantizes = any(it.dtype in LARGEST_CODES for it in job.written())
     return replace(job, dtype=torch.float32) if quantizes or any(it.norm for it in job.segments) else job
 
 
-def _as_stored(result: steps.Result, cache: Sink) -> Tensor:
+def _for_writer(stored: Stored) -> Tensor:
     """The contiguous [tokens, heads, width] that a writer takes."""
-    dtype = cache.operand.tensor.dtype
-    runs = [
-        quantized(run, cache.scale, dtype).view(torch.int8) if dtype in FORMATS else run.to(dtype)
-        for run in result.runs
-        if run.shape[3]
-    ]
-    return (torch.cat(runs, dim=3) if len(runs) > 1 else runs[0]).flatten(0, 1).contiguous()
+    tokens = stored.elements.flatten(0, 1).contiguous()
+    return tokens.view(torch.int8) if tokens.dtype == torch.uint8 else tokens
 
 
 def _vendor_rotation(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[steps.Rotate, Tensor | None]:

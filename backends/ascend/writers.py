@@ -5,16 +5,22 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from .._reference.fp8 import FORMATS
 from .._reference.indexing import live_slots
-from ..job import Job, Operand
+from ..job import ABSENT, Job, Operand
 from .vendor import Chip, Vendor
 
 
+def has_writable_format(job: Job) -> bool:
+    """The ops write two tensors of one dtype, with no scales beside them, and each head's channels in one run."""
+    sinks = [segment.cache for segment in job.segments if segment.cache is not None]
+    is_pair = len(sinks) == 2 and sinks[0].operand.tensor.dtype == sinks[1].operand.tensor.dtype
+    return is_pair and all(sink.group_scales is None and sink.operand.run_dim == ABSENT for sink in sinks)
+
+
 def _caches(job: Job) -> list[Tensor]:
-    """Both, as [pages, page_size, heads, width]. The ops move fp8 as int8, which more chips know."""
-    caches = [segment.cache.operand.view(segment.width) for segment in job.segments if segment.cache is not None]
-    return [cache.view(torch.int8) if cache.dtype in FORMATS else cache for cache in caches]
+    """Both, as [pages, page_size, heads, width]. The ops move all codes as int8, which more chips know."""
+    caches = [segment.cache.operand.element_view() for segment in job.segments if segment.cache is not None]
+    return [cache.view(torch.int8) if cache.dtype == torch.uint8 else cache for cache in caches]
 
 
 class Writer(ABC):
@@ -29,7 +35,7 @@ class Writer(ABC):
         if not caches or not all(cache.is_contiguous() for cache in caches):
             return f"it needs {self.takes}"
         if caches[0].dtype not in (job.dtype, torch.int8):
-            return "the cache must have the dtype of k and v, or be fp8"
+            return "the cache must have the dtype of k and v, or be quantised"
         if job.batch * job.sequence > job.slot_count:
             return "there are more tokens than slots"
         return self._limit(caches)

@@ -6,12 +6,14 @@ from .. import faults
 from .._reference import steps
 from .._reference.angles import Angles
 from .._reference.indexing import token_angles
-from .._reference.writing import destinations, write_dense
+from .._reference.quantization import encoded
+from .._reference.reading import read_cache
+from .._reference.scatter import Scatter
+from .._reference.writing import write_dense
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
 from . import replay
 from .blocks import token_blocks
-from .scatter import Scatter
 
 
 class TorchBackend(Backend):
@@ -21,6 +23,8 @@ class TorchBackend(Backend):
         return None
 
     def run(self, job: Job) -> None:
+        if job.reads_cache:
+            return read_cache(job)
         for block in token_blocks(job):
             _run_block(block)
 
@@ -37,10 +41,9 @@ def _run_block(job: Job) -> None:
     scatter = None if job.slots is None else Scatter(job, job.slots, skip=bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results
         (result,) = steps.compute([segment], rotary_width, rotate)
-        write_dense(segment, result)
         if segment.cache is not None and scatter is not None:
-            for channels, run in destinations(segment, segment.cache, result):
-                scatter.store(channels, run, segment.cache.scale)
+            scatter.store(segment.cache, encoded(result.runs, segment.cache))
+        write_dense(segment, result)
 
 
 backend = TorchBackend()

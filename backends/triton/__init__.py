@@ -7,10 +7,11 @@ from torch.torch_version import TorchVersion
 
 from .. import faults, features
 from .._support.flags import Flags
+from .._support.layers import layer_table
 from .._support.starts import Starts
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
-from .plan import program_count, token_block_size
+from .plan import program_count, token_block_size, whole_head_columns
 from .replay import load_extension, remember_launch
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _MAX_COUNT = 2**31 - 1
 _MAX_TOKENS = 2**29  # tiles run past the last token
 _MAX_HEADS = 2**15
 _MAX_ROTARY_DIM = 2**13
-_MAX_NORM_WIDTH = 2**14  # its backward pass holds a whole head
+_MAX_NORM_WIDTH = 2**14  # its backward pass holds a whole head, as `heads.py` does
 _MAX_TOKEN_BLOCK = 2**16  # a norm across heads holds a whole token
 _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
 
@@ -85,6 +86,8 @@ class TritonBackend(Backend):
     def run(self, job: Job) -> None:
         self.flags.warn_once()
         plan, arguments, launch = self._launchers[job.device].load(job)
+        if (layers := layer_table(job)) is not None:
+            arguments = arguments._replace(slots=arguments.slots._replace(layers=layers))
         with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
             launch(program_count(plan, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
@@ -109,6 +112,8 @@ def _too_large(job: Job) -> str | None:
         return f"it normalises heads of at most {_MAX_NORM_WIDTH} channels"
     if any(token_block_size(segment) > _MAX_TOKEN_BLOCK for segment in job.segments):
         return f"it normalises at most {_MAX_TOKEN_BLOCK} channels across heads, counting both in powers of two"
+    if any(whole_head_columns(job, segment) > _MAX_NORM_WIDTH for segment in job.segments):
+        return f"it reads a cache, or stores this format, for heads of at most {_MAX_NORM_WIDTH} channels"
     if any(segment.heads > _MAX_HEADS for segment in job.segments):
         return f"it takes at most {_MAX_HEADS} heads"
     if tokens * sum(segment.heads * segment.width for segment in job.segments) > _MAX_ELEMENTS:

@@ -6,7 +6,7 @@ A row is one token's head. The annotations are strings because Triton evaluates 
 import triton
 import triton.language as tl
 
-from .arguments import Indices, Sizes, Strided
+from .arguments import Indices, Scale, Sizes, Strided
 
 
 @triton.jit
@@ -55,6 +55,23 @@ def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: t
         tl.store(pointers, rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
     else:
         tl.store(pointers, values.to(tl.float32).to(dtype), mask)
+
+
+@triton.jit
+def load_scale(
+    scale: "Scale", head: "tl.tensor", exists: "tl.tensor", layer_offset: "tl.tensor", form: tl.constexpr
+) -> "tl.tensor":
+    return tl.load(scale.data + layer_offset + head // form.heads_per_scale * scale.head, exists, other=1)
+
+
+@triton.jit
+def find_rows(sizes: "Sizes", segment: tl.constexpr, plan: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """This program's first row, its tile's first token, and whether it has any rows in the segment."""
+    tile, program = tl.program_id(0) // plan.programs_per_tile, tl.program_id(0) % plan.programs_per_tile
+    block = program - segment.first_program
+    first_token, first_row = tile * segment.tokens_per_tile, block * segment.rows
+    has_tokens = first_token + first_row // segment.rows_per_token < sizes.tokens
+    return first_row, first_token, (block >= 0) & (block < segment.programs) & has_tokens
 
 
 @triton.jit

@@ -17,6 +17,9 @@ def _load_position(
     if plan.has_float_positions:
         is_bad = (position.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
         position = tl.where(is_bad, 0.0, position)
+    elif plan.is_shift:  # `find_angles` takes the sign
+        is_bad = has_token & ((position <= -sizes.table_rows) | (position >= sizes.table_rows))
+        position = tl.where(has_token & ~is_bad, position, 0).to(tl.int32)
     else:
         is_bad = (position < -1) | (position >= sizes.table_rows)
         position = tl.where(is_bad | (position == -1), 0, position).to(tl.int32)
@@ -96,6 +99,9 @@ def find_angles(
 ) -> "tuple[tl.tensor, tl.tensor]":
     """cos and the signed sin, from what `find_position` found. A bad position makes sin NaN."""
     position, is_bad = found
+    sign = -1.0 if plan.negates_sin else 1.0
+    if plan.is_shift:
+        position, sign = tl.abs(position), tl.where(position < 0, -1.0, 1.0)
     pair = tl.arange(0, segment.pair_block)[None, :]
     is_pair = pair < segment.pairs
     if plan.computes_angles:
@@ -111,7 +117,10 @@ def find_angles(
             reads_axis = _reads_axis(table, axis, pair, is_pair)
             cos = tl.where(reads_axis, _load_plane(table.cos, place, other, plan), cos)
             sin = tl.where(reads_axis, _load_plane(table.sin, place, other, plan), sin)
-    return cos, sin * tl.where(is_bad, float("nan"), -1.0 if plan.negates_sin else 1.0)
+        if plan.is_shift:
+            amplitude = tl.broadcast_to(tl.load(table.cos.data).to(tl.float32), cos.shape)
+            cos, sin = tl.math.div_rn(cos, amplitude), tl.math.div_rn(sin, amplitude)
+    return cos, sin * tl.where(is_bad, float("nan"), sign)
 
 
 @triton.jit

@@ -6,8 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._reference.fp8 import FORMATS
-from ..job import ROWS, ComputedAngles, Job, NormGradient, Operand, Rotation, Segment, parameter_strides
+from ..job import (
+    ABSENT,
+    ROWS,
+    ComputedAngles,
+    Job,
+    NormGradient,
+    Operand,
+    Rotation,
+    Segment,
+    Sink,
+    Source,
+    parameter_strides,
+)
 
 
 class Strided(NamedTuple):
@@ -32,6 +43,32 @@ class Scale(NamedTuple):
     head: Any
 
 
+class GroupScales(NamedTuple):
+    """As `Strided`, with groups for channels. No alignment is asked of it."""
+
+    data: Any
+    outer: Any
+    inner: Any
+    head: Any
+    channel: Any
+
+
+class Coding(NamedTuple):
+    """What only some caches need."""
+
+    group_scales: Any
+    min_scale: Any
+    run: Any  # the stride between the runs of a 5-D cache
+
+
+class Slots(NamedTuple):
+    """Of a job that reads a cache."""
+
+    source: Indices
+    destination: Any
+    layers: Any
+
+
 class NormConstants(NamedTuple):
     eps: Any
     weight_offset: Any
@@ -47,8 +84,11 @@ class Operands(NamedTuple):
     source: Strided
     front: Any
     output: Any
-    cache: Any
-    scale: Any
+    cache: Any  # in a job that reads a cache, its one sink, even if that is dense
+    scale: Any  # there, the source's
+    output_scale: Any
+    coding: Any
+    source_coding: Any
     weight: Any
     bias: Any
     norm: Any
@@ -98,7 +138,7 @@ def members(value: Any, kind: type) -> Iterator[Any]:
 
 def view_from(tensor: Tensor, first_channel: int) -> Tensor:
     view = tensor[..., first_channel:] if first_channel else tensor
-    return view.view(torch.uint8) if view.dtype in FORMATS else view
+    return view.view(torch.uint8) if view.element_size() == 1 else view
 
 
 def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], object] = view_from) -> Arguments:
@@ -127,15 +167,33 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
         sums = gradient.parameter_sums
         return Gradient(strided(gradient.input), pointer(sums, 0) if sums.numel() else (), len(sums))
 
+    def scale_of(end: Source | Sink | None) -> Any:
+        if end is None or (scale := end.scale) is None:
+            return ()
+        return Scale(pointer(scale, 0), scale.stride(0) if scale.numel() > 1 else 0)
+
+    def coding_of(end: Source | Sink | None) -> Any:
+        if end is None or (end.group_scales is None and end.operand.run_dim == ABSENT):
+            return ()
+        operand, scales = end.operand, end.group_scales
+        run = () if operand.run_dim == ABSENT else operand.tensor.stride(operand.run_dim)
+        return (
+            Coding((), (), run)
+            if scales is None
+            else Coding(GroupScales(*strided(scales.operand)), scales.min_scale, run)
+        )
+
     def operands(segment: Segment) -> Operands:
-        output, cache, norm, gradient = segment.output, segment.cache, segment.norm, segment.norm_gradient
-        scale = None if cache is None else cache.scale
+        (output, cache), norm, gradient = job.sinks_of(segment), segment.norm, segment.norm_gradient
         return Operands(
             strided(segment.source.operand),
             () if segment.source.front is None else strided(segment.source.front),
             () if output is None else strided(output.operand),
             () if cache is None else strided(cache.operand),
-            scale=() if scale is None else Scale(pointer(scale, 0), scale.stride(0) if scale.numel() > 1 else 0),
+            scale=scale_of(segment.source if job.reads_cache else cache),
+            output_scale=scale_of(output),
+            coding=coding_of(cache),
+            source_coding=coding_of(segment.source),
             weight=() if norm is None else parameter(norm.weight, segment.width),
             bias=() if norm is None else parameter(norm.bias, segment.width),
             norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
@@ -148,4 +206,8 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
     page_size = 1 if job.cache is None else job.cache.size(1)
     sizes = Sizes(job.batch * job.sequence, job.sequence, first_position, table_rows, page_size, job.slot_count)
     segments = tuple(map(operands, job.segments))
-    return Arguments(segments, () if rotation is None else table(rotation), indices(job.slots), sizes, faults)
+    slots = indices(job.slots)
+    if job.reads_cache:  # a move's `layer_table` takes the empty tensor's place at the launch
+        layers = () if job.slots is None else torch.empty(0, dtype=torch.int64, device="cpu")
+        slots = Slots(indices(job.source_slots), slots, layers)
+    return Arguments(segments, () if rotation is None else table(rotation), slots, sizes, faults)

@@ -13,6 +13,7 @@ from .arguments import Arguments, Sizes, Strided, members
 from .kernel import rope_kernel
 from .norm_backward import norm_backward_kernel
 from .plan import Plan, alignment_bytes
+from .reading import reading_kernel
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -30,7 +31,7 @@ def variant(plan: Plan, arguments: Arguments) -> tuple[object, ...]:
 
 
 def kernel_for(plan: Plan) -> Any:
-    return norm_backward_kernel if plan.is_norm_backward else rope_kernel
+    return norm_backward_kernel if plan.is_norm_backward else reading_kernel if plan.reads_cache else rope_kernel
 
 
 def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:

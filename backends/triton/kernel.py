@@ -1,4 +1,4 @@
-"""The Triton kernel behind every op and gradient but a norm's.
+"""The Triton kernel behind every op that reads no cache, and every gradient but a norm's.
 
 Tokens are cut into tiles, so that a token's table row is still cached when its other tensors need
 it. Within a tile each program serves a block of rows of one segment; a row is one token's head.
@@ -8,11 +8,21 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import channel_pointers, head_pointers, load_indices, load_pairs, split_token, store
+from .access import channel_pointers, find_rows, head_pointers, load_indices, load_pairs, load_scale, split_token, store
 from .angles import find_angles, find_position, rotate
 from .arguments import Indices, Operands, Sizes, Strided, Table
-from .fp8 import fp8_codes, over_scale
+from .codes import codes_of, over_scale
+from .heads import head_elements, scale_pointers, store_head, with_pairs
 from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights, mean_of
+
+
+@triton.jit
+def _as_stored(values: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+    if form.has_scale:
+        values = over_scale(values.to(tl.float32), scale, form)
+    if form.is_quantized:
+        values = codes_of(values.to(tl.float32), form)
+    return values
 
 
 @triton.jit
@@ -26,15 +36,13 @@ def _write(
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    output, exists, cache, is_stored, scale = targets
+    output, exists, cache, is_stored, scale, output_scale = targets
     if to_output:
-        store(channel_pointers(output, operands.output, channels, plan), values, exists & in_head, plan)
-    if segment.has_cache:
-        if segment.has_scale:
-            values = over_scale(values.to(tl.float32), scale, plan)
-        if plan.quantizes:
-            values = fp8_codes(values.to(tl.float32), plan)
-        store(channel_pointers(cache, operands.cache, channels, plan), values, is_stored & in_head, plan)
+        results = _as_stored(values, output_scale, segment.output_format)
+        store(channel_pointers(output, operands.output, channels, plan), results, exists & in_head, plan)
+    if segment.has_cache and not segment.stores_whole_heads:
+        stored = _as_stored(values, scale, segment.cache_format)
+        store(channel_pointers(cache, operands.cache, channels, plan), stored, is_stored & in_head, plan)
 
 
 @triton.jit
@@ -95,6 +103,27 @@ def _moment(
 
 
 @triton.jit
+def _unrotated(
+    pointers: "tl.tensor",
+    channels: "tl.tensor",
+    masks: "tuple[tl.tensor, tl.tensor]",
+    statistics: "tuple[tl.tensor, ...]",
+    operands: "Operands",
+    segment: tl.constexpr,
+    plan: tl.constexpr,
+) -> "tl.tensor":
+    """The results of channels that do not rotate. `masks` are those of the rows and of the channels."""
+    head, mean, inverse_std = statistics
+    values = tl.load(pointers, masks[0] & masks[1])
+    if segment.has_norm:
+        weights = load_weights(operands, head, channels, masks[1], segment, plan)
+        values = (values.to(tl.float32) - mean) * inverse_std * weights
+    if segment.has_bias:
+        values += load_parameter(operands.bias, head, channels, masks[1], segment, plan)
+    return values
+
+
+@triton.jit
 def _pass_through(
     first: tl.constexpr,
     stop: tl.constexpr,
@@ -106,17 +135,12 @@ def _pass_through(
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    head, mean, inverse_std = statistics
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
             in_run = channels < stop
-            values = tl.load(channel_pointers(heads, operand, channels, plan), targets[1] & in_run)
-            if segment.has_norm:
-                weights = load_weights(operands, head, channels, in_run, segment, plan)
-                values = (values.to(tl.float32) - mean) * inverse_std * weights
-            if segment.has_bias:
-                values += load_parameter(operands.bias, head, channels, in_run, segment, plan)
+            pointers = channel_pointers(heads, operand, channels, plan)
+            values = _unrotated(pointers, channels, (targets[1], in_run), statistics, operands, segment, plan)
             to_output: tl.constexpr = segment.has_output and not segment.keeps_rest
             _write(values, channels, in_run, operands, targets, to_output, segment, plan)
 
@@ -158,7 +182,7 @@ def _serve(
         gdc_launch_dependents()
 
     # These loads do not depend on each other, so they are all issued before the first is used.
-    x, y, scale = exists, exists, exists
+    x, y, scale, output_scale = exists, exists, exists, exists
     if segment.pairs > 0:
         x, y = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
         interleaved: tl.constexpr = plan.writes_interleaved if segment.after_rotation else plan.reads_interleaved
@@ -168,8 +192,10 @@ def _serve(
             x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
     if segment.has_cache:
         slot = load_indices(slots, batch, sequence, has_token, 0)
-    if segment.has_scale:
-        scale = tl.load(operands.scale.data + head * operands.scale.head, exists, other=1)
+    if segment.cache_format.has_scale:
+        scale = load_scale(operands.scale, head, exists, 0, segment.cache_format)
+    if segment.output_format.has_scale:
+        output_scale = load_scale(operands.output_scale, head, exists, 0, segment.output_format)
     position, is_bad = find_position(table, tokens, sizes, plan)
     if segment.pairs > 0:
         cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
@@ -178,8 +204,9 @@ def _serve(
     if segment.has_cache:
         is_live = (slot >= 0) & (slot < sizes.slot_count) & ~is_bad
         place, is_stored = tl.where(is_live, slot, 0).to(tl.int32), is_live & exists
-        cache = head_pointers(operands.cache, place // sizes.page_size, place % sizes.page_size, head)
-    targets = (output, exists, cache, is_stored, scale)
+        page, row = place // sizes.page_size, place % sizes.page_size
+        cache = head_pointers(operands.cache, page, row, head)
+    targets = (output, exists, cache, is_stored, scale, output_scale)
 
     # Normalise and rotate.
     if segment.after_rotation:
@@ -200,6 +227,17 @@ def _serve(
         if not segment.after_rotation:
             x, y = rotate(x, y, cos, sin)
 
+    norm, own = (head, mean, inverse_std), operands.source
+    if segment.stores_whole_heads:
+        channels, in_head = head_elements(segment, 1)
+        passes = in_head & ((channels < segment.rotary_offset) | (channels >= rotary_stop))
+        pointers = channel_pointers(source, own, channels, plan)
+        whole = _unrotated(pointers, channels, (exists, passes), norm, operands, segment, plan).to(tl.float32)
+        if segment.pairs > 0:
+            whole = with_pairs(whole, x, y, segment, plan)
+        end = (cache, scale_pointers(operands.coding, page, row, head, segment.cache_format), is_stored)
+        store_head(whole, end, scale, operands.cache, operands.coding, segment.cache_format, segment, plan)
+
     # Write the rotated channels, and then the others.
     if segment.needs_barrier:
         tl.debug_barrier()
@@ -215,7 +253,6 @@ def _serve(
             _write(x, first, is_pair, operands, targets, segment.has_output, segment, plan)
             _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, plan)
     if segment.copy_block > 0:
-        norm, own = (head, mean, inverse_std), operands.source
         if segment.front_width > 0:
             _pass_through(0, segment.front_width, front, operands.front, norm, operands, targets, segment, plan)
         _pass_through(segment.front_width, segment.rotary_offset, source, own, norm, operands, targets, segment, plan)
@@ -236,10 +273,7 @@ def rope_kernel(
     faults: "tl.tensor",
     plan: tl.constexpr,
 ) -> None:
-    tile, program = tl.program_id(0) // plan.programs_per_tile, tl.program_id(0) % plan.programs_per_tile
     for i in tl.static_range(len(segments)):
-        block = program - plan.segments[i].first_program
-        first_token, first_row = tile * plan.segments[i].tokens_per_tile, block * plan.segments[i].rows
-        has_tokens = first_token + first_row // plan.segments[i].rows_per_token < sizes.tokens
-        if (block >= 0) & (block < plan.segments[i].programs) & has_tokens:
+        first_row, first_token, has_rows = find_rows(sizes, plan.segments[i], plan)
+        if has_rows:
             _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, plan)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._reference.fp8 import FORMATS, Format
-from ..job import ABSENT, ComputedAngles, Job, Operand, Segment
+from .._reference.codes import FORMATS, LARGEST_CODES, Format
+from ..job import ABSENT, ComputedAngles, Job, Operand, Segment, Sink, Source, channels_per_element
 from .arguments import Arguments, Strided, arguments_of, members
 
 VECTOR_BYTES = 16
@@ -22,6 +22,36 @@ _FP8_CONVERSIONS = {
     "mov.b32 $0, {a, b}; }"
     for dtype, name in ((torch.float8_e4m3fn, "e4m3"), (torch.float8_e5m2, "e5m2"))
 }
+
+
+@dataclass(frozen=True)
+class FormatPlan:
+    """How a source or a sink holds its values. The defaults are for one that is absent."""
+
+    by_slot: bool = False
+    element_bytes: int = 0
+    alignment: int = 0
+    per_element: int = 1  # channels
+    run_elements: int = 0  # those that lie together in a 5-D cache
+    is_quantized: bool = False
+    is_int8: bool = False
+    minifloat: Format | None = None
+    largest_code: float = 0.0
+    conversion: str = ""  # PTX, if the chip has an instruction for the format
+    has_scale: bool = False
+    heads_per_scale: int = 1
+    has_group_scales: bool = False
+    has_e8m0_scales: bool = False
+    has_e4m3_scales: bool = False
+    power_of_two: bool = False
+
+    @property
+    def has_conversion(self) -> bool:
+        return bool(self.conversion)
+
+    @property
+    def e4m3(self) -> Format:
+        return FORMATS[torch.float8_e4m3fn]
 
 
 @dataclass(frozen=True)
@@ -44,7 +74,14 @@ class SegmentPlan:
     keeps_rest: bool
     needs_barrier: bool  # some thread overwrites what another reads
     has_cache: bool
-    has_scale: bool
+    source_format: FormatPlan
+    output_format: FormatPlan
+    cache_format: FormatPlan
+    stores_whole_heads: bool  # the next three describe the block of `heads.py`
+    groups: int
+    groups_block: int
+    group_block: int
+    is_copy: bool
     has_norm: bool
     has_weight: bool
     has_bias: bool
@@ -61,6 +98,9 @@ class Plan:
     programs_per_tile: int
     threads: int
     is_norm_backward: bool
+    reads_cache: bool
+    is_move: bool
+    is_shift: bool
     aligned: bool  # channels are adjacent, and every head starts on a boundary of `alignment_bytes`
     has_batch: bool
     position_axes: int  # 0 without a tensor of positions
@@ -71,18 +111,8 @@ class Plan:
     approximates_angles: bool  # by NVIDIA's own instructions, which are too coarse only for fp32
     has_float_positions: bool
     has_angles_by_head: bool
-    fp8: Format | None
-    fp8_conversion: str  # empty unless the chip has an instruction for the format
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
-
-    @property
-    def quantizes(self) -> bool:
-        return self.fp8 is not None
-
-    @property
-    def converts_to_fp8(self) -> bool:
-        return bool(self.fp8_conversion)
 
     def programs_for(self, tokens: int) -> int:
         return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
@@ -94,17 +124,21 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
     segments: list[SegmentPlan] = []
     programs, threads = 0, _thread_count(job)
     for segment in job.segments:
-        segments.append(_plan_segment(job, segment, programs, threads))
+        segments.append(_plan_segment(job, segment, programs, threads, capability))
         programs += segments[-1].programs
-    cache_dtype = job.dtype if job.cache is None else job.cache.tensor.dtype
+    layers = [codes for segment in job.segments for codes, _, _ in segment.layers or ()]
     computes = rotation is not None and isinstance(rotation.angles, ComputedAngles)
     plan = Plan(
         tuple(segments),
         programs,
         threads,
         job.is_norm_backward,
-        aligned=all(map(_is_aligned, members(arguments, Strided))),
-        has_batch=job.segments[0].source.operand.axes[0] != ABSENT,
+        job.reads_cache,
+        is_move=bool(layers),
+        is_shift=rotation is not None and rotation.is_shift,
+        aligned=all(map(_is_aligned, members(arguments, Strided)))
+        and all(it.data_ptr() % alignment_bytes(it) == 0 for it in layers),
+        has_batch=job.has_batch,
         position_axes=rotation.positions.size(2) if rotation and isinstance(rotation.positions, Operand) else 0,
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
@@ -113,8 +147,6 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         approximates_angles=computes and capability > 0 and all(it.dtype != torch.float32 for it in job.written()),
         has_float_positions=rotation is not None and rotation.has_float_positions,
         has_angles_by_head=rotation is not None and rotation.angles.differ_by_head,
-        fp8=FORMATS.get(cache_dtype),
-        fp8_conversion=_FP8_CONVERSIONS.get(cache_dtype, "") if capability >= 89 else "",
         overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )
@@ -128,7 +160,7 @@ def program_count(plan: Plan, arguments: Arguments) -> int:
 
 
 def alignment_bytes(data: Tensor) -> int:
-    """An fp8 cache gets half as many bytes as the vector that was read."""
+    """A quantised tensor gets half as many bytes as the vector that was read."""
     return VECTOR_BYTES // 2 if data.element_size() == 1 else VECTOR_BYTES
 
 
@@ -155,17 +187,62 @@ def _thread_count(job: Job) -> int:
     return min(_MOST_THREADS, max(_THREADS, *(token_block_size(it) // elements_per_thread for it in job.segments)))
 
 
-def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int) -> SegmentPlan:
+def _plan_format(end: Source | Sink | None, capability: int) -> FormatPlan:
+    if end is None:
+        return FormatPlan()
+    tensor, scales = end.operand.tensor, end.group_scales
+    scales_dtype = None if scales is None else scales.operand.tensor.dtype
+    return FormatPlan(
+        end.by_slot,
+        tensor.element_size(),
+        alignment_bytes(tensor),
+        channels_per_element(tensor.dtype),
+        run_elements=0 if end.operand.run_dim == ABSENT else tensor.shape[-1],
+        is_quantized=tensor.dtype in LARGEST_CODES,
+        is_int8=tensor.dtype == torch.int8,
+        minifloat=FORMATS.get(tensor.dtype),
+        largest_code=LARGEST_CODES.get(tensor.dtype, 0.0),
+        conversion=_FP8_CONVERSIONS.get(tensor.dtype, "") if capability >= 89 else "",
+        has_scale=end.scale is not None,
+        heads_per_scale=end.operand.size(2) // end.scale.numel()
+        if end.scale is not None and end.scale.numel() > 1
+        else 1,
+        has_group_scales=scales is not None,
+        has_e8m0_scales=scales_dtype == torch.float8_e8m0fnu,
+        has_e4m3_scales=scales_dtype == torch.float8_e4m3fn,
+        power_of_two=scales is not None and scales.power_of_two,
+    )
+
+
+def _group_count(segment: Segment) -> int:
+    return next((it.group_scales.groups for it in segment.ends if it.group_scales is not None), 1)
+
+
+def whole_head_columns(job: Job, segment: Segment) -> int:
+    """The width of the block that holds a whole head for `heads.py`, or 0 if the segment needs none."""
+    cache, groups = _plan_format(segment.cache, 0), _group_count(segment)
+    if not (job.reads_cache or cache.has_group_scales or cache.per_element > 1 or cache.run_elements):
+        return 0
+    return _power_of_two(groups) * _columns(segment.width // groups)
+
+
+def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int, capability: int) -> SegmentPlan:
+    (output, cache), groups, head_columns = (
+        job.sinks_of(segment),
+        _group_count(segment),
+        whole_head_columns(job, segment),
+    )
     offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
-    rest = 0 if segment.keeps_rest and segment.cache is None else segment.width - 2 * pairs
+    writes_rest = (output is not None and not segment.keeps_rest) or (cache is not None and not head_columns)
+    rest = segment.width - 2 * pairs if writes_rest or norm is not None else 0
     # Each thread moves two vectors at a time, as in the CUDA kernel.
     elements = 2 * threads * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE
     rows_per_token = _power_of_two(segment.heads) if _is_across_heads(segment) else segment.heads
     rows_per_tile = tokens_per_tile * rows_per_token
-    row_width = segment.width if pairs == 0 or segment.norm is not None else 2 * pairs
+    row_width = head_columns or (segment.width if pairs == 0 or segment.norm is not None else 2 * pairs)
     rows = max(1, min(elements // _power_of_two(row_width), _power_of_two(rows_per_tile)))
     has_sums_by_head = job.is_norm_backward and norm is not None and norm.summed_rows(segment.heads, segment.width) > 1
     if _is_across_heads(segment):
@@ -181,7 +258,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int) 
         copy_block = min(_columns(max(offset, rest - offset)), _columns(2 * elements // rows))
     # The compiler may give a block with fewer elements than threads to several threads at once.
     shares_elements = pairs > 0 and rows * _columns(pairs) < threads
-    reads_twice = segment.norm is not None and rest > 0
+    reads_twice = (segment.norm is not None and rest > 0) or job.reads_cache
     return SegmentPlan(
         first_program,
         programs=-(-rows_per_tile // rows),
@@ -197,11 +274,18 @@ def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int) 
         pairs=pairs,
         pair_block=_columns(pairs),
         copy_block=copy_block if rest else 0,
-        has_output=segment.output is not None,
+        has_output=output is not None,
         keeps_rest=segment.keeps_rest,
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
-        has_cache=segment.cache is not None,
-        has_scale=segment.cache is not None and segment.cache.scale is not None,
+        has_cache=cache is not None,
+        source_format=_plan_format(segment.source if job.reads_cache else None, capability),
+        output_format=_plan_format(output, capability),
+        cache_format=_plan_format(cache, capability),
+        stores_whole_heads=head_columns > 0,
+        groups=groups,
+        groups_block=_power_of_two(groups),
+        group_block=_columns(segment.width // groups),
+        is_copy=job.reads_cache and segment.is_copy,
         has_norm=norm is not None,
         has_weight=norm is not None and norm.weight is not None,
         has_bias=norm is not None and norm.bias is not None,

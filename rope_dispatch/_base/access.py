@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends._support.memory import bytes_held, bytes_needed
 from ..backends._support.torch_internals import base_of, is_unwritable_view, is_zero_tensor
 from ..backends.faults import has_values
-from .overlap import overlap, overlaps_itself
+from .overlap import overlapping_pairs, overlaps_itself
 from .tracing import has_address
 
 
@@ -43,17 +43,12 @@ def check_access(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
                 f"{name} needs {bytes_needed(tensor)} bytes, but its storage was freed or shrunk, "
                 f"and holds {bytes_held(tensor)}"
             )
+    names, written = list(others), [name for name in written if name in others]
     for name in written:
-        if name not in others:
-            continue
-        tensor = others.pop(name)
-        if is_zero_tensor(tensor):
-            raise RuntimeError(
-                f"{name} is written, but is one of autograd's zero tensors, which have no memory; clone it"
-            )
-        if tensor.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError(f"{name} was made under torch.inference_mode(), so it can only be written under it")
-        check_writable(name, tensor, others)
+        _check_writable(name, others[name])
+    if written and (pairs := overlapping_pairs(list(others.values()), {names.index(name) for name in written})):
+        ordered = [(names[one], names[other]) for a, b in pairs for one, other in ((a, b), (b, a))]
+        raise _overlap_error(*next(pair for name in written for pair in ordered if pair[0] == name))
 
 
 def check_distinct(tensors: Mapping[str, Tensor], written: Iterable[str]) -> None:
@@ -68,12 +63,13 @@ def _overlap_error(name: str, other_name: str) -> ValueError:
     return ValueError(f"{name} is written, but overlaps {other_name} in memory; they must share no element")
 
 
-def check_writable(name: str, tensor: Tensor, others: Mapping[str, Tensor]) -> None:
+def _check_writable(name: str, tensor: Tensor) -> None:
+    if is_zero_tensor(tensor):
+        raise RuntimeError(f"{name} is written, but is one of autograd's zero tensors, which have no memory; clone it")
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name} was made under torch.inference_mode(), so it can only be written under it")
     if overlaps_itself(tensor):
         raise ValueError(
             f"{name} is written, but its elements overlap in memory "
             f"(shape {list(tensor.shape)}, strides {list(tensor.stride())}); pass one that is not expanded"
         )
-    for other_name, other in others.items():
-        if overlap(tensor, other):
-            raise _overlap_error(name, other_name)

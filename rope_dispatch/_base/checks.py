@@ -24,6 +24,11 @@ def one_of(options: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """`getattr(torch, name)` is the dtype."""
+    return str(dtype).removeprefix("torch.")
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 

@@ -23,14 +23,23 @@ class TableGroup(NamedTuple):
 
 
 class CacheGroup(NamedTuple):
-    """For an MLA cache, k is the latent, v is the rope, and `k_scale` is the one scale."""
+    """For an MLA cache, k is the latent, v is the rope, there is no layout, and `k_scale` is the one scale.
+
+    A `DynamicScales` is spread over the fields of its tensor. Its `global_scale` is that tensor's scale.
+    """
 
     k: Tensor
-    v: Tensor | None  # None if it lies in k's pool
+    v: Tensor | None  # None if there is none, or if it lies in k's pool
     layout: str | None = None
     geometry: str | Tensor | None = None  # see `_paging/pool.py`
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    k_min_scale: float | None = None
+    v_min_scale: float | None = None
+    k_power_of_two: bool | None = None
+    v_power_of_two: bool | None = None
 
 
 class NormGroup(NamedTuple):
@@ -55,6 +64,8 @@ class Options(NamedTuple):
     v_norm: NormGroup | None = None
     latent_norm: NormGroup | None = None
     omits_k: bool | None = None  # `return_k=False`
+    q_scale: Tensor | None = None
+    result_dtype: str | None = None  # `gather`'s, or an fp8 `q_out`'s where a new tensor stands in for that
 
 
 # Each group's class; the prefix of its fields where all options stand side by side, as in an op's schema; and a field
@@ -133,7 +144,7 @@ def labelled(label: str, cls: type, group: tuple[Any, ...] | None) -> dict[str, 
 
 
 def _type_names() -> dict[str, str]:
-    names = {"omits_k": "bool"}
+    names = {"omits_k": "bool", "q_scale": "Tensor", "result_dtype": "str"}
     for group, prefix, _ in _GROUPS.values():
         for field, hint in get_type_hints(group).items():
             names[prefix + field] = (get_args(hint) or [hint])[0].__name__

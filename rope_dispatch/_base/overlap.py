@@ -4,7 +4,9 @@ Comparing address ranges is not enough: slices of a fused QKV tensor interleave 
 Two elements coincide when some sum of strides, each times a bounded count, equals a distance.
 """
 
+import functools
 import math
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,13 +20,26 @@ class _Term(NamedTuple):
     high: int
 
 
-def overlap(a: Tensor, b: Tensor) -> bool:
-    if a.numel() == 0 or b.numel() == 0:
-        return False
-    distance = b.data_ptr() - a.data_ptr()
-    a_steps, b_steps = _byte_steps(a), _byte_steps(b)
-    if distance > _reach(a_steps) or -distance > _reach(b_steps):
-        return False
+# The stride in bytes, and the last index, of each dimension. An element's own bytes are one more.
+_Steps = tuple[tuple[int, int], ...]
+
+
+def overlapping_pairs(tensors: Sequence[Tensor], written: Container[int]) -> list[tuple[int, int]]:
+    """The places of each two tensors that share a byte, where at least one of those places is in `written`."""
+    extents = sorted((it.data_ptr(), place, _byte_steps(it)) for place, it in enumerate(tensors) if it.numel() > 0)
+    pairs = []
+    for index, (start, place, steps) in enumerate(extents):
+        last = start + _reach(steps)
+        for other_start, other, other_steps in extents[index + 1 :]:
+            if other_start > last:
+                break
+            if (place in written or other in written) and _meet(other_start - start, steps, other_steps):
+                pairs.append((place, other))
+    return pairs
+
+
+@functools.lru_cache(maxsize=4096)  # the layers of a pool ask the same few questions
+def _meet(distance: int, a_steps: _Steps, b_steps: _Steps) -> bool:
     terms = [_Term(stride, 0, last) for stride, last in a_steps]
     terms += [_Term(stride, -last, 0) for stride, last in b_steps]
     return _reachable(distance, _merged(terms))
@@ -33,7 +48,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 def overlaps_itself(tensor: Tensor) -> bool:
     if tensor.numel() == 0 or tensor.is_contiguous():
         return False
-    steps = sorted(_byte_steps(tensor))
+    steps = tuple(sorted(_byte_steps(tensor)))
     # Of two coinciding elements, one is ahead along the widest dimension on which they differ.
     for count, (stride, last) in enumerate(steps):
         narrower = steps[:count]
@@ -46,14 +61,13 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _byte_steps(tensor: Tensor) -> list[tuple[int, int]]:
-    """(stride in bytes, last index) of each dimension; an element's own bytes are one more."""
+def _byte_steps(tensor: Tensor) -> _Steps:
     size = tensor.element_size()
     steps = [(stride * size, count - 1) for stride, count in zip(tensor.stride(), tensor.shape, strict=True)]
-    return [(stride, last) for stride, last in [*steps, (1, size - 1)] if last > 0]
+    return tuple((stride, last) for stride, last in [*steps, (1, size - 1)] if last > 0)
 
 
-def _reach(steps: list[tuple[int, int]]) -> int:
+def _reach(steps: _Steps) -> int:
     return sum(stride * last for stride, last in steps)
 
 

@@ -13,7 +13,7 @@ from .._cache import KVCache, MLACache
 from .._dispatch import BackendUnavailableError
 from .._norm import HeadNorm
 from .._table import RopeTable
-from ..backends._reference.fp8 import FORMATS
+from ..backends._reference.codes import FP8_FORMATS
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _TOKENS, _POSITIONS, _SLOTS = 37, 512, 64
@@ -141,14 +141,14 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
     )
     exact = torch.nn.functional.rms_norm(k.cpu().double(), weight.shape, weight.cpu().double(), 1e-6)
     slots, scale, errors = trial.distinct(_SLOTS), torch.tensor([0.1, 0.13], device=trial.device), []
-    for fp8 in FORMATS:
+    for fp8 in FP8_FORMATS:
         tensors = [torch.zeros(_SLOTS, *it.shape[1:], dtype=torch.uint8, device=trial.device) for it in (k, v)]
         cache = KVCache(*(it.view(fp8) for it in tensors), k_scale=scale, v_scale=scale)
         _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight), backend=backend)
         errors.append(trial.rotation_error(keys, exact))
         for codes, new in zip(tensors, (keys, v), strict=True):
             stored = codes.cpu().view(fp8).float()[slots.cpu()] * scale.cpu()[:, None]
-            half_step = 2.0 ** -(FORMATS[fp8].mantissa_bits + 1) + torch.finfo(trial.dtype).eps
+            half_step = 2.0 ** -(FP8_FORMATS[fp8].mantissa_bits + 1) + torch.finfo(trial.dtype).eps
             errors.append(_closeness_error(stored, new, half_step, 2e-4))
     return errors
 

@@ -62,10 +62,24 @@ def check_positions_on_host(positions: Tensor, rows: int) -> None:
 def check_on_host(job: Job) -> None:
     if job.rotation is not None and isinstance(job.rotation.positions, Operand):
         check_positions_on_host(job.rotation.positions.tensor, job.rotation.rows)
-    if job.slots is not None:
-        slots = job.slots.tensor.long()
-        if (token := first_true(slots >= job.slot_count)) is not None:
-            raise IndexError(
-                f"slots{list(token)} is {int(slots[token])}, but the cache holds 0 to {job.slot_count - 1} "
-                "(a negative slot is padding)"
-            )
+    for slots in (job.slots, job.source_slots):
+        if slots is not None:
+            check_slots_on_host("slots", slots.tensor, job.slot_count)
+
+
+def check_shifts_on_host(shift: Tensor | int, rows: int) -> None:
+    if isinstance(shift, Tensor):
+        token = first_true((shift.long() >= rows) | (shift.long() <= -rows))
+        label, value = ("", 0) if token is None else (f"shift{list(token)}", int(shift[token]))
+    else:
+        label, value = "shift", shift
+    if abs(value) >= rows:
+        raise IndexError(f"{label} is {value}, but the table turns by at most {rows - 1} (max_positions is {rows})")
+
+
+def check_slots_on_host(name: str, slots: Tensor, slot_count: int) -> None:
+    if (token := first_true(slots.long() >= slot_count)) is not None:
+        raise IndexError(
+            f"{name}{list(token)} is {int(slots[token])}, but the cache holds 0 to {slot_count - 1} "
+            "(a negative slot is padding)"
+        )

@@ -2,23 +2,28 @@
 
 from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._base.checks import check_device, check_flag, check_int, wrong_type
-from .._base.options import CacheGroup, labelled
-from .._paging.operands import kv_operands, mla_operands
+from .._base.checks import check_device, check_flag, check_tensor, wrong_type
+from .._base.options import CacheGroup
 from .._paging.pool import unpooled
+from .._paging.sinks import Sinks, kv_sinks, mla_sinks, named_tensors
 from ..backends.base import Outputs
-from ..backends.job import Operand, Rotation, Segment, Sink
+from ..backends.features import FP8
+from ..backends.job import Operand, Segment, Sink
 from .call import Call, Checked, Op
 from .common import (
     COMPUTED_TABLE_PARAMETERS,
     check_offset,
     check_rotates_whole,
+    dynamic_scales_parameters,
     empty_of_width,
     given_outputs,
-    table_rotation,
+    optional_rotation,
     table_tensors,
     trailing_offset,
     whole_heads,
@@ -32,88 +37,115 @@ def _validate_kv(call: Call) -> Checked:
     (k, v, q), options, cache = call.activations[:3], call.options, _cache_of(call)
     has_indices = cache is not None or isinstance(call.positions, Tensor)
     grid = TokenGrid("k", k, options.layout, has_default_layout=True, has_indices=has_indices)
-    keys, values = grid.heads("k", k), grid.heads("v", v)
+    keys, values = grid.heads("k", k), None if v is None else grid.heads("v", v)
     rotated = {"k": keys} if q is None else {"q": grid.heads("q", q), "k": keys}
     slots = key_sink = value_sink = None
     if cache is not None:
-        slots, (key_cache, value_cache) = grid.slots(call.slots), kv_operands(cache)
-        key_sink = _cache_sink("k", keys, "cache.k", key_cache, cache.k_scale)
-        value_sink = _cache_sink("v", values, "cache.v", value_cache, cache.v_scale)
+        slots = grid.slots(call.slots)
+        key_sink, value_sink = _fitting_sinks(kv_sinks(cache), ("k", keys, "cache.k"), ("v", values, "cache.v"))
 
-    rotation = _optional_rotation(grid, call)
-    if rotation is None and (call.positions is not None or check_int("rotary_offset", options.rotary_offset) != 0):
-        raise ValueError("positions and rotary_offset need a table; leave all three out to store without rotating")
+    rotation = optional_rotation(grid, call)
     offset = None if rotation is None else check_offset(options.rotary_offset, rotation, rotated)
-    operands = rotated | {"v": values}
+    operands = rotated if values is None else rotated | {"v": values}
     norms, given = check_norms(options, operands, {} if rotation is None else rotated), given_outputs(call, rotated)
-    inplace, omits_k = check_flag("inplace", options.inplace), bool(options.omits_k)
-    changed = [name for name in rotated if (rotation is not None or name in norms) and not (name == "k" and omits_k)]
-    new_q, new_k = (name in changed and not inplace for name in "qk")
-
-    def allocate(k: Tensor, v: Tensor, q: Tensor, q_out: Tensor | None = None) -> Outputs:
-        if q_out is None:
-            q_out = torch.empty_like(q) if new_q else q
-        return q_out, None if omits_k else torch.empty_like(k) if new_k else k
+    changed = [name for name in rotated if rotation is not None or name in norms]
+    changed, written, others, allocate = _results(call, cache, rotated, given, changed, "k")
 
     def segments(q_out: Tensor, k_out: Tensor) -> list[Segment]:
-        return [
-            *([whole_heads(rotated["q"], q_out, offset, norms.get("q"))] if given or "q" in changed else []),
-            whole_heads(keys, k_out if "k" in changed else None, offset, norms.get("k"), key_sink),
-            whole_heads(values, None, None, norms.get("v"), value_sink),
-        ]
+        made = [whole_heads(keys, k_out if "k" in changed else None, offset, norms.get("k"), key_sink)]
+        made += [] if values is None else [whole_heads(values, None, None, norms.get("v"), value_sink)]
+        if not given and "q" not in changed:
+            return made
+        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), output_scale=options.q_scale), *made]
 
-    others = labelled("cache", CacheGroup, cache) | {"slots": call.slots} | table_tensors(call)
-    written = ([] if cache is None else ["cache.k", "cache.v"]) + written_names(changed, given, inplace)
-    return Checked(grid, operands | given, rotation, offset or 0, others, written, allocate, segments, norms, slots)
+    operands = operands | given
+    return Checked(grid, operands, rotation, offset or 0, others, written, allocate, segments, norms, slots, changed)
 
 
 def _validate_mla(call: Call) -> Checked:
     (latent, k_pe, q, q_nope), options, cache = call.activations[:4], call.options, _cache_of(call)
     grid = TokenGrid.of_shared_head("latent", latent, options.layout, call.slots, call.positions)
-    latents, shared = grid.shared_head("latent", latent), grid.shared_head("k_pe", k_pe)
-    rotated = {"k_pe": shared} if q is None else {"q": grid.heads("q", q), "k_pe": shared}
+    latents, shared = grid.shared_head("latent", latent), None if k_pe is None else grid.shared_head("k_pe", k_pe)
+    rotated = ({} if q is None else {"q": grid.heads("q", q)}) | ({} if shared is None else {"k_pe": shared})
     operands = rotated | {"latent": latents} | _checked_front(grid, q_nope, rotated.get("q"))
-    others, written = {"slots": call.slots} | table_tensors(call), []
     slots = latent_sink = rope_sink = None
     if cache is not None:
-        slots, (latent_cache, rope_cache) = grid.slots(call.slots), mla_operands(cache)
-        latent_sink = _cache_sink("latent", latents, "cache.latent", latent_cache, cache.k_scale)
-        rope_sink = _cache_sink("k_pe", shared, "cache.rope", rope_cache, cache.k_scale)
-        others = {"cache.latent": cache.k, "cache.rope": cache.v, "cache.scale": cache.k_scale} | others
-        written = ["cache.latent", "cache.rope"]
+        slots, parts = grid.slots(call.slots), (("latent", latents, "cache.latent"), ("k_pe", shared, "cache.rope"))
+        latent_sink, rope_sink = _fitting_sinks(mla_sinks(cache), *parts)
 
-    rotation, front, offset = _optional_rotation(grid, call), 0 if q_nope is None else q_nope.shape[-1], None
+    rotation, front, offset = optional_rotation(grid, call), 0 if q_nope is None else q_nope.shape[-1], None
     if rotation is not None:
-        check_rotates_whole(k_pe, rotation)
+        if k_pe is not None:
+            check_rotates_whole(k_pe, rotation)
         offset = 0 if q is None else front + trailing_offset(q, rotation)
-    elif call.positions is not None:
-        raise ValueError("positions need a table; leave both out to store without rotating")
-    rotates, joins, omits_k = rotation is not None, q_nope is not None, bool(options.omits_k)
+    rotates, joins = rotation is not None, q_nope is not None
     norms = check_norms(options, operands, rotated if rotates else {}, front)
-    inplace, given = check_flag("inplace", options.inplace), given_outputs(call, rotated, front)
-    if inplace and joins and not given:
+    given = given_outputs(call, rotated, front)
+    changed = [name for name in rotated if rotates or name in norms or (name == "q" and joins)]
+    changed, written, others, allocate = _results(
+        call, cache, rotated, given, changed, "k_pe", front if joins else None
+    )
+    if options.inplace and joins and not given:
         raise ValueError("q has no room for q_nope's channels, so inplace=True needs q_out")
-    changed = ["q"] if q is not None and (rotates or joins or "q" in norms) else []
-    changed += ["k_pe"] if rotates and not omits_k else []
-    new_q, new_k = (name in changed and not inplace for name in ("q", "k_pe"))
-
-    def allocate(latent: Tensor, k_pe: Tensor, q: Tensor, q_nope: Tensor, q_out: Tensor | None = None) -> Outputs:
-        if q_out is None:
-            q_out = empty_of_width(q, front + q.shape[-1]) if joins else torch.empty_like(q) if new_q else q
-        return q_out, None if omits_k else torch.empty_like(k_pe) if new_k else k_pe
 
     def segments(q_out: Tensor, k_out: Tensor) -> list[Segment]:
-        stored = [
-            whole_heads(latents, None, None, norms.get("latent"), latent_sink),
-            whole_heads(shared, k_out if "k_pe" in changed else None, 0 if rotates else None, cache=rope_sink),
-        ]
+        made = [whole_heads(latents, None, None, norms.get("latent"), latent_sink)]
+        if shared is not None:
+            made += [whole_heads(shared, k_out if "k_pe" in changed else None, 0 if rotates else None, cache=rope_sink)]
         if not given and "q" not in changed:
-            return stored
+            return made
         joined = operands["q_nope"] if front > 0 else None
-        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), front=joined), *stored]
+        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), None, joined, options.q_scale), *made]
 
-    written += written_names(changed, given, inplace)
-    return Checked(grid, operands | given, rotation, offset or 0, others, written, allocate, segments, norms, slots)
+    everything = operands | given
+    return Checked(grid, everything, rotation, offset or 0, others, written, allocate, segments, norms, slots, changed)
+
+
+def _results(
+    call: Call,
+    cache: CacheGroup | None,
+    rotated: dict[str, Operand],
+    given: dict[str, Operand],
+    computed: list[str],
+    key: str,
+    q_front: int | None = None,
+) -> tuple[list[str], list[str], dict[str, Any], Callable[..., Outputs]]:
+    """`Checked`'s changed, written, others and allocate, from the activations that differ after the call."""
+    options, names = call.options, call.op.activations
+    inplace, omits_k = check_flag("inplace", options.inplace), bool(options.omits_k)
+    q_dtype = None if options.result_dtype is None else getattr(torch, options.result_dtype)
+    _check_q_scale(options.q_scale, rotated.get("q"), given["q_out"].tensor.dtype if given else q_dtype)
+    changed = [name for name in rotated if (name in computed and not (name == key and omits_k))]
+    changed += ["q"] if q_dtype is not None and "q" not in changed else []
+    new_q, new_k = ["q" in changed and not inplace, key in changed and not inplace]
+    q_place, k_place, out_place = names.index("q"), names.index(key), len(names)
+
+    def allocate(*activations: Tensor) -> Outputs:
+        q, k = activations[q_place], activations[k_place]
+        if len(activations) > out_place:
+            q = activations[out_place]
+        elif q_front is not None:
+            q = empty_of_width(q, q_front + q.shape[-1], q_dtype)
+        elif new_q:
+            q = torch.empty_like(q, dtype=q_dtype)
+        return q, None if omits_k else torch.empty_like(k) if new_k else k
+
+    tensors, stored = ({}, []) if cache is None else named_tensors(cache)
+    others = tensors | {"slots": call.slots, "q_scale": options.q_scale} | table_tensors(call)
+    return changed, stored + written_names(changed, given, inplace), others, allocate
+
+
+def _check_q_scale(scale: object, queries: Operand | None, dtype: torch.dtype | None) -> None:
+    if scale is None:
+        return
+    if queries is None or dtype not in FP8:
+        raise ValueError(f"q_scale is for an fp8 q_out, but {'there is none' if dtype is None else f'it is {dtype}'}")
+    tensor, heads = check_tensor("q_scale", scale, [torch.float32]), queries.size(2)
+    check_device("q_scale", tensor, "q", queries.tensor.device)
+    if tensor.ndim > 1 or tensor.numel() == 0 or heads % tensor.numel() != 0:
+        raise ValueError(
+            f"q_scale must have shape [] or [n], where n divides q's {heads} heads, got {list(tensor.shape)}"
+        )
 
 
 def _checked_front(grid: TokenGrid, q_nope: object, queries: Operand | None) -> dict[str, Operand]:
@@ -137,23 +169,28 @@ def _cache_of(call: Call) -> CacheGroup | None:
     return unpooled(call.options.cache)
 
 
-def _optional_rotation(grid: TokenGrid, call: Call) -> Rotation | None:
-    if call.options.table is None:
-        return None
-    if not isinstance(call.positions, Tensor):
-        raise wrong_type("positions", call.positions, f"a tensor when {call.op.name} is given a table")
-    return table_rotation(grid, call.options, call.positions)
+def _fitting_sinks(sinks: Sinks, *parts: tuple[str, Operand | None, str]) -> Sinks:
+    """Each part has a new tensor's name, that tensor, and the name of its cache."""
+    for place, (name, new, cache_name) in enumerate(parts):
+        _check_fit(name, new, cache_name, sinks[place])
+    return sinks
 
 
-def _cache_sink(name: str, new: Operand, cache_name: str, cache: Operand, scale: Tensor | None) -> Sink:
+def _check_fit(name: str, new: Operand | None, cache_name: str, sink: Sink | None) -> None:
+    if new is None and sink is not None:
+        raise wrong_type(name, None, f"a tensor, unless {cache_name} is None too")
+    if new is not None and sink is None:
+        raise ValueError(f"{name} is given, but {cache_name} is None")
+    if new is None or sink is None:
+        return
+    cache = sink.operand
     check_device(cache_name, cache.tensor, name, new.tensor.device)
-    if new.size(2) != cache.size(2) or new.tensor.shape[-1] != cache.tensor.shape[-1]:
+    if new.size(2) != cache.size(2) or new.width != cache.width:
         came, fits = (
-            f"{it.size(2)} heads of {it.tensor.shape[-1]}" if cache.has_head_axis else f"{it.tensor.shape[-1]} channels"
+            f"{it.size(2)} heads of {it.width}" if cache.has_head_axis else f"{it.width} channels"
             for it in (new, cache)
         )
         raise ValueError(f"{name} must have {fits} to fit {cache_name} {list(cache.tensor.shape)}, got {came}")
-    return Sink(cache, True, scale)
 
 
 APPEND_KV = Op(
@@ -162,17 +199,18 @@ APPEND_KV = Op(
     _validate_kv,
     (("q",), ("k",)),
     parameters=(
-        "Tensor k, Tensor v, Tensor? q, Tensor(a!)? cache_k, Tensor(b!)? cache_v, str? cache_layout, "
+        "Tensor k, Tensor? v, Tensor? q, Tensor(a!)? cache_k, Tensor(b!)? cache_v, str? cache_layout, "
         "str? cache_geometry, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
         "int rotary_offset, str? backend"
     ),
     later_parameters=(
         *("axis_masks", "k_scale", "v_scale", *first_norm_parameters("q", "k"), "cache_fingerprint"),
         *(*first_norm_parameters("v"), *later_norm_parameters("q", "k", "v"), *COMPUTED_TABLE_PARAMETERS, "omits_k"),
+        *("q_scale", "result_dtype", *dynamic_scales_parameters("k", "v")),
     ),
     spellings={"k_scale": "cache_k_scale", "v_scale": "cache_v_scale"},
     given_outputs=("q_out",),
-    writes_cache=True,
+    has_cache=True,
 )
 APPEND_MLA = Op(
     "append_mla",
@@ -180,15 +218,15 @@ APPEND_MLA = Op(
     _validate_mla,
     (("q", "q_nope"), ("k_pe",)),
     parameters=(
-        "Tensor latent, Tensor k_pe, Tensor? q, Tensor(a!)? cache_latent, Tensor(b!)? cache_rope, "
+        "Tensor latent, Tensor? k_pe, Tensor? q, Tensor(a!)? cache_latent, Tensor(b!)? cache_rope, "
         "str? cache_geometry, Tensor? scale, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
         "Tensor? positions, str? style, str layout, str? backend"
     ),
     later_parameters=(
         *("cache_fingerprint", "q_nope", *first_norm_parameters("q", "latent"), *later_norm_parameters("q", "latent")),
-        *(*COMPUTED_TABLE_PARAMETERS, "omits_k"),
+        *(*COMPUTED_TABLE_PARAMETERS, "omits_k", "q_scale", "result_dtype", *dynamic_scales_parameters("k")),
     ),
     spellings={"cache_latent": "cache_k", "cache_rope": "cache_v", "scale": "cache_k_scale"},
     given_outputs=("q_out",),
-    writes_cache=True,
+    has_cache=True,
 )

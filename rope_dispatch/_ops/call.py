@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._base.options import Options, changed
@@ -40,6 +41,9 @@ class Checked(NamedTuple):
     segments: Callable[..., list[Segment]]  # from the outputs
     norms: dict[str, Norm]  # by their activation's name
     slots: Operand | None = None
+    changed: Sequence[str] = ()  # of an op with a cache: the results that are not simply their inputs
+    source_slots: Operand | None = None
+    dtype: torch.dtype | None = None  # the job's, unless that is the leading tensor's
 
     def tensors(self) -> dict[str, Tensor]:
         named = self.others | {name: operand.tensor for name, operand in self.operands.items()}
@@ -103,7 +107,7 @@ class Op:
 
     # From the results' gradients to the inputs', by name. An unused result's gradient may be None.
     gradient: Callable[[Forward, Sequence[Tensor | None]], dict[str, Tensor | None]] | None = None
-    writes_cache: bool = False  # such an op is for inference alone
+    has_cache: bool = False  # such an op is for inference alone
     # Makes the last result from the activations, if that is a view of one. A registered op may not return a view.
     view_result: Callable[..., Tensor] | None = None
     # For results whose shapes would make the compiler guard on the token count: what it sees in their place,

@@ -11,6 +11,7 @@ from .._base.checks import (
     STYLES,
     check_alike,
     check_choice,
+    check_device,
     check_flag,
     check_int,
     check_real,
@@ -19,7 +20,8 @@ from .._base.checks import (
     is_int,
     wrong_type,
 )
-from .._base.options import Options, TableGroup, labelled
+from .._base.options import CacheGroup, Options, TableGroup, labelled
+from ..backends.features import FP8
 from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, Sink, Source, StoredAngles
 from .call import Call
 from .tokens import TokenGrid
@@ -30,6 +32,24 @@ ROTATION_PARAMETERS = (
     "int rotary_offset, bool inverse, str? backend"
 )
 COMPUTED_TABLE_PARAMETERS = "turns", "max_positions", "attention_factor"
+
+
+def dynamic_scales_parameters(*names: str) -> tuple[str, ...]:
+    return tuple(f"cache_{name}_{field}" for name in names for field in ("scales", "min_scale", "power_of_two"))
+
+
+def widest_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
+    """The dtype of a job that reads a cache, from those of its tensors."""
+    if torch.float64 in dtypes:
+        return torch.float64
+    return torch.float32 if torch.float32 in dtypes else torch.float16 if torch.float16 in dtypes else torch.bfloat16
+
+
+def rotated_part(cache: CacheGroup) -> int:
+    """The place of the cache's tensor that holds rotated keys."""
+    if cache.layout is None and cache.v is None:
+        raise ValueError("the table rotates an MLACache's rope, but this one's is None")
+    return 1 if cache.layout is None else 0
 
 
 def table_of(options: Options) -> TableGroup:
@@ -43,7 +63,7 @@ def table_tensors(call: Call) -> dict[str, Any]:
 
 def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotation:
     table, device = table_of(options), grid.leader.device
-    angles = _stored_angles(table, device) if table.turns is None else _computed_angles(table, device)
+    angles = table_angles(table, device)
     masks = None if table.axis_masks is None else _table_part(table.axis_masks, device)
     if masks is not None and (masks.dtype != torch.uint8 or masks.ndim != 2 or masks.shape[1] != angles.pairs):
         raise ValueError(f"table.axes must have an entry for each of the table's {angles.pairs} pairs")
@@ -54,6 +74,22 @@ def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotatio
     if positions is not None and not is_int(positions):
         raise wrong_type("positions", positions, "a tensor, an int or None")
     return rotation_by(angles, 0 if positions is None else check_int("positions", positions), options)
+
+
+def optional_rotation(grid: TokenGrid, call: Call) -> Rotation | None:
+    """For the ops with a cache, which may go without a table."""
+    options = call.options
+    if options.table is None:
+        if call.positions is not None or check_int("rotary_offset", options.rotary_offset) != 0:
+            raise ValueError("positions and rotary_offset need a table; leave all three out to go without rotating")
+        return None
+    if not isinstance(call.positions, Tensor):
+        raise wrong_type("positions", call.positions, f"a tensor when {call.op.name} is given a table")
+    return table_rotation(grid, options, call.positions)
+
+
+def table_angles(table: TableGroup, device: torch.device) -> StoredAngles | ComputedAngles:
+    return _stored_angles(table, device) if table.turns is None else _computed_angles(table, device)
 
 
 def _stored_angles(table: Any, device: torch.device) -> StoredAngles:
@@ -100,10 +136,10 @@ def rotation_by(
 def check_offset(value: object, rotation: Rotation, rotated: dict[str, Operand]) -> int:
     offset = check_int("rotary_offset", value, minimum=0)
     for name, operand in rotated.items():
-        if operand.tensor.shape[-1] < offset + rotation.width:
+        if operand.width < offset + rotation.width:
             raise ValueError(
                 f"{name} must have at least rotary_offset + rotary_dim = {offset} + {rotation.width} channels "
-                f"in each head, got {operand.tensor.shape[-1]} (cos and sin have one column for each pair)"
+                f"in each head, got {operand.width} (cos and sin have one column for each pair)"
             )
     return offset
 
@@ -131,7 +167,11 @@ def given_outputs(call: Call, operands: dict[str, Operand], q_front: int = 0) ->
         if name not in operands:
             raise ValueError(f"{label} is given, but {name} is None")
         source = operands[name].tensor
-        check_alike(label, check_tensor(label, output, FLOAT_DTYPES, sharded=True), name, source)
+        check_tensor(label, output, (*FLOAT_DTYPES, *FP8) if call.op.has_cache else FLOAT_DTYPES, sharded=True)
+        if output.dtype in FP8:
+            check_device(label, output, name, source.device)
+        else:
+            check_alike(label, output, name, source)
         shape = [*source.shape[:-1], source.shape[-1] + (q_front if name == "q" else 0)]
         if output.ndim != len(shape) or list(output.shape) != shape:
             raise ValueError(f"{label} must have the shape of {name}'s result, {shape}, got {list(output.shape)}")
@@ -144,14 +184,14 @@ def written_names(changed: list[str], outputs: dict[str, Operand], inplace: bool
     return [*outputs, *[name for name in changed if inplace and f"{name}_out" not in outputs]]
 
 
-def empty_of_width(like: Tensor, width: int) -> Tensor:
+def empty_of_width(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """Its other dimensions are in the same order in memory as `like`'s."""
     strides = like.stride()
     order: list[int] = []
     for dim in range(like.ndim - 1):  # torch.compile cannot trace sorted() on symbolic strides
         order.insert(len([earlier for earlier in order if strides[earlier] >= strides[dim]]), dim)
     shape = (*like.shape[:-1], width)
-    return torch.empty_permuted(shape, (*order, like.ndim - 1), dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, (*order, like.ndim - 1), dtype=dtype or like.dtype, device=like.device)
 
 
 def whole_heads(
@@ -161,9 +201,10 @@ def whole_heads(
     norm: Norm | None = None,
     cache: Sink | None = None,
     front: Operand | None = None,
+    output_scale: Tensor | None = None,
 ) -> Segment:
     """The segment for every channel of `front` and the source. `output` is in the source's layout."""
-    sinks = [] if output is None else [Sink(Operand(output, source.axes))]
+    sinks = [] if output is None else [Sink(Operand(output, source.axes), scale=output_scale)]
     sinks += [] if cache is None else [cache]
     joined = Source(source, front=front)
     width = joined.front_width + source.tensor.shape[-1]

@@ -65,7 +65,7 @@ def run_checked(call: Call, checked: Checked) -> Any:
         backend.run(job)
         check_after_call(job.device)
     # Without slots, a signature cannot tell whether the tokens of an append are packed.
-    is_replayable = not (checks_every_call() or is_traced() or (call.op.writes_cache and call.slots is None))
+    is_replayable = not (checks_every_call() or is_traced() or (call.op.has_cache and call.slots is None))
     if is_replayable and (replay := backend.remember(call, prepared)):
         _put_first(replay)
     return prepared.outputs
@@ -88,7 +88,8 @@ def _prepare(call: Call, checked: Checked) -> Prepared:
     outputs = checked.allocate(*call.activations)
     has_tokens = grid.batch * grid.sequence > 0
     work = tuple(it for it in checked.segments(*outputs) if has_tokens and it.sinks and it.heads * it.width > 0)
-    job = Job(grid.leader.device, grid.leader.dtype, grid.batch, grid.sequence, work, rotation, checked.slots)
+    device, dtype = grid.leader.device, checked.dtype or grid.leader.dtype
+    job = Job(device, dtype, grid.batch, grid.sequence, work, rotation, checked.slots, checked.source_slots)
     return Prepared(job, outputs, checked.allocate)
 
 

@@ -153,3 +153,16 @@ class TokenGrid:
             f"{name} must have shape {expected} to match {self._name} {list(self.leader.shape)} "
             f"in layout {self.layout!r}, got {list(tensor.shape)}{hint}"
         )
+
+
+class SlotGrid(TokenGrid):
+    """The grid of a call that has no activations, where slots of [T] or [B, S] lead."""
+
+    def __init__(self, name: str, slots: object, device: torch.device) -> None:
+        self._name, self._guessed = name, False
+        self.leader = check_tensor(name, slots, INDEX_DTYPES)
+        check_device(name, self.leader, "the cache", device)
+        if self.leader.ndim not in (1, 2):
+            raise ValueError(f"{name} must have shape [T] or [B, S], got {list(self.leader.shape)}")
+        self.layout = "thd" if self.leader.ndim == 1 else "bshd"
+        self.batch, self.sequence = 1 if self.leader.ndim == 1 else self.leader.shape[0], self.leader.shape[-1]

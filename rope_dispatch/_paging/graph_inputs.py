@@ -54,7 +54,7 @@ def _guard_offsets(caches: Sequence[Tensor], graph_module: torch.fx.GraphModule)
         graph_module.recompile()
 
 
-def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
+def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
     """For a cache that was wrapped inside compiled code.
 
     Inductor (2.9 to 2.16) misplaces a view of an input that does not start its buffer, and one that
@@ -64,16 +64,16 @@ def refuse_unknown_offsets(k: Tensor, v: Tensor) -> None:
         "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
         "in another layer's place; wrap it outside the compiled code"
     )
-    for cache in (k, v):
+    for cache in caches:
         storage, offset = cache.untyped_storage(), cache.storage_offset()
         sources = [it for it in _inputs(cache) if it.untyped_storage() is storage]
         if not sources or (len(sources) == 1 and sources[0] is cache):
             continue
         is_picked_by_an_int = free_symbols(offset) - free_symbols(*(size for it in sources for size in it.shape))
         is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
-        if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, (k, v)):
+        if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, caches):
             raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
-    _refuse_overlapping_inputs((k, v), advice)
+    _refuse_overlapping_inputs(caches, advice)
 
 
 def refuse_bare_layers(caches: Sequence[Tensor]) -> None:

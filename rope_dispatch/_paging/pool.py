@@ -4,10 +4,10 @@ When a graph writes one of several inputs that overlap, torch (2.9 to 2.16) bake
 it, and does not guard them. Reused for another layer of a pool, the graph writes the first layer again.
 So a cache reaches compiled code in one of three forms:
 
-| K and V are | the graph gets | its geometry is |
+| K, V and any dynamic scales are | the graph gets | its geometry is |
 |---|---|---|
-| each a whole buffer | K and V | None |
-| contiguous slices of two buffers | K and V | a fingerprint, guarded only if the graph's inputs overlap |
+| each a whole buffer | those tensors | None |
+| contiguous slices of separate buffers | those tensors | a fingerprint, guarded only if the graph's inputs overlap |
 | anything else | each buffer as one flat pool | a string that says where they lie, always guarded |
 
 Dynamo guards on a string, where it would make ints symbolic. Exported programs hold the string.
@@ -15,10 +15,12 @@ Dynamo guards on a string, where it would make ints symbolic. Exported programs 
 
 import hashlib
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.checks import name_of
 from .._base.options import CacheGroup
 from ..backends._support.torch_internals import (
     base_of,
@@ -34,40 +36,55 @@ UNKNOWN_GEOMETRY = ""
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
 
-def pooled(cache: CacheGroup) -> CacheGroup:
-    """The cache as compiled code gets it. V's pool is None if it is K's too, and so is a scale that lies in a pool."""
-    k, v, k_scale, v_scale = cache.k, cache.v, cache.k_scale, cache.v_scale
-    assert v is not None
-    storages = [k.untyped_storage(), v.untyped_storage()]
-    is_shared = storages[0] is storages[1]
-    inner = [it if it is not None and it.untyped_storage() in storages else None for it in (k_scale, v_scale)]
-    are_plain = not is_shared and k.is_contiguous() and v.is_contiguous() and all(it is None for it in inner)
-    if are_plain and all(it.nbytes == it.untyped_storage().nbytes() for it in (k, v)):
-        return cache._replace(k=mark_static_address(k), v=mark_static_address(v))
+# The fields that a store writes. A pool stands in the first of them that lies in it, and is known by that one's place.
+WRITTEN_FIELDS = "k", "v", "k_scales", "v_scales"
+# The fields that a geometry describes, in its order. The last ones may be left out.
+_DESCRIBED_FIELDS = "k", "v", "k_scale", "v_scale", "k_scales", "v_scales"
 
-    mark_static(k)  # with dynamic shapes, Inductor (2.9 to 2.13) loses the offsets of views that overlap
-    mark_static(v)
-    geometry = ";".join(
-        "" if view is None else _describe(view, storages.index(view.untyped_storage())) for view in (k, v, *inner)
-    )
+
+def written_tensors(cache: CacheGroup) -> list[Tensor]:
+    return [tensor for tensor in (cache.k, cache.v, cache.k_scales, cache.v_scales) if tensor is not None]
+
+
+def pooled(cache: CacheGroup) -> CacheGroup:
+    """The cache as compiled code gets it. A tensor that lies in an earlier one's pool is None."""
+    fields = cache._asdict()
+    written = {name: fields[name] for name in WRITTEN_FIELDS if fields[name] is not None}
+    storages = [fields[name].untyped_storage() if name in written else None for name in WRITTEN_FIELDS]
+    places = {
+        name: storages.index(fields[name].untyped_storage())
+        for name in _DESCRIBED_FIELDS
+        if fields[name] is not None and fields[name].untyped_storage() in storages
+    }
+    are_plain = all(WRITTEN_FIELDS[place] == name and fields[name].is_contiguous() for name, place in places.items())
     if are_plain:
-        fingerprint = _fingerprint(geometry, k.device)
-        return cache._replace(k=mark_static_address(k), v=mark_static_address(v), geometry=fingerprint)
-    k_scale, v_scale = (scale if scale is not it else None for scale, it in zip((k_scale, v_scale), inner, strict=True))
-    v_pool = None if is_shared else _pool_of(v)
-    return cache._replace(k=_pool_of(k), v=v_pool, geometry=geometry, k_scale=k_scale, v_scale=v_scale)
+        for tensor in written.values():
+            mark_static_address(tensor)
+        if all(it.nbytes == it.untyped_storage().nbytes() for it in written.values()):
+            return cache
+
+    for tensor in written.values():
+        mark_static(tensor)  # with dynamic shapes, Inductor (2.9 to 2.13) loses the offsets of views that overlap
+    geometry = ";".join(_describe(fields[name], places[name]) if name in places else "" for name in _DESCRIBED_FIELDS)
+    if are_plain:
+        return cache._replace(geometry=_fingerprint(geometry, cache.k.device))
+    pools = {name: _pool_of(fields[name]) if WRITTEN_FIELDS[place] == name else None for name, place in places.items()}
+    fields.update(pools, geometry=geometry)
+    return CacheGroup(**fields)
 
 
 def unpooled(cache: CacheGroup) -> CacheGroup:
     """The inverse of `pooled`."""
-    k, v, geometry, k_scale, v_scale = cache.k, cache.v, cache.geometry, cache.k_scale, cache.v_scale
-    v = k if v is None else v
-    if isinstance(geometry, str) and geometry != UNKNOWN_GEOMETRY:
-        pools, parts = (k, v), [*geometry.split(";"), "", ""]
-        k, v = _view(pools, parts[0], 0), _view(pools, parts[1], 1)
-        k_scale = _view(pools, parts[2], 0) if parts[2] else k_scale
-        v_scale = _view(pools, parts[3], 1) if parts[3] else v_scale
-    return CacheGroup(k, v, cache.layout, None, k_scale, v_scale)
+    if cache.geometry is None:
+        return cache
+    views: list[Any] = [cache.k, cache.v, cache.k_scale, cache.v_scale, cache.k_scales, cache.v_scales]
+    if isinstance(cache.geometry, str):
+        pools = cache.k, cache.k if cache.v is None else cache.v, cache.k_scales, cache.v_scales
+        for place, description in enumerate(cache.geometry.split(";")):
+            if description:
+                views[place] = _view(pools, description, place % 2)
+    parameters = cache.k_min_scale, cache.v_min_scale, cache.k_power_of_two, cache.v_power_of_two
+    return CacheGroup(*[*views[:2], cache.layout, None, *views[2:], *parameters])
 
 
 def _fingerprint(geometry: str, device: torch.device) -> Tensor:
@@ -97,15 +114,14 @@ def _pool_of(view: Tensor) -> Tensor:
 def _describe(view: Tensor, pool: int) -> str:
     # The base's shape is unused here, but graphs that read the caller's views depend on it.
     base = view if (base := base_of(view)) is None else base
-    dtype = str(view.dtype).removeprefix("torch.")
-    fields = [view.storage_offset()], view.shape, view.stride(), base.shape, [dtype], [pool]
+    fields = [view.storage_offset()], view.shape, view.stride(), base.shape, [name_of(view.dtype)], [pool]
     return "/".join(",".join(map(str, field)) for field in fields)
 
 
-def _view(pools: tuple[Tensor, Tensor], description: str, default_pool: int) -> Tensor:
+def _view(pools: tuple[Any, ...], description: str, default_pool: int) -> Tensor:
     fields = description.split("/")
     (offset,), shape, strides = [[int(word) for word in field.split(",") if word] for field in fields[:3]]
-    pool = pools[default_pool]
+    pool: Tensor = pools[default_pool]
     if len(fields) > 4:  # version 1 of the format names no dtype and no pool
         pool, dtype = pools[int(fields[5])], getattr(torch, fields[4])
         if dtype != pool.dtype:

@@ -19,6 +19,7 @@ def find_slots(
     rows: Tensor | None,
     page_size: int | None,
     window: int | None,
+    sinks: int,
 ) -> Tensor:
     device = cache.tensor.device
     page_count, page_size = _pages(cache, page_size)
@@ -31,7 +32,9 @@ def find_slots(
             f"got {list(rows.shape)}"
         )
     window = None if window is None else check_int("window", window, minimum=1)
-    slots: Tensor = _find_slots(positions, page_table, rows, page_count, page_size, cache.token_count, window)
+    if (sinks := check_int("sinks", sinks, minimum=0)) > 0 and (window is None or sinks >= window):
+        raise ValueError(f"sinks are the first rows of a ring, so sinks={sinks} needs a larger window, got {window}")
+    slots: Tensor = _find_slots(positions, page_table, rows, page_count, page_size, cache.token_count, window, sinks)
     return slots
 
 
@@ -43,12 +46,17 @@ def _slots(
     page_size: int,
     slot_count: int,
     window: int | None,
+    sinks: int = 0,
 ) -> Tensor:
     device = positions.device
     sequence_count, max_pages = (page_count, 1) if page_table is None else page_table.shape
     positions, sequences = torch.broadcast_tensors(positions.long(), _sequences(positions, rows, sequence_count))
 
-    places = positions if window is None else positions % window
+    places = positions
+    if window is not None and sinks == 0:
+        places = positions % window
+    elif window is not None:
+        places = torch.where(positions < sinks, positions, sinks + (positions - sinks) % (window - sinks))
     columns = places // page_size
     found = (positions >= 0) & (columns < max_pages) & (sequences >= 0) & (sequences < sequence_count)
     pages = sequences
@@ -87,7 +95,7 @@ def _fake_slots(positions: Tensor, page_table: Tensor | None, rows: Tensor | Non
 
 _find_slots = registered_when_traced(
     "find_slots(Tensor positions, Tensor? page_table, Tensor? rows, SymInt page_count, SymInt page_size, "
-    "SymInt slot_count, SymInt? window) -> Tensor",
+    "SymInt slot_count, SymInt? window, SymInt sinks=0) -> Tensor",
     _slots,
     _fake_slots,
 )

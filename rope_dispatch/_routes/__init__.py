@@ -5,7 +5,7 @@
 | has DTensors | `dtensor`, and back here with local tensors |
 | has `q_out` or `k_out`, and one of the needs below | back here without them, and then a copy |
 | needs more than the kernels' own gradient | `composite`, ordinary PyTorch ops |
-| is being compiled or traced | `registered` or `registered_appends`, the ops in `torch.ops` |
+| is being compiled or traced | `registered`, `registered_caches` or `registered_move`, the ops in `torch.ops` |
 | needs a gradient | `autograd` |
 | is none of these | `_ops.run` |
 """
@@ -17,15 +17,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._base.access import check_access, check_distinct, check_overwritable
-from .._base.checks import is_dtensor
+from .._base.checks import is_dtensor, name_of
 from .._base.options import changed, flat, named
 from .._base.tracing import active_transform, has_address, has_subclass, is_traced, may_be_transformed, needs_grad
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
-from .._ops import run
+from .._ops import move, run
 from .._ops.call import Call, Checked, Op
 from ..backends._support.torch_internals import in_forward_ad
 from ..backends.base import Outputs
-from . import autograd, composite, registered, registered_appends
+from ..backends.features import FP8
+from . import autograd, composite, registered, registered_caches, registered_move
 from .saved_copy import saved_copy
 
 
@@ -73,7 +74,7 @@ def _route(call: Call) -> Any:
     tensors = checked.tensors()
     needs_autograd = needs_grad(tensors.values())
     reason = active_transform(tensors)
-    if op.writes_cache:
+    if op.has_cache:
         _refuse_all_but_inference(op.name, tensors, reason)
     elif any(is_dtensor(tensor) for tensor in tensors.values()):
         from . import dtensor  # torch.distributed is slow to import
@@ -100,7 +101,7 @@ def _route(call: Call) -> Any:
         return _out_of_place(_run_on_copies, call, checked)
     if is_registered:
         check_order(call.order)
-        return _out_of_place(registered_appends.run if op.writes_cache else registered.run, call, checked)
+        return _out_of_place(registered_caches.run if op.has_cache else registered.run, call, checked)
     if needs_autograd:
         return autograd.run(call, options, len(checked.written), _apply)
     return run.run_checked(call, checked)
@@ -113,7 +114,19 @@ def _run_on_copies(call: Call, checked: Checked) -> Any:
         saved_copy(call.activations[place]) if needs_autograd and name in checked.written else call.activations[place]
         for place, name in enumerate(op.activations)
     )
-    return _apply(Call(op, call.order, inputs, call.positions, call.slots, changed(call.options, {"inplace": False})))
+    changes: dict[str, Any] = {"inplace": False}
+    if "q_out" in checked.operands and (dtype := checked.operands["q_out"].tensor.dtype) in FP8:
+        changes["result_dtype"] = name_of(dtype)
+    return _apply(Call(op, call.order, inputs, call.positions, call.slots, changed(call.options, changes)))
+
+
+def execute_move(call: move.Move) -> Any:
+    checked = move.validate(call)
+    _refuse_all_but_inference("move_tokens", checked.tensors, active_transform(checked.tensors))
+    if not isinstance(call.order, run.DryRun) and (is_traced() or has_subclass(checked.tensors.values())):
+        check_order(call.order)
+        return registered_move.run(call, checked)
+    return move.run(call, checked)
 
 
 def _refuse_all_but_inference(op: str, tensors: dict[str, torch.Tensor], transform: str | None) -> None:

@@ -83,7 +83,7 @@ def _register(op: Op) -> Any:
     return registered
 
 
-_REGISTERED = {op.name: _register(op) for op in OPS if not op.writes_cache}
+_REGISTERED = {op.name: _register(op) for op in OPS if not op.has_cache}
 
 
 class _WithViewResult(torch.autograd.Function):

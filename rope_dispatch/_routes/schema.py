@@ -10,6 +10,8 @@ from .._ops.call import OWN_ANGLES, Call, Op
 
 # Besides activations and options, a schema may name `positions`, `first_position`, `slots`, `backend` and this.
 _FINGERPRINT = "SymInt cache_fingerprint=0"  # see `_paging/pool.py`
+# An op that writes a cache writes these too. Each has its alias in the schema.
+_WRITTEN_SCALES = {"cache_k_scales": "c", "cache_v_scales": "d"}
 # A registered op is never in place, and an op that lacks one of the others derives it.
 _MAY_BE_LEFT_OUT = "inplace", "inverse", "rotary_offset"
 
@@ -31,6 +33,8 @@ def schema_of(op: Op) -> str:
 def _later_parameter(op: Op, name: str) -> str:
     if name == "cache_fingerprint":
         return _FINGERPRINT
+    if name in _WRITTEN_SCALES and "!" in op.parameters:
+        return f"Tensor({_WRITTEN_SCALES[name]}!)? {name}=None"
     return f"{'Tensor' if name in op.activations else SCHEMA_TYPES[op.spellings.get(name, name)]}? {name}=None"
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._base.checks import INDEX_DTYPES, check_choice, check_device, check_tensor, wrong_type
-from ..backends._reference import fp8
+from ..backends.features import FP8
 from . import _arguments, _bridge, _compiled, _csr_slots
 
 __all__ = ["append_paged_kv_cache", "apply_rope_with_cos_sin_cache", "apply_rope_with_cos_sin_cache_inplace"]
@@ -133,7 +133,7 @@ def _widened(name: str, tensor: Tensor) -> Tensor:
     """Our ops read no fp8. fp16 holds every fp8 number, so the cache gets the same codes back."""
     if len(_arguments.shape_of(name, tensor)) != 3:
         raise ValueError(f"{name} must be [tokens, heads, head_dim], got {list(tensor.shape)}")
-    return tensor.half() if tensor.dtype in fp8.FORMATS else tensor
+    return tensor.half() if tensor.dtype in FP8 else tensor
 
 
 def _check_indices(name: str, tensor: Tensor, key: Tensor, length: int | None = None, reason: str = "") -> None:

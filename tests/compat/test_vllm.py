@@ -9,7 +9,7 @@ from rope_dispatch.compat import _vllm_formats
 from rope_dispatch.compat.vllm import concat_and_cache_mla, reshape_and_cache_flash, rotary_embedding
 
 from .. import oracle
-from ..harness import DTYPES, Snapshot, as_array
+from ..harness import DTYPES, Part, Snapshot, as_array
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, fused_qkv, twice
 
 
@@ -136,7 +136,7 @@ def check_store(target, call, sources, caches, slots, scales, others=()):
     places = slots.cpu().numpy()[None]
     for source, cache, was, scale in zip(sources, caches, old, scales, strict=True):
         new = oracle.copied(as_array(source[: len(slots)], "thd"))
-        target.assert_stored(cache, "bshd", was, new, places, np.zeros_like(places, bool), scale, source)
+        target.assert_stored(Part(cache, "bshd", scale), [was], new, places, np.zeros_like(places, bool), source)
     before.assert_unchanged(but=caches)
 
 

@@ -5,6 +5,7 @@ An example is one `Model`, which decides what a kernel is compiled for, and seve
 """
 
 import contextlib
+import functools
 import math
 import random
 from typing import NamedTuple
@@ -16,13 +17,18 @@ from hypothesis import strategies as st
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, as_if_many_tokens, shape_in
+from ..harness import CODE_DTYPES, DTYPES, E8M0, FP4, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, as_if_many_tokens, shape_in
+from ..reading import check_gather, check_move
 
 SHARDS = 14  # so that workers can share them
 TABLE_ROWS, PAGES = 40, 7
 ODD_POSITIONS = [-1, -1, TABLE_ROWS - 1, TABLE_ROWS, -2, 2**31 - 1, -(2**31)]
 ODD_FLOATS = [-1.0, -3.75, 1e-30, 2.0**24, 0.5, math.nan, math.inf, -math.inf]
 PARAMETERS = ["shared", "by head", "flat", None]
+
+OPS = ["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin", "move_tokens", "gather"]
+EXTRAS = ["q_out", "k_out", "fp8 q_out", "q_nope", "no k", "no cache", "no v", "5-D", "MLA", "no table"]
+SCALES = [None, "one", "by head", torch.float32, torch.float32, E8M0, torch.float8_e4m3fn]
 
 
 class NormKind(NamedTuple):
@@ -32,6 +38,15 @@ class NormKind(NamedTuple):
     centered: bool = False
     across_heads: bool = False
     after_rotation: bool = False
+
+
+class Format(NamedTuple):
+    """Of one tensor of a cache. What its dtype or width does not allow is left out."""
+
+    dtype: torch.dtype
+    scale: str | torch.dtype | None = None  # "one", "by head", or the dtype of dynamic scales
+    groups: int = 1  # at most
+    power_of_two: bool = False
 
 
 class Model(NamedTuple):
@@ -47,15 +62,14 @@ class Model(NamedTuple):
     inplace: bool
     inverse: bool
     table_dtype: torch.dtype
-    cache_dtype: torch.dtype
+    formats: tuple[Format, Format]
     index_dtype: torch.dtype
     axes: tuple[int, ...] | None
     angles: (
         str  # "stored", "computed" or "float". For `apply_cos_sin` the last two are angles for all heads, and for each
     )
     norms: tuple[NormKind | None, ...]  # of q, of k, and of v or the latent
-    extras: frozenset[str]  # "q_out", "k_out", "q_nope", "no k" and "no cache", for the ops that have them
-    scale_shape: tuple[int, ...] | None
+    extras: frozenset[str]  # of EXTRAS, for the ops that have them
     alignment: int  # of every stride and offset, in elements
 
 
@@ -68,8 +82,12 @@ def models(draw):
     parameters, flags = st.sampled_from(PARAMETERS), st.booleans()
     any_norm = st.builds(NormKind, dtypes, parameters, st.none() | parameters, flags, flags, flags)
     norm = st.none() | dtypes.map(NormKind) | any_norm
+    codes = st.builds(
+        Format, st.sampled_from(CODE_DTYPES), st.sampled_from(SCALES), st.sampled_from([1, 2, 4, 9]), flags
+    )
+    first_format = draw(codes | st.just(Format(dtype)) | dtypes.map(Format))
     return Model(
-        draw(st.sampled_from(["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin"])),
+        draw(st.sampled_from(OPS)),
         draw(st.sampled_from(LAYOUTS)),
         dtype,
         draw(st.sampled_from(STYLES)),
@@ -81,15 +99,14 @@ def models(draw):
         inplace=draw(st.booleans()),
         inverse=draw(st.booleans()),
         table_dtype=draw(st.sampled_from([torch.float32, torch.float32, *DTYPES])),
-        cache_dtype=draw(st.just(dtype) | st.sampled_from(FP8_DTYPES) | st.sampled_from(DTYPES)),
+        formats=(first_format, draw(st.just(first_format) | codes | dtypes.map(Format))),
         index_dtype=draw(st.sampled_from([torch.int64, torch.int32])),
         axes=draw(
             st.none() | st.lists(st.integers(0, 3), min_size=1, max_size=5).map(lambda it: (*it * pairs,)[:pairs])
         ),
         angles=draw(st.sampled_from(["stored", "stored", "computed", "float"])),
         norms=draw(st.tuples(norm, norm, st.none() | norm)),
-        extras=draw(st.frozensets(st.sampled_from(["q_out", "k_out", "q_nope", "no k", "no cache"]), max_size=3)),
-        scale_shape=draw(st.sampled_from([None, (), (heads[1],)])),
+        extras=draw(st.frozensets(st.sampled_from(EXTRAS), max_size=4)),
         alignment=draw(st.sampled_from([16, 8, 8, 4, 1])),
     )
 
@@ -102,6 +119,7 @@ class Caller:
         self.batch, self.sequence = dice.choice([1, 1, 2, 3]), dice.choice([0, 1, 1, 2, 3, 5, 11, 17])
         self.tokens = [self.batch * self.sequence] if model.layout == "thd" else [self.batch, self.sequence]
         self.page_size, self.has_bad_index = dice.choice([8, 9, 16]), False
+        self.cache_layout = dice.randrange(3)
 
     def strided(self, shape, dtype):
         """Its dimensions lie in any order, with gaps, in a guarded buffer."""
@@ -145,28 +163,53 @@ class Caller:
         slots = torch.randperm(count)[: math.prod(self.tokens)].view(self.tokens)
         return self.indices(slots, [-1, -1, -5, count, 2**31 - 1], lambda it: it >= count)
 
-    def scale(self, shape):
-        return self.target.scale(*shape) if shape is not None and self.model.cache_dtype in FP8_DTYPES else None
+    def cache_tensor(self, form, leading, width, heads, run=None):
+        """And its scale. `run` makes it 5-D."""
+        dtype = torch.int8 if form.dtype == FP4 and width % 2 else form.dtype
+        elements = width // 2 if dtype == FP4 else width
+        if run is None:
+            tensor = self.strided([*leading, elements], dtype)
+        else:
+            run = math.gcd(elements, run)
+            tensor = self.strided([*leading[:2], elements // run, leading[2], run], dtype)
+        if not isinstance(form.scale, torch.dtype):
+            return tensor, form.scale and self.target.scale(*[heads] * (form.scale == "by head"))
+        groups = max(count for count in range(1, form.groups + 1) if elements % count == 0)
+        global_scale = self.target.scale() if form.scale == torch.float8_e4m3fn and form.groups > 1 else None
+        scales = self.strided([*leading, groups], form.scale)
+        return tensor, rd.DynamicScales(
+            scales, min_scale=1e-3, power_of_two=form.power_of_two, global_scale=global_scale
+        )
 
     def kv_cache(self, widths):
-        heads, size = self.model.heads[1], self.page_size
-        layout, shape = self.dice.choice(
-            [("nhd", [PAGES, size, heads]), ("hnd", [PAGES, heads, size]), ("nhd", [PAGES * size, heads])]
+        heads, size, extras = self.model.heads[1], self.page_size, self.model.extras
+        layouts = [("hnd", [PAGES, heads, size]), ("nhd", [PAGES, size, heads]), ("nhd", [PAGES * size, heads])]
+        layout, shape = layouts[0 if "5-D" in extras else self.cache_layout]
+        k, k_scale = self.cache_tensor(self.model.formats[0], shape, widths[0], heads, 8 if "5-D" in extras else None)
+        v, v_scale = (
+            (None, None) if "no v" in extras else self.cache_tensor(self.model.formats[1], shape, widths[1], heads)
         )
-        k, v = (self.strided([*shape, width], self.model.cache_dtype) for width in widths)
-        return rd.KVCache(k, v, layout=layout, k_scale=self.scale(self.model.scale_shape), v_scale=self.scale(()))
+        return rd.KVCache(k, v, layout=layout, k_scale=k_scale, v_scale=v_scale)
 
     def mla_cache(self, widths):
-        shape = self.dice.choice([[PAGES, self.page_size], [PAGES * self.page_size]])
-        parts = self.strided([*shape, sum(widths)], self.model.cache_dtype).split(widths, dim=-1)
-        return rd.MLACache(*parts, scale=self.scale(self.model.scale_shape and ()))
+        shape = [PAGES, self.page_size] if self.cache_layout else [PAGES * self.page_size]
+        (latent, scale), (rope, _) = (
+            self.cache_tensor(form, shape, width, 1) for form, width in zip(self.model.formats, widths, strict=True)
+        )
+        if latent.dtype == rope.dtype:
+            latent, rope = self.strided([*shape, latent.shape[-1] + rope.shape[-1]], rope.dtype).split(
+                [latent.shape[-1], rope.shape[-1]], -1
+            )
+        return rd.MLACache(latent, rope, scale=scale)
 
     def norm(self, place, heads, width):
         if (kind := self.model.norms[place]) is None:
             return None
         shapes = {"shared": [width], "by head": [heads, width], "flat": [heads * width]}
         weight, bias = (form and self.strided(shapes[form], kind.dtype) for form in (kind.weight, kind.bias))
-        flags = {"centered": kind.centered, "across_heads": kind.across_heads}
+        # The native kernels find scales under a norm across at most this many unaligned channels.
+        is_too_wide = place and isinstance(self.model.formats[place - 1].scale, torch.dtype) and heads * width > 1024
+        flags = {"centered": kind.centered, "across_heads": kind.across_heads and not is_too_wide}
         after_rotation = kind.after_rotation and place < 2
         return rd.HeadNorm(
             weight, 1e-3, self.dice.choice([0.0, 1.0]), bias=bias, after_rotation=after_rotation, **flags
@@ -174,6 +217,14 @@ class Caller:
 
     def outputs(self, width, **heads):
         return {name: self.heads(count, width) for name, count in heads.items() if name in self.model.extras}
+
+    def q_output(self, heads, width):
+        """Of an append."""
+        if "fp8 q_out" not in self.model.extras:
+            return self.outputs(width, q_out=heads)
+        shape = shape_in(self.model.layout, self.batch, self.sequence, heads, width)
+        scale = self.target.scale(math.gcd(heads, self.model.heads[1])) if self.model.inverse else None
+        return {"q_out": self.strided(shape, FP8_DTYPES[self.model.pairs % 3]), "q_scale": scale}
 
     def table(self):
         model, target = self.model, self.target
@@ -200,6 +251,8 @@ class Caller:
         options = {"layout": model.layout, "inplace": model.inplace}
         if model.op in ("mla_rope", "append_mla"):
             return self.mla_arguments(options)
+        if model.op in ("gather", "move_tokens"):
+            return self.reading_arguments(width)
 
         kv_heads = q_heads if model.op == "apply_cos_sin" and model.angles == "float" else kv_heads
         q, k = self.heads(q_heads, width), self.heads(kv_heads, width)
@@ -212,8 +265,10 @@ class Caller:
         rotation = (table := self.table()), self.positions(table)
         if model.op == "rotary_embedding":
             return target.check_rotary, (q, k, *rotation), options | {"inverse": model.inverse}
-        options |= {"v_norm": self.norm(2, kv_heads, model.v_width), "return_k": "no k" not in model.extras}
-        tensors = k, self.heads(kv_heads, model.v_width), *self.cache_and_slots(self.kv_cache, [width, model.v_width])
+        options |= self.q_output(q_heads, width) | {"return_k": "no k" not in model.extras}
+        v = None if "no v" in model.extras else self.heads(kv_heads, model.v_width)
+        options["v_norm"] = None if v is None else self.norm(2, kv_heads, model.v_width)
+        tensors = k, v, *self.cache_and_slots(self.kv_cache, [width, model.v_width])
         return target.check_append, (*tensors, *rotation, q), options
 
     def mla_arguments(self, options):
@@ -227,9 +282,40 @@ class Caller:
             options["q_nope"], width = self.heads(q_heads, model.v_width), width + model.v_width
             options["inplace"] &= "q_out" in model.extras
         options |= {"q_norm": self.norm(0, q_heads, width), "latent_norm": self.norm(2, 1, model.v_width)}
-        options |= self.outputs(width, q_out=q_heads) | {"return_k": "no k" not in model.extras}
+        options |= self.q_output(q_heads, width) | {"return_k": "no k" not in model.extras}
         tensors = self.heads(None, model.v_width), k_pe, *self.cache_and_slots(self.mla_cache, [model.v_width, rope])
         return self.target.check_append_mla, (*tensors, *rotation, q), options
+
+    def reading_arguments(self, width):
+        model, dice, is_mla = self.model, self.dice, "MLA" in self.model.extras
+        make_cache, widths = (
+            (self.mla_cache, [model.v_width, width]) if is_mla else (self.kv_cache, [width, model.v_width])
+        )
+        table = None if "no table" in model.extras else self.table()
+        options = {} if table is None else {"table": table, "rotary_offset": model.before}
+        if model.op == "gather":
+            options |= {"dtype": model.dtype if model.inverse else None} | (
+                {} if table is None else {"positions": self.positions(table)}
+            )
+            return functools.partial(check_gather, self.target), (make_cache(widths), self.slots()), options
+
+        # Layers mostly have the same strides, but need not.
+        state, caches, self.tokens = dice.getstate(), [], [math.prod(self.tokens)]
+        for layer in range(model.heads[0] % 4 + 1):
+            if layer < 3:
+                dice.setstate(state)
+            caches.append(make_cache(widths))
+        if table is not None and dice.random() < 0.5:
+            shifts = torch.randint(1 - TABLE_ROWS, TABLE_ROWS, self.tokens)
+            options["shift"] = self.indices(shifts, [-1, *ODD_POSITIONS, -TABLE_ROWS], lambda it: abs(it) >= TABLE_ROWS)
+        elif table is not None:
+            options["shift"] = dice.randrange(1 - TABLE_ROWS, TABLE_ROWS)
+        slots = self.slots(), None if model.inplace else self.slots()
+        return (
+            lambda *given, **options: check_move(self.target, list(given[2:]), *given[:2], **options),
+            (*slots, *caches),
+            options,
+        )
 
     def check(self):
         check, arguments, options = self.arguments()

@@ -11,7 +11,7 @@ def must_serve(job):
     if scatter is None or "cache_mode" not in str(scatter.default._schema):
         return False
     rotates = job.rotation is None or (job.rotation.width < 896 and all(it.heads < 1000 for it in job.segments))
-    caches = [it.cache.operand.view(it.width) for it in job.segments if it.cache is not None]
+    caches = [it.cache.operand.element_view() for it in job.segments if it.cache is not None]
     stores = all(
         cache.is_contiguous()
         and (cache.element_size() == 1 or (cache.element_size() == 2 and cache.dtype == job.dtype))

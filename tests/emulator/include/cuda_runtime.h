@@ -35,6 +35,9 @@ static inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 static inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+static inline unsigned atomicCAS(unsigned* word, unsigned old, unsigned value) {
+  return __sync_val_compare_and_swap(word, old, value);
+}
 
 static dim3 threadIdx, blockIdx;
 

@@ -58,7 +58,7 @@ struct Angles {
   ROPE_DEVICE void rotate(const Kind& kind, bool is_bad, float* values, bool transposed = false) const {
     const bool reads_interleaved = transposed ? kind.writes_interleaved : kind.reads_interleaved;
     const bool writes_interleaved = transposed ? kind.reads_interleaved : kind.writes_interleaved;
-    const float sin_factor = is_bad ? __uint_as_float(0x7fffffffu) : kind.negates_sin != transposed ? -1.0f : 1.0f;
+    const float sin_factor = is_bad ? __uint_as_float(kNanBits) : kind.negates_sin != transposed ? -1.0f : 1.0f;
     float firsts[kChunk], seconds[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

@@ -1,10 +1,11 @@
 // A run of channels that moves in one access, and its conversion to and from float.
 #pragma once
 
-#include "fp8.cuh"
+#include "codes.cuh"
 
 namespace rope {
 
+// An element of fp4 holds two channels.
 ROPE_DEVICE uint32_t element_bytes(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 1;
 }
@@ -42,9 +43,10 @@ ROPE_DEVICE void store_words(char* address, const uint32_t* words) {
 // Holds raw bits, so that channels which are only copied keep even their NaN payloads.
 template <int kChannels>
 struct Chunk {
+  static constexpr int kFp4Bytes = (kChannels + 1) / 2;
   uint32_t words[kChannels] = {};  // room for fp32; a narrower dtype uses the first
 
-  // No source, table or weight is fp8.
+  // This and `to_floats` take no codes, which only a job that reads a cache has to load.
   ROPE_DEVICE void load(const char* address, Dtype dtype) {
     if (dtype == Dtype::kFloat32) return load_words<4 * kChannels>(address, words);
     load_words<2 * kChannels>(address, words);
@@ -53,7 +55,24 @@ struct Chunk {
   ROPE_DEVICE void store(char* address, Dtype dtype) const {
     if (element_bytes(dtype) == 4) return store_words<4 * kChannels>(address, words);
     if (element_bytes(dtype) == 2) return store_words<2 * kChannels>(address, words);
+    if (dtype == Dtype::kE2M1) return store_words<kFp4Bytes>(address, words);
     store_words<kChannels>(address, words);
+  }
+
+  ROPE_DEVICE void load_any(const char* address, Dtype dtype) {
+    if (element_bytes(dtype) > 1) return load(address, dtype);
+    if (dtype == Dtype::kE2M1) return load_words<kFp4Bytes>(address, words);
+    load_words<kChannels>(address, words);
+  }
+
+  ROPE_DEVICE void any_to_floats(Dtype dtype, float* values) const {
+    if (element_bytes(dtype) > 1) return to_floats(dtype, values);
+#pragma unroll
+    for (int i = 0; i < kChannels; i += 2) {
+      float unused;
+      const uint32_t two = dtype == Dtype::kE2M1 ? words[0] >> 4 * i : words[i / 4] >> i % 4 * 8;
+      unpack_codes(two, dtype, values[i], kChannels > 1 ? values[i + 1] : unused);
+    }
   }
 
   ROPE_DEVICE void to_floats(Dtype dtype, float* values) const {
@@ -79,8 +98,10 @@ struct Chunk {
       const float low = values[i], high = values[kChannels > 1 ? i + 1 : i];
       if (element_bytes(dtype) == 2) {
         words[i / 2] = dtype == Dtype::kBFloat16 ? pack_bfloat16(low, high) : pack_float16(low, high);
+      } else if (const uint32_t two = pack_codes(low, high, dtype); dtype == Dtype::kE2M1) {
+        words[0] = i ? words[0] | two << 4 * i : two;
       } else {
-        words[i / 4] = i % 4 ? words[i / 4] | pack_fp8(low, high, dtype) << 16 : pack_fp8(low, high, dtype);
+        words[i / 4] = i % 4 ? words[i / 4] | two << 16 : two;
       }
     }
   }

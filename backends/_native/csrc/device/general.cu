@@ -4,6 +4,7 @@
 
 #include "kernel.cuh"
 #include "norm_backward.cuh"
+#include "reading.cuh"
 
 namespace rope {
 
@@ -12,11 +13,13 @@ namespace rope {
 __host__ ROPE_DEVICE void make_plain(Kind& kind) {
   kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = false;
   kind.shares_angles = kind.shares_angles_early = kind.prefetches_next_item = false;
-  kind.block_threads = kBlockThreads;
+  kind.block_threads = kBlockThreads, kind.scale_threads = 0;
   kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
 #pragma unroll
   for (SegmentKind& shape : kind.segments) {
     shape.front_width = 0, shape.heads_per_team = 1;
+    shape.output.heads_per_scale = shape.cache.heads_per_scale = 1;
+    shape.output.has_group_scales = shape.cache.has_group_scales = shape.cache.has_runs = false;
     shape.norm.has_bias = shape.norm.differs_by_head = shape.norm.centered = shape.norm.after_rotation = false;
   }
 }
@@ -33,8 +36,15 @@ __global__ void __launch_bounds__(kThreads) general_norm_backward_kernel(const R
   serve_norm_backward<kChunk, kThreads>(kind, uncopied(job));
 }
 
+template <int kChunk>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    general_reading_kernel(const ROPE_GRID_CONSTANT Job job, Kind kind) {
+  serve_reading<kChunk>(kind, uncopied(job));
+}
+
 template <int kChunk, bool kIsPlain = false>
 const void* kernel_for(const Kind& kind) {
+  if (kind.reads_cache) return reinterpret_cast<const void*>(general_reading_kernel<kChunk>);
   return reinterpret_cast<const void*>(kind.is_norm_backward ? general_norm_backward_kernel<kChunk, kIsPlain>
                                                              : general_rope_kernel<kChunk, kIsPlain>);
 }

@@ -22,17 +22,20 @@ constexpr int kMaxBlockThreads = 512;  // where a norm spans more than a warp
 constexpr int kWarpLanes = 32;         // every GPU's warp has at least this many
 constexpr int kVectorBytes = 16;
 
-enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE5M2 };
+enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE5M2, kInt8, kE2M1, kE8M0 };
 
 // A chunk is a run of channels that moves in one access. A unit is two chunks of a head, which either rotate
 // together or pass through. A head's rotating units come first.
 // A team is the threads that serve one head, or all of a token's heads if they share one norm. Its items are the
 // units of those heads, in order.
 
-struct SinkKind {
-  Dtype dtype;
-  bool has_scale;
-  uint32_t units;  // the head's first units are written; 0 if there is no such sink
+// How a sink, or the source of a job that reads a cache, holds its values.
+struct Format {
+  Dtype dtype, scales_dtype;
+  bool has_scale, has_group_scales, power_of_two, has_runs, is_by_slot;
+  uint32_t heads_per_scale;
+  uint32_t group_width, run_width;  // the channels that share a scale, and those that lie together in a 5-D cache
+  uint32_t units;                   // the head's first units are written; 0 if there is no such sink
 };
 
 struct NormKind {
@@ -45,9 +48,10 @@ struct SegmentKind {
   uint32_t front_width;   // the head's first channels come from `Segment::second_input`
   uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
   uint32_t heads_per_team;
-  bool is_in_place;
+  bool is_in_place, finds_scales;
   NormKind norm;
-  SinkKind output, cache;
+  Format output, cache;  // in a job that reads a cache, `cache` is the one sink, even if that is dense
+  Format source;         // only in such a job
 
   // Set by plan.py.
   uint32_t units, rotating_units, passing_chunks;
@@ -58,9 +62,9 @@ struct SegmentKind {
 
 struct Kind {
   Dtype dtype, table_dtype;
-  bool is_norm_backward, has_batch, reads_interleaved, writes_interleaved, negates_sin;
+  bool is_norm_backward, reads_cache, is_shift, has_batch, reads_interleaved, writes_interleaved, negates_sin;
   bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
-  uint32_t position_bytes, slot_bytes;  // of one index; 0 without that tensor
+  uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t position_axes, pairs;
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
@@ -68,6 +72,7 @@ struct Kind {
   // Set by plan.py.
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
+  uint32_t scale_threads;       // the most threads in a team that finds scales
   uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
   uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
   bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
@@ -109,6 +114,23 @@ struct Segment {
   uint32_t groups, tokens_per_group;
 };
 
+// What only some caches need, for each end of a segment. Kept apart, so that other kernels read no further.
+struct Coding {
+  Operand group_scales;  // its channels are groups
+  int64_t run;           // the stride between the runs of a 5-D cache
+};
+
+struct SegmentCodings {
+  Coding source, cache;
+  Vector source_scale;
+  float min_scale;
+};
+
+// In a move, the bytes from the first layer's tensors of one segment to those of another layer.
+struct LayerOffsets {
+  int64_t codes, scale, group_scales;
+};
+
 // Divides any number below 2^31 by `value` with one multiplication and one shift.
 struct Divisor {
   uint32_t value, multiplier, shift;
@@ -129,6 +151,9 @@ struct Job {
   Operand cos, sin;    // for computed angles, the two rows of their turns
   Operand axis_masks;  // M-RoPE's, as [1, axis, 1, pair]
   Segment segments[kMaxSegments];
+  Operand source_slots;
+  Vector layers;  // for each, the `LayerOffsets` of the segments
+  SegmentCodings codings[kMaxSegments];
 };
 
 }  // namespace rope

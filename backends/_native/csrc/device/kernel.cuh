@@ -1,9 +1,10 @@
-// The kernel behind every op, and every gradient but a norm's. Read `serve` first.
+// The kernel behind every op that reads no cache, and every gradient but a norm's. Read `serve` first.
 //
 // Compiled for a job, `kind` is a constant, and each branch on it disappears. In the general form it is a parameter.
 #pragma once
 
 #include "angles.cuh"
+#include "formats.cuh"
 #include "lookahead.cuh"
 #include "norm.cuh"
 
@@ -92,24 +93,6 @@ ROPE_DEVICE Statistics find_statistics(const Kind& kind, const Job& job, const W
   return {mean, rsqrtf(mean_of(shape, squares[0]) + segment.eps)};
 }
 
-// `bits` holds `values` in the job's dtype.
-template <int kChunk>
-ROPE_DEVICE void write(const Kind& kind, const SinkKind& format, Addresses addresses, Unit<kChunk> bits,
-                       const float* values, float scale) {
-  if (format.dtype != kind.dtype) {
-    const Reciprocal reciprocal(scale);
-    float scaled[2 * kChunk];
-#pragma unroll
-    for (int i = 0; i < 2 * kChunk; ++i) scaled[i] = format.has_scale ? reciprocal.times(values[i]) : values[i];
-    bits = Unit<kChunk>::from_floats(format.dtype, scaled);
-  }
-  bits.store(addresses, format.dtype);
-}
-
-ROPE_DEVICE float load_scale(const SinkKind& format, const Sink& sink, uint32_t head) {
-  return format.has_scale ? *reinterpret_cast<const float*>(sink.scale.data + head * sink.scale.stride) : 1.0f;
-}
-
 template <int kChunk>
 ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
   // Find this thread's item. Where threads cooperate, those without work stay for the shuffles.
@@ -118,6 +101,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
   const SegmentKind& shape = work.shape;
   const NormKind& norm = shape.norm;
   const Segment& segment = job.segments[work.segment];
+  const SegmentCodings& codings = job.codings[work.segment];
   const Token token = token_at(kind, job, work.token);
   const bool serves_many_tokens = kChunk * element_bytes(kind.dtype) == kVectorBytes;
   __shared__ SharedAngles shared_angles;
@@ -153,8 +137,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
     NormParameters<kChunk> parameters;
     parameters.load(norm, segment, item.head, norm.after_rotation ? to() : from);
-    const float output_scale = load_scale(shape.output, segment.output, item.head);
-    const float cache_scale = load_scale(shape.cache, segment.cache, item.head);
+    const float output_scale = load_scale(shape.output, segment.output.scale, item.head);
+    const float cache_scale = load_scale(shape.cache, segment.cache.scale, item.head);
     uint32_t position = loaded_position;  // a valid one fits, and `is_bad` sees the high half too
     if ((kind.shares_angles && kind.position_bytes) ||
         (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
@@ -173,9 +157,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
     const auto cache = [&] {
-      const Division page = divide(slot, job.page_size);
-      return Unit<kChunk>::addresses(segment.cache.operand, {page.quotient, page.remainder}, item.head, to(),
-                                     shape.cache.dtype);
+      return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
+                                to());
     };
     if (!serves_many_tokens) {
       keep_order(output().digest() + (kind.slot_bytes ? cache().digest() : 0), bits.first.words[0], job.tokens);
@@ -202,13 +185,23 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       angles.rotate(kind, is_bad, values);
     }
     if (rotates || norm.exists) bits = Unit<kChunk>::from_floats(kind.dtype, values);
+    ByChunk<float> amax{};
+    if (kind.scale_threads && is_first_pass) amax = find_amax<kChunk>(kind, work, item, to(), values);
 
     // Write the sinks. A token with a bad index stores nothing. Threads without work leave only here, because the
     // assembler would move the loads above behind an earlier exit, where they would wait for the norm.
     if (!work.exists || work.lane != 0) return;
-    if (item.unit < shape.output.units) write(kind, shape.output, output(), bits, values, output_scale);
+    if (item.unit < shape.output.units) {
+      Unit<kChunk> result = bits;
+      if (shape.output.dtype != kind.dtype) result = encode<kChunk>(shape.output, values, {output_scale, output_scale});
+      result.store(output(), shape.output.dtype);
+    }
     if (static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
-      write(kind, shape.cache, cache(), bits, values, cache_scale);
+      if (shape.cache.dtype == kind.dtype) {
+        cache().store(bits);
+      } else {
+        cache().store_values(values, cache_scale, amax, codings.min_scale);
+      }
     }
     if (is_bad) job.faults->bad_position = 1;
     if (slot >= job.slot_count) job.faults->bad_slot = 1;

@@ -139,6 +139,12 @@ ROPE_DEVICE uint32_t pack_fp8_in_hardware(float low, float high, Dtype dtype) {
   }
   return packed;
 }
+
+ROPE_DEVICE void unpack_e4m3_in_hardware(uint16_t codes, float& low, float& high) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  low = unpack_float16(halves), high = unpack_float16(halves >> 16);
+}
 #endif
 
 }  // namespace rope

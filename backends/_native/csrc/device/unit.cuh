@@ -41,6 +41,7 @@ struct Unit {
 
   // Only chunks of one channel serve tensors whose channels are not adjacent.
   ROPE_DEVICE static int64_t offset(uint32_t place, int64_t channel_stride, Dtype dtype) {
+    if (dtype == Dtype::kE2M1) return kChunk == 1 ? place / 2 * channel_stride : place * (kChunk / 2);
     return kChunk == 1 ? place * channel_stride : place * kChunk * element_bytes(dtype);
   }
 

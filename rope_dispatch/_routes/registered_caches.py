@@ -1,4 +1,4 @@
-"""The append functions as PyTorch's compilers see them. They write the cache alone, and return new tensors.
+"""The appends and `gather` as PyTorch's compilers see them. They write at most the cache, and return new tensors.
 
 An empty result stands for one that is absent, or that is the input as it was.
 """
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from .._base.library import register
+from .._base.options import CacheGroup
 from .._ops import OPS
 from .._ops.call import Call, Checked, Op
 from .._ops.run import run_without_grad
 from .._paging.graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
-from .._paging.pool import UNKNOWN_GEOMETRY, unpooled
+from .._paging.pool import UNKNOWN_GEOMETRY, unpooled, written_tensors
 from ..backends._support.torch_internals import FakeTensor
 from ..backends.base import Outputs
 from .schema import arguments_of, call_of, empty_results, schema_of, values_of
@@ -27,29 +28,32 @@ def run(call: Call, checked: Checked) -> Outputs:
     explicit = Call(op, call.order, call.activations, call.positions, call.slots, checked.explicit(call.options))
     q, k = _REGISTERED[op.name](*arguments_of(explicit))
 
-    def result(output: Tensor, inputs: tuple[str, ...]) -> Tensor | None:
-        if inputs[0] not in checked.operands:
-            return None
-        is_joined = any(name in checked.operands for name in inputs[1:])
-        is_new = checked.rotation is not None or inputs[0] in checked.norms or is_joined
-        return output if is_new else checked.operands[inputs[0]].tensor
+    def result(output: Tensor, name: str) -> Tensor | None:
+        if name in checked.changed:
+            return output
+        return checked.operands[name].tensor if name in checked.operands else None
 
-    return result(q, op.results[0]), None if call.options.omits_k else result(k, op.results[1])
+    return result(q, op.results[0][0]), None if call.options.omits_k else result(k, op.results[1][0])
+
+
+def out_of_pool(cache: CacheGroup, fingerprint: object) -> CacheGroup:
+    """On fake tensors, this also keeps the graph from being reused for another layer by mistake."""
+    views = unpooled(cache)
+    written = written_tensors(views)
+    if cache.geometry == UNKNOWN_GEOMETRY:
+        refuse_unknown_offsets(written)
+    if isinstance(views.k, FakeTensor):
+        guard_offsets_of_aliases(written)
+    if isinstance(fingerprint, torch.SymInt):
+        pin_if_inputs_overlap(written, fingerprint)
+    return views
 
 
 def _eager_call(op: Op, values: dict[str, Any]) -> Call:
-    """The call with its cache out of its pool. On fake tensors, also keeps the graph from writing another layer."""
     call = call_of(op, values)
     if call.options.cache is None:
         return call
-    cache = unpooled(call.options.cache)
-    assert cache.v is not None
-    if call.options.cache.geometry == UNKNOWN_GEOMETRY:
-        refuse_unknown_offsets(cache.k, cache.v)
-    if isinstance(cache.k, FakeTensor):
-        guard_offsets_of_aliases((cache.k, cache.v))
-    if isinstance(fingerprint := values.get("cache_fingerprint"), torch.SymInt):
-        pin_if_inputs_overlap((cache.k, cache.v), fingerprint)
+    cache = out_of_pool(call.options.cache, values.get("cache_fingerprint"))
     return call._replace(options=call.options._replace(cache=cache))
 
 
@@ -67,4 +71,4 @@ def _register(op: Op) -> Any:
     return register(schema_of(op), kernel(run_without_grad), kernel(empty_results))
 
 
-_REGISTERED = {op.name: _register(op) for op in OPS if op.writes_cache}
+_REGISTERED = {op.name: _register(op) for op in OPS if op.has_cache}

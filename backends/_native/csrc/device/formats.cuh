@@ -1,0 +1,186 @@
+// A unit in a tensor of any format: where its codes and scales lie, and the way between them and its values.
+#pragma once
+
+#include "unit.cuh"
+
+namespace rope {
+
+// Something that each of a unit's two chunks has.
+template <typename T>
+struct ByChunk {
+  T first, second;
+};
+
+ROPE_DEVICE float load_scale(const Format& format, const Vector& scale, uint32_t head, int64_t layer_offset = 0) {
+  if (!format.has_scale) return 1.0f;
+  return *reinterpret_cast<const float*>(scale.data + layer_offset + head / format.heads_per_scale * scale.stride);
+}
+
+// What a group's codes are multiplied by, from the bits of its stored scale.
+ROPE_DEVICE float divisor_of(const Format& format, uint32_t bits, float scale) {
+  if (format.scales_dtype == Dtype::kFloat32) return __uint_as_float(bits);
+  return format.scales_dtype == Dtype::kE8M0 ? value_of(bits, Dtype::kE8M0) : value_of(bits, Dtype::kE4M3) * scale;
+}
+
+ROPE_DEVICE uint32_t group_scale_for(const Format& format, float amax, float min_scale, float scale) {
+  const float largest_float = __uint_as_float(0x7f7fffff);
+  uint32_t bits = __float_as_uint(fmaxf(fminf(amax, largest_float) / largest_code(format.dtype), min_scale));
+  if (format.power_of_two) bits = (bits + 0x7fffff) & 0x7f800000;
+  if (format.scales_dtype == Dtype::kE4M3) return pack_codes(__uint_as_float(bits) / scale, 0.0f, Dtype::kE4M3);
+  return format.scales_dtype == Dtype::kE8M0 ? bits >> 23 : bits;
+}
+
+// The largest magnitude, NaN aside, in the group of each chunk. Every thread must call it, and none writes a sink
+// before its team has read the source. The chunks of a group lie in no fixed pattern among the threads, so their
+// maxima meet in shared memory.
+template <int kChunk>
+ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item item, Places places,
+                                     const float* values) {
+  __shared__ float of_chunks[2 * kMaxBlockThreads];
+  const Format& format = work.shape.cache;
+  const bool takes_part = work.exists && work.shape.finds_scales;
+  const uint32_t head_start = 2 * (threadIdx.x - item.unit), group_chunks = format.group_width / kChunk;
+  float first = 0.0f, second = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i)
+    first = fmaxf(first, fabsf(values[i])), second = fmaxf(second, fabsf(values[kChunk + i]));
+  if (takes_part) of_chunks[head_start + places.first] = first, of_chunks[head_start + places.second] = second;
+  if (kind.scale_threads > kWarpLanes) {
+    __syncthreads();
+  } else {
+    warp_barrier();
+  }
+  if (!takes_part) return {};
+
+  const auto of_group = [&](uint32_t place) {
+    const float* group = of_chunks + head_start + place / group_chunks * group_chunks;
+    float amax = 0.0f;
+    for (uint32_t chunk = 0; chunk < group_chunks; ++chunk) amax = fmaxf(amax, group[chunk]);
+    return amax;
+  };
+  first = of_group(places.first);
+  return {first, format.group_width == work.shape.width ? first : of_group(places.second)};
+}
+
+template <int kChunk>
+ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChunk<float> divisors) {
+  const Reciprocal first(divisors.first), second(divisors.second);
+  const bool may_be_zero = format.has_group_scales && format.scales_dtype == Dtype::kE4M3;
+  float scaled[2 * kChunk];
+#pragma unroll
+  for (int i = 0; i < 2 * kChunk; ++i) {
+    const float quotient = i < kChunk ? first.times(values[i]) : second.times(values[i]);
+    scaled[i] = format.has_scale || format.has_group_scales ? quotient : values[i];
+    if (may_be_zero && (i < kChunk ? divisors.first : divisors.second) == 0.0f) scaled[i] = 0.0f;
+  }
+  return Unit<kChunk>::from_floats(format.dtype, scaled);
+}
+
+// Another thread may write the byte's other half at the same time.
+ROPE_DEVICE void store_nibble(char* byte, bool is_high, uint32_t code) {
+  const uint32_t within_word = reinterpret_cast<uint64_t>(byte) % 4, shift = 8 * within_word + 4 * is_high;
+  uint32_t* word = reinterpret_cast<uint32_t*>(byte - within_word);
+  uint32_t seen = 0, expected;
+  do {
+    expected = seen;
+    seen = atomicCAS(word, expected, (expected & ~(0xfu << shift)) | (code & 0xf) << shift);
+  } while (seen != expected);
+}
+
+template <int kChunk>
+class StoredUnit {
+ public:
+  // `token` is a page and a row, if the tensor is addressed by slot.
+  ROPE_DEVICE StoredUnit(const Format& format, const Operand& operand, const Coding& coding, Token token, uint32_t head,
+                         Places places, LayerOffsets layer = {})
+      : format_(format), places_(places) {
+    char* codes = head_address(operand, token, head) + layer.codes;
+    char* scales = head_address(coding.group_scales, token, head) + layer.group_scales;
+    const auto codes_at = [&](uint32_t place) {
+      if (!format.has_runs) return codes + Unit<kChunk>::offset(place, operand.channel, format.dtype);
+      const uint32_t chunks = format.run_width / kChunk;
+      return codes + place / chunks * coding.run + Unit<kChunk>::offset(place % chunks, operand.channel, format.dtype);
+    };
+    const auto scale_at = [&](uint32_t place) {
+      return format.has_group_scales ? scales + place * kChunk / format.group_width * coding.group_scales.channel
+                                     : nullptr;
+    };
+    codes_ = {codes_at(places.first), codes_at(places.second)};
+    scales_ = {scale_at(places.first), scale_at(places.second)};
+  }
+
+  ROPE_DEVICE uint64_t digest() const { return codes_.digest(); }
+
+  ROPE_DEVICE Unit<kChunk> load() const {
+    Unit<kChunk> bits;
+    bits.first.load_any(codes_.first, format_.dtype);
+    bits.second.load_any(codes_.second, format_.dtype);
+    if (has_nibbles()) bits.first.words[0] >>= places_.first % 2 * 4, bits.second.words[0] >>= places_.second % 2 * 4;
+    return bits;
+  }
+
+  ROPE_DEVICE void store(const Unit<kChunk>& bits) const {
+    if (!has_nibbles()) return bits.store(codes_, format_.dtype);
+    store_nibble(codes_.first, places_.first % 2, bits.first.words[0]);
+    store_nibble(codes_.second, places_.second % 2, bits.second.words[0]);
+  }
+
+  ROPE_DEVICE ByChunk<uint32_t> load_group_scales() const {
+    if (!format_.has_group_scales) return {};
+    const auto load = [&](const char* address) -> uint32_t {
+      return has_wide_scales() ? *reinterpret_cast<const uint32_t*>(address)
+                               : *reinterpret_cast<const uint8_t*>(address);
+    };
+    return {load(scales_.first), load(scales_.second)};
+  }
+
+  // A group's first chunk stores its scale.
+  ROPE_DEVICE void store_group_scales(ByChunk<uint32_t> bits) const {
+    const auto store = [&](char* address, uint32_t place, uint32_t scale) {
+      if (!format_.has_group_scales || place * kChunk % format_.group_width) return;
+      has_wide_scales() ? store_words<4>(address, &scale) : store_words<1>(address, &scale);
+    };
+    store(scales_.first, places_.first, bits.first);
+    store(scales_.second, places_.second, bits.second);
+  }
+
+  ROPE_DEVICE void decode(const Unit<kChunk>& bits, ByChunk<uint32_t> group_scales, float scale, float* values) const {
+    bits.first.any_to_floats(format_.dtype, values);
+    bits.second.any_to_floats(format_.dtype, values + kChunk);
+    if (!format_.has_scale && !format_.has_group_scales) return;
+    const ByChunk<float> factors = divisors(group_scales, scale);
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk; ++i) values[i] *= i < kChunk ? factors.first : factors.second;
+  }
+
+  // `amax` and `min_scale` matter only with group scales.
+  ROPE_DEVICE void store_values(const float* values, float scale, ByChunk<float> amax, float min_scale) const {
+    ByChunk<uint32_t> group_scales{};
+    if (format_.has_group_scales) {
+      group_scales = {group_scale_for(format_, amax.first, min_scale, scale),
+                      group_scale_for(format_, amax.second, min_scale, scale)};
+    }
+    store_group_scales(group_scales);
+    store(encode<kChunk>(format_, values, divisors(group_scales, scale)));
+  }
+
+ private:
+  ROPE_DEVICE bool has_nibbles() const { return kChunk == 1 && format_.dtype == Dtype::kE2M1; }
+  ROPE_DEVICE bool has_wide_scales() const { return format_.scales_dtype == Dtype::kFloat32; }
+
+  ROPE_DEVICE ByChunk<float> divisors(ByChunk<uint32_t> group_scales, float scale) const {
+    if (!format_.has_group_scales) return {scale, scale};
+    return {divisor_of(format_, group_scales.first, scale), divisor_of(format_, group_scales.second, scale)};
+  }
+
+  const Format& format_;
+  const Places places_;
+  Addresses codes_, scales_;
+};
+
+ROPE_DEVICE Token page_and_row(const Job& job, uint32_t slot) {
+  const Division page = divide(slot, job.page_size);
+  return {page.quotient, page.remainder};
+}
+
+}  // namespace rope

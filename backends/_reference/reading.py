@@ -1,0 +1,70 @@
+"""The jobs that read a cache, in tensor ops: a gather, and either half of a move."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..job import Job, LayerTensors, Operand, Segment, Sink, Source
+from . import steps
+from .angles import Angles
+from .indexing import live_slots, token_angles
+from .quantization import Stored, decoded, encoded
+from .scatter import Scatter, gathered
+from .writing import write_stored
+
+End = TypeVar("End", Source, Sink)
+
+
+def read_cache(job: Job) -> None:
+    assert job.source_slots is not None
+    slots, is_read = live_slots(job, job.source_slots, None)
+    places, rotation = slots * is_read, job.rotation
+    angles = None if rotation is None else Angles(rotation, *token_angles(job, rotation), job.dtype)
+    is_skipped = ~is_read if angles is None or angles.bad is None else ~is_read | angles.bad
+    scatter = None if job.slots is None else Scatter(job, job.slots, is_skipped)
+    for segment in (layer for whole in job.segments for layer in _layers(whole)):
+        (sink,), stored = segment.sinks, _read(segment.source, places)
+        if not segment.is_copy:
+            stored = encoded(_rotated(decoded(stored, segment.source), segment, angles), sink)
+        if scatter is None:
+            unread = torch.where(slots < 0, 0, torch.nan).to(stored.elements.dtype)
+            stored = Stored(torch.where(is_read[..., None, None], stored.elements, unread[..., None, None]))
+        if scatter is not None and sink.by_slot:
+            scatter.store(sink, stored)
+        else:
+            write_stored(sink, stored)
+
+
+def _read(source: Source, slots: Tensor) -> Stored:
+    def tokens_of(operand: Operand) -> Tensor:
+        return gathered(operand.element_view(), slots) if source.by_slot else operand.element_view()
+
+    scales = source.group_scales
+    return Stored(tokens_of(source.operand), None if scales is None else tokens_of(scales.operand))
+
+
+def _rotated(heads: Tensor, segment: Segment, angles: Angles | None) -> list[Tensor]:
+    if angles is None or segment.rotary_offset is None:
+        return [heads]
+    before, rotating, after = steps.split(segment, heads, angles.rotation.width)
+    return [before, *angles.rotate_each([rotating], False), after]
+
+
+def _layers(segment: Segment) -> list[Segment]:
+    if segment.layers is None:
+        return [segment]
+    return [
+        replace(segment, source=_in_layer(segment.source, *layer), sinks=(_in_layer(segment.sinks[0], *layer),))
+        for layer in enumerate(segment.layers)
+    ]
+
+
+def _in_layer(end: End, index: int, layer: LayerTensors) -> End:
+    def moved(operand: Operand, cache: Tensor | None) -> Operand:
+        return replace(operand, tensor=cache if end.by_slot and cache is not None else operand.tensor[index, None])
+
+    codes, scale, scales = layer
+    groups = end.group_scales and replace(end.group_scales, operand=moved(end.group_scales.operand, scales))
+    return replace(end, operand=moved(end.operand, codes), scale=scale, group_scales=groups)

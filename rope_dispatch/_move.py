@@ -1,0 +1,53 @@
+"""`move_tokens`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ._base.checks import wrong_type
+from ._base.options import TableGroup
+from ._cache import KVCache, MLACache
+from ._dispatch import override
+from ._ops.move import Move
+from ._routes import execute_move
+from ._table import RopeTable
+
+
+def move_tokens(
+    caches: KVCache | MLACache | Sequence[KVCache] | Sequence[MLACache],
+    source: Tensor,
+    destination: Tensor | None = None,
+    *,
+    table: RopeTable | None = None,
+    shift: Tensor | int | None = None,
+    rotary_offset: int = 0,
+    backend: str | None = None,
+) -> None:
+    """Move cached tokens between slots in every layer, and shift the positions of their keys. For inference only.
+
+    It behaves as if all tokens were read before any is written. Without `shift`, codes and scales move bit for bit.
+
+    Args:
+        caches: One cache, or a list of like ones.
+        source, destination: int32 or int64 slots, `[N]`. A pair with a negative slot is skipped. Without
+            `destination`, the tokens stay in their slots.
+        table, rotary_offset: Those that the keys were stored with.
+        shift: A signed int, or one for each slot. Keys that were rotated for position p become those for p + shift.
+        backend: As in `rotary_embedding`.
+    """
+    layers = list(caches) if isinstance(caches, (list, tuple)) else [caches]
+    if not layers:
+        raise ValueError("caches must hold at least one cache")
+    groups = []
+    for cache in layers:
+        if not isinstance(cache, (KVCache, MLACache)):
+            raise wrong_type("caches", cache, "a KVCache, an MLACache, or a list of either")
+        groups.append(cache._group())
+    if table is not None and not isinstance(table, RopeTable):
+        raise wrong_type("table", table, "a RopeTable or None")
+    order, group = (
+        override.order if backend is None else backend,
+        None if table is None else TableGroup(*table._group()),
+    )
+    # Only for `explain` is there a result.
+    return execute_move(Move(order, groups, source, destination, group, shift, rotary_offset))  # type: ignore[no-any-return]

@@ -1,0 +1,58 @@
+"""A reference to the scales that an append finds."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ._base.pytree import register_reference
+from ._paging.sinks import check_dynamic_scales
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicScales:
+    """Makes an append find a scale for each group of channels, `max(amax / the largest code, min_scale)`, and store it.
+
+    Args:
+        scales: Shaped as its cache tensor, but for a last dimension that counts each head's equal groups. It is fp32,
+            `float8_e8m0fnu`, or NVFP4's `float8_e4m3fn`, and is not copied.
+        power_of_two: Round each scale up to a power of two. e8m0 scales always are.
+        global_scale: An fp32 tensor of one entry. e4m3 scales are stored divided by it.
+    """
+
+    scales: Tensor
+    _: KW_ONLY
+    min_scale: float = 1e-12
+    power_of_two: bool = False
+    global_scale: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        check_dynamic_scales(self.scales, self.min_scale, self.power_of_two, self.global_scale)
+
+
+def scale_fields(scale: Any) -> tuple[Any, ...]:
+    """One tensor's scale, scales, min_scale and power_of_two in a `CacheGroup`."""
+    if not isinstance(scale, DynamicScales):
+        return scale, None, None, None
+    min_scale = float(scale.min_scale) if isinstance(scale.scales, Tensor) else scale.min_scale
+    return scale.global_scale, scale.scales, min_scale, scale.power_of_two
+
+
+def scale_of(scale: Any, scales: Any, min_scale: Any, power_of_two: Any) -> Tensor | DynamicScales | None:
+    """The inverse of `scale_fields`."""
+    if scales is None:
+        return scale  # type: ignore[no-any-return]
+    return DynamicScales(scales, min_scale=min_scale, power_of_two=power_of_two, global_scale=scale)
+
+
+# Exported programs hold the order of the leaves.
+_LEAVES = "scales", "min_scale", "power_of_two", "global_scale"
+
+
+def _rebuild(leaves: Any, _: object) -> DynamicScales:
+    rebuilt = DynamicScales.__new__(DynamicScales)  # unchecked, as torch.export also builds trees of placeholders
+    vars(rebuilt).update(zip(_LEAVES, leaves, strict=True))
+    return rebuilt
+
+
+register_reference(DynamicScales, lambda it: ({name: getattr(it, name) for name in _LEAVES}, None), _rebuild)
