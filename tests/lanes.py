@@ -8,7 +8,7 @@ import torch
 
 import rope_dispatch as rd
 
-from . import covering, npu
+from . import covering, npu, triton_interpreter
 
 
 class Lane(NamedTuple):
@@ -45,7 +45,7 @@ def start(session):
         torch.set_num_threads(1)
     simulated, name = session.config.getoption("--simulate"), session.config.getoption("--lane")
     if simulated == "triton":
-        os.environ["TRITON_INTERPRET"] = "1"
+        triton_interpreter.install(is_stock=session.config.getoption("--full"))
     elif simulated == "ascend":
         npu.install()
     if name is None:
