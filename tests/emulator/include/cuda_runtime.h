@@ -3,8 +3,11 @@
 // wrong result every time.
 #pragma once
 
+#undef _FORTIFY_SOURCE  // its `_longjmp` refuses to change stacks
+
 #include <math.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <ucontext.h>
 
@@ -45,33 +48,48 @@ namespace emulator {
 
 enum Stop { kWarpBarrier, kBlockBarrier, kEnd };
 
+// A fiber is made once, and then serves every block. They switch by jumps, since `swapcontext` makes a system call.
 struct Fiber {
-  ucontext_t context;
+  jmp_buf place;
+  bool is_made;
   Stop stop;
   char stack[1 << 16];
 };
 
 static pthread_mutex_t one_launch_at_a_time = PTHREAD_MUTEX_INITIALIZER;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static Fiber fibers[rope::kMaxBlockThreads];
 static void (*kernel)(rope::Job, rope::Kind);
 static void** parameters;
 
-static void run_thread() {
-  kernel(*static_cast<rope::Job*>(parameters[0]), *static_cast<rope::Kind*>(parameters[1]));
-  fibers[threadIdx.x].stop = kEnd;
-}
-
 static void stop_at(Stop stop) {
   fibers[threadIdx.x].stop = stop;
-  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+static void run_threads() {
+  for (;;) {
+    kernel(*static_cast<rope::Job*>(parameters[0]), *static_cast<rope::Kind*>(parameters[1]));
+    stop_at(kEnd);
+  }
+}
+
+static void resume(Fiber& fiber) {
+  if (_setjmp(scheduler)) return;
+  if (fiber.is_made) _longjmp(fiber.place, 1);
+  fiber.is_made = true;
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+  makecontext(&start, run_threads, 0);
+  setcontext(&start);
 }
 
 // Runs a warp to the block's next barrier, or to its end.
 static Stop run_warp(unsigned first) {
   do {
     for (threadIdx.x = first; threadIdx.x < first + rope::kWarpLanes; ++threadIdx.x) {
-      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      resume(fibers[threadIdx.x]);
       if (fibers[threadIdx.x].stop != fibers[first].stop) abort();  // some threads missed a barrier
     }
   } while (fibers[first].stop == kWarpBarrier);
@@ -79,13 +97,6 @@ static Stop run_warp(unsigned first) {
 }
 
 static void run_block(unsigned threads) {
-  for (unsigned thread = 0; thread < threads; ++thread) {
-    Fiber& fiber = fibers[thread];
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_thread, 0);
-  }
   do {
     for (unsigned first = 0; first < threads; first += rope::kWarpLanes) {
       if (run_warp(first) != fibers[0].stop) abort();
