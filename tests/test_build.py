@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from .processes import finish, run_python, start_python
+from .processes import finish, run_forked, run_python, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def kernels_compiled(result):
 def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tmp_path, request):
     env = with_nvcc(env, tmp_path, None)
     path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]
-    count = 8 if request.config.getoption("--full") else 3
+    count = 8 if request.config.getoption("--full") else 2
     ranks = [start_python(ROTATE, env | {"PATH": os.pathsep.join(path)}) for _ in range(count)]
     results = [finish(rank) for rank in ranks]
     assert [result.stdout for result in results] == [ON_CUDA] * count
@@ -89,17 +89,17 @@ def test_a_killed_build_and_truncated_files_are_all_built_again(env):
     builder.communicate()
     assert list(cache.glob("*/lock"))
 
-    assert run_python(ROTATE, env).stdout == ON_CUDA
-    later = run_python(ROTATE, env)
+    assert run_forked(ROTATE, env).stdout == ON_CUDA
+    later = run_forked(ROTATE, env)
     assert (later.stdout, announcements(later), kernels_compiled(later)) == (ON_CUDA, [], 0)
     for path in (*cache.glob("*/*.so"), *cache.glob("kernels/*")):
         os.truncate(path, path.stat().st_size // 2)
-    result = run_python(ROTATE, env)
+    result = run_forked(ROTATE, env)
     assert (result.stdout, len(announcements(result)), kernels_compiled(result)) == (ON_CUDA, 1, 3)
 
 
 def test_without_nvrtc_the_general_form_serves_with_one_warning(warm_env):
-    result = run_python(ROTATE + "    rotate()", warm_env | {"EMULATE_NO_NVRTC": 1})
+    result = run_forked(ROTATE + "    rotate()", warm_env | {"EMULATE_NO_NVRTC": 1})
     assert result.stdout == ON_CUDA * 2
     assert result.stderr.count("slower general kernels, as run-time compilation failed: there is no NVRTC") == 1
 
@@ -115,7 +115,7 @@ def test_the_general_form_by_choice_with_a_toolkit_from_pypi_and_compilers_behin
 
 
 def test_with_a_driver_that_is_too_old_auto_warns_once_and_forcing_names_the_cause(warm_env):
-    result = run_python(TWICE_THEN_FORCED, warm_env | {"EMULATE_OLD_DRIVER": 1})
+    result = run_forked(TWICE_THEN_FORCED, warm_env | {"EMULATE_OLD_DRIVER": 1})
     assert result.stdout.startswith(ON_TORCH * 2)
     assert "cannot launch them: CUDA driver version is insufficient" in result.stdout
     assert result.stderr.count("rope_dispatch falls back to its torch backend") == 1
@@ -126,7 +126,7 @@ def test_with_a_driver_that_is_too_old_auto_warns_once_and_forcing_names_the_cau
     [(None, "there is no nvcc at", 0), ("echo out of cheese; exit 1", "out of cheese", 1)],
 )
 def test_without_nvrtc_or_nvcc_auto_warns_once_and_forcing_names_both_causes(warm_env, tmp_path, script, cause, builds):
-    result = run_python(TWICE_THEN_FORCED, with_nvcc(warm_env, tmp_path, script) | {"EMULATE_NO_NVRTC": 1})
+    result = run_forked(TWICE_THEN_FORCED, with_nvcc(warm_env, tmp_path, script) | {"EMULATE_NO_NVRTC": 1})
     assert result.stdout.startswith(ON_TORCH * 2)
     assert cause in result.stdout
     assert "there is no NVRTC" in result.stdout
@@ -137,7 +137,7 @@ def test_without_nvrtc_or_nvcc_auto_warns_once_and_forcing_names_both_causes(war
 def test_a_wrapper_of_nvcc_outside_its_toolkit_is_told_what_to_set(warm_env, tmp_path):
     wrapped = with_nvcc(warm_env, tmp_path, f'exec {warm_env["TOOLKIT"]}/bin/nvcc "$@"')
     (wrapped["TOOLKIT"] / "lib64/libcudart.a").unlink()
-    result = run_python(TWICE_THEN_FORCED, wrapped | {"LIBRARY_PATH": None, "ROPE_DISPATCH_JIT": 0})
+    result = run_forked(TWICE_THEN_FORCED, wrapped | {"LIBRARY_PATH": None, "ROPE_DISPATCH_JIT": 0})
     assert result.stdout.startswith(ON_TORCH * 2)
     assert "set CUDA_HOME to the toolkit" in result.stdout
 

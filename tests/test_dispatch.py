@@ -6,7 +6,7 @@ import torch
 import rope_dispatch as rd
 
 from . import emulator
-from .processes import run_python
+from .processes import run_forked, run_python
 
 Q, TABLE = torch.ones(1, 1, 4), rd.RopeTable.build(4, 8)
 
@@ -94,7 +94,7 @@ def test_the_environment_variable_is_read_once_and_yields_to_the_context(value, 
         with rd.use_backend("torch"):
             print(chosen())
     """
-    first, second, third = run_python(program, {"ROPE_DISPATCH_BACKEND": value}).stdout.splitlines()
+    first, second, third = run_forked(program, {"ROPE_DISPATCH_BACKEND": value}).stdout.splitlines()
     assert first.startswith(expected)
     assert (second, third) == (first, "torch")
 
@@ -117,4 +117,4 @@ def test_checking_every_call_raises_at_the_call():
         except IndexError as error:
             print(error)
     """
-    assert "past the table" in run_python(program, {"ROPE_DISPATCH_CHECK": "1"}).stdout
+    assert "past the table" in run_forked(program, {"ROPE_DISPATCH_CHECK": "1"}).stdout

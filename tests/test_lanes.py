@@ -3,7 +3,7 @@
 import pytest
 
 from .covering import only_in_full
-from .processes import run_pytest
+from .processes import run_pytest, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +12,11 @@ pytestmark = pytest.mark.slow
 def test_a_lane_fails_without_its_device(lane, monkeypatch):
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TORCH_DEVICE_BACKEND_AUTOLOAD"):
         monkeypatch.setenv(variable, "0" if "AUTOLOAD" in variable else "")
-    code, output = run_pytest("--lane", lane, "tests/test_slots.py")
+    # Not forked, since torch looks for an NPU as it is imported.
+    process = start_python(
+        f"sys.exit(pytest.main(['--lane={lane}', 'tests/test_slots.py']))", imports="import sys, pytest"
+    )
+    output, code = "".join(process.communicate()), process.returncode
     assert (code, f"the {lane} lane has no device" in output) == (1, True)
 
 
