@@ -27,6 +27,8 @@ def test_conformance(backend, part, request):
     if backend == "triton":
         pytest.importorskip("triton")
     options = ["--full"] if request.config.getoption("--full") else ["--cases", "28"]
+    if part == "rest" and "--full" not in options:  # `torch-deferred` runs these, and the other parts keep both
+        options += ["-k", "not torch-modelled"]
     code, output = run_pytest(*(f"tests/conformance/{name}" for name in PARTS[part]), "--simulate", backend, *options)
     assert code == 0, output[-8000:]
     assert re.search(r"\b\d{2,} passed", output)

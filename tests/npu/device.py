@@ -7,7 +7,6 @@ import contextlib
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 IS_POSSIBLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 aten = torch.ops.aten
@@ -62,9 +61,18 @@ def _as_declared(value, declared):
     return value
 
 
+def _mapped(function, value):
+    """`tree_map` for an op's arguments and results, at a fraction of its cost."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, it) for it in value])
+    return {name: _mapped(function, it) for name, it in value.items()} if isinstance(value, dict) else function(value)
+
+
 def _fallback(op, *args, **kwargs):
     args = [_as_declared(value, declared) for value, declared in zip(args, op._schema.arguments, strict=False)]
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    leaves = []
+    _mapped(leaves.append, (args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if any(tensor.device.type == "cpu" and tensor.ndim > 0 for tensor in tensors):
         raise RuntimeError(f"{op} got tensors on both cpu and npu")
     if op.name() in _WAITING_OPS:
@@ -72,7 +80,7 @@ def _fallback(op, *args, **kwargs):
     if "index_put" in op.name() and not args[0].is_contiguous():
         copied_whole.append(args[0].numel())
     aliases = {id(tensor): on_cpu(tensor) for tensor in tensors}
-    args, kwargs = tree_map(lambda leaf: aliases[id(leaf)] if id(leaf) in aliases else on_cpu(leaf), (args, kwargs))
+    args, kwargs = _mapped(lambda leaf: aliases[id(leaf)] if id(leaf) in aliases else on_cpu(leaf), (args, kwargs))
     originals = {id(aliases[id(tensor)]): tensor for tensor in tensors}
 
     def back(result):
@@ -81,7 +89,7 @@ def _fallback(op, *args, **kwargs):
             return on_npu(result)
         return original if _geometry(original) == _geometry(result) else _point_at(original, result)  # a resized out=
 
-    return tree_map(back, op(*args, **kwargs))
+    return _mapped(back, op(*args, **kwargs))
 
 
 def _copy_from(source, target, non_blocking=False):
