@@ -14,6 +14,13 @@ def only_in_full(values, but):
     return [it if it in but else pytest.param(it, marks=pytest.mark.full) for it in values]
 
 
+def widths_in_turn(kinds, request):
+    """Each kind of job keeps its widest plan, and the narrower ones take turns. `--full` keeps all."""
+    if request.config.getoption("--full"):
+        return kinds
+    return [[widest, *rest[turn % max(len(rest), 1) :][:1]] for turn, (widest, *rest) in enumerate(kinds)]
+
+
 def thinned(items):
     """On each target, a test keeps every pair of values of any two `parametrize` marks.
 

@@ -12,6 +12,7 @@ from rope_dispatch.backends._native.forms import compiled, kernel_name
 from rope_dispatch.backends._support.build import BuildError
 from rope_dispatch.backends.cuda.toolchain import nvrtc
 
+from .covering import widths_in_turn
 from .sample_kinds import sample_plans
 
 pytestmark = pytest.mark.slow
@@ -34,9 +35,9 @@ def library():
         *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120")),
     ],
 )
-def test_each_kind_compiles(library, chip, monkeypatch, tmp_path):
+def test_each_kind_compiles(library, chip, monkeypatch, tmp_path, request):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plan in itertools.chain(*sample_plans()):
+    for plan in itertools.chain(*widths_in_turn(sample_plans(), request)):
         image = compiled(nvrtc(library, chip), plan)
         assert image.startswith(b"\x7fELF")
         assert f".text.{kernel_name(plan)}".encode() in image

@@ -18,15 +18,14 @@ from rope_dispatch.backends._native.structs import SOURCES, Kind
 from rope_dispatch.backends.hip.driver import HipDriver
 from rope_dispatch.backends.hip.toolchain import hiprtc
 
-from .processes import run_python
+from .covering import widths_in_turn
+from .processes import run_forked
 from .rocm_rehearsal import make_rocm_home
 from .sample_kinds import sample_plans
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 needs_hipcc = pytest.mark.skipif(not shutil.which("hipcc"), reason="no hipcc")
-later_chips = pytest.mark.parametrize(
-    ("gpu", "lanes"), [("gfx942", 64), pytest.param("gfx1100", 32, marks=pytest.mark.full)]
-)
+LATER_CHIPS = [("gfx942", 64), ("gfx1100", 32)]
 
 
 def rehearse(home, cache):
@@ -37,7 +36,7 @@ def rehearse(home, cache):
         pretend_to_be_rocm({str(home)!r}, "gfx90a:sramecc+:xnack-", "gfx90a:sramecc+:xnack+")
         print(rd.available_backends("cuda:0"), rd._dispatch.auto_rejection("hip", torch.device("cuda:0")))
     """
-    return run_python(program, {"ROPE_DISPATCH_CACHE_DIR": cache})
+    return run_forked(program, {"ROPE_DISPATCH_CACHE_DIR": cache})
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +97,7 @@ def test_the_hipcc_is_the_one_that_torch_builds_with(tmp_path, variables):
         assert str(hipcc_toolchain().compiler) == cpp_extension._join_rocm_home("bin", "hipcc")
     """
     home = make_rocm_home(tmp_path)
-    run_python(program, {"ROCM_HOME": None} | {name: value.format(home) for name, value in variables.items()})
+    run_forked(program, {"ROCM_HOME": None} | {name: value.format(home) for name, value in variables.items()})
 
 
 def test_forcing_hip_on_another_build_of_torch_says_so():
@@ -123,10 +122,12 @@ def assembly_by_clang(source, gpu):
 
 
 @needs_hipcc
-@later_chips
-def test_each_kind_on_later_chips(tmp_path, gpu, lanes):
+@pytest.mark.parametrize(
+    ("gpu", "lanes"), [LATER_CHIPS[0], *(pytest.param(*it, marks=pytest.mark.full) for it in LATER_CHIPS[1:])]
+)
+def test_each_kind_on_later_chips(tmp_path, gpu, lanes, request):
     source = tmp_path / "kind.hip"
-    for plans in sample_plans():
+    for plans in widths_in_turn(sample_plans(), request):
         source.write_text("#include <hip/hip_runtime.h>\n" + "".join(map(specialized_source, plans)))
         bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
         assert set(bodies) == set(map(kernel_name, plans))
@@ -135,7 +136,8 @@ def test_each_kind_on_later_chips(tmp_path, gpu, lanes):
 
 
 @needs_hipcc
-@later_chips
+@pytest.mark.full
+@pytest.mark.parametrize(("gpu", "lanes"), LATER_CHIPS)
 def test_the_general_form_on_later_chips(built, gpu, lanes):
     check_general_form(assembly_by_clang(built[0] / "kept/hip.hip", gpu), lanes)
 

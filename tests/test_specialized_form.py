@@ -13,6 +13,7 @@ from rope_dispatch.backends._support.build import BuildError
 from . import emulator
 from .conformance.test_generated import SHARDS, check_generated_calls
 from .conftest import started
+from .covering import only_in_full
 from .harness import Target
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def compiles(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:rope_dispatch met")
-@pytest.mark.parametrize("shard", [SHARDS, SHARDS + 1])
+@pytest.mark.parametrize("shard", only_in_full([SHARDS, SHARDS + 1], but=[SHARDS]))
 def test_generated_calls(specialized, shard, request):
     wanted = 140 if request.config.getoption("--full") else 8
     assert check_generated_calls(specialized, wanted, shard) >= wanted

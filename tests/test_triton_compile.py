@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from rope_dispatch.backends.triton.compiler import compile_kernel, variant
 from rope_dispatch.backends.triton.plan import describe
 
+from .covering import only_in_full
 from .processes import ROOT
 
 GPUS = {
@@ -79,7 +80,7 @@ def launches(jobs):
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", only_in_full(GPUS, but=["sm_90", "gfx90a", "gfx942", "gfx950"]))
 @pytest.mark.parametrize(
     ("dtype", "style", "width"),
     [
@@ -117,7 +118,7 @@ def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dt
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("gpu", only_in_full(["sm_90", "gfx942"], but=["gfx942"]))
 def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
     q, k, v = (torch.zeros(3, 12, 64, dtype=torch.bfloat16) for _ in "qkv")
     weight, positions, computed = torch.ones(12, 64), torch.ones(2, 3), rd.RopeTable.axial([16, 32], 8, stored=False)
