@@ -19,7 +19,8 @@ import rope_dispatch as rd
 from .harness import shape_in
 
 BATCH, SEQUENCE = 3, 7  # neither divides evenly
-COMPILER = os.environ.get("TEST_COMPILER", "inductor")
+IS_FULL = os.environ.get("TEST_FULL", "1") == "1"
+COMPILER = "inductor" if IS_FULL else "aot_eager"
 
 
 def random(*shape):
@@ -68,9 +69,11 @@ def token_shapes(layout):
 
 def check_op(mesh, op, axes):
     table = rd.RopeTable.build(8, 32, style="interleaved_to_half")
-    for layout, inplace in itertools.product(["thd", "bhsd", "sbhd"], [False, True]):
+    for turn, (layout, inplace) in enumerate(itertools.product(["thd", "bhsd", "sbhd"], [False, True])):
         options = {"layout": layout, "inplace": inplace}
-        for where in [None, 4, *(torch.randint(32, shape) for shape in token_shapes(layout))]:
+        forms = [None, 4, *(torch.randint(32, shape) for shape in token_shapes(layout))]
+        # Short of the whole product, a layout runs each form of positions either in place or not.
+        for where in forms if IS_FULL else forms[(turn + turn // 2) % 2 :: 2]:
 
             def function(q, k, *k_pe, where=where, options=options):
                 if op == "mla_rope":
@@ -179,7 +182,7 @@ def compiled(mesh):
         q, k, v = rd.mla_rope(q, kv, k_pe, table, layout="bshd")
         return q, k, v * 2
 
-    for axis in "hs":
+    for axis in "hs" if IS_FULL else "s":
         torch.compiler.reset()
         compare(
             mesh, step, *operands("bshd", axis, with_k_pe=True), torch.compile(step, fullgraph=True, backend=COMPILER)

@@ -12,7 +12,7 @@ from .sharded_cases import CASES
 @pytest.mark.ci
 def test_two_ranks(tmp_path, request):
     env = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": 1}
-    env["TEST_COMPILER"] = "inductor" if request.config.getoption("--full") else "aot_eager"
+    env["TEST_FULL"] = int(request.config.getoption("--full"))
     program, imports = "main({}, {!r})", "from tests.sharded_cases import main"
     # PyTorch keys a compiled graph by global shapes, so with uneven shards one rank could load the other's.
     envs = [env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"rank{rank}"} for rank in range(2)]
