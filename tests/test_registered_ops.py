@@ -155,9 +155,12 @@ def samples(target):
 
 @on_cpu_and_gpu
 @pytest.mark.parametrize("name", dict.fromkeys(schema.partition("(")[0] for schema in RELEASED_SCHEMAS))
-def test_opcheck(target, name):
+def test_opcheck(target, name, request):
+    # Tracing is the slow check, and its graphs are the same for every backend.
+    is_repeat = (target.name, target.device) == ("cuda", "cpu") and not request.config.getoption("--full")
+    checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")} if is_repeat else {}
     for arguments in samples(target)[name]:
-        assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(getattr(OPS, name).default, arguments, **checks).values()) == {"SUCCESS"}
 
 
 @on_cpu_and_gpu
