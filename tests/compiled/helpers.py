@@ -6,9 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 on_cpu_and_gpu = [pytest.mark.slow, pytest.mark.targets("torch-cpu", "cuda-gpu", "hip-gpu")]
 
 
-def compiled(function, **options):
-    """With Inductor, in one graph, and with a count of the graphs made in `.graphs.frame_count`."""
-    counter = CompileCounterWithBackend("inductor")
+def compiled(function, backend="inductor", **options):
+    """In one graph, and with a count of the graphs made in `.graphs.frame_count`."""
+    counter = CompileCounterWithBackend(backend)
     optimized = torch.compile(function, backend=counter, **{"fullgraph": True, "dynamic": True} | options)
 
     def call(*args, **kwargs):
@@ -16,6 +16,11 @@ def compiled(function, **options):
 
     call.graphs = counter
     return call
+
+
+def inductor_in_full(request):
+    """For a test of Dynamo's guards or of AOTAutograd, whose ops also meet Inductor in another test."""
+    return "inductor" if request.config.getoption("--full") else "aot_eager"
 
 
 def outputs_and_gradients(function, tensors, *others):

@@ -6,10 +6,13 @@ from torch.export import Dim
 
 import rope_dispatch as rd
 
+from ..covering import only_in_full
 from .helpers import on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = on_cpu_and_gpu
 both_modes = pytest.mark.parametrize("strict", [False, True])
+# For a model that Dynamo, which is the strict mode's tracer, also traces in a test of torch.compile.
+strict_in_full = pytest.mark.parametrize("strict", only_in_full([False, True], but=[False]))
 TOKENS = Dim("tokens")
 
 

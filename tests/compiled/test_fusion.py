@@ -6,9 +6,9 @@ import torch
 import rope_dispatch as rd
 
 from ..harness import whole_buffer
-from .helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
+from .helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 from .test_caches import written  # noqa: F401
-from .test_export import TOKENS, both_modes, forms
+from .test_export import TOKENS, forms, strict_in_full
 
 pytestmark = on_cpu_and_gpu
 AXES = [0, 1, 2, 1] * 2
@@ -37,9 +37,9 @@ def normed_arguments(target, tokens):
 
 
 @pytest.mark.parametrize("inplace", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_one_graph_trains_through_norms_at_every_token_count(target, inplace):
+def test_one_graph_trains_through_norms_at_every_token_count(target, inplace, request):
     model = Normed(inplace).to(target.device)
-    fast = compiled(model)
+    fast = compiled(model, inductor_in_full(request))
     for tokens in (5, 9, 2, 33):
         arguments = normed_arguments(target, tokens)
         # Graphs are not counted, since a float such as eps can make the first trace start again.
@@ -62,7 +62,7 @@ def test_in_place_on_an_input_of_the_graph_that_the_backward_needs(target, learn
     torch.testing.assert_close(*results)
 
 
-@both_modes
+@strict_in_full
 def test_exported_norms_have_gradients_of_two_orders(target, strict):
     model, (tensors, positions) = Normed().to(target.device), normed_arguments(target, 5)
     shapes = [{1: TOKENS}, None, None, {2: TOKENS}]
@@ -134,7 +134,7 @@ def test_a_compiled_step_writes_the_callers_fp8_caches(target, written, separate
         assert_same_bytes(parts, twins)
 
 
-@both_modes
+@strict_in_full
 def test_caches_with_scales_and_norms_are_inputs_of_an_exported_step(target, strict):
     model = Serving().to(target.device)
     shapes = [{0: TOKENS}, {0: TOKENS}, {1: TOKENS}, [None] * 4, [None] * 3, [None] * 3]

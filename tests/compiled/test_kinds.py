@@ -6,7 +6,7 @@ import torch
 import rope_dispatch as rd
 
 from .helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
-from .test_export import TOKENS, both_modes, forms
+from .test_export import TOKENS, forms, strict_in_full
 
 pytestmark = on_cpu_and_gpu
 
@@ -42,7 +42,7 @@ def test_one_graph_trains_at_every_token_count(target):
         torch.testing.assert_close(results, outputs_and_gradients(model, *arguments), atol=1e-4, rtol=1e-5)
 
 
-@both_modes
+@strict_in_full
 def test_an_exported_program_trains(target, strict):
     model, (tensors, positions) = Training().to(target.device), training_arguments(target, 5)
     shapes = [{1: TOKENS}, None, None, {2: TOKENS}]
@@ -90,7 +90,7 @@ def test_a_compiled_step_writes_its_outputs_and_caches(target):
         torch.testing.assert_close(served(target, fast, tokens), served(target, model, tokens), atol=0, rtol=0)
 
 
-@both_modes
+@strict_in_full
 def test_an_exported_step_does_too(target, strict):
     model = Serving().to(target.device)
     program, _, _ = served(target, lambda *arguments: torch.export.export(model, arguments, strict=strict), 5)

@@ -103,7 +103,11 @@ def pytest_generate_tests(metafunc):
 
 def test_generated_cases(target, seed, request):
     """AOTAutograd is what bakes offsets in, and it is many times quicker without Inductor behind it."""
-    check_against_eager(target, draw_case(seed), "inductor" if request.config.getoption("--full") else "aot_eager")
+    case = draw_case(seed)
+    if request.config.getoption("--full"):
+        check_against_eager(target, case, "inductor")
+    else:  # a layer may need a graph of its own
+        check_against_eager(target, case._replace(order=case.order[:3]), "aot_eager")
 
 
 @pytest.mark.parametrize("alias", ["v", pytest.param("a second cache", marks=pytest.mark.full)])

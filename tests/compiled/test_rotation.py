@@ -10,7 +10,7 @@ import rope_dispatch as rd
 
 from ..covering import only_in_full
 from ..harness import Snapshot
-from .helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
+from .helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = on_cpu_and_gpu
 
@@ -127,7 +127,7 @@ def test_a_learned_tables_positions_are_checked(target):
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "vmap", "dual"])
-def test_transforms_inside_compiled_code(target, transform):
+def test_transforms_inside_compiled_code(target, transform, request):
     table, q, tangent = target.table(16), target.guarded([3, 2, 16]).clone(), target.guarded([3, 2, 16]).clone()
 
     def rotate(q):
@@ -143,7 +143,7 @@ def test_transforms_inside_compiled_code(target, transform):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(rotate(forward_ad.make_dual(q, tangent))).tangent
 
-    torch.testing.assert_close(compiled(step, dynamic=False)(q, tangent), step(q, tangent))
+    torch.testing.assert_close(compiled(step, inductor_in_full(request), dynamic=False)(q, tangent), step(q, tangent))
 
 
 def test_the_choice_of_backend_is_compiled_in_for_each_thread(target):

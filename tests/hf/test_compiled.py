@@ -7,6 +7,7 @@ import transformers
 import rope_dispatch as rd
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
+from ..covering import only_in_full
 from .diffusion_models import diffusion_model, run
 from .models import assert_same, causal_lm, output_and_gradients, patched_twin, tokens
 
@@ -36,7 +37,7 @@ def test_inductor_with_dynamic_shapes(target):
             assert_same(output_and_gradients(model, ids, use_cache=False), wanted)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "phi"])
+@pytest.mark.parametrize("family", only_in_full(["qwen3", "deepseek_v3", "phi"], but=["qwen3", "deepseek_v3"]))
 def test_the_compiler_gets_the_stock_models_graph(family):
     model, ids, graphs = causal_lm(family), tokens(), Graphs()
     twin, stock = (torch.compile(it, backend=graphs, fullgraph=True) for it in (patched_twin(model), model))
@@ -45,7 +46,9 @@ def test_the_compiler_gets_the_stock_models_graph(family):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("family", "keep_dtype"), [("flux", False), ("flux", True), ("cogvideox", True)])
+@pytest.mark.parametrize(
+    ("family", "keep_dtype"), [("flux", False), pytest.param("flux", True, marks=pytest.mark.full), ("cogvideox", True)]
+)
 def test_a_diffusion_model(family, keep_dtype):
     model, inputs = diffusion_model(family)
     expected = run(model, inputs)
@@ -75,7 +78,7 @@ def test_a_compiled_model_notices_a_patch_and_its_undo():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", ["qwen3", "hunyuan"])
+@pytest.mark.parametrize("family", only_in_full(["qwen3", "hunyuan"], but=["qwen3"]))
 def test_a_graph_break_inside_a_patched_module(family):
     model, ids = causal_lm(family), tokens()
     for layer in model.model.layers:
