@@ -5,7 +5,7 @@ import pytest
 from .covering import only_in_full
 from .processes import run_pytest, start_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 
 @pytest.mark.parametrize("lane", only_in_full(["cuda", "rocm", "ascend"], but=["cuda"]))

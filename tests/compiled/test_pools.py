@@ -101,6 +101,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(len(ALIASES) * (6 if metafunc.config.getoption("--full") else 1)))
 
 
+@pytest.mark.ci
 def test_generated_cases(target, seed, request):
     """AOTAutograd is what bakes offsets in, and it is many times quicker without Inductor behind it."""
     case = draw_case(seed)

@@ -106,6 +106,7 @@ def test_an_int_position_is_dynamic_and_is_checked(target):
 
 
 @pytest.mark.parametrize("inplace", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.ci
 def test_a_learned_table(target, inplace, request):
     def step(qkv, kv, cos, sin, positions):
         return every_op(rd.RopeTable(cos, sin), inplace)(qkv, kv, positions)

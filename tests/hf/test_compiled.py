@@ -79,6 +79,7 @@ def test_a_compiled_model_notices_a_patch_and_its_undo():
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", only_in_full(["qwen3", "hunyuan"], but=["qwen3"]))
+@pytest.mark.ci
 def test_a_graph_break_inside_a_patched_module(family):
     model, ids = causal_lm(family), tokens()
     for layer in model.model.layers:

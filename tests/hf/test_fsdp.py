@@ -6,6 +6,7 @@ from ..processes import run_forked
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(("family", "patches_first"), [("qwen3", False), ("phi", True)])
 def test_fully_shard(family, patches_first, tmp_path):
     run_forked(f"""
