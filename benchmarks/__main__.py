@@ -7,6 +7,7 @@ from .bench import Bench
 from .suites import (
     cpu,
     diffusion,
+    formats,
     fusion,
     generation,
     host,
@@ -30,6 +31,8 @@ SUITES = {
         serving.computed_angles,
         fusion.fusion,
         fusion.append_mla,
+        formats.formats,
+        formats.reading,
         norms.norms,
         norms.video_norm,
         training.training,

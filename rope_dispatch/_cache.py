@@ -11,7 +11,7 @@ from ._base.options import CacheGroup
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
 from ._ops import GATHER
-from ._paging.pool import UNKNOWN_GEOMETRY, pooled, unpooled, written_tensors
+from ._paging.pool import UNKNOWN_GEOMETRY, pool_of, pooled, unpooled, written_tensors
 from ._paging.sinks import kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
 from ._routes import execute
@@ -37,6 +37,10 @@ def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
     )
 
 
+def _can_be_pooled(tensors: list[Tensor]) -> bool:
+    return not torch.compiler.is_compiling() and all(has_address(it) and has_values(it) for it in tensors)
+
+
 class _Cache:
     """Tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
 
@@ -54,7 +58,7 @@ class _Cache:
             for tensor in written:
                 mark_static_while_compiling(tensor)
             self._compiled_group = _group_of(k, v, layout, k_scale, v_scale, UNKNOWN_GEOMETRY)
-        elif not torch.compiler.is_compiling() and all(map(has_address, written)) and has_values(k):
+        elif _can_be_pooled(written):
             self._compiled_group = pooled(cache)
 
     def _group(self) -> CacheGroup:
@@ -262,6 +266,8 @@ class MLACache(_Cache, _MLAFields):
                 f"got strides {list(buffer.stride())} and offset {offset}"
             )
         scales = DynamicScales(buffer[..., 512:528].view(torch.float32), min_scale=1e-4, power_of_two=True)
+        # A graph may also take `buffer` only if the pool is a view of the same base, which the typed views have lost.
+        _pool = pool_of(buffer, as_bytes=True) if _can_be_pooled([buffer]) else None
         return cls(buffer[..., :512].view(torch.float8_e4m3fn), buffer[..., 528:].view(torch.bfloat16), scale=scales)
 
     @property

@@ -12,7 +12,7 @@ from rope_dispatch.backends.pytorch import backend
 
 def sample_plans():
     """The plans of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
-    and of the other kinds of norm and of angles."""
+    of the other kinds of norm and of angles, and of storing and shifting in the formats with scales."""
     q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
     table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
     with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
@@ -31,4 +31,20 @@ def sample_plans():
         outputs = rd.rotary_embedding(q, k, computed, torch.ones(2, 2), **norms)
         torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
+        store_and_shift(q.detach(), k.detach(), table, indices)
     return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]
+
+
+def store_and_shift(q, k, table, indices):
+    """Two jobs, on 5-D NVFP4 keys and int8 values with e8m0 scales, with q in fp8."""
+
+    def zeros(dtype, *shape):
+        return torch.zeros(2, 4, *shape, dtype=torch.uint8).view(dtype)
+
+    k_scale = rd.DynamicScales(zeros(torch.float8_e4m3fn, 1, 8), global_scale=torch.ones(1))
+    tensors = zeros(torch.float4_e2m1fn_x2, 4, 1, 16), zeros(torch.int8, 1, 128)
+    cache = rd.KVCache(
+        *tensors, layout="hnd", k_scale=k_scale, v_scale=rd.DynamicScales(zeros(torch.float8_e8m0fnu, 1, 1))
+    )
+    rd.append_kv(k, k, cache, indices, table, indices, q=q, q_out=q.to(torch.float8_e5m2), q_scale=torch.ones(2))
+    rd.move_tokens(cache, indices, table=table, shift=-1)

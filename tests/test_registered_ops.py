@@ -34,6 +34,14 @@ def _kinds(*names):
 
 
 _EVERY_NORM = f"{_NORMS}, {_kinds('q', 'k')}"
+_Q_FORMAT = "bool? omits_k=None, Tensor? q_scale=None, str? result_dtype=None"
+
+
+def _dynamic(name, alias=""):
+    prefix = f"cache_{name}"
+    return f"Tensor{alias}? {prefix}_scales=None, float? {prefix}_min_scale=None, bool? {prefix}_power_of_two=None"
+
+
 # Exported programs hold calls with these schemas. Add to this list; change nothing in it.
 RELEASED_SCHEMAS = [
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}) -> (Tensor, Tensor)",
@@ -84,6 +92,26 @@ RELEASED_SCHEMAS = [
     "str? cache_geometry, Tensor? scale, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
     "Tensor? positions, str? style, str layout, str? backend, SymInt cache_fingerprint=0, Tensor? q_nope=None, "
     f"{_plain('q')}, {_plain('latent')}, {_kinds('q', 'latent')}, {_COMPUTED}, bool? omits_k=None) -> (Tensor, Tensor)",
+    "append_kv(Tensor k, Tensor? v, Tensor? q, Tensor(a!)? cache_k, Tensor(b!)? cache_v, str? cache_layout, "
+    "str? cache_geometry, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
+    f"int rotary_offset, str? backend, {_AXES}, Tensor? k_scale=None, Tensor? v_scale=None, {_NORMS}, "
+    f"SymInt cache_fingerprint=0, {_plain('v')}, {_kinds('q', 'k', 'v')}, {_COMPUTED}, {_Q_FORMAT}, "
+    f"{_dynamic('k', '(c!)')}, {_dynamic('v', '(d!)')}) -> (Tensor, Tensor)",
+    "append_mla(Tensor latent, Tensor? k_pe, Tensor? q, Tensor(a!)? cache_latent, Tensor(b!)? cache_rope, "
+    "str? cache_geometry, Tensor? scale, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
+    "Tensor? positions, str? style, str layout, str? backend, SymInt cache_fingerprint=0, Tensor? q_nope=None, "
+    f"{_plain('q')}, {_plain('latent')}, {_kinds('q', 'latent')}, {_COMPUTED}, {_Q_FORMAT}, {_dynamic('k', '(c!)')}) "
+    "-> (Tensor, Tensor)",
+    "gather(Tensor slots, Tensor cache_k, Tensor? cache_v, str? cache_layout, str? cache_geometry, Tensor? cos, "
+    "Tensor? sin, Tensor? positions, str? style, str layout, int rotary_offset, str? backend, str? result_dtype=None, "
+    f"{_AXES}, {_COMPUTED}, Tensor? cache_k_scale=None, Tensor? cache_v_scale=None, {_dynamic('k')}, {_dynamic('v')}, "
+    "SymInt cache_fingerprint=0) -> (Tensor, Tensor)",
+    "move_tokens(Tensor(a!)[] buffers, int[] places, Tensor?[] scales, str geometries, SymInt[] fingerprints, "
+    "str? layout, float? k_min_scale, float? v_min_scale, bool? k_power_of_two, bool? v_power_of_two, "
+    "Tensor source, Tensor? destination, Tensor? shifts, SymInt? shift, int rotary_offset, "
+    "Tensor? cos, Tensor? sin, str? style, Tensor? turns, int? max_positions, str? backend) -> ()",
+    "find_slots(Tensor positions, Tensor? page_table, Tensor? rows, SymInt page_count, SymInt page_size, "
+    "SymInt slot_count, SymInt? window, SymInt sinks=0) -> Tensor",
 ]
 
 
@@ -147,6 +175,25 @@ def samples(target):
             (*new, q.detach(), *caches, slots, *[None] * 4, "bhsd", 0, target.backend, None, None, None, *fixed_norm),
         ],
         "find_slots": [(positions % 4, None, None, 3, 4, 12, None), (positions[0], slots % 3, None, 3, 4, 12, 7)],
+        "gather": [(slots, *caches, table.cos, table.sin, positions, "half", "bshd", 8, target.backend, "float16")],
+        "move_tokens": [
+            (
+                *(
+                    [*caches[:2]],
+                    [0, 1, -1, -1],
+                    [None] * 2,
+                    "-",
+                    [0],
+                    "nhd",
+                    *[None] * 4,
+                    slots[0],
+                    slots[1],
+                    None,
+                    -3,
+                ),
+                *(8, table.cos, table.sin, "half", None, None, target.backend),
+            )
+        ],
         "packed_positions": [(target.tensor([0, 2, 5]), 7, target.tensor([3, 1]))],
         "saved_copy": [(q,)],
         "checked_rows": [(positions.T, 64)],
@@ -180,6 +227,17 @@ def test_opcheck_with_the_later_parameters(target):
         (OPS.rotary_embedding, learned, rotary | {"q_bias": random(4, 24).requires_grad_()}),
         (OPS.norm_backward, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
         (OPS.append_kv, (k, k, q, None, None, None), rotation | no_cache | k_norm | {"rotary_offset": 0}),
+        (
+            OPS.append_kv,
+            (k, None, q, random(8, 2, 24).to(torch.int8), None, "nhd", None, target.slots(5, below=8)),
+            rotation
+            | {
+                "rotary_offset": 0,
+                "cache_k_scales": random(8, 2, 3),
+                "cache_k_min_scale": 0.1,
+                "cache_k_power_of_two": True,
+            },
+        ),
         (
             OPS.append_mla,
             (random(5, 16), random(5, 8), q, random(8, 16), random(8, 8), None, None, target.slots(5, below=8)),

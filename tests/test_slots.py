@@ -48,7 +48,6 @@ def test_slots(cache, paging, positions, options, expected):
         (lambda: PAGED.slots(T([0]), page_size=2), ValueError, "page_size is for flat caches"),
         (lambda: FLAT.slots(T([0])), ValueError, "page_size is needed"),
         (lambda: rd.KVCache(PAGED.k, FLAT.v), ValueError, "cache.v must have cache.k's shape"),
-        (lambda: rd.KVCache(PAGED.k, PAGED.v.half()), TypeError, "cache.v must have cache.k's dtype"),
         (lambda: rd.KVCache(FLAT.k, FLAT.v, layout="hnd"), ValueError, r"\[pages, heads, page_size, width\]"),
         (lambda: rd.KVCache(FLAT.k, FLAT.v, layout="NHD"), ValueError, "'nhd' or 'hnd'"),
         (lambda: rd.KVCache(FLAT.k, FLAT.v, k_scale=T(1.0)), ValueError, "for fp8 caches"),
@@ -77,3 +76,17 @@ def test_packed_positions(bounds, total, offsets, positions, rows):
     results = rd.packed_positions(cu_seqlens, total, offsets and T(offsets))
     assert [(result.tolist(), result.dtype) for result in results] == [(positions, torch.int64), (rows, torch.int64)]
     assert cu_seqlens.tolist() == bounds
+
+
+def test_sinks_keep_their_rows_while_the_rest_wraps(target):
+    cache = rd.KVCache(*torch.zeros(2, 1, 6, 1, 2, device=target.device))
+    steps = [cache.slots(target.tensor([[position]]), window=6, sinks=2).item() for position in range(-1, 12)]
+    assert steps == [-1, 0, 1, 2, 3, 4, 5, 2, 3, 4, 5, 2, 3]
+    prompt = cache.slots(target.tensor([list(range(9))]), window=6, sinks=2)
+    assert prompt.tolist() == [[0, 1, -1, -1, -1, 5, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("options", [{"sinks": 1}, {"window": 4, "sinks": 4}, {"window": 4, "sinks": -1}], ids=str)
+def test_sinks_need_a_larger_window(options):
+    with pytest.raises(ValueError, match="sinks"):
+        rd.KVCache(*torch.zeros(2, 1, 6, 1, 2)).slots(torch.tensor([[0]]), **options)

@@ -18,6 +18,7 @@ from rope_dispatch.backends.triton.plan import describe
 
 from .covering import only_in_full
 from .processes import ROOT
+from .sample_kinds import store_and_shift
 
 GPUS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -132,6 +133,22 @@ def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
     assert sum(job.is_norm_backward for job in jobs) == 2
     for job in jobs:
         plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), 90 * (gpu == "sm_90"), interpreted=False)
+        assert compile_kernel(plan, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("gpu", only_in_full(["sm_80", "sm_90", "gfx942"], but=["gfx942"]))
+def test_the_cache_formats_compile(jobs, gpu):
+    heads, table, indices = torch.zeros(2, 4, 128, dtype=torch.bfloat16), rd.RopeTable.build(64, 2), torch.arange(2)
+    store_and_shift(heads, heads, table, indices)
+    packed = rd.MLACache.from_packed(torch.zeros(2, 656, dtype=torch.uint8), "fp8_ds_mla")
+    rd.append_mla(heads.flatten(1), None, rd.MLACache(packed.latent, None, scale=packed.scale), indices)
+    packed.gather(indices, table=table, positions=indices)
+    rd.move_tokens(packed, indices, indices)
+    for job in jobs:
+        capability = GPUS[gpu].arch if gpu.startswith("sm") else 0
+        plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False)
         assert compile_kernel(plan, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
 
 

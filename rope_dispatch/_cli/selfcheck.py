@@ -10,8 +10,10 @@ from torch import Tensor
 from .._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from .._base.checks import STYLES
 from .._cache import KVCache, MLACache
-from .._dispatch import BackendUnavailableError
+from .._dispatch import BackendUnavailableError, use_backend
+from .._move import move_tokens
 from .._norm import HeadNorm
+from .._scales import DynamicScales
 from .._table import RopeTable
 from ..backends._reference.codes import FP8_FORMATS
 
@@ -207,6 +209,30 @@ def _outputs(trial: _Trial, backend: str) -> list[float]:
     ]
 
 
+def _cache_formats(trial: _Trial, backend: str) -> list[float]:
+    """int8 keys and NVFP4 values, with q in fp8. They are stored, moved with a shift back to position 0, and read."""
+
+    def zeros(width: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(_SLOTS, 2, width * dtype.itemsize, dtype=torch.uint8, device=trial.device).view(dtype)
+
+    k, v, q_out = trial.random(_TOKENS, 2, 128), trial.random(_TOKENS, 2, 32), zeros(128, torch.float8_e4m3fn)[:_TOKENS]
+    k_scale, v_scale = DynamicScales(zeros(1, torch.float32)), DynamicScales(zeros(2, torch.float8_e4m3fn))
+    cache = KVCache(zeros(128, torch.int8), zeros(16, torch.float4_e2m1fn_x2), k_scale=k_scale, v_scale=v_scale)
+    slots, others = trial.distinct(_SLOTS), trial.distinct(_SLOTS)
+    with use_backend(backend):
+        _, rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=k, q_out=q_out)
+        move_tokens(cache, slots, others, table=trial.table, shift=-trial.positions)
+        keys, values = cache.gather(others, dtype=trial.dtype)
+    trial.positions = torch.zeros_like(trial.positions)
+    writes, pairs = trial.turned(k.cpu().double())
+    unturned = k.cpu().double().index_copy(2, writes.flatten(), torch.cat([pairs.real, pairs.imag], dim=2))
+    return [
+        _closeness_error(q_out.view(torch.uint8).cpu().view(q_out.dtype), rotated, 0.07, 2e-3),
+        _closeness_error(keys, unturned, 0.01, 0.05),  # two roundings, to steps of about 4 / 127
+        _closeness_error(values, v, 0.25, 0.2),
+    ]
+
+
 def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
     return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
 
@@ -222,6 +248,7 @@ OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
     "layer_norm": functools.partial(_normed_and_gradients, is_plain=False),
     "computed_angles": _computed_angles,
     "outputs": _outputs,
+    "cache_formats": _cache_formats,
 }
 
 

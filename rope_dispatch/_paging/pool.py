@@ -46,6 +46,11 @@ def written_tensors(cache: CacheGroup) -> list[Tensor]:
     return [tensor for tensor in (cache.k, cache.v, cache.k_scales, cache.v_scales) if tensor is not None]
 
 
+def has_e8m0(cache: CacheGroup) -> bool:
+    """Inductor (2.9 to 2.16) cannot compile an op that writes such a tensor, so the graph gets its pool, as bytes."""
+    return any(tensor.dtype == torch.float8_e8m0fnu for tensor in written_tensors(cache))
+
+
 def pooled(cache: CacheGroup) -> CacheGroup:
     """The cache as compiled code gets it. A tensor that lies in an earlier one's pool is None."""
     fields = cache._asdict()
@@ -57,6 +62,7 @@ def pooled(cache: CacheGroup) -> CacheGroup:
         if fields[name] is not None and fields[name].untyped_storage() in storages
     }
     are_plain = all(WRITTEN_FIELDS[place] == name and fields[name].is_contiguous() for name, place in places.items())
+    are_plain &= not has_e8m0(cache)
     if are_plain:
         for tensor in written.values():
             mark_static_address(tensor)
@@ -68,7 +74,10 @@ def pooled(cache: CacheGroup) -> CacheGroup:
     geometry = ";".join(_describe(fields[name], places[name]) if name in places else "" for name in _DESCRIBED_FIELDS)
     if are_plain:
         return cache._replace(geometry=_fingerprint(geometry, cache.k.device))
-    pools = {name: _pool_of(fields[name]) if WRITTEN_FIELDS[place] == name else None for name, place in places.items()}
+    pools = dict.fromkeys(places)
+    for name in (WRITTEN_FIELDS[place] for place in set(places.values())):
+        dtypes = {it.dtype for it in written.values() if it.untyped_storage() is written[name].untyped_storage()}
+        pools[name] = pool_of(written[name], as_bytes=len(dtypes) > 1 or torch.float8_e8m0fnu in dtypes)
     fields.update(pools, geometry=geometry)
     return CacheGroup(**fields)
 
@@ -83,8 +92,9 @@ def unpooled(cache: CacheGroup) -> CacheGroup:
         for place, description in enumerate(cache.geometry.split(";")):
             if description:
                 views[place] = _view(pools, description, place % 2)
-    parameters = cache.k_min_scale, cache.v_min_scale, cache.k_power_of_two, cache.v_power_of_two
-    return CacheGroup(*[*views[:2], cache.layout, None, *views[2:], *parameters])
+    k, v, k_scale, v_scale, k_scales, v_scales = views
+    rounding = cache.k_min_scale, cache.v_min_scale, cache.k_power_of_two, cache.v_power_of_two
+    return CacheGroup(k, v, cache.layout, None, k_scale, v_scale, k_scales, v_scales, *rounding)
 
 
 def _fingerprint(geometry: str, device: torch.device) -> Tensor:
@@ -98,15 +108,18 @@ def _fingerprint(geometry: str, device: torch.device) -> Tensor:
     return fingerprint
 
 
-def _pool_of(view: Tensor) -> Tensor:
+def pool_of(view: Tensor, as_bytes: bool) -> Tensor:
     """A buffer has one pool whatever its views' dtypes: a graph may not write inputs that overlap in two dtypes."""
     storage = view.untyped_storage()
     key = storage_id(storage), storage.nbytes(), view.is_inference()
     if (pool := _pools.get(key)) is None:
         with torch.inference_mode(view.is_inference()):
-            if storage.nbytes() % view.element_size():
-                view = view.as_strided((1,), (1,)).view(torch.uint8)
-            pool = _pools[key] = view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0)
+            if view.dtype != torch.uint8 and (as_bytes or storage.nbytes() % view.element_size()):
+                # A view of another dtype has lost its base. Without one, the pool still matches a whole buffer.
+                pool = view.as_strided((1,), (1,)).view(torch.uint8).as_strided((storage.nbytes(),), (1,), 0).detach()
+            else:
+                pool = view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0)
+            _pools[key] = pool
         mark_static(mark_static_address(pool))
     return pool
 

@@ -17,7 +17,7 @@ from .._ops import OPS
 from .._ops.call import Call, Checked, Op
 from .._ops.run import run_without_grad
 from .._paging.graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
-from .._paging.pool import UNKNOWN_GEOMETRY, unpooled, written_tensors
+from .._paging.pool import UNKNOWN_GEOMETRY, has_e8m0, unpooled, written_tensors
 from ..backends._support.torch_internals import FakeTensor
 from ..backends.base import Outputs
 from .schema import arguments_of, call_of, empty_results, schema_of, values_of
@@ -42,6 +42,8 @@ def out_of_pool(cache: CacheGroup, fingerprint: object) -> CacheGroup:
     written = written_tensors(views)
     if cache.geometry == UNKNOWN_GEOMETRY:
         refuse_unknown_offsets(written)
+        if has_e8m0(views) and not torch.compiler.is_exporting():  # Dynamo makes this a graph break where it may
+            raise NotImplementedError("a cache with e8m0 scales must be wrapped outside the compiled code")
     if isinstance(views.k, FakeTensor):
         guard_offsets_of_aliases(written)
     if isinstance(fingerprint, torch.SymInt):

@@ -1,0 +1,177 @@
+"""Stores to quantised caches against the peers' own kernels, and reading and shifting against the memory floor."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import rope_dispatch as rd
+
+from .. import timing
+from ..bench import Bench
+from ..contestants import FLASHINFER, FLOOR, OURS, VLLM, rotated
+from ..workloads import PAGE_SIZE, Model, Step, random_bfloat16
+
+TOKENS = [1, 32, 256, 2048, 16384]
+MLA_HEADS, RANK, ROPE, SHIFTED_LAYERS, SHIFT = 128, 512, 64, 8, -37
+E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
+# The largest relative error of a head of normal values.
+_ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
+
+
+class Store(NamedTuple):
+    """One layer's buffers, and each contestant's call on them."""
+
+    calls: dict[str, timing.Step]
+    check: Callable[[str], None]
+
+
+def _bytes(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.uint8, device="cuda")
+
+
+def _peer(module: str, name: str, *arguments: Any, **options: Any) -> timing.Step:
+    return lambda: getattr(importlib.import_module(module), name)(*arguments, **options)
+
+
+def _compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
+    for result, exact in zip(results, expected, strict=True):
+        error = ((result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)).max().item()
+        if not error <= _ERRORS[dtype]:
+            raise SystemExit(f"{name} gives a wrong result: relative error {error:.3g} in a {dtype} head")
+
+
+def _check_cache(
+    cache: rd.KVCache | rd.MLACache, slots: Tensor, new: Sequence[Tensor], dtype: torch.dtype, name: str
+) -> None:
+    with rd.use_backend("torch"):
+        _compare(name, cache.gather(slots, dtype=torch.float32), new, dtype)
+
+
+def _kv_store(step: Step, backend: str, cache: rd.KVCache, peer: Callable[..., timing.Step]) -> Store:
+    k, v = (random_bfloat16(step.tokens, step.model.kv_heads, step.model.head_size) for _ in "kv")
+    ours = functools.partial(rd.append_kv, k, v, cache, step.slots, backend=backend)
+    check = functools.partial(_check_cache, cache, step.slots, (k, v), cache.k.dtype)
+    return Store({OURS: ours, FLASHINFER: peer(k, v, step.slots)}, check)
+
+
+def _nvfp4(step: Step, backend: str) -> Store:
+    shape, width = (step.pages, PAGE_SIZE, step.model.kv_heads), step.model.head_size
+    codes = tuple(_bytes(*shape, width // 2) for _ in "kv")
+    scales, factor = tuple(_bytes(*shape, width // 16).view(E4M3) for _ in "kv"), torch.tensor(0.01, device="cuda")
+    k_scale, v_scale = (rd.DynamicScales(it, global_scale=factor) for it in scales)
+    cache = rd.KVCache(codes[0].view(FP4), codes[1].view(FP4), k_scale=k_scale, v_scale=v_scale)
+    name = "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping"
+    return _kv_store(
+        step, backend, cache, lambda *new: _peer("flashinfer.page", name, *new, codes, scales, factor, factor)
+    )
+
+
+def _fp8_by_head(step: Step, backend: str) -> Store:
+    """In FlashInfer's rows: the codes, the scale, and 12 spare bytes."""
+    width = step.model.head_size
+    rows = tuple(_bytes(step.pages, PAGE_SIZE, step.model.kv_heads, width + 16) for _ in "kv")
+    k, v = (it[..., :width].view(E4M3) for it in rows)
+    k_scale, v_scale = (rd.DynamicScales(it[..., width : width + 4].view(torch.float32)) for it in rows)
+    name, scales = (
+        "fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping",
+        (k_scale.scales[..., 0], v_scale.scales[..., 0]),
+    )
+    cache = rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale)
+    return _kv_store(step, backend, cache, lambda *new: _peer("flashinfer.page", name, *new, rows, scales))
+
+
+def _packed_mla(step: Step, backend: str) -> Store:
+    buffer, new = _bytes(step.pages, PAGE_SIZE, 656), [random_bfloat16(step.tokens, it) for it in (RANK, ROPE)]
+    cache, unused_scale = rd.MLACache.from_packed(buffer, "fp8_ds_mla"), torch.ones(1, device="cuda")
+    ours = functools.partial(rd.append_mla, new[0], new[1], cache, step.slots, backend=backend)
+    theirs = _peer("vllm._custom_ops", "concat_and_cache_mla", *new, buffer, step.slots, "fp8_ds_mla", unused_scale)
+    return Store({OURS: ours, VLLM: theirs}, functools.partial(_check_cache, cache, step.slots, new, E4M3))
+
+
+def _mla_decoding(step: Step, backend: str) -> Store:
+    q_nope, q = (random_bfloat16(step.tokens, MLA_HEADS, it) for it in (RANK, ROPE))
+    latent, k_pe = (random_bfloat16(step.tokens, it) for it in (RANK, ROPE))
+    q_out = _bytes(step.tokens, MLA_HEADS, RANK + ROPE).view(E4M3)
+    cache = rd.MLACache(*(_bytes(step.pages, PAGE_SIZE, it).view(E4M3) for it in (RANK, ROPE)))
+    options: dict[str, Any] = {"q": q, "q_nope": q_nope, "q_out": q_out, "return_k": False, "backend": backend}
+    ours = functools.partial(rd.append_mla, latent, k_pe, cache, step.slots, step.table, step.positions, **options)
+
+    # One sequence that owns every page in order, so that a cache position is a slot.
+    pages = torch.arange(step.pages, dtype=torch.int32, device="cuda")
+    paging = pages, pages.new_tensor([0, step.pages]), pages.new_zeros(step.tokens), step.slots.int()
+    tensors = q, k_pe, q_nope, latent, None, step.cos_sin, step.positions.int(), (cache.latent, cache.rope)
+    options = {"q_nope_out": q_out[..., :RANK], "q_rope_out": q_out[..., RANK:], "page_size": PAGE_SIZE}
+    options |= {"is_neox": step.model.style == "half", "enable_pdl": True}
+    theirs = _peer("flashinfer.rope", "rope_quantize_fp8_append_paged_kv_cache", *tensors, *paging, **options)
+
+    def check(name: str) -> None:
+        cos, sin = step.cos_sin[step.positions, None].chunk(2, dim=-1)
+        q_pe, keys = (rotated(it.float(), cos, sin, step.model.style) for it in (q, k_pe[:, None]))
+        _compare(name, q_out.split([RANK, ROPE], dim=2), (q_nope, q_pe), E4M3)
+        _check_cache(cache, step.slots, (latent, keys[:, 0]), E4M3, name)
+
+    return Store({OURS: ours, FLASHINFER: theirs}, check)
+
+
+def formats(bench: Bench) -> None:
+    mla, columns = Model(MLA_HEADS, 1, ROPE, "interleaved"), dict[str, dict[str, float]]()
+    heads = 2 * bench.model.kv_heads * bench.model.head_size
+    for work, make, model, channels, limit in (
+        ("NVFP4", _nvfp4, bench.model, heads, 0.8),
+        ("fp8 by token and head", _fp8_by_head, bench.model, heads, 1),
+        ("fp8_ds_mla", _packed_mla, mla, RANK + ROPE, 1),
+        ("MLA decoding with fp8 q", _mla_decoding, mla, (MLA_HEADS + 1) * (RANK + ROPE), 1),
+    ):
+        ratios = []
+        for tokens in TOKENS:
+            new_store = functools.partial(make, Step(model, tokens), bench.backend)
+
+            def verify(name: str, _: object, new_store: Callable[[], Store] = new_store) -> None:
+                (store := new_store()).calls[name]()
+                store.check(name)
+
+            layers = [new_store() for _ in range(timing.layer_count(3 * tokens * channels))]
+            names = bench.verified(layers[0].calls, verify)
+            times = timing.graph_microseconds({name: [it.calls[name] for it in layers] for name in names})
+            columns.setdefault(str(tokens), {}).update({f"{work}: {name}": time for name, time in times.items()})
+            ratios += [times[OURS] / time for name, time in times.items() if name != OURS]
+        if ratios:
+            bench.report.target(f"{work}, over the peer, worst of {len(ratios)} token counts", max(ratios), limit)
+    bench.report.table("stores to quantised caches, GPU µs by token count", columns)
+
+
+def _filled_cache(step: Step, dtype: torch.dtype) -> tuple[rd.KVCache, tuple[Tensor, Tensor]]:
+    """And its tokens. int8 has a scale for each token and head."""
+    shape = step.pages, PAGE_SIZE, step.model.kv_heads
+    k, v = (torch.empty(*shape, step.model.head_size, dtype=dtype, device="cuda") for _ in "kv")
+    k_scale, v_scale = (
+        rd.DynamicScales(torch.empty(*shape, 1, device="cuda")) if dtype == torch.int8 else None for _ in "kv"
+    )
+    cache, new = rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale), random_bfloat16(2, step.tokens, *k.shape[2:])
+    rd.append_kv(new[0], new[1], cache, step.slots, backend="torch")
+    return cache, (new[0], new[1])
+
+
+def reading(bench: Bench) -> None:
+    step, columns = Step(bench.model, TOKENS[-1]), dict[str, dict[str, float]]()
+    channels, (cos, sin) = step.tokens * bench.model.kv_heads * bench.model.head_size, step.cos_sin[abs(SHIFT)].chunk(2)
+    for dtype in (torch.bfloat16, E4M3, torch.int8):
+        caches, tokens = zip(*(_filled_cache(step, dtype) for _ in range(SHIFTED_LAYERS)), strict=True)
+        with rd.use_backend(bench.backend):
+            shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
+            shift()
+            for cache, (k, v) in zip(caches, tokens, strict=True):
+                _compare(OURS, cache.gather(step.slots), (rotated(k.float(), cos, -sin, bench.model.style), v), dtype)
+            gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
+            times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
+        sizes = 2 * channels * (dtype.itemsize + 2), 2 * SHIFTED_LAYERS * channels * dtype.itemsize
+        for (work, time), size, limit in zip(times.items(), sizes, (1.15, 1.2), strict=True):
+            row, floor = f"{work}, {str(dtype).removeprefix('torch.')}", size / bench.bandwidth
+            for column, value in (("GPU µs", time), (FLOOR, floor), ("over it", time / floor)):
+                columns.setdefault(column, {})[row] = value
+            bench.report.target(f"{row}, over the floor", time / floor, limit)
+    bench.report.table(f"{step.tokens} scattered tokens", columns)
