@@ -13,7 +13,7 @@ MAX_THREADS_PER_TOKEN = _THREADS_PER_TILE // _BLOCK_THREADS
 # An H100 holds about 270,000 threads at once.
 _FEW_THREADS = 90_000
 _LOOKAHEAD_THREADS = 140_000
-_CACHED_THREADS = 1_500_000  # their sources fill an H100's L2
+_CACHED_THREADS = 1_000_000  # their sources take 32 MB, which is about what stays in an H100's L2
 _THREADS_PER_SUM = WARP_LANES
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
@@ -73,10 +73,11 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
     plan.centers = any(shape.norm.centered for shape in shapes)
     _place_angles(plan)
+    _place_groups(plan)
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
     plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
-    if moves_whole_vectors(plan) and not (plan.is_norm_backward or plan.reads_cache):
+    if moves_whole_vectors(plan) and not plan.is_norm_backward:
         plan.lookahead, plan.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
         plan.prefetches_rows = plan.position_bytes and not (plan.computes_angles or plan.shares_angles_early)
     return plan
@@ -97,6 +98,25 @@ def _place_angles(plan: Struct) -> None:
     if can_share and (has_wide_norm or loads_many_rows):
         plan.shares_angles = plan.threads_cooperate = True
         plan.shares_angles_early = has_wide_norm and has_axes  # at the norm's own barrier, which takes fewer registers
+
+
+def _place_groups(plan: Struct) -> None:
+    """Finds whether shuffles can join the chunks of each group that has a scale."""
+    shapes = [shape for shape in _segments(plan) if shape.finds_scales]
+    for shape in shapes:
+        chunks = shape.cache.group_width // plan.chunk
+        rotates_halves = shape.rotating_units == shape.units and (
+            plan.has_pairs_within_chunks or not plan.writes_interleaved
+        )
+        takes_halves = rotates_halves or (shape.rotating_units == 0 and shape.passing_chunks % 2 == 0)
+        if shape.heads_per_team > 1 or (plan.reorders_in_place and shape.threads_per_team > WARP_LANES):
+            continue
+        if shape.cache.group_width == shape.width and shape.threads_per_team <= WARP_LANES:
+            shape.group_lanes = shape.threads_per_team
+        elif takes_halves and WARP_LANES % chunks == 0 and shape.units % chunks == 0:
+            shape.group_lanes = chunks
+    if all(shape.group_lanes for shape in shapes):
+        plan.group_lanes = max((shape.group_lanes for shape in shapes), default=0)
 
 
 def _place_segments(plan: Struct, alignments: list[int]) -> int:

@@ -65,8 +65,9 @@ def load_scale(
 
 
 @triton.jit
-def find_rows(sizes: "Sizes", segment: tl.constexpr, plan: tl.constexpr) -> "tuple[tl.tensor, ...]":
+def find_rows(sizes: "Sizes", index: tl.constexpr, plan: tl.constexpr) -> "tuple[tl.tensor, ...]":
     """This program's first row, its tile's first token, and whether it has any rows in the segment."""
+    segment: tl.constexpr = plan.segments[index]
     tile, program = tl.program_id(0) // plan.programs_per_tile, tl.program_id(0) % plan.programs_per_tile
     block = program - segment.first_program
     first_token, first_row = tile * segment.tokens_per_tile, block * segment.rows

@@ -23,13 +23,14 @@ def over_scale(values: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "
 
 @triton.jit
 def codes_of(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+    minifloat: tl.constexpr = form.minifloat
     if form.has_conversion:  # on some chips, Triton's own cast rounds twice
         codes = tl.inline_asm_elementwise(form.conversion, "=r,r,r,r,r", [values], tl.uint8, is_pure=True, pack=4)
     elif form.is_int8:
         within = tl.where(values == values, tl.minimum(tl.maximum(values, -128.0), 127.0), 0.0)
         codes = (within + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.uint8)  # the sum's last place is 1
     else:
-        codes = minifloat_codes(values, form.minifloat)
+        codes = minifloat_codes(values, minifloat)
     return codes
 
 
@@ -49,7 +50,8 @@ def minifloat_codes(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
 
 @triton.jit
 def values_of(codes: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
-    return codes.to(tl.int8, bitcast=True).to(tl.float32) if form.is_int8 else minifloat_values(codes, form.minifloat)
+    minifloat: tl.constexpr = form.minifloat
+    return codes.to(tl.int8, bitcast=True).to(tl.float32) if form.is_int8 else minifloat_values(codes, minifloat)
 
 
 @triton.jit

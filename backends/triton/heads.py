@@ -50,11 +50,14 @@ def with_pairs(
     """The head with these as its rotated channels."""
     place = head_elements(segment, 1)[0] - segment.rotary_offset
     rotates = (place >= 0) & (place < 2 * segment.pairs)
-    if plan.writes_interleaved:
-        pair, is_second = place // 2, place % 2 == 1
-    else:
-        pair, is_second = place % segment.pairs, place >= segment.pairs
-    return tl.where(rotates, tl.where(is_second, _picked(y, pair, rotates), _picked(x, pair, rotates)), values)
+    width: tl.constexpr = 2 * segment.pair_block
+    both = tl.reshape(tl.join(x, y), (segment.rows, width))
+    if width < values.shape[1]:  # Triton 3.6 fails to compile a gather from a narrower block
+        both = tl.reshape(
+            tl.broadcast_to(both[:, None, :], (segment.rows, values.shape[1] // width, width)), values.shape
+        )
+    columns = place if plan.writes_interleaved else place % segment.pairs * 2 + place // segment.pairs
+    return tl.where(rotates, _picked(both, columns, rotates), values)
 
 
 @triton.jit
@@ -99,11 +102,12 @@ def _in_groups(values: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
 @triton.jit
 def _divisors(scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
     """[rows, groups, 1], from the stored scales."""
+    e4m3: tl.constexpr = form.e4m3
     if form.has_e8m0_scales:
         bits = tl.where(scales == 0xFF, 0x7FFFFFFF, tl.maximum(scales.to(tl.int32) << 23, 1 << 22))
         divisors = bits.to(tl.float32, bitcast=True)
     elif form.has_e4m3_scales:
-        divisors = minifloat_values(scales, form.e4m3)
+        divisors = minifloat_values(scales, e4m3)
         if form.has_scale:
             divisors *= scale
     else:
@@ -115,6 +119,7 @@ def _divisors(scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "t
 def _found_scales(
     values: "tl.tensor", scale: "tl.tensor", coding: "Coding", form: tl.constexpr, segment: tl.constexpr
 ) -> "tl.tensor":
+    e4m3: tl.constexpr = form.e4m3
     magnitudes = tl.where(head_elements(segment, 1)[1] & (values == values), tl.abs(values), 0.0)
     amax = tl.minimum(tl.max(_in_groups(magnitudes, segment), 2), 3.4028234663852886e38)
     scales = tl.maximum(tl.math.div_rn(amax, tl.full(amax.shape, form.largest_code, tl.float32)), coding.min_scale)
@@ -125,7 +130,7 @@ def _found_scales(
     if form.has_e8m0_scales:
         stored = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
     elif form.has_e4m3_scales:
-        stored = minifloat_codes(scales, form.e4m3)
+        stored = minifloat_codes(scales, e4m3)
     else:
         stored = scales
     return stored

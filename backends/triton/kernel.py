@@ -36,12 +36,14 @@ def _write(
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
+    output_form: tl.constexpr = segment.output_format
+    cache_form: tl.constexpr = segment.cache_format
     output, exists, cache, is_stored, scale, output_scale = targets
     if to_output:
-        results = _as_stored(values, output_scale, segment.output_format)
+        results = _as_stored(values, output_scale, output_form)
         store(channel_pointers(output, operands.output, channels, plan), results, exists & in_head, plan)
     if segment.has_cache and not segment.stores_whole_heads:
-        stored = _as_stored(values, scale, segment.cache_format)
+        stored = _as_stored(values, scale, cache_form)
         store(channel_pointers(cache, operands.cache, channels, plan), stored, is_stored & in_head, plan)
 
 
@@ -158,6 +160,8 @@ def _serve(
     plan: tl.constexpr,
 ) -> None:
     segment: tl.constexpr = plan.segments[index]
+    cache_form: tl.constexpr = segment.cache_format
+    output_form: tl.constexpr = segment.output_format
     rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
     rows = first_row + tl.arange(0, segment.rows)[:, None]
     if segment.across_heads:  # one token, whose indices and angles are found once
@@ -192,10 +196,10 @@ def _serve(
             x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
     if segment.has_cache:
         slot = load_indices(slots, batch, sequence, has_token, 0)
-    if segment.cache_format.has_scale:
-        scale = load_scale(operands.scale, head, exists, 0, segment.cache_format)
-    if segment.output_format.has_scale:
-        output_scale = load_scale(operands.output_scale, head, exists, 0, segment.output_format)
+    if cache_form.has_scale:
+        scale = load_scale(operands.scale, head, exists, 0, cache_form)
+    if output_form.has_scale:
+        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
     position, is_bad = find_position(table, tokens, sizes, plan)
     if segment.pairs > 0:
         cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
@@ -235,8 +239,8 @@ def _serve(
         whole = _unrotated(pointers, channels, (exists, passes), norm, operands, segment, plan).to(tl.float32)
         if segment.pairs > 0:
             whole = with_pairs(whole, x, y, segment, plan)
-        end = (cache, scale_pointers(operands.coding, page, row, head, segment.cache_format), is_stored)
-        store_head(whole, end, scale, operands.cache, operands.coding, segment.cache_format, segment, plan)
+        end = (cache, scale_pointers(operands.coding, page, row, head, cache_form), is_stored)
+        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, plan)
 
     # Write the rotated channels, and then the others.
     if segment.needs_barrier:
@@ -274,6 +278,6 @@ def rope_kernel(
     plan: tl.constexpr,
 ) -> None:
     for i in tl.static_range(len(segments)):
-        first_row, first_token, has_rows = find_rows(sizes, plan.segments[i], plan)
+        first_row, first_token, has_rows = find_rows(sizes, i, plan)
         if has_rows:
             _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, plan)

@@ -129,6 +129,6 @@ def reading_kernel(
     plan: tl.constexpr,
 ) -> None:
     for i in tl.static_range(len(segments)):
-        first_row, first_token, has_rows = find_rows(sizes, plan.segments[i], plan)
+        first_row, first_token, has_rows = find_rows(sizes, i, plan)
         if has_rows:
             _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, plan)

@@ -211,4 +211,4 @@ def _without_repeats(slots: Tensor, slot_count: int) -> Tensor:
     entries = torch.arange(len(slots), device=slots.device)
     owners = entries.new_empty(slot_count + 2)  # only the entries just written are read
     owners[places] = entries
-    return slots.masked_fill(owners[places] != entries, -1)
+    return places.masked_fill_(owners[places] != entries, -1)

@@ -15,14 +15,22 @@ class SumsShape(NamedTuple):
     """Of one activation's sums, but for their rows, which follow the token count."""
 
     columns: int
-    by_head: bool
-    across_heads: bool
+    groups_by_head: int  # how many groups to aim at if each head has its own sums, and else 0
 
 
-def sums_shape(norm: Norm, operand: Operand) -> SumsShape:
-    width = operand.tensor.shape[-1]
-    rows = norm.summed_rows(operand.size(2), width)
-    return SumsShape(len(norm.parameters) * rows * width, rows > 1 and bool(norm.parameters), norm.across_heads)
+def sums_shapes(norms: dict[str, Norm], operands: dict[str, Operand]) -> dict[str, SumsShape]:
+    """With sums for each head a row is as large as a token, and PyTorch adds 256 or 1024 rows faster than any count
+    between. A block takes 2048 channels at a time, unless they share a norm, so wider tokens need more blocks."""
+    is_wide = any(
+        operands[name].size(2) * operands[name].width > 2048 and not it.across_heads for name, it in norms.items()
+    )
+    shapes = {}
+    for name, norm in norms.items():
+        width = operands[name].width
+        rows = norm.summed_rows(operands[name].size(2), width)
+        groups = 0 if rows == 1 or not norm.parameters else 1024 if is_wide else 256
+        shapes[name] = SumsShape(len(norm.parameters) * rows * width, groups)
+    return shapes
 
 
 def empty_sums(operand: Operand, shape: SumsShape, groups: int | None = None) -> Tensor:
@@ -36,11 +44,8 @@ def _group_count(operand: Operand, shape: SumsShape) -> int:
     tokens, heads = operand.token_count, operand.size(2)
     if heads == 0:
         return 0
-    if shape.by_head:
-        # A row is as large as a token, and PyTorch adds 256 or 1024 rows faster than any count between. A block takes
-        # 2048 channels at a time, unless they share a norm, so wider tokens need more blocks.
-        groups = 1024 if heads * operand.tensor.shape[-1] > 2048 and not shape.across_heads else 256
-        return -(-tokens // min(64, max(4, -(-tokens // groups))))
+    if shape.groups_by_head:
+        return -(-tokens // min(64, max(4, -(-tokens // shape.groups_by_head))))
     heads_per_group = min(256, max(16, tokens * heads // 1024))
     return -(-tokens // max(1, heads_per_group // heads))
 

@@ -25,7 +25,7 @@ from .common import (
     written_names,
 )
 from .norms import check_norms, first_norm_parameters, later_norm_parameters
-from .parameter_sums import empty_sums, parameter_gradients, sums_shape
+from .parameter_sums import empty_sums, parameter_gradients, sums_shapes
 from .tokens import TokenGrid
 
 
@@ -115,7 +115,7 @@ def _validate_norm_backward(call: Call) -> Checked:
     for name, operand in inputs.items():
         if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
             raise ValueError(f"{name} needs a norm, and a gradient of its own shape {list(operand.tensor.shape)}")
-    axes, shapes = inputs["q"].axes, {name: sums_shape(norms[name], inputs[name]) for name in inputs}
+    axes, shapes = inputs["q"].axes, sums_shapes(norms, inputs)
 
     def allocate(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
         q_sums = empty_sums(Operand(q, axes), shapes["q"])
@@ -139,10 +139,8 @@ def _with_one_row_of_sums(q: Tensor, k: Tensor | None, *sums: Tensor | None) -> 
 
 def _empty_with_one_row_of_sums(call: Call) -> Outputs:
     checked, (q, k) = call.op.validate(call), call.activations[:2]
-    sums = [
-        empty_sums(checked.operands[name], sums_shape(checked.norms[name], checked.operands[name]), groups=1)
-        for name in checked.norms
-    ]
+    shapes = sums_shapes(checked.norms, checked.operands)
+    sums = [empty_sums(checked.operands[name], shape, groups=1) for name, shape in shapes.items()]
     return torch.empty_like(q), None if k is None else torch.empty_like(k), *_padded(sums)
 
 

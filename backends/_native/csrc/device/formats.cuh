@@ -30,36 +30,52 @@ ROPE_DEVICE uint32_t group_scale_for(const Format& format, float amax, float min
   return format.scales_dtype == Dtype::kE8M0 ? bits >> 23 : bits;
 }
 
-// The largest magnitude, NaN aside, in the group of each chunk. Every thread must call it, and none writes a sink
-// before its team has read the source. The chunks of a group lie in no fixed pattern among the threads, so their
-// maxima meet in shared memory.
-template <int kChunk>
-ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item item, Places places,
-                                     const float* values) {
-  __shared__ float of_chunks[2 * kMaxBlockThreads];
-  const Format& format = work.shape.cache;
-  const bool takes_part = work.exists && work.shape.finds_scales;
-  const uint32_t head_start = 2 * (threadIdx.x - item.unit), group_chunks = format.group_width / kChunk;
-  float first = 0.0f, second = 0.0f;
+// For groups whose chunks lie in neighbouring threads. A group that is the whole head has both chunks of each.
+ROPE_DEVICE ByChunk<float> amax_by_shuffles(const Kind& kind, const SegmentKind& shape, ByChunk<float> amax) {
+  const bool is_whole_head = shape.cache.group_width == shape.width;
+  if (is_whole_head) amax.first = fmaxf(amax.first, amax.second);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i)
-    first = fmaxf(first, fabsf(values[i])), second = fmaxf(second, fabsf(values[kChunk + i]));
-  if (takes_part) of_chunks[head_start + places.first] = first, of_chunks[head_start + places.second] = second;
+  for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance >= kind.group_lanes) break;
+    const float first = shuffled(amax.first, distance), second = shuffled(amax.second, distance);
+    if (distance < shape.group_lanes) amax = {fmaxf(amax.first, first), fmaxf(amax.second, second)};
+  }
+  return {amax.first, is_whole_head ? amax.first : amax.second};
+}
+
+// For groups of any shape, such as those that span the edge of a partial rotation.
+ROPE_DEVICE ByChunk<float> amax_in_shared_memory(const Kind& kind, const Work& work, Item item, Places places,
+                                                 ByChunk<float> own) {
+  __shared__ float of_chunks[2 * kMaxBlockThreads];
+  const bool takes_part = work.exists && work.shape.finds_scales;
+  const uint32_t head_start = 2 * (threadIdx.x - item.unit), group_chunks = work.shape.cache.group_width / kind.chunk;
+  if (takes_part) of_chunks[head_start + places.first] = own.first, of_chunks[head_start + places.second] = own.second;
   if (kind.scale_threads > kWarpLanes) {
     __syncthreads();
   } else {
     warp_barrier();
   }
   if (!takes_part) return {};
-
   const auto of_group = [&](uint32_t place) {
     const float* group = of_chunks + head_start + place / group_chunks * group_chunks;
     float amax = 0.0f;
     for (uint32_t chunk = 0; chunk < group_chunks; ++chunk) amax = fmaxf(amax, group[chunk]);
     return amax;
   };
-  first = of_group(places.first);
-  return {first, format.group_width == work.shape.width ? first : of_group(places.second)};
+  return {of_group(places.first), of_group(places.second)};
+}
+
+// The largest magnitude, NaN aside, in the group of each chunk. Every thread must call it, and none returns before
+// the others of its groups have read their source.
+template <int kChunk>
+ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item item, Places places,
+                                     const float* values) {
+  ByChunk<float> own{};
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i)
+    own = {fmaxf(own.first, fabsf(values[i])), fmaxf(own.second, fabsf(values[kChunk + i]))};
+  if (kind.group_lanes) return amax_by_shuffles(kind, work.shape, work.exists ? own : ByChunk<float>{});
+  return amax_in_shared_memory(kind, work, item, places, own);
 }
 
 template <int kChunk>
@@ -110,6 +126,7 @@ class StoredUnit {
   }
 
   ROPE_DEVICE uint64_t digest() const { return codes_.digest(); }
+  ROPE_DEVICE void prefetch_first() const { prefetch(codes_.first); }
 
   ROPE_DEVICE Unit<kChunk> load() const {
     Unit<kChunk> bits;

@@ -58,6 +58,7 @@ struct SegmentKind {
   uint32_t teams, items;  // of a token, and of a team
   uint32_t first_thread;  // among a token's threads
   uint32_t threads_per_team, threads_per_unit;
+  uint32_t group_lanes;  // unless 0, each group with a scale lies in this many neighbouring threads
 };
 
 struct Kind {
@@ -73,6 +74,7 @@ struct Kind {
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t scale_threads;       // the most threads in a team that finds scales
+  uint32_t group_lanes;         // the most of any segment, or 0 if one that finds scales has 0
   uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
   uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
   bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;

@@ -125,9 +125,10 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       keep_order(source.digest() + reinterpret_cast<uint64_t>(head_address(job.positions, token, 0)), unused,
                  job.tokens);
     }
-    prefetch_source(kind, job, work, item.unit, from, [&](Token later, uint32_t place) {
-      return source_address<kChunk>(kind, shape, segment, later, item.head, place);
-    });
+    if (prefetches_source(kind, job, work)) {
+      const Token later = token_at(kind, job, work.token + kind.lookahead);
+      prefetch(source_address<kChunk>(kind, shape, segment, later, item.head, place_to_prefetch(item.unit, from)));
+    }
     if (is_first_pass) wait_for_previous_kernel(serves_many_tokens);
 
     // Load the token's indices, the item, and all else that does not depend on them.

@@ -6,15 +6,14 @@
 namespace rope {
 
 // A thread has few loads in flight, and none while it computes, so the threads that fit on the chip cannot keep its
-// memory busy by their own loads. Two neighbouring units share both of their sectors, so each prefetches one.
-template <typename AddressOf>
-ROPE_DEVICE void prefetch_source(const Kind& kind, const Job& job, const Work& work, uint32_t unit, Places places,
-                                 AddressOf address_of) {
+// memory busy by their own loads. So a large job prefetches the source of a later token, where there is one.
+ROPE_DEVICE bool prefetches_source(const Kind& kind, const Job& job, const Work& work) {
   const uint32_t end = job.tokens > kind.most_cached_tokens ? job.tokens : 0;
-  if (kind.lookahead && work.token + kind.lookahead < end) {
-    prefetch(address_of(token_at(kind, job, work.token + kind.lookahead), unit % 2 ? places.second : places.first));
-  }
+  return kind.lookahead && work.token + kind.lookahead < end;
 }
+
+// Two neighbouring units share both of their sectors, so each prefetches one.
+ROPE_DEVICE uint32_t place_to_prefetch(uint32_t unit, Places places) { return unit % 2 ? places.second : places.first; }
 
 // Saves a token's threads from waiting for memory twice: once for the position, and again for the table's row.
 // For each axis, a few of the token's first threads each prefetch one line of the row's cos or sin.
