@@ -1,6 +1,7 @@
 """Greedy decoding of a Llama-style checkpoint, with prompts of different lengths in one paged cache.
 
     python examples/generate.py --compare "The capital of France is" "def fibonacci(n):"
+    python examples/generate.py --cache int8_by_head
 
 transformers loads the weights and the tokenizer. Attention is plain PyTorch, to keep this short.
 """
@@ -17,6 +18,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs uninstalled
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from cache_formats import FORMATS, new_cache
 
 import rope_dispatch as rd
 
@@ -27,56 +31,64 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, i
 class Decoder:
     """Runs steps of packed tokens. Each sequence takes a free page when it outgrows its last."""
 
-    def __init__(self, model: Any, sequences: int, max_length: int) -> None:
+    def __init__(self, model: Any, sequences: int, max_length: int, cache_format: str) -> None:
         self.model, config = model, model.config
         self.head_size = model.model.layers[0].self_attn.head_dim
         self.table = rd.RopeTable.from_config(config, max_positions=max_length, device=model.device)
         max_pages = -(-max_length // PAGE_SIZE)
-        shape = (config.num_hidden_layers, 2, sequences * max_pages, PAGE_SIZE, config.num_key_value_heads)
-        pool = torch.zeros(*shape, self.head_size, dtype=model.dtype, device=model.device)
-        self.caches = [rd.KVCache(k, v) for k, v in pool]
+        shape = sequences * max_pages, PAGE_SIZE, config.num_key_value_heads
+        self.caches = [new_cache(cache_format, shape, self.head_size, model.device) for _ in model.model.layers]
         self.page_table = torch.full((sequences, max_pages), -1, device=model.device)
         self.free_pages = list(range(sequences * max_pages))
         self.lengths = [0] * sequences
 
     def step(self, new_tokens: list[list[int]]) -> list[int]:
         """Feed each sequence its new tokens, and return its most likely next one."""
-        device, counts = self.model.device, [len(tokens) for tokens in new_tokens]
-        bounds = torch.tensor([0, *itertools.accumulate(counts)], device=device)
-        positions, rows = rd.packed_positions(bounds, sum(counts), offsets=torch.tensor(self.lengths, device=device))
-        self._grow(counts)
-        slots = self.caches[0].slots(positions, page_table=self.page_table, rows=rows)
+        last = [end - 1 for end in itertools.accumulate(map(len, new_tokens))]
+        best: list[int] = self.model.lm_head(self.hidden_states(new_tokens)[last]).argmax(-1).tolist()
+        return best
 
-        x = self.model.model.embed_tokens(torch.tensor([*itertools.chain(*new_tokens)], device=device))
+    def hidden_states(self, new_tokens: list[list[int]]) -> Tensor:
+        counts = [len(tokens) for tokens in new_tokens]
+        positions, slots, histories = self.admit(counts)
+        x = self.model.model.embed_tokens(torch.tensor([*itertools.chain(*new_tokens)], device=self.model.device))
         for layer, cache in zip(self.model.model.layers, self.caches, strict=True):
             attention, normed = layer.self_attn, layer.input_layernorm(x)
             projections = attention.q_proj, attention.k_proj, attention.v_proj
             q, k, v = (project(normed).unflatten(1, (-1, self.head_size)) for project in projections)
             rd.append_kv(k, v, cache, slots, self.table, positions, q=q, inplace=True)
-            mixed = [self._attend(row, queries, cache) for row, queries in enumerate(q.split(counts))]
+            mixed = [_attend(queries, cache, seen) for queries, seen in zip(q.split(counts), histories, strict=True)]
             x = x + attention.o_proj(torch.cat(mixed).flatten(1))
             x = x + layer.mlp(layer.post_attention_layernorm(x))
-        best: list[int] = self.model.lm_head(self.model.model.norm(x[bounds[1:] - 1])).argmax(-1).tolist()
-        return best
+        states: Tensor = self.model.model.norm(x)
+        return states
 
-    def _grow(self, counts: list[int]) -> None:
+    def admit(self, counts: list[int]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The new tokens' positions and slots, and the slots that each sequence attends to, the newest last."""
+        device = self.model.device
+        bounds = torch.tensor([0, *itertools.accumulate(counts)], device=device)
+        positions, rows = rd.packed_positions(bounds, sum(counts), offsets=torch.tensor(self.lengths, device=device))
         for row, count in enumerate(counts):
             for position in range(self.lengths[row], self.lengths[row] + count):
                 if position % PAGE_SIZE == 0:
                     self.page_table[row, position // PAGE_SIZE] = self.free_pages.pop()
             self.lengths[row] += count
+        histories = [
+            self.caches[0].slots(torch.arange(length, device=device), page_table=self.page_table[row, None])[0]
+            for row, length in enumerate(self.lengths)
+        ]
+        return positions, self.caches[0].slots(positions, page_table=self.page_table, rows=rows), histories
 
-    def _attend(self, row: int, q: Tensor, cache: rd.KVCache) -> Tensor:
-        length = self.lengths[row]
-        pages = self.page_table[row, : -(-length // PAGE_SIZE)]
-        k, v = (tensor[pages].flatten(0, 1)[:length].transpose(0, 1) for tensor in (cache.k, cache.v))
-        visible = torch.ones(len(q), length, dtype=torch.bool, device=q.device).tril(length - len(q))
-        return F.scaled_dot_product_attention(q.transpose(0, 1), k, v, visible, enable_gqa=True).transpose(0, 1)
+
+def _attend(q: Tensor, cache: rd.KVCache, history: Tensor) -> Tensor:
+    k, v = (tokens.transpose(0, 1) for tokens in cache.gather(history, dtype=q.dtype))
+    visible = torch.ones(len(q), len(history), dtype=torch.bool, device=q.device).tril(len(history) - len(q))
+    return F.scaled_dot_product_attention(q.transpose(0, 1), k, v, visible, enable_gqa=True).transpose(0, 1)
 
 
 @torch.inference_mode()
-def generate(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
-    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + max_new_tokens)
+def generate(model: Any, prompts: list[list[int]], max_new_tokens: int, cache_format: str) -> list[list[int]]:
+    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + max_new_tokens, cache_format)
     stop = model.generation_config.eos_token_id
     stops = set(stop if isinstance(stop, list) else [stop])
     outputs: list[list[int]] = [[] for _ in prompts]
@@ -111,12 +123,19 @@ def load(name: str, device: str, dtype: torch.dtype) -> tuple[Any, Any]:
         raise SystemExit(f"cannot load {name}: {type(error).__name__}: {error}{cause}") from error
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    """With the options that the examples on this model share."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    return parser
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("--cache", choices=FORMATS, help="the cache's format (default: --dtype)")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--compare", action="store_true", help="exit with 1 unless transformers gives the same tokens")
     options = parser.parse_args()
@@ -127,7 +146,7 @@ def main() -> None:
     prompts = tokenizer(options.prompts).input_ids
     if not all(prompts):
         parser.error("each prompt must have at least one token")
-    outputs = generate(model, prompts, options.max_new_tokens)
+    outputs = generate(model, prompts, options.max_new_tokens, options.cache or options.dtype)
     for prompt, output in zip(prompts, outputs, strict=True):
         print(f"{tokenizer.decode(prompt + output, skip_special_tokens=True)}\n{'-' * 40}")
     if options.compare:

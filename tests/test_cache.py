@@ -59,7 +59,6 @@ K = fp8(4, 2, 8)
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: rd.KVCache(K, K.to(torch.float8_e5m2)), TypeError, "cache.v must have cache.k's dtype"),
         (
             lambda: rd.KVCache(K.view(torch.uint8), K),
             TypeError,

@@ -10,7 +10,7 @@ import rope_dispatch as rd
 from rope_dispatch.backends.pytorch import blocks
 
 from .conformance import test_gradients as gradients
-from .conformance.test_generated import Caller, Model, NormKind
+from .conformance.test_generated import Caller, Format, Model, NormKind
 from .conformance.test_norm import check_gradients, learned_norm
 from .harness import LAYOUTS, shape_in
 from .processes import run_python
@@ -36,12 +36,12 @@ def test_more_tokens_than_one_block(target, tokens, shared):
 @every_layout
 @pytest.mark.parametrize("op", ["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin"])
 def test_every_op(target, small_blocks, op, layout):
-    dtypes = torch.float32, torch.float8_e4m3fn, torch.int64
+    dtypes = torch.float32, (Format(torch.float8_e4m3fn, "one"), Format(torch.int8, torch.float32)), torch.int64
     for seed in range(6):
         options = (2, 1), 8, 8, 0, 8, seed % 2 == 0, False, *dtypes, (0, 1) * 4 if seed % 3 else None
         angles, q_norm = ["stored", "computed", "float"][seed // 2], NormKind(torch.float32, across_heads=seed > 3)
         extras = frozenset(["q_out", "q_nope"] if seed % 3 == 1 else [])
-        model = Model(op, layout, torch.bfloat16, "half", *options, angles, (q_norm, None, None), extras, (), 8)
+        model = Model(op, layout, torch.bfloat16, "half", *options, angles, (q_norm, None, None), extras, 8)
         Caller(target, model, random.Random(seed)).check()
 
 

@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -16,11 +17,11 @@ pytestmark = pytest.mark.slow
 def generate(monkeypatch, capsys):
     """Runs the script in this process, since importing transformers takes longer than most runs."""
 
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["generate.py", "--compare", *map(str, arguments)])
+    def run(*arguments, script="generate.py", compares=True):
+        monkeypatch.setattr(sys, "argv", [script, *["--compare"] * compares, *map(str, arguments)])
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*falls back")
-            runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
+            runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -49,6 +50,36 @@ def test_a_scaled_checkpoint_decodes_as_in_transformers(generate, checkpoint):
     scaling = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 64}
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": scaling}))
     assert "All 96 tokens equal transformers'." in generate("--model", checkpoint, "--device", "cpu")
+
+
+def test_the_formats_are_ranked_by_their_precision(generate, checkpoint):
+    output = generate("--model", checkpoint, "--tokens", 60, script="compare_formats.py", compares=False)
+    rows = {
+        name.strip(" `"): (int(size), float(kl))
+        for _, name, size, kl, *_ in (it.split("|") for it in output.splitlines()[2:])
+    }
+    channels = 2 * 2 * 2 * 32
+    assert (rows["float32"], rows["nvfp4"][0]) == ((4 * channels, 0), channels * 9 // 16)
+    assert rows["float16"][1] < rows["int8_by_head"][1] < rows["fp8_by_head"][1] < rows["nvfp4"][1]
+    assert generate("--model", checkpoint, "--cache", "nvfp4", compares=False) != generate(
+        "--model", checkpoint, compares=False
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_shifted_ring_attends_as_a_fresh_pass_over_its_tokens(generate, checkpoint, device):
+    """In one layer, keys and values depend only on their own token and position."""
+    options = "--window", 12, "--shift", 5, "--max-new-tokens", 9, "--device", device
+    assert "in a window of 12" in generate("--model", checkpoint, *options, script="stream.py", compares=False)
+    model = LlamaForCausalLM.from_pretrained(checkpoint, num_hidden_layers=1).to(device).requires_grad_(False)
+    decoder = runpy.run_path(str(ROOT / "examples/stream.py"))["RingDecoder"](model, "float32", 12, 3, 5)
+    tokens = torch.randint(256, [50]).tolist()
+    states = [decoder.hidden_states([[token]]) for token in tokens][-1]
+    positions = [0, 1, 2, *range(decoder.position - 9, decoder.position)]
+    assert positions[-1] < 17
+    inputs = {"input_ids": tokens[:3] + tokens[-9:], "position_ids": positions, "attention_mask": [1] * 12}
+    expected = model.model(**{name: torch.tensor([it], device=device) for name, it in inputs.items()})
+    torch.testing.assert_close(states[0], expected.last_hidden_state[0, -1], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.network

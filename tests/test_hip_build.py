@@ -132,7 +132,7 @@ def test_each_kind_on_later_chips(tmp_path, gpu, lanes, request):
         bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
         assert set(bodies) == set(map(kernel_name, plans))
         assert moves_whole_vectors(plans[0])
-        assert has_16_byte_accesses(bodies[kernel_name(plans[0])])
+        assert plans[0].reads_cache or has_16_byte_accesses(bodies[kernel_name(plans[0])])  # that one moves fp4
 
 
 @needs_hipcc
@@ -145,8 +145,8 @@ def test_the_general_form_on_later_chips(built, gpu, lanes):
 def check_general_form(assembly, lanes):
     # With every branch kept, some locals may lie in scratch memory. A copy of either parameter would take more.
     bodies = checked_kernels(assembly, lanes, most_scratch_bytes=ctypes.sizeof(Kind) - 1)
-    assert len(bodies) == 2 * 6  # the kernel and the norm's backward pass, for four widths of chunk, and two plain
-    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 4
+    assert len(bodies) == 3 * 4 + 2 * 2  # three kernels for four widths of chunk, and two of them plain for two
+    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 5
 
 
 def has_16_byte_accesses(body):

@@ -11,7 +11,6 @@ from torch import Tensor
 from .. import faults, features
 from .._reference import steps
 from .._reference.angles import Angles
-from .._reference.codes import LARGEST_CODES
 from .._reference.indexing import token_angles
 from .._reference.quantization import Stored, encoded
 from .._reference.reading import read_cache
@@ -131,9 +130,9 @@ def _needs_reference(job: Job, rotation: Rotation) -> bool:
 
 
 def _widened(job: Job) -> Job:
-    """The job as its rotator sees it. Beside a norm or a quantised sink it runs in fp32, so nothing rounds twice."""
-    quantizes = any(it.dtype in LARGEST_CODES for it in job.written())
-    return replace(job, dtype=torch.float32) if quantizes or any(it.norm for it in job.segments) else job
+    """The job as its rotator sees it. Beside a norm or a sink of another dtype it runs in fp32, to round only once."""
+    converts = any(it.dtype != job.dtype for it in job.written())
+    return replace(job, dtype=torch.float32) if converts or any(it.norm for it in job.segments) else job
 
 
 def _for_writer(stored: Stored) -> Tensor:

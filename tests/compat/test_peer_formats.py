@@ -1,4 +1,4 @@
-"""Our bytes beside those of the peers' own kernels. docs/caches.md lists the differences that these allow."""
+"""Our bytes beside those of the peers' own kernels. docs/quantization.md lists the differences that these allow."""
 
 import importlib
 

@@ -93,7 +93,6 @@ def test_bad_rotary_arguments(target, q_dtype, stores, name, change, error, mess
     [
         ("v", lambda it: it[:, :32], ValueError, "v must have 2 heads of 32 to fit v_cache"),
         ("k_cache", lambda it: it[:, :48], ValueError, "k_cache must be"),
-        ("v_cache", lambda it: it.float(), TypeError, "v_cache must have k_cache's dtype"),
         ("out_loc", lambda it: it[:3], ValueError, "out_loc must have shape"),
     ],
 )

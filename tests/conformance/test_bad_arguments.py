@@ -163,7 +163,7 @@ APPEND = [
 ]
 APPEND_MLA = [
     (lambda a: {"positions": 0}, TypeError, "positions must be a tensor when append_mla is given a table"),
-    (lambda a: {"table": None}, ValueError, "positions need a table"),
+    (lambda a: {"table": None}, ValueError, "need a table"),
     (lambda a: {"cache": rd.KVCache(a["cache"].latent, a["cache"].rope)}, TypeError, "cache must be an MLACache"),
     (lambda a: {"slots": a["slots"][:3]}, ValueError, r"slots must have shape \[4\].*got \[3\]"),
     (lambda a: {"latent": a["latent"][:, :8]}, ValueError, "latent must have 16 channels to fit cache.latent.*got 8"),
