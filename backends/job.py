@@ -295,7 +295,8 @@ class Rotation:
     writes_interleaved: bool
     negates_sin: bool
     axis_masks: Tensor | None = None  # uint8 [axes, pairs]: which pairs read each axis of M-RoPE's positions
-    # The positions are signed distances, with no padding value, and the angles are divided by their amplitude.
+    # The positions are signed distances, with no padding value, and an int is every token's. The angles are divided
+    # by their amplitude.
     is_shift: bool = False
 
     @property

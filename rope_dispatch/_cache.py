@@ -1,5 +1,6 @@
 """References to the caller's caches."""
 
+import itertools
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from ._base.options import CacheGroup
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
 from ._ops import GATHER
-from ._paging.pool import UNKNOWN_GEOMETRY, pool_of, pooled, unpooled, written_tensors
+from ._paging.pool import UNKNOWN_GEOMETRY, pool_beside, pooled, unpooled, written_tensors
 from ._paging.sinks import kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
 from ._routes import execute
@@ -132,9 +133,8 @@ class _Cache:
         return find_slots(sinks_of(self._views())[0].operand, positions, page_table, rows, page_size, window, sinks)
 
     def __getstate__(self: Any) -> dict[str, Any]:
-        tensors = [it for it in self._eager_group if isinstance(it, Tensor)]
-        if isinstance(self._compiled_group.geometry, str) and len({it.dtype for it in tensors}) > 1:
-            return {"pooled": tuple(self._compiled_group)}  # torch.save refuses views of one buffer in two dtypes
+        if isinstance(self._compiled_group.geometry, str) and _mixes_dtypes_in_a_buffer(self._eager_group):
+            return {"pooled": tuple(self._compiled_group)}  # torch.save refuses such views
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
@@ -143,6 +143,11 @@ class _Cache:
             self._refer_to(cache.k, cache.v, cache.layout, *_scales_in(cache))
         else:
             self.__init__(**state)
+
+
+def _mixes_dtypes_in_a_buffer(cache: CacheGroup) -> bool:
+    pairs = itertools.combinations([it for it in cache if isinstance(it, Tensor)], 2)
+    return any(a.dtype != b.dtype and a.untyped_storage() is b.untyped_storage() for a, b in pairs)
 
 
 def _flat_positions(positions: Any, slots: Tensor) -> Any:
@@ -266,8 +271,7 @@ class MLACache(_Cache, _MLAFields):
                 f"got strides {list(buffer.stride())} and offset {offset}"
             )
         scales = DynamicScales(buffer[..., 512:528].view(torch.float32), min_scale=1e-4, power_of_two=True)
-        # A graph may also take `buffer` only if the pool is a view of the same base, which the typed views have lost.
-        _pool = pool_of(buffer, as_bytes=True) if _can_be_pooled([buffer]) else None
+        _pool = pool_beside(buffer) if _can_be_pooled([buffer]) else None  # held until the cache finds it
         return cls(buffer[..., :512].view(torch.float8_e4m3fn), buffer[..., 528:].view(torch.bfloat16), scale=scales)
 
     @property

@@ -285,8 +285,10 @@ def test_tensors_without_values_get_their_shapes(context):
         outputs = [
             *rd.mla_rope(q, kv, torch.empty(5, 8), table, indices),
             *rd.append_kv(kv, kv, cache, cache.slots(indices, rows=indices), table, indices, q=q),
+            cache.gather(indices)[0],
         ]
-    assert [list(output.shape[1:]) for output in outputs] == [[4, 24], [2, 24], [2, 16], [4, 24], [2, 32]]
+        rd.move_tokens(cache, indices, table=table, shift=1)
+    assert [list(output.shape[1:]) for output in outputs] == [[4, 24], [2, 24], [2, 16], [4, 24], [2, 32], [2, 32]]
 
 
 @on_cpu_and_gpu

@@ -79,3 +79,16 @@ def test_an_exported_program(folder):
     program, expected = torch.export.load(folder / "step.pt2"), torch.load(folder / "expected.pt")["step"]
     torch.testing.assert_close(program.module()(*step_inputs()), expected)
     assert [type(it) for it in program.example_inputs[0][2:]] == [rd.KVCache, rd.MLACache, rd.HeadNorm]
+
+
+def test_caches_with_dynamic_scales():
+    """Each holds ones in slot 1. The first is DeepSeek's packed rows, and the second NVFP4 keys alone."""
+    packed, nvfp4 = torch.load(Path(__file__).parent / "stored/dynamic_scales.pt")
+    assert packed.latent.untyped_storage() is packed.rope.untyped_storage()
+    assert (packed.scale.min_scale, packed.scale.power_of_two, nvfp4.k_scale.global_scale) == (
+        1e-4,
+        True,
+        torch.tensor(1 / 3),
+    )
+    *results, no_values = *packed.gather(torch.tensor([1])), *nvfp4.gather(torch.tensor([1]))
+    assert [it.unique().tolist() for it in results] == [[1]] * 3 and no_values is None

@@ -77,7 +77,7 @@ def _planned(kind: Struct, chunk: int) -> Struct:
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
     plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
-    if moves_whole_vectors(plan) and not plan.is_norm_backward:
+    if moves_whole_vectors(plan) and not (plan.is_norm_backward or plan.reads_cache):
         plan.lookahead, plan.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
         plan.prefetches_rows = plan.position_bytes and not (plan.computes_angles or plan.shares_angles_early)
     return plan

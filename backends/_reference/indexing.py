@@ -48,6 +48,8 @@ def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor |
     """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], and which tokens have a bad position."""
     if isinstance(rotation.positions, Operand) and rotation.is_shift:
         return _shift_angles(rotation, rotation.positions.index_view().long())
+    if isinstance(rotation.positions, int) and rotation.is_shift:
+        return _shift_angles(rotation, torch.full((1, 1), rotation.positions, device=job.device))
     if isinstance(rotation.positions, Operand):
         return angles_at(rotation, *table_rows(rotation.positions.index_view(), rotation.rows))
     return angles_from(rotation, rotation.positions, job.sequence)

@@ -35,7 +35,7 @@ def find_position(
     `tokens` holds their batch and sequence indices, and which of them exist.
     """
     if plan.position_axes == 0:
-        position, is_bad = sizes.first_position + tokens[1], tokens[1] < 0
+        position, is_bad = sizes.first_position + tokens[1] * (0 if plan.is_shift else 1), tokens[1] < 0
     else:
         position, is_bad = _load_position(table, tokens, sizes, 0, plan)
         for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):

@@ -50,7 +50,7 @@ class Move(NamedTuple):
 
 class CheckedMove(NamedTuple):
     layers: list[Layer]
-    rotation: Rotation | None  # an int shift stands as its positions
+    rotation: Rotation | None
     keys: int | None  # the place in a layer of the tensor that rotates
     rotary_offset: int
     tensors: dict[str, Tensor]
@@ -155,8 +155,6 @@ def _jobs(move: Move, checked: CheckedMove) -> list[Job]:
     rotation, count, device = checked.rotation, len(move.source), move.source.device
     if count == 0 or (rotation is None and move.destination is None):
         return []
-    if rotation is not None and isinstance(rotation.positions, int):
-        rotation.positions = Operand(move.source.new_full((1,), rotation.positions), ROWS)
     source = move.source
     if move.destination is None:
         source = _without_repeats(source, checked.layers[0][0].operand.token_count)

@@ -77,7 +77,7 @@ def pooled(cache: CacheGroup) -> CacheGroup:
     pools = dict.fromkeys(places)
     for name in (WRITTEN_FIELDS[place] for place in set(places.values())):
         dtypes = {it.dtype for it in written.values() if it.untyped_storage() is written[name].untyped_storage()}
-        pools[name] = pool_of(written[name], as_bytes=len(dtypes) > 1 or torch.float8_e8m0fnu in dtypes)
+        pools[name] = _pool_of(written[name], as_bytes=len(dtypes) > 1 or torch.float8_e8m0fnu in dtypes)
     fields.update(pools, geometry=geometry)
     return CacheGroup(**fields)
 
@@ -97,6 +97,15 @@ def unpooled(cache: CacheGroup) -> CacheGroup:
     return CacheGroup(k, v, cache.layout, None, k_scale, v_scale, k_scales, v_scales, *rounding)
 
 
+def pool_beside(buffer: Tensor) -> Tensor:
+    """The pool of the caches that view these bytes in other dtypes, made so that a graph may also take `buffer`.
+
+    The two must then have the same base, which a view in another dtype has lost.
+    """
+    mark_static(buffer)
+    return _pool_of(buffer, as_bytes=True)
+
+
 def _fingerprint(geometry: str, device: torch.device) -> Tensor:
     """An empty tensor whose last size is a hash of the geometry.
 
@@ -108,7 +117,7 @@ def _fingerprint(geometry: str, device: torch.device) -> Tensor:
     return fingerprint
 
 
-def pool_of(view: Tensor, as_bytes: bool) -> Tensor:
+def _pool_of(view: Tensor, as_bytes: bool) -> Tensor:
     """A buffer has one pool whatever its views' dtypes: a graph may not write inputs that overlap in two dtypes."""
     storage = view.untyped_storage()
     key = storage_id(storage), storage.nbytes(), view.is_inference()

@@ -35,16 +35,23 @@ def differences(ours, theirs):
 
 
 @needs("flashinfer.page")
-def test_flashinfers_nvfp4():
-    k, v, places, factor = tokens(2, 128), tokens(2, 128), slots(), GPU.tensor(0.03)
+@pytest.mark.parametrize("global_scale", [2**-5, 0.03])
+def test_flashinfers_nvfp4(global_scale):
+    k, v, places, factor = tokens(2, 128), tokens(2, 128), slots(), GPU.tensor(global_scale)
     codes, scales = zeros(2, 2, PAGES, 16, 2, 64), zeros(2, 2, PAGES, 16, 2, 8)
     k_scale, v_scale = (rd.DynamicScales(it, global_scale=factor) for it in scales[0].view(E4M3))
     rd.append_kv(k, v, rd.KVCache(*codes[0].view(FP4), k_scale=k_scale, v_scale=v_scale), places)
     theirs = importlib.import_module("flashinfer.page").nvfp4_quantize_append_paged_kv_cache_with_slot_mapping
     theirs(k, v, places, tuple(codes[1]), tuple(scales[1].view(E4M3)), factor, factor)
-    print("nvfp4", differences(*scales), differences(*codes), codes[0].numel())
-    assert torch.equal(*scales)
-    assert torch.equal(*codes)
+    count, most = differences(*scales)
+    assert most <= 1 and count <= (0 if global_scale == 2**-5 else scales[0].numel() / 100)
+
+    # Under equal scales, signs differ only where the scale is 0, and magnitudes only at ties.
+    nibbles = torch.stack([codes % 16, codes // 16], dim=-1).view(*scales.shape, 16)
+    are_alike = scales[0] == scales[1]
+    assert torch.equal(*nibbles[:, are_alike & (scales[0] != 0)] // 8)
+    count, most = differences(*nibbles[:, are_alike] % 8)
+    assert most <= 1 and count <= nibbles[0].numel() / 100
 
 
 @needs("flashinfer.page")
@@ -55,10 +62,7 @@ def test_flashinfers_fp8_by_token_and_head():
     rd.append_kv(k, v, rd.KVCache(*codes[0].view(E4M3), k_scale=k_scale, v_scale=v_scale), places)
     theirs = importlib.import_module("flashinfer.page").fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping
     theirs(k, v, places, tuple(rows[1]), tuple(scales[1, ..., 0]))
-    print("fp8", differences(*scales.view(torch.int32)), differences(*codes), codes[0].numel())
-    assert differences(*scales.view(torch.int32))[1] <= 1
-    count, most = differences(*codes)
-    assert count < codes[0].numel() / 100 and most <= 1
+    assert torch.equal(*rows)
 
 
 @needs("vllm._custom_ops")
@@ -67,13 +71,12 @@ def test_vllms_packed_rows():
     rd.append_mla(latent, k_pe, rd.MLACache.from_packed(rows[0], "fp8_ds_mla"), places)
     theirs = importlib.import_module("vllm._custom_ops").concat_and_cache_mla
     theirs(latent, k_pe, rows[1], places, "fp8_ds_mla", GPU.tensor([1.0]))
-    print("ds", differences(*rows[..., :512]), differences(*rows[..., 512:528]), differences(*rows[..., 528:]))
     assert torch.equal(*rows)
 
 
 @needs("flashinfer.rope")
 def test_flashinfers_mla_decoding():
-    """Its scales multiply. Both round the rotated value once, from fp32."""
+    """Its scales multiply, so they are powers of two here."""
     q_nope, q, latent, k_pe = tokens(8, 512), tokens(8, 64), tokens(512), tokens(64)
     places, positions, table = GPU.slots(TOKENS, below=16 * PAGES), GPU.positions(TOKENS), GPU.table(64)
     outs, latents, ropes = (
@@ -100,14 +103,4 @@ def test_flashinfers_mla_decoding():
         "q_rope_out": outs[1, ..., 512:],
     }
     importlib.import_module("flashinfer.rope").rope_quantize_fp8_append_paged_kv_cache(*tensors, *paging, **options)
-    outs, latents, ropes = (it.view(torch.uint8) for it in (outs, latents, ropes))
-    print(
-        "decode",
-        differences(*outs[..., 512:]),
-        differences(*ropes),
-        differences(*latents),
-        differences(*outs[..., :512]),
-    )
-    assert torch.equal(*latents) and torch.equal(*outs[..., :512])
-    for rotated in (outs[..., 512:], ropes):
-        torch.testing.assert_close(*rotated.view(E4M3).float(), rtol=2**-3, atol=2**-9)
+    assert all(torch.equal(*it.view(torch.uint8)) for it in (outs, latents, ropes))

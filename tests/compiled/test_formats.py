@@ -103,6 +103,7 @@ def test_a_step_is_one_graph_and_copies_no_cache(target, name, seen):
 @pytest.mark.parametrize(
     "storage", only_in_full(["one pool", "a pool for each tensor", "own buffers"], but=["one pool"])
 )
+@pytest.mark.ci
 def test_a_graph_that_is_reused_writes_each_layers_own_scales(target, storage, seen):
     def make():
         codes, scales = target.guarded([3, 2, SLOTS, 2, 64], torch.int8), target.guarded([3, 2, SLOTS, 2, 1])
@@ -131,6 +132,7 @@ def test_an_exported_step_is_saved_and_loaded(target, name):
     run_both(target, torch.export.load(io.BytesIO(file.getvalue())).module(), step, caches, other_caches, 5)
 
 
+@pytest.mark.ci
 def test_a_packed_cache_that_is_wrapped_inside_compiled_code(target):
     def step(buffer, latent, k_pe, slots):
         cache = rd.MLACache.from_packed(buffer, "fp8_ds_mla")
@@ -139,6 +141,10 @@ def test_a_packed_cache_that_is_wrapped_inside_compiled_code(target):
 
     buffers = [torch.zeros(6, 4, 656, dtype=torch.uint8, device=target.device) for _ in range(2)]
     arguments = target.guarded([5, 512]), target.guarded([5, 64]), target.slots(5, below=SLOTS)
+    if torch.__version__ < "2.10":  # its Inductor loses the views' dtypes
+        with pytest.raises(Exception, match="must have dtype"):
+            compiled(step)(buffers[0], *arguments)
+        return
     assert_same(compiled(step)(buffers[0], *arguments), step(buffers[1], *arguments), [], [])
     assert torch.equal(*buffers)
 

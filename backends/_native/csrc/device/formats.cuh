@@ -126,7 +126,6 @@ class StoredUnit {
   }
 
   ROPE_DEVICE uint64_t digest() const { return codes_.digest(); }
-  ROPE_DEVICE void prefetch_first() const { prefetch(codes_.first); }
 
   ROPE_DEVICE Unit<kChunk> load() const {
     Unit<kChunk> bits;

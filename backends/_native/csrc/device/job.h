@@ -145,7 +145,7 @@ struct Faults {
 
 struct Job {
   uint32_t tokens, table_rows, slot_count;
-  uint32_t first_position;  // of each sequence, when there is no tensor of positions
+  uint32_t first_position;  // of each sequence, or the one signed shift, when there is no tensor of positions
   Divisor sequence_length, page_size;
   Faults* faults;
   float amplitude;  // of computed angles

@@ -3,7 +3,6 @@
 
 #include "angles.cuh"
 #include "formats.cuh"
-#include "lookahead.cuh"
 
 namespace rope {
 
@@ -50,13 +49,10 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   // Load the token's indices. One that is not to be read reads slot 0.
   const int64_t source_slot = load_index(head_address(job.source_slots, token, 0), kind.source_slot_bytes);
   const int64_t slot = is_move ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : 0;
-  const int64_t given_position = load_position(kind, job, token, 0);
+  const bool has_one_shift = kind.is_shift && !kind.position_bytes;
+  const int64_t given_position =
+      has_one_shift ? static_cast<int32_t>(job.first_position) : load_position(kind, job, token, 0);
   const LayerOffsets layer = load_layer(kind, job, token, work.segment);
-  const bool prefetches = shape.source.is_by_slot && prefetches_source(kind, job, work);
-  const Token later = token_at(kind, job, work.token + kind.lookahead);
-  const int64_t later_slot =
-      prefetches ? load_index(head_address(job.source_slots, later, 0), kind.source_slot_bytes) : -1;
-  const LayerOffsets later_layer = prefetches ? load_layer(kind, job, later, work.segment) : LayerOffsets{};
   const bool is_read = static_cast<uint64_t>(source_slot) < job.slot_count;
   const bool is_backward = kind.is_shift && given_position < 0;
   const int64_t position = is_backward ? 0 - static_cast<uint64_t>(given_position) : given_position;
@@ -72,12 +68,6 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   const Unit<kChunk> bits = source.load();
   const ByChunk<uint32_t> group_scales = source.load_group_scales();
   const float scale = load_scale(shape.source, codings.source_scale, item.head, layer.scale);
-  if (static_cast<uint64_t>(later_slot) < job.slot_count) {
-    const uint32_t place = place_to_prefetch(item.unit, from);
-    StoredUnit<kChunk>(shape.source, segment.source, codings.source, page_and_row(job, later_slot), item.head,
-                       {place, place}, later_layer)
-        .prefetch_first();
-  }
   const bool is_bad = has_bad_position(kind, job, token, position);
   Angles<kChunk> angles;
   if (rotates) angles.find(kind, job, token, item, position);
