@@ -173,6 +173,5 @@ def reading(bench: Bench) -> None:
             row, floor = f"{work}, {str(dtype).removeprefix('torch.')}", size / bench.bandwidth
             for column, value in (("GPU µs", time), (FLOOR, floor), ("over it", time / floor)):
                 columns.setdefault(column, {})[row] = value
-            if dtype == torch.bfloat16:  # with one byte for each channel, the arithmetic takes longer than the memory
-                bench.report.target(f"{row}, over the floor", time / floor, limit)
+            bench.report.target(f"{row}, over the floor", time / floor, limit)
     bench.report.table(f"{step.tokens} scattered tokens", columns)

@@ -47,7 +47,7 @@ def written_tensors(cache: CacheGroup) -> list[Tensor]:
 
 
 def has_e8m0(cache: CacheGroup) -> bool:
-    """Inductor (2.9 to 2.16) cannot compile an op that writes such a tensor, so the graph gets its pool, as bytes."""
+    """Inductor (2.13) cannot compile an op that writes such a tensor, so the graph gets its pool, as bytes."""
     return any(tensor.dtype == torch.float8_e8m0fnu for tensor in written_tensors(cache))
 
 

@@ -42,7 +42,7 @@ def out_of_pool(cache: CacheGroup, fingerprint: object) -> CacheGroup:
     written = written_tensors(views)
     if cache.geometry == UNKNOWN_GEOMETRY:
         refuse_unknown_offsets(written)
-        if has_e8m0(views) and not torch.compiler.is_exporting():  # Dynamo makes this a graph break where it may
+        if has_e8m0(views) and not torch.compiler.is_exporting():
             raise NotImplementedError("a cache with e8m0 scales must be wrapped outside the compiled code")
     if isinstance(views.k, FakeTensor):
         guard_offsets_of_aliases(written)
