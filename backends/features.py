@@ -78,6 +78,7 @@ COMMON = frozenset(
         "Norm.bias",
         "Norm.centered",
         "Operand.first_channel",
+        "Operand.page_table",
         "Operand.run_dim",
         "Rotation.axis_masks",
         "Rotation.is_shift",

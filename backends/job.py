@@ -42,6 +42,7 @@ class Operand:
     axes: tuple[int, int, int]
     first_channel: int = 0
     run_dim: int = ABSENT  # in a 5-D cache the last dimension is a run of channels, and this one counts the runs
+    page_table: "PageTable | None" = None  # for slots: the tensor then holds each token's position in its request
 
     @property
     def run_width(self) -> int:
@@ -92,6 +93,19 @@ class Operand:
 
 
 @dataclass(slots=True, eq=False)
+class PageTable:
+    """Position p of request b lies in page `pages[starts[b] + p // page_size]`, if that is before `starts[b + 1]`.
+
+    Position -1 and a negative request are padding. Any other token without a page of the cache is a bad slot.
+    A replay may bring `pages` and `starts` of other lengths.
+    """
+
+    requests: Operand  # each token's
+    pages: Tensor
+    starts: Tensor
+
+
+@dataclass(slots=True, eq=False)
 class GroupScales:
     """A scale for each group of a head's channels, kept beside their codes. A sink finds them, and a source reads them.
 
@@ -137,6 +151,11 @@ class Sink:
 
     def written(self) -> list[Tensor]:
         return [self.operand.tensor] + ([] if self.group_scales is None else [self.group_scales.operand.tensor])
+
+
+def heads_per_scale(end: Source | Sink) -> int:
+    """1 if all heads share one scale, or have none."""
+    return 1 if end.scale is None or end.scale.numel() == 1 else end.operand.size(2) // end.scale.numel()
 
 
 # What differs between the layers of a cache: its codes, its `scale`, and the tensor of its `group_scales`.
@@ -341,6 +360,10 @@ class Job:
     @property
     def reads_cache(self) -> bool:
         return self.source_slots is not None
+
+    @property
+    def page_table(self) -> PageTable | None:
+        return None if self.slots is None else self.slots.page_table
 
     @property
     def has_batch(self) -> bool:

@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._base.options import PagedSlots
 from rope_dispatch.backends._native.describe import kind_of
 from rope_dispatch.backends._native.plan import plans_for
 from rope_dispatch.backends.pytorch import backend
@@ -12,7 +13,7 @@ from rope_dispatch.backends.pytorch import backend
 
 def sample_plans():
     """The plans of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
-    of the other kinds of norm and of angles, and of storing and shifting in the formats with scales."""
+    of the other kinds of norm and of angles, of a page table, and of storing and shifting with scales."""
     q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
     table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
     with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
@@ -30,6 +31,7 @@ def sample_plans():
         norms = {"q_norm": layer_norm, "k_norm": rd.HeadNorm(None, after_rotation=True)}
         outputs = rd.rotary_embedding(q, k, computed, torch.ones(2, 2), **norms)
         torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
+        rd.append_kv(v, v, cache, PagedSlots(indices, indices.int() * 0, indices.int(), indices))
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
         store_and_shift(q.detach(), k.detach(), table, indices)
     return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._base.options import PagedSlots
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
 
@@ -139,13 +140,14 @@ def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
 @pytest.mark.slow
 @pytest.mark.ci
 @pytest.mark.parametrize("gpu", only_in_full(["sm_80", "sm_90", "gfx942"], but=["gfx942"]))
-def test_the_cache_formats_compile(jobs, gpu):
+def test_the_cache_formats_and_a_page_table_compile(jobs, gpu):
     heads, table, indices = torch.zeros(2, 4, 128, dtype=torch.bfloat16), rd.RopeTable.build(64, 2), torch.arange(2)
     store_and_shift(heads, heads, table, indices)
     packed = rd.MLACache.from_packed(torch.zeros(2, 656, dtype=torch.uint8), "fp8_ds_mla")
     rd.append_mla(heads.flatten(1), None, rd.MLACache(packed.latent, None, scale=packed.scale), indices)
     packed.gather(indices, table=table, positions=indices)
     rd.move_tokens(packed, indices, indices)
+    rd.append_kv(heads, heads, rd.KVCache(*torch.zeros(2, 2, 4, 128)), PagedSlots(*[indices.int() * 0] * 3, indices))
     for job in jobs:
         capability = GPUS[gpu].arch if gpu.startswith("sm") else 0
         plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False)

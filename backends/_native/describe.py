@@ -18,6 +18,7 @@ from ..job import (
     Sink,
     Source,
     channels_per_element,
+    heads_per_scale,
     parameter_strides,
 )
 from .structs import CONSTANTS, DTYPES, Kind, Launch, Struct
@@ -45,6 +46,9 @@ def kind_of(job: Job) -> Struct:
     if job.source_slots is not None:
         kind.reads_cache, kind.source_slot_bytes = True, job.source_slots.tensor.element_size()
     kind.slot_bytes = 0 if job.slots is None else job.slots.tensor.element_size()
+    if (table := job.page_table) is not None:
+        kind.request_bytes = table.requests.tensor.element_size()
+        kind.page_bytes, kind.start_bytes = table.pages.element_size(), table.starts.element_size()
     if rotation is not None:
         _set_rotation(kind, rotation)
         kind.needs_fp32_angles = kind.computes_angles and any(it.dtype == torch.float32 for it in job.written())
@@ -115,8 +119,7 @@ def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], ab
         if end is not None:
             form.has_scale, form.has_group_scales = end.scale is not None, end.group_scales is not None
             form.has_runs, form.units = end.operand.run_dim != ABSENT, 1  # plan.py counts the units
-            if end.scale is not None and end.scale.numel() > 1:
-                form.heads_per_scale = end.operand.size(2) // end.scale.numel()
+            form.heads_per_scale = heads_per_scale(end)
 
 
 class Description:
@@ -136,6 +139,11 @@ class Description:
                     self._set_indices(slots_struct, slots)
             struct.slot_count = job.slot_count
             _set_divisor(struct.page_size, job.cache.size(1))
+        if (table := job.page_table) is not None:
+            self._set_indices(struct.page_table.requests, table.requests)
+            for listed, tensor in ((struct.page_table.pages, table.pages), (struct.page_table.starts, table.starts)):
+                listed.stride = tensor.stride(0) * tensor.element_size()
+                self._point(listed, tensor)
         if rotation is not None:
             struct.table_rows = rotation.rows
             if isinstance(angles := rotation.angles, ComputedAngles):

@@ -102,4 +102,6 @@ class Launcher:
         launch.relocation_count = len(description.pointers)
         for index, (offset, tensor) in enumerate(description.pointers):
             launch.relocations[index] = offset, places[id(tensor)]
+        if (table := job.page_table) is not None:
+            launch.pages_place, launch.starts_place = places[id(table.pages)], places[id(table.starts)]
         return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)

@@ -88,6 +88,7 @@ def _place_angles(plan: Struct) -> None:
     has_axes, has_wide_norm = plan.position_axes > 1, plan.norm_threads > WARP_LANES
     # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
     plan.loads_angles_first = not moves_whole_vectors(plan) or plan.centers or (plan.norm_threads > 0 and has_axes)
+    plan.loads_angles_first |= plan.request_bytes > 0  # or they would wait for the page table
     loads_many_rows = has_axes and not plan.computes_angles and moves_whole_vectors(plan)
     can_share = (
         plan.threads_per_token % plan.block_threads == 0

@@ -64,8 +64,28 @@ def _shift_angles(rotation: Rotation, shifts: Tensor) -> tuple[Tensor, Tensor, T
     return cos, torch.where(shifts[..., None, None] < 0, -sin, sin), bad
 
 
+def paged_slots(slots: Operand, cache: Operand) -> Tensor:
+    """The int64 slots that a `PageTable` gives, in the tensor's shape. A token with no page gets one past the cache."""
+    assert slots.page_table is not None
+    positions, requests = slots.tensor.long(), slots.page_table.requests.tensor.long()
+    pages, starts, page_size = slots.page_table.pages, slots.page_table.starts, cache.size(1)
+    if len(starts) < 2 or len(pages) == 0:
+        found = torch.full_like(positions, cache.token_count)
+    else:
+        request = requests.clamp(0, len(starts) - 2)
+        wanted = starts[request] + positions // page_size
+        entries = wanted.clamp(0, len(pages) - 1)
+        page = pages[entries].long()
+        missing = (request != requests) | (positions < 0) | (positions >= 2**31) | (entries != wanted)
+        missing |= (entries >= starts[request + 1]) | (page < 0) | (page >= cache.size(0))
+        found = (positions % page_size).add(page, alpha=page_size).masked_fill(missing, cache.token_count)
+    return found.masked_fill((positions == -1) | (requests < 0), -1)
+
+
 def live_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> tuple[Tensor, Tensor]:
     """The int64 [batch, sequence] slots, and which of them are to be used."""
+    if slot_operand.page_table is not None and job.cache is not None:
+        slot_operand = Operand(paged_slots(slot_operand, job.cache), slot_operand.axes)
     slots = slot_operand.index_view().long()
     past_the_end = slots >= job.slot_count
     if not faults.checked_on_host(job.device):

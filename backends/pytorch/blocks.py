@@ -46,7 +46,10 @@ def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
     for axis, run in enumerate(tokens):
         if operand.size(axis) not in (1, len(run)):
             tensor = tensor.narrow(operand.axes[axis], run.start, len(run))
-    return replace(operand, tensor=tensor)
+    table = operand.page_table and replace(
+        operand.page_table, requests=_operand_at(operand.page_table.requests, tokens)
+    )
+    return replace(operand, tensor=tensor, page_table=table)
 
 
 def _segment_at(segment: Segment, tokens: Tokens) -> Segment:

@@ -6,7 +6,7 @@ A row is one token's head. The annotations are strings because Triton evaluates 
 import triton
 import triton.language as tl
 
-from .arguments import Indices, Scale, Sizes, Strided
+from .arguments import IndexList, Indices, PageTable, Scale, Sizes, Strided
 
 
 @triton.jit
@@ -26,6 +26,28 @@ def load_indices(
 ) -> "tl.tensor":
     offsets = batch.to(tl.int64) * indices.batch + sequence.to(tl.int64) * indices.sequence + axis * indices.axis
     return tl.load(indices.data + offsets, mask, other=-1)
+
+
+@triton.jit
+def _load_entries(listed: "IndexList", places: "tl.tensor") -> "tl.tensor":
+    is_listed = (places >= 0) & (places < listed.length)
+    return tl.load(listed.data + tl.where(is_listed, places, 0) * listed.stride, is_listed, other=-1).to(tl.int64)
+
+
+@triton.jit
+def paged_slots(
+    table: "PageTable", batch: "tl.tensor", sequence: "tl.tensor", mask: "tl.tensor", sizes: "Sizes"
+) -> "tl.tensor":
+    """-1 for padding. A token without a page gets a slot past the cache."""
+    position = load_indices(table.positions, batch, sequence, mask, 0).to(tl.int64)
+    request = load_indices(table.requests, batch, sequence, mask, 0).to(tl.int64)
+    place = (position & 0x7FFFFFFF).to(tl.int32)
+    entry = _load_entries(table.starts, request) + place // sizes.page_size
+    page = _load_entries(table.pages, entry)
+    has_page = (position == place) & (entry < _load_entries(table.starts, request + 1))
+    has_page &= (page >= 0) & (page < sizes.slot_count)
+    slot = tl.where(has_page, page * sizes.page_size + place % sizes.page_size, sizes.slot_count)
+    return tl.where((position == -1) | (request < 0), -1, slot)
 
 
 @triton.jit

@@ -69,6 +69,21 @@ class Slots(NamedTuple):
     layers: Any
 
 
+class IndexList(NamedTuple):
+    data: Any
+    stride: Any
+    length: Any
+
+
+class PageTable(NamedTuple):
+    """Takes the place of the slots."""
+
+    positions: Indices
+    requests: Indices
+    pages: IndexList
+    starts: IndexList
+
+
 class NormConstants(NamedTuple):
     eps: Any
     weight_offset: Any
@@ -141,8 +156,13 @@ def view_from(tensor: Tensor, first_channel: int) -> Tensor:
     return view.view(torch.uint8) if view.element_size() == 1 else view
 
 
-def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], object] = view_from) -> Arguments:
-    """`pointer` makes what stands for a tensor from one of its channels on."""
+def arguments_of(
+    job: Job,
+    faults: object,
+    pointer: Callable[[Tensor, int], object] = view_from,
+    length: Callable[[Tensor], object] = len,
+) -> Arguments:
+    """`pointer` makes what stands for a tensor from one of its channels on, and `length` for a list's length."""
 
     def strided(operand: Operand) -> Strided:
         strides = *map(operand.stride, range(3)), operand.tensor.stride(-1)
@@ -207,6 +227,9 @@ def arguments_of(job: Job, faults: object, pointer: Callable[[Tensor, int], obje
     sizes = Sizes(job.batch * job.sequence, job.sequence, first_position, table_rows, page_size, job.slot_count)
     segments = tuple(map(operands, job.segments))
     slots = indices(job.slots)
+    if (pages := job.page_table) is not None:
+        lists = (IndexList(pointer(it, 0), it.stride(0), length(it)) for it in (pages.pages, pages.starts))
+        slots = PageTable(slots, indices(pages.requests), *lists)
     if job.reads_cache:  # a move's `layer_table` takes the empty tensor's place at the launch
         layers = () if job.slots is None else torch.empty(0, dtype=torch.int64, device="cpu")
         slots = Slots(indices(job.source_slots), slots, layers)

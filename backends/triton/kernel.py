@@ -4,13 +4,25 @@ Tokens are cut into tiles, so that a token's table row is still cached when its 
 it. Within a tile each program serves a block of rows of one segment; a row is one token's head.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import channel_pointers, find_rows, head_pointers, load_indices, load_pairs, load_scale, split_token, store
+from .access import (
+    channel_pointers,
+    find_rows,
+    head_pointers,
+    load_indices,
+    load_pairs,
+    load_scale,
+    paged_slots,
+    split_token,
+    store,
+)
 from .angles import find_angles, find_position, rotate
-from .arguments import Indices, Operands, Sizes, Strided, Table
+from .arguments import Operands, Sizes, Strided, Table
 from .codes import codes_of, over_scale
 from .heads import head_elements, scale_pointers, store_head, with_pairs
 from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights, mean_of
@@ -153,7 +165,7 @@ def _serve(
     first_token: "tl.tensor",
     operands: "Operands",
     table: "Table",
-    slots: "Indices",
+    slots: "Any",
     sizes: "Sizes",
     faults: "tl.tensor",
     index: tl.constexpr,
@@ -194,7 +206,9 @@ def _serve(
             x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
         if segment.has_bias:
             x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
-    if segment.has_cache:
+    if segment.has_cache and plan.has_page_table:
+        slot = paged_slots(slots, batch, sequence, has_token, sizes)
+    elif segment.has_cache:
         slot = load_indices(slots, batch, sequence, has_token, 0)
     if cache_form.has_scale:
         scale = load_scale(operands.scale, head, exists, 0, cache_form)
@@ -272,7 +286,7 @@ def _serve(
 def rope_kernel(
     segments: "tuple[Operands, ...]",
     table: "Table",
-    slots: "Indices",
+    slots: "Any",
     sizes: "Sizes",
     faults: "tl.tensor",
     plan: tl.constexpr,

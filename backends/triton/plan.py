@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._reference.codes import FORMATS, LARGEST_CODES, Format
-from ..job import ABSENT, ComputedAngles, Job, Operand, Segment, Sink, Source, channels_per_element
+from ..job import ABSENT, ComputedAngles, Job, Operand, Segment, Sink, Source, channels_per_element, heads_per_scale
 from .arguments import Arguments, Strided, arguments_of, members
 
 VECTOR_BYTES = 16
@@ -103,6 +103,7 @@ class Plan:
     is_shift: bool
     aligned: bool  # channels are adjacent, and every head starts on a boundary of `alignment_bytes`
     has_batch: bool
+    has_page_table: bool
     position_axes: int  # 0 without a tensor of positions
     reads_interleaved: bool
     writes_interleaved: bool
@@ -139,6 +140,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         aligned=all(map(_is_aligned, members(arguments, Strided)))
         and all(it.data_ptr() % alignment_bytes(it) == 0 for it in layers),
         has_batch=job.has_batch,
+        has_page_table=job.page_table is not None,
         position_axes=rotation.positions.size(2) if rotation and isinstance(rotation.positions, Operand) else 0,
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
@@ -204,9 +206,7 @@ def _plan_format(end: Source | Sink | None, capability: int) -> FormatPlan:
         largest_code=LARGEST_CODES.get(tensor.dtype, 0.0),
         conversion=_FP8_CONVERSIONS.get(tensor.dtype, "") if capability >= 89 else "",
         has_scale=end.scale is not None,
-        heads_per_scale=end.operand.size(2) // end.scale.numel()
-        if end.scale is not None and end.scale.numel() > 1
-        else 1,
+        heads_per_scale=heads_per_scale(end),
         has_group_scales=scales is not None,
         has_e8m0_scales=scales_dtype == torch.float8_e8m0fnu,
         has_e4m3_scales=scales_dtype == torch.float8_e4m3fn,

@@ -42,7 +42,7 @@ def remember_launch(
         offset = first_channel and first_channel * tensor.stride(-1) * tensor.element_size()
         return slice(places[id(tensor)], offset)
 
-    arguments = arguments_of(prepared.job, flags.address, blank)
+    arguments = arguments_of(prepared.job, flags.address, blank, lambda tensor: slice(places[id(tensor)], None))
     sizes, faults = arguments.sizes, flags.address
     fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
 

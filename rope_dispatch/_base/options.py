@@ -52,6 +52,15 @@ class NormGroup(NamedTuple):
     after_rotation: bool | None = None
 
 
+class PagedSlots(NamedTuple):
+    """In place of an append's slots: FlashInfer's page table, under its names. See `PageTable` in `backends/job.py`."""
+
+    positions: Tensor
+    batch_indices: Tensor  # `signature.h` expects the two tensors with an entry for each token first
+    kv_indices: Tensor
+    kv_indptr: Tensor
+
+
 class Options(NamedTuple):
     table: TableGroup | None  # `signature.h` expects it first
     layout: str | None

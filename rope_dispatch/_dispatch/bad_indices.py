@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backends import faults
-from ..backends.job import Job, Operand, Rotation
+from ..backends._reference.indexing import paged_slots
+from ..backends.job import Job, Operand, PageTable, Rotation
 from .registry import loaded_backends
 
 
@@ -63,8 +64,19 @@ def check_on_host(job: Job) -> None:
     if job.rotation is not None and isinstance(job.rotation.positions, Operand):
         check_positions_on_host(job.rotation.positions.tensor, job.rotation.rows)
     for slots in (job.slots, job.source_slots):
-        if slots is not None:
+        if slots is not None and slots.page_table is not None and job.cache is not None:
+            _check_pages_on_host(slots, slots.page_table, job.cache)
+        elif slots is not None:
             check_slots_on_host("slots", slots.tensor, job.slot_count)
+
+
+def _check_pages_on_host(positions: Operand, table: PageTable, cache: Operand) -> None:
+    if (token := first_true(paged_slots(positions, cache) >= cache.token_count)) is not None:
+        raise IndexError(
+            f"positions{list(token)} is {int(positions.tensor[token])} for request "
+            f"{int(table.requests.tensor[token])}, with no page behind it in kv_indices: kv_indptr has "
+            f"{max(0, len(table.starts) - 1)} requests, and the cache {cache.size(0)} pages of {cache.size(1)}"
+        )
 
 
 def check_shifts_on_host(shift: Tensor | int, rows: int) -> None:

@@ -49,6 +49,9 @@ class Checked(NamedTuple):
         named = self.others | {name: operand.tensor for name, operand in self.operands.items()}
         for name, norm in self.norms.items():
             named = named | {f"{name}_norm.weight": norm.weight, f"{name}_norm.bias": norm.bias}
+        if self.slots is not None and (table := self.slots.page_table) is not None:
+            named = named | {"slots": self.slots.tensor, "batch_indices": table.requests.tensor}
+            named = named | {"kv_indices": table.pages, "kv_indptr": table.starts}
         return {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
     def learns_angles(self) -> bool:

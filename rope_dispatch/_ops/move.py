@@ -32,6 +32,7 @@ from ..backends.job import (
 )
 from .common import check_offset, rotated_part, table_angles, widest_dtype
 from .run import DryRun
+from .tokens import check_index_list
 
 Layer = list[Sink]  # one for each of a cache's tensors
 
@@ -60,17 +61,18 @@ class CheckedMove(NamedTuple):
 def validate(move: Move) -> CheckedMove:
     caches = [unpooled(cache) for cache in move.caches]
     layers, device = [[it for it in sinks_of(cache) if it is not None] for cache in caches], caches[0].k.device
-    count = _check_slots("source", move.source, device).shape[0]
-    if move.destination is not None and _check_slots("destination", move.destination, device).shape[0] != count:
-        raise ValueError(f"destination must have source's shape [{count}], got {list(move.destination.shape)}")
+    count, destination = check_index_list("source", move.source, "the cache", device).shape[0], move.destination
+    if destination is not None and check_index_list("destination", destination, "the cache", device).shape[0] != count:
+        raise ValueError(f"destination must have source's shape [{count}], got {list(destination.shape)}")
 
     tensors = {"source": move.source, "destination": move.destination, "shift": move.shift}
     tensors, written = tensors | labelled("table", TableGroup, move.table), []
+    first_format = _format(caches[0], layers[0])
     for index, cache in enumerate(caches):
-        if _format(cache, layers[index]) != _format(caches[0], layers[0]):
+        if (own_format := _format(cache, layers[index])) != first_format:
             raise ValueError(
                 "the caches must be alike in kind, layout, device, shapes, dtypes and dynamic scales, but "
-                f"caches[{index}] has {_format(cache, layers[index])}, and caches[0] {_format(caches[0], layers[0])}"
+                f"caches[{index}] has {own_format}, and caches[0] {first_format}"
             )
         own, stored = named_tensors(cache)
         tensors.update({f"caches[{index}]{name[len('cache') :]}": tensor for name, tensor in own.items()})
@@ -86,14 +88,6 @@ def validate(move: Move) -> CheckedMove:
     rotation, keys = _shift(move.table, move.shift, count, device), rotated_part(caches[0])
     offset = check_offset(move.rotary_offset, rotation, {written[keys]: layers[0][keys].operand})
     return CheckedMove(layers, rotation, keys, offset, tensors, written)
-
-
-def _check_slots(name: str, value: object, device: torch.device) -> Tensor:
-    slots = check_tensor(name, value, INDEX_DTYPES)
-    check_device(name, slots, "the cache", device)
-    if slots.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, got {list(slots.shape)}")
-    return slots
 
 
 def _format(cache: CacheGroup, layer: Layer) -> list[Any]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_alike, check_choice, check_device, check_tensor, one_of
-from ..backends.job import ABSENT, ROWS, Operand
+from .._base.options import PagedSlots
+from ..backends.job import ABSENT, ROWS, Operand, PageTable
 
 LAYOUTS = ("thd", "bshd", "bhsd", "sbhd")
 DEFAULT_LAYOUTS = {3: "thd", 4: "bshd"}
@@ -29,6 +30,14 @@ def _looks_packed(shared: Tensor, positions: Any) -> bool:
         return shared.ndim < 3
     has_token_axis_alone = positions.ndim == 1 or (positions.ndim == 2 and positions.shape[0] > 1)
     return bool(shared.shape[1] == 1 and has_token_axis_alone and positions.shape[-1] == shared.shape[0])
+
+
+def check_index_list(name: str, value: object, owner: str, device: torch.device) -> Tensor:
+    indices = check_tensor(name, value, INDEX_DTYPES)
+    check_device(name, indices, owner, device)
+    if indices.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got {list(indices.shape)}")
+    return indices
 
 
 class TokenGrid:
@@ -129,7 +138,13 @@ class TokenGrid:
 
     def slots(self, value: object) -> Operand:
         shape = [self.sequence] if self.layout == "thd" else [self.batch, self.sequence]
-        return self._indices("slots", value, [shape], INDEX_DTYPES)
+        if not isinstance(value, PagedSlots):
+            return self._indices("slots", value, [shape], INDEX_DTYPES)
+        positions = self._indices("positions", value.positions, [shape], INDEX_DTYPES)
+        requests = self._indices("batch_indices", value.batch_indices, [shape], INDEX_DTYPES)
+        pages = check_index_list("kv_indices", value.kv_indices, self._name, self.leader.device)
+        starts = check_index_list("kv_indptr", value.kv_indptr, self._name, self.leader.device)
+        return Operand(positions.tensor, positions.axes, page_table=PageTable(requests, pages, starts))
 
     def _activation(self, name: str, value: object, letters: str) -> Operand:
         tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)

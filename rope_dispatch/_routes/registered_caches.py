@@ -18,14 +18,18 @@ from .._ops.call import Call, Checked, Op
 from .._ops.run import run_without_grad
 from .._paging.graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
 from .._paging.pool import UNKNOWN_GEOMETRY, has_e8m0, unpooled, written_tensors
+from .._paging.sinks import sinks_of
+from ..backends._reference.indexing import paged_slots
 from ..backends._support.torch_internals import FakeTensor
 from ..backends.base import Outputs
 from .schema import arguments_of, call_of, empty_results, schema_of, values_of
 
 
 def run(call: Call, checked: Checked) -> Outputs:
-    op = call.op
-    explicit = Call(op, call.order, call.activations, call.positions, call.slots, checked.explicit(call.options))
+    op, slots, cache = call.op, call.slots, call.options.cache
+    if checked.slots is not None and checked.slots.page_table is not None and cache is not None:  # no schema has one
+        slots = paged_slots(checked.slots, next(it for it in sinks_of(unpooled(cache)) if it is not None).operand)
+    explicit = Call(op, call.order, call.activations, call.positions, slots, checked.explicit(call.options))
     q, k = _REGISTERED[op.name](*arguments_of(explicit))
 
     def result(output: Tensor, name: str) -> Tensor | None:

@@ -3,7 +3,8 @@
 // A call whose signature has passed validation once is launched without it. So this file holds no
 // rule of its own, and there is one set of error messages. Two things change at every step and are
 // left out: an int position, and the token count of packed ("thd") tensors. A call that is valid
-// with some tokens is valid with fewer, so a bound stands in for each.
+// with some tokens is valid with fewer, so a bound stands in for each. The lengths of a page
+// table's lists are left out too, as any length is valid.
 #pragma once
 
 #include <c10/core/GradMode.h>
@@ -29,7 +30,9 @@ class Signature {
     TORCH_CHECK(PyTuple_Check(activations) && PyTuple_Check(options) && PyTuple_GET_SIZE(options) > 0, "not a call");
     const c10::TensorImpl* leader = plain_tensor(PyTuple_GET_ITEM(activations, 0));
     if (leader == nullptr || !is_ordinary(*leader)) return false;
-    const c10::TensorImpl* slot_tensor = plain_tensor(slots);
+    // The one subclass of tuple is options.PagedSlots.
+    const bool has_page_table = PyTuple_Check(slots) && !PyTuple_CheckExact(slots) && PyTuple_GET_SIZE(slots) == 4;
+    const c10::TensorImpl* slot_tensor = plain_tensor(has_page_table ? PyTuple_GET_ITEM(slots, 0) : slots);
     const bool is_packed = slot_tensor == nullptr ? leader->dim() == 3 : slot_tensor->dim() == 1;
     if (is_packed && leader->dim() > 0) packed_tokens = leader->sizes()[0];
 
@@ -47,7 +50,7 @@ class Signature {
     } else if (!add(positions, TokenAxis::kLast)) {
       return false;
     }
-    if (!add(slots, TokenAxis::kLast)) return false;
+    if (!(has_page_table ? add_page_table(slots) : add(slots, TokenAxis::kLast))) return false;
     if (!add(PyTuple_GET_ITEM(options, 0), has_own_angles ? TokenAxis::kFirst : TokenAxis::kNone)) return false;
     if (!add_members(options, 1, TokenAxis::kNone)) return false;
     add_shared_memory();
@@ -59,8 +62,8 @@ class Signature {
   }
 
  private:
-  enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kString, kTensor, kTuple, kFirstPosition, kOwnAngles };
-  enum class TokenAxis { kNone, kFirst, kLast };
+  enum Tag { kNone, kFalse, kTrue, kInt, kFloat, kString, kTensor, kTuple, kFirstPosition, kOwnAngles, kPageTable };
+  enum class TokenAxis { kNone, kFirst, kLast, kAnyLength };
   struct Span {
     int64_t place, begin, end;
   };
@@ -80,6 +83,14 @@ class Signature {
     if (PyTuple_Check(object)) return add_members(object, 0, token_axis);
     c10::TensorImpl* tensor = plain_tensor(object);
     return tensor == nullptr ? add_scalar(object) : add_tensor(tensor, token_axis);
+  }
+
+  bool add_page_table(PyObject* slots) {
+    words_.push_back(kPageTable);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); ++i) {
+      if (!add(PyTuple_GET_ITEM(slots, i), i < 2 ? TokenAxis::kLast : TokenAxis::kAnyLength)) return false;
+    }
+    return true;
   }
 
   // A group of options may leave out its trailing Nones, so they do not count.
@@ -108,7 +119,7 @@ class Signature {
     words_.push_back(static_cast<int64_t>(tensor->key_set().raw_repr()));
     int64_t extent = 1;
     for (int64_t dim = 0; dim < dims; ++dim) {
-      words_.push_back(sizes[dim] - (dim == token_dim ? packed_tokens : 0));
+      if (token_axis != TokenAxis::kAnyLength) words_.push_back(sizes[dim] - (dim == token_dim ? packed_tokens : 0));
       words_.push_back(strides[dim]);
       extent += (sizes[dim] - 1) * strides[dim];
     }

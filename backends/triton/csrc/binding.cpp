@@ -27,11 +27,14 @@ class TritonLaunch {
   }
 
  private:
-  // A copy of the nested tuples, with an address for each slice(place, byte offset).
+  // A copy of the nested tuples, with an address for each slice(place, byte offset), and a length for each
+  // slice(place, None).
   static Owned filled(PyObject* pattern, const Arguments& arguments) {
     if (PySlice_Check(pattern)) {
       const auto* blank = reinterpret_cast<PySliceObject*>(pattern);
-      const uintptr_t start = reinterpret_cast<uintptr_t>(arguments[PyLong_AsSize_t(blank->start)]->data());
+      const c10::TensorImpl& tensor = *arguments[PyLong_AsSize_t(blank->start)];
+      if (blank->stop == Py_None) return owned(PyLong_FromLongLong(tensor.numel()));
+      const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data());
       return owned(PyLong_FromUnsignedLongLong(start + PyLong_AsSize_t(blank->stop)));
     }
     if (!PyTuple_Check(pattern)) return owned(Py_NewRef(pattern));

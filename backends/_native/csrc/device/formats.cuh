@@ -194,9 +194,4 @@ class StoredUnit {
   Addresses codes_, scales_;
 };
 
-ROPE_DEVICE Token page_and_row(const Job& job, uint32_t slot) {
-  const Division page = divide(slot, job.page_size);
-  return {page.quotient, page.remainder};
-}
-
 }  // namespace rope

@@ -13,7 +13,7 @@ namespace rope {
 __host__ ROPE_DEVICE void make_plain(Kind& kind) {
   kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = false;
   kind.shares_angles = kind.shares_angles_early = kind.prefetches_next_item = false;
-  kind.block_threads = kBlockThreads, kind.scale_threads = 0;
+  kind.block_threads = kBlockThreads, kind.scale_threads = kind.request_bytes = 0;
   kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
 #pragma unroll
   for (SegmentKind& shape : kind.segments) {

@@ -66,6 +66,7 @@ struct Kind {
   bool is_norm_backward, reads_cache, is_shift, has_batch, reads_interleaved, writes_interleaved, negates_sin;
   bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
+  uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
   uint32_t position_axes, pairs;
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
@@ -133,6 +134,17 @@ struct LayerOffsets {
   int64_t codes, scale, group_scales;
 };
 
+struct IndexList {
+  char* data;
+  int64_t stride, length;
+};
+
+// As in job.py. With one, `Job::slots` holds each token's position in its request.
+struct PageTable {
+  Operand requests;
+  IndexList pages, starts;
+};
+
 // Divides any number below 2^31 by `value` with one multiplication and one shift.
 struct Divisor {
   uint32_t value, multiplier, shift;
@@ -156,6 +168,7 @@ struct Job {
   Operand source_slots;
   Vector layers;  // for each, the `LayerOffsets` of the segments
   SegmentCodings codings[kMaxSegments];
+  PageTable page_table;
 };
 
 }  // namespace rope

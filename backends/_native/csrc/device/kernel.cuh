@@ -7,6 +7,7 @@
 #include "formats.cuh"
 #include "lookahead.cuh"
 #include "norm.cuh"
+#include "slots.cuh"
 
 namespace rope {
 
@@ -125,15 +126,17 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       keep_order(source.digest() + reinterpret_cast<uint64_t>(head_address(job.positions, token, 0)), unused,
                  job.tokens);
     }
-    if (prefetches_source(kind, job, work)) {
+    if (prefetches_source(kind, job, work)) {  // two neighbouring units share both sectors, so each prefetches one
       const Token later = token_at(kind, job, work.token + kind.lookahead);
-      prefetch(source_address<kChunk>(kind, shape, segment, later, item.head, place_to_prefetch(item.unit, from)));
+      prefetch(
+          source_address<kChunk>(kind, shape, segment, later, item.head, item.unit % 2 ? from.second : from.first));
     }
     if (is_first_pass) wait_for_previous_kernel(serves_many_tokens);
 
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
-    const int64_t slot = shape.cache.units ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : -1;
+    SlotIndices slot_indices;
+    if (shape.cache.units) slot_indices.load(kind, job, token);
     const RowPrefetch row_prefetch(kind, job, work);
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
     NormParameters<kChunk> parameters;
@@ -157,6 +160,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
+    const int64_t slot = slot_indices.find(kind, job);
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
                                 to());

@@ -12,9 +12,6 @@ ROPE_DEVICE bool prefetches_source(const Kind& kind, const Job& job, const Work&
   return kind.lookahead && work.token + kind.lookahead < end;
 }
 
-// Two neighbouring units share both of their sectors, so each prefetches one.
-ROPE_DEVICE uint32_t place_to_prefetch(uint32_t unit, Places places) { return unit % 2 ? places.second : places.first; }
-
 // Saves a token's threads from waiting for memory twice: once for the position, and again for the table's row.
 // For each axis, a few of the token's first threads each prefetch one line of the row's cos or sin.
 class RowPrefetch {

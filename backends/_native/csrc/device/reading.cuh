@@ -3,6 +3,7 @@
 
 #include "angles.cuh"
 #include "formats.cuh"
+#include "slots.cuh"
 
 namespace rope {
 

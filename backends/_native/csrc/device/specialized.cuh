@@ -7,6 +7,6 @@
 #define ROPE_KERNEL(name, threads, function, ...)                                                      \
   extern "C" __global__ void __launch_bounds__(threads) name(const ROPE_GRID_CONSTANT rope::Job job) { \
     using namespace rope;                                                                              \
-    constexpr Kind kind = __VA_ARGS__;                                                                 \
+    static constexpr Kind kind = __VA_ARGS__;                                                          \
     function(kind, uncopied(job));                                                                     \
   }

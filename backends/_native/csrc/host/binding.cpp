@@ -96,6 +96,10 @@ class NativeLaunch {
       *reinterpret_cast<char**>(reinterpret_cast<char*>(&job) + offset) +=
           reinterpret_cast<uintptr_t>(arguments[place]->data());
     }
+    if (launch_.for_many_tokens.kind.request_bytes) {
+      job.page_table.pages.length = arguments[launch_.pages_place]->numel();
+      job.page_table.starts.length = arguments[launch_.starts_place]->numel();
+    }
     const Kernel& kernel = tokens <= launch_.most_few_tokens ? launch_.for_few_tokens : launch_.for_many_tokens;
     const c10::Device device = arguments[0]->device();
     const c10::DeviceGuard guard(device);

@@ -39,6 +39,7 @@ struct Launch {
   Range tokens_without_pdl;
   uint32_t relocation_count;
   Relocation relocations[kMaxRelocations];
+  uint32_t pages_place, starts_place;  // of a page table's lists, whose lengths each call brings
 };
 
 }  // namespace rope
