@@ -10,11 +10,11 @@ from .training_jobs import Forward, TrainingJob
 from .workloads import Layer, Step
 
 
-def compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Head by head, so that one wrong token cannot hide in an average."""
+def compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], bound: float | None = None) -> None:
+    """Head by head, so that one wrong token cannot hide in an average. The bound defaults to the dtype's epsilon."""
     for result, exact in zip(results, expected, strict=True):
         error = ((result.double() - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
-        if not error <= torch.finfo(result.dtype).eps:
+        if not error <= (bound or torch.finfo(result.dtype).eps):
             raise SystemExit(f"{name} gives a wrong result: relative error {error:.3g} in a {result.dtype} head")
 
 

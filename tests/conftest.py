@@ -24,6 +24,7 @@ pytest_runtest_makereport = lanes.refuse_skips
 
 # Each is a backend and a place, with the markers of the hardware that it needs.
 TARGETS = {
+    "cpu-cpu": (),
     "torch-cpu": (),
     "torch-deferred": (),  # the accelerator path of the torch backend, on CPU tensors
     "cuda-emulated": (),

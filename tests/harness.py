@@ -15,7 +15,6 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends._native import plan
-from rope_dispatch.backends.pytorch import replay as torch_replay
 from rope_dispatch.backends.triton import replay as triton_replay
 
 from . import oracle
@@ -480,7 +479,7 @@ def unstored_tokens(table, positions, like, layout):
 def _replay_of(name):
     """The one way in which a backend serves a call without `run`. Whichever replay served last comes first."""
     if name == "torch":
-        return torch_replay.replay
+        return None
     return (triton_replay.load_extension() if name == "triton" else registry.load_backend(name).extension).replay
 
 

@@ -18,7 +18,7 @@ class Lane(NamedTuple):
 
 
 LANES = {
-    "cpu": Lane(set(), "cpu", ["torch"]),
+    "cpu": Lane(set(), "cpu", ["cpu", "torch"]),
     "cuda": Lane({"gpu", "nvidia", "two_gpus"}, "cuda", ["cuda", "triton", "torch"]),
     "rocm": Lane({"gpu", "amd", "two_gpus"}, "cuda", ["hip", "triton", "torch"]),
     "ascend": Lane({"npu"}, "npu", ["ascend", "torch"]),

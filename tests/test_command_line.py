@@ -18,6 +18,7 @@ def test_info_gives_versions_and_each_backends_reason():
     assert f"rope_dispatch: {rd.__version__}" in output
     assert f"torch: {torch.__version__}" in output
     assert "cuda   not usable: it is for NVIDIA devices, and the device is cpu" in output
+    assert "cpu    usable, with C++ kernels for " in output
     assert "torch  usable" in output
 
 
@@ -39,5 +40,8 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
 )
 def test_check_fails_on_a_broken_backend(monkeypatch, capsys, owner, method, broken, verdict):
     monkeypatch.setattr(owner, method, broken)
+    monkeypatch.setattr(selfcheck, "_ROTARY_DIMS", (22,))
     assert main(["check"]) == 1
-    assert verdict in capsys.readouterr().out
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("cpu ")]
+    assert {row[1] for row in rows if verdict in row} == {"torch"}
+    assert sum(row[1] == "cpu" and row.count("ok") == 3 for row in rows) == len(selfcheck.OPS)

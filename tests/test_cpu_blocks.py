@@ -1,4 +1,4 @@
-"""The CPU takes a long call in blocks of tokens."""
+"""On the CPU, the `torch` backend takes a long call in blocks of tokens."""
 
 import random
 import sys
@@ -62,7 +62,8 @@ def test_the_gradients_that_are_sums(target, small_blocks, layout):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
-def test_scratch_memory_does_not_grow_with_the_tokens():
+@pytest.mark.parametrize("backend", ["torch", pytest.param("cpu", marks=pytest.mark.full)])
+def test_scratch_memory_does_not_grow_with_the_tokens(backend):
     program = r"""
         import re
 
@@ -88,6 +89,6 @@ def test_scratch_memory_does_not_grow_with_the_tokens():
         torch.autograd.grad(2 * q[:1], q, q[:1].detach())  # autograd's first use imports more of torch
         scratch_mib(lambda: torch.autograd.grad(output, q, q.detach()), result_mib=q.nbytes / 2**20)
     """
-    scratch = list(map(float, run_python(program).stdout.split()))
+    scratch = list(map(float, run_python(program, {"ROPE_DISPATCH_BACKEND": backend}).stdout.split()))
     assert len(scratch) == 4
     assert max(scratch) < 59, f"{scratch} MiB beside a q of 98"

@@ -20,16 +20,22 @@ def nvidia(monkeypatch, emulated_backend):
     emulator.install(monkeypatch, emulated_backend)
 
 
-def test_the_cpu_gets_torch_and_the_others_say_why():
+def test_the_cpu_gets_its_own_backend_and_the_others_say_why():
     resolution = rd.explain("rotary_embedding", Q, None, TABLE, layout="thd")
-    assert resolution.backend == "torch"
+    assert resolution.backend == "cpu"
     assert "NVIDIA" in resolution.rejected["cuda"]
-    assert rd.available_backends("cpu") == ["torch"]
+    assert rd.available_backends("cpu") == ["cpu", "torch"]
+    assert rd.available_backends("meta") == ["torch"]
 
 
 @pytest.mark.parametrize("order", ["torch", "PyTorch", " CUDA , torch ", "AUTO"])
 def test_spellings(order):
-    assert chosen(backend=order) == "torch"
+    assert chosen(backend=order) == ("cpu" if order == "AUTO" else "torch")
+
+
+def test_float64_goes_past_the_cpu_backend_with_a_reason():
+    resolution = rd.explain("rotary_embedding", Q.double(), None, TABLE, layout="thd")
+    assert (resolution.backend, resolution.rejected["cpu"]) == ("torch", "it does not serve float64 tensors")
 
 
 @pytest.mark.parametrize("order", ["", "cuda,", "auto,torch", "tpu"])
@@ -69,7 +75,7 @@ def test_the_context_is_for_one_thread(nvidia):
 
 def test_explain_writes_nothing():
     q = torch.ones(1, 1, 4)
-    assert rd.explain(rd.rotary_embedding, q, None, TABLE, 1, layout="thd", inplace=True).backend == "torch"
+    assert rd.explain(rd.rotary_embedding, q, None, TABLE, 1, layout="thd", inplace=True).backend == "cpu"
     assert q.tolist() == [[[1, 1, 1, 1]]]
     with pytest.raises(ValueError, match="op must be one of rotary_embedding"):
         rd.explain(torch.add, q, q)
@@ -77,7 +83,7 @@ def test_explain_writes_nothing():
 
 @pytest.mark.parametrize(
     ("value", "expected"),
-    [("", "torch"), ("cuda", "None"), ("Cuda,pytorch", "torch"), ("gpu", "ROPE_DISPATCH_BACKEND must be")],
+    [("", "cpu"), ("cuda", "None"), ("Cuda,pytorch", "torch"), ("gpu", "ROPE_DISPATCH_BACKEND must be")],
 )
 def test_the_environment_variable_is_read_once_and_yields_to_the_context(value, expected):
     program = """
@@ -111,9 +117,10 @@ def test_importing_has_no_side_effects(tmp_path):
 
 def test_checking_every_call_raises_at_the_call():
     program = """
+        table = rd.RopeTable.build(4, 8)
         rd.backends.faults.checked_on_host = lambda device: False
         try:
-            rd.rotary_embedding(torch.ones(1, 1, 4), None, rd.RopeTable.build(4, 8), torch.tensor([8]))
+            rd.rotary_embedding(torch.ones(1, 1, 4), None, table, torch.tensor([8]), backend="torch")
         except IndexError as error:
             print(error)
     """

@@ -144,7 +144,7 @@ def test_a_cache_keeps_the_scales_that_it_was_given():
 def test_explain_moves_nothing():
     cache = other("bf16")
     before = Snapshot(cache)
-    assert rd.explain(rd.move_tokens, cache, SOME, SOME + 1).backend == "torch"
+    assert rd.explain(rd.move_tokens, cache, SOME, SOME + 1).backend == "cpu"
     before.assert_unchanged()
 
 

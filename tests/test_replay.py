@@ -8,14 +8,12 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._ops import run as running
-from rope_dispatch.backends import faults
 
 from .conformance.test_append_mla import make_cache
 from .conformance.test_norm import check_gradients, learned_norm
 
-NATIVE = "cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu"
+NATIVE = "cpu-cpu", "cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu"
 pytestmark = pytest.mark.targets(*NATIVE)
-on_the_cpu_too = pytest.mark.targets(*NATIVE, "torch-cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +42,7 @@ def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validat
         validations.reset_mock()
 
 
+@pytest.mark.targets(*NATIVE[1:])
 def test_backends_that_take_turns_are_all_replayed(target, validations):
     table, q = target.table(16), target.guarded([4, 3, 16])
     cpu_table, cpu_q = rd.RopeTable(table.cos.cpu(), table.sin.cpu(), style=table.style), q.cpu()
@@ -51,8 +50,7 @@ def test_backends_that_take_turns_are_all_replayed(target, validations):
     for _ in range(3):
         validations.reset_mock()
         rotated, _ = rd.rotary_embedding(q, None, table, 0, layout="thd")
-        with mock.patch.object(faults, "checked_on_host", return_value=True):  # even where the CPU plays a GPU
-            wanted, _ = rd.rotary_embedding(cpu_q, None, cpu_table, 0, layout="thd", backend="torch")
+        wanted, _ = rd.rotary_embedding(cpu_q, None, cpu_table, 0, layout="thd", backend="cpu")
         validated.append(validations.call_count)
         torch.testing.assert_close(rotated.cpu(), wanted)
     assert validated[1:] == [0, 0]
@@ -87,7 +85,6 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
         step()
 
 
-@on_the_cpu_too
 def test_more_tokens_may_overlap_where_fewer_did_not(target):
     buffer, table = target.guarded([16, 1, 16]), target.table(16)
 
@@ -100,7 +97,6 @@ def test_more_tokens_may_overlap_where_fewer_did_not(target):
         rotate(5)
 
 
-@on_the_cpu_too
 def test_a_changed_table_or_tensor_is_seen(target):
     q, table, positions = target.guarded([4, 4, 16]), target.table(16), target.positions(4)
     target.check_rotary(q, None, table, positions)
@@ -118,7 +114,6 @@ def test_the_choice_of_backend_is_not_replayed(target, validations):
     assert validations.called
 
 
-@on_the_cpu_too
 def test_no_tensor_is_kept_alive(target):
     q = target.guarded([4, 2, 16])
     released = torch.multiprocessing.reductions.StorageWeakRef(q.untyped_storage())
@@ -146,7 +141,7 @@ def test_fewer_tokens_in_appends_and_in_a_norms_backward(target):
         check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
 
 
-@pytest.mark.targets("torch-cpu")
+@pytest.mark.targets("cpu-cpu")
 def test_a_small_rotation_on_the_cpu_is_replayed_with_its_indices_still_checked(target, validations):
     table, q = target.table(16), target.guarded([1, 3, 16])
     rd.rotary_embedding(q, None, table, target.tensor([3]))
@@ -158,7 +153,7 @@ def test_a_small_rotation_on_the_cpu_is_replayed_with_its_indices_still_checked(
         rd.rotary_embedding(q, None, table, target.tensor([64]))
 
 
-@pytest.mark.targets("torch-cpu")
+@pytest.mark.targets("cpu-cpu")
 @pytest.mark.parametrize("style", ["half", "interleaved"])
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -174,7 +169,7 @@ def test_a_replay_on_the_cpu_has_the_first_calls_bits_and_its_own_memory(validat
     torch.testing.assert_close(replayed, first, atol=0, rtol=0)
 
 
-@pytest.mark.targets("torch-cpu")
+@pytest.mark.targets("cpu-cpu")
 def test_threads_replay_on_the_cpu_at_once(target):
     table, positions = target.table(128), target.positions(16)
 

@@ -22,7 +22,7 @@ LAYERS = [
     {"backends._support"},
     {"backends._reference", "backends._native"},
     {"backends.pytorch"},
-    {"backends.cuda", "backends.hip", "backends.triton", "backends.ascend"},
+    {"backends.cpu", "backends.cuda", "backends.hip", "backends.triton", "backends.ascend"},
     {"_base"},
     {"_dispatch", "_config"},
     {"_paging"},

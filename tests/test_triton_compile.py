@@ -8,7 +8,6 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._base.options import PagedSlots
 from rope_dispatch._dispatch import registry
-from rope_dispatch._ops import run as running
 
 pytest.importorskip("triton")
 
@@ -34,9 +33,8 @@ def jobs(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     jobs = []
     monkeypatch.setattr(registry.load_backend("torch"), "run", jobs.append)
-    monkeypatch.setattr(registry.load_backend("torch"), "remember", lambda call, prepared: None)
-    monkeypatch.setattr(running, "replays", ())
-    return jobs
+    with rd.use_backend("torch"):
+        yield jobs
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ jobs:
           - { lane: oldest, python: "3.10" }
           - { lane: cpu, python: "3.11" }
           - { lane: newest, python: "3.13" }
+          - { lane: sanitizers, python: "3.11" }
     steps:
       - uses: actions/checkout@v4
       - run: ci/run ${{ matrix.lane }} -n auto ${{ github.event_name == 'schedule' && '--full' || '' }}

@@ -1,1 +1,1 @@
-"""The kernels in `csrc/` and their host code, shared by the `cuda` and `hip` backends."""
+"""The GPU kernels of `cuda` and `hip`, their host code, and what the `cpu` backend shares with them."""

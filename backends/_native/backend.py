@@ -10,23 +10,21 @@ from types import ModuleType
 import torch
 
 from .. import faults, features
-from .._support.build import BuildError, Toolchain
+from .._support.build import BuildError, Toolchain, host_toolchain
 from .._support.flags import Flags
-from .._support.layers import layer_table
+from .._support.layers import launch_tensors
 from .._support.notices import warn_caller
 from .._support.replay import load_replaying_extension, places_in, remember, replay_places
 from .._support.starts import Starts
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job, Segment
+from .describe import count_limit_passed
 from .driver import Driver, DriverError
 from .forms import Form, GeneralForm, SpecializedForm
 from .launcher import Launcher
 from .runtime_compiler import RuntimeCompiler
 from .structs import HEADERS, SOURCES
 
-# The kernels count in 32 bits, and turn those counts into 64-bit offsets.
-_MAX_COUNT = 2**31 - 1
-_MAX_WIDTH = 2**24
 # ctypes raises OSError for a missing library, and AttributeError for a missing function.
 _FAILURES = BuildError, DriverError, OSError, AttributeError
 
@@ -55,7 +53,8 @@ class NativeBackend(Backend):
 
     def _start(self, device: torch.device) -> Launcher:
         if self._extension is None:
-            self._extension = load_replaying_extension("kernel launcher", [*HEADERS, SOURCES / "host" / "binding.cpp"])
+            sources = [*HEADERS, SOURCES / "host" / "binding.cpp"]
+            self._extension = load_replaying_extension(host_toolchain("kernel launcher"), sources)
         extension, driver = self._extension, self.driver(device)
         if self._flags is None:
             self._flags = Flags(driver.pinned_zeros(Flags.WORDS * ctypes.sizeof(ctypes.c_int32)))
@@ -91,18 +90,14 @@ class NativeBackend(Backend):
         return self._launchers[device].form.name
 
     def limit_passed(self, job: Job) -> str | None:
-        tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
-        if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
-            return "the tokens, the slots or the table's rows number 2^31 or more"
-        if any(max(it.heads, it.source.operand.size(2), _joint_width(it)) > _MAX_WIDTH for it in job.segments):
-            return f"it takes at most {_MAX_WIDTH} channels in one token"
+        if reason := count_limit_passed(job):
+            return reason
         return self._launchers[job.device].limit_passed(job) if job.segments else None
 
     def run(self, job: Job) -> None:
         if self._flags is not None:
             self._flags.warn_once()
-        layers = layer_table(job)
-        tensors = tuple(job.tensors()) if layers is None else (*job.tensors(), *job.written(), layers)
+        tensors, layers = launch_tensors(job)
         if (parts := self._launchers[job.device].parts(job, places_in(tensors), layers)) is None:
             return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
         self.extension.launch(parts, tensors)
@@ -115,11 +110,6 @@ class NativeBackend(Backend):
         for device in list(self._launchers):
             faults.synchronize(device)
         return faults.Fault(0) if self._flags is None else self._flags.take()
-
-
-def _joint_width(segment: Segment) -> int:
-    """The channels that are counted from one origin: a head's, or all those that a norm's sums cover."""
-    return segment.width * (1 if segment.norm is None else segment.norm.summed_rows(segment.heads, segment.width))
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

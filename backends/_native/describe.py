@@ -21,9 +21,10 @@ from ..job import (
     heads_per_scale,
     parameter_strides,
 )
-from .structs import CONSTANTS, DTYPES, Kind, Launch, Struct
+from .structs import CONSTANTS, DTYPES, Kind, Struct, UnboundJob
 
 _VECTOR_BYTES = CONSTANTS["kVectorBytes"]
+_MAX_COUNT, _MAX_WIDTH = 2**31 - 1, 2**24
 _CODES = {
     torch.float32: DTYPES["kFloat32"],
     torch.float16: DTYPES["kFloat16"],
@@ -36,6 +37,21 @@ _CODES = {
     torch.float8_e8m0fnu: DTYPES["kE8M0"],
 }
 ELEMENT_BYTES = {code: dtype.itemsize for dtype, code in _CODES.items()}
+
+
+def count_limit_passed(job: Job) -> str | None:
+    """The kernels count in 32 bits, and turn those counts into 64-bit offsets."""
+    tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
+    if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
+        return "the tokens, the slots or the table's rows number 2^31 or more"
+    if any(max(it.heads, it.source.operand.size(2), _joint_width(it)) > _MAX_WIDTH for it in job.segments):
+        return f"it takes at most {_MAX_WIDTH} channels in one token"
+    return None
+
+
+def _joint_width(segment: Segment) -> int:
+    """The channels that are counted from one origin: a head's, or all those that a norm's sums cover."""
+    return segment.width * (1 if segment.norm is None else segment.norm.summed_rows(segment.heads, segment.width))
 
 
 def kind_of(job: Job) -> Struct:
@@ -123,14 +139,15 @@ def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], ab
 
 
 class Description:
-    """A `Launch` that holds the job, but has no kernels and no relocations yet."""
+    """Makes the job's `UnboundJob`, and finds how its tensors are aligned."""
 
     def __init__(self, job: Job, layers: Tensor | None = None) -> None:
         """`layers` is a move's `layer_table`."""
-        self.launch: Struct = Launch()
-        self.pointers: list[tuple[int, Tensor]] = []  # each one's offset in the job, and the tensor that it is within
+        self._unbound: Struct = UnboundJob()
+        self._page_table = job.page_table
+        self._pointers: list[tuple[int, Tensor]] = []  # each one's offset in the job, and the tensor that it is within
         self.widest_chunk = _VECTOR_BYTES  # the most channels that every tensor can move in one aligned access
-        struct, rotation = self.launch.job, job.rotation
+        struct, rotation = self._unbound.job, job.rotation
         struct.tokens = job.batch * job.sequence
         _set_divisor(struct.sequence_length, job.sequence)
         if job.cache is not None:
@@ -166,6 +183,17 @@ class Description:
         if layers is not None:
             struct.layers.stride = layers.stride(0) * layers.element_size()
             self._point(struct.layers, layers)
+
+    def unbound(self, places: dict[int, int]) -> Struct:
+        """`places` has each tensor's place among the launch's arguments, by its id."""
+        unbound = self._unbound
+        unbound.relocation_count = len(self._pointers)
+        for index, (offset, tensor) in enumerate(self._pointers):
+            unbound.relocations[index] = offset, places[id(tensor)]
+        if (table := self._page_table) is not None:
+            unbound.has_page_table = True
+            unbound.pages_place, unbound.starts_place = places[id(table.pages)], places[id(table.starts)]
+        return unbound
 
     def _set_codings(self, struct: Struct, source: Source, cache: Sink | None) -> None:
         for coding, end in ((struct.source, source), (struct.cache, cache)):
@@ -225,8 +253,8 @@ class Description:
         self._point(struct, tensor)
 
     def _point(self, struct: Struct, tensor: Tensor) -> None:
-        offset = ctypes.addressof(struct) + type(struct).data.offset - ctypes.addressof(self.launch.job)
-        self.pointers.append((offset, tensor))
+        offset = ctypes.addressof(struct) + type(struct).data.offset - ctypes.addressof(self._unbound.job)
+        self._pointers.append((offset, tensor))
 
     def _fit_chunk(self, tensor: Tensor, byte_offsets: int) -> None:
         """`byte_offsets` is the bitwise or of the tensor's address and of its strides between runs of channels."""

@@ -15,9 +15,9 @@ from .._support.build import Toolchain, load_extension
 from .._support.cache_files import cache_folder, publish, read_published
 from .driver import Driver, address_of
 from .runtime_compiler import RuntimeCompiler
-from .structs import SOURCES, Struct, initializer
+from .structs import SHARED_HEADERS, SOURCES, Struct, initializer
 
-_DEVICE_HEADERS = sorted(path for path in (SOURCES / "device").iterdir() if path.suffix in (".h", ".cuh"))
+_DEVICE_HEADERS = SHARED_HEADERS + sorted(it for it in (SOURCES / "device").iterdir() if it.suffix in (".h", ".cuh"))
 
 
 class Form(ABC):

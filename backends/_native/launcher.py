@@ -86,22 +86,14 @@ class Launcher:
         return f"with these widths and strides it finds scales for at most {most} channels of a head, or of a norm"
 
     def parts(self, job: Job, places: dict[int, int], layers: Tensor | None = None) -> LaunchParts | None:
-        """None if the job reorders more channels in place than a team of threads can hold.
-
-        `places` has each tensor's place among the launch's arguments, by its id.
-        """
+        """None if the job reorders more channels in place than a team of threads can hold."""
         description = Description(job, layers)
-        launch = description.launch
+        launch = Launch(unbound=description.unbound(places))
         widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
         if not holds_reordered_heads(widest.kind):
             return None
         launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
         if narrower and holds_reordered_heads(narrower[0].kind) and holds_scaled_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
-        launch.functions, launch.job.faults = self.form.functions, self._faults
-        launch.relocation_count = len(description.pointers)
-        for index, (offset, tensor) in enumerate(description.pointers):
-            launch.relocations[index] = offset, places[id(tensor)]
-        if (table := job.page_table) is not None:
-            launch.pages_place, launch.starts_place = places[id(table.pages)], places[id(table.starts)]
+        launch.functions, launch.unbound.job.faults = self.form.functions, self._faults
         return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)

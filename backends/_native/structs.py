@@ -1,4 +1,4 @@
-"""The structs of `job.h` and `launch.h` as ctypes classes, so that Python and C++ share one declaration."""
+"""The structs of `HEADERS` as ctypes classes, so that Python and C++ share one declaration."""
 
 import ctypes
 import re
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 SOURCES = Path(__file__).parent / "csrc"
-HEADERS = SOURCES / "device" / "job.h", SOURCES / "host" / "launch.h"
+SHARED_HEADERS = sorted((SOURCES / "shared").glob("*.h"))
+HEADERS = SOURCES / "shared" / "job.h", SOURCES / "host" / "unbound_job.h", SOURCES / "host" / "launch.h"
 
 _text = re.sub(r"//.*", "", "".join(path.read_text(encoding="utf-8") for path in HEADERS))
 CONSTANTS = {name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", _text)}
@@ -29,7 +30,8 @@ for _struct, _body in re.findall(r"struct (\w+) \{(.*?)\};", _text, re.S):
     _types[_struct] = type(_struct, (ctypes.Structure,), {"_fields_": _fields, "__slots__": ()})
 
 Struct = Any
-Kind, Functions, Kernel, Launch = (_types[name] for name in ("Kind", "Functions", "Kernel", "Launch"))
+Kind, UnboundJob = _types["Kind"], _types["UnboundJob"]
+Functions, Kernel, Launch = _types["Functions"], _types["Kernel"], _types["Launch"]
 
 
 def initializer(value: Struct, member: str = "") -> str:

@@ -37,6 +37,7 @@ class Toolchain(NamedTuple):
     flags: tuple[str, ...]  # for the device compiler
     environment: tuple[tuple[str, str], ...] = ()  # set during the build
     runtime: str | None = None  # the library that `load_inline` links with -l, such as "cudart"
+    host_flags: tuple[str, ...] = ("-O2",)
 
 
 def host_toolchain(label: str) -> Toolchain:
@@ -72,7 +73,8 @@ def _without_command_lines(log: str) -> str:
 
 
 def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
-    facts: list[object] = [toolchain.flags, toolchain.environment, torch.__version__, torch.version.git_version]
+    facts: list[object] = [toolchain.flags, toolchain.host_flags, toolchain.environment]
+    facts += [torch.__version__, torch.version.git_version]
     facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC"), os.environ.get("CXX")]
     for compiler in (toolchain.compiler, _host_compiler()):
         if compiler is not None:
@@ -142,6 +144,7 @@ def _build_lock(path: Path) -> Iterator[bool]:
             while not locked and time.monotonic() < deadline:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a child forked meanwhile has the file open too
                     locked = True
                 except BlockingIOError:
                     time.sleep(0.05)
@@ -181,7 +184,7 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
             name,
             cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],
             cuda_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cu"],
-            extra_cflags=["-O2"],
+            extra_cflags=list(toolchain.host_flags),
             extra_cuda_cflags=list(toolchain.flags),
             extra_ldflags=_runtime_flags(toolchain, scratch),
             build_directory=str(scratch),

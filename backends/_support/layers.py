@@ -29,6 +29,12 @@ def layer_table(job: Job) -> Tensor | None:
     return pinned.to(job.device, non_blocking=True)
 
 
+def launch_tensors(job: Job) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """All that a launch of the job reads or writes, and the `layer_table` among them."""
+    layers = layer_table(job)
+    return tuple(job.tensors()) if layers is None else (*job.tensors(), *job.written(), layers), layers
+
+
 @functools.lru_cache(maxsize=64)
 def _pinned(offsets: _Offsets) -> Tensor:
     return torch.tensor(offsets, device="cpu").pin_memory()

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..base import CallKey, Prepared, Replay
-from .build import host_toolchain, load_extension
+from .build import Toolchain, load_extension
 
-_HEADERS = sorted((Path(__file__).parent / "csrc").glob("*.h"))
+HEADERS = sorted((Path(__file__).parent / "csrc").glob("*.h"))
 
 
-def load_replaying_extension(label: str, sources: list[Path]) -> ModuleType:
-    """Builds a binding and its headers with the host's C++ compiler alone."""
-    extension = load_extension(host_toolchain(label), [*_HEADERS, *sources])
+def load_replaying_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
+    """Builds a binding and its headers, which need only the host's C++ compiler."""
+    extension = load_extension(toolchain, [*HEADERS, *sources])
     extension.initialize(torch.Tensor, torch.nn.Parameter)
     return extension
 

@@ -1,5 +1,6 @@
 """Starts a backend once on each device, and keeps what came of it."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -16,6 +17,8 @@ class Starts(Generic[Started]):
         self.started: dict[torch.device, Started] = {}
         self._start, self._failures, self._lock = start, failures, threading.Lock()
         self._reasons: dict[torch.device, str] = {}
+        if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not live on in a child
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
 
     def failure(self, device: torch.device) -> str | None:
         if device.type == "cuda" and device.index is None:

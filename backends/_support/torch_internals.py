@@ -49,10 +49,6 @@ def in_tracer_or_dispatch_mode() -> bool:
     )
 
 
-def included_dispatch_keys() -> int:
-    return torch._C._dispatch_tls_local_include_set().raw_repr()
-
-
 def raw_stream_getter() -> Callable[[int], int]:
     """The result maps a GPU's index to the handle of its current stream."""
     return torch._C._cuda_getCurrentRawStream

@@ -2,7 +2,6 @@
 
 import torch
 
-from .. import faults
 from .._reference import steps
 from .._reference.angles import Angles
 from .._reference.indexing import token_angles
@@ -10,9 +9,8 @@ from .._reference.quantization import encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
-from ..base import Backend, CallKey, Prepared, Replay
+from ..base import Backend
 from ..job import Job
-from . import replay
 from .blocks import token_blocks
 
 
@@ -27,9 +25,6 @@ class TorchBackend(Backend):
             return read_cache(job)
         for block in token_blocks(job):
             _run_block(block)
-
-    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        return replay.remember(call, prepared) if faults.checked_on_host(prepared.job.device) else None
 
 
 def _run_block(job: Job) -> None:

@@ -10,7 +10,7 @@ import triton.language as tl
 @triton.jit
 def over_scale(values: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
     """A quotient that lies on a tie between two codes is exact."""
-    if form.has_conversion:  # by a reciprocal in two parts, as in the CUDA kernel's codes.cuh
+    if form.has_conversion:  # by a reciprocal in two parts, as in the CUDA kernel's formats.cuh
         estimate = 1.0 / scale
         high = estimate * (1.0 - 2.0**-20)
         shortfall = tl.fma(-high, scale, 1.0)

@@ -25,7 +25,8 @@ RawLaunch = Callable[..., None]
 @functools.cache
 def load_extension() -> ModuleType | None:
     try:
-        return load_replaying_extension("host code for Triton", [Path(__file__).parent / "csrc" / "binding.cpp"])
+        toolchain = build.host_toolchain("host code for Triton")
+        return load_replaying_extension(toolchain, [Path(__file__).parent / "csrc" / "binding.cpp"])
     except build.BuildError as error:
         warn_caller(f"rope_dispatch validates each eager Triton call in Python, which is slow: {error}")
         return None

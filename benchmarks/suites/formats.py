@@ -13,6 +13,7 @@ import rope_dispatch as rd
 from .. import timing
 from ..bench import Bench
 from ..contestants import FLASHINFER, FLOOR, OURS, VLLM, rotated
+from ..verify import compare
 from ..workloads import PAGE_SIZE, Model, Step, random_bfloat16
 
 TOKENS = [1, 32, 256, 2048, 16384]
@@ -38,10 +39,7 @@ def _peer(module: str, name: str, *arguments: Any, **options: Any) -> timing.Ste
 
 
 def _compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
-    for result, exact in zip(results, expected, strict=True):
-        error = ((result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)).max().item()
-        if not error <= _ERRORS[dtype]:
-            raise SystemExit(f"{name} gives a wrong result: relative error {error:.3g} in a {dtype} head")
+    compare(name, results, [it.double() for it in expected], _ERRORS[dtype])
 
 
 def _check_cache(

@@ -29,17 +29,18 @@ timed(rd.append_kv, k, v, cache, indices, table, indices, q=q, q_norm=norm, k_no
 """
 
 
-def startup(bench: Bench) -> None:
-    command = [sys.executable, "-c", _PROGRAM.format(backend=bench.backend)]
+def first_calls(program: str) -> list[list[float]]:
+    """The seconds that the program prints with an empty build cache, and then with the cache that it filled."""
     with tempfile.TemporaryDirectory() as cache:
         # NVRTC has a cache of its own, at the last of these.
         folders = dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], cache)
-        (empty, new_kind), (filled, _) = (
-            map(
-                float, subprocess.check_output(command, env=os.environ | folders, cwd=Path(__file__).parents[2]).split()
-            )
-            for _ in range(2)
-        )
+        command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+        outputs = [subprocess.check_output(command, env=os.environ | folders, cwd=root) for _ in range(2)]
+    return [list(map(float, output.split())) for output in outputs]
+
+
+def startup(bench: Bench) -> None:
+    (empty, new_kind), (filled, _) = first_calls(_PROGRAM.format(backend=bench.backend))
     bench.report.target("first call with an empty build cache, seconds", empty, 10)
     bench.report.target("first call of a new kind of job, seconds", new_kind, 0.5)
     bench.report.target("first call of a later process, seconds", filled, 0.1)

@@ -20,6 +20,7 @@ BACKENDS = {
     "hip": Entry("..backends.hip", ("AMD",), alias="rocm"),
     "triton": Entry("..backends.triton", ("NVIDIA", "AMD")),
     "ascend": Entry("..backends.ascend", ("Ascend",), alias="npu"),
+    "cpu": Entry("..backends.cpu", ("cpu",)),
     "torch": Entry("..backends.pytorch", None, alias="pytorch"),
 }
 

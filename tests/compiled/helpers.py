@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 # The graphs are the same for every backend, so one of each device's is enough.
-on_cpu_and_gpu = [pytest.mark.slow, pytest.mark.targets("torch-cpu", "cuda-gpu", "hip-gpu")]
+on_cpu_and_gpu = [pytest.mark.slow, pytest.mark.targets("cpu-cpu", "cuda-gpu", "hip-gpu")]
 
 
 def compiled(function, backend="inductor", **options):

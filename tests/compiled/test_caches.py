@@ -221,7 +221,7 @@ def test_a_whole_pool_wrapped_layer_by_layer_inside_one_graph(target):
     assert torch.equal(pool, twin)
 
 
-@pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.targets("cpu-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("storage", only_in_full(["separate", "one pool"], but=["one pool"]))
 def test_a_serving_step_with_reduce_overhead(target, written, storage, monkeypatch):
     layers, twins = twin_caches(target, storage)
@@ -258,7 +258,7 @@ def test_our_marks_are_dynamos_own():
     assert vars(theirs).items() <= vars(ours).items()
 
 
-@pytest.mark.targets("torch-cpu")
+@pytest.mark.targets("cpu-cpu")
 def test_a_bad_slot_leaves_the_cache_untouched(target):
     cache, new = rd.KVCache(*torch.zeros(2, PAGES, *PAGE)), torch.ones(2, HEADS, WIDTH)
     before = Snapshot(cache)

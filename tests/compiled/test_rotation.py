@@ -40,7 +40,7 @@ def test_one_graph_serves_every_token_count_forward_and_backward(target, inplace
     assert fast.graphs.frame_count == 1
 
 
-@pytest.mark.targets("torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.targets("cpu-cpu", "torch-cpu", "torch-gpu", "triton-gpu", "cuda-gpu", "hip-gpu")
 @pytest.mark.full
 def test_reduce_overhead(target):
     step = every_op(target.table(16), inplace=True)

@@ -152,7 +152,7 @@ def test_a_prompt_longer_than_its_ring_leaves_its_last_tokens(target, packed):
     assert cache.k[1, :, 0, 0].tolist() == [*range(16, 27), *range(11, 16)]
 
 
-@pytest.mark.targets("torch-cpu", "cuda-emulated")
+@pytest.mark.targets("cpu-cpu", "torch-cpu", "cuda-emulated")
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs memory that faults when written")
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_padding_alone_writes_nothing_at_all(target):

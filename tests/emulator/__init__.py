@@ -1,7 +1,7 @@
 """A stand-in CUDA toolkit, driver and run-time compiler, which compile the real sources for the CPU.
 
 With them, a machine without a GPU runs the `cuda` backend's builds, launcher and kernels. They say
-nothing about speed, streams, graphs, or the NVIDIA-only instructions in platform.cuh.
+nothing about speed, streams, graphs, or the NVIDIA-only instructions in platform.h.
 """
 
 import ctypes

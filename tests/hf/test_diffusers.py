@@ -79,7 +79,7 @@ def test_a_table_is_converted_once_in_a_pass(family, tables, mode, monkeypatch):
     assert len(packings) == tables
 
 
-@pytest.mark.targets("torch-cpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.targets("cpu-cpu", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_table_that_changes_in_place_is_read_again(target, mode, routed):
     with mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -20,7 +20,7 @@ from .models import (
     tokens,
 )
 
-on_each_backend = pytest.mark.targets("torch-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
+on_each_backend = pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
 ONE_OF_EACH_KIND = ["llama", "qwen3", "gemma3", "phi3", "glm4", "cohere", "gpt_oss", "deepseek_v3", "llama4"]
 ONE_OF_EACH_KIND += ["olmo2", "cohere-normed", "phi", "hunyuan"]
 

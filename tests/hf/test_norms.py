@@ -241,7 +241,7 @@ def test_a_norm_that_computes_something_else(cls):
     assert (handle.patched, handle.fused) == ([""], [])
 
 
-@pytest.mark.targets("torch-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
+@pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")
 @pytest.mark.parametrize(("family", "fuse_norms"), [("qwen3", True), ("qwen3", False), ("llama", True)])
 def test_keep_dtype(target, family, fuse_norms, routed):
     model, ids = causal_lm(family).to(target.device), tokens(4, 32, target.device)

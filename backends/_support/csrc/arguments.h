@@ -6,6 +6,7 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/util/SmallVector.h>
 
+#include <cstring>
 #include <memory>
 
 namespace rope {
@@ -22,6 +23,14 @@ inline Owned owned(PyObject* object) {
 }
 
 inline Owned item(PyObject* sequence, Py_ssize_t index) { return owned(PySequence_GetItem(sequence, index)); }
+
+template <typename Struct>
+Struct from_bytes(PyObject* bytes) {
+  Struct value;
+  TORCH_CHECK(PyBytes_Check(bytes) && PyBytes_GET_SIZE(bytes) == sizeof value, "not the bytes of the struct");
+  std::memcpy(&value, PyBytes_AS_STRING(bytes), sizeof value);
+  return value;
+}
 
 struct TensorTypes {
   PyObject* tensor;

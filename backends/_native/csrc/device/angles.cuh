@@ -1,14 +1,10 @@
 // The angles of one unit's pairs, read from a table or computed, and the rotation by them.
 #pragma once
 
-#include "positions.cuh"
+#include "positions.h"
 #include "unit.cuh"
 
 namespace rope {
-
-ROPE_DEVICE const char* row_address(const Kind& kind, const Operand& plane, Token token, uint32_t head, uint32_t row) {
-  return head_address(plane, {kind.position_bytes ? 0 : token.batch, row}, kind.has_angles_by_head ? head : 0);
-}
 
 // A plain `?:` on two array elements may choose an address, which would keep the array out of registers.
 template <typename T>

@@ -1,14 +1,9 @@
 // A run of channels that moves in one access, and its conversion to and from float.
 #pragma once
 
-#include "codes.cuh"
+#include "codes.h"
 
 namespace rope {
-
-// An element of fp4 holds two channels.
-ROPE_DEVICE uint32_t element_bytes(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 1;
-}
 
 template <int kBytes>
 struct alignas(kBytes < kVectorBytes ? kBytes : kVectorBytes) Aligned {

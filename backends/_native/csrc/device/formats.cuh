@@ -1,6 +1,7 @@
 // A unit in a tensor of any format: where its codes and scales lie, and the way between them and its values.
 #pragma once
 
+#include "scales.h"
 #include "unit.cuh"
 
 namespace rope {
@@ -11,24 +12,20 @@ struct ByChunk {
   T first, second;
 };
 
-ROPE_DEVICE float load_scale(const Format& format, const Vector& scale, uint32_t head, int64_t layer_offset = 0) {
-  if (!format.has_scale) return 1.0f;
-  return *reinterpret_cast<const float*>(scale.data + layer_offset + head / format.heads_per_scale * scale.stride);
-}
+// Divides by two multiplications, with the reciprocal in two parts. The error before the one rounding
+// is 2^-43, so a quotient that lies on a tie between two codes is exact. With one part it would not be.
+struct Reciprocal {
+  float high, low;
 
-// What a group's codes are multiplied by, from the bits of its stored scale.
-ROPE_DEVICE float divisor_of(const Format& format, uint32_t bits, float scale) {
-  if (format.scales_dtype == Dtype::kFloat32) return __uint_as_float(bits);
-  return format.scales_dtype == Dtype::kE8M0 ? value_of(bits, Dtype::kE8M0) : value_of(bits, Dtype::kE4M3) * scale;
-}
+  ROPE_DEVICE explicit Reciprocal(float divisor) {
+    const float estimate = __fdividef(1.0f, divisor);
+    high = estimate * (1.0f - 1.0f / (1 << 20));  // too small, so that the parts have one sign and keep an infinity
+    const float shortfall = fmaf(-high, divisor, 1.0f);
+    low = shortfall == shortfall ? shortfall * estimate : estimate;
+  }
 
-ROPE_DEVICE uint32_t group_scale_for(const Format& format, float amax, float min_scale, float scale) {
-  const float largest_float = __uint_as_float(0x7f7fffff);
-  uint32_t bits = __float_as_uint(fmaxf(fminf(amax, largest_float) / largest_code(format.dtype), min_scale));
-  if (format.power_of_two) bits = (bits + 0x7fffff) & 0x7f800000;
-  if (format.scales_dtype == Dtype::kE4M3) return pack_codes(__uint_as_float(bits) / scale, 0.0f, Dtype::kE4M3);
-  return format.scales_dtype == Dtype::kE8M0 ? bits >> 23 : bits;
-}
+  ROPE_DEVICE float times(float value) const { return fmaf(value, high, value * low); }
+};
 
 // For groups whose chunks lie in neighbouring threads. A group that is the whole head has both chunks of each.
 ROPE_DEVICE ByChunk<float> amax_by_shuffles(const Kind& kind, const SegmentKind& shape, ByChunk<float> amax) {

@@ -7,7 +7,7 @@
 #include "formats.cuh"
 #include "lookahead.cuh"
 #include "norm.cuh"
-#include "slots.cuh"
+#include "slots.h"
 
 namespace rope {
 

@@ -1,9 +1,9 @@
-// The kernel that reads a cache: `gather`, and either half of `move_tokens`. In a move, the batch counts the layers.
+// The kernel that reads a cache: `gather`, and either half of `move_tokens`.
 #pragma once
 
 #include "angles.cuh"
 #include "formats.cuh"
-#include "slots.cuh"
+#include "slots.h"
 
 namespace rope {
 
@@ -27,11 +27,6 @@ ROPE_DEVICE void to_shift(const Kind& kind, const Job& job, bool is_backward, An
   for (int i = 0; i < kChunk; ++i) angles.sin[i] *= is_backward ? -1.0f : 1.0f;
 }
 
-ROPE_DEVICE LayerOffsets load_layer(const Kind& kind, const Job& job, Token token, uint32_t segment) {
-  if (!kind.slot_bytes) return {};
-  return reinterpret_cast<const LayerOffsets*>(job.layers.data + token.batch * job.layers.stride)[segment];
-}
-
 template <int kChunk>
 ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   // Find this thread's unit. Where threads find scales together, those without work stay for the barrier.
@@ -50,13 +45,9 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   // Load the token's indices. One that is not to be read reads slot 0.
   const int64_t source_slot = load_index(head_address(job.source_slots, token, 0), kind.source_slot_bytes);
   const int64_t slot = is_move ? load_index(head_address(job.slots, token, 0), kind.slot_bytes) : 0;
-  const bool has_one_shift = kind.is_shift && !kind.position_bytes;
-  const int64_t given_position =
-      has_one_shift ? static_cast<int32_t>(job.first_position) : load_position(kind, job, token, 0);
+  const auto [position, is_backward] = load_distance(kind, job, token);
   const LayerOffsets layer = load_layer(kind, job, token, work.segment);
   const bool is_read = static_cast<uint64_t>(source_slot) < job.slot_count;
-  const bool is_backward = kind.is_shift && given_position < 0;
-  const int64_t position = is_backward ? 0 - static_cast<uint64_t>(given_position) : given_position;
   const auto stored_at = [&](const Format& format, const Operand& operand, const Coding& coding, uint32_t own_slot,
                              Places places) {
     const Token place = format.is_by_slot ? page_and_row(job, own_slot) : token;

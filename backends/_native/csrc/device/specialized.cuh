@@ -1,7 +1,7 @@
 // The kernels as a run-time compiler builds them. forms.py appends the header of one, and a ROPE_KERNEL.
 #pragma once
 
-#include "platform.cuh"
+#include "platform.h"
 
 // The last arguments are the initializer of a `Kind`.
 #define ROPE_KERNEL(name, threads, function, ...)                                                      \

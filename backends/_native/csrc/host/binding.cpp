@@ -3,7 +3,6 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "launch.h"
 #include "module.h"
@@ -57,30 +56,24 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
   return call(functions.launch_with_pdl, &config, kernel.function, +parameters, nullptr);
 }
 
-Launch read_launch(PyObject* bytes) {
-  Launch launch;
-  TORCH_CHECK(PyBytes_Check(bytes) && PyBytes_GET_SIZE(bytes) == sizeof launch, "not the bytes of a Launch");
-  std::memcpy(&launch, PyBytes_AS_STRING(bytes), sizeof launch);
-  return launch;
-}
-
 // Made from the tuple (the bytes of a Launch, the places of the written tensors, a function that describes a status).
 class NativeLaunch {
  public:
   NativeLaunch(PyObject* parts, const Arguments& arguments)
-      : launch_(read_launch(item(parts, 0).get())),
+      : launch_(from_bytes<Launch>(item(parts, 0).get())),
         written_(item(parts, 1).get(), arguments),
         describe_status_(item(parts, 2)) {}
 
   void run_as_validated(const Arguments& arguments) const {
-    run(arguments, launch_.job.tokens, launch_.job.first_position);
+    run(arguments, launch_.unbound.job.tokens, launch_.unbound.job.first_position);
   }
 
   bool run(const Signature& signature) const {
-    const volatile Faults& faults = *launch_.job.faults;
+    const volatile Faults& faults = *launch_.unbound.job.faults;
     if ((faults.bad_position || faults.bad_slot) && !faults.were_reported) return false;  // validation warns of them
-    const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : launch_.job.tokens;
-    if (launch_.for_many_tokens.kind.is_norm_backward && tokens != launch_.job.tokens) return false;  // other groups
+    const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : launch_.unbound.job.tokens;
+    if (launch_.for_many_tokens.kind.is_norm_backward && tokens != launch_.unbound.job.tokens)
+      return false;  // other groups
     if (!written_.have_same_strides(signature.arguments)) return false;
     run(signature.arguments, tokens, signature.first_position);
     return true;
@@ -89,17 +82,7 @@ class NativeLaunch {
  private:
   void run(const Arguments& arguments, uint32_t tokens, uint32_t first_position) const {
     written_.begin_writing(arguments);
-    Job job = launch_.job;
-    job.tokens = tokens, job.first_position = first_position;
-    for (uint32_t i = 0; i < launch_.relocation_count; ++i) {
-      const auto [offset, place] = launch_.relocations[i];
-      *reinterpret_cast<char**>(reinterpret_cast<char*>(&job) + offset) +=
-          reinterpret_cast<uintptr_t>(arguments[place]->data());
-    }
-    if (launch_.for_many_tokens.kind.request_bytes) {
-      job.page_table.pages.length = arguments[launch_.pages_place]->numel();
-      job.page_table.starts.length = arguments[launch_.starts_place]->numel();
-    }
+    Job job = bound(launch_.unbound, arguments, tokens, first_position);
     const Kernel& kernel = tokens <= launch_.most_few_tokens ? launch_.for_few_tokens : launch_.for_many_tokens;
     const c10::Device device = arguments[0]->device();
     const c10::DeviceGuard guard(device);
@@ -129,8 +112,8 @@ PyObject* launch(PyObject* const* args) {
 
 // try_launch(the bytes of a Launch with no tokens, a stream's handle) -> status
 PyObject* try_launch(PyObject* const* args) {
-  Launch trial = read_launch(args[0]);
-  return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.job, PyLong_AsVoidPtr(args[1])));
+  Launch trial = from_bytes<Launch>(args[0]);
+  return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.unbound.job, PyLong_AsVoidPtr(args[1])));
 }
 
 using NativeReplays = Replays<NativeLaunch>;

@@ -1,7 +1,7 @@
 // A token's slot, given or found in a page table.
 #pragma once
 
-#include "work.cuh"
+#include "tokens.h"
 
 namespace rope {
 

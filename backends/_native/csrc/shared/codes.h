@@ -2,26 +2,16 @@
 // code.
 #pragma once
 
-#include "platform.cuh"
+#include "platform.h"
 
 namespace rope {
 
 constexpr uint32_t kNanBits = 0x7fffffff;
 
-// Divides by two multiplications, with the reciprocal in two parts. The error before the one rounding
-// is 2^-43, so a quotient that lies on a tie between two codes is exact. With one part it would not be.
-struct Reciprocal {
-  float high, low;
-
-  ROPE_DEVICE explicit Reciprocal(float divisor) {
-    const float estimate = __fdividef(1.0f, divisor);
-    high = estimate * (1.0f - 1.0f / (1 << 20));  // too small, so that the parts have one sign and keep an infinity
-    const float shortfall = fmaf(-high, divisor, 1.0f);
-    low = shortfall == shortfall ? shortfall * estimate : estimate;
-  }
-
-  ROPE_DEVICE float times(float value) const { return fmaf(value, high, value * low); }
-};
+// An element of fp4 holds two channels.
+ROPE_DEVICE uint32_t element_bytes(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 1;
+}
 
 struct Minifloat {
   uint32_t mantissa_bits, bias, sign_bit, nan;

@@ -3,6 +3,8 @@
 //
 // This is the only declaration of these structs. structs.py reads it, so keep each member a plain
 // `Type name, name[count];`.
+//
+// The headers of this folder serve the GPUs and the CPU alike. Each of those builds brings its own platform.h.
 #pragma once
 
 namespace rope {
@@ -12,8 +14,13 @@ using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned int;
+#ifdef __APPLE__
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
 using int64_t = long;
 using uint64_t = unsigned long;
+#endif
 static_assert(sizeof(int64_t) == 8);
 
 constexpr int kMaxSegments = 4;
@@ -53,7 +60,7 @@ struct SegmentKind {
   Format output, cache;  // in a job that reads a cache, `cache` is the one sink, even if that is dense
   Format source;         // only in such a job
 
-  // Set by plan.py.
+  // Set by plan.py, for a GPU.
   uint32_t units, rotating_units, passing_chunks;
   uint32_t teams, items;  // of a token, and of a team
   uint32_t first_thread;  // among a token's threads
@@ -71,7 +78,7 @@ struct Kind {
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
 
-  // Set by plan.py.
+  // Set by plan.py, for a GPU.
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t scale_threads;       // the most threads in a team that finds scales

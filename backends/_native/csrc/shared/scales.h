@@ -1,0 +1,27 @@
+// The scales that a quantised tensor's codes are multiplied by.
+#pragma once
+
+#include "codes.h"
+
+namespace rope {
+
+ROPE_DEVICE float load_scale(const Format& format, const Vector& scale, uint32_t head, int64_t layer_offset = 0) {
+  if (!format.has_scale) return 1.0f;
+  return *reinterpret_cast<const float*>(scale.data + layer_offset + head / format.heads_per_scale * scale.stride);
+}
+
+// What a group's codes are multiplied by, from the bits of its stored scale.
+ROPE_DEVICE float divisor_of(const Format& format, uint32_t bits, float scale) {
+  if (format.scales_dtype == Dtype::kFloat32) return __uint_as_float(bits);
+  return format.scales_dtype == Dtype::kE8M0 ? value_of(bits, Dtype::kE8M0) : value_of(bits, Dtype::kE4M3) * scale;
+}
+
+ROPE_DEVICE uint32_t group_scale_for(const Format& format, float amax, float min_scale, float scale) {
+  const float largest_float = __uint_as_float(0x7f7fffff);
+  uint32_t bits = __float_as_uint(fmaxf(fminf(amax, largest_float) / largest_code(format.dtype), min_scale));
+  if (format.power_of_two) bits = (bits + 0x7fffff) & 0x7f800000;
+  if (format.scales_dtype == Dtype::kE4M3) return pack_codes(__uint_as_float(bits) / scale, 0.0f, Dtype::kE4M3);
+  return format.scales_dtype == Dtype::kE8M0 ? bits >> 23 : bits;
+}
+
+}  // namespace rope

@@ -1,0 +1,40 @@
+// The backward pass of a norm and a rotation.
+#pragma once
+
+#include "angles.h"
+#include "norm.h"
+
+namespace rope {
+
+// Each group of tokens adds to a row of sums of its own, in order, so it does not matter which thread serves it.
+inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segment_index, uint32_t first_group,
+                                uint32_t end_group) {
+  const SegmentKind& shape = kind.segments[segment_index];
+  const Segment& segment = job.segments[segment_index];
+  Norm norm(shape, segment);
+  Angles angles(kind, job);
+  Values input(shape.heads, shape.width), gradient(shape.heads, shape.width);
+  const Span whole{0, shape.width};
+  for (uint32_t group = first_group; group < end_group; ++group) {
+    float* sums = reinterpret_cast<float*>(segment.parameter_sums.data + group * segment.parameter_sums.stride);
+    std::fill_n(sums, norm.sums_count(), 0.0f);
+    const uint32_t first = group * segment.tokens_per_group;
+    for (uint32_t number = first; number < std::min(job.tokens, first + segment.tokens_per_group); ++number) {
+      const Token token = token_at(kind, job, number);
+      input.read(heads_of(segment.second_input, token, kind.dtype, shape.heads), whole);
+      gradient.read(heads_of(segment.source, token, kind.dtype, shape.heads), whole);
+      angles.find(token);
+      if (shape.norm.after_rotation) {
+        angles.rotate_back(input, shape.rotary_offset);  // the job's rotation is the forward pass's, transposed
+        norm.backward(input, gradient, sums);
+        angles.rotate(gradient, shape.rotary_offset);
+      } else {
+        angles.rotate(gradient, shape.rotary_offset);
+        norm.backward(input, gradient, sums);
+      }
+      gradient.write(heads_of(segment.output.operand, token, kind.dtype, shape.heads), whole);
+    }
+  }
+}
+
+}  // namespace rope

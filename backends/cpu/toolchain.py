@@ -1,0 +1,44 @@
+"""How the CPU kernels are compiled.
+
+The flags name each instruction set, and never "native". They are part of a build's name in the cache, so a machine
+that shares the cache loads only what was built for instructions that it has.
+"""
+
+import os
+import platform
+
+import torch
+from torch.torch_version import TorchVersion
+
+from .._support.build import BuildError, Toolchain, host_toolchain
+
+_AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
+INSTRUCTION_SETS = {
+    "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"),
+    "AVX2": _AVX2,
+    "SSE2": ("-march=x86-64",),
+    "NEON": ("-march=armv8-a",),
+}
+# None of these changes a result. Without the two about errors, loops with a comparison or a root stay scalar.
+_OPTIMIZATION = "-O3", "-fno-trapping-math", "-fno-math-errno", "-fvisibility=hidden"
+
+
+def instruction_set() -> str:
+    """The one that torch's own kernels use, which ATEN_CPU_CAPABILITY can lower."""
+    machine = platform.machine()
+    if os.name == "nt" or machine not in ("x86_64", "amd64", "aarch64", "arm64"):
+        raise BuildError(f"it needs GCC or Clang on x86-64 or aarch64, and this is {platform.system()} on {machine}")
+    if machine in ("aarch64", "arm64"):
+        return "NEON"
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability if capability in INSTRUCTION_SETS else "SSE2"
+
+
+def thread_flags() -> tuple[str, ...]:
+    """See threads.h."""
+    return ("-fopenmp",) if TorchVersion(torch.__version__) < "2.10" else ()
+
+
+def cpu_toolchain() -> Toolchain:
+    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[instruction_set()], *thread_flags()
+    return host_toolchain("CPU kernels")._replace(host_flags=flags)
