@@ -1,6 +1,7 @@
 // A token's angles, read from a table or computed, and the rotation by them.
 #pragma once
 
+#include "even_odd.h"
 #include "norm.h"
 #include "positions.h"
 
@@ -15,7 +16,9 @@ class Angles {
         by_pair_(heads_, kind.pairs),
         of_other_axis_(kind.position_axes > 1, kind.pairs),
         by_channel_(heads_, kind.writes_interleaved ? 2 * kind.pairs : 0),
-        reordered_(kind.reads_interleaved != kind.writes_interleaved, 2 * kind.pairs) {}
+        reordered_(kind.reads_interleaved != kind.writes_interleaved, 2 * kind.pairs),
+        even_odd_(kind.dtype == Dtype::kBFloat16 && heads_ == 1 && planes().cos.width % kEvenOddLanes == 0 ? 3 : 0,
+                  2 * kind.pairs) {}
 
   void find(Token token) {
     const auto [position, is_backward] = load_distance(kind_, job_, token);
@@ -50,8 +53,6 @@ class Angles {
   }
 
  private:
-  static constexpr size_t kLineBytes = 64;
-
   struct Planes {
     Values cos, sin;
 
@@ -129,35 +130,47 @@ class Angles {
     }
   }
 
-  // The loop reads only locals, since for all that the compiler knows a store could change a member.
   template <Dtype kDtype, bool kNormalizes>
-  void rotate_heads(const Heads& from, const Heads& to, uint32_t offset, const NormFactors& factors) const {
+  void rotate_heads(const Heads& from, const Heads& to, uint32_t offset, NormFactors factors) const {
+    const float *cos = planes().cos[0], *sin = planes().sin[0];
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      if (even_odd_.count && factors.head_stride == 0) {
+        cos = in_even_odd_order(cos, planes().cos.width, even_odd_[0]);
+        sin = in_even_odd_order(sin, planes().cos.width, even_odd_[1]);
+        if (kNormalizes) factors.weights = in_even_odd_order(factors.weights, even_odd_.width, even_odd_[2]);
+        return rotate_in_steps<kDtype, kNormalizes, kEvenOddLanes>(from, to, offset, cos, sin, factors);
+      }
+    }
+    rotate_in_steps<kDtype, kNormalizes, kLanes>(from, to, offset, cos, sin, factors);
+  }
+
+  // The loop reads only locals, since for all that the compiler knows a store could change a member.
+  template <Dtype kDtype, bool kNormalizes, int kStep>
+  ROPE_DEVICE void rotate_in_steps(const Heads& from, const Heads& to, uint32_t offset, const float* cos,
+                                   const float* sin, const NormFactors& factors) const {
     const size_t pairs = kind_.pairs, angles_stride = heads_ > 1 ? planes().cos.width : 0;
     const bool is_interleaved = kind_.writes_interleaved;
-    const float *cos = planes().cos[0], *sin = planes().sin[0];
     const char* source = from.data + offset * element_bytes(kDtype);
     char* sink = to.data + offset * element_bytes(kDtype);
     const int64_t source_stride = from.head_stride, sink_stride = to.head_stride, to_next_token = from.token_stride;
     for (uint32_t head = 0, heads = from.count; head < heads; ++head) {
       const float* weight = kNormalizes ? factors.weights + head * factors.head_stride : nullptr;
       const float inverse_std = kNormalizes ? factors.inverse_stds[head] : 1.0f;
-
-      for (size_t byte = 0; byte < 2 * pairs * element_bytes(kDtype); byte += kLineBytes) {
-        __builtin_prefetch(source + to_next_token + byte);  // up to a fifth faster than the processor's own
-      }
       const auto value = [&](auto lanes, size_t i) ROPE_INLINED {
-        const auto own = load<lanes, kDtype>(source, i);
-        return kNormalizes ? own * (load<lanes>(weight, i) * inverse_std) : own;
+        __builtin_prefetch(source + i * element_bytes(kDtype) + to_next_token);  // the processor fetches it too late
+        const auto own = load_channels<lanes, kDtype>(source, i);
+        return kNormalizes ? own * (load_channels<lanes>(weight, i) * inverse_std) : own;
       };
       if (is_interleaved) {
-        for_each_vector<2>(2 * pairs, [&](auto lanes, size_t i) ROPE_INLINED {
+        for_each_vector<2, kStep>(2 * pairs, [&](auto lanes, size_t i) ROPE_INLINED {
           const auto own = value(lanes, i);
-          store<lanes, kDtype>(sink, i, own * load<lanes>(cos, i) + shuffled<1>(own) * load<lanes>(sin, i));
+          store<lanes, kDtype>(sink, i,
+                               own * load_channels<lanes>(cos, i) + partners(own) * load_channels<lanes>(sin, i));
         });
       } else {
-        for_each_vector(pairs, [&](auto lanes, size_t i) ROPE_INLINED {
+        for_each_vector<1, kStep>(pairs, [&](auto lanes, size_t i) ROPE_INLINED {
           const auto x = value(lanes, i), y = value(lanes, pairs + i);
-          const auto own_cos = load<lanes>(cos, i), own_sin = load<lanes>(sin, i);
+          const auto own_cos = load_channels<lanes>(cos, i), own_sin = load_channels<lanes>(sin, i);
           store<lanes, kDtype>(sink, i, x * own_cos - y * own_sin);
           store<lanes, kDtype>(sink, pairs + i, x * own_sin + y * own_cos);
         });
@@ -171,6 +184,7 @@ class Angles {
   const uint32_t heads_;
   Planes by_pair_, of_other_axis_, by_channel_;
   Values reordered_;
+  Values even_odd_;  // room for the cos, the sin and the weights in that order, if they fill whole steps of it
 };
 
 }  // namespace rope

@@ -44,10 +44,10 @@ using Constant = std::integral_constant<decltype(kValue), kValue>;
 ROPE_DEVICE void keep_rolled() { asm volatile(""); }
 
 // Calls `step(lanes, first)` for whole vectors, and for what is left in vectors of `kTailLanes`.
-template <int kTailLanes = 1, typename Step>
+template <int kTailLanes = 1, int kStepLanes = kLanes, typename Step>
 ROPE_DEVICE void for_each_vector(size_t count, Step step) {
   size_t first = 0;
-  for (; first + kLanes <= count; first += kLanes) step(Constant<kLanes>{}, first);
+  for (; first + kStepLanes <= count; first += kStepLanes) step(Constant<kStepLanes>{}, first);
   for (; __builtin_expect(first < count, 0); first += kTailLanes) keep_rolled(), step(Constant<kTailLanes>{}, first);
 }
 
@@ -87,6 +87,13 @@ ROPE_DEVICE HalfWords<kCount> to_float16(Floats<kCount> values) {
   return halves;
 }
 
+// Rounded to nearest even. The low halves are left over.
+template <int kCount>
+ROPE_DEVICE Words<kCount> bfloat16_words(Floats<kCount> values) {
+  const Words<kCount> bits = Words<kCount>(values);
+  return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Words<kCount>{} + kNanBits;
+}
+
 // GCC does not find these instructions by itself.
 // clang-format off
 #if defined(__AVX512F__)
@@ -120,16 +127,14 @@ ROPE_DEVICE Floats<kCount> load(const void* start, size_t first) {
   return kDtype == Dtype::kFloat16 ? from_float16<kCount>(halves) : Floats<kCount>(widened<kCount>(halves));
 }
 
-// Rounds to nearest even.
 template <int kCount, Dtype kDtype = Dtype::kFloat32>
 ROPE_DEVICE void store(void* start, size_t first, Floats<kCount> values) {
   char* address = static_cast<char*>(start) + first * element_bytes(kDtype);
   if constexpr (kDtype == Dtype::kFloat32) {
     std::memcpy(address, &values, sizeof values);
   } else {
-    const Words<kCount> bits = Words<kCount>(values);
-    const Words<kCount> rounded = values == values ? bits + 0x7fff + (bits >> 16 & 1) : Words<kCount>{} + kNanBits;
-    const auto halves = kDtype == Dtype::kFloat16 ? to_float16<kCount>(values) : narrowed<kCount>(rounded);
+    const auto halves =
+        kDtype == Dtype::kFloat16 ? to_float16<kCount>(values) : narrowed<kCount>(bfloat16_words<kCount>(values));
     std::memcpy(address, &halves, sizeof halves);
   }
 }
