@@ -1,12 +1,20 @@
-"""The peers' ways to pass tables and heads, as views that our ops take. Nothing here copies."""
+"""The peers' ways to pass tables, heads and norms, as views that our ops take. Nothing here copies."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from .._base.checks import check_int, wrong_type
-from ._bridge import Names, Table
+from .._base.checks import INDEX_DTYPES, check_device, check_int, check_real, check_tensor, wrong_type
+from ._bridge import Group, Names
 
 JOINED_TABLE_NAMES: Names = dict.fromkeys(("table", "table.cos", "table.sin"), "cos_sin_cache")
+NORM_NAMES: Names = {
+    "q_norm.weight": "q_weight",
+    "k_norm.weight": "k_weight",
+    "q_norm.eps": "eps",
+    "k_norm.eps": "eps",
+}
 _TOKEN_AXES = {1: "tokens", 2: "batch, sequence"}
 
 
@@ -23,7 +31,29 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def joined_table(cos_sin_cache: Tensor, is_neox: bool) -> Table:
+def check_numbers(names: tuple[str, ...], numbers: tuple[object, ...]) -> None:
+    """Only their types, which is cheap enough for every call. A tensor would be read on the host."""
+    for place, number in enumerate(numbers):
+        if not isinstance(number, (int, float)):
+            check_real(names[place], number, -math.inf)
+
+
+def check_positive(name: str, value: object) -> float:
+    if (number := check_real(name, value, -math.inf)) <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number
+
+
+def refuse(name: str, value: object, reason: str) -> NotImplementedError:
+    return NotImplementedError(f"{name}={value!r} is not implemented: {reason}")
+
+
+def without_gradient(tensor: Tensor) -> Tensor:
+    """Anything else is left for the op to refuse."""
+    return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
+
+
+def joined_table(cos_sin_cache: Tensor, is_neox: bool) -> Group:
     shape = shape_of("cos_sin_cache", cos_sin_cache)
     if len(shape) != 2 or shape[1] % 2 or shape[0] == 0 or shape[1] == 0:
         raise ValueError(f"cos_sin_cache must be [max_positions, an even rotary_dim] and not empty, got {list(shape)}")
@@ -49,3 +79,46 @@ def split_heads(name: str, tensor: Tensor, head_size: int, token_dims: int = 1) 
         f"{name} must be [{tokens}, heads * {head_size}] or [{tokens}, heads, {head_size}] "
         f"for a head size of {head_size}, got {list(shape)}"
     )
+
+
+def split_qkv(qkv: Tensor, head_counts: tuple[int, int, int], head_dim: int) -> tuple[Tensor, ...]:
+    """The heads of q, k and v, which lie side by side in the last dimension."""
+    for name, count in zip(("num_heads_q", "num_heads_k", "num_heads_v"), head_counts, strict=True):
+        if type(count) is not int or count < 0:
+            check_int(name, count, minimum=0)
+    heads = sum(head_counts)
+    if qkv.shape[-1] != heads * check_int("head_dim", head_dim, minimum=1):
+        raise ValueError(f"qkv must end in {heads} heads of {head_dim} channels, got {list(qkv.shape)}")
+    return torch.unflatten(qkv, -1, (heads, head_dim)).split_with_sizes(head_counts, -2)
+
+
+def rms_norms(q: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> tuple[Group, Group]:
+    """The peers' norms are for inference, so a weight that is a Parameter does not by itself start a graph."""
+    shape_of("q_weight", q_weight)  # None would pass for a norm without a weight
+    shape_of("k_weight", k_weight)
+    if torch.is_grad_enabled() and not getattr(q, "requires_grad", False):
+        q_weight, k_weight = without_gradient(q_weight), without_gradient(k_weight)
+    return (q_weight, eps, 0.0), (k_weight, eps, 0.0)
+
+
+def token_count(slot_mapping: Tensor) -> int:
+    shape = shape_of("slot_mapping", slot_mapping)
+    if len(shape) != 1:
+        raise ValueError(f"slot_mapping must be [tokens], got {list(shape)}")
+    return shape[0]
+
+
+def first_tokens(name: str, tensor: Tensor, count: int) -> Tensor:
+    """Engines pad activations for their CUDA graphs, and not the slots."""
+    shape = shape_of(name, tensor)
+    if not shape or shape[0] < count:
+        raise ValueError(f"{name} must have a row for each of the {count} entries of slot_mapping, got {list(shape)}")
+    return tensor if shape[0] == count else tensor[:count]
+
+
+def sequence_count(name: str, bounds: Tensor, like_name: str, like: Tensor) -> int:
+    """`bounds` says where each packed sequence starts, then where the last one ends."""
+    check_device(name, check_tensor(name, bounds, INDEX_DTYPES), like_name, like.device)
+    if bounds.ndim != 1 or bounds.shape[0] == 0:
+        raise ValueError(f"{name} must have shape [batch + 1], got {list(bounds.shape)}")
+    return bounds.shape[0] - 1

@@ -2,6 +2,7 @@
 
 Given a view of a cache that was made in the graph, Inductor (2.9 to 2.16) copies the cache, or misplaces
 the view if the cache does not start its buffer. So the op makes the views, where Inductor does not look.
+Inductor also loses the offsets of other views that an op writes, so an op returns those results as new tensors.
 """
 
 from collections.abc import Callable
@@ -11,32 +12,55 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._base.checks import check_device, check_tensor
 from .._base.library import register
 from .._dispatch import override
 from .._paging.graph_inputs import refuse_bare_layers
 from ..backends._support.torch_internals import mark_static_while_compiling
 
-_LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
+LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
 
 
-def register_store(name: str, parameters: str, store: Callable[..., Any], results: str = "()") -> Any:
-    """`store` takes the parameters and then a backend. On fake tensors it only validates."""
-    cache_places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
+def register_call(name: str, parameters: str, kernel: Callable[..., Any], results: str = "()") -> Any:
+    """`kernel` takes the parameters and then a backend. On fake tensors it only validates.
 
-    def caches(arguments: tuple[Any, ...]) -> list[Tensor]:
-        return [arguments[place] for place in cache_places if isinstance(arguments[place], Tensor)]
+    The written parameters are caches, in pairs of K and V.
+    """
+    places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
+    pairs = [places[first : first + 2] for first in range(0, len(places), 2)]
+
+    def caches(arguments: tuple[Any, ...], places: list[int]) -> list[Tensor]:
+        return [arguments[place] for place in places if isinstance(arguments[place], Tensor)]
 
     def fake(*arguments: Any) -> Any:
-        refuse_bare_layers(caches(arguments))
-        return store(*arguments)
+        for pair in pairs:
+            if tensors := caches(arguments, pair):
+                refuse_bare_layers(tensors)
+        return kernel(*arguments)
 
-    op = register(f"{name}({parameters}, str? backend) -> {results}", store, fake, _LIBRARY)
+    op = register(f"{name}({parameters}, str? backend) -> {results}", kernel, fake, LIBRARY)
 
     def call(*arguments: Any) -> Any:
         # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
         if is_dynamo_compiling():
-            for cache in caches(arguments):
+            for cache in caches(arguments, places):
                 mark_static_while_compiling(cache)
         return op(*arguments, override.order)
 
     return call
+
+
+def copied_to(names: tuple[str, ...], outputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """Each of an op's results, or the output that the caller gave for it."""
+    for name, output, result in zip(names, outputs, results, strict=True):
+        if output is not None:
+            check_output(name, output, result, result.dtype)
+    return tuple(result if it is None else it.copy_(result) for it, result in zip(outputs, results, strict=True))
+
+
+def check_output(name: str, output: object, like: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = check_tensor(name, output, [dtype])
+    check_device(name, tensor, "its input", like.device)
+    if tensor.shape != like.shape:
+        raise ValueError(f"{name} must have shape {list(like.shape)}, got {list(tensor.shape)}")
+    return tensor

@@ -5,20 +5,25 @@ import functools
 import torch
 from torch import Tensor
 
-from .._base.checks import one_of, wrong_type
+from .._base.checks import check_tensor, one_of, wrong_type
+from ._bridge import Group
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": (torch.float8_e5m2,)}
+_PACKED_MLA = "fp8_ds_mla"
+# The bytes of a packed row: e4m3 codes, an fp32 scale for each 128 of them, and 64 channels of rope.
+_CODES, _SCALES, _ROPE = 512, 16, 128
 
 
-def is_fp8(kv_cache_dtype: str) -> bool:
-    if kv_cache_dtype in _UNQUANTIZED:
+def takes_scale(kv_cache_dtype: str, is_mla: bool = False) -> bool:
+    unscaled = (*_UNQUANTIZED, _PACKED_MLA) if is_mla else _UNQUANTIZED
+    if kv_cache_dtype in unscaled:
         return False
     if not isinstance(kv_cache_dtype, str):
         raise wrong_type("kv_cache_dtype", kv_cache_dtype, "a string")
     if kv_cache_dtype not in _FP8:
-        known = one_of([repr(name) for name in (*_UNQUANTIZED, *_FP8)])
+        known = one_of([repr(name) for name in (*unscaled, *_FP8)])
         raise NotImplementedError(f"kv_cache_dtype={kv_cache_dtype!r} is not implemented; pass {known}")
     return True
 
@@ -45,6 +50,48 @@ def typed_cache(name: str, cache: Tensor, kv_cache_dtype: str) -> Tensor:
         fitting = one_of([torch.uint8, *formats])
         raise TypeError(f"{name} must have dtype {fitting} for kv_cache_dtype={kv_cache_dtype!r}, got {dtype}")
     return cache
+
+
+def mla_cache(
+    kv_cache: Tensor, kv_cache_dtype: str, scale: Tensor | None, kv_c: Tensor, k_pe: Tensor
+) -> tuple[Group, Tensor | None]:
+    """The parts of each row, and what the rope's part is to hold. A model without RoPE may have no such part."""
+    if kv_c.ndim < 2 or k_pe.ndim < 2:
+        raise ValueError(f"kv_c and k_pe must be [tokens, channels], got {list(kv_c.shape)} and {list(k_pe.shape)}")
+    if kv_cache_dtype == _PACKED_MLA:
+        return _packed_rows(kv_cache, kv_c.shape[-1], k_pe)
+    kv_cache = typed_cache("kv_cache", kv_cache, kv_cache_dtype)
+    rank, pe_dim, shape = kv_c.shape[-1], k_pe.shape[-1], kv_cache.shape
+    if len(shape) != 3 or shape[2] != rank + pe_dim:
+        raise ValueError(
+            f"kv_cache must be [blocks, block_size, {rank} + {pe_dim}] to fit kv_c and k_pe, got {list(shape)}"
+        )
+    if pe_dim == 0:
+        return (kv_cache, None, None, None, scale), None
+    return (*kv_cache.split_with_sizes((rank, pe_dim), 2), None, None, scale), k_pe
+
+
+def _packed_rows(kv_cache: Tensor, rank: int, k_pe: Tensor) -> tuple[Group, Tensor | None]:
+    shape, pe_dim = check_tensor("kv_cache", kv_cache, (torch.uint8, torch.float8_e4m3fn)).shape, k_pe.shape[-1]
+    tail = shape[2] - _CODES - _SCALES if len(shape) == 3 else None
+    if rank != _CODES or (pe_dim, tail) not in ((64, _ROPE), (0, _ROPE), (0, 0)):
+        raise ValueError(
+            f"{_PACKED_MLA!r} needs 512 channels in kv_c, 64 or none in k_pe, and a kv_cache of [blocks, block_size, "
+            f"656], or 528 without k_pe; got {rank}, {pe_dim} and {list(shape)}"
+        )
+    if _uses_fnuz(kv_cache.device):
+        raise NotImplementedError(f"kv_cache_dtype={_PACKED_MLA!r} is not implemented on gfx94x, whose codes differ")
+    codes, scales, rope = kv_cache.split_with_sizes((_CODES, _SCALES, shape[2] - _CODES - _SCALES), 2)
+    try:
+        dynamic_scales = scales.view(torch.float32), None, 1e-4, None, True
+    except RuntimeError:
+        raise ValueError("kv_cache's rows must be contiguous, and start at multiples of 4 bytes") from None
+    codes = codes.view(torch.float8_e4m3fn)
+    if not tail:
+        return (codes, None, None, None, None, None, *dynamic_scales), None
+    rope = rope.view(torch.float16 if k_pe.dtype is torch.float16 else torch.bfloat16)  # vLLM copies k_pe's bits
+    held = k_pe if pe_dim else k_pe.new_zeros(k_pe.shape[0], 64)
+    return (codes, rope, None, None, None, None, *dynamic_scales), held
 
 
 @functools.cache

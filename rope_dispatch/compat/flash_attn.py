@@ -1,15 +1,23 @@
 """Calls of `flash_attn.layers.rotary`."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, check_tensor
+from .._base.tracing import is_traced
 from .._packing import packed_positions
+from ..backends import faults
 from . import _arguments, _bridge
+from ._arguments import without_gradient
+from ._overwrite import autograd_forbids_writing, overwrite
 
-__all__ = ["apply_rotary_emb"]
+__all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
 
 _NAMES = {"q": "x", "table.cos": "cos", "table.sin": "sin"}
+_QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv"}
+_K_NAMES = {"q": "qkv", "cos": "cos_k", "sin": "sin_k", "table.cos": "cos_k", "table.sin": "sin_k"}
+_KV_NAMES = _NAMES | {"q": "kv"}
 
 
 def apply_rotary_emb(
@@ -28,7 +36,7 @@ def apply_rotary_emb(
         x: `[B, S, heads, head_dim]`, or `[T, heads, head_dim]` with `cu_seqlens`.
         cos, sin: `[max_positions, rotary_dim / 2]`.
         interleaved: Pair channel 2j with 2j + 1, rather than j with j + rotary_dim / 2.
-        inplace: Overwrite x, and return it. Autograd's rules for in-place writes apply.
+        inplace: Overwrite x. It may be a leaf or a chunk; the gradient then flows only through the returned tensor.
         seqlen_offsets: The position of each sequence's first token: an int, or a `[B]` tensor.
         cu_seqlens: `[B + 1]`: where each sequence starts, then where the last one ends.
         max_seqlen: Required with `cu_seqlens`. Its value has no effect.
@@ -39,46 +47,239 @@ def apply_rotary_emb(
             f"x must be [batch, sequence, heads, head_dim], or [tokens, heads, head_dim] with cu_seqlens, "
             f"got {list(shape)} {'without' if cu_seqlens is None else 'with'} cu_seqlens"
         )
-    if not isinstance(seqlen_offsets, Tensor) and (type(seqlen_offsets) is not int or seqlen_offsets < 0):
-        seqlen_offsets = check_int("seqlen_offsets", seqlen_offsets)
-        if seqlen_offsets < 0:
-            raise IndexError(f"seqlen_offsets must be at least 0, got {seqlen_offsets}")
+    if cu_seqlens is not None and max_seqlen is None:
+        raise ValueError("max_seqlen is needed with cu_seqlens")
+    positions = (
+        _positions("x", x, seqlen_offsets) if cu_seqlens is None else _packed_positions(x, cu_seqlens, seqlen_offsets)
+    )
+    rotation = positions, _style(interleaved), without_gradient(cos), without_gradient(sin)
+    inplace = _arguments.flag("inplace", inplace)
+    if inplace and x.requires_grad and (is_dynamo_compiling() or autograd_forbids_writing(x)):
+        return overwrite(_rotate, x, *rotation)
+    return _rotate(x, inplace, False, *rotation)
 
-    positions: Tensor | int
-    if cu_seqlens is not None:
-        if max_seqlen is None:
-            raise ValueError("max_seqlen is needed with cu_seqlens")
-        layout, positions = "thd", _packed_positions(x, cu_seqlens, seqlen_offsets)
-    elif isinstance(seqlen_offsets, Tensor):
-        layout, positions = "bshd", _check_offsets(seqlen_offsets, x, shape[0]).unsqueeze(1)
-        if shape[1] != 1:
-            positions = positions + torch.arange(shape[1], device=x.device)
-    else:
-        layout, positions = "bshd", seqlen_offsets
 
-    table = _constant(cos), _constant(sin), "interleaved" if _arguments.flag("interleaved", interleaved) else "half"
-    output: Tensor = _bridge.rotate(_NAMES, x, None, table, positions, layout, _arguments.flag("inplace", inplace))[0]
+def apply_rotary_emb_qkv_(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
+    """Rotate q and k where they lie in qkv, and return qkv. The gradient flows only through the returned tensor.
+
+    Args:
+        qkv: `[B, S, 3, heads, head_dim]`, or `[B, S, num_heads_q + 2 * kv_heads, head_dim]`.
+        cos_k, sin_k: k's own, shaped as cos and sin. They take a second launch.
+        cos, sin, interleaved, seqlen_offsets: As in `apply_rotary_emb`.
+    """
+    shape = _arguments.shape_of("qkv", qkv)
+    if len(shape) == 4 and num_heads_q is not None:
+        num_heads_q = check_int("num_heads_q", num_heads_q, minimum=0)
+        if shape[2] < num_heads_q or (shape[2] - num_heads_q) % 2:
+            raise ValueError(f"qkv must have num_heads_q = {num_heads_q} + 2 * kv_heads heads, got {list(shape)}")
+    elif len(shape) != 5 or shape[2] != 3:
+        raise ValueError(
+            "qkv must be [batch, sequence, 3, heads, head_dim], or with num_heads_q "
+            f"[batch, sequence, heads, head_dim], got {list(shape)}"
+        )
+    planes = [without_gradient(cos), without_gradient(sin)]
+    if cos_k is not None or sin_k is not None:
+        planes += [_plane_of_k("cos", cos_k, cos), _plane_of_k("sin", sin_k, sin)]
+    positions = _positions("qkv", qkv, seqlen_offsets)
+    return overwrite(_rotate_qkv, qkv, num_heads_q, positions, _style(interleaved), *planes)
+
+
+def apply_rotary_emb_kv_(
+    kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
+) -> Tensor:
+    """Like `apply_rotary_emb_qkv_`, for the k of `[B, S, 2, heads, head_dim]`."""
+    _check_kv(kv)
+    positions = _positions("kv", kv, seqlen_offsets)
+    return overwrite(_rotate_kv, kv, positions, _style(interleaved), without_gradient(cos), without_gradient(sin))
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotates in place by an fp32 table that grows on demand. It adds nothing to a `state_dict`.
+
+    Args:
+        dim: The channels of each head that rotate.
+        base: Pair j turns by `base ** (-2j / dim)` at each position. The buffer `inv_freq` holds those values.
+        interleaved: As in `apply_rotary_emb`.
+        scale_base: Turns xPos on. With a table of L rows, pair j at position p is multiplied in q, and divided in
+            k, by `((2j + 0.4 dim) / (1.4 dim)) ** ((p - L // 2) / scale_base)`.
+    """
+
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.base = check_int("dim", dim, minimum=2), _arguments.check_positive("base", base)
+        self.interleaved = _arguments.flag("interleaved", interleaved)
+        self.scale_base = None if scale_base is None else _arguments.check_positive("scale_base", scale_base)
+        self.register_buffer("inv_freq", self.base ** (self._even_channels(device) / -self.dim), persistent=False)
+        self._rows = 0
+        self._kept: Tensor | None = None
+        self._captured: list[Tensor] = []  # CUDA graphs point at these, so they outlive a longer table
+
+    def forward(
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
+        num_heads_q: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Rotate and return qkv, as `apply_rotary_emb_qkv_` does. Given kv, qkv is q alone, and both are returned.
+
+        Args:
+            seqlen_offset: The position of each sequence's first token: an int, or a `[B]` tensor.
+            max_seqlen: The table grows to this length. Left out, it grows to fit an int offset, but not a tensor.
+        """
+        if len(shape := _arguments.shape_of("qkv", qkv)) < 4:
+            raise ValueError(f"qkv must start with [batch, sequence], and end in [heads, head_dim], got {list(shape)}")
+        if max_seqlen is not None:
+            rows = check_int("max_seqlen", max_seqlen, minimum=1)
+        elif isinstance(seqlen_offset, Tensor):
+            if (rows := self._rows) == 0:
+                raise ValueError("max_seqlen is needed with a tensor seqlen_offset, until a call has made the table")
+        else:
+            rows = max(1, shape[1] + check_int("seqlen_offset", seqlen_offset))
+        cos, sin, *of_k = self._table(rows, qkv.device, max_seqlen is not None).unbind()
+        if kv is None:
+            cos_k, sin_k = of_k or (None, None)
+            return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
+        # Each takes a launch. Once they are alike, the longer goes first, and meets any error before a write.
+        _check_kv(kv)
+        check_device("kv", check_tensor("kv", kv, FLOAT_DTYPES), "qkv", check_tensor("qkv", qkv, FLOAT_DTYPES).device)
+        if len(shape) != 4 or (kv.shape[0], kv.shape[-1]) != (shape[0], shape[-1]):
+            raise ValueError(f"beside kv {list(kv.shape)}, qkv must be q alone, got {list(shape)}")
+        style = _style(self.interleaved)
+        of_q = _positions("qkv", qkv, seqlen_offset), style, cos, sin
+        of_kv = _positions("kv", kv, seqlen_offset), style, *(of_k or (cos, sin))
+        if shape[1] > kv.shape[1]:
+            return overwrite(_rotate, qkv, *of_q), overwrite(_rotate_kv, kv, *of_kv)
+        kv = overwrite(_rotate_kv, kv, *of_kv)
+        return overwrite(_rotate, qkv, *of_q), kv
+
+    def _table(self, rows: int, device: torch.device, was_asked_for: bool) -> Tensor:
+        """`[2, L, dim / 2]`: cos and sin. With xPos, k's two follow."""
+        rows, kept, traced = max(rows, self._rows), self._kept, is_traced()
+        # Dynamo compiles again whenever the attribute changes, and an int offset would change it at each step.
+        if not traced or was_asked_for or self.scale_base is not None:
+            self._rows = rows
+        capturing = not traced and faults.is_capturing(device)
+        if kept is not None and kept.shape[1] == rows and kept.device == device:
+            if capturing and all(kept is not it for it in self._captured):
+                self._captured.append(kept)
+            return kept
+        if traced or capturing:  # the graph makes its own, which has no values yet
+            return self._new_table(rows, device)
+        with torch.inference_mode(False):
+            self._kept = self._new_table(rows, device)
+        return self._kept
+
+    def _new_table(self, rows: int, device: torch.device) -> Tensor:
+        channels, positions = self._even_channels(device), torch.arange(rows, dtype=torch.float32, device=device)
+        was_cast = self.inv_freq.dtype != torch.float32
+        angles = positions[:, None] * (self.base ** (channels / -self.dim) if was_cast else self.inv_freq.to(device))
+        table = torch.stack([angles.cos(), angles.sin()])
+        if self.scale_base is None:
+            return table
+        decay = ((channels / self.dim + 0.4) / 1.4) ** ((positions[:, None] - rows // 2) / self.scale_base)
+        return torch.cat([table * decay, table / decay])
+
+    def _even_channels(self, device: torch.device | str | int | None) -> Tensor:
+        return torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
+
+
+def _rotate(
+    x: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
+) -> Tensor:
+    layout = "bshd" if x.ndim == 4 else "thd"
+    output: Tensor = _bridge.rotate(_NAMES, x, None, (cos, sin, style), positions, layout, inplace, 0, inverse)[0]
     return output
 
 
-def _constant(plane: Tensor) -> Tensor:
-    return plane.detach() if isinstance(plane, Tensor) and plane.requires_grad else plane
+def _rotate_qkv(
+    qkv: Tensor, inplace: bool, inverse: bool, q_heads: int, positions: Tensor | int, style: str, *planes: Tensor
+) -> Tensor:
+    qkv = qkv if inplace else qkv.clone()
+    if qkv.ndim == 5:
+        q, k = qkv.select(2, 0), qkv.select(2, 1)
+    else:
+        q, k = qkv.narrow(2, 0, q_heads), qkv.narrow(2, q_heads, (qkv.shape[2] - q_heads) // 2)
+    how = positions, "bshd", True, 0, inverse
+    _bridge.rotate(_QKV_NAMES, q, k if len(planes) == 2 else None, (*planes[:2], style), *how)
+    if len(planes) == 4:
+        _bridge.rotate(_K_NAMES, k, None, (*planes[2:], style), *how)
+    return qkv
+
+
+def _rotate_kv(
+    kv: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
+) -> Tensor:
+    kv = kv if inplace else kv.clone()
+    _bridge.rotate(_KV_NAMES, kv.select(2, 0), None, (cos, sin, style), positions, "bshd", True, 0, inverse)
+    return kv
+
+
+def _style(interleaved: bool) -> str:
+    return "interleaved" if _arguments.flag("interleaved", interleaved) else "half"
+
+
+def _check_kv(kv: Tensor) -> None:
+    if len(shape := _arguments.shape_of("kv", kv)) != 5 or shape[2] != 2:
+        raise ValueError(f"kv must be [batch, sequence, 2, heads, head_dim], got {list(shape)}")
+
+
+def _plane_of_k(name: str, own: Tensor | None, of_q: Tensor) -> Tensor:
+    """k goes second, so its plane is checked here, before q is written."""
+    if own is not None:
+        shape = _arguments.shape_of(name, of_q)
+        check_device(f"{name}_k", check_tensor(f"{name}_k", own, [of_q.dtype]), name, of_q.device)
+        if own.shape != shape:
+            raise ValueError(f"{name}_k must have {name}'s shape, {list(shape)}, got {list(own.shape)}")
+    return without_gradient(of_q if own is None else own)
+
+
+def _positions(name: str, x: Tensor, offsets: int | Tensor) -> Tensor | int:
+    if not isinstance(offsets, Tensor):
+        return _check_int_offset(offsets)
+    firsts = _check_offsets(offsets, name, x, x.shape[0]).unsqueeze(1)
+    return firsts if x.shape[1] == 1 else firsts + torch.arange(x.shape[1], device=x.device)
 
 
 def _packed_positions(x: Tensor, cu_seqlens: Tensor, offsets: int | Tensor) -> Tensor:
-    check_device("cu_seqlens", check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES), "x", x.device)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must have shape [batch + 1], got {list(cu_seqlens.shape)}")
-    batch = cu_seqlens.shape[0] - 1
+    batch = _arguments.sequence_count("cu_seqlens", cu_seqlens, "x", x)
     if isinstance(offsets, Tensor):
-        firsts: Tensor | None = _check_offsets(offsets, x, batch)
+        firsts: Tensor | None = _check_offsets(offsets, "x", x, batch)
     else:  # adding the int afterwards would move the padding too
-        firsts = None if offsets == 0 else cu_seqlens.new_full((batch,), offsets, dtype=torch.int64)
+        first = _check_int_offset(offsets)
+        firsts = None if first == 0 else cu_seqlens.new_full((batch,), first, dtype=torch.int64)
     return packed_positions(cu_seqlens, x.shape[0], firsts)[0]
 
 
-def _check_offsets(offsets: Tensor, x: Tensor, batch: int) -> Tensor:
-    check_device("seqlen_offsets", check_tensor("seqlen_offsets", offsets, INDEX_DTYPES), "x", x.device)
+def _check_int_offset(offset: int) -> int:
+    if type(offset) is not int:
+        offset = check_int("seqlen_offsets", offset)
+    if offset < 0:
+        raise IndexError(f"seqlen_offsets must be at least 0, got {offset}")
+    return offset
+
+
+def _check_offsets(offsets: Tensor, name: str, x: Tensor, batch: int) -> Tensor:
+    check_device("seqlen_offsets", check_tensor("seqlen_offsets", offsets, INDEX_DTYPES), name, x.device)
     if offsets.ndim != 1 or offsets.shape[0] != batch:
         raise ValueError(f"seqlen_offsets must be an int or have shape [{batch}], got {list(offsets.shape)}")
     return offsets

@@ -1,14 +1,27 @@
-"""Calls of `sglang.kernels.ops.attention.rope`."""
+"""Calls of `sglang.kernels.ops`: those of `attention` and `diffusion` here, and those of `kvcache` from beside it."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor
-from . import _arguments, _bridge, _compiled
+from .._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor, wrong_type
+from . import _arguments, _bridge, _compiled, vllm
+from ._sglang_stores import set_mla_kv_buffer, store_cache
 
-__all__ = ["apply_rope_inplace", "apply_rope_inplace_with_kvcache"]
+__all__ = [
+    "FusedSetKVBufferArg",
+    "apply_rope_inplace",
+    "apply_rope_inplace_with_kvcache",
+    "apply_rope_with_cos_sin_cache_inplace",
+    "fused_inplace_qknorm_rope",
+    "qk_norm_rope",
+    "rotary_embedding",
+    "set_mla_kv_buffer",
+    "store_cache",
+]
 
 _NAMES = {
     "cache.k": "k_cache",
@@ -17,6 +30,26 @@ _NAMES = {
     "append_kv": "apply_rope_inplace_with_kvcache",
 } | _arguments.JOINED_TABLE_NAMES
 _NAMES_FOR_K_ALONE = _NAMES | {"q": "k"}
+_FUSED_NAMES = {"v": "value", "k_cache": "k_buffer", "v_cache": "v_buffer", "out_loc": "cache_loc"}
+_NORM_NAMES = _arguments.JOINED_TABLE_NAMES | _arguments.NORM_NAMES
+
+
+@dataclass
+class FusedSetKVBufferArg:
+    """v, k_cache, v_cache and out_loc of `apply_rope_inplace_with_kvcache`."""
+
+    value: Tensor
+    k_buffer: Tensor
+    v_buffer: Tensor
+    cache_loc: Tensor
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """Rotate query and key in place, as `vllm.rotary_embedding` does, and return them."""
+    vllm.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+    return query, key
 
 
 def apply_rope_inplace(
@@ -61,9 +94,9 @@ def apply_rope_inplace_with_kvcache(
         out_loc: `[T]`, each token's slot. A token with a negative one is rotated but not stored.
         q, k, cos_sin_cache, positions, is_neox, rope_dim: As in `apply_rope_inplace`.
     """
-    table = _table(cos_sin_cache, is_neox, rope_dim)
+    cos, sin, style = table = _table(cos_sin_cache, is_neox, rope_dim)
     together = _share_a_launch(q, k, cos_sin_cache)
-    arguments = q if together else None, k, v, k_cache, v_cache, *table, positions, out_loc
+    arguments = q if together else None, k, v, k_cache, v_cache, cos, sin, style, positions, out_loc
     if is_compiling():  # Inductor loses the offsets of views that a custom op mutates
         new_q, new_k = _compiled_store(*arguments)
         k.copy_(new_k)
@@ -75,7 +108,89 @@ def apply_rope_inplace_with_kvcache(
         _bridge.rotate(_NAMES, q, None, table, positions, "thd", True)
 
 
-def _table(cos_sin_cache: Tensor, is_neox: bool, rope_dim: int) -> _bridge.Table:
+def apply_rope_with_cos_sin_cache_inplace(
+    q: Tensor,
+    k: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    *,
+    is_neox: bool,
+    rope_dim: int = 0,
+    fused_args: FusedSetKVBufferArg | None = None,
+) -> None:
+    """`apply_rope_inplace`, or with `fused_args`, `apply_rope_inplace_with_kvcache`."""
+    if fused_args is None:
+        return apply_rope_inplace(q, k, cos_sin_cache, positions, is_neox=is_neox, rope_dim=rope_dim)
+    if not hasattr(fused_args, "cache_loc"):  # SGLang's own class serves too
+        raise wrong_type("fused_args", fused_args, "a FusedSetKVBufferArg or None")
+    tensors = fused_args.value, fused_args.k_buffer, fused_args.v_buffer, cos_sin_cache, positions, fused_args.cache_loc
+    store = functools.partial(apply_rope_inplace_with_kvcache, is_neox=is_neox, rope_dim=rope_dim)
+    _bridge.in_callers_names(_FUSED_NAMES, store, q, k, *tensors)
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    head_dim: int,
+    eps: float,
+) -> Tensor:
+    """Apply an RMSNorm to each head, and rotate it in the NeoX style. k is overwritten, and q is returned anew.
+
+    Args:
+        q, k: `[T, heads * head_dim]`.
+        q_weight, k_weight: `[head_dim]`.
+        cos_sin_cache, positions: As in `apply_rope_inplace`.
+    """
+    head_dim = check_int("head_dim", head_dim, minimum=1)
+    queries, keys = _arguments.split_heads("q", q, head_dim), _arguments.split_heads("k", k, head_dim)
+    _arguments.shape_of("positions", positions)  # an int would pass for a first position
+    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, True)
+    output = q.new_empty(q.shape)
+    _bridge.normalize_and_rotate(_NORM_NAMES, queries, keys, norms, table, positions, output.view_as(queries))
+    return output
+
+
+def fused_inplace_qknorm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    *,
+    is_neox: bool,
+    eps: float = 1e-6,
+    head_dim: int = 0,
+    rope_dim: int = 0,
+    round_norm_before_rope: bool = False,
+    cache_has_full_width: bool = False,
+) -> None:
+    """Apply an RMSNorm to each head of q and k, and rotate its first rope_dim channels, in place.
+
+    Args:
+        q, k: `[T, heads, head_dim]`.
+        q_weight, k_weight: `[head_dim]`.
+        head_dim: The width of q's heads, or 0 to read it from there.
+        round_norm_before_rope, cache_has_full_width: Must be False.
+        cos_sin_cache, positions, is_neox, rope_dim: As in `apply_rope_inplace`.
+    """
+    if round_norm_before_rope:
+        raise _arguments.refuse("round_norm_before_rope", True, "the result is rounded once, after the rotation")
+    if cache_has_full_width:
+        raise _arguments.refuse("cache_has_full_width", True, "pass one column of cos and of sin for each pair")
+    if head_dim and _arguments.shape_of("q", q)[-1:] != (head_dim,):
+        raise ValueError(f"head_dim must be 0 or the width of q {list(q.shape)}, got {head_dim}")
+    _arguments.shape_of("k", k)  # None would pass for no k
+    _arguments.shape_of("positions", positions)
+    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _table(cos_sin_cache, is_neox, rope_dim)
+    _bridge.normalize_and_rotate(_NORM_NAMES, q, k, norms, table, positions)
+
+
+def _table(cos_sin_cache: Tensor, is_neox: bool, rope_dim: int) -> _bridge.Group:
     table = _arguments.joined_table(cos_sin_cache, is_neox)
     if rope_dim and check_int("rope_dim", rope_dim) != cos_sin_cache.shape[1]:
         raise ValueError(f"rope_dim must be 0 or the width of cos_sin_cache, {cos_sin_cache.shape[1]}, got {rope_dim}")
@@ -114,9 +229,8 @@ def _store(
     v = _arguments.split_heads("v", v, shape[2])
     k_cache = _arguments.split_heads("k_cache", k_cache, shape[2])
     v_cache = _arguments.split_heads("v_cache", v_cache, shape[2])
-    return _bridge.append_kv(
-        _NAMES, backend, k, v, k_cache, v_cache, out_loc, "nhd", None, None, q, (cos, sin, style), positions, inplace
-    )
+    cache, table = (k_cache, v_cache, "nhd"), (cos, sin, style)
+    return _bridge.append_kv(_NAMES, backend, k, v, cache, out_loc, q, table, positions, inplace)
 
 
 def _store_out_of_place(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -124,7 +238,7 @@ def _store_out_of_place(*arguments: Any) -> tuple[Tensor, Tensor]:
     return k.new_empty(0) if q is None else q, k
 
 
-_compiled_store = _compiled.register_store(
+_compiled_store = _compiled.register_call(
     "apply_rope_with_kvcache",
     "Tensor? q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cos, Tensor sin, str style, "
     "Tensor positions, Tensor out_loc",

@@ -1,13 +1,26 @@
 """Calls of `vllm._custom_ops`."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _arguments, _bridge, _compiled, _vllm_formats
+from ._arguments import first_tokens
 
-__all__ = ["concat_and_cache_mla", "reshape_and_cache_flash", "rotary_embedding"]
+__all__ = [
+    "concat_and_cache_mla",
+    "concat_and_cache_mla_rope_fused",
+    "fused_qk_norm_rope",
+    "reshape_and_cache",
+    "reshape_and_cache_flash",
+    "rotary_embedding",
+]
 
 _ROTARY_NAMES = {"q": "query", "k": "key", "rotary_offset": "rope_dim_offset"} | _arguments.JOINED_TABLE_NAMES
+_NORM_NAMES = (
+    {"q": "qkv", "k": "qkv", "positions": "position_ids"} | _arguments.JOINED_TABLE_NAMES | _arguments.NORM_NAMES
+)
 _FLASH_NAMES = {
     "k": "key",
     "v": "value",
@@ -18,6 +31,7 @@ _FLASH_NAMES = {
     "slots": "slot_mapping",
     "append_kv": "reshape_and_cache_flash",
 }
+_PAGED_NAMES = _FLASH_NAMES | {"append_kv": "reshape_and_cache", "cache.v": "the transposed value_cache"}
 _MLA_NAMES = {
     "latent": "kv_c",
     "cache.latent": "kv_cache",
@@ -26,6 +40,12 @@ _MLA_NAMES = {
     "slots": "slot_mapping",
     "append_mla": "concat_and_cache_mla",
 }
+_FUSED_MLA_NAMES = (
+    _MLA_NAMES
+    | _arguments.JOINED_TABLE_NAMES
+    | {"q": "q_pe", "append_mla": "concat_and_cache_mla_rope_fused"}
+    | dict.fromkeys(("scale", "cache.scale"), "kv_cache_scale")
+)
 
 
 def rotary_embedding(
@@ -58,6 +78,37 @@ def rotary_embedding(
     _bridge.rotate(_ROTARY_NAMES, q, k, table, positions, layout, True, rope_dim_offset, inverse)
 
 
+def fused_qk_norm_rope(
+    qkv: Tensor,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    position_ids: Tensor,
+    forced_token_heads_per_warp: int = -1,
+) -> None:
+    """Apply an RMSNorm to each head of q and k, and rotate it, where it lies in qkv.
+
+    Args:
+        qkv: `[T, (num_heads_q + num_heads_k + num_heads_v) * head_dim]`.
+        q_weight, k_weight: `[head_dim]`.
+        cos_sin_cache, is_neox: As in `rotary_embedding`.
+        position_ids: `[T]`.
+        forced_token_heads_per_warp: Tunes vLLM's kernel, and has no effect here.
+    """
+    if len(shape := _arguments.shape_of("qkv", qkv)) != 2:
+        raise ValueError(f"qkv must be [tokens, heads * head_dim], got {list(shape)}")
+    _arguments.shape_of("position_ids", position_ids)  # an int would pass for a first position
+    q, k, _ = _arguments.split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
+    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, is_neox)
+    _bridge.normalize_and_rotate(_NORM_NAMES, q, k, norms, table, position_ids)
+
+
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -78,8 +129,33 @@ def reshape_and_cache_flash(
             store them divided by their scale, in uint8 or fp8 caches. On AMD gfx94x, bytes of e4m3 are e4m3fnuz.
         k_scale, v_scale: fp32, with one entry or one for each head. Only an fp8 cache reads them.
     """
-    scales = (k_scale, v_scale) if _vllm_formats.is_fp8(kv_cache_dtype) else (None, None)
+    scales = (k_scale, v_scale) if _vllm_formats.takes_scale(kv_cache_dtype) else (None, None)
     store = _compiled_store_flash if is_compiling() else _store_flash
+    store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
+
+
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    interleaved_v: bool = False,
+) -> None:
+    """Like `reshape_and_cache_flash`, for the caches of paged attention.
+
+    Args:
+        key_cache: `[blocks, heads, head_size / x, block_size, x]`.
+        value_cache: `[blocks, heads, head_size, block_size]`.
+        interleaved_v: Must be False.
+    """
+    if _arguments.flag("interleaved_v", interleaved_v):
+        raise _arguments.refuse("interleaved_v", interleaved_v, "no strides describe AITER's shuffled V")
+    scales = (k_scale, v_scale) if _vllm_formats.takes_scale(kv_cache_dtype) else (None, None)
+    store = _compiled_store_paged if is_compiling() else _store_paged
     store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
 
@@ -97,13 +173,47 @@ def concat_and_cache_mla(
     Args:
         kv_c, k_pe: `[T, rank]` and `[T, pe_dim]`.
         kv_cache: `[blocks, block_size, rank + pe_dim]`.
-        slot_mapping, kv_cache_dtype: As in `reshape_and_cache_flash`. Packed formats, such as "fp8_ds_mla", raise.
-        scale: fp32, with one entry. Only an fp8 cache reads it.
+        slot_mapping, kv_cache_dtype: As in `reshape_and_cache_flash`. "fp8_ds_mla" packs 512 + 64 channels into
+            656 bytes, with scales of its own.
+        scale: fp32, with one entry. Only a plain fp8 cache reads it.
         skip_scale: Take the scale to be 1.
     """
-    divides = _vllm_formats.is_fp8(kv_cache_dtype) and not _arguments.flag("skip_scale", skip_scale)
+    divides = _vllm_formats.takes_scale(kv_cache_dtype, True) and not _arguments.flag("skip_scale", skip_scale)
     store = _compiled_store_mla if is_compiling() else _store_mla
     store(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale if divides else None)
+
+
+def concat_and_cache_mla_rope_fused(
+    positions: Tensor,
+    q_pe: Tensor,
+    k_pe: Tensor,
+    kv_c: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    slot_mapping: Tensor,
+    kv_cache: Tensor,
+    kv_cache_dtype: str,
+    kv_cache_scale: Tensor,
+) -> None:
+    """Rotate the first `len(slot_mapping)` tokens of q_pe and k_pe in place, and store kv_c and k_pe.
+
+    Args:
+        positions: `[T]`.
+        q_pe, k_pe, kv_c: `[T, heads, rotary_dim]`, `[T, rotary_dim]` and `[T, rank]`.
+        cos_sin_cache, is_neox: As in `rotary_embedding`.
+        slot_mapping: A token with a negative slot is rotated, but not stored.
+        kv_cache, kv_cache_dtype, kv_cache_scale: As in `concat_and_cache_mla`.
+    """
+    tokens = _arguments.token_count(slot_mapping)
+    q_pe, k_pe = first_tokens("q_pe", q_pe, tokens), first_tokens("k_pe", k_pe, tokens)
+    positions, kv_c = first_tokens("positions", positions, tokens), first_tokens("kv_c", kv_c, tokens)
+    scale = kv_cache_scale if _vllm_formats.takes_scale(kv_cache_dtype, True) else None
+    is_neox = _arguments.flag("is_neox", is_neox)
+    arguments = positions, q_pe, k_pe, kv_c, cos_sin_cache, is_neox, slot_mapping, kv_cache, kv_cache_dtype, scale
+    if is_compiling():
+        _compiled.copied_to(("q_pe", "k_pe"), (q_pe, k_pe), _compiled_rotate_and_store_mla(*arguments))
+    else:
+        _rotate_and_store_mla(*arguments, None, True)
 
 
 def _store_flash(
@@ -116,12 +226,24 @@ def _store_flash(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     backend: str | None = None,
+    layout: str = "nhd",
 ) -> None:
     key_cache = _vllm_formats.typed_cache("key_cache", key_cache, kv_cache_dtype)
     value_cache = _vllm_formats.typed_cache("value_cache", value_cache, kv_cache_dtype)
-    tokens = _token_count(slot_mapping)
-    key, value = _first_tokens("key", key, tokens), _first_tokens("value", value, tokens)
-    _bridge.append_kv(_FLASH_NAMES, backend, key, value, key_cache, value_cache, slot_mapping, "nhd", k_scale, v_scale)
+    tokens, names = _arguments.token_count(slot_mapping), _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
+    key, value = first_tokens("key", key, tokens), first_tokens("value", value, tokens)
+    cache = key_cache, value_cache, layout, None, k_scale, v_scale
+    _bridge.append_kv(names, backend, key, value, cache, slot_mapping)
+
+
+def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> None:
+    keys, values = _arguments.shape_of("key_cache", key_cache), _arguments.shape_of("value_cache", value_cache)
+    if len(keys) != 5 or len(values) != 4:
+        raise ValueError(
+            "key_cache must be [blocks, heads, head_size / x, block_size, x], and value_cache "
+            f"[blocks, heads, head_size, block_size], got {list(keys)} and {list(values)}"
+        )
+    _store_flash(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
 
 
 def _store_mla(
@@ -133,44 +255,47 @@ def _store_mla(
     scale: Tensor | None,
     backend: str | None = None,
 ) -> None:
-    kv_cache = _vllm_formats.typed_cache("kv_cache", kv_cache, kv_cache_dtype)
-    tokens = _token_count(slot_mapping)
-    kv_c, k_pe = _first_tokens("kv_c", kv_c, tokens), _first_tokens("k_pe", k_pe, tokens)
-    rank, pe_dim, shape = kv_c.shape[-1], k_pe.shape[-1], kv_cache.shape
-    if len(shape) != 3 or shape[2] != rank + pe_dim:
-        raise ValueError(
-            f"kv_cache must be [blocks, block_size, {rank} + {pe_dim}] to fit kv_c and k_pe, got {list(shape)}"
-        )
-    if pe_dim == 0:  # a model without RoPE; our caches have two parts, and neither is empty
-        rank, pe_dim = rank - rank // 2, rank // 2
-        kv_c, k_pe = kv_c.split_with_sizes((rank, pe_dim), -1)
-    cache_latent, cache_rope = kv_cache.split_with_sizes((rank, pe_dim), 2)
-    _bridge.append_mla(_MLA_NAMES, backend, kv_c, k_pe, cache_latent, cache_rope, slot_mapping, scale)
+    tokens = _arguments.token_count(slot_mapping)
+    kv_c, k_pe = first_tokens("kv_c", kv_c, tokens), first_tokens("k_pe", k_pe, tokens)
+    cache, rope = _vllm_formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
+    _bridge.append_mla(_MLA_NAMES, backend, kv_c, rope, cache, slot_mapping)
 
 
-def _token_count(slot_mapping: Tensor) -> int:
-    shape = _arguments.shape_of("slot_mapping", slot_mapping)
-    if len(shape) != 1:
-        raise ValueError(f"slot_mapping must be [tokens], got {list(shape)}")
-    return shape[0]
+def _rotate_and_store_mla(
+    positions: Tensor,
+    q_pe: Tensor,
+    k_pe: Tensor,
+    kv_c: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    slot_mapping: Tensor,
+    kv_cache: Tensor,
+    kv_cache_dtype: str,
+    scale: Tensor | None,
+    backend: str | None,
+    inplace: bool = False,
+) -> Any:
+    table = _arguments.joined_table(cos_sin_cache, is_neox)
+    cache, _ = _vllm_formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
+    names = _FUSED_MLA_NAMES
+    return _bridge.append_mla(names, backend, kv_c, k_pe, cache, slot_mapping, q_pe, table, positions, inplace)
 
 
-def _first_tokens(name: str, tensor: Tensor, count: int) -> Tensor:
-    """vLLM pads activations for its CUDA graphs, and not the slots."""
-    shape = _arguments.shape_of(name, tensor)
-    if len(shape) < 2 or shape[0] < count:
-        raise ValueError(f"{name} must have a row for each of the {count} entries of slot_mapping, got {list(shape)}")
-    return tensor if shape[0] == count else tensor[:count]
-
-
-_compiled_store_flash = _compiled.register_store(
-    "reshape_and_cache_flash",
+_STORE_PARAMETERS = (
     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
-    "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale",
-    _store_flash,
+    "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale"
 )
-_compiled_store_mla = _compiled.register_store(
+_compiled_store_flash = _compiled.register_call("reshape_and_cache_flash", _STORE_PARAMETERS, _store_flash)
+_compiled_store_paged = _compiled.register_call("reshape_and_cache", _STORE_PARAMETERS, _store_paged)
+_compiled_store_mla = _compiled.register_call(
     "concat_and_cache_mla",
     "Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor? scale",
     _store_mla,
+)
+_compiled_rotate_and_store_mla = _compiled.register_call(
+    "concat_and_cache_mla_rope_fused",
+    "Tensor positions, Tensor q_pe, Tensor k_pe, Tensor kv_c, Tensor cos_sin_cache, bool is_neox, "
+    "Tensor slot_mapping, Tensor(a!) kv_cache, str kv_cache_dtype, Tensor? scale",
+    _rotate_and_store_mla,
+    "(Tensor, Tensor)",
 )

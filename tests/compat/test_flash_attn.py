@@ -2,8 +2,10 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch.compat.flash_attn import apply_rotary_emb
+from rope_dispatch.compat.flash_attn import RotaryEmbedding, apply_rotary_emb
 
+from ..compiled.conftest import _fresh_compiler  # noqa: F401
+from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 from ..harness import Snapshot
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, twice
 
@@ -92,7 +94,6 @@ def test_an_offset_past_the_table_is_a_bad_index(target):
     [
         ("plain", "x", lambda it: it[0], ValueError, "x must be .* without cu_seqlens"),
         ("plain", "x", lambda it: it[..., :8], ValueError, "x must have at least"),
-        ("plain", "x", lambda it: it.clone().requires_grad_(), RuntimeError, "x is a leaf .* pass inplace=False"),
         ("plain", "cos", lambda it: it[None], ValueError, "cos must be"),
         ("plain", "sin", lambda it: None, TypeError, "sin must be a tensor"),
         ("plain", "seqlen_offsets", lambda it: 62, IndexError, "62 to 64"),
@@ -111,3 +112,69 @@ def test_bad_arguments(target, case, name, change, error, message):
     cos, sin = cos_sin_cache(target, 16).chunk(2, 1)
     arguments = options | {"x": qkv[..., 0, :, :], "cos": cos, "sin": sin, "inplace": True}
     assert_refused(error, message, apply_rotary_emb, arguments | {name: change(arguments.get(name))})
+
+
+def chunks_step(qkv, table, inplace):
+    """Autograd refuses a write to a chunk, and any later use of the other chunks once their base was written."""
+    q, k, v = (qkv * 2).chunk(3, dim=2)
+    new_q, new_k = (apply_rotary_emb(it, *table.chunk(2, 1), inplace=inplace) for it in (q, k))
+    return new_q, new_k, v * 3, (q if inplace else new_q).detach() + qkv[:, :, :2] * 0
+
+
+def assert_chunks_are_overwritten(target, step):
+    qkv, table = target.guarded([2, 3, 6, 16]), cos_sin_cache(target, 16)
+    results = outputs_and_gradients(step, [qkv], table, True), outputs_and_gradients(chunks_step, [qkv], table, False)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_in_place_on_chunks(target):
+    assert_chunks_are_overwritten(target, chunks_step)
+
+
+@on_cpu_and_gpu[0]
+@on_cpu_and_gpu[1]
+def test_in_place_on_chunks_compiled(target, request):
+    assert_chunks_are_overwritten(target, compiled(chunks_step, inductor_in_full(request)))
+
+
+@pytest.mark.targets("torch-cpu")
+def test_a_hidden_write_keeps_its_backend_and_has_a_second_derivative(target):
+    table, x = cos_sin_cache(target, 8, torch.float64), target.guarded([1, 3, 1, 16], torch.float64)
+
+    def cubed(x):
+        return apply_rotary_emb(x.clone().chunk(2, 3)[0], *table.chunk(2, 1), inplace=True) ** 3
+
+    assert torch.autograd.gradgradcheck(cubed, x.requires_grad_())
+    total = cubed(x).sum()
+    with rd.use_backend("ascend"):
+        assert torch.autograd.grad(total, x)[0].any()
+
+
+def test_the_modules_table_grows_and_outlasts_casts_and_modes(target):
+    module, qkv = RotaryEmbedding(16).to(target.device, torch.bfloat16), target.guarded([2, 3, 3, 1, 16])
+    with torch.inference_mode():
+        module(qkv.clone())
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        module(mode.from_tensor(qkv), max_seqlen=4)
+    for first, offset in ((0, 0), (9, 9), (9, target.tensor([9, 9]))):
+        output = module(qkv.clone().requires_grad_(), seqlen_offset=offset)[:, :, 0]
+        positions = torch.arange(3).expand(2, 3) + first
+        exact = exact_rotation(qkv[:, :, 0], positions, 16, cos_sin_cache(target, 16), True)
+        # Its angles are fp32, so below position 12 they are within 12 * 2^-23.
+        target.assert_accurate(output, "bshd", exact, output, more_ulps=24)
+    assert not module.state_dict()
+    with pytest.raises(IndexError):
+        module(qkv, seqlen_offset=target.tensor([0, 10]))
+        rd.check_indices()
+
+
+@pytest.mark.targets("cuda-gpu", "hip-gpu")
+def test_a_cuda_graph_keeps_the_table_that_it_captured(target):
+    module, qkv = RotaryEmbedding(16, device=target.device), target.guarded([2, 3, 3, 1, 16])
+    expected, graph = module(qkv.clone()), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        module(qkv)
+    module(expected.clone(), max_seqlen=64)
+    _reuse = [torch.full((2, 3, 8), torch.nan, device=target.device) for _ in range(64)]
+    graph.replay()
+    assert torch.equal(qkv, expected)

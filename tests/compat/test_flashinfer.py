@@ -9,27 +9,9 @@ from rope_dispatch.compat.flashinfer import (
 )
 
 from ..harness import FP8_DTYPES, Snapshot, bits
-from .helpers import assert_refused, assert_rotated, assert_same_bits, cos_sin_cache, exact_rotation, fused_qkv, twice
+from .helpers import assert_refused, assert_same_bits, cos_sin_cache, twice
 
 PAGES = [[4, 1], [], [5], [0, 3]]  # of each request
-
-
-@pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("flat", [True, False])
-@pytest.mark.parametrize(("rotary_dim", "options"), [(32, {}), (16, {"is_neox": False})], ids=str)
-def test_rotation(target, inplace, flat, rotary_dim, options):
-    sources = [it if flat else it.unflatten(1, (-1, 32)) for it in fused_qkv(target, [5], (4, 2, 2), 32)[:2]]
-    positions, table = target.positions(5, dtype=torch.int32), cos_sin_cache(target, rotary_dim)
-    expected = [exact_rotation(it, positions, 32, table, options.get("is_neox", True)) for it in sources]
-    function = apply_rope_with_cos_sin_cache_inplace if inplace else apply_rope_with_cos_sin_cache
-
-    before, result = twice(lambda: function(positions, *sources, 32, table, **options), positions, table, *sources)
-
-    assert (result is None) == inplace
-    for source, output, exact in zip(sources, result or sources, expected, strict=True):
-        assert (output.shape, output.dtype) == (source.shape, source.dtype)
-        assert_rotated(target, output, exact)
-    before.assert_unchanged(but=sources if inplace else ())
 
 
 @pytest.mark.parametrize("function", [apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace])
@@ -89,11 +71,13 @@ def test_append(target, kv_layout, paired, page_size, index_dtype):
     check_append(arguments | {"kv_layout": kv_layout}, whole.movedim(row_dim, 2).unbind(1), stored)
 
 
-@pytest.mark.parametrize("dtype", FP8_DTYPES, ids=str)
-def test_every_finite_fp8_code_is_copied(target, dtype):
+@pytest.mark.parametrize(("dtype", "misalign"), list(zip(FP8_DTYPES, (0, 1, 0), strict=True)), ids=str)
+def test_every_fp8_code_is_copied(target, dtype, misalign):
+    """Aligned codes move as fp32, where the first two words here are a signalling NaN and a quiet one."""
     codes = torch.arange(256, dtype=torch.uint8)
-    codes = (codes * codes.view(dtype).float().isfinite()).to(target.device).view(dtype).view(8, 2, 16)
-    cache = target.guarded([6, 2, 4, 2, 16], dtype)
+    codes[[2, 3, 6, 7]], codes[[130, 127, 254, 255]] = codes[[130, 127, 254, 255]], codes[[2, 3, 6, 7]]
+    codes = codes.to(target.device).view(dtype).view(8, 2, 16)
+    cache = target.guarded([6, 2, 4, 2, 16], dtype, misalign)
     arguments = append_arguments(target, [(0, position) for position in range(8)], cache, dtype) | {"append_key": codes}
     check_append(arguments, cache.unbind(1), [(position, 0, position) for position in range(8)])
 
@@ -101,10 +85,7 @@ def test_every_finite_fp8_code_is_copied(target, dtype):
 @pytest.mark.parametrize(
     ("request_index", "position", "index_dtype"),
     [
-        *[
-            (*place, torch.int32)
-            for place in [(0, 8), (1, 0), (2, 4), (3, 8), (2, -2), (4, 0), (-1, 0), (3, 2**31 - 1)]
-        ],
+        *[(*place, torch.int32) for place in [(0, 8), (1, 0), (2, 4), (3, 8), (2, -2), (4, 0), (3, 2**31 - 1)]],
         *[(*place, torch.int64) for place in [(0, 2**32), (2**32, 0), (3, 2**63 - 1), (3, -(2**63))]],
     ],
     ids=str,
@@ -143,16 +124,6 @@ def test_a_page_table_that_leads_nowhere(target, tables):
     before.assert_unchanged()
 
 
-def test_zero_tokens(target):
-    cache = target.guarded([6, 2, 4, 2, 16], torch.bfloat16)
-    check_append(append_arguments(target, [], cache), cache.unbind(1), [])
-    tensors = target.positions(0), target.guarded([0, 32]), target.guarded([0, 16])
-    assert [it.shape for it in apply_rope_with_cos_sin_cache(*tensors, 16, cos_sin_cache(target, 16))] == [
-        (0, 32),
-        (0, 16),
-    ]
-
-
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [
@@ -162,8 +133,8 @@ def test_zero_tokens(target):
         ("paged_kv_cache", lambda it: (it[:, 0], None), TypeError, "paged_kv_cache must be a tensor or a pair"),
         ("paged_kv_cache", lambda it: (it[:, 0], it[:, 0]), ValueError, "paged_kv_cache's K is written, but overlaps"),
         ("paged_kv_cache", lambda it: it[:0], ValueError, "not be empty"),
-        ("append_value", lambda it: it.flatten(1), ValueError, "append_value must be"),
-        ("batch_indices", lambda it: it[:1], ValueError, "batch_indices must have 2 entries"),
+        ("append_value", lambda it: it.flatten(1), ValueError, "append_value must have shape"),
+        ("batch_indices", lambda it: it[:1], ValueError, r"batch_indices must have shape \[2\]"),
         ("positions", lambda it: it.float(), TypeError, "positions must have dtype"),
         ("kv_indices", lambda it: it[None], ValueError, "kv_indices must have one dimension"),
         ("kv_indptr", lambda it: it[1:], ValueError, "kv_indptr must have 5 entries"),

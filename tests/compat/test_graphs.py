@@ -110,7 +110,7 @@ def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, na
     fast, written, execute = compiled(step, dynamic=dynamic), set(), _bridge.execute
 
     def spy(op, backend, activations, positions, slots, options):
-        if not torch.compiler.is_compiling() and slots is not None and has_values(slots):
+        if not torch.compiler.is_compiling() and slots is not None and has_values(activations[0]):
             written.add(named(options).cache.k.data_ptr())
         return execute(op, backend, activations, positions, slots, options)
 

@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import operator
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,31 +14,7 @@ import rope_dispatch as rd
 from ..processes import run_python
 from .helpers import bare_signature
 
-# As in vLLM 0.35, SGLang 1.0, FlashInfer 0.7 and flash-attn 2.
-SIGNATURES = {
-    "vllm": {
-        "rotary_embedding": "(positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset=0, "
-        "inverse=False)",
-        "reshape_and_cache_flash": "(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, "
-        "v_scale)",
-        "concat_and_cache_mla": "(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale=False)",
-    },
-    "sglang": {
-        "apply_rope_inplace": "(q, k, cos_sin_cache, positions, *, is_neox, rope_dim=0)",
-        "apply_rope_inplace_with_kvcache": "(q, k, v, k_cache, v_cache, cos_sin_cache, positions, out_loc, *, "
-        "is_neox, rope_dim=0)",
-    },
-    "flashinfer": {
-        "apply_rope_with_cos_sin_cache": "(positions, query, key, head_size, cos_sin_cache, is_neox=True)",
-        "apply_rope_with_cos_sin_cache_inplace": "(positions, query, key, head_size, cos_sin_cache, is_neox=True)",
-        "append_paged_kv_cache": "(append_key, append_value, batch_indices, positions, paged_kv_cache, kv_indices, "
-        "kv_indptr, kv_last_page_len, kv_layout='NHD')",
-    },
-    "flash_attn": {
-        "apply_rotary_emb": "(x, cos, sin, interleaved=False, inplace=False, seqlen_offsets=0, cu_seqlens=None, "
-        "max_seqlen=None)"
-    },
-}
+PEERS = "flash_attn", "flashinfer", "liger", "megatron", "sglang", "vllm"
 RELEASED_SCHEMAS = [
     "reshape_and_cache_flash(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_mapping, str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale, str? backend) -> ()",
@@ -47,24 +25,58 @@ RELEASED_SCHEMAS = [
     "append_paged_kv_cache(Tensor append_key, Tensor append_value, Tensor batch_indices, Tensor positions, "
     "Tensor(a!) paged_kv_cache, Tensor(b!)? paged_v_cache, Tensor kv_indices, Tensor kv_indptr, "
     "Tensor kv_last_page_len, str kv_layout, str? backend) -> ()",
+    "append_paged_mla_kv_cache(Tensor append_ckv, Tensor append_kpe, Tensor batch_indices, Tensor positions, "
+    "Tensor(a!) ckv_cache, Tensor(b!) kpe_cache, Tensor kv_indices, Tensor kv_indptr, Tensor kv_last_page_len, str? "
+    "backend) -> ()",
+    "concat_and_cache_mla_rope_fused(Tensor positions, Tensor q_pe, Tensor k_pe, Tensor kv_c, Tensor cos_sin_cache, "
+    "bool is_neox, Tensor slot_mapping, Tensor(a!) kv_cache, str kv_cache_dtype, Tensor? scale, str? backend) -> "
+    "(Tensor, Tensor)",
+    "fp8_token_head_append(Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, "
+    "Tensor(b!)? paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf, str kv_layout, str kv_data_type, "
+    "str? backend) -> ()",
+    "fused_qk_rmsnorm_rope(Tensor qkv, Tensor q_weight, Tensor k_weight, int[] sizes, float[] numbers, bool "
+    "interleave, bool is_qk_norm, bool output_fp8, str? backend) -> (Tensor, Tensor, Tensor)",
+    "nvfp4_append(Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, Tensor(b!)?"
+    " paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf, Tensor? k_scale, float k_number, Tensor? "
+    "v_scale, float v_number, str kv_layout, str? backend) -> ()",
+    "overwrite(Tensor(a!) x, Tensor result) -> ()",
+    "reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
+    "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale, str? backend) -> ()",
+    "rope_quantize_fp8(Tensor q_rope, Tensor k_rope, Tensor? q_nope, Tensor? k_nope, Tensor cos_sin_cache, Tensor "
+    "pos_ids, bool is_neox, str quantize_dtype, float quant_scale_q, float quant_scale_kv, str? backend) -> (Tensor, "
+    "Tensor, Tensor, Tensor)",
+    "rope_quantize_fp8_append_paged_kv_cache(Tensor q_rope, Tensor k_rope, Tensor? q_nope, Tensor? k_nope, Tensor? v,"
+    " Tensor cos_sin_cache, Tensor pos_ids, Tensor(a!) first_cache, Tensor(b!) second_cache, Tensor positions, Tensor"
+    " batch_indices, Tensor kv_indices, Tensor kv_indptr, SymInt page_size, str kv_layout, bool is_neox, str "
+    "quantize_dtype, float quant_scale_q, float quant_scale_kv, str? backend) -> (Tensor, Tensor)",
+    "rope_turns(Tensor like, int rotary_dim, float[] numbers) -> Tensor",
+    "set_mla_kv_buffer(Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope, str? backend) -> ()",
+    "store_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit, str? "
+    "backend) -> ()",
 ]
 
 
-@pytest.mark.parametrize("peer", SIGNATURES)
-def test_signatures(peer):
+def test_signatures():
+    names = [f"{peer}.{name}" for peer in PEERS for name in getattr(rd.compat, peer).__all__]
+    names.append("flash_attn.RotaryEmbedding.forward")
+    ours = [name + bare_signature(operator.attrgetter(name)(rd.compat)) for name in names]
+    assert sorted(ours) == Path(__file__).with_name("signatures.txt").read_text().splitlines()[1:]
+
+
+@pytest.mark.parametrize("peer", PEERS)
+def test_no_other_public_function_is_defined(peer):
     module = getattr(rd.compat, peer)
-    assert {name: bare_signature(getattr(module, name)) for name in module.__all__} == SIGNATURES[peer]
     own = [name for name, it in inspect.getmembers(module, inspect.isfunction) if it.__module__ == module.__name__]
-    assert {name for name in own if not name.startswith("_")} == set(SIGNATURES[peer])
+    assert {name for name in own if not name.startswith("_")} <= set(module.__all__)
 
 
 def test_importing_reaches_every_module_and_no_peer():
     program = """
         import sys
         print(*(getattr(rd.compat, name).__name__ for name in rd.compat.__all__))
-        assert not {"vllm", "sglang", "flashinfer", "flash_attn"} & set(sys.modules)
+        assert not {"vllm", "sglang", "flashinfer", "flash_attn", "liger_kernel", "megatron"} & set(sys.modules)
     """
-    assert set(run_python(program).stdout.split()) == {f"rope_dispatch.compat.{peer}" for peer in SIGNATURES}
+    assert set(run_python(program).stdout.split()) == {f"rope_dispatch.compat.{peer}" for peer in PEERS}
 
 
 def test_exported_programs_keep_working():

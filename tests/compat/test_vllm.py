@@ -232,7 +232,7 @@ def test_bad_flash_arguments(target, name, change, error, message):
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [
-        ("kv_cache_dtype", lambda it: "fp8_ds_mla", NotImplementedError, "'fp8_ds_mla' is not implemented"),
+        ("kv_cache_dtype", lambda it: "nvfp4_ds_mla", NotImplementedError, "'nvfp4_ds_mla' is not implemented"),
         ("kv_cache", lambda it: it[..., :36], ValueError, r"kv_cache must be \[blocks, block_size, 32 \+ 8\]"),
         ("k_pe", lambda it: it.half(), TypeError, "k_pe must have kv_c's dtype"),
         ("kv_c", lambda it: None, TypeError, "kv_c must be a tensor"),
@@ -250,15 +250,3 @@ def test_a_slot_past_the_cache(target):
         reshape_and_cache_flash(**arguments)
         rd.check_indices()
     before.assert_unchanged()
-
-
-def test_zero_tokens(target):
-    no_slots = {"slot_mapping": target.tensor([], torch.int64)}
-    for function, arguments in [
-        (rotary_embedding, rotary_arguments(target, tokens=0)),
-        (reshape_and_cache_flash, flash_arguments(target) | no_slots),
-        (concat_and_cache_mla, mla_arguments(target) | no_slots),
-    ]:
-        before = Snapshot(*arguments.values())
-        assert function(**arguments) is None
-        before.assert_unchanged()

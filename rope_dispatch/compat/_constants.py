@@ -1,0 +1,87 @@
+"""Small tensors that stand for a peer's host numbers, such as a scale or `rope_theta`. Each is made once a device."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import check_real
+from .._config.angles import checked_frequencies, fixed_point_turns
+from ..backends import faults
+from ..backends._support.torch_internals import without_dispatch_modes
+from ._bridge import Group
+
+# Takes a device, then the numbers. It copies from the host only through `uploaded`.
+Make = Callable[..., Tensor]
+
+# A captured graph may point at any of these, so none is ever dropped. Once they fill the room, a call makes its own.
+_kept: dict[tuple[Any, ...], Tensor] = {}
+_room_bytes = 2**26
+_LEAST_BYTES = 2**14  # that a constant counts for, which bounds their number
+
+
+def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
+    """`make`'s result on `like`'s device. Never write to it. Dynamo must not trace this."""
+    if not faults.has_values(like):
+        with without_dispatch_modes():
+            sample = make(torch.device("cpu"), *numbers)
+        return like.new_empty(sample.shape, dtype=sample.dtype)
+    key = make, like.device, *numbers
+    kept = _kept.get(key)
+    return _new(key) if kept is None else kept
+
+
+def _new(key: tuple[Any, ...]) -> Tensor:
+    global _room_bytes
+    make, device, *numbers = key
+    # What a capture makes has no values until the graph is replayed, so it serves that graph alone.
+    if _room_bytes <= 0 or faults.is_capturing(device):
+        made: Tensor = make(device, *numbers)
+        return made
+
+    def make_for_every_stream() -> Tensor:
+        made: Tensor = make(device, *numbers)
+        faults.synchronize(device)
+        return made
+
+    # A new thread is outside inference mode, any dispatch mode, and the pool in which "reduce-overhead" warms up.
+    with ThreadPoolExecutor(1) as thread:
+        made = thread.submit(make_for_every_stream).result()
+    _room_bytes -= max(made.nbytes, _LEAST_BYTES)
+    return _kept.setdefault(key, made)
+
+
+def uploaded(values: Tensor, device: torch.device) -> Tensor:
+    if not faults.is_capturing(device):
+        return values.to(device)
+    # A graph cannot copy from pageable memory, but a fill carries its value as a kernel's parameter.
+    copy = torch.zeros(values.shape, dtype=values.dtype, device=device)
+    for place, value in enumerate(values.flatten().tolist()):
+        if value:
+            copy.view(-1)[place].fill_(value)
+    return copy
+
+
+def scale(name: str, value: object, like: Tensor, multiplies: bool = False) -> Tensor | None:
+    """The divisor that our ops take for a peer's scale, or None for 1."""
+    number = value if type(value) is float else check_real(name, value, 0)
+    if not 2.0**-126 <= number <= 2.0**126:
+        raise ValueError(f"{name} must be positive, from 2^-126 to 2^126, got {value}")
+    return None if number == 1 else constant(_scalar, like, 1 / number if multiplies else number)
+
+
+def _scalar(device: torch.device, value: float) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def blended_turns(device: torch.device, frequencies: list[float], kept: list[float], factor: float) -> Tensor:
+    """Each pair keeps a share of its frequency, from 0 to 1, and the rest is slowed by `factor`."""
+    unscaled, shares = torch.tensor([frequencies, kept], dtype=torch.float64, device="cpu")
+    blended = torch.lerp(unscaled / factor, unscaled, shares.clamp(0, 1))
+    return uploaded(fixed_point_turns(checked_frequencies(blended)), device)
+
+
+def computed_table(turns: Tensor, interleaved: bool, axis_masks: Tensor | None = None, amplitude: float = 1.0) -> Group:
+    return None, None, "interleaved" if interleaved else "half", axis_masks, turns, 2**31 - 1, amplitude

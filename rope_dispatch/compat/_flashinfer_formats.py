@@ -1,0 +1,202 @@
+"""FlashInfer's appends that find a scale for each head, or for each 16 channels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._base.checks import check_choice, check_tensor, name_of, wrong_type
+from .._base.tracing import is_traced
+from ..backends.faults import has_values
+from . import _arguments, _bridge, _compiled, _constants
+from ._flashinfer_page import KV_NAMES, LAYOUTS, one_or_two, paged_views
+
+_NAMES = KV_NAMES | {
+    "slots": "slot_mapping",
+    "append_kv": "this append",
+    "global_scale": "k_scale and v_scale",
+    **dict.fromkeys(("k_scale.scales", "cache.k_scale.scales"), "kv_cache_sf's K"),
+    **dict.fromkeys(("v_scale.scales", "cache.v_scale.scales"), "kv_cache_sf's V"),
+}
+_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+_FP8_TYPES = {"e4m3": _E4M3, "float8_e4m3fn": _E4M3, "e5m2": _E5M2, "float8_e5m2": _E5M2}
+# For K and for V: the least scale, and that it is not rounded to a power of two.
+_ROUNDING = 1e-12, 1e-12, False, False
+_NVFP4_GROUP = 16
+_ROW_TAIL = 16  # the bytes after an fp8 head's codes, of which its scale takes the first four
+
+
+def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+    append_key: Tensor,
+    append_value: Tensor,
+    slot_mapping: Tensor,
+    paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+    kv_cache_sf: Tensor | tuple[Tensor, Tensor],
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
+    kv_layout: str = "NHD",
+    nvfp4_4over6: object = None,
+) -> None:
+    """Store the first `len(slot_mapping)` tokens as fp4 codes, with an e4m3 scale for each 16 channels.
+
+    Args:
+        append_key, append_value: `[T, heads, head_dim]`.
+        slot_mapping: Each token's `page * page_size + row`. A token with a negative slot is not stored.
+        paged_kv_cache, kv_layout: As in `append_paged_kv_cache`, but uint8, with `head_dim / 2` bytes in a head.
+        kv_cache_sf: The same, but `float8_e4m3fn`, with `head_dim / 16` scales in a head.
+        k_scale, v_scale: A number, or an fp32 tensor of one entry. A value is its code, times its scale, times this.
+        nvfp4_4over6: Must be None.
+    """
+    if nvfp4_4over6 is not None:
+        raise _arguments.refuse("nvfp4_4over6", nvfp4_4over6, "a scale always maps its group's largest value to 6")
+    check_choice("kv_layout", kv_layout, LAYOUTS)
+    caches = *one_or_two("paged_kv_cache", paged_kv_cache), *one_or_two("kv_cache_sf", kv_cache_sf)
+    scales = *_tensor_or_number("k_scale", k_scale), *_tensor_or_number("v_scale", v_scale)
+    store = _compiled_store_nvfp4 if is_traced() else _store_nvfp4
+    store(append_key, append_value, slot_mapping, *caches, *scales, kv_layout)
+
+
+def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
+    append_key: Tensor,
+    append_value: Tensor,
+    slot_mapping: Tensor,
+    paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+    kv_cache_sf: tuple[Tensor, Tensor],
+    kv_layout: str = "NHD",
+    kv_data_type: str | torch.dtype = "e4m3",
+) -> None:
+    """Store the first `len(slot_mapping)` tokens as fp8 codes, with an fp32 scale for each token and head.
+
+    Args:
+        append_key, append_value, slot_mapping, kv_layout: As in the NVFP4 append.
+        paged_kv_cache: uint8, with `head_dim + 16` bytes in a head: its codes, its scale and 12 unused bytes.
+        kv_cache_sf: K's and V's scales, shaped as their caches less the last dimension. They are usually views of
+            those four bytes, and compiled code takes them to be so if they have such strides.
+        kv_data_type: "e4m3" or "e5m2", or that dtype.
+    """
+    check_choice("kv_layout", kv_layout, LAYOUTS)
+    fp8 = name_of(kv_data_type) if isinstance(kv_data_type, torch.dtype) else kv_data_type
+    check_choice("kv_data_type", fp8, _FP8_TYPES)
+    caches, (k_scales, v_scales) = one_or_two("paged_kv_cache", paged_kv_cache), one_or_two("kv_cache_sf", kv_cache_sf)
+    if v_scales is None:
+        raise wrong_type("kv_cache_sf", kv_cache_sf, "a pair of tensors")
+    if not is_compiling():
+        return _store_fp8(append_key, append_value, slot_mapping, *caches, k_scales, v_scales, kv_layout, fp8)
+    # A graph may not write two inputs that overlap in different dtypes, so the op makes such views again.
+    k_rows, v_rows = paged_views("paged_kv_cache", *caches, kv_layout)
+    scales = None if _lie_in(k_rows, k_scales) else k_scales, None if _lie_in(v_rows, v_scales) else v_scales
+    _compiled_store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)
+
+
+def _tensor_or_number(name: str, scale: Any) -> tuple[Tensor | None, float]:
+    if isinstance(scale, Tensor):
+        return scale, 1.0
+    _arguments.check_numbers((name,), (scale,))
+    return None, float(scale)
+
+
+def _lie_in(rows: Tensor, scales: Tensor) -> bool:
+    if scales.dtype is not torch.float32 or scales.shape != rows.shape[:-1]:
+        return False
+    return all(scales.shape[dim] == 1 or 4 * scales.stride(dim) == rows.stride(dim) for dim in range(3))
+
+
+def _new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
+    count = _arguments.token_count(slot_mapping)
+    return _arguments.first_tokens("append_key", key, count), _arguments.first_tokens("append_value", value, count)
+
+
+def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
+    k, v = paged_views("paged_kv_cache", first, second, kv_layout)
+    if k.dtype is not torch.uint8 or v.dtype is not torch.uint8:
+        raise TypeError(f"paged_kv_cache must have dtype torch.uint8, got {k.dtype} and {v.dtype}")
+    return k, v
+
+
+def _store_nvfp4(
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    first_cache: Tensor,
+    second_cache: Tensor | None,
+    first_scales: Tensor,
+    second_scales: Tensor | None,
+    k_scale: Tensor | None,
+    k_number: float,
+    v_scale: Tensor | None,
+    v_number: float,
+    kv_layout: str,
+    backend: str | None = None,
+) -> None:
+    key, value = _new_tokens(key, value, slot_mapping)
+    k, v = _byte_pages(first_cache, second_cache, kv_layout)
+    group_scales = paged_views("kv_cache_sf", first_scales, second_scales, kv_layout)
+    for codes, scales in zip((k, v), group_scales, strict=True):
+        if scales.dtype is not _E4M3:
+            raise TypeError(f"kv_cache_sf must have dtype {_E4M3}, got {scales.dtype}")
+        if scales.shape[3] * _NVFP4_GROUP != 2 * codes.shape[3]:
+            raise ValueError(
+                f"kv_cache_sf must have a scale for each 8 bytes of paged_kv_cache, got {list(scales.shape)}"
+            )
+    factors = _global_scale("k_scale", k_scale, k_number, key), _global_scale("v_scale", v_scale, v_number, key)
+    fp4 = torch.float4_e2m1fn_x2
+    cache = k.view(fp4), v.view(fp4), LAYOUTS[kv_layout], None, *factors, *group_scales, *_ROUNDING
+    _bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
+
+
+def _global_scale(name: str, scale: Tensor | None, number: float, key: Tensor) -> Tensor | None:
+    if scale is None:
+        return _constants.scale(name, number, key)
+    if scale.dtype is not torch.float32 or scale.numel() != 1:
+        check_tensor(name, scale, [torch.float32])
+        raise ValueError(f"{name} must have one entry, got {list(scale.shape)}")
+    if scale.is_cpu and not key.is_cpu:  # reading it stalls no device
+        return _constants.scale(name, scale.item() if has_values(scale) else 1.0, key)
+    return scale if scale.ndim < 2 else scale.view(())
+
+
+def _store_fp8(
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    first_cache: Tensor,
+    second_cache: Tensor | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    kv_layout: str,
+    fp8: str,
+    backend: str | None = None,
+) -> None:
+    key, value = _new_tokens(key, value, slot_mapping)
+    k_rows, v_rows = _byte_pages(first_cache, second_cache, kv_layout)
+    k, k_scales = _codes_and_scales("append_key", key, k_rows, k_scales, _FP8_TYPES[fp8])
+    v, v_scales = _codes_and_scales("append_value", value, v_rows, v_scales, _FP8_TYPES[fp8])
+    cache = k, v, LAYOUTS[kv_layout], None, None, None, k_scales, v_scales, *_ROUNDING
+    _bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
+
+
+def _codes_and_scales(
+    name: str, new: Tensor, rows: Tensor, scales: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    if rows.shape[3] != (width := new.shape[-1]) + _ROW_TAIL:
+        raise ValueError(f"paged_kv_cache must have {width} + 16 bytes in a head to fit {name}, got {list(rows.shape)}")
+    if scales is None:
+        return rows[..., :width].view(dtype), rows[..., width : width + 4].view(torch.float32)
+    if scales.dtype is not torch.float32:
+        raise TypeError(f"kv_cache_sf must have dtype torch.float32, got {scales.dtype}")
+    return rows[..., :width].view(dtype), scales.unsqueeze(-1)
+
+
+_TOKENS_AND_CACHES = (
+    "Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, "
+    "Tensor(b!)? paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf"
+)
+_compiled_store_nvfp4 = _compiled.register_call(
+    "nvfp4_append",
+    f"{_TOKENS_AND_CACHES}, Tensor? k_scale, float k_number, Tensor? v_scale, float v_number, str kv_layout",
+    _store_nvfp4,
+)
+_compiled_store_fp8 = _compiled.register_call(
+    "fp8_token_head_append", f"{_TOKENS_AND_CACHES}, str kv_layout, str kv_data_type", _store_fp8
+)

@@ -1,0 +1,226 @@
+"""FlashInfer's plain appends. The kernel that stores a token also finds its slot in the page table."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._base.checks import INDEX_DTYPES, check_choice, check_int, check_tensor, wrong_type
+from .._base.options import PagedSlots
+from .._packing import packed_positions
+from ..backends.features import FP8
+from . import _arguments, _bridge, _bytes, _compiled
+
+KV_NAMES = {
+    "k": "append_key",
+    "v": "append_value",
+    "cache.k": "paged_kv_cache's K",
+    "cache.v": "paged_kv_cache's V",
+}
+_APPEND_NAMES = KV_NAMES | {"slots": "positions", "append_kv": "append_paged_kv_cache"}
+_MLA_NAMES = {
+    "latent": "append_ckv",
+    "k_pe": "append_kpe",
+    "cache.latent": "ckv_cache",
+    "cache.rope": "kpe_cache",
+    "slots": "positions",
+    "append_mla": "append_paged_mla_kv_cache",
+}
+_PACKING_NAMES = {"cu_seqlens": "append_indptr", "total_tokens": "nnz"}
+LAYOUTS = {"NHD": "nhd", "HND": "hnd"}
+
+
+def append_paged_kv_cache(
+    append_key: Tensor,
+    append_value: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    kv_layout: str = "NHD",
+) -> None:
+    """Store position p of request b in page `kv_indices[kv_indptr[b] + p // page_size]`, row `p % page_size`.
+
+    Args:
+        append_key, append_value: `[T, heads, head_dim]`. For an fp8 cache they may be fp8 too.
+        batch_indices, positions: `[T]`. A negative request, or position -1, is padding. A position beyond its
+            request's pages is a bad index.
+        paged_kv_cache: A `(k, v)` pair, or one tensor with K and V on axis 1. Pages of one token may lack their axis.
+        kv_indices, kv_indptr: Request b owns the pages `kv_indices[kv_indptr[b] : kv_indptr[b + 1]]`.
+        kv_last_page_len: `[requests]`. Its values do not affect where a token goes.
+        kv_layout: "NHD" for `[pages, page_size, heads, head_dim]`, "HND" for `[pages, heads, page_size, head_dim]`.
+    """
+    check_choice("kv_layout", kv_layout, LAYOUTS)
+    caches = one_or_two("paged_kv_cache", paged_kv_cache)
+    store = _compiled_store if is_compiling() else _store
+    page_table = kv_indices, kv_indptr, kv_last_page_len
+    store(append_key, append_value, batch_indices, positions, *caches, *page_table, kv_layout)
+
+
+def append_paged_mla_kv_cache(
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Tensor | None,
+    kpe_cache: Tensor | None,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """Like `append_paged_kv_cache`, for latent attention.
+
+    Args:
+        append_ckv, append_kpe: `[T, rank]` and `[T, rope_dim]`.
+        ckv_cache, kpe_cache: `[pages, page_size, rank]` and `[pages, page_size, rope_dim]`. Both are needed.
+    """
+    store = _compiled_store_mla if is_compiling() else _store_mla
+    page_table = kv_indices, kv_indptr, kv_last_page_len
+    store(append_ckv, append_kpe, batch_indices, positions, ckv_cache, kpe_cache, *page_table)
+
+
+def get_batch_indices_positions(
+    append_indptr: Tensor,
+    seq_lens: Tensor,
+    nnz: int,
+    batch_indices: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each new token's request and position, as two int32 `[nnz]` tensors.
+
+    Args:
+        append_indptr: `[requests + 1]`: where each request's new tokens start, then where the last one's end.
+        seq_lens: `[requests]`: each request's length, with its new tokens.
+        nnz: Tokens past `append_indptr[-1]` are padding. They get request -1 and position 0.
+        batch_indices, positions: Tensors to write to. In these positions, padding keeps its values.
+    """
+    check_tensor("seq_lens", seq_lens, INDEX_DTYPES)
+    count = _arguments.sequence_count("append_indptr", append_indptr, "seq_lens", seq_lens)
+    if seq_lens.ndim != 1 or seq_lens.shape[0] < count:
+        raise ValueError(f"seq_lens must have an entry for each of the {count} requests, got {list(seq_lens.shape)}")
+    firsts, nnz = seq_lens[:count] - (append_indptr[1:] - append_indptr[:-1]), check_int("nnz", nnz, minimum=0)
+    places, requests = _bridge.in_callers_names(_PACKING_NAMES, packed_positions, append_indptr, nnz, firsts)
+    if positions is not None:
+        _compiled.check_output("positions", positions, places, torch.int32)
+    results = requests.int(), torch.where(requests < 0, 0 if positions is None else positions, places.int())
+    batch_indices, positions = _compiled.copied_to(("batch_indices", "positions"), (batch_indices, positions), results)
+    return batch_indices, positions
+
+
+def one_or_two(name: str, cache: object) -> tuple[Tensor, Tensor | None]:
+    """K and V, or the one tensor that holds both."""
+    if isinstance(cache, Tensor):
+        return cache, None
+    if isinstance(cache, (tuple, list)) and len(cache) == 2:
+        first, second = cache
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            return first, second
+    raise wrong_type(name, cache, "a tensor or a pair of tensors")
+
+
+def paged_views(name: str, first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
+    if second is None:
+        if first.ndim not in (4, 5) or first.shape[1] != 2:
+            raise ValueError(f"{name} must have 5 dimensions, with K and V on axis 1, got {list(first.shape)}")
+        first, second = first.unbind(1)
+    if (dims := first.ndim) not in (3, 4) or second.ndim != dims or first.numel() == 0:
+        raise ValueError(
+            f"{name}'s K and V must have 4 dimensions and not be empty, "
+            f"got {list(first.shape)} and {list(second.shape)}"
+        )
+    row_dim = 1 if kv_layout == "NHD" else 2
+    return (first, second) if dims == 4 else (first.unsqueeze(row_dim), second.unsqueeze(row_dim))
+
+
+def _store(
+    key: Tensor,
+    value: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    first_cache: Tensor,
+    second_cache: Tensor | None,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    kv_layout: str,
+    backend: str | None = None,
+) -> None:
+    cache_k, cache_v = paged_views("paged_kv_cache", first_cache, second_cache, kv_layout)
+    _check_request_count(kv_indptr, kv_last_page_len)
+    slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
+
+    def store(k: Tensor, v: Tensor, *cache: Tensor) -> None:
+        _bridge.append_kv(_APPEND_NAMES, backend, k, v, (*cache, LAYOUTS[kv_layout]), slots)
+
+    _store_any_dtype(store, key, value, cache_k, cache_v)
+
+
+def _store_mla(
+    ckv: Tensor,
+    kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Any,
+    kpe_cache: Any,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    backend: str | None = None,
+) -> None:
+    check_mla_pages(("ckv_cache", "kpe_cache"), ckv_cache, kpe_cache)
+    _check_request_count(kv_indptr, kv_last_page_len)
+    slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
+
+    def store(latent: Tensor, k_pe: Tensor, *cache: Tensor) -> None:
+        _bridge.append_mla(_MLA_NAMES, backend, latent, k_pe, cache, slots)
+
+    _store_any_dtype(store, ckv, kpe, ckv_cache, kpe_cache)
+
+
+def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor) -> None:
+    """A flat cache would pass for one page."""
+    shapes = _arguments.shape_of(names[0], ckv_cache), _arguments.shape_of(names[1], kpe_cache)
+    if len(shapes[0]) != 3 or len(shapes[1]) != 3:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must be [pages, page_size, width], got {list(shapes[0])} and {list(shapes[1])}"
+        )
+
+
+def _store_any_dtype(store: Any, first: Tensor, second: Tensor, *caches: Tensor) -> None:
+    if getattr(first, "dtype", None) not in FP8:
+        store(first, second, *caches)
+    elif _bytes.are_bytes(first, second, *caches):
+        _bytes.store_bytes(store, first, second, *caches)
+    else:  # our ops read no fp8, and fp16 holds every fp8 number
+        store(first.half(), second.half() if getattr(second, "dtype", None) in FP8 else second, *caches)
+
+
+def _check_request_count(kv_indptr: Tensor, kv_last_page_len: Tensor) -> None:
+    bounds, lengths = (
+        _arguments.shape_of("kv_indptr", kv_indptr),
+        _arguments.shape_of("kv_last_page_len", kv_last_page_len),
+    )
+    if len(lengths) != 1:
+        raise ValueError(f"kv_last_page_len must have one dimension, got {list(lengths)}")
+    if len(bounds) == 1 and bounds[0] != lengths[0] + 1:
+        raise ValueError(
+            f"kv_indptr must have {lengths[0] + 1} entries, one more than kv_last_page_len, got {bounds[0]}"
+        )
+
+
+_PAGE_TABLE = "Tensor kv_indices, Tensor kv_indptr, Tensor kv_last_page_len"
+_compiled_store = _compiled.register_call(
+    "append_paged_kv_cache",
+    "Tensor append_key, Tensor append_value, Tensor batch_indices, Tensor positions, Tensor(a!) paged_kv_cache, "
+    f"Tensor(b!)? paged_v_cache, {_PAGE_TABLE}, str kv_layout",
+    _store,
+)
+_compiled_store_mla = _compiled.register_call(
+    "append_paged_mla_kv_cache",
+    "Tensor append_ckv, Tensor append_kpe, Tensor batch_indices, Tensor positions, Tensor(a!) ckv_cache, "
+    f"Tensor(b!) kpe_cache, {_PAGE_TABLE}",
+    _store_mla,
+)

@@ -1,0 +1,246 @@
+"""FlashInfer's rotations. Those without a table compute each angle in the kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from .._base.library import register
+from .._base.tracing import is_traced
+from .._packing import packed_positions
+from . import _arguments, _bridge, _compiled, _constants
+
+_CACHE_NAMES = {"q": "query", "k": "key"} | _arguments.JOINED_TABLE_NAMES
+_NAMES = {"positions": "pos_ids"}
+_RAGGED_NAMES = {"cu_seqlens": "indptr", "total_tokens": "len(q)"}
+# The numbers that decide the frequencies. Only the llama31 calls have the last three.
+_NUMBERS = "rope_scale", "rope_theta", "low_freq_factor", "high_freq_factor", "old_context_len"
+
+
+def apply_rope_with_cos_sin_cache(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return query and key rotated, as new tensors of the same shapes.
+
+    Args:
+        positions: `[T]`.
+        query, key: `[T, heads * head_size]` or `[T, heads, head_size]`.
+        cos_sin_cache: `[max_positions, rotary_dim]`: cos, then sin. The first rotary_dim channels of a head rotate.
+        is_neox: Pair channel j with j + rotary_dim / 2, rather than 2j with 2j + 1.
+    """
+    q, k = _rotate_by_table(positions, query, key, head_size, cos_sin_cache, is_neox, False)
+    return q.flatten(1) if query.ndim == 2 else q, k.flatten(1) if key.ndim == 2 else k
+
+
+def apply_rope_with_cos_sin_cache_inplace(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> None:
+    """Like `apply_rope_with_cos_sin_cache`, but overwrite query and key."""
+    _rotate_by_table(positions, query, key, head_size, cos_sin_cache, is_neox, True)
+
+
+def apply_rope_pos_ids(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> tuple[Tensor, Tensor]:
+    """Return q and k rotated. Pair j turns by `rope_theta ** (-2j / rotary_dim) / rope_scale` at each position.
+
+    Args:
+        q, k: `[T, heads, head_dim]`.
+        pos_ids: `[T]`.
+        rotary_dim: The first channels of each head, which rotate. It defaults to all of q's.
+        interleave: Pair channel 2j with 2j + 1, rather than j with j + rotary_dim / 2.
+    """
+    return _rotate(q, k, pos_ids, rotary_dim, interleave, False, (rope_scale, rope_theta))
+
+
+def apply_rope_pos_ids_inplace(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> None:
+    """Like `apply_rope_pos_ids`, but overwrite q and k."""
+    _rotate(q, k, pos_ids, rotary_dim, interleave, True, (rope_scale, rope_theta))
+
+
+def apply_rope(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> tuple[Tensor, Tensor]:
+    """Like `apply_rope_pos_ids`, for sequences packed end to end. Finding the positions takes several small launches.
+
+    Args:
+        indptr: `[B + 1]`: where each sequence starts, then where the last one ends.
+        offsets: `[B]`: the position of each sequence's first token.
+    """
+    return _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, False, (rope_scale, rope_theta))
+
+
+def apply_rope_inplace(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> None:
+    """Like `apply_rope`, but overwrite q and k."""
+    _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, True, (rope_scale, rope_theta))
+
+
+def apply_llama31_rope_pos_ids(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> tuple[Tensor, Tensor]:
+    """Like `apply_rope_pos_ids`, with Llama 3.1's scaling.
+
+    A pair that turns more than high_freq_factor times in old_context_len positions keeps its frequency. One that
+    turns less than low_freq_factor times is slowed by rope_scale, and those between are blended.
+    """
+    numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    return _rotate(q, k, pos_ids, rotary_dim, interleave, False, numbers)
+
+
+def apply_llama31_rope_pos_ids_inplace(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> None:
+    """Like `apply_llama31_rope_pos_ids`, but overwrite q and k."""
+    numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    _rotate(q, k, pos_ids, rotary_dim, interleave, True, numbers)
+
+
+def apply_llama31_rope(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> tuple[Tensor, Tensor]:
+    """Like `apply_rope`, with the scaling of `apply_llama31_rope_pos_ids`."""
+    numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    return _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, False, numbers)
+
+
+def apply_llama31_rope_inplace(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> None:
+    """Like `apply_llama31_rope`, but overwrite q and k."""
+    numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, True, numbers)
+
+
+def _rotate_by_table(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool, inplace: bool
+) -> tuple[Tensor, Tensor]:
+    _arguments.shape_of("positions", positions)  # an int would pass for a first position
+    q, k = _arguments.split_heads("query", query, head_size), _arguments.split_heads("key", key, head_size)
+    table = _arguments.joined_table(cos_sin_cache, is_neox)
+    outputs: tuple[Tensor, Tensor] = _bridge.rotate(_CACHE_NAMES, q, k, table, positions, "thd", inplace)
+    return outputs
+
+
+def _rotate(
+    q: Tensor, k: Tensor, positions: Tensor, rotary_dim: int | None, interleave: bool, inplace: bool, numbers: Any
+) -> tuple[Tensor, Tensor]:
+    if len(shape := _arguments.shape_of("q", q)) != 3:
+        raise ValueError(f"q must be [tokens, heads, head_dim], got {list(shape)}")
+    _arguments.shape_of("k", k)  # None would pass for no k
+    _arguments.shape_of("pos_ids", positions)
+    width = shape[2] if rotary_dim is None else check_int("rotary_dim", rotary_dim)
+    if width < 2 or width % 2 or width > shape[2]:
+        raise ValueError(f"rotary_dim must be even, and from 2 to q's {shape[2]} channels, got {width}")
+    _arguments.check_numbers(_NUMBERS, numbers)
+    if is_traced():
+        turns = _compiled_turns(positions, width, [float(it) for it in numbers])
+    else:
+        turns = _constants.constant(_turns, q, width, *numbers)
+    table = _constants.computed_table(turns, _arguments.flag("interleave", interleave))
+    outputs: tuple[Tensor, Tensor] = _bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace)
+    return outputs
+
+
+def _ragged(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
+    tokens = shape[0] if (shape := _arguments.shape_of("q", q)) else 0
+    _arguments.sequence_count("indptr", indptr, "q", q)
+    check_device("offsets", check_tensor("offsets", offsets, INDEX_DTYPES), "q", q.device)
+    positions: Tensor = _bridge.in_callers_names(_RAGGED_NAMES, packed_positions, indptr, tokens, offsets)[0]
+    return positions
+
+
+def _turns(device: torch.device, width: int, *numbers: float) -> Tensor:
+    for name, number in zip(_NUMBERS, numbers, strict=False):
+        _arguments.check_positive(name, number)
+    scale, theta, *llama = numbers
+    frequencies = [theta ** (-2 * pair / width) for pair in range(width // 2)]
+    kept = [0.0] * len(frequencies)
+    if llama:
+        low, high, length = llama
+        if high <= low:
+            raise ValueError(f"high_freq_factor must be above low_freq_factor = {low}, got {high}")
+        kept = [(length * it / math.tau - low) / (high - low) for it in frequencies]
+    return _constants.blended_turns(device, frequencies, kept, scale)
+
+
+def _copy_of_turns(like: Tensor, width: int, numbers: list[float]) -> Tensor:
+    """The compiler may reuse the memory of an op's result."""
+    return _constants.constant(_turns, like, width, *numbers).clone()
+
+
+_compiled_turns = register(
+    "rope_turns(Tensor like, int rotary_dim, float[] numbers) -> Tensor",
+    _copy_of_turns,
+    _copy_of_turns,
+    _compiled.LIBRARY,
+)

@@ -1,0 +1,122 @@
+"""Ops for calls that no public op does in one launch: up to four tensors, each with an output or a cache of its own.
+
+They are for inference, and no compiler sees them. Their callers hide them behind `_compiled.register_call`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.checks import FLOAT_DTYPES, check_tensor
+from .._base.options import named
+from .._base.tracing import needs_grad
+from .._dispatch import override
+from .._dispatch.bad_indices import check_positions_on_host
+from .._ops import run
+from .._ops.call import Call, Checked, Op
+from .._ops.common import check_offset, table_rotation, table_tensors, whole_heads
+from .._ops.norms import check_norms
+from .._ops.tokens import TokenGrid
+from .._paging.sinks import named_tensors, sinks_of
+from ..backends.base import Outputs
+from ..backends.faults import checked_on_host, has_values
+from ..backends.job import Operand, Segment, Sink
+from ._bridge import in_callers_names
+from ._compiled import check_output
+
+# FlashInfer's own "positions" are those in the cache.
+_POSITION_NAMES = {"positions": "pos_ids"}
+
+
+class Part(NamedTuple):
+    name: str
+    rotates: bool = False  # its first channels do
+    cache: int | None = None  # its place in the cache, if it goes there and not to an output
+
+
+def op_of(name: str, *parts: Part) -> Op:
+    """Its activations are the parts' sources, then their outputs, then their outputs' scales, which have no dimension.
+
+    A source may be None. An output that is None is made in the `result_dtype`, which a given one must have too.
+    """
+    return Op(name, tuple(part.name for part in parts), functools.partial(_validate, parts), (), parameters="")
+
+
+def execute(
+    op: Op, backend: str | None, activations: tuple[Any, ...], positions: Tensor, slots: object, options: Any
+) -> Any:
+    order = override.order if backend is None else backend
+    outputs = run.replayed(Call(op, order, activations, positions, slots, options))
+    if outputs is not None:
+        return outputs
+    checked = op.validate(call := Call(op, order, activations, positions, slots, named(options)))
+    if not has_values(activations[0]):
+        return checked.allocate(*activations)
+    if checked.rotation is not None and checked_on_host(positions.device):
+        in_callers_names(_POSITION_NAMES, check_positions_on_host, positions, checked.rotation.rows)
+    return run.run_checked(call, checked)
+
+
+def _validate(parts: tuple[Part, ...], call: Call) -> Checked:
+    count, options = len(parts), call.options
+    sources, outputs, scales = (call.activations[first : first + count] for first in range(0, 3 * count, count))
+    grid, dtype = TokenGrid(parts[0].name, sources[0], options.layout), getattr(torch, options.result_dtype or "")
+    present = [(place, part) for place, part in enumerate(parts) if sources[place] is not None]
+    operands = {part.name: _operand(grid, part.name, sources[place]) for place, part in present}
+    rotation = in_callers_names(_POSITION_NAMES, table_rotation, grid, options, call.positions)
+    rotated = {part.name: operands[part.name] for _, part in present if part.rotates}
+    check_offset(0, rotation, rotated)
+    norms = check_norms(options, operands, rotated)
+
+    sinks: dict[str, Sink] = {}
+    written: list[str] = []
+    others, slots = table_tensors(call), None
+    if options.cache is not None:
+        slots, (tensors, written) = grid.slots(call.slots), named_tensors(options.cache)
+        others |= tensors
+        for _, part in present:
+            if part.cache is not None:
+                sinks[part.name] = _fitting(part.name, operands[part.name], sinks_of(options.cache)[part.cache])
+    for place, part in present:
+        if outputs[place] is not None:
+            others[f"{part.name}_out"] = check_output(f"{part.name}_out", outputs[place], sources[place], dtype)
+            written.append(f"{part.name}_out")
+    made = [place for place, part in present if part.cache is None and outputs[place] is None]
+
+    def allocate(*activations: Any) -> Outputs:
+        results = list(activations[count : 2 * count])
+        for place in made:
+            results[place] = torch.empty_like(activations[place], dtype=dtype)
+        return tuple(results)
+
+    def segments(*results: Tensor | None) -> list[Segment]:
+        return [
+            whole_heads(
+                operands[name], results[at], 0 if rotates else None, norms.get(name), sinks.get(name), None, scales[at]
+            )
+            for at, (name, rotates, _) in present
+        ]
+
+    checked = Checked(grid, operands, rotation, 0, others, written, allocate, segments, norms, slots)
+    for name, tensor in checked.tensors().items():
+        if needs_grad([tensor]):
+            raise RuntimeError(f"{call.op.name} has no gradient, but {name} requires grad; call it under no_grad()")
+    return checked
+
+
+def _operand(grid: TokenGrid, name: str, source: object) -> Operand:
+    tensor = check_tensor(name, source, FLOAT_DTYPES)
+    return grid.heads(name, tensor) if tensor.ndim >= len(grid.layout) else grid.shared_head(name, tensor)
+
+
+def _fitting(name: str, new: Operand, sink: Sink | None) -> Sink:
+    assert sink is not None
+    cache = sink.operand
+    if (new.size(2), new.width, new.tensor.device) != (cache.size(2), cache.width, cache.tensor.device):
+        raise ValueError(
+            f"{name} must have {cache.size(2)} heads of {cache.width} on {cache.tensor.device} to fit its cache "
+            f"{list(cache.tensor.shape)}, got {list(new.tensor.shape)} on {new.tensor.device}"
+        )
+    return sink

@@ -1,0 +1,63 @@
+"""Calls of `liger_kernel.transformers.rope`."""
+
+from torch import Tensor
+
+from .._base.checks import check_int
+from .._ops import APPLY_COS_SIN
+from .._ops.call import OWN_ANGLES
+from .._routes import execute
+from . import _arguments, _bridge
+
+__all__ = ["liger_rotary_pos_emb"]
+
+
+def liger_rotary_pos_emb(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    unsqueeze_dim: int = 1,
+    rotary_dim: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return q and k rotated, as new tensors. It is differentiable in those two.
+
+    Args:
+        q, k: `[B, heads, S, head_dim]`. If they differ in dtype, each takes a launch.
+        cos, sin: `[B or 1, S, width]` or `[S, width]`, of which the first rotary_dim / 2 columns are read.
+        position_ids: Has no effect.
+        unsqueeze_dim: Where cos and sin have an axis of size 1, if they have four. It never changes q's layout.
+        rotary_dim: The channels that rotate, j with j + rotary_dim / 2. It defaults to the width of cos.
+    """
+    if len(shape := _arguments.shape_of("q", q)) != 4:
+        raise ValueError(f"q must be [batch, heads, sequence, head_dim], got {list(shape)}")
+    _arguments.shape_of("k", k)
+    if not (angles := _arguments.shape_of("cos", cos)) or _arguments.shape_of("sin", sin) != angles:
+        raise ValueError(f"cos and sin must both be [batch, sequence, width], got {list(angles)} and {list(sin.shape)}")
+    if rotary_dim is None:
+        pairs = min(angles[-1], shape[3]) // 2
+    else:
+        pairs = check_int("rotary_dim", rotary_dim, minimum=2) // 2
+        if rotary_dim % 2 or rotary_dim > shape[3] or pairs > angles[-1]:
+            raise ValueError(
+                f"rotary_dim must be even, and at most q's {shape[3]} channels and twice cos's {angles[-1]} columns, "
+                f"got {rotary_dim}"
+            )
+    table = _plane(cos, pairs, unsqueeze_dim), _plane(sin, pairs, unsqueeze_dim), "half"
+    if q.dtype is k.dtype:
+        return _rotate({}, q, k, table)
+    return _rotate({}, q, None, table)[0], _rotate({"q": "k"}, k, None, table)[0]
+
+
+def _plane(plane: Tensor, pairs: int, unsqueeze_dim: int) -> Tensor:
+    plane = _arguments.without_gradient(plane)
+    if plane.ndim == 4 and plane.shape[unsqueeze_dim] == 1:
+        plane = plane.squeeze(unsqueeze_dim)
+    return plane[..., :pairs]
+
+
+def _rotate(names: _bridge.Names, q: Tensor, k: Tensor | None, table: _bridge.Group) -> tuple[Tensor, Tensor]:
+    outputs: tuple[Tensor, Tensor] = _bridge.in_callers_names(
+        names, execute, APPLY_COS_SIN, None, (q, k), OWN_ANGLES, None, (table, "bhsd", 0, False, False)
+    )
+    return outputs
