@@ -5,6 +5,7 @@ import torch
 
 from .bench import Bench
 from .suites import (
+    adapters,
     cpu,
     diffusion,
     formats,
@@ -39,6 +40,7 @@ SUITES = {
         training.mla,
         megatron.megatron,
         host.host,
+        adapters.adapters,
         generation.generation,
         model_training.model_training,
         model_training.olmo_training,

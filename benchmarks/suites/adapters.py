@@ -1,0 +1,117 @@
+"""Each call of `rope_dispatch.compat` beside its original, on the same arguments."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rope_dispatch as rd
+
+from .. import timing
+from ..bench import Bench
+from ..contestants import OURS
+from ..workloads import Step
+from .adapters_calls import ADAPTERS, Adapter, Arguments
+
+ORIGINAL = "original"
+# Megatron's kernels autotune at the first size that they see, and keep that choice.
+TOKENS = [2048, 16384, 256, 32, 1]
+_MOST_DIFFERENT_BYTES = 0.02  # FlashInfer's NVFP4 rounds ties in another way
+
+
+def adapters(bench: Bench) -> None:
+    gpu: dict[str, dict[str, str]] = {}
+    host: dict[str, dict[str, float]] = {}
+    with rd.use_backend(bench.backend):
+        for adapter in ADAPTERS:
+            if (functions := _functions(adapter, bench.skipped)) is None:
+                continue
+            ratios = {}
+            for tokens in TOKENS:
+                times = _gpu_times(adapter, functions, Step(adapter.model(bench.model), tokens))
+                gpu.setdefault(adapter.label, {})[str(tokens)] = " / ".join(
+                    f"{it:.{2 if it < 10 else 1}f}" for it in times.values()
+                )
+                ratios[tokens] = times[OURS] / times[ORIGINAL]
+            if adapter.limit is not None:
+                what = f"{adapter.label} over the original, worst at {max(ratios, key=ratios.__getitem__)} tokens"
+                bench.report.target(what, max(ratios.values()), adapter.limit)
+            arguments = adapter.arguments(Step(adapter.model(bench.model), 1))
+            steps = {name: _step(adapter, function, arguments) for name, function in functions.items()}
+            for name, time in timing.eager_microseconds(steps, calls=50, waits=False).items():
+                host.setdefault(name, {})[adapter.label] = time
+    counts = [str(it) for it in sorted(TOKENS)]
+    print(f"\n| GPU µs by token count, ours / the original's | {' | '.join(counts)} |\n|---|{'--:|' * len(counts)}")
+    for label, cells in gpu.items():
+        print(f"| {label} | {' | '.join(cells[it] for it in counts)} |")
+    bench.report.table("host µs per eager one-token call", host, decimals=1)
+
+
+def _functions(adapter: Adapter, skipped: set[str]) -> dict[str, Callable[..., Any]] | None:
+    """None if the original is absent, or is to be skipped."""
+    if adapter.ours.__name__.rpartition(".")[2] in map(str.lower, skipped):
+        return None
+    try:
+        original = getattr(importlib.import_module(adapter.peer), adapter.name)
+    except (ImportError, AttributeError) as error:
+        print(f"Skipping {adapter.label}: {error}")
+        return None
+    return {OURS: getattr(adapter.ours, adapter.name), ORIGINAL: original}
+
+
+def _gpu_times(adapter: Adapter, functions: dict[str, Callable[..., Any]], step: Step) -> dict[str, float]:
+    first = adapter.arguments(step)
+    _step(adapter, functions[ORIGINAL], first)()  # autotuning repeats its writes in place
+    _verify(adapter, functions, step)
+    own_bytes = sum(it.nbytes for it in _tensors(first) if it.shape != step.cos_sin.shape)
+    layers = [adapter.arguments(step) for _ in range(min(32, timing.layer_count(own_bytes)))]
+    return timing.graph_microseconds(
+        {name: [_step(adapter, it, one) for one in layers] for name, it in functions.items()}
+    )
+
+
+def _step(adapter: Adapter, function: Callable[..., Any], arguments: Arguments) -> timing.Step:
+    if not adapter.learned:
+        return functools.partial(function, **arguments)
+    with torch.no_grad():
+        copies = {name: arguments[name].clone() for name in adapter.learned}
+        incoming = [torch.randn_like(it) for it in _tensors(function(**arguments | copies))]
+
+    def both_passes() -> list[Tensor]:
+        leaves = {name: arguments[name].detach().requires_grad_() for name in adapter.learned}
+        outputs = _tensors(function(**arguments | leaves))
+        return [it.detach() for it in (*outputs, *torch.autograd.grad(outputs, list(leaves.values()), incoming))]
+
+    return both_passes
+
+
+def _verify(adapter: Adapter, functions: dict[str, Callable[..., Any]], step: Step) -> None:
+    """Compares all that the two return and write. A call with a gradient is judged by what it returns."""
+    results = []
+    for function in functions.values():
+        torch.manual_seed(0)
+        arguments = adapter.arguments(step)
+        results.append(_tensors([_step(adapter, function, arguments)(), None if adapter.learned else arguments]))
+    for ours, theirs in zip(*results, strict=True):
+        if ours is not theirs and ours.numel() and not _agree(ours, theirs):
+            raise SystemExit(f"{adapter.label} and its original differ in a {ours.dtype} {list(ours.shape)}")
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.dtype == torch.uint8:
+        return bool((ours != theirs).sum() <= _MOST_DIFFERENT_BYTES * theirs.count_nonzero())
+    if not ours.is_floating_point():
+        return torch.equal(ours, theirs)
+    # Row by row, so that one wrong token cannot hide in an average. A peer may round three times, and we round once.
+    errors, sizes = (ours.float() - theirs.float()).norm(dim=-1), theirs.float().norm(dim=-1)
+    return bool((errors <= (2 if ours.element_size() > 1 else 0.5) * torch.finfo(ours.dtype).eps * sizes).all())
+
+
+def _tensors(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
+    return [tensor for member in members for tensor in _tensors(member)]
