@@ -2,20 +2,24 @@
 
 import functools
 import importlib
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import rope_dispatch as rd
+from rope_dispatch.compat import megatron
 
 from .. import timing
 from ..bench import Bench
 from ..contestants import OURS
-from ..workloads import Step
+from ..workloads import Model, Step
 from .adapters_calls import ADAPTERS, Adapter, Arguments
 
+Functions = dict[str, Callable[..., Any]]  # ours, then the original
 ORIGINAL = "original"
 # Megatron's kernels autotune at the first size that they see, and keep that choice.
 TOKENS = [2048, 16384, 256, 32, 1]
@@ -26,9 +30,7 @@ def adapters(bench: Bench) -> None:
     gpu: dict[str, dict[str, str]] = {}
     host: dict[str, dict[str, float]] = {}
     with rd.use_backend(bench.backend):
-        for adapter in ADAPTERS:
-            if (functions := _functions(adapter, bench.skipped)) is None:
-                continue
+        for adapter, functions in _prepared(bench):
             ratios = {}
             for tokens in TOKENS:
                 times = _gpu_times(adapter, functions, Step(adapter.model(bench.model), tokens))
@@ -50,7 +52,28 @@ def adapters(bench: Bench) -> None:
     bench.report.table("host µs per eager one-token call", host, decimals=1)
 
 
-def _functions(adapter: Adapter, skipped: set[str]) -> dict[str, Callable[..., Any]] | None:
+def _prepared(bench: Bench) -> list[tuple[Adapter, Functions]]:
+    """Importing the peers takes about as long as compiling Megatron's kernels, so other processes do that meanwhile."""
+    slow = [place for place, it in enumerate(ADAPTERS) if it.ours is megatron]
+    with (
+        ProcessPoolExecutor(len(slow), multiprocessing.get_context("spawn")) as processes,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        jobs = [processes.submit(_compile_original, place, bench.model, bench.skipped) for place in slow]
+        jobs.append(thread.submit(rd.use_backend(bench.backend)(rd.warmup)))
+        found = [(adapter, _functions(adapter, bench.skipped)) for adapter in ADAPTERS]
+        for job in jobs:
+            job.result()
+    return [(adapter, functions) for adapter, functions in found if functions is not None]
+
+
+def _compile_original(place: int, model: Model, skipped: set[str]) -> None:
+    """Fills Triton's cache on disk."""
+    if (functions := _functions(adapter := ADAPTERS[place], skipped)) is not None:
+        _step(adapter, functions[ORIGINAL], adapter.arguments(Step(adapter.model(model), TOKENS[0])))()
+
+
+def _functions(adapter: Adapter, skipped: set[str]) -> Functions | None:
     """None if the original is absent, or is to be skipped."""
     if adapter.ours.__name__.rpartition(".")[2] in map(str.lower, skipped):
         return None
@@ -62,8 +85,8 @@ def _functions(adapter: Adapter, skipped: set[str]) -> dict[str, Callable[..., A
     return {OURS: getattr(adapter.ours, adapter.name), ORIGINAL: original}
 
 
-def _gpu_times(adapter: Adapter, functions: dict[str, Callable[..., Any]], step: Step) -> dict[str, float]:
-    first = adapter.arguments(step)
+def _gpu_times(adapter: Adapter, functions: Functions, step: Step) -> dict[str, float]:
+    first = adapter.arguments(step)  # also makes what the layers share, before `_verify` sets its seed
     _step(adapter, functions[ORIGINAL], first)()  # autotuning repeats its writes in place
     _verify(adapter, functions, step)
     own_bytes = sum(it.nbytes for it in _tensors(first) if it.shape != step.cos_sin.shape)
@@ -88,7 +111,7 @@ def _step(adapter: Adapter, function: Callable[..., Any], arguments: Arguments) 
     return both_passes
 
 
-def _verify(adapter: Adapter, functions: dict[str, Callable[..., Any]], step: Step) -> None:
+def _verify(adapter: Adapter, functions: Functions, step: Step) -> None:
     """Compares all that the two return and write. A call with a gradient is judged by what it returns."""
     results = []
     for function in functions.values():

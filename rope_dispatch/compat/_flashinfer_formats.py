@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._base.checks import check_choice, check_tensor, name_of, wrong_type
 from .._base.tracing import is_traced
+from ..backends._support.torch_internals import mark_static_while_compiling
 from ..backends.faults import has_values
 from . import _arguments, _bridge, _compiled, _constants
 from ._flashinfer_page import KV_NAMES, LAYOUTS, one_or_two, paged_views
@@ -84,6 +85,9 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
     if not is_compiling():
         return _store_fp8(append_key, append_value, slot_mapping, *caches, k_scales, v_scales, kv_layout, fp8)
     # A graph may not write two inputs that overlap in different dtypes, so the op makes such views again.
+    if is_dynamo_compiling():
+        mark_static_while_compiling(k_scales)  # a symbolic size would keep them among the graph's inputs
+        mark_static_while_compiling(v_scales)
     k_rows, v_rows = paged_views("paged_kv_cache", *caches, kv_layout)
     scales = None if _lie_in(k_rows, k_scales) else k_scales, None if _lie_in(v_rows, v_scales) else v_scales
     _compiled_store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._base.tracing import has_address, is_traced, may_be_transformed
 from .._dispatch import override
 from ..backends._support.torch_internals import base_of, is_unwritable_view
 from ._compiled import LIBRARY
+from ._gradients import is_plain_eager, save_arguments, saved_arguments
 
 # rotate(x, inplace, inverse, *arguments) returns x, or a new tensor through which autograd can follow it.
 Rotate = Callable[..., Tensor]
@@ -22,7 +22,7 @@ Rotate = Callable[..., Tensor]
 def overwrite(rotate: Rotate, x: Tensor, *arguments: Any) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return rotate(x, True, False, *arguments)
-    if is_traced() or may_be_transformed() or not has_address(x):
+    if not is_plain_eager(x):
         result = rotate(x, False, False, *arguments)
         (_write_while_compiling if is_dynamo_compiling() else _write)(x, result)
         return result
@@ -40,16 +40,14 @@ class _UnseenRotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rotate: Rotate, *arguments: Any) -> Tensor:
         # `data` has its own version counter. Moving x's would make autograd refuse the other chunks of its base.
         rotate(x.data, True, False, *arguments)
-        tensors = [it if isinstance(it, Tensor) else None for it in arguments]
-        ctx.save_for_backward(*(it.clone() if it is not None and it.is_inference() else it for it in tensors))
-        ctx.rotate, ctx.order = rotate, override.order
-        ctx.others = [None if isinstance(it, Tensor) else it for it in arguments]
+        save_arguments(ctx, arguments)
+        ctx.rotate = rotate
         return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [other if it is None else it for it, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        previous, override.order = override.order, ctx.order  # a backward pass keeps its forward's backend
+        arguments = saved_arguments(ctx)
+        previous, override.order = override.order, ctx.order
         try:
             return ctx.rotate(gradient, False, True, *arguments), None, *[None] * len(arguments)
         finally:

@@ -1,13 +1,17 @@
 """Calls of `megatron.core.fusions.fused_mla_yarn_rope_apply`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._base.checks import check_int
-from .._ops import MLA_ROPE
+from .._base.tracing import needs_grad
+from .._ops.mla import MLA_ROPE, MLA_ROPE_BACKWARD
 from .._packing import packed_positions
 from .._routes import execute
 from . import _arguments, _bridge
+from ._gradients import is_plain_eager, save_arguments, saved_arguments
 from ._overwrite import overwrite
 
 __all__ = ["fused_apply_mla_rope_for_kv", "fused_apply_mla_rope_for_q"]
@@ -68,11 +72,38 @@ def fused_apply_mla_rope_for_kv(
     table, bounds = _table(cos, sin, emb_dim, rotary_interleaved), cu_seqlens_kv
     _check_heads("kv", kv, "k_dim + v_dim", check_int("k_dim", k_dim, 0) + check_int("v_dim", v_dim, 0), bounds)
     positions = 0 if bounds is None else _positions("cu_seqlens_kv", bounds, "kv", kv, cp_rank, cp_size)
-    # The op needs a q. One without heads would be validated at every call, so it gets one head of no meaning.
-    unused_q = kv.new_empty(*kv.shape[:-2], 1, k_dim + emb_dim)
-    tensors, options = (unused_q, kv, k_pos_emb), (table, _layout(kv), 0, False, False)
+    _arguments.shape_of("k_pos_emb", k_pos_emb)
+    is_ordinary_training = needs_grad((kv, k_pos_emb)) and is_plain_eager(kv, k_pos_emb)
+    outputs: tuple[Tensor, Tensor] = (_KeyAndValue.apply if is_ordinary_training else _key_and_value)(
+        kv, k_pos_emb, k_dim + emb_dim, positions, *table
+    )
+    return outputs
+
+
+def _key_and_value(
+    kv: Tensor, k_pe: Tensor, width: int, positions: Tensor | int, *table: object
+) -> tuple[Tensor, Tensor]:
+    # The op needs a q. A call with an empty tensor is never replayed, so it gets one head of no meaning.
+    tensors, options = (kv.new_empty(*kv.shape[:-2], 1, width), kv, k_pe), (table, _layout(kv), 0, False, False)
     _, key, value = _bridge.in_callers_names(_KV_NAMES, execute, MLA_ROPE, None, tensors, positions, None, options)
     return key, value
+
+
+class _KeyAndValue(torch.autograd.Function):
+    """The op's own gradient gives the unused q no heads, and so is validated at every step."""
+
+    @staticmethod
+    def forward(ctx: Any, kv: Tensor, k_pe: Tensor, width: int, *rotation: Any) -> tuple[Tensor, Tensor]:
+        save_arguments(ctx, rotation)
+        ctx.k_pe_shape = k_pe.shape
+        return _key_and_value(kv, k_pe, width, *rotation)
+
+    @staticmethod
+    def backward(ctx: Any, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
+        positions, *table = saved_arguments(ctx)
+        options = tuple(table), _layout(key), 0, True, False
+        _, kv, k_pe = execute(MLA_ROPE_BACKWARD, ctx.order, (key[..., :1, :], key, value), positions, None, options)
+        return kv, k_pe.view(ctx.k_pe_shape), None, None, *[None] * len(table)
 
 
 def _rotate(t: Tensor, inplace: bool, inverse: bool, offset: int, positions: Tensor | int, *table: object) -> Tensor:
@@ -111,12 +142,11 @@ def _positions(name: str, bounds: Tensor, heads_name: str, heads: Tensor, rank: 
     if check_int("cp_rank", rank, minimum=0) >= check_int("cp_size", ranks, minimum=1):
         raise ValueError(f"cp_rank must be below cp_size = {ranks}, got {rank}")
     own_bounds, names = bounds if ranks == 1 else bounds // ranks, {"cu_seqlens": f"{name} // cp_size"}
-    places: Tensor
-    rows: Tensor
-    places, rows = _bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
+    unpacked: tuple[Tensor, Tensor] = _bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
+    places, rows = unpacked
     if ranks == 1 or count == 0:
         return places
-    lengths: Tensor = (own_bounds[1:] - own_bounds[:-1]).long()[rows]
+    lengths = (own_bounds[1:] - own_bounds[:-1]).long()[rows]
     chunk = lengths // 2
     shifts = torch.where(places < chunk, rank * lengths // 2, (2 * ranks - 1 - rank) * lengths // 2 - chunk)
     return torch.where(rows < 0, places, places + shifts)

@@ -243,6 +243,7 @@ def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Ten
             "key_cache must be [blocks, heads, head_size / x, block_size, x], and value_cache "
             f"[blocks, heads, head_size, block_size], got {list(keys)} and {list(values)}"
         )
+    # The transposed V makes K move single elements too. A launch for each is slower up to 2048 tokens.
     _store_flash(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
 
 

@@ -76,8 +76,11 @@ _FIRSTS = [name for name in ROWS if name.endswith("-0") and not any(part in name
 @on_cpu_and_gpu[1]
 @pytest.mark.parametrize("name", only_in_full(ROWS, but=_FIRSTS))
 def test_compiled(target, name, request):
+    # Symbolic sizes triple the time. Only the scales that lie in their cache have code of their own for them.
+    dynamic = request.config.getoption("--full") or "fp8_token_head" in name
+
     def wrap(function):
-        return compiled(lambda **arguments: function(**arguments), inductor_in_full(request), dynamic=None)
+        return compiled(lambda **arguments: function(**arguments), inductor_in_full(request), dynamic=dynamic)
 
     if name in LEARNING:
         check_gradients(target, name, wrap)
@@ -101,3 +104,23 @@ def test_in_a_cuda_graph(target, name, monkeypatch):
         check_call(target, name, 6)
         graph.replay()
         assert_outcomes(target, case, before, result)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.targets("torch-cpu")
+@pytest.mark.parametrize("name", _FIRSTS)
+def test_exported(target, name):
+    def wrap(function):
+        def call(**arguments):
+            tensors = {key: it for key, it in arguments.items() if isinstance(it, (torch.Tensor, tuple))}
+
+            class Model(torch.nn.Module):
+                def forward(self, **tensors):
+                    return function(**arguments | tensors)
+
+            return torch.export.export(Model(), (), tensors).module()(**tensors)
+
+        return call
+
+    check_call(target, name, 6, wrap)
