@@ -10,6 +10,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 _IMPORTS = "import torch, rope_dispatch as rd"
+# Prints the backend that serves a rotation, and one value of the result.
+ROTATE = """
+    import warnings
+    warnings.simplefilter("always")
+
+    def rotate(**options):
+        arguments = torch.tensor([[[1.0, 2, 3, 4]]]), None, rd.RopeTable.build(4, 8), torch.tensor([1])
+        value = rd.rotary_embedding(*arguments, **options)[0][0, 0, 0]
+        print(rd.explain(rd.rotary_embedding, *arguments, **options).backend, f"{value:.4f}")
+
+    rotate()
+"""
 
 
 def _environment(changes):

@@ -10,25 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from .processes import finish, run_forked, run_python, start_python
+from .processes import ROTATE, finish, run_forked, run_python, start_python
 
 pytestmark = pytest.mark.slow
 
-ROTATE = """
-    import os, sys, warnings, pytest
+ON_AN_EMULATED_GPU = f"""
+    import os, sys, pytest
     from tests import emulator
     sys.modules["triton"] = None
     emulator.install(pytest.MonkeyPatch(), emulator.EmulatedBackend(os.environ["TOOLKIT"], has_jit=True))
-    warnings.simplefilter("always")
-
-    def rotate(**options):
-        arguments = torch.tensor([[[1.0, 2, 3, 4]]]), None, rd.RopeTable.build(4, 8), torch.tensor([1])
-        value = rd.rotary_embedding(*arguments, **options)[0][0, 0, 0]
-        print(rd.explain(rd.rotary_embedding, *arguments, **options).backend, f"{value:.4f}")
-
-    rotate()
-"""
-TWICE_THEN_FORCED = f"""{ROTATE}
+{ROTATE}"""
+TWICE_THEN_FORCED = f"""{ON_AN_EMULATED_GPU}
     rotate()
     try:
         rotate(backend="cuda")
@@ -71,7 +63,7 @@ def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tm
     env = with_nvcc(env, tmp_path, None)
     path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]
     count = 8 if request.config.getoption("--full") else 2
-    ranks = [start_python(ROTATE, env | {"PATH": os.pathsep.join(path)}) for _ in range(count)]
+    ranks = [start_python(ON_AN_EMULATED_GPU, env | {"PATH": os.pathsep.join(path)}) for _ in range(count)]
     results = [finish(rank) for rank in ranks]
     assert [result.stdout for result in results] == [ON_CUDA] * count
     assert sum(len(announcements(result)) for result in results) == 1
@@ -81,7 +73,7 @@ def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tm
 
 @pytest.mark.ci
 def test_a_killed_build_and_truncated_files_are_all_built_again(env):
-    builder, cache = start_python(ROTATE, env), env["ROPE_DISPATCH_CACHE_DIR"]
+    builder, cache = start_python(ON_AN_EMULATED_GPU, env), env["ROPE_DISPATCH_CACHE_DIR"]
     while not list(cache.glob("*/build-*/build.ninja")):
         assert builder.poll() is None, builder.stderr.read()
         time.sleep(0.05)
@@ -89,17 +81,17 @@ def test_a_killed_build_and_truncated_files_are_all_built_again(env):
     builder.communicate()
     assert list(cache.glob("*/lock"))
 
-    assert run_forked(ROTATE, env).stdout == ON_CUDA
-    later = run_forked(ROTATE, env)
+    assert run_forked(ON_AN_EMULATED_GPU, env).stdout == ON_CUDA
+    later = run_forked(ON_AN_EMULATED_GPU, env)
     assert (later.stdout, announcements(later), kernels_compiled(later)) == (ON_CUDA, [], 0)
     for path in (*cache.glob("*/*.so"), *cache.glob("kernels/*")):
         os.truncate(path, path.stat().st_size // 2)
-    result = run_forked(ROTATE, env)
+    result = run_forked(ON_AN_EMULATED_GPU, env)
     assert (result.stdout, len(announcements(result)), kernels_compiled(result)) == (ON_CUDA, 1, 3)
 
 
 def test_without_nvrtc_the_general_form_serves_with_one_warning(warm_env):
-    result = run_forked(ROTATE + "    rotate()", warm_env | {"EMULATE_NO_NVRTC": 1})
+    result = run_forked(ON_AN_EMULATED_GPU + "    rotate()", warm_env | {"EMULATE_NO_NVRTC": 1})
     assert result.stdout == ON_CUDA * 2
     assert result.stderr.count("slower general kernels, as run-time compilation failed: there is no NVRTC") == 1
 
@@ -110,7 +102,7 @@ def test_the_general_form_by_choice_with_a_toolkit_from_pypi_and_compilers_behin
     runtime = (toolkit / "lib64").rename(toolkit / "lib") / "libcudart.so.13"
     subprocess.run(["cc", "-shared", "-xc", os.devnull, f"-Wl,-soname,{runtime.name}", "-o", runtime], check=True)
     launched = {"TOOLKIT": toolkit, "CXX": "env c++", "CC": "env cc", "LIBRARY_PATH": None, "ROPE_DISPATCH_JIT": 0}
-    result = run_python(ROTATE, warm_env | launched)
+    result = run_python(ON_AN_EMULATED_GPU, warm_env | launched)
     assert (result.stdout, kernels_compiled(result), "Warning" in result.stderr) == (ON_CUDA, 0, False), result.stderr
 
 
@@ -146,7 +138,7 @@ def test_a_wrapper_of_nvcc_outside_its_toolkit_is_told_what_to_set(warm_env, tmp
 def test_an_unwritable_home_builds_for_the_process_alone(env, tmp_path):
     (tmp_path / "home").touch()
     result = run_python(
-        ROTATE, env | {"HOME": tmp_path / "home", "XDG_CACHE_HOME": None, "ROPE_DISPATCH_CACHE_DIR": None}
+        ON_AN_EMULATED_GPU, env | {"HOME": tmp_path / "home", "XDG_CACHE_HOME": None, "ROPE_DISPATCH_CACHE_DIR": None}
     )
     assert result.stdout == ON_CUDA
     (line,) = announcements(result)

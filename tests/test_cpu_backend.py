@@ -15,22 +15,11 @@ from rope_dispatch.backends._support import build, replay
 from rope_dispatch.backends.cpu import toolchain
 
 from .harness import Snapshot, bits
-from .processes import run_forked, run_python
+from .processes import ROTATE, run_forked, run_python
 
 on_the_cpu = pytest.mark.targets("cpu-cpu")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it is about x86-64")
 TOKENS = 301  # enough for five threads
-ROTATE = """
-    import warnings
-    warnings.simplefilter("always")
-
-    def rotate(**options):
-        arguments = torch.tensor([[[1.0, 2, 3, 4]]]), None, rd.RopeTable.build(4, 8), torch.tensor([1])
-        value = rd.rotary_embedding(*arguments, **options)[0][0, 0, 0]
-        print(rd.explain(rd.rotary_embedding, *arguments, **options).backend, f"{value:.4f}")
-
-    rotate()
-"""
 
 
 @pytest.fixture
@@ -101,20 +90,25 @@ def test_flushing_denormals_on_the_calling_thread_changes_nothing(set_threads):
     assert torch.equal(rotated, q)
 
 
-def test_it_takes_torchs_threads_for_large_calls_alone():
+def test_it_takes_torchs_threads_for_large_calls_alone_even_in_a_forked_worker():
     """OpenMP starts its threads at their first work, so their count shows who asked for them."""
     program = """
         import os
-        table, q = rd.RopeTable.build(128, 1), torch.empty(4096, 8, 128)
-        positions = torch.zeros(4096, dtype=torch.int64)
-        before = len(os.listdir("/proc/self/task"))
-        for threads, tokens in ((1, 4096), (3, 16), (3, 4096)):
-            torch.set_num_threads(threads)
-            torch.get_num_threads()
-            if threads == 3 and tokens == 16:
-                before = len(os.listdir("/proc/self/task"))  # setting the count fills a pool that we do not use
+        torch.set_num_threads(1)
+        table, q, positions = rd.RopeTable.build(128, 1), torch.ones(4096, 8, 128), torch.zeros(4096, dtype=torch.int64)
+
+        def new_threads(tokens):
+            before = len(os.listdir("/proc/self/task"))
             rd.rotary_embedding(q[:tokens], None, table, positions[:tokens], inplace=True, backend="cpu")
-            print(len(os.listdir("/proc/self/task")) - before)
+            print(len(os.listdir("/proc/self/task")) - before, flush=True)
+
+        new_threads(4096)
+        if (child := os.fork()) == 0:
+            torch.set_num_threads(3)
+            new_threads(16)
+            new_threads(4096)
+            os._exit(0)
+        os.waitpid(child, 0)
     """
     assert run_forked(program).stdout.split() == ["0", "0", "2"]
 

@@ -125,8 +125,8 @@ def _fp8_parts(step: Step) -> Arguments:
     return parts | _table(step, "pos_ids") | _pick(step, "pos_ids") | {"quant_scale_q": 4.0, "quant_scale_kv": 8.0}
 
 
-def _fp8_append(step: Step) -> Arguments:
-    parts = _fp8_parts(step) | _page_table(step) | {"enable_pdl": True}
+def _fp8_append(step: Step, enable_pdl: bool = False) -> Arguments:
+    parts = _fp8_parts(step) | _page_table(step) | {"enable_pdl": enable_pdl}
     if parts["k_nope"] is None:
         return parts | _heads(step, "", "", "v") | {"paged_kv_cache": _pages(step, dtype=E4M3)}
     return parts | {"v": None, "paged_kv_cache": _mla_pages(step, RANK, ROPE, dtype=E4M3)}
@@ -268,6 +268,8 @@ ADAPTERS = [
     _paged("append_paged_mla_kv_cache", _append_mla, is_mla=True),
     _paged("rope_quantize_fp8_append_paged_kv_cache", _fp8_append),
     _paged("rope_quantize_fp8_append_paged_kv_cache", _fp8_append, "MLA", is_mla=True),
+    _paged("rope_quantize_fp8_append_paged_kv_cache", _with(_fp8_append, enable_pdl=True), "PDL"),
+    _paged("rope_quantize_fp8_append_paged_kv_cache", _with(_fp8_append, enable_pdl=True), "MLA, PDL", is_mla=True),
     _paged("nvfp4_quantize_append_paged_kv_cache_with_slot_mapping", _nvfp4),
     _paged("fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping", _fp8_by_head),
     _flashinfer("get_batch_indices_positions", _batch_indices),

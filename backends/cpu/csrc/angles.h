@@ -68,7 +68,8 @@ class Angles {
       planes.sin.read(row_of_plane(job_.sin, token, position), {0, pairs});
       return;
     }
-    float* __restrict cos = planes.cos[0], * __restrict sin = planes.sin[0];
+    float* __restrict cos = planes.cos[0];
+    float* __restrict sin = planes.sin[0];
     for (uint32_t pair = 0; pair < pairs; ++pair) {  // a loop of its own, as few processors vectorise 64-bit products
       const auto turns = [&](const Operand& row) { return load_unaligned<uint64_t>(row.data + pair * row.channel); };
       cos[pair] = __uint_as_float(phase_at(kind_, job_, position, turns(job_.cos), turns(job_.sin)));
@@ -104,7 +105,8 @@ class Angles {
   // Each channel then becomes itself times its cos, plus its neighbour times its sin.
   void spread_over_channels() {
     const float *cos = by_pair_.cos[0], *sin = by_pair_.sin[0];
-    float* __restrict own = by_channel_.cos[0], * __restrict neighbours = by_channel_.sin[0];
+    float* __restrict own = by_channel_.cos[0];
+    float* __restrict neighbours = by_channel_.sin[0];
     for (size_t pair = 0, pairs = size_t{heads_} * kind_.pairs; pair < pairs; ++pair) {
       own[2 * pair] = own[2 * pair + 1] = cos[pair];
       neighbours[2 * pair] = -sin[pair], neighbours[2 * pair + 1] = sin[pair];
@@ -120,7 +122,8 @@ class Angles {
     if (kind_.reads_interleaved == kind_.writes_interleaved) return;
     const size_t pairs = kind_.pairs;
     for (uint32_t head = 0; head < values.count; ++head) {
-      float* __restrict to = values[head] + offset, * __restrict from = reordered_[0];
+      float* __restrict to = values[head] + offset;
+      float* __restrict from = reordered_[0];
       std::copy_n(to, 2 * pairs, from);
       if (to_interleaved) {
         for (size_t pair = 0; pair < pairs; ++pair) to[2 * pair] = from[pair], to[2 * pair + 1] = from[pairs + pair];

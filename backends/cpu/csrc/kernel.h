@@ -83,6 +83,11 @@ class SegmentKernel {
     return {shape_.rotary_offset, shape_.rotary_offset + shape_.rotary_width};
   }
 
+  Span find_decoded() const {
+    if (converts(shape_.output) || converts(shape_.cache)) return whole_;
+    return rotates_directly_ ? Span{} : changed_;
+  }
+
   // The commonest work needs no values in between: it rotates dense heads, perhaps behind an RMSNorm, into
   // dense heads of their own dtype.
   bool can_rotate_directly() const {
@@ -106,7 +111,8 @@ class SegmentKernel {
   // Pairwise, so that the error grows only with the logarithm of the count.
   void sum_heads() {
     for (uint32_t count = shape_.summed_heads; count > 1; count -= count / 2) {
-      float* __restrict sums = summands_[0], *terms = summands_[count - count / 2];
+      float* __restrict sums = summands_[0];
+      const float* terms = summands_[count - count / 2];
       for (size_t i = 0, size = size_t{count / 2} * shape_.width; i < size; ++i) sums[i] += terms[i];
     }
     std::copy_n(summands_[0], shape_.width, values_[0]);
@@ -128,12 +134,10 @@ class SegmentKernel {
   const bool rotates_directly_ = can_rotate_directly();
   // The channels whose values change, and those that go through `values_`.
   const Span whole_{0, shape_.width}, changed_ = find_changed();
-  const Span decoded_ = converts(shape_.output) || converts(shape_.cache) ? whole_
-                        : rotates_directly_                               ? Span{}
-                                                                          : changed_;
+  const Span decoded_ = find_decoded();
   Values values_{decoded_.is_empty() ? 0 : shape_.heads, shape_.width};
-  Values quotients_{output_.has_scales() || cache_.has_scales() ? values_.count : 0, shape_.width},
-      summands_{shape_.summed_heads, shape_.width};
+  Values quotients_{output_.has_scales() || cache_.has_scales() ? values_.count : 0, shape_.width};
+  Values summands_{shape_.summed_heads, shape_.width};
   Norm norm_{shape_, segment_};
   NormFactors factors_{};
 };

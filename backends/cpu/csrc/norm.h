@@ -65,7 +65,8 @@ class Norm {
     center(input);
     const float* inverse_stds = factors_of(input.heads()).inverse_stds;
     for (uint32_t head = 0; head < heads_; ++head) {
-      float* __restrict x = input[head], * __restrict g = gradient[head];
+      float* __restrict x = input[head];
+      float* __restrict g = gradient[head];
       const float *weight = weight_[row_of(head)], inverse_std = inverse_stds[head];
       const size_t first_sum = head % summed_heads() * width_, width = width_;
       for (size_t i = 0; i < width; ++i) x[i] *= inverse_std;

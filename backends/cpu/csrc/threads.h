@@ -31,15 +31,19 @@ class DefaultFloatEnvironment {
 // In a child that was forked after they started, GNU OpenMP would wait forever for its parent's threads.
 inline std::atomic<bool> has_lost_threads = false;
 
+inline void note_started_threads() {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { has_lost_threads = true; });
+}
+
 // Calls `serve(begin, end)` on runs that cover `count` items. Up to `grain` items stay on this thread.
 template <typename Serve>
 void share_out(int64_t count, int64_t grain, Serve serve) {
   auto serve_run = [&](int64_t begin, int64_t end) {
+    if (begin > 0) note_started_threads();
     const DefaultFloatEnvironment environment;
     serve(begin, end);
   };
   if (count <= grain || has_lost_threads) return serve_run(0, count);
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { has_lost_threads = true; });
 #ifdef _OPENMP
   at::parallel_for(0, count, grain, serve_run);
 #else

@@ -160,7 +160,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
-    const int64_t slot = slot_indices.find(kind, job);
+    const int64_t slot = shape.cache.units ? slot_indices.find(kind, job) : -1;
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
                                 to());
