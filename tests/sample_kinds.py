@@ -31,7 +31,9 @@ def sample_plans():
         norms = {"q_norm": layer_norm, "k_norm": rd.HeadNorm(None, after_rotation=True)}
         outputs = rd.rotary_embedding(q, k, computed, torch.ones(2, 2), **norms)
         torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
-        rd.append_kv(v, v, cache, PagedSlots(indices, indices.int() * 0, indices.int(), indices))
+        rd.append_kv(
+            v, v, rd.KVCache(v.clone(), v.clone()), PagedSlots(indices, indices.int() * 0, indices.int(), indices)
+        )
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
         store_and_shift(q.detach(), k.detach(), table, indices)
     return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]

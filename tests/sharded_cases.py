@@ -168,7 +168,9 @@ def in_place_for_inference_with_sharded_positions(mesh):
     for where in (Shard(1), Replicate()):  # with one token, rank 1 has none
         part = distribute_tensor(q.clone(), mesh, [Shard(1)])
         arguments, version = (part, None, table, distribute_tensor(positions, mesh, [where])), part._version
-        assert rd.explain(rd.rotary_embedding, *arguments).backend == "torch"
+        assert rd.explain(rd.rotary_embedding, *arguments).backend == (
+            "torch" if part.to_local().numel() else "cpu"  # which declines fp64 only if there is work to do
+        )
         assert rd.rotary_embedding(*arguments, inplace=True) == (part, None)
         assert part._version > version
         torch.testing.assert_close(part.full_tensor(), rd.rotary_embedding(q, None, table, positions)[0])

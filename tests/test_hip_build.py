@@ -118,7 +118,8 @@ def assembly_by_clang(source, gpu):
     compiler = ["clang++-19", "-xhip", "-nogpulib", "--rocm-path=/usr", *device_libraries()]
     flags = ["-O3", "-std=c++17", f"--offload-arch={gpu}", "--cuda-device-only", "-S", "-o", "-", source]
     environment = os.environ | {"HIP_PLATFORM": "amd"}
-    return subprocess.check_output([*compiler, f"-I{SOURCES / 'device'}", *flags], env=environment, text=True)
+    includes = [f"-I{SOURCES / folder}" for folder in ("device", "shared")]
+    return subprocess.check_output([*compiler, *includes, *flags], env=environment, text=True)
 
 
 @needs_hipcc

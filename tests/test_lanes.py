@@ -6,6 +6,7 @@ from .covering import only_in_full
 from .processes import run_pytest, start_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
+_ON_ANOTHER_PROCESSOR = "import platform, rope_dispatch as rd; rd.warmup('cpu'); platform.machine = lambda: 'riscv64'"
 
 
 @pytest.mark.parametrize("lane", only_in_full(["cuda", "rocm", "ascend"], but=["cuda"]))
@@ -33,8 +34,14 @@ def test_a_lane_runs_its_own_targets():
     assert (code, "[ascend-npu]" in output, "2 passed" in output) == (0, True, True)
 
 
-def test_a_lane_fails_on_a_skip(monkeypatch):
+def test_a_lane_fails_without_a_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert run_pytest("tests/test_replay.py", "-k", "emulated and alive")[0] == 0
-    code, output = run_pytest("--lane", "cpu", "tests/test_replay.py", "-k", "emulated and alive")
+    code, output = run_pytest("--lane", "cpu", "tests/test_slots.py")
+    assert (code, "needs ['cpu', 'torch'], and has ['torch']" in output) == (1, True)
+
+
+def test_a_lane_fails_on_a_skip():
+    test, prelude = "tests/test_cpu_backend.py::test_each_instruction_set_has_a_build_of_its_own", _ON_ANOTHER_PROCESSOR
+    assert run_pytest(test, prelude=prelude)[0] == 0
+    code, output = run_pytest("--lane", "cpu", test, prelude=prelude)
     assert (code, "a lane may not skip" in output) == (1, True)
