@@ -206,7 +206,7 @@ def test_other_instruction_sets_and_compilers_take_the_source(compiler, name):
     folders = {*(path.parent for path in (*cpu.CPU_SOURCES, *replay.HEADERS)), sysconfig.get_path("include")}
     includes = [f"-I{it}" for it in folders] + [f"-isystem{it}" for it in cpp_extension.include_paths()]
     (source,) = (path for path in cpu.CPU_SOURCES if path.suffix == ".cpp")
-    flags = "-std=c++20", "-fsyntax-only", "-Wall", "-Werror", "-DTORCH_EXTENSION_NAME=trial", *toolchain.thread_flags()
+    flags = "-std=c++20", "-fsyntax-only", "-Wall", "-Werror", "-DTORCH_EXTENSION_NAME=trial"
     command = [compiler, *flags, *toolchain.INSTRUCTION_SETS[name], *includes, source]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -8,7 +8,6 @@ import os
 import platform
 
 import torch
-from torch.torch_version import TorchVersion
 
 from .._support.build import BuildError, Toolchain, host_toolchain
 
@@ -34,11 +33,6 @@ def instruction_set() -> str:
     return capability if capability in INSTRUCTION_SETS else "SSE2"
 
 
-def thread_flags() -> tuple[str, ...]:
-    """See threads.h."""
-    return ("-fopenmp",) if TorchVersion(torch.__version__) < "2.10" else ()
-
-
 def cpu_toolchain() -> Toolchain:
-    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[instruction_set()], *thread_flags()
+    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[instruction_set()]
     return host_toolchain("CPU kernels")._replace(host_flags=flags)

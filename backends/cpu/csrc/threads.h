@@ -4,17 +4,39 @@
 #include <c10/util/Exception.h>
 #include <pthread.h>
 
-// torch 2.9 has no C function for this. Its template is built with OpenMP, and links to the runtime that torch loaded.
-#ifdef _OPENMP
-#include <ATen/Parallel.h>
-#else
-#include <torch/csrc/stable/c/shim.h>
-#endif
-
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 
 #include "job.h"
+
+#if __has_include(<torch/csrc/stable/c/shim.h>)
+#include <torch/csrc/stable/c/shim.h>
+#else
+// torch 2.9 lacks this function, and its template needs a compiler with OpenMP. So this calls the OpenMP runtime that
+// torch has loaded. LLVM's and Intel's have GNU's entry point too.
+#include <ATen/Parallel.h>
+
+extern "C" void GOMP_parallel(void (*)(void*), void*, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num(), omp_get_num_threads();
+
+inline int torch_parallel_for(int64_t, int64_t count, int64_t grain, void (*serve)(int64_t, int64_t, void*),
+                              void* data) {
+  std::atomic<int> status = 0;
+  auto serve_own_run = [&] {
+    const int64_t runs = std::min<int64_t>(omp_get_num_threads(), (count + grain - 1) / grain),
+                  own = omp_get_thread_num();
+    try {
+      if (own < runs) serve(count * own / runs, count * (own + 1) / runs, data);
+    } catch (const std::bad_alloc&) {
+      status = 1;
+    }
+  };
+  GOMP_parallel([](void* it) { (*static_cast<decltype(serve_own_run)*>(it))(); }, &serve_own_run, at::get_num_threads(),
+                0);
+  return status;
+}
+#endif
 
 namespace rope {
 
@@ -44,12 +66,8 @@ void share_out(int64_t count, int64_t grain, Serve serve) {
     serve(begin, end);
   };
   if (count <= grain || has_lost_threads) return serve_run(0, count);
-#ifdef _OPENMP
-  at::parallel_for(0, count, grain, serve_run);
-#else
   const auto call = [](int64_t begin, int64_t end, void* it) { (*static_cast<decltype(serve_run)*>(it))(begin, end); };
   TORCH_CHECK(torch_parallel_for(0, count, grain, call, &serve_run) == 0, "rope_dispatch ran out of memory");
-#endif
 }
 
 }  // namespace rope
