@@ -71,8 +71,8 @@ def main() -> None:
         raise SystemExit("every suite but cpu needs a GPU, and PyTorch finds none")
 
     model = Model(options.heads[0], options.heads[1], options.head_size, options.style)
-    device = torch.cuda.get_device_name() if needs_gpu else "CPU"
-    print(f"{device}, torch {torch.__version__}, backend {options.backend}, bf16, {model}")
+    if needs_gpu:
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, backend {options.backend}, bf16, {model}")
     bench = Bench(model, options.tokens, options.backend, set(options.skip), options.chart)
     for name in options.suites:
         SUITES[name](bench)

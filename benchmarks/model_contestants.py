@@ -52,7 +52,7 @@ def with_random_norms(model: nn.Module) -> Any:
 def patched(model: nn.Module, backend: str) -> Contestant:
     twin = _twin(model)
     handle = rd.hf.patch(twin)
-    if handle.skipped or not handle.patched or handle.fused != handle.patched:
+    if handle.skipped or not handle.patched or (_qk_norms(model) and handle.fused != handle.patched):
         raise SystemExit(f"not every layer was patched and fused: {handle}")
     return Contestant(twin, lambda: rd.use_backend(backend))
 

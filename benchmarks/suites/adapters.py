@@ -31,6 +31,7 @@ def adapters(bench: Bench) -> None:
     host: dict[str, dict[str, float]] = {}
     with rd.use_backend(bench.backend):
         for adapter, functions in _prepared(bench):
+            torch.cuda.empty_cache()  # the pools of earlier graphs, which no capture may free
             ratios = {}
             for tokens in TOKENS:
                 times = _gpu_times(adapter, functions, Step(adapter.model(bench.model), tokens))

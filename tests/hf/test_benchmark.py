@@ -66,3 +66,9 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
     monkeypatch.setattr(_stand_in, "apply_cos_sin", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))
+
+
+def test_a_model_without_q_and_k_norms_is_timed_too(monkeypatch, capsys):
+    monkeypatch.setattr(generation, "MODELS", {"tiny": (TINY | {"model_type": "llama"}, 1.2)})
+    generation.generation(Bench(None, [], "cpu", set()))
+    assert f"| {PATCHED} |" in capsys.readouterr().out
