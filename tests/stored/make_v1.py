@@ -1,4 +1,4 @@
-"""Writes one version of the stored files: `python -m tests.stored.make FOLDER`, with that version's package.
+"""Writes version 1 of the stored files: `python -m tests.stored.make_v1 FOLDER`, with the package of commit 3b9fe78.
 
 Files that are committed are never made again. A new format gets a new folder.
 """
