@@ -54,6 +54,11 @@ def is_capturing(device: torch.device) -> bool:
         return bool(module.is_current_stream_capturing())
 
 
+def read(values: Tensor) -> list[int]:
+    """Waits for the current stream."""
+    return values.tolist()
+
+
 def record(fault: Fault, bad: Tensor) -> None:
     """Note the fault if any element of `bad` is set, without reading it on the host."""
     if has_values(bad):

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ._base.checks import check_flag, wrong_type
+from ._base.options import own_angles
 from ._cache import KVCache, MLACache
 from ._norm import HeadNorm, norm_group
 from ._ops import APPEND_KV, APPEND_MLA, APPLY_COS_SIN, MLA_ROPE, ROTARY_EMBEDDING
@@ -22,7 +23,7 @@ def rotary_embedding(
     positions: Tensor | int | None = None,
     *,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
@@ -41,7 +42,7 @@ def rotary_embedding(
     positions: Tensor | int | None = None,
     *,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
@@ -59,7 +60,7 @@ def rotary_embedding(
     positions: Tensor | int | None = None,
     *,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     inverse: bool = False,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
@@ -78,8 +79,9 @@ def rotary_embedding(
             For a table with A `axes`, also `[A, T]`, `[A, B, S]` or `[A, 1, S]`. A table without
             rows also takes float32, which has no padding value and no bound.
         layout: "thd", "bshd", "bhsd" or "sbhd". With a tensor of positions it may be left out, and
-            then means "thd" or "bshd".
-        rotary_offset: The first of the `table.rotary_dim` channels that rotate. Others pass through.
+            then means "thd" or "bshd", unless q or k is a transposed view.
+        rotary_offset: The first of the `table.rotary_dim` channels that rotate. Others pass through. It defaults
+            to 0, or to the end of each head for a table from the config of a model that rotates there.
         inverse: Apply the transposed rotation.
         q_norm, k_norm: Norms to apply in the same launch.
         q_out, k_out: Tensors to write the results to, with any strides. They cannot record a gradient.
@@ -88,6 +90,8 @@ def rotary_embedding(
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
+    if rotary_offset is None:
+        rotary_offset = table._offset_in(q, k) if table._rotates_end else 0
     options: tuple[Any, ...] = table._group(), layout, rotary_offset, inverse, inplace
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
@@ -104,7 +108,8 @@ def apply_cos_sin(
     *,
     layout: str,
     style: str = "half",
-    rotary_offset: int = 0,
+    rotary_dim: int | None = None,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
@@ -123,7 +128,8 @@ def apply_cos_sin(
     *,
     layout: str,
     style: str = "half",
-    rotary_offset: int = 0,
+    rotary_dim: int | None = None,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
@@ -141,7 +147,8 @@ def apply_cos_sin(
     *,
     layout: str,
     style: str = "half",
-    rotary_offset: int = 0,
+    rotary_dim: int | None = None,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     q_out: Tensor | None = None,
@@ -153,12 +160,14 @@ def apply_cos_sin(
 
     Args:
         cos, sin: `[T, pairs]` for "thd", otherwise `[B, S, pairs]`, `[1, S, pairs]` or `[S, pairs]`,
-            with one column for each pair. Of transformers' cos and sin, pass the first half. With as many
-            dimensions as q they are in its `layout`, and their batch and head axes may have size 1.
+            with one column for each pair. Doubled columns raise, so of transformers' pass the first half. With as
+            many dimensions as q they are in its `layout`, and their batch and head axes may have size 1.
         style: Which channels pair up, as in `RopeTable`.
+        rotary_dim: Twice the columns of cos and sin. Stating it skips the check for doubled columns.
         q, k, layout, rotary_offset, q_norm, k_norm, q_out, k_out, inplace, backend: As in `rotary_embedding`.
     """
-    options: tuple[Any, ...] = (cos, sin, style), layout, rotary_offset, False, inplace
+    angles = (cos, sin, style) if rotary_dim is None else own_angles(cos, sin, style, rotary_dim)
+    options: tuple[Any, ...] = angles, layout, 0 if rotary_offset is None else rotary_offset, False, inplace
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
     tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
@@ -176,7 +185,7 @@ def append_kv(
     *,
     q: Tensor,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
@@ -199,7 +208,7 @@ def append_kv(
     *,
     q: Tensor | None = None,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
@@ -222,7 +231,7 @@ def append_kv(
     *,
     q: Tensor | None = None,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
@@ -244,7 +253,7 @@ def append_kv(
     *,
     q: Tensor | None = None,
     layout: str | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
     k_norm: HeadNorm | None = None,
     v_norm: HeadNorm | None = None,
@@ -273,13 +282,15 @@ def append_kv(
         rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
     """
     if isinstance(cache, KVCache):
-        cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+        cache_group = cache._group() if is_compiling() else cache._eager_group
     elif cache is None:
         cache_group = None
     else:
         raise wrong_type("cache", cache, "a KVCache")
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
+    if rotary_offset is None:
+        rotary_offset = table._offset_in(k, q) if table is not None and table._rotates_end else 0
     options: tuple[Any, ...]
     options = None if table is None else table._group(), layout, rotary_offset, False, inplace, cache_group
     if q_norm is not None or k_norm is not None or v_norm is not None or return_k is not True or q_scale is not None:
@@ -420,7 +431,7 @@ def append_mla(
         cache, slots, table, positions, q_norm, q_out, q_scale, return_k, backend: As in `append_kv`.
     """
     if isinstance(cache, MLACache):
-        cache_group = cache._compiled_group if is_compiling() else cache._eager_group
+        cache_group = cache._group() if is_compiling() else cache._eager_group
     elif cache is None:
         cache_group = None
     else:

@@ -12,16 +12,18 @@ from ._base.options import CacheGroup
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
 from ._ops import GATHER
+from ._ops.common import rotated_part
 from ._paging.pool import UNKNOWN_GEOMETRY, pool_beside, pooled, unpooled, written_tensors
-from ._paging.sinks import kv_sinks, mla_sinks, sinks_of
+from ._paging.sinks import check_scaled, default_layout, kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
 from ._routes import execute
 from ._scales import DynamicScales, scale_fields, scale_of
 from ._table import RopeTable
-from .backends._support.torch_internals import mark_static_while_compiling
+from .backends._support.torch_internals import guard_by_call, mark_static_while_compiling
 from .backends.faults import has_values
 
 Scale = Tensor | DynamicScales | None
+_SCALE_FORMS = "as an fp32 tensor or a DynamicScales"
 
 
 def _group_of(
@@ -45,11 +47,12 @@ def _can_be_pooled(tensors: list[Tensor]) -> bool:
 class _Cache:
     """Tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
 
-    __slots__ = ("__weakref__", "_compiled_group", "_eager_group", "_given_scales")
+    __slots__ = ("__weakref__", "_compiled_group", "_eager_group", "_given_scales", "_pooled_at")
 
     def _refer_to(self, k: Any, v: Any, layout: str | None, k_scale: Any = None, v_scale: Any = None) -> None:
         self._eager_group = self._compiled_group = cache = _group_of(k, v, layout, k_scale, v_scale)
         self._given_scales: tuple[Scale, Scale] = k_scale, v_scale
+        self._pooled_at: list[object] | None = None
         written = written_tensors(cache)
         if not all(isinstance(it, Tensor) for it in (k, *written)):  # torch.export also builds trees of placeholders
             return
@@ -60,10 +63,31 @@ class _Cache:
                 mark_static_while_compiling(tensor)
             self._compiled_group = _group_of(k, v, layout, k_scale, v_scale, UNKNOWN_GEOMETRY)
         elif _can_be_pooled(written):
-            self._compiled_group = pooled(cache)
+            self._compiled_group, self._pooled_at = pooled(cache), _places_of(cache)
+
+    def _follow_tensors(self) -> bool:
+        """Pools them again if they have moved, as by `k.data = ...`. Returns whether they had stayed."""
+        cache = self._eager_group
+        if self._pooled_at is None or self._pooled_at == _places_of(cache):
+            return True
+        self._refer_to(cache.k, cache.v, cache.layout, *self._given_scales)
+        return False
 
     def _group(self) -> CacheGroup:
-        return self._compiled_group if torch.compiler.is_compiling() else self._eager_group
+        if not torch.compiler.is_compiling():
+            return self._eager_group
+        if torch.compiler.is_dynamo_compiling():
+            guard_by_call(self, "_follow_tensors")
+        else:
+            self._follow_tensors()
+        return self._compiled_group
+
+    def _default_offset(self, table: RopeTable | None) -> int:
+        if table is None or not table._rotates_end:
+            return 0
+        cache = self._views()
+        keys = sinks_of(cache)[rotated_part(cache)]
+        return 0 if keys is None else table._offset_for(keys.operand.width)
 
     def _views(self) -> CacheGroup:
         return unpooled(self._group())
@@ -78,7 +102,7 @@ class _Cache:
         dtype: torch.dtype | None = None,
         table: RopeTable | None = None,
         positions: Tensor | None = None,
-        rotary_offset: int = 0,
+        rotary_offset: int | None = None,
     ) -> tuple[Tensor, Any]:
         """The tokens in these slots, dequantised: `(k, v)`, each `[*slots.shape, heads, width]`, or `(latent, k_pe)`.
 
@@ -93,6 +117,8 @@ class _Cache:
             raise TypeError(f"dtype must be {one_of([*FLOAT_DTYPES, None])}, got {dtype!r}")
         if table is not None and not isinstance(table, RopeTable):
             raise wrong_type("table", table, "a RopeTable or None")
+        if rotary_offset is None:
+            rotary_offset = self._default_offset(table)
         if isinstance(slots, Tensor) and slots.ndim not in (1, 2):
             flat = _flat_positions(positions, slots)
             k, v = self.gather(slots.reshape(-1), dtype=dtype, table=table, positions=flat, rotary_offset=rotary_offset)
@@ -133,16 +159,26 @@ class _Cache:
         return find_slots(sinks_of(self._views())[0].operand, positions, page_table, rows, page_size, window, sinks)
 
     def __getstate__(self: Any) -> dict[str, Any]:
+        self._follow_tensors()
         if isinstance(self._compiled_group.geometry, str) and _mixes_dtypes_in_a_buffer(self._eager_group):
             return {"pooled": tuple(self._compiled_group)}  # torch.save refuses such views
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        """Not by the constructor: format 2 has int8 and fp4 tensors without a scale, which is then 1."""
         if "pooled" in state:
             cache = unpooled(CacheGroup(*state["pooled"]))
-            self._refer_to(cache.k, cache.v, cache.layout, *_scales_in(cache))
+        elif "latent" in state:
+            cache = _group_of(state["latent"], state["rope"], None, state.get("scale"))
         else:
-            self.__init__(**state)
+            cache = _group_of(**state)
+        sinks_of(cache)
+        self._refer_to(cache.k, cache.v, cache.layout, *_scales_in(cache))
+
+
+def _places_of(cache: CacheGroup) -> list[object]:
+    tensors = (field for field in cache if isinstance(field, Tensor) and has_address(field))
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
 
 
 def _mixes_dtypes_in_a_buffer(cache: CacheGroup) -> bool:
@@ -168,7 +204,7 @@ class _KVFields:
     k: Tensor
     v: Tensor
     _: KW_ONLY
-    layout: str = "nhd"
+    layout: str | None = None
     k_scale: Scale = None
     v_scale: Scale = None
 
@@ -181,16 +217,21 @@ class KVCache(_Cache, _KVFields):
             each sequence. In `float4_e2m1fn_x2`, each element holds two channels.
         layout: "nhd" for `[pages, page_size, heads, width]` or a flat `[slots, heads, width]`;
             "hnd" for `[pages, heads, page_size, width]`, where k may also be `[pages, heads, width / x, page_size, x]`.
+            Left out, it means "nhd", and raises if the two middle sizes are equal.
         k_scale, v_scale: For an fp8, int8 or fp4 tensor, which stores each value divided by its scale. Each is a
             `DynamicScales`, or an fp32 tensor with one entry or one for each head, which is read at each call.
+            int8 and fp4 need one, and fp8's defaults to 1.
     """
 
     __slots__ = ()
 
     def __init__(
-        self, k: Tensor, v: Tensor | None, *, layout: str = "nhd", k_scale: Scale = None, v_scale: Scale = None
+        self, k: Tensor, v: Tensor | None, *, layout: str | None = None, k_scale: Scale = None, v_scale: Scale = None
     ) -> None:
-        kv_sinks(_group_of(k, v, layout, k_scale, v_scale))
+        layout = default_layout(k) if layout is None else layout
+        keys, values = kv_sinks(_group_of(k, v, layout, k_scale, v_scale))
+        check_scaled("k", keys, f"pass k_scale, {_SCALE_FORMS}")
+        check_scaled("v", values, f"pass v_scale, {_SCALE_FORMS}")
         self._refer_to(k, v, layout, k_scale, v_scale)
 
     @property
@@ -244,13 +285,15 @@ class MLACache(_Cache, _MLAFields):
         latent, rope: `[pages, page_size, width]` or a flat `[slots, width]`. Pass a joined cache as two slices.
             They may differ in dtype, and rope may be None.
         scale: An fp32 tensor of one entry, for each tensor that is quantised. Or a `DynamicScales` for the latent,
-            beside which a quantised rope has scale 1.
+            beside which rope is a float tensor, or fp8 with scale 1. int8 and fp4 need a scale.
     """
 
     __slots__ = ()
 
     def __init__(self, latent: Tensor, rope: Tensor | None, *, scale: Scale = None) -> None:
-        mla_sinks(_group_of(latent, rope, None, scale))
+        latents, keys = mla_sinks(_group_of(latent, rope, None, scale))
+        check_scaled("latent", latents, f"pass scale, {_SCALE_FORMS}")
+        check_scaled("rope", keys, "pass an fp32 tensor as scale; beside DynamicScales, give rope a float or fp8 dtype")
         self._refer_to(latent, rope, None, scale)
 
     @classmethod

@@ -1,6 +1,7 @@
 """`move_tokens`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ def move_tokens(
     *,
     table: RopeTable | None = None,
     shift: Tensor | int | None = None,
-    rotary_offset: int = 0,
+    rotary_offset: int | None = None,
     backend: str | None = None,
 ) -> None:
     """Move cached tokens between slots in every layer, and shift the positions of their keys. For inference only.
@@ -35,7 +36,7 @@ def move_tokens(
         shift: A signed int, or one for each slot. Keys that were rotated for position p become those for p + shift.
         backend: As in `rotary_embedding`.
     """
-    layers = list(caches) if isinstance(caches, (list, tuple)) else [caches]
+    layers: list[Any] = list(caches) if isinstance(caches, (list, tuple)) else [caches]
     if not layers:
         raise ValueError("caches must hold at least one cache")
     groups = []
@@ -45,6 +46,8 @@ def move_tokens(
         groups.append(cache._group())
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
+    if rotary_offset is None:
+        rotary_offset = layers[0]._default_offset(table)
     order, group = (
         override.order if backend is None else backend,
         None if table is None else TableGroup(*table._group()),

@@ -1,7 +1,7 @@
 """The table of rotation angles."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from ._base.checks import (
     check_tensor,
     wrong_type,
 )
+from ._base.doubled import check_rotary_dim, refuse_doubled_columns
+from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.angles import checked_frequencies, cos_and_sin, fixed_point_turns
 from ._config.diffusion import read_axial_rotation
 from ._config.fields import ConfigFields, check_number
@@ -46,17 +48,20 @@ def _check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
     return checked
 
 
-class RopeTable(nn.Module):
+class RopeTable(ModuleWithSharedParameters):
     """The cos and sin of each pair's angle at each position, and which channels pair up.
 
-    It follows `.to(device)`, keeps its dtype through casts, and adds nothing to a `state_dict`.
+    It follows `.to(device)`, and keeps its dtype through casts. Only angles that are an `nn.Parameter` are trained,
+    and saved in a `state_dict`.
     A table built with `stored=False` has no rows: its `cos` and `sin` are None, and the kernel computes each angle.
 
     Args:
-        cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy.
+        cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy. Doubled columns
+            raise, so of transformers' pass the first half.
         style: "half" pairs channel j with j + rotary_dim / 2. "interleaved" pairs 2j with 2j + 1.
             "interleaved_to_half" reads pairs as the second and writes them as the first.
         axes: For M-RoPE, the position axis that each pair reads: `rotary_dim / 2` ints, counted from 0.
+        rotary_dim: Twice the columns of cos and sin. Stating it skips the check for doubled columns.
     """
 
     # Both are None in a table without rows. They are typed as in the usual table, so that its users need no checks.
@@ -68,26 +73,68 @@ class RopeTable(nn.Module):
     _max_positions = 0  # of such a table
     _axes: tuple[int, ...] | None = None
     _axis_masks: Tensor | None = None  # [axes, pairs]: which pairs read each axis
+    _is_axial: bool | None = None
+    _rotates_end = False  # whether the model rotates the last channels of a head
+    _front_rotating_width = 0  # heads of this width rotate their first channels all the same
 
-    def __init__(self, cos: Tensor, sin: Tensor, *, style: str = "half", axes: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        cos: Tensor,
+        sin: Tensor,
+        *,
+        style: str = "half",
+        axes: Sequence[int] | None = None,
+        rotary_dim: int | None = None,
+    ) -> None:
         check_table(cos, sin, style)
+        if rotary_dim is not None:
+            check_rotary_dim(rotary_dim, cos)
+        elif axes is None:  # axes of equal widths have equal columns
+            refuse_doubled_columns(cos, sin, (0,), None if cos.is_cpu else (cos.shape, cos.dtype, cos.device))
         self._set_up(cos, sin, style, axes)
 
     def _set_up(self, cos: Tensor | None, sin: Tensor | None, style: str, axes: Sequence[int] | None) -> None:
         super().__init__()
-        # Not buffers: loaders leave those uninitialised, and mixed precision rounds them.
-        object.__setattr__(self, "cos", cos)
-        object.__setattr__(self, "sin", sin)
+        for name, plane in (("cos", cos), ("sin", sin)):
+            if isinstance(plane, nn.Parameter):
+                self.register_parameter(name, plane)
+            else:  # not a buffer: loaders leave those uninitialised, and mixed precision rounds them
+                object.__setattr__(self, name, plane)
         self.style = style
         self.axes = axes
         self.attention_factor = 1.0
         self.softmax_scale_factor = 1.0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 2 does not register parameters, and does not mark an axial table."""
+        super().__setstate__(state)
+        for name in ("cos", "sin"):
+            if isinstance(state.get(name), nn.Parameter):
+                setattr(self, name, state[name])
+        self._is_axial = self._is_axial or _restarts_on_each_axis(self._frequencies, self._axes)
+
     def _group(self) -> tuple[Any, ...]:
         """The fields of a `TableGroup`. They are read at each call, as users and FSDP may replace any of them."""
-        if (cos := self.cos) is not None:
-            return cos, self.sin, self.style, self._axis_masks
-        return None, None, self.style, self._axis_masks, self._turns, self._max_positions, self.attention_factor
+        if (cos := self.cos) is None:
+            computed = self._turns, self._max_positions, self.attention_factor
+            return None, None, self.style, self._axis_masks, *computed, self._is_axial
+        if self._is_axial:
+            return cos, self.sin, self.style, self._axis_masks, None, None, None, True
+        return cos, self.sin, self.style, self._axis_masks
+
+    def _offset_for(self, width: int) -> int:
+        """For a table that `_rotates_end`: the first rotating channel of a head."""
+        return 0 if width == self._front_rotating_width else max(0, width - self.rotary_dim)
+
+    def _offset_in(self, *heads: object) -> int:
+        """The same for the tensors of a call. Validation refuses what is no tensor of heads."""
+        widths = [tensor.shape[-1] for tensor in heads if isinstance(tensor, Tensor) and tensor.ndim]
+        if len(widths) == 2 and self._offset_for(widths[0]) != self._offset_for(widths[1]):
+            raise ValueError(
+                f"this model rotates the end of each head, but q and k have heads of {widths[0]} and {widths[1]} "
+                "channels; rotate each in a call of its own, or pass rotary_offset"
+            )
+        return self._offset_for(widths[0]) if widths else 0
 
     @property
     def _by_pair(self) -> Tensor:
@@ -109,10 +156,14 @@ class RopeTable(nn.Module):
     @axes.setter
     def axes(self, axes: Sequence[int] | None) -> None:
         self._axes, self._axis_masks = _check_axes(axes, self._by_pair.shape[1]), None
+        self._is_axial = _restarts_on_each_axis(self._frequencies, self._axes)
         if self._axes is not None:
-            masks = [[axis == wanted for wanted in self._axes] for axis in range(max(self._axes) + 1)]
-            with torch.inference_mode(False):
-                self._axis_masks = torch.tensor(masks, dtype=torch.uint8, device=self._by_pair.device)
+            self._make_masks(self._axes, max(self._axes) + 1)
+
+    def _make_masks(self, axes: Sequence[int], axis_count: int) -> None:
+        masks = [[axis == wanted for wanted in axes] for axis in range(axis_count)]
+        with torch.inference_mode(False):
+            self._axis_masks = torch.tensor(masks, dtype=torch.uint8, device=self._by_pair.device)
 
     @property
     def rotary_dim(self) -> int:
@@ -207,16 +258,19 @@ class RopeTable(nn.Module):
 
         Args:
             widths: The channels that each axis rotates. Axis a owns the next `widths[a] / 2` pairs, and the i-th of
-                them turns by `theta ** (-2i / widths[a])` at each of its positions.
+                them turns by `theta ** (-2i / widths[a])` at each of its positions. An axis may own none.
             max_positions: The length of the longest axis.
             stored: As in `build`.
         """
         widths, max_positions = _check_widths(widths), check_int("max_positions", max_positions, minimum=1)
         theta = _check_size(Unscaled(sum(widths), check_number("theta", theta), max_positions), stored).theta
         unscaled = ConfigFields.of("scaling", {})
-        ladders = [scale(Unscaled(width, theta, max_positions), unscaled).frequencies for width in widths]
+        ladders = [scale(Unscaled(width, theta, max_positions), unscaled).frequencies for width in widths if width]
         axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
-        return cls._from_spectrum(Spectrum(torch.cat(ladders)), max_positions, style, axes, stored, device)
+        table = cls._from_spectrum(Spectrum(torch.cat(ladders)), max_positions, style, axes, stored, device)
+        table._make_masks(axes, len(widths))
+        table._is_axial = len(widths) > 1 or None
+        return table
 
     @classmethod
     def from_frequencies(
@@ -249,12 +303,14 @@ class RopeTable(nn.Module):
         check_choice("style", style, STYLES)
         with torch.inference_mode(False):
             if stored:
-                table = cls(*cos_and_sin(spectrum, max_positions), style=style, axes=axes)
+                cos, sin = cos_and_sin(spectrum, max_positions)
+                table = cls(cos, sin, style=style, axes=axes, rotary_dim=2 * cos.shape[1])
             else:
                 table = cls.__new__(cls)
                 table.__dict__.update(_turns=fixed_point_turns(spectrum.frequencies), _max_positions=max_positions)
                 table._set_up(None, None, style, axes)
         table._frequencies = spectrum.frequencies
+        table._is_axial = _restarts_on_each_axis(spectrum.frequencies, table.axes)
         table.attention_factor = spectrum.attention_factor
         table.softmax_scale_factor = spectrum.softmax_scale_factor
         return table.to(torch.empty(0, device=device).device)
@@ -265,12 +321,16 @@ class RopeTable(nn.Module):
         check_tensor("cache", cache, FLOAT_DTYPES)
         if cache.ndim != 2 or cache.shape[1] % 2 or cache.numel() == 0:
             raise ValueError(f"cache must be [max_positions, an even rotary_dim], got {list(cache.shape)}")
-        pairs = cache.shape[1] // 2
-        return cls(cache[:, :pairs], cache[:, pairs:], style=style, axes=axes)
+        if isinstance(cache, nn.Parameter):
+            return cast(Self, JoinedTable(cache, style, axes))
+        return cls(*_planes_of(cache), style=style, axes=axes, rotary_dim=cache.shape[1])
 
     @classmethod
     def from_freqs_cis(cls, freqs_cis: Tensor, *, style: str = "interleaved") -> Self:
-        """Copy a complex `[max_positions, rotary_dim / 2]` tensor, or a real one that ends in an axis of 2."""
+        """Copy a complex `[max_positions, rotary_dim / 2]` tensor, or a real one that ends in an axis of 2.
+
+        An `nn.Parameter` is not copied, so that the table follows its training.
+        """
         check_tensor("freqs_cis", freqs_cis, (torch.complex32, torch.complex64, torch.complex128, *FLOAT_DTYPES))
         with torch.inference_mode(False):
             parts = torch.view_as_real(freqs_cis.resolve_conj()) if freqs_cis.is_complex() else freqs_cis
@@ -279,21 +339,25 @@ class RopeTable(nn.Module):
                     "freqs_cis must be complex [max_positions, rotary_dim / 2], or real with a last axis of 2, "
                     f"got {freqs_cis.dtype} {list(freqs_cis.shape)}"
                 )
+            if isinstance(freqs_cis, nn.Parameter):
+                return cast(Self, JoinedTable(freqs_cis, style, None))
             # The kernels' wide loads need each plane's pairs side by side.
             cos, sin = (part.clone(memory_format=torch.contiguous_format) for part in parts.unbind(2))
-        return cls(cos, sin, style=style)
+        return cls(cos, sin, style=style, rotary_dim=2 * cos.shape[1])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Take only the device from a conversion, and never lose the values to the meta device."""
         device = fn(torch.empty(0, device=self._by_pair.device)).device
-        if device.type != "meta" and not self._by_pair.is_meta:
-            with torch.inference_mode(False):
-                if self._turns is None:
-                    self.__dict__.update(cos=_moved(self.cos, device), sin=_moved(self.sin, device))
-                else:
-                    self._turns = self._turns.to(device)
-                if self._axis_masks is not None:
-                    self._axis_masks = self._axis_masks.to(device)
+        if device.type == "meta":
+            return self
+        with torch.inference_mode(False):
+            # A parameter without values must be loaded or initialised, and shows as NaN until it is.
+            super()._apply(lambda own: fn(own).fill_(torch.nan) if own.is_meta else own.to(device))
+            for name in ("cos", "sin", "_turns", "_axis_masks"):
+                if (tensor := vars(self).get(name)) is not None and not tensor.is_meta:
+                    vars(self)[name] = tensor.to(device)
+            if self._axes is not None and self._axis_masks is not None and self._axis_masks.is_meta:
+                self._make_masks(self._axes, len(self._axis_masks))
         return self
 
     def extra_repr(self) -> str:
@@ -301,19 +365,47 @@ class RopeTable(nn.Module):
         return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}{stored}"
 
 
-def _moved(plane: Tensor, device: torch.device) -> Tensor:
-    if isinstance(plane, nn.Parameter):  # it must stay the object that its owner updates
-        plane.data = plane.data.to(device)
-        return plane
-    return plane.to(device)
+class JoinedTable(RopeTable):
+    """Its cos and sin are views of one parameter, taken at each call so that they follow its updates and moves."""
+
+    def __init__(self, cos_sin: nn.Parameter, style: str, axes: Sequence[int] | None) -> None:
+        nn.Module.__init__(self)
+        self.cos_sin, self.style = cos_sin, check_choice("style", style, STYLES)
+        self.axes, self.attention_factor, self.softmax_scale_factor = axes, 1.0, 1.0
+
+    @property
+    def cos(self) -> Tensor:  # type: ignore[override]
+        return _planes_of(self.cos_sin)[0]
+
+    @property
+    def sin(self) -> Tensor:  # type: ignore[override]
+        return _planes_of(self.cos_sin)[1]
+
+
+def _planes_of(cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of the tensor that `from_cos_sin_cache` or `from_freqs_cis` takes."""
+    if cos_sin.is_complex():
+        return cos_sin.real, cos_sin.imag
+    pairs = cos_sin.shape[1] // 2
+    return (cos_sin[..., 0], cos_sin[..., 1]) if cos_sin.ndim == 3 else (cos_sin[:, :pairs], cos_sin[:, pairs:])
+
+
+def _restarts_on_each_axis(frequencies: Tensor | None, axes: tuple[int, ...] | None) -> bool | None:
+    """True for an axial table, where M-RoPE divides one series of frequencies. Otherwise None, as in a `TableGroup`."""
+    if frequencies is None or axes is None or frequencies.is_meta:
+        return None
+    firsts = [float(frequencies[axes.index(axis)]) for axis in set(axes)]
+    return (len(firsts) > 1 and len(set(firsts)) == 1) or None
 
 
 def _check_widths(widths: Any) -> list[int]:
     if isinstance(widths, str) or not isinstance(widths, Sequence):
         raise wrong_type("widths", widths, "a sequence of ints")
-    checked = [check_int(f"widths[{axis}]", width, minimum=2) for axis, width in enumerate(widths)]
-    if not 1 <= len(checked) <= _MAX_AXES or any(width % 2 for width in checked):
-        raise ValueError(f"widths must be 1 to {_MAX_AXES} even counts of channels, one for each axis, got {checked}")
+    checked = [check_int(f"widths[{axis}]", width, minimum=0) for axis, width in enumerate(widths)]
+    if len(checked) > _MAX_AXES or not any(checked) or any(width % 2 for width in checked):
+        raise ValueError(
+            f"widths must be 1 to {_MAX_AXES} even counts of channels, one for each axis and not all 0, got {checked}"
+        )
     return checked
 
 

@@ -86,7 +86,8 @@ def test_it_survives_what_happens_to_its_model(convert):
         (lambda: rd.RopeTable.axial(8, 8), TypeError, "widths must be a sequence of ints"),
         (lambda: rd.RopeTable.axial([], 8), ValueError, "widths must be 1 to 16 even counts"),
         (lambda: rd.RopeTable.axial([4, 3], 8), ValueError, "widths must be 1 to 16 even counts"),
-        (lambda: rd.RopeTable.axial([4, 0], 8), ValueError, r"widths\[1\] must be at least 2"),
+        (lambda: rd.RopeTable.axial([4, -2], 8), ValueError, r"widths\[1\] must be at least 0"),
+        (lambda: rd.RopeTable.axial([0, 0], 8), ValueError, "not all 0"),
         (lambda: rd.RopeTable.axial([4], 8, theta=0), ValueError, "theta"),
         (lambda: rd.RopeTable.from_frequencies([1.0]), TypeError, "frequencies must be a tensor"),
         (

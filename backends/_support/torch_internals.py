@@ -163,6 +163,29 @@ def guard_storage_offset(source: Any) -> None:
     install_guard(TensorPropertySource(source, TensorProperty.STORAGE_OFFSET).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def guard_by_call(owner: object, name: str) -> None:
+    """In code that Dynamo traces: calls a method now, and before each run of the graph, which needs the same answer.
+
+    Nothing in the method is traced. An owner that was made inside the graph gets no call.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_install_call_guard)
+
+
+def _install_call_guard(frame: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+    owner = frame.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    name = frame.get_local("name").as_python_constant()
+    if owner.source is not None:
+        getattr(owner.value, name)()
+        if not torch.compiler.is_exporting():
+            source = CallFunctionNoArgsSource(AttrSource(owner.source, name))
+            install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 # A module's own members. The public accessors leave out those that are None, and are slow.
 
 
@@ -176,6 +199,12 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
+
+
+def saved_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """What a state dict that is being made notes of the module at `prefix`. Loading hands it back to that module."""
+    metadata: dict[str, Any] = getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+    return metadata
 
 
 def unshare_members(shallow_copy: nn.Module) -> None:

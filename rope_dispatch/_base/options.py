@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class TableGroup(NamedTuple):
-    """A table has cos and sin, or else the last three."""
+    """A table has cos and sin, or else turns, max_positions and attention_factor."""
 
     cos: Tensor | None
     sin: Tensor | None
@@ -20,6 +20,14 @@ class TableGroup(NamedTuple):
     turns: Tensor | None = None  # see `ComputedAngles` in `backends/job.py`
     max_positions: int | None = None
     attention_factor: float | None = None
+    # These two only decide what the caller's own call is refused for. No registered op has them.
+    is_axial: bool | None = None
+    rotary_dim: int | None = None  # if stated, `apply_cos_sin` does not look for doubled columns
+
+
+def own_angles(cos: Tensor, sin: Tensor, style: str, rotary_dim: int) -> tuple[Any, ...]:
+    """The fields of a `TableGroup`, for each token's own cos and sin."""
+    return cos, sin, style, None, None, None, None, None, rotary_dim
 
 
 class CacheGroup(NamedTuple):

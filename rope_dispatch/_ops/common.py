@@ -70,10 +70,20 @@ def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotatio
 
     if isinstance(positions, Tensor):
         operand = grid.positions(positions, None if masks is None else masks.shape[0], table.turns is not None)
+        if table.is_axial and not operand.has_head_axis:
+            _check_one_row(positions)
         return rotation_by(angles, operand, options, masks if operand.has_head_axis else None)
     if positions is not None and not is_int(positions):
         raise wrong_type("positions", positions, "a tensor, an int or None")
     return rotation_by(angles, 0 if positions is None else check_int("positions", positions), options)
+
+
+def _check_one_row(positions: Tensor) -> None:
+    if positions.ndim == 2 and positions.stride(0) != 0 and positions.shape[0] != 1:
+        raise ValueError(
+            f"positions {list(positions.shape)} could be [axes, sequence] or [batch, sequence] for an axial table; "
+            "pass positions[:, None] for the first, or positions.expand(axes, -1, -1) for the second"
+        )
 
 
 def optional_rotation(grid: TokenGrid, call: Call) -> Rotation | None:
@@ -139,7 +149,8 @@ def check_offset(value: object, rotation: Rotation, rotated: dict[str, Operand])
         if operand.width < offset + rotation.width:
             raise ValueError(
                 f"{name} must have at least rotary_offset + rotary_dim = {offset} + {rotation.width} channels "
-                f"in each head, got {operand.width} (cos and sin have one column for each pair)"
+                f"in each head, got {operand.width} (cos and sin have one column for each pair: of transformers', "
+                "pass the first half)"
             )
     return offset
 

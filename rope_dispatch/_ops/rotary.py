@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .._base.checks import STYLES, check_alike, check_choice, check_flag
+from .._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ..backends.base import Outputs
-from ..backends.job import NormGradient, Operand, Rotation, Segment, StoredAngles
+from ..backends.job import ABSENT, NormGradient, Operand, Rotation, Segment, StoredAngles
 from .call import OWN_ANGLES, Call, Checked, Forward, Op
 from .common import (
     COMPUTED_TABLE_PARAMETERS,
@@ -74,7 +75,22 @@ def _rotation(
                 f"got {list(cos.shape)} in layout {grid.layout!r}"
             )
     check_choice("style", given.style, STYLES)
+    if given.rotary_dim is not None:
+        check_rotary_dim(given.rotary_dim, cos)
     return rotation_by(StoredAngles(cos, sin, plane.axes), 0, call.options), {"cos": cos, "sin": sin}
+
+
+def judge_columns(call: Call, checked: Checked) -> bool:
+    """Refuses doubled columns in a caller's `apply_cos_sin`. Returns whether like calls need no further look."""
+    options = call.options
+    if call.op is not APPLY_COS_SIN or options.inverse or table_of(options).rotary_dim is not None:
+        return True
+    angles = checked.rotation and checked.rotation.angles
+    assert isinstance(angles, StoredAngles)
+    heads = [(name, operand.size(2), operand.width, operand.tensor.dtype) for name, operand in checked.operands.items()]
+    planes = angles.pairs, angles.axes, angles.cos.dtype, angles.cos.device, table_of(options).style
+    kind = *heads, *planes, checked.grid.layout, checked.rotary_offset, options.inplace, *checked.norms
+    return refuse_doubled_columns(angles.cos, angles.sin, tuple(dim for dim in angles.axes[:2] if dim != ABSENT), kind)
 
 
 def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:

@@ -15,6 +15,7 @@ from ..backends._support.torch_internals import is_zero_tensor
 from ..backends.base import Prepared, Replay
 from ..backends.job import Job
 from .call import Call, Checked
+from .rotary import judge_columns
 
 # Each runs a call that needs no new validation, or returns None. Calls made under a tracer are never cached.
 # The one that served last comes first.
@@ -58,6 +59,7 @@ def run_checked(call: Call, checked: Checked) -> Any:
     backend = load_backend(choose(call.order, job.device, job))
     if not job.segments:
         return prepared.outputs
+    is_settled = judge_columns(call, checked)
     if faults.checked_on_host(job.device):
         check_on_host(job)
         backend.run(job)
@@ -66,7 +68,7 @@ def run_checked(call: Call, checked: Checked) -> Any:
         check_after_call(job.device)
     # Without slots, a signature cannot tell whether the tokens of an append are packed.
     is_replayable = not (checks_every_call() or is_traced() or (call.op.has_cache and call.slots is None))
-    if is_replayable and (replay := backend.remember(call, prepared)):
+    if is_settled and is_replayable and (replay := backend.remember(call, prepared)):
         _put_first(replay)
     return prepared.outputs
 

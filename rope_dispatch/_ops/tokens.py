@@ -32,6 +32,15 @@ def _looks_packed(shared: Tensor, positions: Any) -> bool:
     return bool(shared.shape[1] == 1 and has_token_axis_alone and positions.shape[-1] == shared.shape[0])
 
 
+def _is_transposed(tensor: Tensor) -> bool:
+    """An axis of size 1 may have any stride, and cannot be taken for another without a mismatch of shapes."""
+    sizes, strides = tensor.shape, tensor.stride()
+    return any(
+        0 < strides[outer] < strides[inner] and sizes[outer] > 1 and sizes[inner] > 1
+        for outer, inner in ((0, 1), (1, 2), (0, 2))
+    )
+
+
 def check_index_list(name: str, value: object, owner: str, device: torch.device) -> Tensor:
     indices = check_tensor(name, value, INDEX_DTYPES)
     check_device(name, indices, owner, device)
@@ -76,6 +85,7 @@ class TokenGrid:
     @staticmethod
     def of_shared_head(name: str, leader: object, layout: object, slots: object, positions: object) -> "TokenGrid":
         """The leader may lack a head axis, so only the indices tell [T, 1, width] from [B, S, width]."""
+        is_guess = layout is None
         if layout is None and isinstance(slots, Tensor):
             layout = "bshd" if slots.ndim > 1 else "thd"
         elif layout is None and not isinstance(positions, Tensor):
@@ -84,7 +94,9 @@ class TokenGrid:
             layout = (
                 "thd" if _looks_packed(check_tensor(name, leader, FLOAT_DTYPES, sharded=True), positions) else "bshd"
             )
-        return TokenGrid(name, leader, layout, has_default_layout=True, shared=True)
+        grid = TokenGrid(name, leader, layout, has_default_layout=True, shared=True)
+        grid._guessed = is_guess
+        return grid
 
     def heads(self, name: str, value: object) -> Operand:
         return self._activation(name, value, self.layout)
@@ -149,6 +161,11 @@ class TokenGrid:
     def _activation(self, name: str, value: object, letters: str) -> Operand:
         tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)
         check_alike(name, tensor, self._name, self.leader)
+        if self._guessed and tensor.ndim == 4 and _is_transposed(tensor):
+            raise ValueError(
+                f"layout is needed, since {name} {list(tensor.shape)} has the strides of a transposed view, "
+                f"{list(tensor.stride())}; pass layout='bhsd' for transformers' order, or else 'bshd' or 'sbhd'"
+            )
         operand = Operand(tensor, _axes(letters))
         if tensor.ndim != len(letters) or (operand.size(0), operand.size(1)) != (self.batch, self.sequence):
             sizes = {"b": self.batch, "s": self.sequence, "t": self.sequence, "h": "heads", "d": "channels"}

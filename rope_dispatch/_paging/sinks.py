@@ -30,6 +30,23 @@ _KV_LAYOUTS: dict[str, _Layout] = {
 _MLA_LAYOUT: _Layout = "[pages, page_size, width] or [slots, width]", {3: (0, 1, ABSENT), 2: ROWS}
 
 
+def default_layout(k: object) -> str:
+    """With other sizes, an append finds that the heads of an "hnd" cache do not fit."""
+    if isinstance(k, Tensor) and k.ndim == 4 and k.shape[1] == k.shape[2] and k.shape[1] > 1:
+        raise ValueError(
+            f"layout is needed, since the cache {list(k.shape)} has as many heads as rows in a page; pass "
+            "layout='nhd' for [pages, page_size, heads, width], or layout='hnd' for [pages, heads, page_size, width]"
+        )
+    return "nhd"
+
+
+def check_scaled(name: str, sink: Sink | None, remedy: str) -> None:
+    if sink is None or sink.scale is not None or sink.group_scales is not None:
+        return
+    if (dtype := sink.operand.tensor.dtype) in (torch.int8, torch.float4_e2m1fn_x2):
+        raise ValueError(f"{name} has dtype {dtype} and no scale, so small values would be stored as zeros; {remedy}")
+
+
 def kv_sinks(cache: CacheGroup) -> Sinks:
     layout = _KV_LAYOUTS[check_choice("the cache's layout", cache.layout, _KV_LAYOUTS)]
     keys = _operand("cache.k", cache.k, layout, may_have_runs=cache.layout == "hnd")

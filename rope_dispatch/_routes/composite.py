@@ -8,6 +8,7 @@ from torch import Tensor
 from .._dispatch.bad_indices import check_int_positions
 from .._dispatch.index_ops import checked_rows
 from .._ops.call import Call, Checked
+from .._ops.rotary import judge_columns
 from ..backends._reference import steps
 from ..backends._reference.angles import Angles
 from ..backends._reference.indexing import angles_at, angles_from
@@ -18,6 +19,7 @@ from .saved_copy import saved_copy
 
 def run(call: Call, checked: Checked) -> Outputs:
     assert checked.rotation is not None
+    judge_columns(call, checked)
     outputs = checked.allocate(*call.activations)  # they only tell the sinks apart, and are never written
     segments = checked.segments(*outputs)
     for segment in segments:

@@ -47,7 +47,7 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
         is_needed = name in checked.norms or checked.learns_angles()
         activations[place] = saved_copy(local) if needs_autograd and name in checked.written and is_needed else local
     changes = _local_angles(call, checked, splits)
-    changes |= {"layout": checked.grid.layout, "inplace": options.inplace and writes_locally}
+    changes |= {"layout": checked.grid.layout, "inplace": options.inplace and writes_locally, "is_axial": None}
     for name, norm in checked.norms.items():
         changes[f"{name}_weight"] = _local_parameter(name, "weight", norm.weight, splits[name], checked)
         changes[f"{name}_bias"] = _local_parameter(name, "bias", norm.bias, splits[name], checked)

@@ -25,6 +25,7 @@ def inputs(call: Call, options: dict[str, Any]) -> dict[str, Tensor | None]:
 def save(ctx: Any, call: Call, options: dict[str, Any]) -> None:
     """Keeps the flat options, the positions and the shapes, and an activation only if it has a norm."""
     values = dict(options)
+    values.pop("is_axial", None)  # saved positions may come back as a copy that is not expanded
     values["layout"] = call.options.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
     values["positions"] = call.positions
     for name, tensor in zip(call.op.activations, call.activations, strict=True):

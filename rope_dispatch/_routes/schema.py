@@ -12,8 +12,8 @@ from .._ops.call import OWN_ANGLES, Call, Op
 _FINGERPRINT = "SymInt cache_fingerprint=0"  # see `_paging/pool.py`
 # An op that writes a cache writes these too. Each has its alias in the schema.
 _WRITTEN_SCALES = {"cache_k_scales": "c", "cache_v_scales": "d"}
-# A registered op is never in place, and an op that lacks one of the others derives it.
-_MAY_BE_LEFT_OUT = "inplace", "inverse", "rotary_offset"
+# A registered op is never in place, and an op that lacks one of the others derives it or has no use for it.
+_MAY_BE_LEFT_OUT = "inplace", "inverse", "rotary_offset", "is_axial", "rotary_dim"
 
 
 def _names(op: Op) -> tuple[str, ...]:
@@ -71,6 +71,8 @@ def call_of(op: Op, values: dict[str, Any]) -> Call:
     if positions is None and "first_position" in values:
         has_own_angles = op.own_angles_position is not None and values["first_position"] == op.own_angles_position
         positions = OWN_ANGLES if has_own_angles else values["first_position"]
+    if positions is OWN_ANGLES and values["cos"] is not None and values["cos"].ndim:
+        values = values | {"rotary_dim": 2 * values["cos"].shape[-1]}
     activations = tuple(values.get(name) for name in op.activations)
     return Call(op, values["backend"], activations, positions, values.get("slots"), from_flat(values))
 

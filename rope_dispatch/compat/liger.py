@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._base.checks import check_int
+from .._base.options import own_angles
 from .._ops import APPLY_COS_SIN
 from .._ops.call import OWN_ANGLES
 from .._routes import execute
@@ -43,7 +44,7 @@ def liger_rotary_pos_emb(
                 f"rotary_dim must be even, and at most q's {shape[3]} channels and twice cos's {angles[-1]} columns, "
                 f"got {rotary_dim}"
             )
-    table = _plane(cos, pairs, unsqueeze_dim), _plane(sin, pairs, unsqueeze_dim), "half"
+    table = own_angles(_plane(cos, pairs, unsqueeze_dim), _plane(sin, pairs, unsqueeze_dim), "half", 2 * pairs)
     if q.dtype is k.dtype:
         return _rotate({}, q, k, table)
     return _rotate({}, q, None, table)[0], _rotate({"q": "k"}, k, None, table)[0]

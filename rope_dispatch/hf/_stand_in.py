@@ -102,6 +102,7 @@ class StandIn:
             sin,
             layout=layout,
             style=self.variant.style,
+            rotary_dim=2 * cos.shape[-1],
             rotary_offset=offset,
             q_norm=q_norm,
             k_norm=k_norm,
