@@ -60,6 +60,10 @@ class Backend(ABC):
         """Offer a shortcut for later calls like this one, which has just been validated and run."""
         return None
 
+    def has_faults(self) -> bool:
+        """Whether this backend itself holds a fault already. It does not wait for the device."""
+        return False
+
     def take_faults(self) -> Fault:
         """Wait for the device, then return and clear the faults held by this backend itself."""
         return Fault(0)

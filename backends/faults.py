@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._support.notices import warn_caller
 from ._support.torch_internals import FakeTensor
 
 
@@ -15,24 +14,25 @@ class Fault(enum.IntFlag):
     POSITION = 1
     SLOT = 2
     PAGE = 4
+    BOUNDS = 8
 
     def describe(self) -> str:
         causes = {
             Fault.POSITION: "a position below -1, past the table or not finite (that token's rotated channels "
             "are NaN, and nothing was stored for it), or a shift as long as the table (that token was not moved)",
-            Fault.SLOT: "a slot past the cache (nothing was stored for that token, and gather read it as NaN)",
+            Fault.SLOT: "a slot past the cache (nothing was stored for that token, its rotated channels are NaN, and "
+            "gather read it as NaN)",
             Fault.PAGE: "a position with no page behind it in slots() (it got a slot past the cache)",
+            Fault.BOUNDS: "cu_seqlens that are not cumulative lengths within total_tokens (every token got a bad "
+            "position)",
         }
         found = " and ".join(cause for fault, cause in causes.items() if fault in self)
         return f"rope_dispatch met {found}"
 
 
 _flags: dict[torch.device, Tensor] = {}
+_host_copies: dict[torch.device, Tensor] = {}  # of the flags, as they were at the last `send_to_host`
 _pools: list[Any] = []  # those that hold flags
-
-
-def warn_of_earlier(fault: Fault) -> None:
-    warn_caller(f"{fault.describe()} in an earlier call; check_indices() clears this")
 
 
 def checked_on_host(device: torch.device) -> bool:
@@ -62,7 +62,22 @@ def read(values: Tensor) -> list[int]:
 def record(fault: Fault, bad: Tensor) -> None:
     """Note the fault if any element of `bad` is set, without reading it on the host."""
     if has_values(bad):
-        flags_on(bad.device).bitwise_or_(bad.any() * fault.value)
+        flags_on(bad.device).bitwise_or_((bad.any() if bad.ndim else bad) * fault.value)
+
+
+def send_to_host(device: torch.device) -> None:
+    """Lets `has_reached_host` see what the device's stream has recorded so far. It does not wait."""
+    if device.type not in ("cuda", "cpu") or device not in _flags or is_capturing(device):
+        return
+    if device not in _host_copies:
+        with torch.inference_mode(False):
+            zero = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        _host_copies.setdefault(device, zero)
+    _host_copies[device].copy_(_flags[device], non_blocking=True)
+
+
+def has_reached_host() -> bool:
+    return any(copy.tolist() for copy in list(_host_copies.values()))
 
 
 def flags_on(device: torch.device) -> Tensor:
@@ -107,6 +122,8 @@ def take_recorded() -> Fault:
             found |= Fault(raised)
             flags.zero_()
             synchronize(device)
+        if device in _host_copies:
+            _host_copies[device].zero_()
     return found
 
 

@@ -315,7 +315,7 @@ class Rotation:
     negates_sin: bool
     axis_masks: Tensor | None = None  # uint8 [axes, pairs]: which pairs read each axis of M-RoPE's positions
     # The positions are signed distances, with no padding value, and an int is every token's. The angles are divided
-    # by their amplitude.
+    # by their amplitude, and the results are rounded as `_reference/shifts.py` says.
     is_shift: bool = False
 
     @property

@@ -4,16 +4,18 @@ import torch
 from torch import Tensor
 
 from ._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
-from ._dispatch.bad_indices import first_true
+from ._dispatch.bad_indices import check_after_call
 from ._dispatch.index_ops import registered_when_traced
 from .backends import faults
+
+_BAD_POSITION = -(2**30)  # still bad after a cast to int32, or with a sequence's length added
 
 
 def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each packed token's position and sequence, as two int64 `[total_tokens]` tensors, with no host sync.
 
     Args:
-        cu_seqlens: `[sequences + 1]`: where each sequence starts, then where the last one ends.
+        cu_seqlens: `[sequences + 1]`: where each sequence starts, then where the last one ends. Lengths are refused.
         total_tokens: The length of the results. Tokens past `cu_seqlens[-1]` get -1 in both.
         offsets: `[sequences]`: the position of each sequence's first token. Default 0.
     """
@@ -32,8 +34,9 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     bounds = cu_seqlens.long().contiguous()
     count = len(bounds) - 1
-    if faults.checked_on_host(bounds.device):
-        _check_bounds(bounds, total_tokens)
+    bad = _are_no_bounds(bounds, total_tokens)
+    if faults.checked_on_host(bounds.device) and faults.has_values(bad) and bad:
+        raise _refusal(bounds, total_tokens)
     shifts = -bounds
     if offsets is not None:
         shifts[:count] += offsets
@@ -41,7 +44,12 @@ def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tu
     tokens = torch.arange(total_tokens, device=bounds.device)
     rows = torch.searchsorted(bounds, tokens, right=True) - 1
     padding = (rows < 0) | (rows >= count)
-    return (tokens + shifts[rows]).masked_fill(padding, -1), rows.masked_fill(padding, -1)
+    positions, rows = tokens.add_(shifts[rows]).masked_fill_(padding, -1), rows.masked_fill_(padding, -1)
+    if not faults.checked_on_host(bounds.device):
+        positions, rows = positions.masked_fill_(bad, _BAD_POSITION), rows.masked_fill_(bad, 0)
+        faults.record(faults.Fault.BOUNDS, bad)
+        check_after_call(bounds.device)
+    return positions, rows
 
 
 def _fake_unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, ...]:
@@ -55,10 +63,18 @@ _packed_positions = registered_when_traced(
 )
 
 
-def _check_bounds(bounds: Tensor, total_tokens: int) -> None:
-    falls = bounds.diff(prepend=bounds.new_zeros(1)) < 0
-    if (place := first_true(falls | (bounds > total_tokens))) is not None:
-        raise ValueError(
-            f"cu_seqlens must rise from 0 to at most total_tokens = {total_tokens} (cumulative lengths), "
-            f"got {int(bounds[place])} at index {place[0]}"
-        )
+def _out_of_order(bounds: Tensor, total_tokens: int) -> Tensor:
+    return bounds != bounds.cummax(0).values.clamp_(0, total_tokens)
+
+
+def _are_no_bounds(bounds: Tensor, total_tokens: int) -> Tensor:
+    """Lengths can be in order too. Then they do not start at 0, and add up to no more than the tokens."""
+    return _out_of_order(bounds, total_tokens).any() | bounds[0].logical_and(bounds.sum() <= total_tokens)
+
+
+def _refusal(bounds: Tensor, total_tokens: int) -> ValueError:
+    place = int(_out_of_order(bounds, total_tokens).byte().argmax())
+    return ValueError(
+        f"cu_seqlens must rise from 0 to at most total_tokens = {total_tokens} (cumulative lengths), "
+        f"got {int(bounds[place])} at index {place}; from lengths, make it with F.pad(lengths.cumsum(0), (1, 0))"
+    )

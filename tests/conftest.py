@@ -2,7 +2,6 @@ import contextlib
 import os
 import shutil
 import sys
-import warnings
 
 import pytest
 import torch
@@ -119,7 +118,5 @@ def target(request, monkeypatch):
         monkeypatch.setattr(running, "replays", ())
     elif place in ("deferred", "interpreted"):
         emulator.treat_cpu_as_accelerator(monkeypatch)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "rope_dispatch met")  # unclaimed faults fail the test below
-        yield Target(backend, _DEVICES.get(place, "cpu"), defers_faults=place != "cpu")
-    rd.check_indices()
+    yield Target(backend, _DEVICES.get(place, "cpu"), defers_faults=place != "cpu")
+    rd.check_indices()  # an unclaimed fault fails the test

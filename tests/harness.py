@@ -62,6 +62,8 @@ def letters_of(tensor, layout):
 
 def index_array(indices, like, layout=None):
     """`layout` tells M-RoPE's positions from ordinary ones."""
+    if isinstance(indices, np.ndarray):
+        return indices
     if layout and isinstance(indices, torch.Tensor) and indices.ndim == len(layout) - 1:
         return np.stack([index_array(axis, like) for axis in indices], axis=-1)
     if not isinstance(indices, torch.Tensor):
@@ -86,12 +88,14 @@ def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_preci
     )
 
 
-def assert_quantized(actual, letters, exact, wide_ulps):
+def assert_quantized(actual, letters, exact, wide_ulps, is_shift=False):
     """Each code is the nearest to some value within fp32's bound. `exact` is already divided by the scale."""
     got, name = as_array(actual, letters), name_of(actual)
+    down, up = (np.floor, np.ceil) if is_shift and name in oracle.DITHERED_CODES else (np.rint, np.rint)
     with np.errstate(invalid="ignore", over="ignore"):
         slack = np.nan_to_num(exact.lengths * (wide_ulps + 1) * 2.0**-23, posinf=0)
-        low, high = (oracle.nearest_code((exact.values + it).astype(np.float32), name) for it in (-slack, slack))
+        low = oracle.nearest_code((exact.values - slack).astype(np.float32), name, down)
+        high = oracle.nearest_code((exact.values + slack).astype(np.float32), name, up)
         wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)))
     assert not wrong.any(), f"{wrong.sum()} wrong, from {np.argwhere(wrong)[0]}: {got[wrong][:4]} vs {low[wrong][:4]}"
 
@@ -135,28 +139,30 @@ class Part(NamedTuple):
             values = self.arrays()[0] * self.divisors()
         return oracle.copied(values) if self.scale is None else oracle.Exact(values, np.nan_to_num(abs(values)))
 
-    def assert_holds(self, before, new, slots, skip, wide_ulps):
-        """For a quantised part. `before` is from `arrays()`, and `new` is not yet divided."""
+    def assert_holds(self, before, new, slots, skip, wide_ulps, shifted_from=None):
+        """For a quantised part. `before` is from `arrays()`, and `new` is not yet divided. A shift gives its slots."""
         if self.dynamic:
-            self._assert_scales(before[1], new, slots, skip, wide_ulps)
+            self._assert_scales(before[1], new, slots, skip, wide_ulps, shifted_from)
         divisors = oracle.read(oracle.copied(np.broadcast_to(self.divisors(), before[0].shape)), slots).values
         with np.errstate(all="ignore"):
             new = oracle.Exact(*(np.where(divisors == 0, 0, part / divisors) for part in new))
         exact = oracle.store(before[0], oracle.Exact(new.values, abs(new.lengths)), slots, skip)
-        assert_quantized(self.tensor, self.letters, exact, wide_ulps)
+        assert_quantized(self.tensor, self.letters, exact, wide_ulps, is_shift=shifted_from is not None)
 
-    def _assert_scales(self, before, new, slots, skip, wide_ulps):
+    def _assert_scales(self, before, new, slots, skip, wide_ulps, shifted_from):
         """Each is the scale of some values within fp32's bound."""
-        form = before.shape[3], name_of(self.tensor), name_of(self.scale.scales), self.scale.min_scale
+        names, rules = map(name_of, self.tensors()), (self.scale.min_scale, self.scale.power_of_two)
+        form = before.shape[3], *names, *rules, self.global_scale()
         slack, got = np.nan_to_num(new.lengths * wide_ulps * 2.0**-23, posinf=0), self.arrays()[1]
+
+        def scales(side):
+            magnitudes = np.maximum(abs(new.values) + side * slack, 0)
+            if shifted_from is None:
+                return oracle.group_scales(magnitudes, *form)
+            return oracle.shifted_scales(magnitudes, oracle.read(oracle.copied(before), shifted_from).values, *form)
+
         with np.errstate(all="ignore"):
-            low, high = (
-                oracle.group_scales(
-                    np.maximum(abs(new.values) + it, 0), *form, self.scale.power_of_two, self.global_scale()
-                )
-                for it in (-slack, slack)
-            )
-        low, high = (oracle.store(before, oracle.copied(it), slots, skip).values for it in (low, high))
+            low, high = (oracle.store(before, oracle.copied(scales(side)), slots, skip).values for side in (-1, 1))
         wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)))
         assert not wrong.any(), f"{wrong.sum()} wrong scales: {got[wrong][:4]} vs {low[wrong][:4]}"
 
@@ -245,9 +251,11 @@ class Target:
         assert output.dtype == source.dtype
         self.assert_accurate(output, letters, exact, source, norm, table)
 
-    def assert_stored(self, part, before, new, slots, skip, source, norm=None, table=None, more_ulps=0):
+    def assert_stored(
+        self, part, before, new, slots, skip, source, norm=None, table=None, more_ulps=0, shifted_from=None
+    ):
         if part.tensor.element_size() == 1:
-            return part.assert_holds(before, new, slots, skip, wide_ulps(norm, table) + more_ulps)
+            return part.assert_holds(before, new, slots, skip, wide_ulps(norm, table) + more_ulps, shifted_from)
         exact = oracle.store(before[0], new, slots, skip)
         self.assert_accurate(part.tensor, part.letters, exact, source, norm, table, more_ulps)
 
@@ -318,6 +326,7 @@ class Target:
             assert running.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
+        forget_faults()
         with others_forbidden(resolution.backend):
             second = op(*args, **kwargs)
         after_first.assert_unchanged()
@@ -354,8 +363,9 @@ class Target:
     def check_append(self, k, v, cache, slots, table=None, positions=None, q=None, **options):
         layout = options.get("layout") or ("thd" if k.ndim == 3 else "bshd")
         offset = options.get("rotary_offset", 0)
+        places = positions_beside(slots, cache, table, positions, as_array(k, layout), layout)
         expected = {
-            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, positions, layout, offset)
+            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, places, layout, offset)
             for name, it in given(q=q, k=k).items()
         }
         if v is not None:
@@ -369,8 +379,9 @@ class Target:
         rotary_dim = 0 if table is None else table.rotary_dim
         if options.get("q_nope") is not None:
             arrays["q"] = np.concatenate([as_array(options["q_nope"], layout), arrays["q"]], axis=-1)
+        places = positions_beside(slots, cache, table, positions, arrays.get("k_pe"), layout)
         expected = {
-            name: result_of(it, options.get(f"{name}_norm"), table, positions, layout, it.shape[-1] - rotary_dim)
+            name: result_of(it, options.get(f"{name}_norm"), table, places, layout, it.shape[-1] - rotary_dim)
             for name, it in arrays.items()
         }
         expected["latent"] = normalized(as_array(latent, letters_of(latent, layout)), options.get("latent_norm"))
@@ -414,6 +425,23 @@ class Target:
         assert outputs[2].untyped_storage().data_ptr() == kv.untyped_storage().data_ptr()
         before.assert_unchanged(but=[q] if options.get("inplace") else ())
         return outputs
+
+
+def forget_faults():
+    """Before a call is repeated. It would raise the first one's fault, and records its own."""
+    with contextlib.suppress(IndexError):
+        rd.check_indices()
+
+
+def positions_beside(slots, cache, table, positions, like, layout):
+    """A token with a bad slot is rotated as one with a bad position is."""
+    if cache is None or table is None:
+        return positions
+    slot_count = np.prod(next(iter(parts_of(cache).values())).arrays()[0].shape[:2])
+    is_bad, places = index_array(slots, like) >= slot_count, index_array(positions, like, layout)
+    return np.where(
+        is_bad[..., None] if places.ndim == 3 else is_bad, np.nan if places.dtype.kind == "f" else -2, places
+    )
 
 
 def given(**tensors):

@@ -93,14 +93,17 @@ MINIFLOATS = {
 FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def nearest_code(values, name):
-    """Its value, with ties to even; saturating. NaN is kept in fp8, and else is 0."""
+def nearest_code(values, name, to_whole=np.rint):
+    """Its value, with ties to even; saturating. NaN is kept in fp8, and else is 0.
+
+    With `np.floor` or `np.ceil` it is the nearest on that side.
+    """
     if name == "int8":
-        return np.rint(np.clip(np.nan_to_num(values), -128, 127))
+        return to_whole(np.clip(np.nan_to_num(values), -128, 127))
     mantissa_bits, smallest_exponent, largest = MINIFLOATS[name]
     values = np.clip(values if name.startswith("float8") else np.nan_to_num(values), -largest, largest)
     step = 2.0 ** (np.maximum(np.frexp(values)[1] - 1, smallest_exponent) - mantissa_bits)
-    return np.rint(values / step) * step
+    return to_whole(values / step) * step
 
 
 def group_scales(magnitudes, groups, code_name, scales_name, min_scale, power_of_two, global_scale):
@@ -114,6 +117,20 @@ def group_scales(magnitudes, groups, code_name, scales_name, min_scale, power_of
         fractions, exponents = np.frexp(scales)
         scales = np.ldexp(np.float32(1), exponents - (fractions == 0.5))
     return nearest_code(scales / np.float32(global_scale), scales_name) if scales_name == "float8_e4m3fn" else scales
+
+
+# A shift may take either code beside a value in these.
+DITHERED_CODES = {"int8", "float8_e4m3fn", "float8_e4m3fnuz"}
+# The largest code and half a step.
+CODE_LIMITS = {"int8": 127.5, "float8_e4m3fn": 464, "float8_e4m3fnuz": 248, "float8_e5m2": 61440, "float4_e2m1fn_x2": 7}
+
+
+def shifted_scales(magnitudes, earlier, groups, code_name, scales_name, min_scale, power_of_two, global_scale):
+    """As `group_scales`, for keys that had the `earlier` scales."""
+    amax = np.nan_to_num(magnitudes).reshape(*magnitudes.shape[:-1], groups, magnitudes.shape[-1] // groups).max(-1)
+    power_of_two |= code_name not in DITHERED_CODES
+    larger = group_scales(amax, groups, code_name, scales_name, min_scale, power_of_two, global_scale)
+    return np.where(amax <= abs(earlier * global_scale) * CODE_LIMITS[code_name], earlier, larger)
 
 
 def rotate(x, cos, sin, positions, style, offset=0, inverse=False, axes=None):

@@ -6,7 +6,7 @@ import torch
 import rope_dispatch as rd
 
 from . import oracle
-from .harness import Snapshot, bits, index_array, others_forbidden, parts_of, planes, rotated
+from .harness import Snapshot, bits, forget_faults, index_array, others_forbidden, parts_of, planes, rotated
 
 # Decoding rounds once, and so does the division by a table's amplitude.
 MORE_ULPS = 2
@@ -22,10 +22,10 @@ def check_gather(target, cache, slots, dtype=None, table=None, positions=None, r
     places = np.atleast_2d(slots.cpu().long().numpy())
     before = Snapshot(cache, slots, table, positions)
     with rd.use_backend(target.name), others_forbidden(target.name):
-        first, outputs = (
-            cache.gather(slots, dtype=dtype, table=table, positions=positions, rotary_offset=rotary_offset)
-            for _ in range(2)
-        )
+        options = {"dtype": dtype, "table": table, "positions": positions, "rotary_offset": rotary_offset}
+        first = cache.gather(slots, **options)
+        forget_faults()
+        outputs = cache.gather(slots, **options)
     before.assert_unchanged()
     assert (outputs[1] is None) == (len(parts) == 1)
     for (name, part), output, earlier in zip(parts.items(), outputs, first, strict=False):
@@ -61,7 +61,9 @@ def check_move(target, caches, source, destination=None, table=None, shift=None,
             arrays, decoded = saved[name]
             if table is not None and name == rotated_name(parts):
                 new = oracle.shift(oracle.read(decoded, sources), *planes(table), shifts, table.style, rotary_offset)
-                target.assert_stored(part, arrays, new, destinations, skip, part.tensor, None, table, MORE_ULPS)
+                target.assert_stored(
+                    part, arrays, new, destinations, skip, part.tensor, None, table, MORE_ULPS, sources
+                )
                 continue
             for got, array in zip(part.arrays(), arrays, strict=True):
                 moved = oracle.store(array, oracle.read(oracle.copied(array), sources), destinations, skip)

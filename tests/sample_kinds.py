@@ -36,6 +36,7 @@ def sample_plans():
         )
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
         store_and_shift(q.detach(), k.detach(), table, indices)
+        rd.move_tokens(cache, indices, table=table, shift=-1)
     return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]
 
 

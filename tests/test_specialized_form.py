@@ -38,7 +38,6 @@ def compiles(capsys):
     return lambda: capsys.readouterr().err.count("emulated nvrtc compiles")
 
 
-@pytest.mark.filterwarnings("ignore:rope_dispatch met")
 @pytest.mark.parametrize("shard", only_in_full([SHARDS, SHARDS + 1], but=[SHARDS]))
 def test_generated_calls(specialized, shard, request):
     wanted = 140 if request.config.getoption("--full") else 8

@@ -95,8 +95,6 @@ class NativeBackend(Backend):
         return self._launchers[job.device].limit_passed(job) if job.segments else None
 
     def run(self, job: Job) -> None:
-        if self._flags is not None:
-            self._flags.warn_once()
         tensors, layers = launch_tensors(job)
         if (parts := self._launchers[job.device].parts(job, places_in(tensors), layers)) is None:
             return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
@@ -105,6 +103,9 @@ class NativeBackend(Backend):
     def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
         parts = self._launchers[prepared.job.device].parts(prepared.job, replay_places(call, prepared))
         return None if parts is None else remember(self.extension, call, prepared, parts)
+
+    def has_faults(self) -> bool:
+        return self._flags is not None and self._flags.any_is_set()
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._launchers):

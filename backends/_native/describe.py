@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._reference.shifts import DITHERED
 from ..job import (
     ABSENT,
     ROWS,
@@ -86,6 +87,7 @@ def kind_of(job: Job) -> Struct:
             _set_norm(shape.norm, segment.norm, segment.width)
         stored = job.sinks_of(segment)[1]
         shape.finds_scales = bool(stored and stored.group_scales) and not (job.reads_cache and segment.is_copy)
+        shape.dithers = kind.is_shift and shape.rotary_width > 0 and segment.sinks[0].operand.tensor.dtype in DITHERED
 
     shapes, segments = kind.segments[: kind.segment_count], job.segments
     _set_formats([it.output for it in shapes], [job.sinks_of(it)[0] for it in segments], job.dtype)

@@ -16,7 +16,7 @@ from .forms import Form
 from .plan import (
     MAX_THREADS_PER_TOKEN,
     holds_reordered_heads,
-    holds_scaled_heads,
+    holds_whole_heads,
     most_few_tokens,
     plans_for,
     tokens_without_pdl,
@@ -76,14 +76,14 @@ class Launcher:
             kernels = self.kernels(job)
         except NoKernelError as error:
             return str(error)
-        if holds_scaled_heads(kernels[-1].kind):  # the narrowest chunks need the most threads
+        if holds_whole_heads(kernels[-1].kind):  # the narrowest chunks need the most threads
             return None
         chunk = Description(job).widest_chunk
         widest = next(it.kind for it in kernels if it.kind.chunk <= chunk)
-        if holds_scaled_heads(widest):
+        if holds_whole_heads(widest):
             return None
         most = 2 * widest.chunk * CONSTANTS["kMaxBlockThreads"]
-        return f"with these widths and strides it finds scales for at most {most} channels of a head, or of a norm"
+        return f"with these widths and strides it shifts, or finds scales for, at most {most} channels of a head"
 
     def parts(self, job: Job, places: dict[int, int], layers: Tensor | None = None) -> LaunchParts | None:
         """None if the job reorders more channels in place than a team of threads can hold."""
@@ -93,7 +93,7 @@ class Launcher:
         if not holds_reordered_heads(widest.kind):
             return None
         launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
-        if narrower and holds_reordered_heads(narrower[0].kind) and holds_scaled_heads(narrower[0].kind):
+        if narrower and holds_reordered_heads(narrower[0].kind) and holds_whole_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
         launch.functions, launch.unbound.job.faults = self.form.functions, self._faults
         return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)

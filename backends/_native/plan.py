@@ -15,6 +15,7 @@ _FEW_THREADS = 90_000
 _LOOKAHEAD_THREADS = 140_000
 _CACHED_THREADS = 1_000_000  # their sources take 32 MB, which is about what stays in an H100's L2
 _THREADS_PER_SUM = WARP_LANES
+_HEADS_IN_TURN = 4
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
 
@@ -68,12 +69,13 @@ def _planned(kind: Struct, chunk: int) -> Struct:
         _count_units(shape, chunk)
     alignments = [_assign_threads(plan, shape) for shape in shapes]
     plan.threads_cooperate = max(alignments) > 1 or plan.reorders_in_place or plan.scale_threads > 0
+    _place_groups(plan)
+    _take_heads_in_turn(plan)
     threads = _place_segments(plan, alignments)
     plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
     plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
     plan.centers = any(shape.norm.centered for shape in shapes)
     _place_angles(plan)
-    _place_groups(plan)
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
     plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
@@ -118,6 +120,17 @@ def _place_groups(plan: Struct) -> None:
             shape.group_lanes = chunks
     if all(shape.group_lanes for shape in shapes):
         plan.group_lanes = max((shape.group_lanes for shape in shapes), default=0)
+
+
+def _take_heads_in_turn(plan: Struct) -> None:
+    """Half of a shift's instructions find addresses and angles, which a token's heads share."""
+    plan.heads_in_turn = 1
+    # A second turn would need another barrier for these.
+    uses_shared_memory = plan.dither_threads > WARP_LANES or (plan.scale_threads and not plan.group_lanes)
+    if plan.is_shift and moves_whole_vectors(plan) and not uses_shared_memory:
+        plan.heads_in_turn = math.gcd(_HEADS_IN_TURN, *(shape.heads for shape in _segments(plan)))
+    for shape in _segments(plan):
+        shape.teams //= plan.heads_in_turn
 
 
 def _place_segments(plan: Struct, alignments: list[int]) -> int:
@@ -166,14 +179,14 @@ def _assign_threads(plan: Struct, shape: Struct) -> int:
         shape.threads_per_team = shape.items * shape.threads_per_unit
         return WARP_LANES  # only these warps run the sum's shuffles
     reorders = shape.is_in_place and shape.rotating_units and plan.reads_interleaved != plan.writes_interleaved
-    if not (shape.norm.exists or reorders or shape.finds_scales):
+    if not (shape.norm.exists or reorders or _needs_whole_head(shape)):
         return 1
     if shape.heads_per_team > 1 and shape.items > WARP_LANES:
         passes = -(-shape.items // _MAX_BLOCK_THREADS)
         shape.threads_per_team = _round_up(-(-shape.items // passes), WARP_LANES)
     else:
         shape.threads_per_team = min(
-            _MAX_BLOCK_THREADS if shape.finds_scales else WARP_LANES, _power_of_two(shape.items)
+            _MAX_BLOCK_THREADS if _needs_whole_head(shape) else WARP_LANES, _power_of_two(shape.items)
         )
     plan.takes_passes |= shape.items > shape.threads_per_team
     plan.reorders_in_place |= bool(reorders)
@@ -181,12 +194,18 @@ def _assign_threads(plan: Struct, shape: Struct) -> int:
         plan.norm_threads = max(plan.norm_threads, shape.threads_per_team)
     if shape.finds_scales:
         plan.scale_threads = max(plan.scale_threads, shape.threads_per_team)
+    if shape.dithers:
+        plan.dither_threads = shape.threads_per_team
     return int(min(WARP_LANES, shape.threads_per_team) if shape.heads_per_team > 1 else shape.threads_per_team)
 
 
-def holds_scaled_heads(plan: Struct) -> bool:
-    """A team finds scales only in its first pass."""
-    return all(it.items <= it.threads_per_team for it in _segments(plan) if it.finds_scales)
+def _needs_whole_head(shape: Struct) -> bool:
+    return bool(shape.finds_scales or shape.dithers)
+
+
+def holds_whole_heads(plan: Struct) -> bool:
+    """A team finds scales, or a shift's dither, only in its first pass."""
+    return all(it.items <= it.threads_per_team for it in _segments(plan) if _needs_whole_head(it))
 
 
 def holds_reordered_heads(plan: Struct) -> bool:

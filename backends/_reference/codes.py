@@ -1,5 +1,6 @@
 """The quantised dtypes, and rounding to their codes and back, in tensor ops."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,11 @@ class Format:
     largest: float
     nan_code: int  # 0 if it has no NaN. Where it is the sign's bit, there is no negative zero
     sign_bit: int = 0x80
+
+    @property
+    def last_step(self) -> float:
+        """Between the two largest numbers."""
+        return math.ldexp(0.5, math.frexp(self.largest)[1] - self.mantissa_bits)
 
     @property
     def has_negative_zero(self) -> bool:

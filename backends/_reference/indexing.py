@@ -1,5 +1,7 @@
 """Positions and slots made safe on the device, for backends that are written in tensor ops."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -82,13 +84,25 @@ def paged_slots(slots: Operand, cache: Operand) -> Tensor:
     return found.masked_fill((positions == -1) | (requests < 0), -1)
 
 
-def live_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The int64 [batch, sequence] slots, and which of them are to be used."""
-    if slot_operand.page_table is not None and job.cache is not None:
-        slot_operand = Operand(paged_slots(slot_operand, job.cache), slot_operand.axes)
-    slots = slot_operand.index_view().long()
-    past_the_end = slots >= job.slot_count
-    if not faults.checked_on_host(job.device):
-        faults.record(faults.Fault.SLOT, past_the_end)
-    live = (slots >= 0) & ~past_the_end
-    return slots, live if skip is None else live & ~skip
+class Slots(NamedTuple):
+    """Each is [batch, sequence]."""
+
+    indices: Tensor  # int64
+    is_live: Tensor  # within the cache
+    bad: Tensor | None  # past it; None where the host has refused those
+
+
+def checked_slots(job: Job, operand: Operand) -> Slots:
+    if operand.page_table is not None and job.cache is not None:
+        operand = Operand(paged_slots(operand, job.cache), operand.axes)
+    indices = operand.index_view().long()
+    if faults.checked_on_host(job.device):
+        return Slots(indices, indices >= 0, None)
+    bad = indices >= job.slot_count
+    faults.record(faults.Fault.SLOT, bad)
+    return Slots(indices, (indices >= 0) ^ bad, bad)
+
+
+def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The tokens that one of two masks has."""
+    return second if first is None else first if second is None else first | second

@@ -9,9 +9,10 @@ from torch import Tensor
 from ..job import Job, LayerTensors, Operand, Segment, Sink, Source
 from . import steps
 from .angles import Angles
-from .indexing import live_slots, token_angles
-from .quantization import Stored, decoded, encoded
+from .indexing import checked_slots, token_angles
+from .quantization import Shift, Stored, decoded, encoded
 from .scatter import Scatter, gathered
+from .shifts import dither_of
 from .writing import write_stored
 
 End = TypeVar("End", Source, Sink)
@@ -19,15 +20,15 @@ End = TypeVar("End", Source, Sink)
 
 def read_cache(job: Job) -> None:
     assert job.source_slots is not None
-    slots, is_read = live_slots(job, job.source_slots, None)
+    slots, is_read, _ = checked_slots(job, job.source_slots)
     places, rotation = slots * is_read, job.rotation
     angles = None if rotation is None else Angles(rotation, *token_angles(job, rotation), job.dtype)
     is_skipped = ~is_read if angles is None or angles.bad is None else ~is_read | angles.bad
-    scatter = None if job.slots is None else Scatter(job, job.slots, is_skipped)
+    scatter = None if job.slots is None else Scatter(job, checked_slots(job, job.slots), is_skipped)
     for segment in (layer for whole in job.segments for layer in _layers(whole)):
         (sink,), stored = segment.sinks, _read(segment.source, places)
         if not segment.is_copy:
-            stored = encoded(_rotated(decoded(stored, segment.source), segment, angles), sink)
+            stored = _converted(stored, segment, angles)
         if scatter is None:
             unread = torch.where(slots < 0, 0, torch.nan).to(stored.elements.dtype)
             stored = Stored(torch.where(is_read[..., None, None], stored.elements, unread[..., None, None]))
@@ -45,11 +46,13 @@ def _read(source: Source, slots: Tensor) -> Stored:
     return Stored(tokens_of(source.operand), None if scales is None else tokens_of(scales.operand))
 
 
-def _rotated(heads: Tensor, segment: Segment, angles: Angles | None) -> list[Tensor]:
+def _converted(stored: Stored, segment: Segment, angles: Angles | None) -> Stored:
+    heads, (sink,) = decoded(stored, segment.source), segment.sinks
     if angles is None or segment.rotary_offset is None:
-        return [heads]
+        return encoded([heads], sink)
     before, rotating, after = steps.split(segment, heads, angles.rotation.width)
-    return [before, *angles.rotate_each([rotating], False), after]
+    shift = Shift(dither_of(rotating), stored.scales) if angles.rotation.is_shift else None
+    return encoded([before, *angles.rotate_each([rotating], False), after], sink, shift)
 
 
 def _layers(segment: Segment) -> list[Segment]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import faults
 from .._support.memory import bytes_needed
-from ..job import Job, Operand, Sink
-from .indexing import live_slots
+from ..job import Job, Sink
+from .indexing import Slots
 from .quantization import Stored
 
 
@@ -19,8 +19,8 @@ class Scatter:
     Sending it to slot 0 with the old contents would race with a live token that is bound for slot 0.
     """
 
-    def __init__(self, job: Job, slot_operand: Operand, skip: Tensor | None) -> None:
-        slots, live = live_slots(job, slot_operand, skip)
+    def __init__(self, job: Job, found: Slots, skip: Tensor | None) -> None:
+        slots, live = found.indices, found.is_live if skip is None else found.is_live & ~skip
         self._any_live: Tensor | None = None  # None if every token that is left is live
         if faults.checked_on_host(job.device):
             self._tokens = live.nonzero(as_tuple=True)

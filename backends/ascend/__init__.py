@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import faults, features
 from .._reference import steps
 from .._reference.angles import Angles
-from .._reference.indexing import token_angles
+from .._reference.indexing import checked_slots, either, token_angles
 from .._reference.quantization import Stored, encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
@@ -95,21 +95,23 @@ class AscendBackend(Backend):
         rotator, writer = self._choose(job)
         rotate: steps.Rotate = steps.no_rotation
         rotation, bad = job.rotation, None
+        slots = None if job.slots is None else checked_slots(job, job.slots)
+        bad_slots = None if slots is None else slots.bad
         if rotation is not None and rotator is not None:
-            rotate, bad = _vendor_rotation(_widened(job), rotation, rotator)
+            rotate, bad = _vendor_rotation(_widened(job), rotation, rotator, bad_slots)
         elif rotation is not None:
-            angles = Angles(rotation, *token_angles(job, rotation), job.dtype)
-            rotate, bad = angles.rotate_each, angles.bad
+            cos, sin, bad = token_angles(job, rotation)
+            rotate = Angles(rotation, cos, sin, either(bad, bad_slots), job.dtype).rotate_each
         rotary_width = 0 if rotation is None else rotation.width
         stored = []
         for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):
             write_dense(segment, result)
             if segment.cache is not None:
                 stored.append((segment.cache, encoded(result.runs, segment.cache)))
-        if writer is not None and job.slots is not None:
-            writer.write(job, job.slots, bad, *(_for_writer(it) for _, it in stored))
-        elif job.slots is not None:
-            scatter = Scatter(job, job.slots, bad)
+        if writer is not None and slots is not None:
+            writer.write(job, slots, bad, *(_for_writer(it) for _, it in stored))
+        elif slots is not None:
+            scatter = Scatter(job, slots, bad)
             for sink, tokens in stored:
                 scatter.store(sink, tokens)
 
@@ -141,9 +143,12 @@ def _for_writer(stored: Stored) -> Tensor:
     return tokens.view(torch.int8) if tokens.dtype == torch.uint8 else tokens
 
 
-def _vendor_rotation(job: Job, rotation: Rotation, rotator: Rotator) -> tuple[steps.Rotate, Tensor | None]:
-    """The rotator in the form that the reference calls, and the tokens whose positions are bad."""
-    reordered, (rotate_tokens, bad) = not pairs_adjacent(rotation), rotator.bind(job, rotation)
+def _vendor_rotation(
+    job: Job, rotation: Rotation, rotator: Rotator, bad_slots: Tensor | None
+) -> tuple[steps.Rotate, Tensor | None]:
+    """The rotator in the form that the reference calls, and the tokens with a bad index."""
+    reordered, (rotate_tokens, bad_positions) = not pairs_adjacent(rotation), rotator.bind(job, rotation)
+    bad = either(bad_positions, bad_slots)
 
     def as_read(channels: Tensor) -> Tensor:
         if reordered and rotation.reads_interleaved:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from .._reference.indexing import live_slots
-from ..job import ABSENT, Job, Operand
+from .._reference.indexing import Slots
+from ..job import ABSENT, Job
 from .vendor import Chip, Vendor
 
 
@@ -40,7 +40,7 @@ class Writer(ABC):
             return "there are more tokens than slots"
         return self._limit(caches)
 
-    def write(self, job: Job, slots: Operand, skip: Tensor | None, keys: Tensor, values: Tensor) -> None:
+    def write(self, job: Job, slots: Slots, skip: Tensor | None, keys: Tensor, values: Tensor) -> None:
         """`keys` and `values` are contiguous [tokens, heads, width]."""
         self._scatter(keys, values, self._targets(job), _distinct_slots(job, slots, skip))
 
@@ -54,9 +54,9 @@ class Writer(ABC):
     def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None: ...
 
 
-def _distinct_slots(job: Job, slot_operand: Operand, skip: Tensor | None) -> Tensor:
+def _distinct_slots(job: Job, found: Slots, skip: Tensor | None) -> Tensor:
     """Slots in range with no repeats, as the ops demand, and -1, which they skip, for every other token."""
-    slots, live = (indices.flatten() for indices in live_slots(job, slot_operand, skip))
+    slots, live = found.indices.flatten(), (found.is_live if skip is None else found.is_live & ~skip).flatten()
     places = torch.where(live, slots, job.slot_count)
     tokens = torch.arange(len(slots), dtype=torch.int32, device=job.device)
     winners = tokens.new_empty(job.slot_count + 1)  # only the entries just written are read

@@ -2,9 +2,10 @@
 
 import torch
 
+from .. import faults
 from .._reference import steps
 from .._reference.angles import Angles
-from .._reference.indexing import token_angles
+from .._reference.indexing import checked_slots, either, token_angles
 from .._reference.quantization import encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
@@ -22,18 +23,23 @@ class TorchBackend(Backend):
 
     def run(self, job: Job) -> None:
         if job.reads_cache:
-            return read_cache(job)
-        for block in token_blocks(job):
-            _run_block(block)
+            read_cache(job)
+        else:
+            for block in token_blocks(job):
+                _run_block(block)
+        if not faults.checked_on_host(job.device):
+            faults.send_to_host(job.device)
 
 
 def _run_block(job: Job) -> None:
     rotate: steps.Rotate = steps.no_rotation
     rotary_width, bad = 0, None
+    slots = None if job.slots is None else checked_slots(job, job.slots)
     if job.rotation is not None:
-        angles = Angles(job.rotation, *token_angles(job, job.rotation), job.dtype)
-        rotate, rotary_width, bad = angles.rotate_each, job.rotation.width, angles.bad
-    scatter = None if job.slots is None else Scatter(job, job.slots, skip=bad)
+        cos, sin, bad = token_angles(job, job.rotation)
+        angles = Angles(job.rotation, cos, sin, either(bad, slots and slots.bad), job.dtype)
+        rotate, rotary_width = angles.rotate_each, job.rotation.width
+    scatter = None if slots is None else Scatter(job, slots, skip=bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results
         (result,) = steps.compute([segment], rotary_width, rotate)
         if segment.cache is not None and scatter is not None:

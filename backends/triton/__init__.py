@@ -84,7 +84,6 @@ class TritonBackend(Backend):
         return None
 
     def run(self, job: Job) -> None:
-        self.flags.warn_once()
         plan, arguments, launch = self._launchers[job.device].load(job)
         if (layers := layer_table(job)) is not None:
             arguments = arguments._replace(slots=arguments.slots._replace(layers=layers))
@@ -95,6 +94,9 @@ class TritonBackend(Backend):
     def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
         plan, _, launch = self._launchers[prepared.job.device].load(prepared.job)
         return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
+
+    def has_faults(self) -> bool:
+        return self._flags is not None and self._flags.any_is_set()
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._launchers):

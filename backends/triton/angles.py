@@ -97,7 +97,7 @@ def find_angles(
     segment: tl.constexpr,
     plan: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """cos and the signed sin, from what `find_position` found. A bad position makes sin NaN."""
+    """cos and the signed sin, from what `find_position` found. A bad index makes sin NaN."""
     position, is_bad = found
     sign = -1.0 if plan.negates_sin else 1.0
     if plan.is_shift:

@@ -28,7 +28,8 @@ def codes_of(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
         codes = tl.inline_asm_elementwise(form.conversion, "=r,r,r,r,r", [values], tl.uint8, is_pure=True, pack=4)
     elif form.is_int8:
         within = tl.where(values == values, tl.minimum(tl.maximum(values, -128.0), 127.0), 0.0)
-        codes = (within + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.uint8)  # the sum's last place is 1
+        # The sum's last place is 1. Its low byte is the code, but ptxas may compile a store of that as a conversion.
+        codes = (within + 1.5 * 2.0**23 - 1.5 * 2.0**23).to(tl.int8).to(tl.uint8, bitcast=True)
     else:
         codes = minifloat_codes(values, minifloat)
     return codes

@@ -10,6 +10,7 @@ import triton.language as tl
 from .access import channel_pointers, head_pointers, store
 from .arguments import Coding, Strided
 from .codes import codes_of, minifloat_codes, minifloat_values, over_scale, values_of
+from .shifts import dithered
 
 
 @triton.jit
@@ -101,7 +102,7 @@ def _in_groups(values: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
 
 @triton.jit
 def _divisors(scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
-    """[rows, groups, 1], from the stored scales."""
+    """[rows, groups], from the stored scales."""
     e4m3: tl.constexpr = form.e4m3
     if form.has_e8m0_scales:
         bits = tl.where(scales == 0xFF, 0x7FFFFFFF, tl.maximum(scales.to(tl.int32) << 23, 1 << 22))
@@ -112,18 +113,33 @@ def _divisors(scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "t
             divisors *= scale
     else:
         divisors = scales
-    return divisors[:, :, None]
+    return divisors
+
+
+@triton.jit
+def _amax(values: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
+    """Of each group, NaN aside."""
+    magnitudes = tl.where(head_elements(segment, 1)[1] & (values == values), tl.abs(values), 0.0)
+    return tl.max(_in_groups(magnitudes, segment), 2)
+
+
+@triton.jit
+def _shifted_scales(
+    earlier: "tl.tensor", amax: "tl.tensor", scale: "tl.tensor", coding: "Coding", form: tl.constexpr
+) -> "tl.tensor":
+    fits = amax <= tl.abs(_divisors(earlier, scale, form)) * form.code_limit
+    power_of_two: tl.constexpr = form.power_of_two or not form.is_dithered
+    return tl.where(fits, earlier, _found_scales(amax, scale, coding, power_of_two, form))
 
 
 @triton.jit
 def _found_scales(
-    values: "tl.tensor", scale: "tl.tensor", coding: "Coding", form: tl.constexpr, segment: tl.constexpr
+    amax: "tl.tensor", scale: "tl.tensor", coding: "Coding", power_of_two: tl.constexpr, form: tl.constexpr
 ) -> "tl.tensor":
     e4m3: tl.constexpr = form.e4m3
-    magnitudes = tl.where(head_elements(segment, 1)[1] & (values == values), tl.abs(values), 0.0)
-    amax = tl.minimum(tl.max(_in_groups(magnitudes, segment), 2), 3.4028234663852886e38)
+    amax = tl.minimum(amax, 3.4028234663852886e38)
     scales = tl.maximum(tl.math.div_rn(amax, tl.full(amax.shape, form.largest_code, tl.float32)), coding.min_scale)
-    if form.power_of_two:
+    if power_of_two:
         scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     if form.has_e4m3_scales and form.has_scale:
         scales = tl.math.div_rn(scales, tl.broadcast_to(scale, scales.shape))
@@ -145,7 +161,7 @@ def decoded(
         elements = tl.reshape(tl.join(elements & 0xF, elements >> 4), shape)
     values = values_of(elements, form) if form.is_quantized else elements.to(tl.float32)
     if form.has_group_scales:
-        values = tl.reshape(_in_groups(values, segment) * _divisors(scales, scale, form), shape)
+        values = tl.reshape(_in_groups(values, segment) * _divisors(scales, scale, form)[:, :, None], shape)
     elif form.has_scale:
         values *= scale
     return values
@@ -161,17 +177,24 @@ def store_head(
     form: tl.constexpr,
     segment: tl.constexpr,
     plan: tl.constexpr,
+    unshifted: "tuple[tl.tensor, ...]",
 ) -> None:
+    """`unshifted` matters only in a shift. It holds the heads' dither, and their earlier scales."""
     if form.has_group_scales:
-        scales = _found_scales(values, scale, coding, form, segment)
+        if plan.is_shift:
+            scales = _shifted_scales(unshifted[1], _amax(values, segment), scale, coding, form)
+        else:
+            scales = _found_scales(_amax(values, segment), scale, coding, form.power_of_two, form)
         to_scales, is_group = group_pointers(end, coding, segment)
         tl.store(to_scales, scales, is_group)
-        divisors = _divisors(scales, scale, form)
+        divisors = _divisors(scales, scale, form)[:, :, None]
         values = tl.reshape(
             tl.where(divisors == 0, 0.0, over_scale(_in_groups(values, segment), divisors, form)), values.shape
         )
     elif form.has_scale:
         values = over_scale(values, scale, form)
+    if plan.is_shift and form.is_dithered:
+        values = dithered(values, unshifted[0], head_elements(segment, 1)[0], form)
     if form.is_quantized:
         values = codes_of(values, form)
     if form.per_element == 2:

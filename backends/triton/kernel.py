@@ -206,21 +206,24 @@ def _serve(
             x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
         if segment.has_bias:
             x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
-    if segment.has_cache and plan.has_page_table:
+    if plan.has_page_table:
         slot = paged_slots(slots, batch, sequence, has_token, sizes)
-    elif segment.has_cache:
+    elif plan.has_slots:
         slot = load_indices(slots, batch, sequence, has_token, 0)
     if cache_form.has_scale:
         scale = load_scale(operands.scale, head, exists, 0, cache_form)
     if output_form.has_scale:
         output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
     position, is_bad = find_position(table, tokens, sizes, plan)
+    shows_nan = is_bad
+    if plan.has_slots:
+        shows_nan |= slot >= sizes.slot_count
     if segment.pairs > 0:
-        cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
+        cos, sin = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, plan)
 
     cache, is_stored = output, exists
     if segment.has_cache:
-        is_live = (slot >= 0) & (slot < sizes.slot_count) & ~is_bad
+        is_live = (slot >= 0) & ~shows_nan
         place, is_stored = tl.where(is_live, slot, 0).to(tl.int32), is_live & exists
         page, row = place // sizes.page_size, place % sizes.page_size
         cache = head_pointers(operands.cache, page, row, head)
@@ -254,7 +257,7 @@ def _serve(
         if segment.pairs > 0:
             whole = with_pairs(whole, x, y, segment, plan)
         end = (cache, scale_pointers(operands.coding, page, row, head, cache_form), is_stored)
-        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, plan)
+        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, plan, (scale, scale))
 
     # Write the rotated channels, and then the others.
     if segment.needs_barrier:

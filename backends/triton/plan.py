@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._reference.codes import FORMATS, LARGEST_CODES, Format
+from .._reference.shifts import CODE_LIMITS, DITHERED
 from ..job import ABSENT, ComputedAngles, Job, Operand, Segment, Sink, Source, channels_per_element, heads_per_scale
 from .arguments import Arguments, Strided, arguments_of, members
 
@@ -37,6 +38,9 @@ class FormatPlan:
     is_int8: bool = False
     minifloat: Format | None = None
     largest_code: float = 0.0
+    code_limit: float = 0.0
+    is_dithered: bool = False  # by a shift
+    dropped_bits: int = 0
     conversion: str = ""  # PTX, if the chip has an instruction for the format
     has_scale: bool = False
     heads_per_scale: int = 1
@@ -103,6 +107,7 @@ class Plan:
     is_shift: bool
     aligned: bool  # channels are adjacent, and every head starts on a boundary of `alignment_bytes`
     has_batch: bool
+    has_slots: bool
     has_page_table: bool
     position_axes: int  # 0 without a tensor of positions
     reads_interleaved: bool
@@ -140,6 +145,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         aligned=all(map(_is_aligned, members(arguments, Strided)))
         and all(it.data_ptr() % alignment_bytes(it) == 0 for it in layers),
         has_batch=job.has_batch,
+        has_slots=job.slots is not None,
         has_page_table=job.page_table is not None,
         position_axes=rotation.positions.size(2) if rotation and isinstance(rotation.positions, Operand) else 0,
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
@@ -204,6 +210,9 @@ def _plan_format(end: Source | Sink | None, capability: int) -> FormatPlan:
         is_int8=tensor.dtype == torch.int8,
         minifloat=FORMATS.get(tensor.dtype),
         largest_code=LARGEST_CODES.get(tensor.dtype, 0.0),
+        code_limit=CODE_LIMITS.get(tensor.dtype, 0.0),
+        is_dithered=tensor.dtype in DITHERED,
+        dropped_bits=DITHERED.get(tensor.dtype, 0),
         conversion=_FP8_CONVERSIONS.get(tensor.dtype, "") if capability >= 89 else "",
         has_scale=end.scale is not None,
         heads_per_scale=heads_per_scale(end),

@@ -10,7 +10,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .access import find_rows, head_pointers, load_indices, load_scale, split_token
 from .angles import find_angles, find_position, rotate
 from .arguments import Coding, Operands, Sizes, Slots, Strided, Table
-from .heads import decoded, element_pointers, group_pointers, pairs_of, scale_pointers, store_head, with_pairs
+from .heads import (
+    decoded,
+    element_pointers,
+    group_pointers,
+    head_elements,
+    pairs_of,
+    scale_pointers,
+    store_head,
+    with_pairs,
+)
+from .shifts import dither_of
 
 
 @triton.jit
@@ -92,7 +102,9 @@ def _serve(
             to_copies, is_copied = group_pointers(sink, operands.coding, segment)
             tl.store(to_copies, scales, is_copied)
     else:
-        values = decoded(elements, scales, scale, source_form, segment)
+        values, dither = decoded(elements, scales, scale, source_form, segment), exists
+        if plan.is_shift and sink_form.is_dithered:
+            dither = dither_of(values, head_elements(segment, 1), segment)
         if segment.pairs > 0:
             cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
             x, y = pairs_of(values, segment, plan)
@@ -100,19 +112,11 @@ def _serve(
             values = with_pairs(values, x, y, segment, plan)
         if segment.needs_barrier:
             tl.debug_barrier()
-        store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, plan)
+        store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, plan, (dither, scales))
     if not plan.is_move:
         unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), targets.shape)
-        store_head(
-            unread,
-            (sink[0], sink[1], exists & ~is_read),
-            scale,
-            operands.cache,
-            operands.coding,
-            sink_form,
-            segment,
-            plan,
-        )
+        unread_end = (sink[0], sink[1], exists & ~is_read)
+        store_head(unread, unread_end, scale, operands.cache, operands.coding, sink_form, segment, plan, (scale, scale))
 
     if plan.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)

@@ -48,13 +48,14 @@ def remember_launch(
     fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
 
     def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int) -> bool:
+        if flags.any_is_set():  # a validated call raises it
+            return False
         if packed_tokens in (0, sizes.tokens):
             count, tokens, sequence = programs, sizes.tokens, sizes.sequence
         elif plan.is_norm_backward:  # its groups follow the token count
             return False
         else:
             count, tokens, sequence = plan.programs_for(packed_tokens), packed_tokens, packed_tokens
-        flags.warn_once()
         raw_launch(count, *tensors, (tokens, sequence, first_position, *fixed_sizes), faults)
         return True
 

@@ -14,7 +14,7 @@ from .._base.access import check_access
 from .._base.checks import INDEX_DTYPES, STYLES, check_device, check_int, check_tensor, is_int, wrong_type
 from .._base.options import CacheGroup, TableGroup, labelled
 from .._dispatch import check_order, choose, resolve
-from .._dispatch.bad_indices import check_after_call, check_shifts_on_host, check_slots_on_host
+from .._dispatch.bad_indices import check_after_call, check_shifts_on_host, check_slots_on_host, raise_earlier_faults
 from .._dispatch.registry import load_backend
 from .._paging.pool import unpooled
 from .._paging.sinks import named_tensors, sinks_of
@@ -121,14 +121,16 @@ def run(move: Move, checked: CheckedMove) -> Any:
     check_access(checked.tensors, checked.written)
     device, slot_count = move.source.device, checked.layers[0][0].operand.token_count
     _check_indices(move, checked.rotation, slot_count)
-    if checked.rotation is None and move.destination is None and not faults.checked_on_host(device):
-        faults.record(faults.Fault.SLOT, move.source.long() >= slot_count)  # no job will meet them
     jobs = _jobs(move, checked)
     if isinstance(move.order, DryRun):
         return resolve(move.order.order, device, jobs[-1] if jobs else None)
     check_order(move.order)
     # All are chosen first, so that a refusal leaves every layer as it was.
     backends = [load_backend(choose(move.order, device, job)) for job in jobs]
+    if not faults.checked_on_host(device):
+        raise_earlier_faults(device)
+        if not jobs:  # none will meet the slots
+            faults.record(faults.Fault.SLOT, move.source.long() >= slot_count)
     for backend, job in zip(backends, jobs, strict=True):
         backend.run(job)
     if not faults.checked_on_host(device):

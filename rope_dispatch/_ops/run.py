@@ -8,7 +8,13 @@ from .._base.access import check_access
 from .._base.options import flat, from_flat
 from .._base.tracing import is_traced
 from .._dispatch import choose, resolve
-from .._dispatch.bad_indices import check_after_call, check_int_positions, check_on_host, checks_every_call
+from .._dispatch.bad_indices import (
+    check_after_call,
+    check_int_positions,
+    check_on_host,
+    checks_every_call,
+    raise_earlier_faults,
+)
 from .._dispatch.registry import load_backend
 from ..backends import faults
 from ..backends._support.torch_internals import is_zero_tensor
@@ -64,6 +70,7 @@ def run_checked(call: Call, checked: Checked) -> Any:
         check_on_host(job)
         backend.run(job)
     else:
+        raise_earlier_faults(job.device)
         backend.run(job)
         check_after_call(job.device)
     # Without slots, a signature cannot tell whether the tokens of an append are packed.

@@ -1,7 +1,5 @@
 """On the CPU a bad index is refused before any write. Elsewhere it is survived and reported."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -54,9 +52,44 @@ def test_a_bad_position_stores_neither_k_nor_v(target, width, bad, dtype):
 )
 @pytest.mark.parametrize("rotates", [False, True])
 def test_a_bad_slot_stores_nothing(target, rotates, bad, dtype):
-    rotation = (target.table(32), target.positions(3)) if rotates else ()
+    rotation = (target.table(16), target.positions(3), target.guarded([3, 4, 32], torch.bfloat16)) if rotates else ()
     slots = target.tensor([7, bad, 0], dtype)
     expect_fault(target, target.check_append, "slot", *append_arguments(target), slots, *rotation)
+
+
+@pytest.mark.parametrize("is_mla", [False, True])
+def test_a_bad_slot_shows_in_the_rotated_channels_of_q(target, is_mla):
+    q, table, positions = target.guarded([3, 4, 48], torch.bfloat16), target.table(32), target.positions(3)
+    k, v, cache = append_arguments(target)
+    op, rotating = rd.append_kv, slice(0, 32)
+    if is_mla:
+        k, v, cache = k[:, 0], v[:, 0], rd.MLACache(cache.k[:, :, 0], cache.v[:, :, 0])
+        op, rotating = rd.append_mla, slice(16, 48)
+    else:
+        q = q[..., :32]
+    with pytest.raises(IndexError, match="slot"):
+        slots = target.tensor([-1, 8, 7])
+        result = op(k, v, cache, slots, table, positions, q=q, return_k=False, backend=target.backend)[0]
+        expected = torch.zeros(q.shape, dtype=torch.bool)
+        expected[1, :, rotating] = True
+        assert torch.equal(result.isnan().cpu(), expected)
+        rd.check_indices()
+
+
+@pytest.mark.parametrize("lengths", [[5, 3, 4], [4, 4, 4], [1, 2, 3], [12], [0, 5, 13], [-1, 3]], ids=str)
+def test_lengths_for_cu_seqlens_give_only_bad_positions(target, lengths):
+    if not target.defers_faults:
+        with pytest.raises(ValueError, match=r"cu_seqlens must rise from 0 .*lengths.cumsum"):
+            rd.packed_positions(target.tensor(lengths), 12)
+        return
+    positions, _ = rd.packed_positions(target.tensor(lengths), 12)
+    with pytest.raises(IndexError, match="cu_seqlens"):
+        rd.check_indices()
+    assert all(position < -1 for position in positions.tolist())
+
+
+def test_bounds_that_cannot_be_lengths_may_start_past_0(target):
+    assert rd.packed_positions(target.tensor([1, 3, 4]), 5)[0].tolist() == [-1, 0, 1, 0, -1]
 
 
 def test_mla_rope_with_a_bad_position(target):
@@ -99,21 +132,24 @@ def test_a_position_with_no_page_never_reaches_another_sequence(target, position
     expect_fault(target, target.check_append, "slot", k, v, cache, slots)
 
 
-@pytest.mark.backends("cuda", "hip", "triton")
-def test_native_backends_warn_once_at_a_later_call(target):
-    q, table = target.guarded([1, 2, 16]), target.table(16, 8)
-
-    def warnings_from(position):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            rd.rotary_embedding(q, None, table, target.tensor([position]), backend=target.backend)[0].cpu()
-        return caught
-
-    for _ in range(2):
-        assert not warnings_from(8)
-        (warning,) = warnings_from(0)
-        assert "position" in str(warning.message)
-        assert warning.filename == __file__
-        assert not warnings_from(0)
-        with pytest.raises(IndexError):
+@pytest.mark.places("deferred", "emulated", "interpreted", "gpu", "general")
+@pytest.mark.parametrize("later", ["append", "rotation", "move", "gather"])
+@pytest.mark.parametrize(("position", "slot", "cause"), [(8, 2, "position"), (0, 8, "slot")])
+def test_a_later_call_raises_a_recorded_fault_and_writes_nothing(target, later, position, slot, cause):
+    (k, v, cache), table, good = append_arguments(target), target.table(16, 8), target.tensor([3, 4, 5])
+    call = {
+        "append": lambda: rd.append_kv(k, v, cache, good, table, good),
+        "rotation": lambda: rd.rotary_embedding(k, None, table, good, inplace=True),
+        "move": lambda: rd.move_tokens(cache, good, good + 1),
+        "gather": lambda: cache.gather(good),
+    }[later]
+    with rd.use_backend(target.backend):
+        call()  # so that it could be replayed
+        for _ in range(2):
+            rd.append_kv(k, v, cache, target.tensor([0, 1, slot]), table, target.tensor([0, 1, position]))[1].cpu()
+            before = Snapshot(k, cache)
+            with pytest.raises(IndexError, match=f"{cause}.* in an earlier call"):
+                call()
+            before.assert_unchanged()
+            call()
             rd.check_indices()

@@ -173,7 +173,8 @@ class Caller:
             run = math.gcd(elements, run)
             tensor = self.strided([*leading[:2], elements // run, leading[2], run], dtype)
         if not isinstance(form.scale, torch.dtype):
-            return tensor, form.scale and self.target.scale(*[heads] * (form.scale == "by head"))
+            has_scale = form.scale is not None or dtype in (torch.int8, FP4)
+            return tensor, self.target.scale(*[heads] * (form.scale == "by head")) if has_scale else None
         groups = max(count for count in range(1, form.groups + 1) if elements % count == 0)
         global_scale = self.target.scale() if form.scale == torch.float8_e4m3fn and form.groups > 1 else None
         scales = self.strided([*leading, groups], form.scale)
@@ -196,6 +197,8 @@ class Caller:
         (latent, scale), (rope, _) = (
             self.cache_tensor(form, shape, width, 1) for form, width in zip(self.model.formats, widths, strict=True)
         )
+        if rope.dtype in (torch.int8, FP4) and not isinstance(scale, torch.Tensor):  # these need a fixed scale
+            rope = self.strided([*shape, widths[1]], torch.float8_e4m3fn)
         if latent.dtype == rope.dtype:
             latent, rope = self.strided([*shape, latent.shape[-1] + rope.shape[-1]], rope.dtype).split(
                 [latent.shape[-1], rope.shape[-1]], -1

@@ -25,7 +25,8 @@ def test_gather_each_format(target, name):
 def test_every_code_is_read_as_its_value(target, dtype):
     codes = torch.arange(256, dtype=torch.uint8).to(target.device).view(dtype).view(1, 2, 128)
     ones = torch.ones(1, 2, 128, dtype=torch.int8).to(target.device)
-    cache = rd.KVCache(ones, None, k_scale=rd.DynamicScales(codes)) if dtype == E8M0 else rd.KVCache(codes, None)
+    scale = rd.DynamicScales(codes) if dtype == E8M0 else target.tensor(1.0)
+    cache = rd.KVCache(ones if dtype == E8M0 else codes, None, k_scale=scale)
     check_gather(target, cache, target.tensor([0]), torch.float32)
 
 
@@ -101,17 +102,19 @@ def test_a_slot_that_is_named_twice_is_shifted_once(target):
     check_move(target, make_cache(target, "fp8 by head"), target.tensor([3, 4] * 20), None, target.table(64), 9)
 
 
-def test_layers_with_other_strides_alignments_and_scales(target):
+@pytest.mark.parametrize("dtype", [FP4, torch.float8_e4m3fn], ids=str)
+def test_layers_with_other_strides_alignments_and_scales(target, dtype):
     def layer(misalign=0, transposed=False, scale=None):
         k = (
-            target.guarded([6, 2, 4, 16], FP4, misalign).transpose(1, 2)
+            target.guarded([6, 2, 4, 16], dtype, misalign).transpose(1, 2)
             if transposed
-            else target.guarded([6, 4, 2, 16], FP4, misalign)
+            else target.guarded([6, 4, 2, 16], dtype, misalign)
         )
         return rd.KVCache(k, None, k_scale=scale)
 
-    caches = [layer(scale=target.scale(2)), layer(1, scale=target.scale(2)), layer(transposed=True), layer()]
-    check_move(target, caches, target.tensor([1, 2]), target.tensor([2, 3]), target.table(32), 5)
+    caches = [layer(scale=target.scale(2)), layer(1, scale=target.scale(2)), layer(0, True, target.scale())]
+    caches.append(layer(scale=target.scale() if dtype == FP4 else None))
+    check_move(target, caches, target.tensor([1, 2]), target.tensor([2, 3]), target.table(16), 5)
 
 
 @pytest.mark.parametrize(

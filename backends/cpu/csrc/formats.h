@@ -2,7 +2,7 @@
 #pragma once
 
 #include "heads.h"
-#include "scales.h"
+#include "shifts.h"
 #include "slots.h"
 
 namespace rope {
@@ -41,21 +41,21 @@ class StoredHeads {
   void decode(Values& values, Span channels) const {
     values.read(codes, channels);
     for_each_group(channels, [&](uint32_t head, Span group, float factor, const char* group_scale) {
-      if (group_scale != nullptr) {
-        const uint32_t bits = has_wide_scales() ? load_unaligned<uint32_t>(group_scale) : *group_scale & 255;
-        factor = divisor_of(format_, bits, factor);
-      }
+      if (group_scale != nullptr) factor = divisor_of(format_, scale_bits(group_scale), factor);
       float* own = values[head] + group.begin;
       for (size_t i = 0; i < group.size(); ++i) own[i] *= factor;
     });
   }
 
-  // Only a format with scales needs `quotients`.
-  void encode(Values& values, Span channels, float min_scale, Values& quotients) const {
+  // Only a format with scales needs `quotients`. A shift gives its source, and may give a dither for each head.
+  void encode(Values& values, Span channels, float min_scale, Values& quotients, const StoredHeads* unshifted,
+              const float* dithers) const {
     for_each_group(channels, [&](uint32_t head, Span group, float divisor, char* group_scale) {
       const float* own = values[head] + group.begin;
       if (group_scale != nullptr) {
-        const uint32_t bits = group_scale_for(format_, amax(own, group.size()), min_scale, divisor);
+        const float most = amax(own, group.size());
+        const uint32_t bits = unshifted ? unshifted->shifted_scale(head, group, most, min_scale, divisor)
+                                        : group_scale_for(format_, most, min_scale, divisor);
         has_wide_scales() ? void(std::memcpy(group_scale, &bits, sizeof bits)) : void(*group_scale = bits);
         divisor = divisor_of(format_, bits, divisor);
       }
@@ -63,13 +63,37 @@ class StoredHeads {
       const bool is_zero = group_scale != nullptr && divisor == 0.0f;
       for (size_t i = 0; i < group.size(); ++i) quotient[i] = is_zero ? 0.0f : own[i] / divisor;
     });
-    (has_scales() ? quotients : values).write(codes, channels);
+    Values& results = has_scales() ? quotients : values;
+    if (dithers != nullptr) dither(results, channels, dithers);
+    results.write(codes, channels);
   }
 
   bool has_scales() const { return format_.has_scale || format_.has_group_scales; }
 
  private:
   bool has_wide_scales() const { return format_.scales_dtype == Dtype::kFloat32; }
+
+  uint32_t scale_bits(const char* group_scale) const {
+    return has_wide_scales() ? load_unaligned<uint32_t>(group_scale) : *group_scale & 255;
+  }
+
+  uint32_t shifted_scale(uint32_t head, Span group, float amax, float min_scale, float scale) const {
+    const uint32_t earlier = scale_bits(group_scales_.at(head, group.begin / format_.group_width));
+    return shifted_group_scale(format_, earlier, amax, min_scale, scale);
+  }
+
+  void dither(Values& values, Span channels, const float* dithers) const {
+    // fnuz has e4m3's steps.
+    const Dtype steps = format_.dtype == Dtype::kE4M3Fnuz ? Dtype::kE4M3 : format_.dtype;
+    with_constant<Dtype::kBFloat16, Dtype::kFloat16, Dtype::kE4M3, Dtype::kInt8>(steps, [&](auto dtype) {
+      for (uint32_t head = 0; head < codes.count; ++head) {
+        float *own = values[head], amount = dithers[head];
+        for (int32_t i = channels.begin, end = channels.end; i < end; ++i) {
+          own[i] = dithered(own[i], amount * (1 - 2 * (i & 1)), dtype);
+        }
+      }
+    });
+  }
 
   // NaN aside.
   static float amax(const float* values, size_t count) {

@@ -44,6 +44,7 @@ class SegmentKernel {
     const Span own{std::max(decoded_.begin, shape_.front_width), decoded_.end};
     source_.decode(shape_.summed_heads ? summands_ : values_, own);
     if (shape_.summed_heads) sum_heads();
+    if (shape_.dithers) find_dithers();
     if (shape_.norm.exists && !shape_.norm.after_rotation) norm_.apply(values_);
     if (shape_.rotary_width) angles.rotate(values_, shape_.rotary_offset);
     if (shape_.norm.after_rotation) norm_.apply(values_);
@@ -51,19 +52,33 @@ class SegmentKernel {
 
   // Channels that keep their values and their format are copied, unless the sink is the source.
   ROPE_DEVICE void write(const Format& format, const StoredHeads& sink, bool is_source, const Angles& angles) {
-    if (converts(format)) return sink.encode(values_, whole_, codings_.min_scale, quotients_);
+    if (converts(format)) return encode(sink, whole_);
     if (rotates_directly_ && shape_.norm.exists) {
       angles.rotate(source_.codes, sink.codes, factors_);
     } else if (rotates_directly_) {
       angles.rotate(source_.codes, sink.codes, shape_.rotary_offset);
     } else if (!changed_.is_empty()) {
-      sink.encode(values_, changed_, codings_.min_scale, quotients_);
+      encode(sink, changed_);
     }
     if (is_source || changed_.size() == shape_.width) return;
     copy(front_, sink.codes, {0, shape_.front_width});
     copy(source_.codes, sink.codes, {shape_.front_width, changed_.begin});
     copy(source_.codes, sink.codes, {std::max(shape_.front_width, changed_.end), shape_.width});
     source_.copy_group_scales(sink, shape_.width);
+  }
+
+  void encode(const StoredHeads& sink, Span channels) {
+    const float* dithers = shape_.dithers ? dithers_[0] : nullptr;
+    sink.encode(values_, channels, codings_.min_scale, quotients_, kind_.is_shift ? &source_ : nullptr, dithers);
+  }
+
+  void find_dithers() {
+    for (uint32_t head = 0; head < shape_.heads; ++head) {
+      const float* rotating = values_[head] + shape_.rotary_offset;
+      uint32_t sum = 0;
+      for (size_t i = 0; i < shape_.rotary_width; ++i) sum += dither_term(rotating[i]);
+      dithers_[0][head] = dither_of(sum);
+    }
   }
 
   void write_zeros() {
@@ -97,7 +112,7 @@ class SegmentKernel {
     const NormKind& norm = shape_.norm;
     const bool only_scales = !norm.centered && !norm.has_bias && !norm.after_rotation;
     return shape_.rotary_width && (!norm.exists || (only_scales && shape_.rotary_width == shape_.width)) &&
-           !shape_.summed_heads && kind_.reads_interleaved == kind_.writes_interleaved &&
+           !shape_.summed_heads && !shape_.dithers && kind_.reads_interleaved == kind_.writes_interleaved &&
            element_bytes(source_format_.dtype) > 1 && is_plain(source_format_, segment_.source) &&
            is_plain(shape_.output, segment_.output.operand) && is_plain(shape_.cache, segment_.cache.operand);
   }
@@ -138,6 +153,7 @@ class SegmentKernel {
   Values values_{decoded_.is_empty() ? 0 : shape_.heads, shape_.width};
   Values quotients_{output_.has_scales() || cache_.has_scales() ? values_.count : 0, shape_.width};
   Values summands_{shape_.summed_heads, shape_.width};
+  Values dithers_{shape_.dithers, shape_.heads};
   Norm norm_{shape_, segment_};
   NormFactors factors_{};
 };

@@ -1,7 +1,7 @@
 // A unit in a tensor of any format: where its codes and scales lie, and the way between them and its values.
 #pragma once
 
-#include "scales.h"
+#include "shifts.h"
 #include "unit.cuh"
 
 namespace rope {
@@ -75,8 +75,15 @@ ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item it
   return amax_in_shared_memory(kind, work, item, places, own);
 }
 
+// A shift's dither for the first channel of each chunk.
+struct Dither {
+  bool exists;
+  ByChunk<float> amounts;
+};
+
 template <int kChunk>
-ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChunk<float> divisors) {
+ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChunk<float> divisors,
+                                Dither dither = {}) {
   const Reciprocal first(divisors.first), second(divisors.second);
   const bool may_be_zero = format.has_group_scales && format.scales_dtype == Dtype::kE4M3;
   float scaled[2 * kChunk];
@@ -85,6 +92,8 @@ ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChu
     const float quotient = i < kChunk ? first.times(values[i]) : second.times(values[i]);
     scaled[i] = format.has_scale || format.has_group_scales ? quotient : values[i];
     if (may_be_zero && (i < kChunk ? divisors.first : divisors.second) == 0.0f) scaled[i] = 0.0f;
+    const float amount = i < kChunk ? dither.amounts.first : dither.amounts.second;
+    if (dither.exists) scaled[i] = dithered(scaled[i], i % kChunk % 2 ? -amount : amount, format.dtype);
   }
   return Unit<kChunk>::from_floats(format.dtype, scaled);
 }
@@ -175,6 +184,19 @@ class StoredUnit {
     }
     store_group_scales(group_scales);
     store(encode<kChunk>(format_, values, divisors(group_scales, scale)));
+  }
+
+  // The same for a shift, which starts from the source's group scales.
+  ROPE_DEVICE void store_shifted(const float* values, float scale, ByChunk<float> amax, float min_scale,
+                                 ByChunk<uint32_t> group_scales, bool dithers, float dither) const {
+    if (format_.has_group_scales) {
+      group_scales = {shifted_group_scale(format_, group_scales.first, amax.first, min_scale, scale),
+                      shifted_group_scale(format_, group_scales.second, amax.second, min_scale, scale)};
+    }
+    const auto at = [&](uint32_t place) { return place * kChunk % 2 ? -dither : dither; };
+    store_group_scales(group_scales);
+    store(encode<kChunk>(format_, values, divisors(group_scales, scale),
+                         {dithers, {at(places_.first), at(places_.second)}}));
   }
 
  private:

@@ -136,7 +136,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
     SlotIndices slot_indices;
-    if (shape.cache.units) slot_indices.load(kind, job, token);
+    if (kind.slot_bytes) slot_indices.load(kind, job, token);
     const RowPrefetch row_prefetch(kind, job, work);
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
     NormParameters<kChunk> parameters;
@@ -160,7 +160,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
-    const int64_t slot = shape.cache.units ? slot_indices.find(kind, job) : -1;
+    const int64_t slot = slot_indices.find(kind, job);
+    const bool shows_nan = is_bad || slot >= job.slot_count;
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
                                 to());
@@ -176,7 +177,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     float values[2 * kChunk];
     bits.to_floats(kind.dtype, values);
     if (shape.summed_heads) sum_heads<kChunk>(kind, segment.source, work, token, from, values);
-    if (rotates && norm.after_rotation) angles.rotate(kind, is_bad, values);
+    if (rotates && norm.after_rotation) angles.rotate(kind, shows_nan, values);
     if (kind.norm_threads && is_first_pass) statistics = find_statistics<kChunk>(kind, job, work, token, values, from);
     if (norm.centered) subtract<kChunk>(statistics.mean, values);
     if (norm.exists) parameters.apply(norm, segment, statistics.inverse_std, values);
@@ -187,7 +188,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (rotates && !norm.after_rotation) {
       if (kind.shares_angles) shared_angles.read(kind, item.unit, angles);
       if (!kind.shares_angles && !finds_angles_first) angles.find(kind, job, token, item, position);
-      angles.rotate(kind, is_bad, values);
+      angles.rotate(kind, shows_nan, values);
     }
     if (rotates || norm.exists) bits = Unit<kChunk>::from_floats(kind.dtype, values);
     ByChunk<float> amax{};
@@ -201,7 +202,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       if (shape.output.dtype != kind.dtype) result = encode<kChunk>(shape.output, values, {output_scale, output_scale});
       result.store(output(), shape.output.dtype);
     }
-    if (static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
+    if (shape.cache.units && slot >= 0 && !shows_nan) {
       if (shape.cache.dtype == kind.dtype) {
         cache().store(bits);
       } else {

@@ -27,9 +27,38 @@ ROPE_DEVICE void to_shift(const Kind& kind, const Job& job, bool is_backward, An
   for (int i = 0; i < kChunk; ++i) angles.sin[i] *= is_backward ? -1.0f : 1.0f;
 }
 
+// The head's dither, from the units that `rotate`. The whole block must call it.
+template <int kChunk>
+ROPE_DEVICE float find_dither(const Kind& kind, bool rotates, const float* values) {
+  uint32_t sum = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * kChunk; ++i) sum += dither_term(values[i]);
+  sum = rotates ? sum : 0;
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance >= kind.dither_threads) break;
+    sum += __float_as_uint(shuffled(__uint_as_float(sum), distance));
+  }
+  if (kind.dither_threads > kWarpLanes) {
+    __shared__ uint32_t of_warps[kMaxBlockThreads / kWarpLanes];
+    const uint32_t warp = threadIdx.x / kWarpLanes;
+    if (threadIdx.x % kWarpLanes == 0) of_warps[warp] = sum;
+    __syncthreads();
+    for (uint32_t other = 1; other < kind.dither_threads / kWarpLanes; ++other) sum += of_warps[warp ^ other];
+  }
+  return dither_of(sum);
+}
+
+template <int kChunk>
+struct LoadedUnit {
+  Unit<kChunk> bits;
+  ByChunk<uint32_t> group_scales;
+  float scale;
+};
+
 template <int kChunk>
 ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
-  // Find this thread's unit. Where threads find scales together, those without work stay for the barrier.
+  // Find this thread's unit. Where threads cooperate, those without work stay for the shuffles and barriers.
   const Work work = find_work(kind, job);
   if (!work.exists && !kind.threads_cooperate) return;
   const SegmentKind& shape = work.shape;
@@ -49,45 +78,58 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   const LayerOffsets layer = load_layer(kind, job, token, work.segment);
   const bool is_read = static_cast<uint64_t>(source_slot) < job.slot_count;
   const auto stored_at = [&](const Format& format, const Operand& operand, const Coding& coding, uint32_t own_slot,
-                             Places places) {
+                             uint32_t head, Places places) {
     const Token place = format.is_by_slot ? page_and_row(job, own_slot) : token;
-    return StoredUnit<kChunk>(format, operand, coding, place, item.head, places,
-                              format.is_by_slot ? layer : LayerOffsets{});
+    return StoredUnit<kChunk>(format, operand, coding, place, head, places, format.is_by_slot ? layer : LayerOffsets{});
+  };
+  const auto source_at = [&](uint32_t head) {
+    return stored_at(shape.source, segment.source, codings.source, is_read ? source_slot : 0, head, from);
+  };
+  const auto load = [&](uint32_t head) -> LoadedUnit<kChunk> {
+    return {source_at(head).load(), source_at(head).load_group_scales(),
+            load_scale(shape.source, codings.source_scale, head, layer.scale)};
   };
 
-  // Load the unit, its scales and its angles.
-  const auto source = stored_at(shape.source, segment.source, codings.source, is_read ? source_slot : 0, from);
-  const Unit<kChunk> bits = source.load();
-  const ByChunk<uint32_t> group_scales = source.load_group_scales();
-  const float scale = load_scale(shape.source, codings.source_scale, item.head, layer.scale);
+  // Load the unit of the first head, and the angles.
+  LoadedUnit<kChunk> next = load(item.head);
   const bool is_bad = has_bad_position(kind, job, token, position);
   Angles<kChunk> angles;
   if (rotates) angles.find(kind, job, token, item, position);
   if (rotates && kind.is_shift) to_shift(kind, job, is_backward, angles);
+  const bool is_written = !is_move || (is_read && static_cast<uint64_t>(slot) < job.slot_count && !is_bad);
 
-  // Decode and rotate, in fp32.
-  float values[2 * kChunk];
-  source.decode(bits, group_scales, scale, values);
-  if (rotates) angles.rotate(kind, is_bad, values);
-  ByChunk<float> amax{};
-  if (kind.scale_threads) amax = find_amax<kChunk>(kind, work, item, to, values);
-  if (!work.exists) return;
-
-  // Write the sink. Codes that keep their values and their scale are copied.
-  const auto sink = stored_at(shape.cache, segment.cache.operand, codings.cache, slot, to);
-  const bool is_copy = shape.cache.dtype == shape.source.dtype && !rotates && !shape.finds_scales;
-  if (!is_move && !is_read) {
 #pragma unroll
-    for (float& value : values) value = source_slot < 0 ? 0.0f : __uint_as_float(kNanBits);
-  }
-  if (!is_move || (is_read && static_cast<uint64_t>(slot) < job.slot_count && !is_bad)) {
-    if (is_copy && is_read) {
-      sink.store(bits);
-      sink.store_group_scales(group_scales);
-    } else {
-      sink.store_values(values, scale, amax, codings.min_scale);
+  for (uint32_t turn = 0; turn < kind.heads_in_turn; ++turn) {
+    const uint32_t head = item.head + turn * shape.teams;
+    const LoadedUnit<kChunk> unit = next;
+    if (turn + 1 < kind.heads_in_turn) next = load(head + shape.teams);
+
+    // Decode and rotate, in fp32.
+    float values[2 * kChunk];
+    source_at(head).decode(unit.bits, unit.group_scales, unit.scale, values);
+    const float dither = kind.dither_threads ? find_dither<kChunk>(kind, work.exists && rotates, values) : 0.0f;
+    if (rotates) angles.rotate(kind, is_bad, values);
+    ByChunk<float> amax{};
+    if (kind.scale_threads) amax = find_amax<kChunk>(kind, work, item, to, values);
+    if (!is_move && !is_read) {
+#pragma unroll
+      for (float& value : values) value = source_slot < 0 ? 0.0f : __uint_as_float(kNanBits);
+    }
+
+    // Write the sink. Codes that keep their values and their scale are copied.
+    if (work.exists && is_written) {
+      const auto sink = stored_at(shape.cache, segment.cache.operand, codings.cache, slot, head, to);
+      if (shape.cache.dtype == shape.source.dtype && !rotates && !shape.finds_scales && is_read) {
+        sink.store(unit.bits);
+        sink.store_group_scales(unit.group_scales);
+      } else if (kind.is_shift) {
+        sink.store_shifted(values, unit.scale, amax, codings.min_scale, unit.group_scales, shape.dithers, dither);
+      } else {
+        sink.store_values(values, unit.scale, amax, codings.min_scale);
+      }
     }
   }
+  if (!work.exists) return;
   if (is_bad) job.faults->bad_position = 1;
   if (source_slot >= job.slot_count || slot >= job.slot_count) job.faults->bad_slot = 1;
 }

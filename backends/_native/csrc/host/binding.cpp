@@ -70,7 +70,7 @@ class NativeLaunch {
 
   bool run(const Signature& signature) const {
     const volatile Faults& faults = *launch_.unbound.job.faults;
-    if ((faults.bad_position || faults.bad_slot) && !faults.were_reported) return false;  // validation warns of them
+    if (faults.bad_position || faults.bad_slot) return false;  // a validated call raises them
     const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : launch_.unbound.job.tokens;
     if (launch_.for_many_tokens.kind.is_norm_backward && tokens != launch_.unbound.job.tokens)
       return false;  // other groups

@@ -55,7 +55,7 @@ struct SegmentKind {
   uint32_t front_width;   // the head's first channels come from `Segment::second_input`
   uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
   uint32_t heads_per_team;
-  bool is_in_place, finds_scales;
+  bool is_in_place, finds_scales, dithers;
   NormKind norm;
   Format output, cache;  // in a job that reads a cache, `cache` is the one sink, even if that is dense
   Format source;         // only in such a job
@@ -82,6 +82,8 @@ struct Kind {
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t scale_threads;       // the most threads in a team that finds scales
+  uint32_t heads_in_turn;       // those that one team serves, in a job that reads a cache
+  uint32_t dither_threads;      // those in a team that dithers
   uint32_t group_lanes;         // the most of any segment, or 0 if one that finds scales has 0
   uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
   uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
@@ -159,7 +161,7 @@ struct Divisor {
 
 // The words of flags.py, in pinned host memory.
 struct Faults {
-  int32_t bad_position, bad_slot, were_reported;
+  int32_t bad_position, bad_slot;
 };
 
 struct Job {

@@ -1,0 +1,39 @@
+"""How a shift rounds its keys again, so that many small shifts add up to a large one.
+
+Rounded to nearest, a pair that turns by less than half a step would never turn. So a shift dithers: it takes either
+neighbouring code, the nearer one more often, and on average the exact value. The choice comes from a hash of the head,
+which each shift changes, so it needs no state. In e5m2 and fp4 that noise would outgrow the keys, and they round to
+nearest.
+
+A group keeps its scale while its values fit. Past that it takes an append's, which in e5m2 and fp4 is raised to a power
+of two. Their keys keep their lengths only while the two channels of a pair lie on one grid, up to such powers.
+"""
+
+import torch
+from torch import Tensor
+
+from .codes import FORMATS
+
+# The bits of fp32's mantissa that each dithered dtype drops. The steps of int8 are all 1.
+DITHERED = {torch.float16: 13, torch.bfloat16: 16, torch.float8_e4m3fn: 20, torch.float8_e4m3fnuz: 20, torch.int8: 0}
+# Magnitudes below these are within half a step of a code.
+CODE_LIMITS = {dtype: form.largest + form.last_step / 2 for dtype, form in FORMATS.items()} | {torch.int8: 127.5}
+
+
+def dither_of(rotating: Tensor) -> Tensor:
+    """[..., head, 1], within half a step of 0, from the channels that are about to rotate."""
+    bits = rotating.float().view(torch.int32).long() & 0xFFFFFFFF
+    mixed = ((bits * bits) >> 32).sum(-1, keepdim=True) & 0xFFFFFFFF  # a plain sum of short codes takes too few values
+    mixed = (mixed ^ (mixed >> 16)) * 0x7FEB352D & 0xFFFFFFFF
+    mixed = (mixed ^ (mixed >> 15)) * 0x846CA68B & 0xFFFFFFFF
+    return ((mixed >> 22).float() - 511.5) / 1024
+
+
+def dithered(heads: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp32 values whose nearest codes are beside those of `heads`. Odd channels take the dither's negative."""
+    signed = dither * (1 - torch.arange(heads.shape[-1], device=heads.device) % 2 * 2)
+    if dtype == torch.int8:
+        return heads + signed
+    binades = (heads.view(torch.int32) & -(2**23)).view(torch.float32)
+    raised = heads + binades * ((0.5 + signed) * 2.0 ** (DITHERED[dtype] - 23))
+    return (raised.view(torch.int32) & -(2 ** DITHERED[dtype])).view(torch.float32)

@@ -1,0 +1,28 @@
+"""How a shift rounds its keys again. `_reference/shifts.py` has the reasons."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def dither_of(values: "tl.tensor", columns: "tuple[tl.tensor, tl.tensor]", segment: tl.constexpr) -> "tl.tensor":
+    """[rows, 1], within half a step of 0. `columns` has each column's channel, and whether it has one."""
+    place = columns[0] - segment.rotary_offset
+    rotates = columns[1] & (place >= 0) & (place < 2 * segment.pairs)
+    bits = tl.where(rotates, values, 0.0).to(tl.uint32, bitcast=True)
+    mixed = tl.sum(tl.umulhi(bits, bits), 1).to(tl.uint32)
+    mixed = (mixed ^ (mixed >> 16)) * 0x7FEB352D
+    mixed = (mixed ^ (mixed >> 15)) * 0x846CA68B
+    return (((mixed >> 22).to(tl.float32) - 511.5) * (1 / 1024))[:, None]
+
+
+@triton.jit
+def dithered(values: "tl.tensor", dither: "tl.tensor", channels: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+    signed = tl.where(channels % 2 == 0, dither, -dither)
+    if form.is_int8:
+        results = values + signed
+    else:
+        binades = (values.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+        raised = values + binades * ((0.5 + signed) * 2.0 ** (form.dropped_bits - 23))
+        results = (raised.to(tl.int32, bitcast=True) & -(1 << form.dropped_bits)).to(tl.float32, bitcast=True)
+    return results
