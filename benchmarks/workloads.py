@@ -99,7 +99,7 @@ class Layer:
         """It holds what `cache` holds."""
         k, v = ((part.float() / FP8_SCALE).to(torch.float8_e4m3fn) for part in (self.cache.k, self.cache.v))
         k_scale, v_scale = (torch.full((1,), FP8_SCALE, device="cuda") for _ in "kv")
-        return rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale)
+        return rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
 
     @functools.cached_property
     def norms(self) -> tuple[rd.HeadNorm, rd.HeadNorm]:

@@ -33,7 +33,7 @@ def new_cache(name: str, shape: tuple[int, ...], head_size: int, device: torch.d
         )
 
     k, v = (zeros(head_size // 2 if dtype == FP4 else head_size, dtype) for _ in "kv")
-    return rd.KVCache(k, v, k_scale=scales(), v_scale=scales())
+    return rd.KVCache(k, v, layout="nhd", k_scale=scales(), v_scale=scales())
 
 
 def size_in_bytes(cache: rd.KVCache) -> int:

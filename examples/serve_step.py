@@ -48,7 +48,7 @@ class Layer:
         shape = 2, MAX_REQUESTS * PAGES_PER_REQUEST, PAGE_SIZE, KV_HEADS, HEAD_SIZE
         k, v = torch.zeros(shape, dtype=torch.float8_e4m3fn, device=device)
         self.k_scale, self.v_scale = torch.tensor([0.02, 0.03], device=device), torch.tensor(0.02, device=device)
-        self.cache = rd.KVCache(k, v, k_scale=self.k_scale, v_scale=self.v_scale)
+        self.cache = rd.KVCache(k, v, layout="nhd", k_scale=self.k_scale, v_scale=self.v_scale)
 
     def project(self, tokens: Tensor) -> tuple[Tensor, ...]:
         return self.qkv[tokens].split_with_sizes([Q_HEADS, KV_HEADS, KV_HEADS], dim=1)

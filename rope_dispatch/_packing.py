@@ -32,23 +32,24 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 
 
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    bounds = cu_seqlens.long().contiguous()
-    count = len(bounds) - 1
+    bounds, device = cu_seqlens.contiguous(), cu_seqlens.device
     bad = _are_no_bounds(bounds, total_tokens)
-    if faults.checked_on_host(bounds.device) and faults.has_values(bad) and bad:
+    if faults.checked_on_host(device) and faults.has_values(bad) and bad:
         raise _refusal(bounds, total_tokens)
-    shifts = -bounds
-    if offsets is not None:
-        shifts[:count] += offsets
 
-    tokens = torch.arange(total_tokens, device=bounds.device)
-    rows = torch.searchsorted(bounds, tokens, right=True) - 1
-    padding = (rows < 0) | (rows >= count)
-    positions, rows = tokens.add_(shifts[rows]).masked_fill_(padding, -1), rows.masked_fill_(padding, -1)
-    if not faults.checked_on_host(bounds.device):
-        positions, rows = positions.masked_fill_(bad, _BAD_POSITION), rows.masked_fill_(bad, 0)
+    positions = torch.arange(total_tokens, device=device)
+    if len(bounds) == 1:
+        rows = positions.fill_(-1).clone()
+    else:
+        after = torch.searchsorted(bounds, positions, right=True).sub_(1)
+        rows = after.clamp(0, len(bounds) - 2)
+        positions.sub_((bounds if offsets is None else bounds[:-1] - offsets)[rows])
+        padding = rows != after
+        positions, rows = positions.masked_fill_(padding, -1), rows.masked_fill_(padding, -1)
+    if not faults.checked_on_host(device):
+        positions.masked_fill_(bad, _BAD_POSITION)
         faults.record(faults.Fault.BOUNDS, bad)
-        check_after_call(bounds.device)
+        check_after_call(device)
     return positions, rows
 
 
@@ -64,7 +65,7 @@ _packed_positions = registered_when_traced(
 
 
 def _out_of_order(bounds: Tensor, total_tokens: int) -> Tensor:
-    return bounds != bounds.cummax(0).values.clamp_(0, total_tokens)
+    return bounds != bounds.cummax(0).values.clamp_(0, min(total_tokens, torch.iinfo(bounds.dtype).max))
 
 
 def _are_no_bounds(bounds: Tensor, total_tokens: int) -> Tensor:

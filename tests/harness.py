@@ -379,7 +379,7 @@ class Target:
         rotary_dim = 0 if table is None else table.rotary_dim
         if options.get("q_nope") is not None:
             arrays["q"] = np.concatenate([as_array(options["q_nope"], layout), arrays["q"]], axis=-1)
-        places = positions_beside(slots, cache, table, positions, arrays.get("k_pe"), layout)
+        places = positions_beside(slots, cache, table, positions, as_array(latent, letters_of(latent, layout)), layout)
         expected = {
             name: result_of(it, options.get(f"{name}_norm"), table, places, layout, it.shape[-1] - rotary_dim)
             for name, it in arrays.items()

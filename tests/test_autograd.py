@@ -178,7 +178,7 @@ def test_a_learned_table_trains_when_k_pe_shares_the_buffer_that_q_overwrites():
 def test_a_learned_table_trains_in_half_precision_under_autocast():
     owner = torch.nn.Module()
     owner.cos, owner.sin = (torch.nn.Parameter(torch.ones(3, 2)) for _ in range(2))
-    table, q = rd.RopeTable(owner.cos, owner.sin), torch.ones(3, 1, 6, dtype=torch.float16)
+    table, q = rd.RopeTable(owner.cos, owner.sin, rotary_dim=4), torch.ones(3, 1, 6, dtype=torch.float16)
     assert rd.explain(rd.rotary_embedding, q, None, table, layout="thd").backend == "torch"
     with torch.autocast("cpu", torch.bfloat16):
         rotated, _ = rd.rotary_embedding(q, None, table, layout="thd")

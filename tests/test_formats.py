@@ -63,7 +63,11 @@ ERRORS = [
     ),
     (TypeError, "v must be a tensor, unless cache.v is None", lambda cache: append(cache, v=False)),
     (ValueError, "v is given, but cache.v is None", lambda _: append(other("keys alone"))),
-    (ValueError, "2 heads of 128", lambda _: append(rd.KVCache(zeros(4, 2, 64, dtype=FP4), None), v=False)),
+    (
+        ValueError,
+        "2 heads of 128",
+        lambda _: append(rd.KVCache(zeros(4, 2, 64, dtype=FP4), None, k_scale=torch.ones(1)), v=False),
+    ),
     (
         ValueError,
         "overlaps cache.v_scale.scales",

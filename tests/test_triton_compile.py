@@ -155,7 +155,10 @@ def test_the_cache_formats_and_a_page_table_compile(jobs, gpu):
 @pytest.mark.slow
 def test_a_norm_beside_a_single_pair_compiles(jobs):
     q, k, v = torch.zeros(2, 3, 12, 6, dtype=torch.bfloat16).split(4, dim=2)
-    cache, indices = rd.KVCache(*torch.zeros(2, 4, 4, 4, 6, dtype=torch.bfloat16)), torch.arange(6).view(2, 3).int()
+    cache, indices = (
+        rd.KVCache(*torch.zeros(2, 4, 4, 4, 6, dtype=torch.bfloat16), layout="nhd"),
+        torch.arange(6).view(2, 3).int(),
+    )
     options = {"k_norm": rd.HeadNorm(torch.ones(6)), "rotary_offset": 2, "layout": "bshd"}
     rd.append_kv(k, v, cache, indices, rd.RopeTable.build(2, 8), indices, q=q, **options)
     plan, arguments = describe(*jobs, torch.zeros(2, dtype=torch.int32), 90, interpreted=False)

@@ -18,7 +18,8 @@ def dither_of(values: "tl.tensor", columns: "tuple[tl.tensor, tl.tensor]", segme
 
 @triton.jit
 def dithered(values: "tl.tensor", dither: "tl.tensor", channels: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
-    signed = tl.where(channels % 2 == 0, dither, -dither)
+    own = tl.where(channels % 4 < 2, dither, dither - tl.where(dither < 0, -0.5, 0.5))
+    signed = tl.where(channels % 2 == 0, own, -own)
     if form.is_int8:
         results = values + signed
     else:

@@ -21,6 +21,7 @@ MLA_HEADS, RANK, ROPE, SHIFTED_LAYERS, SHIFT = 128, 512, 64, 8, -37
 E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 # The largest relative error of a head of normal values.
 _ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
+_DITHER = 1.5**0.5  # a dithered rounding has twice the variance, and a shifted key has one of each kind
 
 
 class Store(NamedTuple):
@@ -61,7 +62,7 @@ def _nvfp4(step: Step, backend: str) -> Store:
     codes = tuple(_bytes(*shape, width // 2) for _ in "kv")
     scales, factor = tuple(_bytes(*shape, width // 16).view(E4M3) for _ in "kv"), torch.tensor(0.01, device="cuda")
     k_scale, v_scale = (rd.DynamicScales(it, global_scale=factor) for it in scales)
-    cache = rd.KVCache(codes[0].view(FP4), codes[1].view(FP4), k_scale=k_scale, v_scale=v_scale)
+    cache = rd.KVCache(codes[0].view(FP4), codes[1].view(FP4), layout="nhd", k_scale=k_scale, v_scale=v_scale)
     name = "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping"
     return _kv_store(
         step, backend, cache, lambda *new: _peer("flashinfer.page", name, *new, codes, scales, factor, factor)
@@ -78,7 +79,7 @@ def _fp8_by_head(step: Step, backend: str) -> Store:
         "fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping",
         (k_scale.scales[..., 0], v_scale.scales[..., 0]),
     )
-    cache = rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale)
+    cache = rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
     return _kv_store(step, backend, cache, lambda *new: _peer("flashinfer.page", name, *new, rows, scales))
 
 
@@ -149,7 +150,10 @@ def _filled_cache(step: Step, dtype: torch.dtype) -> tuple[rd.KVCache, tuple[Ten
     k_scale, v_scale = (
         rd.DynamicScales(torch.empty(*shape, 1, device="cuda")) if dtype == torch.int8 else None for _ in "kv"
     )
-    cache, new = rd.KVCache(k, v, k_scale=k_scale, v_scale=v_scale), random_bfloat16(2, step.tokens, *k.shape[2:])
+    cache, new = (
+        rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale),
+        random_bfloat16(2, step.tokens, *k.shape[2:]),
+    )
     rd.append_kv(new[0], new[1], cache, step.slots, backend="torch")
     return cache, (new[0], new[1])
 
@@ -163,7 +167,9 @@ def reading(bench: Bench) -> None:
             shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
             shift()
             for cache, (k, v) in zip(caches, tokens, strict=True):
-                _compare(OURS, cache.gather(step.slots), (rotated(k.float(), cos, -sin, bench.model.style), v), dtype)
+                keys, values = cache.gather(step.slots)
+                _compare(OURS, [values], [v], dtype)
+                compare(OURS, [keys], [rotated(k.double(), cos, -sin, bench.model.style)], _DITHER * _ERRORS[dtype])
             gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
             times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
         sizes = 2 * channels * (dtype.itemsize + 2), 2 * SHIFTED_LAYERS * channels * dtype.itemsize

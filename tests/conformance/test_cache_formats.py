@@ -55,18 +55,17 @@ def test_a_bad_index_damages_no_codes_and_no_scales(target, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, FP4], ids=str)
-@pytest.mark.parametrize("scale", [None, 0.0123])
+@pytest.mark.parametrize("scale", [1.0, 0.0123])
 def test_every_bf16_value_gets_the_nearest_code(target, scale, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(8, 32, 256).to(target.device)
     keys = target.guarded([8, 32, 128 if dtype == FP4 else 256], dtype)
-    target.check_append(
-        values, None, rd.KVCache(keys, None, k_scale=scale and target.tensor(scale)), target.slots(8, below=8)
-    )
+    target.check_append(values, None, rd.KVCache(keys, None, k_scale=target.tensor(scale)), target.slots(8, below=8))
 
 
 def test_the_codes_of_ties_and_of_values_out_of_range(target):
     values = [0.25, 0.75, 2.5, -5.0, 1e9, -torch.inf, torch.nan, -0.0, 126.5, 127.5, -128.5, 1e-45]
-    cache = rd.KVCache(target.guarded([1, 1, 12], torch.int8), target.guarded([1, 1, 6], FP4))
+    one = target.tensor(1.0)
+    cache = rd.KVCache(target.guarded([1, 1, 12], torch.int8), target.guarded([1, 1, 6], FP4), k_scale=one, v_scale=one)
     rd.append_kv(*[target.tensor([[values]])] * 2, cache, target.tensor([0]), backend=target.backend)
     assert cache.k.flatten().tolist() == [0, 1, 2, -5, 127, -128, 0, 0, 126, 127, -128, 0]
     assert bits(cache.v).flatten().tolist() == [0x20, 0xE4, 0xF7, 0x80, 0x77, 0x0F]

@@ -48,7 +48,7 @@ def test_the_other_dtypes(target, options, style, dtype):
 @pytest.mark.parametrize(("width", "rotary_dim", "offset"), [(6, 2, 2), (5, 2, 2), (5, 4, 1)])
 def test_a_norm_beside_a_single_pair_or_a_single_plain_channel(target, width, rotary_dim, offset, inplace):
     q, k, v = target.guarded([2, 3, 12, width], torch.bfloat16).split(4, dim=2)
-    cache = rd.KVCache(*target.guarded([2, 4, 4, 4, width], torch.bfloat16))
+    cache = rd.KVCache(*target.guarded([2, 4, 4, 4, width], torch.bfloat16), layout="nhd")
     slots, positions = target.slots(2, 3, below=16).int(), target.positions(2, 3).int()
     options = {"k_norm": target.norm(width), "rotary_offset": offset, "inplace": inplace, "layout": "bshd"}
     target.check_append(k, v, cache, slots, target.table(rotary_dim), positions, q, **options)

@@ -89,7 +89,7 @@ class StoredHeads {
       for (uint32_t head = 0; head < codes.count; ++head) {
         float *own = values[head], amount = dithers[head];
         for (int32_t i = channels.begin, end = channels.end; i < end; ++i) {
-          own[i] = dithered(own[i], amount * (1 - 2 * (i & 1)), dtype);
+          own[i] = dithered(own[i], dither_at(i, amount), dtype);
         }
       }
     });

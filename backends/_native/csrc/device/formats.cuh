@@ -75,10 +75,10 @@ ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item it
   return amax_in_shared_memory(kind, work, item, places, own);
 }
 
-// A shift's dither for the first channel of each chunk.
 struct Dither {
   bool exists;
-  ByChunk<float> amounts;
+  float amount;
+  Places places;  // of the unit that it is for
 };
 
 template <int kChunk>
@@ -92,8 +92,8 @@ ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChu
     const float quotient = i < kChunk ? first.times(values[i]) : second.times(values[i]);
     scaled[i] = format.has_scale || format.has_group_scales ? quotient : values[i];
     if (may_be_zero && (i < kChunk ? divisors.first : divisors.second) == 0.0f) scaled[i] = 0.0f;
-    const float amount = i < kChunk ? dither.amounts.first : dither.amounts.second;
-    if (dither.exists) scaled[i] = dithered(scaled[i], i % kChunk % 2 ? -amount : amount, format.dtype);
+    const uint32_t channel = (i < kChunk ? dither.places.first : dither.places.second) * kChunk + i % kChunk;
+    if (dither.exists) scaled[i] = dithered(scaled[i], dither_at(channel, dither.amount), format.dtype);
   }
   return Unit<kChunk>::from_floats(format.dtype, scaled);
 }
@@ -193,10 +193,8 @@ class StoredUnit {
       group_scales = {shifted_group_scale(format_, group_scales.first, amax.first, min_scale, scale),
                       shifted_group_scale(format_, group_scales.second, amax.second, min_scale, scale)};
     }
-    const auto at = [&](uint32_t place) { return place * kChunk % 2 ? -dither : dither; };
     store_group_scales(group_scales);
-    store(encode<kChunk>(format_, values, divisors(group_scales, scale),
-                         {dithers, {at(places_.first), at(places_.second)}}));
+    store(encode<kChunk>(format_, values, divisors(group_scales, scale), {dithers, dither, places_}));
   }
 
  private:

@@ -136,7 +136,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
     SlotIndices slot_indices;
-    if (kind.slot_bytes) slot_indices.load(kind, job, token);
+    const bool has_slot = kind.slot_bytes && (shape.cache.units || rotates);
+    if (has_slot) slot_indices.load(kind, job, token);
     const RowPrefetch row_prefetch(kind, job, work);
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
     NormParameters<kChunk> parameters;
@@ -160,7 +161,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
-    const int64_t slot = slot_indices.find(kind, job);
+    const int64_t slot = has_slot ? slot_indices.find(kind, job) : -1;
     const bool shows_nan = is_bad || slot >= job.slot_count;
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,

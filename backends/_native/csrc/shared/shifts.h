@@ -11,11 +11,16 @@ ROPE_DEVICE bool is_dithered(Dtype dtype) {
 
 ROPE_DEVICE uint32_t dither_term(float value) { return __umulhi(__float_as_uint(value), __float_as_uint(value)); }
 
-// Within half a step of 0, from the sum of the terms of a head's rotating values. Odd channels take its negative.
+// Within half a step of 0, from the sum of the terms of a head's rotating values.
 ROPE_DEVICE float dither_of(uint32_t sum) {
   sum = (sum ^ sum >> 16) * 0x7feb352du;
   sum = (sum ^ sum >> 15) * 0x846ca68bu;
   return (static_cast<int32_t>(sum >> 22) - 511.5f) * (1.0f / 1024);
+}
+
+ROPE_DEVICE float dither_at(uint32_t channel, float dither) {
+  const float own = channel & 2 ? dither - copysignf(0.5f, dither) : dither;
+  return channel & 1 ? -own : own;
 }
 
 // A value whose nearest code is one of the two beside `value`.

@@ -5,8 +5,13 @@
 
 namespace rope {
 
-ROPE_DEVICE int64_t load_entry(const IndexList& list, uint64_t place, uint32_t bytes) {
-  return place < static_cast<uint64_t>(list.length) ? load_index(list.data + place * list.stride, bytes) : -1;
+// Every thread that rotates walks the page table, so the walk counts in 32 bits. Larger numbers name no page anyway.
+ROPE_DEVICE int32_t saturated(int64_t number, uint32_t bytes) {
+  return bytes == 4 || number == static_cast<int32_t>(number) ? number : number < 0 ? -0x7fffffff - 1 : 0x7fffffff;
+}
+
+ROPE_DEVICE int32_t load_entry(const IndexList& list, uint32_t place, uint32_t bytes) {
+  return saturated(load_index(list.data + place * list.stride, bytes), bytes);
 }
 
 // Loading and `find` are apart, so that a kernel can send other loads before it waits for these.
@@ -23,12 +28,17 @@ struct SlotIndices {
     if (!kind.request_bytes) return index;
     const PageTable& table = job.page_table;
     const Division place = divide(index & 0x7fffffff, job.page_size);
-    const uint64_t start = load_entry(table.starts, request, kind.start_bytes);
-    const int64_t end = load_entry(table.starts, static_cast<uint64_t>(request) + 1, kind.start_bytes);
-    const int64_t entry = start + place.quotient;
-    const uint64_t page = load_entry(table.pages, entry, kind.page_bytes);
-    const bool has_page = index >> 31 == 0 && entry < end && page < job.slot_count;
-    return index == -1 || request < 0 ? -1 : has_page ? page * job.page_size.value + place.remainder : job.slot_count;
+    const uint32_t own = saturated(request, kind.request_bytes);
+    int32_t start = 0, end = 0;
+    if (own < table.starts.length - 1) {
+      start = load_entry(table.starts, own, kind.start_bytes);
+      end = load_entry(table.starts, own + 1, kind.start_bytes);
+    }
+    const int32_t entry = start + place.quotient;
+    const bool has_entry = index >> 31 == 0 && entry >= 0 && entry < end && entry < table.pages.length;
+    const uint32_t page = has_entry ? load_entry(table.pages, entry, kind.page_bytes) : -1;
+    // A negative page is past the cache too, and its slot still fits.
+    return index == -1 || request < 0 ? -1 : int64_t{page} * job.page_size.value + place.remainder;
   }
 };
 
