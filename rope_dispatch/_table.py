@@ -7,45 +7,17 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._base.checks import (
-    FLOAT_DTYPES,
-    STYLES,
-    check_choice,
-    check_flag,
-    check_int,
-    check_table,
-    check_tensor,
-    wrong_type,
-)
+from ._base.checks import FLOAT_DTYPES, STYLES, check_choice, check_table, check_tensor
 from ._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.angles import checked_frequencies, cos_and_sin, fixed_point_turns
-from ._config.diffusion import read_axial_rotation
-from ._config.fields import ConfigFields, check_number
-from ._config.mrope import mrope_axes
-from ._config.read import read_rotation
-from ._config.scaling import Spectrum, Unscaled, scale
-from ._config.source import read_config
-
-_MAX_ENTRIES = 2**31
-_MAX_AXES = 16
-
-
-def _check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
-    if axes is None:
-        return None
-    values = axes.tolist() if hasattr(axes, "tolist") else axes
-    if isinstance(values, str) or not isinstance(values, Sequence):
-        raise wrong_type("axes", axes, "a sequence of ints or None")
-    if len(values) != pairs:
-        raise ValueError(
-            f"axes must name the position axis of each of the {pairs} pairs, got {len(values)} entries "
-            "(for sections such as (16, 24, 24), pass [0] * 16 + [1] * 24 + [2] * 24)"
-        )
-    checked = tuple(check_int(f"axes[{pair}]", axis, minimum=0) for pair, axis in enumerate(values))
-    if max(checked) >= _MAX_AXES:
-        raise ValueError(f"axes must be below {_MAX_AXES}, got {max(checked)}")
-    return checked
+from ._config.arguments import axial_spec, built_spec, check_axes
+from ._config.axial import restarts_on_each_axis
+from ._config.fields import check_number
+from ._config.limits import MAX_POSITIONS, check_length
+from ._config.read import configured_spec
+from ._config.scaling import Spectrum
+from ._config.spec import TableSpec
 
 
 class RopeTable(ModuleWithSharedParameters):
@@ -76,6 +48,7 @@ class RopeTable(ModuleWithSharedParameters):
     _is_axial: bool | None = None
     _rotates_end = False  # whether the model rotates the last channels of a head
     _front_rotating_width = 0  # heads of this width rotate their first channels all the same
+    _refused_heads: tuple[int, str] | None = None  # a width that has no default offset, and the message for it
 
     def __init__(
         self,
@@ -111,7 +84,7 @@ class RopeTable(ModuleWithSharedParameters):
         for name in ("cos", "sin"):
             if isinstance(state.get(name), nn.Parameter):
                 setattr(self, name, state[name])
-        self._is_axial = self._is_axial or _restarts_on_each_axis(self._frequencies, self._axes)
+        self._is_axial = self._is_axial or restarts_on_each_axis(self._frequencies, self._axes)
 
     def _group(self) -> tuple[Any, ...]:
         """The fields of a `TableGroup`. They are read at each call, as users and FSDP may replace any of them."""
@@ -124,6 +97,8 @@ class RopeTable(ModuleWithSharedParameters):
 
     def _offset_for(self, width: int) -> int:
         """For a table that `_rotates_end`: the first rotating channel of a head."""
+        if self._refused_heads is not None and width == self._refused_heads[0]:
+            raise ValueError(self._refused_heads[1])
         return 0 if width == self._front_rotating_width else max(0, width - self.rotary_dim)
 
     def _offset_in(self, *heads: object) -> int:
@@ -155,8 +130,8 @@ class RopeTable(ModuleWithSharedParameters):
 
     @axes.setter
     def axes(self, axes: Sequence[int] | None) -> None:
-        self._axes, self._axis_masks = _check_axes(axes, self._by_pair.shape[1]), None
-        self._is_axial = _restarts_on_each_axis(self._frequencies, self._axes)
+        self._axes, self._axis_masks = check_axes(axes, self._by_pair.shape[1]), None
+        self._is_axial = restarts_on_each_axis(self._frequencies, self._axes)
         if self._axes is not None:
             self._make_masks(self._axes, max(self._axes) + 1)
 
@@ -193,16 +168,10 @@ class RopeTable(ModuleWithSharedParameters):
             max_positions: The table's length. It also fixes dynamic NTK's theta and LongRoPE's choice of factors.
             theta: Defaults to the `rope_theta` in `scaling`, else 10000.
             scaling: A Hugging Face `rope_parameters` or `rope_scaling` dict. Its `mrope_section` sets `axes`.
+                A key that its `rope_type` lacks raises, unless it is off.
             stored: If False, the table has no rows and takes no memory. It then also accepts float32 positions.
         """
-        rotary_dim = check_int("rotary_dim", rotary_dim, minimum=2)
-        max_positions = check_int("max_positions", max_positions, minimum=1)
-        if rotary_dim % 2:
-            raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-        parameters = ConfigFields.of("scaling", {} if scaling is None else scaling)
-        base = _check_size(Unscaled(rotary_dim, _choose_theta(theta, parameters), max_positions), stored)
-        axes = _choose_axes(axes, parameters, rotary_dim // 2)
-        return cls._from_spectrum(scale(base, parameters), max_positions, style, axes, stored, device)
+        return cls._from_spec(built_spec(rotary_dim, max_positions, theta, scaling, style, axes), stored, device)
 
     @classmethod
     def from_config(
@@ -215,33 +184,20 @@ class RopeTable(ModuleWithSharedParameters):
         stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """The fp32 table of a Hugging Face model, or of its text model. A diffusers model's table is `axial`.
+        """The fp32 table of a Hugging Face model, of its text model, or of a diffusers model.
 
-        A key that may bear on the rotation, and that the table does not reflect, is named in a `RuntimeWarning`.
-        A config that turns the rotation off, or whose angles no table describes, raises `ValueError`.
+        It raises `ValueError` if the model or the layers asked for do not rotate, if no table describes their angles,
+        or if a key that may change the angles is not understood. A warning names work that stays with the caller.
 
         Args:
             config: A config object, a dict, or the path of a `config.json`, of its folder or of a `params.json`.
             layer_type: Which table, for a model that has several: "sliding_attention", for example.
-            max_positions: Defaults to `max_position_embeddings`. It also fixes dynamic NTK's theta and
-                LongRoPE's choice of factors. In an axial table it is the length of the longest axis.
+            max_positions: Defaults to the config's length, as a scaling extends it. It fixes dynamic NTK's theta, and
+                LongRoPE's choice of factors, which needs it. In an axial table it is the length of the longest axis.
             style: Defaults to that of the config's `model_type` or `_class_name`. A type that is not listed needs it.
             stored: As in `build`.
         """
-        if layer_type is not None and not isinstance(layer_type, str):
-            raise wrong_type("layer_type", layer_type, "a string or None")
-        fields = read_config(config)
-        if axial := read_axial_rotation(fields, max_positions, style, check_flag("stored", stored)):
-            widths, max_positions, theta, style = axial
-            return cls.axial(widths, max_positions, theta=theta, style=style, stored=stored, device=device)
-        base, scaling, style, model = read_rotation(fields, layer_type, max_positions, style)
-        axes = mrope_axes(scaling, len(_check_size(base, stored).pairs), model.mrope)
-        spectrum = scale(base, scaling)
-        if model.turns_backwards:
-            spectrum = spectrum._replace(frequencies=-spectrum.frequencies)
-        if not model.scales_softmax:
-            spectrum = spectrum._replace(softmax_scale_factor=1.0)
-        return cls._from_spectrum(spectrum, base.max_positions, style, axes, stored, device)
+        return cls._from_spec(configured_spec(config, layer_type, max_positions, style, stored), stored, device)
 
     @classmethod
     def axial(
@@ -262,15 +218,7 @@ class RopeTable(ModuleWithSharedParameters):
             max_positions: The length of the longest axis.
             stored: As in `build`.
         """
-        widths, max_positions = _check_widths(widths), check_int("max_positions", max_positions, minimum=1)
-        theta = _check_size(Unscaled(sum(widths), check_number("theta", theta), max_positions), stored).theta
-        unscaled = ConfigFields.of("scaling", {})
-        ladders = [scale(Unscaled(width, theta, max_positions), unscaled).frequencies for width in widths if width]
-        axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
-        table = cls._from_spectrum(Spectrum(torch.cat(ladders)), max_positions, style, axes, stored, device)
-        table._make_masks(axes, len(widths))
-        table._is_axial = len(widths) > 1 or None
-        return table
+        return cls._from_spec(axial_spec(widths, max_positions, theta, style), stored, device)
 
     @classmethod
     def from_frequencies(
@@ -288,31 +236,30 @@ class RopeTable(ModuleWithSharedParameters):
             attention_factor: Multiplies cos and sin.
         """
         spectrum = Spectrum(checked_frequencies(frequencies), check_number("attention_factor", attention_factor))
-        return cls._from_spectrum(spectrum, _MAX_ENTRIES - 1, style, axes, False, frequencies.device)
+        return cls._from_spec(TableSpec(spectrum, MAX_POSITIONS, style, axes), False, frequencies.device)
 
     @classmethod
-    def _from_spectrum(
-        cls,
-        spectrum: Spectrum,
-        max_positions: int,
-        style: str,
-        axes: Sequence[int] | None,
-        stored: bool,
-        device: torch.device | str | int | None,
-    ) -> Self:
-        check_choice("style", style, STYLES)
+    def _from_spec(cls, spec: TableSpec, stored: bool, device: torch.device | str | int | None) -> Self:
+        spectrum, style = spec.spectrum, check_choice("style", spec.style, STYLES)
+        rotary_dim = 2 * len(spectrum.frequencies)
+        check_length(rotary_dim, spec.max_positions, stored)
+        if not (spectrum.frequencies * spec.max_positions).isfinite().all():
+            raise ValueError("the angles overflow: theta is too small")
         with torch.inference_mode(False):
             if stored:
-                cos, sin = cos_and_sin(spectrum, max_positions)
-                table = cls(cos, sin, style=style, axes=axes, rotary_dim=2 * cos.shape[1])
+                table = cls(*cos_and_sin(spectrum, spec.max_positions), style=style, rotary_dim=rotary_dim)
             else:
                 table = cls.__new__(cls)
-                table.__dict__.update(_turns=fixed_point_turns(spectrum.frequencies), _max_positions=max_positions)
-                table._set_up(None, None, style, axes)
-        table._frequencies = spectrum.frequencies
-        table._is_axial = _restarts_on_each_axis(spectrum.frequencies, table.axes)
+                vars(table).update(_turns=fixed_point_turns(spectrum.frequencies), _max_positions=spec.max_positions)
+                table._set_up(None, None, style, None)
+        table._frequencies, table.axes = spectrum.frequencies, spec.axes
+        if table.axes and spec.axial_count > 1:
+            table._make_masks(table.axes, spec.axial_count)
+            table._is_axial = True
         table.attention_factor = spectrum.attention_factor
         table.softmax_scale_factor = spectrum.softmax_scale_factor
+        table._rotates_end = spec.rotates_end
+        table._front_rotating_width, table._refused_heads = spec.front_rotating_width, spec.refused_heads
         return table.to(torch.empty(0, device=device).device)
 
     @classmethod
@@ -388,49 +335,3 @@ def _planes_of(cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         return cos_sin.real, cos_sin.imag
     pairs = cos_sin.shape[1] // 2
     return (cos_sin[..., 0], cos_sin[..., 1]) if cos_sin.ndim == 3 else (cos_sin[:, :pairs], cos_sin[:, pairs:])
-
-
-def _restarts_on_each_axis(frequencies: Tensor | None, axes: tuple[int, ...] | None) -> bool | None:
-    """True for an axial table, where M-RoPE divides one series of frequencies. Otherwise None, as in a `TableGroup`."""
-    if frequencies is None or axes is None or frequencies.is_meta:
-        return None
-    firsts = [float(frequencies[axes.index(axis)]) for axis in set(axes)]
-    return (len(firsts) > 1 and len(set(firsts)) == 1) or None
-
-
-def _check_widths(widths: Any) -> list[int]:
-    if isinstance(widths, str) or not isinstance(widths, Sequence):
-        raise wrong_type("widths", widths, "a sequence of ints")
-    checked = [check_int(f"widths[{axis}]", width, minimum=0) for axis, width in enumerate(widths)]
-    if len(checked) > _MAX_AXES or not any(checked) or any(width % 2 for width in checked):
-        raise ValueError(
-            f"widths must be 1 to {_MAX_AXES} even counts of channels, one for each axis and not all 0, got {checked}"
-        )
-    return checked
-
-
-def _check_size(base: Unscaled, stored: bool) -> Unscaled:
-    if not check_flag("stored", stored) and base.max_positions >= _MAX_ENTRIES:
-        raise ValueError(f"max_positions must be below 2^31, got {base.max_positions}")
-    if stored and base.width * base.max_positions > _MAX_ENTRIES:
-        raise ValueError(
-            f"a table of {base.max_positions} positions by {base.width} channels has more than 2^31 entries; "
-            f"set max_positions to the longest sequence you will run, at most {_MAX_ENTRIES // base.width}, "
-            "or pass stored=False"
-        )
-    return base
-
-
-def _choose_theta(theta: object, scaling: ConfigFields) -> float:
-    given = 10000.0 if theta is None else check_number("theta", theta)
-    chosen = scaling.number("rope_theta", given)
-    if theta is not None and chosen != given:
-        raise ValueError(f"theta is {given}, but {scaling.name('rope_theta')} is {chosen}; pass only one")
-    return chosen
-
-
-def _choose_axes(axes: object, scaling: ConfigFields, pairs: int) -> tuple[int, ...] | None:
-    given, implied = _check_axes(axes, pairs), mrope_axes(scaling, pairs)
-    if given and implied and given != implied:
-        raise ValueError(f"axes differs from the axes of {scaling.name('mrope_section')}; pass only one")
-    return given or implied

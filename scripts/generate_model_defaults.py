@@ -4,6 +4,7 @@ To list a model type, add it to rope_dispatch/_config/families.py, and run `pyth
 """
 
 import copy
+import dataclasses
 import re
 import subprocess
 import sys
@@ -16,12 +17,19 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from rope_dispatch._config.families import FAMILIES, OUTSIDE_TRANSFORMERS, Model
+from rope_dispatch._config.key_names import looks_rotary
 from rope_dispatch._config.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
+from rope_dispatch._config.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
 
 OUTPUT = Path(__file__).resolve().parents[1] / "rope_dispatch/_config/defaults.py"
 SIZES = ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)
 _ODD_THETA = 12345.0  # no model's default, so it shows which values follow a config's rope_theta
 _ROTATES = re.compile(r"class \w*(Rotary|RoPE|Rope)|[= ] apply_rot|\.apply_rot|AutoModel\w*\.from")
+_LANGUAGE_MODELS = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
 
 def class_name_of(model_type: str) -> str | None:
@@ -85,21 +93,20 @@ def _fixed(parameters: Mapping[str, Any], with_odd_theta: Mapping[str, Any]) -> 
 
 
 def types_without_rotation() -> list[str]:
-    """The language models whose code has no rotation, and takes none from another model."""
-    names = {
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    }
-    return [name for name in sorted(names - set(FAMILIES)) if (code := _code_of(name)) and not _ROTATES.search(code)]
+    """The models with attention heads of their own, whose config or whose code has no rotation."""
+    names = sorted(set(configuration_auto.CONFIG_MAPPING.keys()) - set(FAMILIES))
+    return [name for name in names if _lacks_rotation(name)]
 
 
-def unlisted_types_with_mrope() -> list[str]:
-    """The text models whose code deals pairs out to axes in a way that no family records."""
-    unlisted = set(configuration_auto.CONFIG_MAPPING.keys()) - set(FAMILIES)
-    texts = [name for name in unlisted if name.endswith(("_text", "_talker"))]
-    found = [name for name in texts if "self.mrope_section" in _code_of(name)]
-    return sorted({*found, *(name.removesuffix("_text") for name in found)})  # a flat config has the wrapper's type
+def _lacks_rotation(name: str) -> bool:
+    config_class, code = configuration_auto.CONFIG_MAPPING[name], _code_of(name)
+    keys = {*(field.name for field in dataclasses.fields(config_class)), *config_class.attribute_map}
+    rotates = any(map(looks_rotary, keys)) and _ROTATES.search(code)  # some configs have a key that nothing reads
+    if rotates or not code:
+        return False
+    if keys & {*HEAD_COUNT_SPELLINGS, *HEAD_SPELLINGS}:
+        return "text_config" not in keys
+    return any(name in names for names in _LANGUAGE_MODELS) and not _ROTATES.search(code)
 
 
 def _code_of(name: str) -> str:
@@ -118,7 +125,6 @@ def render() -> str:
         version=transformers.__version__,
         rows="\n".join(rows),
         without_rotation=_render_names(types_without_rotation()),
-        with_mrope=_render_names(unlisted_types_with_mrope()),
     )
 
 
@@ -153,11 +159,6 @@ _WITHOUT_ROTATION = """
 {without_rotation}
 """
 TYPES_WITHOUT_ROTATION = frozenset(_WITHOUT_ROTATION.split())
-
-_WITH_MROPE = """
-{with_mrope}
-"""
-UNLISTED_TYPES_WITH_MROPE = frozenset(_WITH_MROPE.split())
 '''
 
 

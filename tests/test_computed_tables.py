@@ -45,6 +45,24 @@ def test_each_axis_has_its_own_ladder(stored):
     torch.testing.assert_close(turned(table, torch.tensor([[3], [8], [4]])), expected, rtol=0, atol=2e-7)
 
 
+@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize("empty", range(3))
+def test_an_axis_may_own_no_channels(empty, stored):
+    q, positions, others = torch.randn(5, 2, 12), torch.randint(9, (3, 5)), [it for it in range(3) if it != empty]
+    widths = [4, 8]
+    widths.insert(empty, 0)
+    rotated, _ = rd.rotary_embedding(q, None, rd.RopeTable.axial(widths, 9, stored=stored), positions)
+    expected, _ = rd.rotary_embedding(q, None, rd.RopeTable.axial([4, 8], 9, stored=stored), positions[others])
+    assert torch.equal(rotated, expected)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_an_axial_table_refuses_positions_that_lack_a_batch_axis(batch):
+    q, positions = torch.randn(batch, 5, 1, 12), torch.randint(9, (2, 5))
+    with pytest.raises(ValueError, match="positions"):
+        rd.rotary_embedding(q, None, rd.RopeTable.axial([4, 8], 9), positions, layout="bshd")
+
+
 def test_frequencies_are_copied_in_and_out():
     frequencies = torch.tensor([0.5, -2.0], dtype=torch.float64)
     table = rd.RopeTable.from_frequencies(frequencies, style="interleaved", axes=[1, 0], attention_factor=2)

@@ -70,12 +70,13 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         rd.RopeTable.from_config(tmp_path)
 
 
-def test_a_key_that_a_file_gives_twice_warns(tmp_path):
-    pasted = '{"rope_scaling": {"type": "linear", "factor": 2}, "hidden_size": 512, '
-    (tmp_path / "config.json").write_text(pasted + json.dumps(LLAMA)[1:])
-    with pytest.warns(RuntimeWarning, match="config.json gives rope_scaling more than once") as caught:
-        assert_is_llamas(rd.RopeTable.from_config(tmp_path))
-    assert len(caught) == 1
+def test_a_key_that_a_file_gives_twice(tmp_path):
+    file = tmp_path / "config.json"
+    file.write_text('{"rope_scaling": {"type": "linear", "factor": 2}, ' + json.dumps(LLAMA)[1:])
+    with pytest.raises(ValueError, match=r"config\.json gives rope_scaling more than once"):
+        rd.RopeTable.from_config(tmp_path)
+    file.write_text('{"rope_scaling": null, "hidden_size": 512, "dtype": "a", "dtype": "b", ' + json.dumps(LLAMA)[1:])
+    assert_is_llamas(rd.RopeTable.from_config(tmp_path))
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -157,10 +158,9 @@ def test_keys_that_transformers_drops_are_honoured(values, options, expected):
     assert_same_table(table, rd.RopeTable.build(64, 9, theta=7e5, scaling=expected))
 
 
-def test_an_unknown_key_warns_with_its_path():
-    with pytest.warns(RuntimeWarning, match=r"config\.text_config\.rope_scaling\.finetuned is ignored"):
-        table = rd.RopeTable.from_config({"text_config": LLAMA | {"rope_scaling": llama3(8.0) | {"finetuned": True}}})
-    assert_is_llamas(table)
+def test_an_unknown_key_is_refused_with_its_path():
+    with pytest.raises(ValueError, match=r"config\.text_config\.rope_scaling\.gain is not a key of rope_type 'llama3'"):
+        rd.RopeTable.from_config({"text_config": LLAMA | {"rope_scaling": llama3(8.0) | {"gain": 2}}})
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_an_unknown_key_warns_with_its_path():
         ({"max_position_embeddings": None}, ValueError, "config.max_position_embeddings .* pass max_positions"),
         ({"max_position_embeddings": "4k"}, TypeError, "config.max_position_embeddings must be an int"),
         ({"max_position_embeddings": 2**30}, ValueError, "set max_positions"),
-        ({"head_dim": 2**40}, ValueError, r"more than 2\^31 entries"),
+        ({"head_dim": 2**40}, ValueError, "config.head_dim is past the limit of 65536 rotated channels"),
         ({"rope_theta": "1e6"}, TypeError, "config.rope_theta must be a number"),
         ({"rope_theta": None}, ValueError, "config.rope_theta is needed, but is null"),
         ({"rope_scaling": {"rope_theta": None}}, ValueError, "config.rope_scaling.rope_theta is needed, but is null"),

@@ -1,14 +1,17 @@
-"""`RopeTable.from_config` reads, refuses or warns of every key that bears on the rotation, and of no other."""
+"""`RopeTable.from_config` reads or refuses every key that may change the angles, and no other."""
 
+import ast
 import math
 import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import rope_dispatch as rd
 
 from .checkpoint_configs import CHECKPOINTS, TRAINED, config, deepseek_yarn, llama3
+from .published_configs import GPT_OSS, PUBLISHED, QWEN1
 from .tables import assert_same_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -52,7 +55,75 @@ def warned_table(values, message, **options):
     return table
 
 
+def assert_is_refused(values, message, **options):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        table_of(values, **options)
+
+
+def scaling_in(error):
+    """The first dict that a refusal offers."""
+    return ast.literal_eval(re.search("{.*?}", str(error.value))[0])
+
+
 # Keys that are read.
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_an_ordinary_file_gives_its_table(name):
+    values, width, theta, scaling = PUBLISHED[name]
+    assert_same_table(table_of(values, style="half"), built(width, theta, scaling=scaling))
+
+
+def test_deepseek_ocr_has_llamas_attention():
+    table = table_of(PUBLISHED["deepseek-ocr"][0])
+    assert_same_table(table, built(128, 1e4, style="half"))
+    assert_is_refused({"model_type": "deepseek_v3", "qk_rope_head_dim": 0}, "is 0: this model does not rotate")
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 32), (2, 16)])
+def test_gpt_oss_in_its_own_format(alpha, beta):
+    table = rd.RopeTable.from_config(
+        GPT_OSS | {"rope_ntk_alpha": alpha, "rope_ntk_beta": beta}, style="half", stored=False
+    )
+    pairs = torch.arange(32, dtype=torch.float64)
+    first, last = (32 * math.log(4096 / (turns * math.tau), 150000) for turns in (beta, alpha))
+    slowed = ((pairs - first) / (last - first)).clamp(0, 1)
+    expected = 150000 ** (-pairs / 32) * (1 - slowed + slowed / 32)
+    torch.testing.assert_close(table.frequencies, expected, rtol=1e-13, atol=0)
+    assert (table.max_positions, round(table.attention_factor, 3), table.softmax_scale_factor) == (131072, 1.347, 1)
+    assert_same_table(table_of(GPT_OSS | {"rope_scaling_factor": 1}, style="half"), built(64, 150000))
+
+
+@pytest.mark.parametrize("keys", [{}, {"rope_theta": 1e4, "inter_dim": 18432}, {"mscale": 0.707}])
+def test_deepseeks_own_format_leaves_its_yarn_to_the_code(keys):
+    values = {"dim": 7168, "n_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "vocab_size": 129280}
+    with pytest.raises(ValueError, match="DeepSeek's own format") as error:
+        table_of(values | keys, style="interleaved")
+    completed = table_of(values | {"rope_scaling": scaling_in(error)}, style="interleaved")
+    assert_same_table(completed, table_of(CHECKPOINTS["deepseek-v3"], style="interleaved"))
+
+
+@pytest.mark.parametrize(("length", "alpha"), [(8193, 3), (16384, 3), (16385, 7), (None, 7)])
+def test_qwen1_past_its_seq_length(length, alpha):
+    with pytest.raises(ValueError, match=r"config\.use_dynamic_ntk .* pass max_positions=8192") as error:
+        rd.RopeTable.from_config(QWEN1, style="half", max_positions=length)
+    offered = rd.RopeTable.build(128, 8, scaling=scaling_in(error))
+    torch.testing.assert_close(offered.frequencies, built(128, 1e4 * alpha ** (128 / 126)).frequencies)
+    plain = rd.RopeTable.from_config(QWEN1, style="half", max_positions=8192, stored=False)
+    assert torch.equal(plain.frequencies, built(128, 1e4).frequencies)
+
+
+@pytest.mark.parametrize(("name", "key"), [("telechat-2", "base_seqlen"), ("nomic-bert", "rotary_scaling_factor")])
+def test_other_models_that_stretch_long_sequences(name, key):
+    with pytest.raises(ValueError, match=rf"config\.{key} raises theta"):
+        rd.RopeTable.from_config(PUBLISHED[name][0], style="half", max_positions=8193)
+
+
+def test_position_interpolation_scale():
+    values = LLAMA | {"position_interpolation_scale": 0.25}
+    with pytest.raises(ValueError, match=r"config\.position_interpolation_scale") as error:
+        table_of(values)
+    assert_same_table(table_of(values | {"rope_scaling": scaling_in(error)}), built(64, 5e5, scaling=LINEAR))
 
 
 @pytest.mark.parametrize(("keys", "theta"), [({}, 1e4), ({"rope_ratio": 500}, 5e6)])
@@ -62,9 +133,24 @@ def test_chatglm_rotates_half_a_head_and_multiplies_theta(keys, theta):
     assert_same_table(table_of(CHATGLM | keys | {"model_type": "derived"}, style="interleaved"), expected)
 
 
-def test_chatglm2_means_something_else_by_its_ratio():
-    values = CHATGLM | {"rope_ratio": 16, "_name_or_path": "THUDM/chatglm2-6b-32k"}
-    warned_table(values, "config.rope_ratio is taken to multiply theta")
+@pytest.mark.parametrize(
+    ("keys", "divides"),
+    [
+        ({"_name_or_path": "THUDM/chatglm2-6b-32k"}, True),
+        ({"_name_or_path": "/models/mine", "padded_vocab_size": 65024}, True),
+        ({"_name_or_path": "/models/mine", "auto_map": {"AutoModel": "THUDM/chatglm2-6b-32k--modeling.Model"}}, True),
+        ({"_name_or_path": "THUDM/chatglm3-6b"}, False),
+        ({"_name_or_path": "THUDM/glm-4-9b"}, False),
+        ({"padded_vocab_size": 151552}, False),
+    ],
+)
+def test_chatglm2_divides_positions_by_its_ratio(keys, divides):
+    expected = {"theta": 1e4, "scaling": LINEAR | {"factor": 16}} if divides else {"theta": 16e4}
+    assert_same_table(table_of(CHATGLM | {"rope_ratio": 16} | keys), built(64, **expected, style="interleaved"))
+
+
+def test_a_ratio_of_an_unknown_chatglm_is_refused():
+    assert_is_refused(CHATGLM | {"rope_ratio": 8, "padded_vocab_size": 65024}, "or with rope_theta=80000.0")
 
 
 @pytest.mark.parametrize("model_type", ["mimo_v2_flash", "unheard_of"])
@@ -140,9 +226,9 @@ def test_lists_that_give_no_one_table(keys, layer_type, message):
 def test_metas_params():
     expected = built(128, 5e6, style="interleaved")
     assert_same_table(table_of(META_PARAMS | {"use_scaled_rope": False}, style="interleaved"), expected)
-    message = "config.use_scaled_rope is ignored: it does not state its factor"
-    assert_same_table(warned_table(META_PARAMS | {"use_scaled_rope": True}, message, style="interleaved"), expected)
-    completed = META_PARAMS | {"use_scaled_rope": True, "rope_scaling": llama3(8.0)}
+    with pytest.raises(ValueError, match=r"config\.use_scaled_rope .* does not state its factor") as error:
+        table_of(META_PARAMS | {"use_scaled_rope": True}, style="interleaved")
+    completed = META_PARAMS | {"use_scaled_rope": True, "rope_scaling": scaling_in(error)}
     assert_same_table(table_of(completed, style="half"), built(128, 5e6, scaling=llama3(8.0)))
 
 
@@ -195,19 +281,27 @@ def test_a_key_that_turns_the_rotation_off(keys):
     (key,) = keys
     with pytest.raises(ValueError, match=rf"config\.{key}\b.*: this model does not rotate"):
         table_of(UNLISTED | keys, style="half")
-    if key not in ("alibi", "no_rope_layers"):  # Llama's code has no such switch, and rotates
-        assert_same_table(warned_table(LLAMA | keys, f"config.{key}"), built(64, 5e5))
+    with pytest.raises(ValueError, match=rf"config\.{key}\b.* does not rotate"):
+        table_of(LLAMA | keys)
 
 
-def test_switches_that_disagree_warn():
-    values = UNLISTED | {"use_rope": True, "position_embedding_type": "absolute"}
-    assert_same_table(warned_table(values, "config.position_embedding_type is ignored", style="half"), built(64, 5e5))
+def test_berts_default_is_no_switch_in_a_model_that_rotates():
+    for values in (LLAMA, UNLISTED | {"use_rope": True}):
+        assert_same_table(table_of(values | {"position_embedding_type": "absolute"}, style="half"), built(64, 5e5))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bert", "t5", "clip_text_model", "wav2vec2", "nemotron_h"])
+def test_a_type_that_does_not_rotate(model_type):
+    values = UNLISTED | {"model_type": model_type}
+    assert_is_refused(values, f"'{model_type}': in transformers, this model does not rotate", style="half")
+    assert_same_table(table_of(values | {"use_rope": True}, style="half"), built(64, 5e5))
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"model_type": "granitemoehybrid", "position_embedding_type": "nope"}, "config.position_embedding_type is"),
+        ({"model_type": "granitemoehybrid"}, "config.position_embedding_type is not 'rope'"),
         (config("baichuan", 5120, 40, 4096), "Baichuan 13B, which has ALiBi"),
         ({"model_type": "olmo_hybrid", "rope_parameters": {"rope_theta": None}}, "rope_parameters.rope_theta is"),
     ],
@@ -222,8 +316,19 @@ def test_a_variant_that_does_not_rotate(values, message):
     [
         {"rope_axes": [16, 56, 56]},
         {"position_encoding_2d": True},
-        {"_class_name": "AllegroTransformer3DModel"},
+        {"_class_name": "UnheardOfTransformer3DModel"},
         {"image_size": 1024},
+        {"patch_size": [1, 2, 2]},
+        {"in_dim": 16},
+        {"in_chans": 3},
+        {"num_frames": 81},
+        {"latent_height": 64},
+        {"resolution": 256},
+        {"spatial_merge_size": 2},
+        {"temporal_compression_ratio": 4},
+        {"caption_channels": 4096},
+        {"freq_dim": 256},
+        {"pretrained_cfg": {"input_size": [3, 224, 224]}},
     ],
     ids=str,
 )
@@ -233,7 +338,8 @@ def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
         table_of({"attention_head_dim": 128, "num_attention_heads": 24, **keys}, style="interleaved")
 
 
-# Keys that are warned of.
+def test_a_vocabulary_does_not_make_an_untyped_file_a_text_model():
+    assert_is_refused(META_PARAMS | {"vocab_size": 16384, "image_size": 256}, "config.image_size shows", style="half")
 
 
 @LISTED_AND_NOT
@@ -241,10 +347,12 @@ def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
     ("keys", "name"),
     [
         ({"use_dynamic_ntk": True}, "use_dynamic_ntk"),
-        ({"use_logn_attn": True}, "use_logn_attn"),
         ({"use_yarn": 1}, "use_yarn"),
         ({"rope_ratio": 50}, "rope_ratio"),
-        ({"base_seqlen": 8192}, "base_seqlen"),
+        ({"rope_scaling_factor": 8}, "rope_scaling_factor"),
+        ({"ntk_alpha": 4.0}, "ntk_alpha"),
+        ({"position_embedding_scale": 0.5}, "position_embedding_scale"),
+        ({"use_xpos": True}, "use_xpos"),
         ({"position_interpolation_scale": 0.25}, "position_interpolation_scale"),
         ({"seq_len_interpolation_factor": 4}, "seq_len_interpolation_factor"),
         ({"interpolate_factor": 4}, "interpolate_factor"),
@@ -255,48 +363,76 @@ def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
         ({"position_embedding_type": "rope_gptj"}, "position_embedding_type"),
         ({"ropeScale": 2}, "ropeScale"),
         ({"rope_type": "yarn"}, "rope_type"),
-        ({"nope": "rope,rope,rope,nope"}, "nope"),
-        ({"nope_layer_interval": 4}, "nope_layer_interval"),
         ({"attention_bias_kind": "alibi"}, "attention_bias_kind"),
         ({"rotary_emb_base": 1e4}, "rotary_emb_base"),
-        ({"dual_chunk_attention_config": {"chunk_size": 262144}}, "dual_chunk_attention_config.chunk_size"),
         ({"attn_config": {"rope_scaling": {"factor": 4}}}, "attn_config.rope_scaling.factor"),
         ({"blocks": [{}, {"attention": {"rope_theta": 1e4}}]}, "blocks[1].attention.rope_theta"),
         ({"per_layer_config": {"1": {"use_rope": False}}}, "per_layer_config.1.use_rope"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )
-def test_a_key_that_is_not_read_warns_by_name(model, keys, name):
-    table = warned_table(model | keys, f"config.{name} is ignored", style="half")
-    assert_same_table(table, built(64, 5e5))
+def test_a_key_that_is_not_read_is_refused_by_name(model, keys, name):
+    with pytest.raises(ValueError, match=rf"config\.{re.escape(name)} is .*; .*(remove the key|RopeTable\.build)"):
+        table_of(model | keys, style="half")
 
 
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (LLAMA | {"no_rope_layers": [1, 0, 1, 0]}, {}, "config.no_rope_layers turns the rotation off in layers [1, 3]"),
-        (LLAMA | {"no_rope_layers": [3, 7]}, {}, "config.no_rope_layers is ignored: it is not a list of 1"),
-        (LLAMA | {"rope_parameters": {FULL: {}, "factor": 4}}, {}, "config.rope_parameters.factor is ignored: move"),
-        (LLAMA | {"rope_parameters": {FULL: {}, "type": "yarn"}}, {}, "config.rope_parameters.type is ignored: move"),
-        (LLAMA | {"layer_rope_theta": [1e4, 0]}, {}, "config.layer_rope_theta turns the rotation off in layers [1]"),
-        (
-            {"model_type": "llama4_text", "no_rope_layers": [1, 0], "layer_types": ["chunked_attention", FULL]},
-            {"layer_type": FULL},
-            "config.no_rope_layers turns the rotation off in layers [1]",
-        ),
-        ({"model_type": "cohere2"}, {"layer_type": FULL}, "its full_attention layers do not rotate"),
-        ({"model_type": "granitemoehybrid"}, {}, "config.position_embedding_type is not set"),
-        (UNLISTED | {"model_type": "gpt2"}, {"style": "half"}, "'gpt2': in transformers, this model type does not"),
-        (UNLISTED | {"model_type": "cohere_compass_text"}, {"style": "half"}, "its M-RoPE is not known here"),
+        (LLAMA | {"no_rope_layers": [3, 7]}, {"layer_type": FULL}, "config.no_rope_layers must have a 1 for each"),
+        (LLAMA | {"nope_layer_interval": 4}, {"layer_type": FULL}, "config.nope_layer_interval is 4"),
+        (LLAMA | {"layer_types": [FULL, "nope"]}, {"layer_type": "nope"}, "the nope layers of this model do not"),
+        (LLAMA | {"rope_parameters": {FULL: {}, "factor": 4}}, {}, "config.rope_parameters.factor belongs to no layer"),
+        (LLAMA | {"rope_parameters": {FULL: {}, "type": "yarn"}}, {}, "config.rope_parameters.type belongs to no"),
+        (LLAMA | {"rope_scaling": {"factor": 4}}, {}, "config.rope_scaling.factor is not a key"),
+        (UNLISTED | {"model_type": "hunyuan_vl_text"}, {"style": "half"}, "by different angles"),
         (UNLISTED | {"rope_theta": None}, {"style": "half"}, "config.rope_theta is null"),
-        (LLAMA | {"kv_channels": 128}, {}, "config.kv_channels is ignored: this table is for heads of 64"),
-        (LLAMA | {"swa_rope_theta": 1e4}, {"layer_type": SLIDING}, "config.swa_rope_theta is ignored"),
-        ({"model_type": "deepseek_v2", "use_mla": False}, {}, "config.use_mla is ignored"),
-        ({"model_type": "minimax_m3_vl_text", "rotary_dim": 64}, {}, "config.rotary_dim is ignored"),
+        (UNLISTED | {"kv_lora_rank": 512}, {"style": "half"}, "config.qk_rope_head_dim is needed"),
+        (LLAMA | {"kv_channels": 128}, {}, "config.kv_channels is 128, but other keys give 64; set head_dim"),
+        (
+            LLAMA | {"global_head_dim": 128},
+            {},
+            "config.global_head_dim is 128, but other keys give 64; pass layer_type",
+        ),
+        (LLAMA | {"swa_rope_theta": 1e4}, {"layer_type": SLIDING}, "config.swa_rope_theta is 10000.0"),
+        ({"model_type": "qwen2_vl", "rope_scaling": {"mrope_interleaved": True}}, {}, "mrope_interleaved is true, but"),
     ],
 )
-def test_a_table_that_may_not_fit_warns(values, options, message):
-    warned_table(values, message, **options)
+def test_a_table_that_may_not_fit_is_refused(values, options, message):
+    assert_is_refused(values, message, **options)
+
+
+# Keys that leave the table right.
+
+
+@LISTED_AND_NOT
+@pytest.mark.parametrize(
+    ("keys", "work"),
+    [
+        ({"use_logn_attn": True}, "scale q"),
+        ({"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}}, "make the model's positions"),
+        ({"rotary_value": True}, "rotate v"),
+        ({"nope": "rope,rope,rope,nope"}, "skip the layers"),
+        ({"nope_layer_interval": 4}, "skip the layers"),
+        ({"block_kinds": ["rope", "nope"]}, "skip the layers"),
+        ({"no_rope_layers": [1, 0, 1, 0]}, "off in layers [1, 3]"),
+        ({"no_rope_layers": [3, 7]}, "off in some layers"),
+        ({"layer_rope_theta": [5e5, 0]}, "off in layers [1]"),
+    ],
+    ids=str,
+)
+def test_work_that_stays_with_the_caller_warns(model, keys, work):
+    assert_same_table(warned_table(model | keys, work, style="half"), built(64, 5e5))
+
+
+@LISTED_AND_NOT
+@pytest.mark.parametrize("off", [False, None, 0, "none", [], {}], ids=repr)
+def test_a_key_that_is_off_is_silent(model, off):
+    keys = """rope_scaling yarn alibi use_yarn use_dynamic_ntk use_scaled_rope use_logn_attn rope_scaling_factor
+    rope_ratio rope_scaling_type no_rope_layers nope_layer_interval dual_chunk_attention_config rotary_emb_scale_base
+    position_interpolation_scale use_long_context rope_3d mrope_section kv_lora_rank layer_rope_theta xpos ntk_alpha"""
+    for key in keys.split():
+        assert_same_table(table_of(model | {key: off}, style="half"), built(64, 5e5))
 
 
 @LISTED_AND_NOT
@@ -309,6 +445,11 @@ def test_a_table_that_may_not_fit_warns(values, options, message):
         {"rotary_emb_base": 5e5, "rotary_dim": 64, "rope_ratio": 1, "interpolate_factor": 1, "rotary_scaling": None},
         {"routed_scaling_factor": 2.5, "scale_emb": 12, "properties": {"entropy": 2}, "_name_or_path": "Yarn-Llama"},
         {"id2label": {"0": "rope"}, "label2id": {"rope": 0}, "quantization_config": {"rotation": "hadamard"}},
+        {"hadamard_rotation": True, "use_spinquant_rotation": True},
+        {"rope_scaling_factor": 1.0, "ntk_alpha": 1, "mscale": 1.0, "beta_fast": 32, "rope_scale": [1.0, 1.0]},
+        {"use_yarn": False, "yarn_factor": 4, "rope_scaling_type": "none", "rope_scaling_factor": 8},
+        {"yarn": {"enabled": False, "factor": 4}, "qk_norm_before_rope": True, "rope_cache_size": 8192},
+        {"relative_attention_num_buckets": 32, "num_conv_pos_embeddings": 128, "max_2d_position_embeddings": 1024},
         {"vision_config": {"rope_theta": 100}, "vit_rope_2d": True, "indexer_rope_interleave": True},
     ],
 )
@@ -365,11 +506,10 @@ def test_several_text_models_are_named():
 
 @pytest.mark.parametrize("key", ["text_config", "llm_config"])
 @pytest.mark.parametrize("outside", [{"rope_scaling": LINEAR}, {"rope_theta": 1e6}, {"use_dynamic_ntk": True}])
-def test_a_key_beside_the_text_model_warns(key, outside):
+def test_a_key_beside_the_text_model_is_refused(key, outside):
     (name,) = outside
-    with pytest.warns(RuntimeWarning, match=rf"config\.{name}\b.* the text model is config\.{key}, so move it there"):
-        table = table_of({key: LLAMA, **outside})
-    assert_same_table(table, built(64, 5e5))
+    with pytest.raises(ValueError, match=rf"config\.{name}\b.* the text model is config\.{key}, so move it there"):
+        table_of({key: LLAMA, **outside})
 
 
 def test_a_copy_beside_the_text_model_is_silent():

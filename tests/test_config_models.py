@@ -39,9 +39,9 @@ NEEDED = {
     "glm4v_moe_text": {"num_attention_heads": 32},
     "glm_image_text": {"partial_rotary_factor": 0.5},
     "qwen3_omni_moe_text": {"num_attention_heads": 16},
-    # By default the first does not rotate, and the second states a width that it does not use.
+    # By default the first does not rotate, and the second has no parameters for its layers.
     "granitemoehybrid": {"position_embedding_type": "rope"},
-    "minimax_m3_vl_text": {"rotary_dim": 64, "partial_rotary_factor": 0.5},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 5e4}}},
 }
 REFUSE_LLAMA3 = ("cosmos3_edge_text", "ernie4_5_vl_moe_text", "phi3", "phi4_multimodal", "phimoe", "recurrent_gemma")
 
@@ -85,7 +85,7 @@ def test_a_multimodal_model_gives_its_text_model(model_type):
 @pytest.mark.parametrize("model_type", sorted(set(MODEL_TYPES) - {"gptj", "codegen"}))
 def test_each_model_with_other_sizes_and_a_scaling(model_type):
     """Doubling hidden_size shows whether the head's width follows from it."""
-    default = load_config({"model_type": model_type})
+    default = load_config({"model_type": model_type, **NEEDED.get(model_type, {})})
     values = {"model_type": model_type, "hidden_size": 2 * default.hidden_size, **NEEDED.get(model_type, {})}
     scaling = llama3(4.0) | {"rope_theta": 3e4, TRAINED: 1024}
     if MODELS[model_type].mrope:
@@ -168,8 +168,66 @@ def test_phimoe_takes_its_amplitude_from_the_config():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "cohere"])
-def test_a_fraction_that_the_model_ignores_warns(model_type):
+def test_a_fraction_that_the_models_code_does_not_read(model_type):
     values = {"model_type": model_type, "partial_rotary_factor": 0.5}
-    with pytest.warns(RuntimeWarning, match="config.partial_rotary_factor is ignored"):
-        table = rd.RopeTable.from_config(values, max_positions=64)
-    assert_rotates_alike(table, load_config(values))
+    assert_rotates_alike(rd.RopeTable.from_config(values, max_positions=64), load_config(values))
+    with pytest.raises(ValueError, match=r"config\.partial_rotary_factor is 0\.5, .* its own code"):
+        rd.RopeTable.from_config(values | {"auto_map": {"AutoModel": "own.Model"}}, max_positions=64)
+
+
+@pytest.mark.parametrize("model_type", list(filter(transformers_has, ["evolla", "molmo3", "musicflamingo"])))
+def test_the_rotation_of_another_part_is_not_the_text_models(model_type):
+    loaded = load_config({"model_type": model_type})
+    text = loaded.get_text_config()
+    expected = rd.RopeTable.build(128, 8, theta=text.rope_parameters["rope_theta"])
+    assert_same_table(rd.RopeTable.from_config(loaded, max_positions=8, style="half"), expected)
+
+
+@pytest.mark.parametrize("name", sorted({"phi-3-su", "phi-3-yarn", "phi-4-mini"} - TOO_NEW))
+def test_longrope_needs_a_length(name):
+    with pytest.raises(ValueError, match=r"pass max_positions=4096 for the short .* max_positions=131072"):
+        rd.RopeTable.from_config(CHECKPOINTS[name], stored=False)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        CHECKPOINTS["llama-2-dynamic"],
+        CHECKPOINTS["minicpm3"],
+        CHECKPOINTS["phi-3-yarn"]
+        | {"max_position_embeddings": 8192}
+        | {"rope_scaling": {"type": "longrope", "short_factor": [2.0] * 48, "long_factor": [2.0] * 48}},
+    ],
+)
+def test_a_default_length_over_which_the_frequencies_hold(values):
+    """The table's first rows are those that transformers computes for a short prompt."""
+    table = rd.RopeTable.from_config(values)
+    assert table.max_positions == values["max_position_embeddings"]
+    short = rd.RopeTable.from_config(values, max_positions=64)
+    assert_rotates_alike(short, load_config(values))
+    assert torch.equal(table.sin[:64], short.sin)
+
+
+@pytest.mark.parametrize(
+    ("values", "layer_type", "length"),
+    [
+        (CHECKPOINTS["qwen2.5-yarn"], None, 131072),
+        (CHECKPOINTS["qwen2.5-yarn"] | {"max_position_embeddings": 40960}, None, 131072),
+        (CHECKPOINTS["qwen2.5-yarn"] | {"max_position_embeddings": 200000}, None, 200000),
+        (CHECKPOINTS["qwen2.5-yarn"] | {"max_position_embeddings": 100}, None, 100),
+        (CHECKPOINTS["qwen3-yarn-bare"], None, 4 * 40960),
+        (CHECKPOINTS["deepseek-v3"] | {"max_position_embeddings": 4096}, None, 163840),
+        (CHECKPOINTS["olmo-3"] | {"max_position_embeddings": 8192}, "sliding_attention", 65536),
+        (CHECKPOINTS["llama-3.1"] | {"max_position_embeddings": 8192}, None, 65536),
+        (CHECKPOINTS["llama-3.2"], None, 131072),
+        (config("llama", 512, 8, 4096, rope_scaling={"type": "linear", "factor": 4.0}), None, 16384),
+        (
+            config("gemma3_text", 512, 8, 131072, rope_scaling={"rope_type": "linear", "factor": 8.0}),
+            "full_attention",
+            131072,
+        ),
+    ],
+)
+def test_the_default_length_covers_what_a_scaling_extends(values, layer_type, length):
+    for form in (values, load_config(values)):
+        assert rd.RopeTable.from_config(form, layer_type=layer_type, stored=False).max_positions == length

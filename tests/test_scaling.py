@@ -17,7 +17,7 @@ from .transformers_rotation import assert_rotates_alike, load_config
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 YARN = {"rope_type": "yarn", "factor": 8.0, TRAINED: 1024}
-LONGROPE = {"rope_type": "longrope", TRAINED: 1024, **long_and_short(32)}
+LONGROPE = {"rope_type": "longrope", TRAINED: 1024, "max_position_embeddings": 8192, **long_and_short(32)}
 SCALINGS = {
     "default": {"rope_type": "default"},
     "linear": {"rope_type": "linear", "factor": 2.5},
@@ -33,7 +33,7 @@ SCALINGS = {
     "yarn with both mscales": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
     "yarn with mscale": YARN | {"mscale": 0.707},
     "yarn with mscale_all_dim": YARN | {"mscale": 0, "mscale_all_dim": 0.707},
-    "yarn with a null factor": YARN | {"factor": None},
+    "yarn with a null factor": YARN | {"factor": None, "max_position_embeddings": 8192},
     "yarn that shrinks": YARN | {"factor": 0.5},
     "longrope": LONGROPE,
     "longrope with factor": LONGROPE | {"factor": 4.0},
@@ -57,6 +57,11 @@ def test_each_scaling_matches_transformers(name):
 def test_max_positions_stands_for_the_sequence_length(scaling, max_positions):
     table = rd.RopeTable.build(64, max_positions, scaling=scaling | {TRAINED: 1024})
     assert_rotates_alike(table, load_config(config("llama", 512, 8, 1024, rope_parameters=scaling)))
+
+
+@pytest.mark.parametrize("max_positions", [100, 1024, 2048])
+def test_longropes_amplitude_follows_the_models_length_and_not_the_tables(max_positions):
+    assert rd.RopeTable.build(64, max_positions, scaling=LONGROPE).attention_factor == pytest.approx(math.sqrt(1.3))
 
 
 def test_alpha_raises_theta_whatever_the_length():
@@ -112,21 +117,17 @@ def test_the_two_forms_of_mrope():
 
 
 def test_interleaved_sections_that_do_not_add_up_warn():
-    with pytest.warns(RuntimeWarning, match=r"scaling.mrope_section must add up to the 4 rotated pairs"):
+    with pytest.warns(RuntimeWarning, match=r"scaling.mrope_section must add up to the 4 rotated pairs") as caught:
         table = rd.RopeTable.build(8, 4, scaling={"mrope_section": [16, 8, 8], "mrope_interleaved": True})
+    assert [warning.filename for warning in caught] == [__file__]
     assert table.axes == (0, 1, 2, 0)
 
 
-def test_an_unknown_key_warns_at_the_callers_line():
-    with pytest.warns(RuntimeWarning, match="scaling.beta_fsat is ignored: rope_type 'yarn'") as caught:
-        table = rd.RopeTable.build(64, 8, scaling=YARN | {"beta_fsat": 8})
-    assert [warning.filename for warning in caught] == [__file__]
-    assert_same_table(table, rd.RopeTable.build(64, 8, scaling=YARN))
-
-
-def test_a_factor_without_a_type_warns():
-    with pytest.warns(RuntimeWarning, match="scaling.factor is ignored: rope_type 'default'"):
-        rd.RopeTable.build(64, 8, scaling={"factor": 4})
+@pytest.mark.parametrize(
+    "idle", [{"factor": 1.0}, {"type": "none"}, {"beta_fast": 32, "mscale": 1}, {"mrope_interleaved": False, "xpos": 0}]
+)
+def test_keys_that_scale_nothing_are_accepted(idle):
+    assert_same_table(rd.RopeTable.build(64, 8, scaling=idle), rd.RopeTable.build(64, 8))
 
 
 @pytest.mark.parametrize("context", [torch.device("meta"), torch.inference_mode(), torch.autocast("cpu")])
@@ -143,6 +144,13 @@ def test_a_scaled_table_ignores_its_context_and_pickles(context):
     [
         ("yarn", TypeError, "scaling must be a dict, got str"),
         ({"rope_type": "ntk"}, ValueError, "scaling.rope_type must be 'default', .* got 'ntk'"),
+        ({"factor": 4}, ValueError, "scaling.factor is not a key .* {'rope_type': 'linear', 'factor': 4}"),
+        ({"rope_type": "default", "factor": 4}, ValueError, "scaling.factor is not a key of rope_type 'default'"),
+        ({"alpha": 1000}, ValueError, "scaling.alpha is not a key of rope_type 'default'"),
+        (YARN | {"beta_fsat": 8}, ValueError, "scaling.beta_fsat is not a key of rope_type 'yarn'; .* beta_fast"),
+        (YARN | {"attn_factor": 0.88}, ValueError, "scaling.attn_factor .* state the gain as attention_factor"),
+        ({"type": "linear", "factor": 2, "attention_factor": 1.2}, ValueError, "scaling.attention_factor is not a"),
+        ({"mrope_interleaved": True}, ValueError, "scaling.mrope_interleaved needs scaling.mrope_section"),
         ({"type": 3}, TypeError, "scaling.type must be a string"),
         ({"full_attention": YARN}, ValueError, "one layer type, such as its full_attention"),
         ({"rope_theta": -1}, ValueError, "scaling.rope_theta must be positive"),
@@ -164,6 +172,8 @@ def test_a_scaled_table_ignores_its_context_and_pickles(context):
         (YARN | {"rope_theta": 1}, ValueError, "rope_theta above 1"),
         (llama3(8, high=0.5), ValueError, "scaling.high_freq_factor must be at least low_freq_factor"),
         (llama3(8, high=None), ValueError, "scaling.high_freq_factor is needed"),
+        (LONGROPE | {"max_position_embeddings": None}, ValueError, "scaling.factor has no value; state it, or the"),
+        (YARN | {"factor": None}, ValueError, "scaling.factor has no value; .* the model's max_position_embeddings"),
         (LONGROPE | {TRAINED: None}, ValueError, f"scaling.{TRAINED} is needed"),
         (LONGROPE | {"long_factor": [1] * 64}, ValueError, "scaling.long_factor .* 32 pairs, got 64"),
         (LONGROPE | {"short_factor": 1}, TypeError, "scaling.short_factor must be a list"),

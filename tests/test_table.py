@@ -80,6 +80,52 @@ def test_freqs_cis_rotates_as_complex_multiplication(form):
     torch.testing.assert_close(rotated, expected)
 
 
+@pytest.mark.parametrize(
+    ("double", "remedy"),
+    [
+        (lambda plane: plane.repeat(1, 2), "the first half"),
+        (lambda plane: plane.repeat_interleave(2, 1), "every second"),
+    ],
+)
+def test_doubled_columns_need_a_stated_width(double, remedy):
+    plain = rd.RopeTable.build(8, 5)
+    cos, sin = double(plain.cos), double(plain.sin)
+    with pytest.raises(ValueError, match=f"hold each angle twice, .* pass {remedy}"):
+        rd.RopeTable(cos, sin)
+    with pytest.raises(ValueError, match="rotary_dim must be twice the 8 columns"):
+        rd.RopeTable(cos, sin, rotary_dim=8)
+    assert rd.RopeTable(cos, sin, rotary_dim=16).rotary_dim == 16
+
+
+@pytest.mark.parametrize(
+    ("wrap", "shapes"),
+    [
+        (rd.RopeTable, [(5, 4)] * 2),
+        (rd.RopeTable.from_cos_sin_cache, [(5, 8)]),
+        (rd.RopeTable.from_freqs_cis, [(5, 4, 2)]),
+    ],
+)
+def test_a_table_of_parameters_is_trained_and_saved(wrap, shapes):
+    model, loaded = (
+        torch.nn.Sequential(wrap(*(torch.nn.Parameter(torch.randn(it)) for it in shapes))) for _ in range(2)
+    )
+    before = model[0].sin.detach().clone()
+    rd.rotary_embedding(torch.randn(5, 2, 8), None, model[0], layout="thd")[0].sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert (model[0].sin != before).all()
+    loaded.load_state_dict(model.state_dict())
+    assert torch.equal(loaded[0].sin, model[0].sin)
+
+
+def test_a_parameter_that_the_model_owns_is_saved_once():
+    model = torch.nn.Module()
+    model.cos, model.sin = (torch.nn.Parameter(torch.randn(5, 4)) for _ in range(2))
+    model.table = rd.RopeTable(model.cos, model.sin)
+    assert list(model.state_dict()) == ["cos", "sin"]
+    model.load_state_dict({"cos": torch.ones(5, 4), "sin": torch.zeros(5, 4)})
+    assert not model.table.sin.any()
+
+
 def test_numpy_integers_are_ints():
     assert rd.RopeTable.build(np.int64(8), np.int32(4), theta=np.float32(100)).cos.shape == (4, 4)
 

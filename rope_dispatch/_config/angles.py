@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOAT_DTYPES, check_tensor
+from .limits import check_width
 from .scaling import Spectrum
 
 _ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
@@ -40,6 +41,7 @@ def checked_frequencies(value: object) -> Tensor:
     frequencies = check_tensor("frequencies", value, FLOAT_DTYPES)
     if frequencies.ndim != 1 or frequencies.numel() == 0:
         raise ValueError(f"frequencies must be [rotary_dim / 2] and not empty, got {list(frequencies.shape)}")
+    check_width("frequencies", 2 * len(frequencies))
     if frequencies.requires_grad:
         raise ValueError("frequencies have no gradient, but require grad; to learn angles, use apply_cos_sin")
     if frequencies.is_meta:

@@ -61,6 +61,7 @@ DEFAULTS = {
     "cohere": _row(8192, 64, 8192, rope_theta=500000.0),
     "cohere2": _row(8192, 64, 8192, rope_theta=10000.0),
     "cohere2_moe": _row(8192, 64, 8192, head_dim=128, rope_theta=10000.0),
+    "cohere_compass_text": _row(8192, 64, 8192, rope_theta=10000.0),
     "cosmos3_edge_text": _row(2048, 16, 131072, head_dim=128, rope_theta=100000000.0),
     "cwm": _row(
         6144,
@@ -180,6 +181,7 @@ DEFAULTS = {
     "hunyuan_v1_moe": _row(4096, 32, 2048, rope_theta=10000.0),
     "hy_v3": _row(4096, 64, 131072, head_dim=128, rope_theta=11158840.0),
     "hy_v4": _row(2816, 32, 262144, qk_rope_head_dim=64, rope_theta=10000.0),
+    "hy_v4_vl_text": _row(6144, 64, 262144, qk_rope_head_dim=64, rope_theta=10000.0),
     "hyperclovax": _row(4096, 32, 2048, rope_theta=10000.0),
     "jais2": _row(3328, 26, 8192, rope_theta=10000.0),
     "jetmoe": _row(2048, 32, 4096, head_dim=128, rope_theta=10000.0),
@@ -289,6 +291,7 @@ DEFAULTS = {
     ),
     "phimoe": _row(4096, 32, 131072, rope_theta=1000000.0),
     "qwen2": _row(4096, 32, 32768, rope_theta=10000.0),
+    "qwen2_5_omni_talker": _row(3584, 28, 32768, head_dim=128, rope_theta=1000000.0),
     "qwen2_5_omni_text": _row(3584, 28, 32768, rope_theta=1000000.0),
     "qwen2_5_vl_text": _row(8192, 64, 32768, rope_theta=1000000.0),
     "qwen2_moe": _row(2048, 16, 32768, rope_theta=10000.0),
@@ -298,6 +301,7 @@ DEFAULTS = {
     "qwen3_5_text": _row(4096, 16, 32768, head_dim=256, rope_theta=10000.0, partial_rotary_factor=0.25),
     "qwen3_moe": _row(2048, 32, 32768, rope_theta=10000.0),
     "qwen3_next": _row(2048, 16, 32768, head_dim=256, rope_theta=10000.0, partial_rotary_factor=0.25),
+    "qwen3_omni_moe_talker_text": _row(1024, 16, 32768, rope_theta=10000.0),
     "qwen3_omni_moe_text": _row(2048, 28, 32768, rope_theta=1000000.0),
     "qwen3_vl_moe_text": _row(2048, 16, 128000, rope_theta=500000.0),
     "qwen3_vl_text": _row(4096, 32, 128000, head_dim=128, rope_theta=500000.0),
@@ -326,18 +330,44 @@ DEFAULTS = {
 }
 
 _WITHOUT_ROTATION = """
-albert bart bert bert-generation big_bird bigbird_pegasus biogpt blenderbot blenderbot-small bloom camembert
-convbert cpmant ctrl data2vec-text deberta deberta-v2 distilbert electra ernie falcon_mamba flaubert fnet fsmt
-funnel gpt2 gpt_bigcode gpt_neo ibert inkling_text jamba kimi_linear layoutlm led longformer longt5 luke m2m_100
-mamba mamba2 marian mbart megatron-bert mobilebert mpnet mpt mra mt5 mvp nemotron_h nllb-moe nystromformer
-openai-gpt opt pegasus pegasus_x perceiver plbart prophetnet reformer rembert roberta roberta-prelayernorm roc_bert
-rwkv seamless_m4t_v2 squeezebert switch_transformers t5 tapas trocr umt5 whisper xglm xlm xlm-roberta xlm-roberta-xl
-xlnet xlstm xmod yoso zamba
+aimv2_text_model aimv2_vision_model albert align_text_model altclip_text_model altclip_vision_model
+audio-spectrogram-transformer audioflamingo3_encoder autoformer bart beit bert bert-generation big_bird
+bigbird_pegasus biogpt blenderbot blenderbot-small blip_2_qformer blip_2_vision_model blip_text_model
+blip_vision_model bloom bridgetower_text_model bros camembert canary_decoder canine chinese_clip_text_model
+chinese_clip_vision_model clap_audio_model clap_text_model clip_text_model clip_vision_model clipseg_text_model
+clipseg_vision_model clvp_decoder cohere_asr conditional_detr convbert cosmos3_edge_vision cpmant ctrl cvt d_fine
+dab-detr data2vec-audio data2vec-text data2vec-vision deberta deberta-v2 decision_transformer
+deepseek_ocr2_sam_vision_model deformable_detr deimv2 deit detr dinat dinov2 dinov2_with_registers distilbert
+donut-swin dpr dpt edgetam_mask_decoder edgetam_video_mask_decoder electra emu3_vqgan eomt ernie falcon_mamba
+fastspeech2_conformer flaubert flava_image_model flava_multimodal_model flava_text_model florence_vision fnet fsmt
+fun_asr_nano_encoder funnel gemma4_audio git git_vision_model glm_image_vision glpn got_ocr2_vision gpt2 gpt_bigcode
+gpt_neo granite_docling_vision granite_speech5_encoder granite_speech_encoder granite_speech_plus_encoder
+groupvit_text_model groupvit_vision_model hiera hubert hunyuan_vl_vision hy_v4_vl_vision ibert idefics2_vision
+idefics3_vision idefics_vision ijepa imagegpt informer inkling2_loop_text inkling2_text inkling_text inkling_vision
+instructblip_qformer instructblip_vision_model instructblipvideo_qformer instructblipvideo_vision_model
+internvl_vision jamba janus_vision_model kimi_linear kosmos_2_5_text_model kosmos_2_5_vision_model
+kosmos_2_text_model kosmos_2_vision_model layoutlm layoutlmv2 layoutlmv3 led levit lightglue lilt longformer longt5
+luke lw_detr_vit lxmert m2m_100 mamba mamba2 marian markuplm mask2former maskformer-swin mbart megatron-bert
+metaclip_2_text_model metaclip_2_vision_model mgp-str minicpm_ocr_vision minicpmv4_6_vision minicpmv4_7_vision
+mllama_vision_model mobilebert mobilevit molmo2_adapter molmo2_vision molmo3_adapter molmo3_vision
+moonshine_streaming_encoder moshi_depth moss_transcribe_diarize_audio mpnet mpt mra mt5 musicgen_decoder
+musicgen_melody_decoder mvp nemotron_asr_streaming_encoder nemotron_h nllb-moe nystromformer omniasr_audio oneformer
+openai-gpt opt ovis2_vision owlv2_text_model owlv2_vision_model owlvit_text_model owlvit_vision_model
+parakeet_encoder patchtst pegasus pegasus_x perceiver phi4_multimodal_audio phi4_multimodal_vision
+pix2struct_text_model pix2struct_vision_model pixio plbart pop2piano pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4
+pp_formulanet_text pp_formulanet_vision pp_ocrv5_mobile_rec pp_ocrv5_server_rec pp_ocrv6_small_rec prophetnet pvt
+pvt_v2 qianfan_ocr_vision qwen2_5_omni_audio_encoder qwen2_audio_encoder qwen3_asr_encoder
+qwen3_omni_moe_audio_encoder radio reformer rembert rf_detr_dinov2 roberta roberta-prelayernorm roc_bert rt_detr
+rt_detr_v2 rwkv sam2_hiera_det_model sam2_mask_decoder sam2_video_mask_decoder sam3_detr_decoder sam3_detr_encoder
+sam3_geometry_encoder sam3_lite_text_detr_decoder sam3_lite_text_detr_encoder sam3_lite_text_geometry_encoder
+sam3_lite_text_mask_decoder sam3_lite_text_text_model sam3_mask_decoder sam3_tracker_mask_decoder
+sam3_tracker_video_mask_decoder sam_hq_mask_decoder sam_hq_vision_model sam_mask_decoder sam_vision_model
+seamless_m4t_v2 segformer seggpt sew sew-d siglip2_text_model siglip2_vision_model siglip_text_model
+siglip_vision_model slanext_vision smolvlm_vision speech_to_text speecht5 splinter squeezebert superglue swin
+swin2sr swinv2 switch_transformers t5 table-transformer tapas time_series_transformer timesfm timesformer
+tipsv2_text_model tipsv2_vision_model trocr tvp udop umt5 unispeech unispeech-sat unlimited_ocr_sam_vision_model
+unlimited_ocr_vision_encoder videomae videomt videoprism_text_model videoprism_vision_model vilt visual_bert vit
+vit_mae vit_msn vitdet vitpose_backbone vits vivit vjepa2 voxtral_encoder wav2vec2 wavlm weathernext2 whisper
+xclip_text_model xclip_vision_model xglm xlm xlm-roberta xlm-roberta-xl xlnet xlstm xmod yolos yoso zamba
 """
 TYPES_WITHOUT_ROTATION = frozenset(_WITHOUT_ROTATION.split())
-
-_WITH_MROPE = """
-cohere_compass cohere_compass_text hunyuan_vl hunyuan_vl_text hy_v4_vl hy_v4_vl_text qwen2_5_omni_talker
-qwen3_omni_moe_talker qwen3_omni_moe_talker_text
-"""
-UNLISTED_TYPES_WITH_MROPE = frozenset(_WITH_MROPE.split())

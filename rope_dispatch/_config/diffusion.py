@@ -1,48 +1,49 @@
-"""What the config of an image or video model says about its axial rotation."""
+"""What the config of a diffusion model says about its rotation."""
 
-from typing import NamedTuple
-
-from .._base.checks import check_int
-from ..backends._support.notices import warn_caller
-from .diffusion_families import FAMILIES, FIXED_THETA, REFUSED, Family
-from .fields import ConfigFields
-from .key_names import any_word, words
+from .axial import axial_frequencies, axis_of_each_pair, check_widths
+from .diffusion_families import FAMILIES, REFUSED, Family
+from .fields import ConfigFields, check_count, check_number, is_off
+from .key_names import any_word, is_harmless, words
+from .limits import MAX_POSITIONS
+from .mrope import interleaved_axes, read_sections
+from .scaling import Spectrum
+from .spec import TableSpec
+from .switches import turns_rotation_on
 
 _CLASS = "_class_name"
-_WIDTH_KEYS = tuple(dict.fromkeys(it.widths_key for it in FAMILIES.values() if it.split is None))
-# Every listed class that has one of these, and no key for theta, fixes it at `FIXED_THETA`.
+_WIDTH_KEYS = tuple(dict.fromkeys(family.width_keys[0] for family in FAMILIES.values() if family.split is None))
+# Every listed class that has one of these, and no key for theta, fixes it at 10000.
 _KEYS_THAT_IMPLY_THETA = ("axes_dims_rope", "axes_dim_rope")
 _HEAD_KEYS = ("attention_head_dim", "head_dim")
-_ROTARY = any_word("rope|rotary|theta|ntk|yarn")
+_ROTARY = any_word("m?rope|rotary|theta|ntk|yarn|^scale_factor$")
+_STRETCH = any_word("scal[a-z]*|factor|ratio")
 # These choose positions, or belong to another part of the model.
-_IDLE_KEYS = ("time_theta", "use_layer3d_rope", "rope_type", "ca_rope", "index_rope_ref_image", "text_rope_max_pos")
-_POSITION_SCALES = {"rope_temporal_scale": "multiplies its frames' positions", "scale_factor": "divides its positions"}
-_LONGEST = 2**31 - 1
+_IDLE = any_word("time_theta|layer3d_rope|ca_rope|index_rope|max_pos|skip_len|unified_3d_mrope|fps")
+_PLAIN_KINDS = ("default", "rope", "rope3d", "3d_rope")
 
 
-class AxialRotation(NamedTuple):
-    widths: list[int]
-    max_positions: int
-    theta: float
-    style: str
-
-
-def read_axial_rotation(
+def diffusion_spec(
     config: ConfigFields, max_positions: int | None, style: str | None, stored: bool
-) -> AxialRotation | None:
-    """None if the config neither states its axes nor names a class whose axes are known."""
+) -> TableSpec | None:
+    """None if the config neither states its axes nor names a class whose rotation is known."""
     if (family := _family_of(config, style)) is None:
         return None
-    if family.switch and not config.flag(family.switch, False):
-        raise ValueError(f"{config.name(family.switch)} is not true: this model does not rotate")
     given = config.only(*config)  # diffusers saves a null for a default that it works out later
+    if family.sections_key and family.sections_key not in given:
+        given = given.updated(config.first_as(family.sections_key, ["rope_scaling.mrope_section"]))
     fields = given.over(ConfigFields.of(f"the model's default for {config.path}", family.defaults))
-    theta = FIXED_THETA if family.theta_key is None else fields.number(family.theta_key)
+    if family.switch and not fields.flag(family.switch, False):
+        raise ValueError(f"{config.name(family.switch)} is not true: this model does not rotate")
+    theta = fields.number(family.theta) if isinstance(family.theta, str) else family.theta
     widths = _widths(fields, family)
-    if max_positions is None:
-        max_positions = _longest_axis(fields, family, stored)
-    _warn_of_unread_keys(config, family)
-    return AxialRotation(widths, max_positions, theta, family.style if style is None else style)
+    frequencies = axial_frequencies(widths, _thetas(fields, family, widths, theta))
+    frequencies *= frequencies.new_tensor(_speeds(fields, family, len(widths)))[axis_of_each_pair(widths)]
+    axes = axis_of_each_pair(widths) if len(widths) > 1 or family.split is None else None
+    if family.sections_key:
+        axes = list(interleaved_axes(read_sections(fields, family.sections_key), len(frequencies)))
+    length = _length(fields, family, stored) if max_positions is None else check_count("max_positions", max_positions)
+    _check_unread_keys(config, family, theta)
+    return TableSpec(Spectrum(frequencies), length, family.style if style is None else style, axes, len(widths))
 
 
 def _family_of(config: ConfigFields, style: str | None) -> Family | None:
@@ -66,10 +67,9 @@ def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
     remedy = f"add {_CLASS} to the config if it is a class of diffusers, or else call RopeTable.axial"
     if len(keys) > 1:
         raise ValueError(f"{config.name(keys[0])} and {config.name(keys[1])} both state the axes; {remedy}")
-    (key,), head_key = keys, next((it for it in _HEAD_KEYS if it in config), None)
-    theta_key = next((it for it in ("rope_theta", "theta") if it in config), None)
-    lengths_key = "axes_lens" if "axes_lens" in config else None
-    family = Family(key, theta_key, {}, lengths_key=lengths_key)
+    key, head_key = keys[0], next(iter(config.only(*_HEAD_KEYS)), None)
+    theta_key = next(iter(config.only("rope_theta", "theta")), None)
+    family = Family({}, (key,), theta=theta_key or 10000.0, length="axes_lens" if "axes_lens" in config else None)
     # CogView4 and ERNIE-Image mean other things by `rope_axes_dim`.
     if head_key is None and key == "rope_axes_dim":
         raise ValueError(f"{config.name(key)} means different things in different models; {remedy}")
@@ -81,36 +81,73 @@ def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
 
 
 def _widths(config: ConfigFields, family: Family) -> list[int]:
-    key = family.widths_key
+    key = family.width_keys[0]
     if family.split is None:
-        widths = [check_int(name, width, minimum=2) for name, width in config.items(key)]
+        widths = [check_count(name, width, minimum=0) for name, width in config.items(key)]
     else:
-        widths = list(family.split(config.integer(key)))
-    if not widths or any(width % 2 or not width for width in widths):
-        raise ValueError(f"{config.name(key)} must give each axis an even count of channels, but gives {widths}")
+        sizes = (config.fraction(key, 1) if "ratio" in key else config.integer(key) for key in family.width_keys)
+        widths = list(family.split(*sizes))
+    check_widths(config.name(key), widths)
     return widths
 
 
-def _longest_axis(config: ConfigFields, family: Family, stored: bool) -> int:
-    if (key := family.lengths_key) is None:
-        if not stored:
-            return _LONGEST
-        raise ValueError(f"{config.path} does not state the length of its axes; pass max_positions, or stored=False")
+def _thetas(config: ConfigFields, family: Family, widths: list[int], theta: float) -> list[float]:
+    stretches = _factor_of_each_axis(config, family.stretch_key, len(widths))
+    return [theta * stretch ** (width / max(width - 2, 1)) for stretch, width in zip(stretches, widths, strict=True)]
+
+
+def _speeds(config: ConfigFields, family: Family, axes: int) -> list[float]:
+    """The radians by which each axis's fastest pair turns at each position."""
+    speeds = [family.unit / divisor for divisor in _factor_of_each_axis(config, family.divisors_key, axes)]
+    if family.time_scale_key:
+        speeds[0] *= config.number(family.time_scale_key)
+    return speeds
+
+
+def _factor_of_each_axis(config: ConfigFields, key: str | None, axes: int) -> list[float]:
+    if key is None:
+        return [1.0] * axes
+    factors = [check_number(name, value) for name, value in config.items(key)]
+    if len(factors) != axes or max(factors) > MAX_POSITIONS:
+        raise ValueError(f"{config.name(key)} must have a factor below 2^31 for each of the {axes} axes")
+    return factors
+
+
+def _length(config: ConfigFields, family: Family, stored: bool) -> int:
+    if not isinstance(key := family.length, str):
+        if key is None and "max_position_embeddings" in config:
+            return config.integer("max_position_embeddings")
+        if key is None and stored:
+            raise ValueError(
+                f"{config.path} does not state the length of its axes; pass max_positions, or stored=False"
+            )
+        return key or MAX_POSITIONS
     lengths = config.items(key) if config.has_list(key) else [(config.name(key), config.get(key))]
     if not lengths:
         raise ValueError(f"{config.name(key)} is empty; pass max_positions")
-    return max(check_int(name, length, minimum=1) for name, length in lengths)
+    return max(check_count(name, length) for name, length in lengths)
 
 
-def _warn_of_unread_keys(config: ConfigFields, family: Family) -> None:
-    read = family.widths_key, family.theta_key, family.lengths_key, family.switch
-    for key in config.without(*filter(None, read), *_IDLE_KEYS):
-        value = config.get(key)
-        if key in _POSITION_SCALES:
-            if any(it != 1 for it in (value if config.has_list(key) else [value])):
-                warn_caller(
-                    f"{config.name(key)} is not in this table: the model {_POSITION_SCALES[key]} by it, so do the "
-                    "same to float32 positions, with stored=False"
-                )
-        elif _ROTARY.search(words(key)) and value is not False and not (key == "rope_theta" and value == FIXED_THETA):
-            warn_caller(f"{config.name(key)} is ignored: this model's axial table does not depend on it")
+def _check_unread_keys(config: ConfigFields, family: Family, theta: float) -> None:
+    unread = config.without(*family.defaults, *family.width_keys, str(family.theta))
+    for key in filter(unread.is_on, unread):
+        if _ROTARY.search(words(key)) and not _leaves_the_angles(key, config.get(key), family, theta):
+            raise ValueError(
+                f"{config.name(key)} may change the angles, but this model's table is not known to depend on it; "
+                f"remove the key if the model's code does not read it, add a missing {_CLASS}, or call RopeTable.axial"
+            )
+
+
+def _leaves_the_angles(key: str, value: object, family: Family, theta: float) -> bool:
+    if isinstance(value, dict):
+        entries = ((name, item) for name, item in value.items() if not is_off(item))
+        return all(_leaves_the_angles(*entry, family, theta) for entry in entries)
+    if is_harmless(key) or _IDLE.search(words(key)) or turns_rotation_on(key, value) or value in _PLAIN_KINDS:
+        return True
+    if key.startswith("mrope_"):
+        return family.sections_key is not None
+    return value == theta if key in ("rope_theta", "theta") else bool(_STRETCH.search(words(key))) and _is_one(value)
+
+
+def _is_one(value: object) -> bool:
+    return value is not True and all(item == 1 for item in (value if isinstance(value, list) else [value]))

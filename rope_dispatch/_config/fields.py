@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._base.checks import check_flag, check_int, wrong_type
+from .limits import MAX_COUNT
+
+_OFF_WORDS = ("", "none", "null", "false", "off", "no", "disabled")
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
@@ -16,6 +19,19 @@ def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if not (0 < number <= sys.float_info.max or (allow_zero and number == 0)):
         raise ValueError(f"{name} must be {'zero or ' if allow_zero else ''}positive and finite, got {value}")
     return float(number)
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if (count := check_int(name, value, minimum)) > MAX_COUNT:
+        raise ValueError(f"{name} must be at most 2^53")
+    return count
+
+
+def is_off(value: object) -> bool:
+    """Whether `value` is one of the ways in which configs turn a feature off."""
+    if isinstance(value, Mapping):
+        return not value or any(value.get(key) is False for key in ("enabled", "enable"))
+    return value.lower() in _OFF_WORDS if isinstance(value, str) else value in (None, 0, -1, [])
 
 
 class _Entry(NamedTuple):
@@ -46,7 +62,8 @@ class ConfigFields:
         return ConfigFields(self.path, {key: self.entries[key] for key in keys if key in self})
 
     def without(self, *keys: str) -> "ConfigFields":
-        return ConfigFields(self.path, {key: entry for key, entry in self.entries.items() if key not in keys})
+        dropped = set(keys)
+        return ConfigFields(self.path, {key: entry for key, entry in self.entries.items() if key not in dropped})
 
     def first_as(self, key: str, spellings: Sequence[str]) -> "ConfigFields":
         """The first of `spellings` that has a value, under the name `key`. "a.b" is the b in the dict a."""
@@ -76,8 +93,10 @@ class ConfigFields:
         return isinstance(self.get(key), Mapping)
 
     def has_list(self, key: str) -> bool:
-        value = self.get(key)
-        return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        return isinstance(self.get(key), list | tuple)
+
+    def is_on(self, key: str) -> bool:
+        return not is_off(self.get(key))
 
     def name(self, key: str) -> str:
         return self.entries[key].name if key in self.entries else f"{self.path}.{key}"
@@ -103,7 +122,7 @@ class ConfigFields:
         return fraction
 
     def integer(self, key: str, minimum: int = 1) -> int:
-        return check_int(self.name(key), self._read(key), minimum)
+        return check_count(self.name(key), self._read(key), minimum)
 
     def flag(self, key: str, default: bool) -> bool:
         """A null is false, as it is to transformers."""
@@ -117,8 +136,7 @@ class ConfigFields:
     def items(self, key: str) -> list[tuple[str, Any]]:
         """The name and the value of each item of a list."""
         values = self._read(key)
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if isinstance(values, str) or not isinstance(values, Sequence):
+        if not isinstance(values, list | tuple):
             raise wrong_type(self.name(key), values, "a list")
         return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
 

@@ -1,11 +1,13 @@
 """What the name of a key, or of its value, tells about it in a config of any model."""
 
 import re
+from functools import lru_cache
 
 
+@lru_cache(maxsize=1024)
 def words(key: str) -> str:
     """`key` in snake case, so that one pattern serves "ropeTheta", "rope-theta" and "rope.theta"."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", key)).lower().strip("_")
+    return re.sub(r"[^a-z\d]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", key).lower()).strip("_")
 
 
 def any_word(*patterns: str) -> re.Pattern[str]:
@@ -14,13 +16,17 @@ def any_word(*patterns: str) -> re.Pattern[str]:
 
 
 _OTHER_PART = any_word(
-    r"\w*vision|visual|vit|siglip\d?|image|img|video|patch|pixel",
-    r"audio|speech|sound|acoustics?|whisper|asr|tts|talker|\w+2wav|codec|vocoder|depth_decoder|code_predictor",
-    "vq|vqvae|vae|dit|projector|adapt[eo]r|aligner|perceiver|resampler|qformer|indexer|index",
+    r"[a-z\d]*vision|visual|vit|siglip\d?|image|img|video|patch|pixel",
+    r"audio|speech|sound|acoustics?|whisper|asr|tts|talker|[a-z\d]+2wav|codec|vocoder|depth_decoder|code_predictor",
+    "vq|vqvae|vae|dit|projector|adapt[eo]r|aligner|perceiver|resampler|qformer|indexer|index|draft|eagle",
 )
-_NOT_ABOUT_THE_MODEL = re.compile(r"id2label|label2id|auto_map|quantization(_config)?|compression_config")
+_NOT_ABOUT_THE_MODEL = re.compile(
+    r"id2\w+|\w+(2|_to_)id|vocab(ulary)?(_map)?|(quant(ization)?|compression)_config|quantization"
+)
+_ROTARY = r"(?![a-z\d]*(?:prope|europe|trope))[a-z\d]*rope[a-z\d]*|rotary"
 _POSITIONAL = any_word(
-    r"(?!\w*(?:prope|europe|trope))[a-z\d]*rope[a-z\d]*|rotary|rotat(?:e|ions?)|theta|alibi|nope|fope|xpos|pe",
+    _ROTARY,
+    r"rotat(?:e|ions?)|theta|alibi|nope|fope|xpos|pe",
     r"pos(?:ition(?:al|s)?)?_(?:emb|enc|scal|interp|bias|factor|ratio|offset|shift|type)[a-z]*",
     r"rel_pos|relative_attention|neox_style",
     r"^base$|base_freq(?:uency)?|inv_freq|freq_(?:base|scale|allocation)|max_(?:wavelength|timescale)",
@@ -28,21 +34,40 @@ _POSITIONAL = any_word(
     r"(?:extra|inter)polat(?:e|ion)_(?:factor|scale|ratio)|condense_ratio|base_seqlen|dual_chunk|dca|self_extend",
     r"long_context|(?:context|ctx|length)_(?:exten|scal|extrapol)[a-z]*|extend(?:ed)?_context",
 )
-_POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk", "dual_chunk_flash_attn")
-# These match a pattern above, but give a size, or say how the model's own code computes the same angles.
+_ROTARY_WORD = any_word(_ROTARY)
+# Positions that a model adds to its input or to its scores. It may rotate as well.
+_ADDED = any_word(r"pos(?:ition(?:al|s)?)?_(?:emb|enc|bias)[a-z]*|rel_pos|relative_attention")
+_NOT_ONLY_ADDED = any_word(_ROTARY, "scal[a-z]*|factor|ratio|base|theta|interp[a-z]*|compress|xpos|fope|alibi")
+_POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk")
+# These match a pattern above, but give a size, say how the model computes the same angles, or rotate to quantise.
 _HARMLESS = any_word(
-    r"^max_pos\w+|max_(?:seq_)?len(?:gth)?|nope_head_dim|alibi_bias_max",
-    "flash_rotary|fused|fusion|impl|fp32|precision|dtype|cache",
+    r"^max_pos\w+|max_(?:seq_)?len(?:gth)?|nope_(?:head_)?dim|alibi_bias_max|dropout",
+    "(?:before|after|pre|post)_(?:rope|rotary)|(?:rope|rotary)_(?:before|after)",
+    "flash|fast_rope|fused|fusion|triton|liger|kernel|impl|fp32|fp64|float32|float64|bf16|precision|dtype|cached?",
+    "hadamard|quarot|[a-z]*quant[a-z]*",
 )
+
+
+def is_not_about_the_model(key: str) -> bool:
+    """Such a key can hold a table of labels or of modules, far larger than the rest of the config."""
+    return bool(_NOT_ABOUT_THE_MODEL.fullmatch(key))
 
 
 def is_another_part(key: str) -> bool:
     """Whether `key` belongs to something other than the text model's attention, such as a vision tower."""
-    return bool(_OTHER_PART.search(words(key)) or _NOT_ABOUT_THE_MODEL.fullmatch(key))
+    return bool(_OTHER_PART.search(words(key)))
 
 
 def looks_positional(key: str) -> bool:
     return bool(_POSITIONAL.search(words(key)))
+
+
+def looks_rotary(key: str) -> bool:
+    return bool(_ROTARY_WORD.search(words(key)))
+
+
+def adds_positions(key: str) -> bool:
+    return bool(_ADDED.search(words(key))) and not _NOT_ONLY_ADDED.search(words(key))
 
 
 def names_a_position_scheme(value: object) -> bool:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._base.checks import check_choice, check_int, one_of, wrong_type
+from .._base.checks import check_choice, check_int, one_of
 from ..backends._support.notices import warn_caller
 from .families import Model
 from .fields import ConfigFields, check_number
+from .layers import layer_count, type_of_each_layer
 from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS
 
 # Each list of numbers, and the key that one of its entries stands for. A layer with a zero does not rotate.
@@ -17,6 +18,7 @@ _NUMBER_LISTS = {
     "partial_rotary_factors": FRACTION,
 }
 _MASKS = ("no_rope_layers", "use_rope_layers")  # in both, 1 marks a layer that rotates
+_TYPES_THAT_NEVER_ROTATE = ("mamba", "conv", "recurrent", "moe", "mlp", "nope", "no_rope")
 LAYER_LISTS = (*_NUMBER_LISTS, *_MASKS, "yarn_only_types", "rope_scaling_layers")
 
 
@@ -32,11 +34,7 @@ class _Layers(NamedTuple):
     layer_type: str | None
 
     def types(self) -> list[str]:
-        items = self.config.items("layer_types") if "layer_types" in self.config else []
-        for name, value in items:
-            if not isinstance(value, str):
-                raise wrong_type(name, value, "a string")
-        return [value for _, value in items]
+        return type_of_each_layer(self.config)
 
     def indices(self, count: int) -> list[int]:
         """Those among the first `count` layers. Lists may run on into the layers that predict further tokens."""
@@ -57,11 +55,14 @@ class _Layers(NamedTuple):
 
 def read_layer_lists(config: ConfigFields, model: Model, layer_type: str | None) -> LayerValues:
     layers, values = _Layers(config, layer_type), config.only()
-    for key in _MASKS:
-        if key in config:
-            _check_mask(layers, key, model)
+    _check_type_rotates(config, model, layer_type)
+    for key in filter(config.is_on, _MASKS):
+        _check_mask(layers, key, [value for _, value in config.items(key)], model)
+    if not config.is_on("no_rope_layers") and "no_rope_layers" in model.idle_keys and layers.types():
+        key = "no_rope_layer_interval"
+        _check_mask(layers, key, [(index + 1) % config.integer(key) > 0 for index in range(len(layers.types()))], model)
     for key, common in _NUMBER_LISTS.items():
-        if key in config and (key != common or config.has_list(key)) and config.items(key):
+        if config.is_on(key) and (key != common or config.has_list(key)):
             values = values.updated(config.only(key).replaced(key, common, _common_number(layers, key)))
     return LayerValues(values, _is_scaled(layers))
 
@@ -70,18 +71,31 @@ def without_scaling(scaling: ConfigFields) -> ConfigFields:
     return scaling.only("rope_theta", FRACTION, EXTENDED_LENGTH, *MROPE_KEYS)
 
 
-def _check_mask(layers: _Layers, key: str, model: Model) -> None:
-    name, items = layers.config.name(key), layers.config.items(key)
-    if not items:
+def _check_type_rotates(config: ConfigFields, model: Model, layer_type: str | None) -> None:
+    if layer_type is None:
         return
-    if any(value not in (0, 1) for _, value in items):
-        warn_caller(f"{name} is ignored: it is not a list of 1 for each layer that rotates and 0 for each other")
+    # Some models that are not listed rotate in their linear attention.
+    has_no_rotation = layer_type in _TYPES_THAT_NEVER_ROTATE or (model.listed and layer_type == "linear_attention")
+    if has_no_rotation or (model.rotates and not model.rotates(config, layer_type)):
+        raise ValueError(
+            f"the {layer_type} layers of this model do not rotate; use no table in them (append_kv takes table=None)"
+        )
+
+
+def _check_mask(layers: _Layers, key: str, mask: list[object], model: Model) -> None:
+    name = layers.config.name(key)
+    if any(value not in (0, 1) for value in mask):
+        if layers.layer_type is not None:
+            raise ValueError(f"{name} must have a 1 for each layer that rotates, and a 0 for each other")
+        warn_caller(f"{name} turns the rotation off in some layers; do not apply this table there")
         return
-    if not any(value for _, value in items):
+    if not any(mask):
         raise ValueError(f"{name} has a 0 for every layer: this model does not rotate")
-    indices = layers.indices(len(items))
-    skipped = [index for index in indices if not items[index][1]]
-    if skipped and (skipped == indices or key not in model.idle_keys):
+    indices = layers.indices(len(mask))
+    skipped = [index for index in indices if not mask[index]]
+    if skipped and skipped == indices:
+        raise ValueError(f"{name} shows that the {layers.layer_type} layers do not rotate; use no table in them")
+    if skipped and key not in model.idle_keys:
         _warn_of_skipped(name, skipped)
 
 
@@ -112,13 +126,13 @@ def _is_scaled(layers: _Layers) -> bool:
     config = layers.config
     if not _has_flat_scaling(config):
         return True
-    if (key := "yarn_only_types") in config and config.items(key):
-        scaled_types = [value for _, value in config.items(key)]
+    if config.is_on(key := "yarn_only_types"):
+        scaled_types = {str(value) for _, value in config.items(key)}
         asked = [layers.layer_type] if layers.layer_type else layers.types()
         answers = {name in scaled_types for name in asked}
     elif (key := "rope_scaling_layers") in config:
         scaled_layers = {check_int(*item, minimum=0) for item in config.items(key)}
-        indices = layers.indices(len(layers.types()) or config.integer("num_hidden_layers"))
+        indices = layers.indices(len(layers.types()) or layer_count(config))
         answers = {index in scaled_layers for index in indices}
     else:
         return True
@@ -129,4 +143,4 @@ def _is_scaled(layers: _Layers) -> bool:
 
 def _has_flat_scaling(config: ConfigFields) -> bool:
     containers = (config.child(key) for key in ("rope_scaling", "rope_parameters"))
-    return any(it.get(key) not in (None, "default") for it in containers for key in ("rope_type", "type"))
+    return any(part.get(key) not in (None, "default") for part in containers for key in ("rope_type", "type"))

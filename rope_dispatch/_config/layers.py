@@ -1,10 +1,10 @@
 """The part of a config that applies to one type of layer, with the legacy spellings resolved."""
 
 from .._base.checks import check_choice, one_of, wrong_type
-from ..backends._support.notices import warn_caller
 from .families import Layer, Model
 from .fields import ConfigFields
-from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS, TRAINED_LENGTH, layer_types, rope_type
+from .limits import MAX_LAYERS, check_limit
+from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS, NEUTRAL_VALUES, TRAINED_LENGTH, layer_types, rope_type
 
 _HEAD_OF_A_LAYER_TYPE = {
     "full_attention": ("global_head_dim",),
@@ -21,6 +21,7 @@ def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> Config
     if "per_layer_config" not in config.entries:
         return config.updated(config.first_as("head_dim", _HEAD_OF_A_LAYER_TYPE.get(layer_type or "", ())))
     listed = config.child("per_layer_config")
+    check_limit(listed.path, len(listed.entries), MAX_LAYERS, "layers")
     overrides = {}
     for key in listed:
         if not key.isdecimal():
@@ -29,15 +30,32 @@ def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> Config
     if not any(override.entries for override in overrides.values()):
         return config
     if layer_type is None:
-        indices = list(range(config.integer("num_hidden_layers")))
+        indices = list(range(layer_count(config)))
     else:
-        indices = [index for index, (_, name) in enumerate(config.items("layer_types")) if name == layer_type]
-    layers = [config.updated(overrides[index]) if index in overrides else config for index in indices]
+        indices = [index for index, name in enumerate(type_of_each_layer(config)) if name == layer_type]
+        if "layer_types" not in config:
+            raise config.absent("layer_types")
+    shared = config.only(*KEYS_THAT_SHAPE_A_TABLE)
+    layers = [shared.updated(overrides[index]) for index in indices if index in overrides]
+    layers += [shared] * (len(layers) < len(indices))
     for key in KEYS_THAT_SHAPE_A_TABLE:
-        if any(layer.get(key) != layers[0].get(key) for layer in layers):
+        if any(layer.get(key) is not layers[0].get(key) and layer.get(key) != layers[0].get(key) for layer in layers):
             advice = "pass layer_type" if layer_type is None else f"no one table fits the {layer_type} layers"
             raise ValueError(f"{listed.path} gives layers different values of {key}; {advice}")
-    return layers[0] if layers else config
+    return config.updated(layers[0]) if layers else config
+
+
+def layer_count(config: ConfigFields) -> int:
+    return check_limit(config.name("num_hidden_layers"), config.integer("num_hidden_layers"), MAX_LAYERS, "layers")
+
+
+def type_of_each_layer(config: ConfigFields) -> list[str]:
+    items = config.items("layer_types") if "layer_types" in config else []
+    check_limit(config.name("layer_types"), len(items), MAX_LAYERS, "layers")
+    for name, value in items:
+        if not isinstance(value, str):
+            raise wrong_type(name, value, "a string")
+    return [value for _, value in items]
 
 
 def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) -> ConfigFields:
@@ -53,7 +71,7 @@ def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) 
     parameters = flat
     if nested is not None:
         own = nested.child(layer_type or layer_types(nested)[0])
-        _warn_of_keys_beside_layer_types(nested, own)
+        _check_keys_beside_layer_types(nested, own)
         parameters = _replace_scaling(own, flat) if flat.entries else own
     elif layer.yarn_attention_factor and rope_type(flat) == "yarn":
         parameters = flat.over(ConfigFields.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
@@ -63,7 +81,7 @@ def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) 
         raise config.absent(layer.theta_keys[0])
     if rope_type(parameters) == "yarn":
         parameters = parameters.over(config.only("apply_yarn_scaling"))
-    if model.yarn_is_longrope and rope_type(parameters) == "yarn":
+    if rope_type(parameters) == model.longrope_alias:
         parameters = parameters.updated(ConfigFields.of(parameters.path, {"rope_type": "longrope"}))
     return _with_lengths(parameters, config, per_layer=nested is not None or bool(model.layers))
 
@@ -86,12 +104,14 @@ def _replace_scaling(current: ConfigFields, legacy: ConfigFields) -> ConfigField
     return legacy.over(current.only("rope_theta", FRACTION, *MROPE_KEYS))
 
 
-def _warn_of_keys_beside_layer_types(nested: ConfigFields, own: ConfigFields) -> None:
+def _check_keys_beside_layer_types(nested: ConfigFields, own: ConfigFields) -> None:
     """transformers saves copies and defaults there, so only a key that would add something counts."""
     for key in nested.without(*layer_types(nested)):
         is_copy = nested.get(key) in ("default", rope_type(own)) if key in ("rope_type", "type") else key in own
-        if not is_copy:
-            warn_caller(f"{nested.name(key)} is ignored: move it into the dict of each layer type that it is for")
+        if nested.is_on(key) and not is_copy and nested.get(key) != NEUTRAL_VALUES.get(key):
+            raise ValueError(
+                f"{nested.name(key)} belongs to no layer type; move it into the dict of each that it is for"
+            )
 
 
 def _check_layer_type(config: ConfigFields, model: Model, nested: ConfigFields | None, layer_type: str | None) -> None:
@@ -104,12 +124,7 @@ def _check_layer_type(config: ConfigFields, model: Model, nested: ConfigFields |
         return
     if nested is not None and nested.is_null(layer_type) and not model.layers:
         raise ValueError(f"{nested.name(layer_type)} is null: these layers do not rotate")
-    if not choices and "layer_types" in config:
-        for name, value in config.items("layer_types"):
-            if not isinstance(value, str):
-                raise wrong_type(name, value, "a string")
-        choices = sorted(set(config.get("layer_types")))
-    if choices:
+    if choices := choices or sorted(set(type_of_each_layer(config))):
         check_choice("layer_type", layer_type, choices)
 
 

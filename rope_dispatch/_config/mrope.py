@@ -2,9 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from .._base.checks import check_int
 from ..backends._support.notices import warn_caller
-from .fields import ConfigFields
+from .fields import ConfigFields, check_count
 
 _TIME, _HEIGHT, _WIDTH = range(3)
 _KEY = "mrope_section"
@@ -18,21 +17,21 @@ class Mrope(NamedTuple):
 
 
 def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) -> tuple[int, ...] | None:
-    if "xdrope_section" in scaling:
+    if scaling.is_on("xdrope_section"):
         raise ValueError(
             f"{scaling.name('xdrope_section')} is not supported: it gives the two channels of a pair different angles"
         )
     form = _choose_form(scaling, model)
     if form is None:
         return None
-    sections = list(model.sections) if model and _KEY not in scaling else _read_sections(scaling)
+    sections = list(model.sections) if model and _KEY not in scaling else read_sections(scaling, _KEY)
     name = scaling.name(_KEY) if _KEY in scaling else f"the model's default for {scaling.name(_KEY)}"
     misfit = f"{name} must add up to the {pairs} rotated pairs, got {sections}"
 
     if form == "interleaved":
         if _KEY in scaling and sum(sections) != pairs:  # well defined all the same, and transformers runs it
             warn_caller(f"{misfit}; the time axis takes up the difference")
-        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else _TIME for pair in range(pairs))
+        return interleaved_axes(sections, pairs)
     if sum(sections) != pairs:
         raise ValueError(misfit)
     if form == "chunked":
@@ -47,18 +46,25 @@ def _choose_form(scaling: ConfigFields, model: Mrope | None) -> str | None:
     flag = next((key for key in ("mrope_interleaved", "interleaved") if key in scaling), None)  # Qwen3-Omni has both
     interleaved = flag is not None and scaling.flag(flag, False)
     if model is not None:
-        if flag and interleaved != (model.form == "interleaved"):
-            warn_caller(f"{scaling.name(flag)} is ignored: this model type's M-RoPE is always {model.form}")
+        if flag and interleaved and model.form == "chunked":
+            raise ValueError(
+                f"{scaling.name(flag)} is true, but this model type gives each axis one run of pairs; "
+                "remove the key, or pass the parameters to RopeTable.build if the model's own code interleaves"
+            )
         return model.form
-    if _KEY in scaling or "mrope" in (scaling.get("rope_type"), scaling.get("type")):
+    if scaling.is_on(_KEY) or "mrope" in (scaling.get("rope_type"), scaling.get("type")):
         return "interleaved" if interleaved else "chunked"
     if flag and interleaved:
-        warn_caller(f"{scaling.name(flag)} is ignored without {scaling.name(_KEY)}")
+        raise ValueError(f"{scaling.name(flag)} needs {scaling.name(_KEY)}; add the sections, or remove the key")
     return None
 
 
-def _read_sections(scaling: ConfigFields) -> list[int]:
-    sections = [check_int(name, value, minimum=0) for name, value in scaling.items(_KEY)]
+def interleaved_axes(sections: list[int], pairs: int) -> tuple[int, ...]:
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else _TIME for pair in range(pairs))
+
+
+def read_sections(config: ConfigFields, key: str) -> list[int]:
+    sections = [check_count(name, value, minimum=0) for name, value in config.items(key)]
     if len(sections) != 3:
-        raise ValueError(f"{scaling.name(_KEY)} must have 3 entries, one for each position axis, got {sections}")
+        raise ValueError(f"{config.name(key)} must have 3 entries, one for each position axis, got {len(sections)}")
     return sections

@@ -1,38 +1,45 @@
 """What a model's config says about its rotation."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from .._base.checks import check_int, is_int
-from ..backends._support.notices import warn_caller
+from .._base.checks import check_flag, is_int, wrong_type
+from .diffusion import diffusion_spec
 from .families import Model
 from .fields import ConfigFields
 from .layer_lists import read_layer_lists, without_scaling
 from .layers import rope_parameters, with_layer_overrides
+from .lengths import choose_length
+from .limits import check_width
 from .models import listed_model, style_is_needed, unlisted_model
-from .scaling import EXTENDED_LENGTH, FRACTION, Unscaled, is_deepseek_yarn, rope_type
+from .mrope import mrope_axes
+from .reflected import Reading
+from .scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
+from .source import read_config
+from .spec import TableSpec
 from .spellings import with_common_names, with_stretches_translated
-from .switches import check_one_axis, check_rotates, warn_of_model_type
+from .switches import check_one_axis, check_rotates, check_type_rotates
 from .text_model import find_text_model
-from .unread import Reading, warn_of_unread_keys
+from .unread import check_unread_keys
 
 
-class ConfiguredRotation(NamedTuple):
-    base: Unscaled
-    scaling: ConfigFields
-    style: str
-    model: Model
+def configured_spec(
+    source: object, layer_type: str | None, max_positions: int | None, style: str | None, stored: bool
+) -> TableSpec:
+    if layer_type is not None and not isinstance(layer_type, str):
+        raise wrong_type("layer_type", layer_type, "a string or None")
+    root = read_config(source)
+    spec = diffusion_spec(root, max_positions, style, check_flag("stored", stored))
+    return spec or _text_spec(root, layer_type, max_positions, style)
 
 
-def read_rotation(
-    root: ConfigFields, layer_type: str | None, max_positions: int | None, style: str | None
-) -> ConfiguredRotation:
+def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | None, style: str | None) -> TableSpec:
     stated = find_text_model(root)
     model = listed_model(stated) or unlisted_model(stated)
     check_one_axis(stated, model)
     check_rotates(stated, model)
     if style is None and not model.listed:
         raise style_is_needed(stated)
+    check_type_rotates(stated)
 
     stated = with_stretches_translated(stated, model)
     config = with_layer_overrides(_with_defaults(with_common_names(stated, model), model), layer_type)
@@ -42,14 +49,41 @@ def read_rotation(
         scaling = without_scaling(scaling)
     if is_deepseek_yarn(scaling):
         model = replace(model, scales_softmax=True)
-    max_positions = _choose_length(config, max_positions)
-    base = Unscaled(_rotated_width(config, model, scaling), scaling.number("rope_theta"), max_positions)
+    width = _rotated_width(config, model, scaling)
+    base = Unscaled(width, scaling.number("rope_theta"), choose_length(config, model, scaling, max_positions))
     if style is None:
         style = model.style if model.style_flag is None or config.flag(model.style_flag, True) else "half"
 
-    warn_of_model_type(stated, model, layer_type)
-    warn_of_unread_keys(root, stated, Reading(model, layer_type, base, _known_head_width(config), scaling, style))
-    return ConfiguredRotation(base, scaling, style, model)
+    axes, spectrum = mrope_axes(scaling, len(base.pairs), model.mrope), scale(base, scaling)
+    check_unread_keys(root, stated, Reading(model, layer_type, base, _known_head_width(config), scaling, style))
+    if model.turns_backwards:
+        spectrum = spectrum._replace(frequencies=-spectrum.frequencies)
+    if not model.scales_softmax:
+        spectrum = spectrum._replace(softmax_scale_factor=1.0)
+    spec = TableSpec(spectrum, base.max_positions, style, axes, rotates_end=model.rotates_end)
+    return _with_indexer(spec, config, model, width)
+
+
+def _with_indexer(spec: TableSpec, config: ConfigFields, model: Model, rotated_width: int) -> TableSpec:
+    """The table tells the heads of a sparse attention's indexer from the attention's own by their width."""
+    style = model.front_indexer_style
+    if not (model.rotates_end and config.is_on("index_head_dim")) or (model.listed and style is None):
+        return spec
+    width = config.integer("index_head_dim")
+    if width <= rotated_width:
+        return spec
+    end = width - rotated_width
+    if style is None:
+        problem = f"may rotate either end of them; pass rotary_offset=0 for the front, or rotary_offset={end}"
+    elif config.get("qk_nope_head_dim") == end:
+        problem = (
+            f"so does its attention; pass rotary_offset={end} for the attention, or rotary_offset=0 for the indexer"
+        )
+    elif (style == "half") != (spec.style == "half"):
+        problem = f"pairs their channels differently; make its table with style={style!r}"
+    else:
+        return spec._replace(front_rotating_width=width)
+    return spec._replace(refused_heads=(width, f"this model's indexer has heads of {width} channels, and {problem}"))
 
 
 def _with_defaults(config: ConfigFields, model: Model) -> ConfigFields:
@@ -58,30 +92,28 @@ def _with_defaults(config: ConfigFields, model: Model) -> ConfigFields:
     )
 
 
-def _choose_length(config: ConfigFields, max_positions: int | None) -> int:
-    if max_positions is not None:
-        return check_int("max_positions", max_positions, minimum=1)
-    if EXTENDED_LENGTH not in config:
-        raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
-    return config.integer(EXTENDED_LENGTH)
-
-
 def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) -> int:
     if model.width_key and (model.fraction is None or (model.width_key in config and FRACTION not in scaling)):
         return _stated_width(config, model.width_key)
     name, head = _head_width(config)
     fraction = scaling.fraction(FRACTION, model.fraction or 1)
     if fraction < 1 and model.fraction is None and rope_type(scaling) == "default":
-        warn_caller(f"{scaling.name(FRACTION)} is ignored: in transformers, this model type rotates whole heads")
+        if "auto_map" in config:
+            raise ValueError(
+                f"{scaling.name(FRACTION)} is {fraction}, but transformers rotates whole heads of this model type, and "
+                "the model has its own code; remove the key, or if that code reads it, remove model_type and pass style"
+            )
         fraction = 1
     if fraction == 1 or rope_type(scaling) == "proportional":
         return _check_even(name, head)
     if head * fraction < 2:
         raise ValueError(f"{scaling.name(FRACTION)}, {fraction}, leaves no pair of a head of {head} to rotate")
-    return int(head * fraction)
+    return check_width(name, int(head * fraction))
 
 
 def _stated_width(config: ConfigFields, key: str) -> int:
+    if config.get(key) == 0:
+        raise ValueError(f"{config.name(key)} is 0: this model does not rotate")
     width = _check_even(config.name(key), config.integer(key))
     # MLA's rotated channels come on top of whatever the config calls a head.
     if key == "rotary_dim" and ("head_dim" in config or "hidden_size" in config):
@@ -108,4 +140,4 @@ def _known_head_width(config: ConfigFields) -> int | None:
 def _check_even(name: str, width: int) -> int:
     if width % 2 or not width:
         raise ValueError(f"{name} must be even and positive, got {width}")
-    return width
+    return check_width(name, width)

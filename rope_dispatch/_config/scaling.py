@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_choice, one_of
-from ..backends._support.notices import warn_caller
-from .fields import ConfigFields, check_number
+from .fields import ConfigFields, check_number, is_off
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 EXTENDED_LENGTH = "max_position_embeddings"
@@ -67,7 +66,7 @@ def _llama3(base: Unscaled, scaling: ConfigFields) -> Spectrum:
 
 
 def _yarn(base: Unscaled, scaling: ConfigFields) -> Spectrum:
-    factor = _extension(base, scaling) if scaling.is_null("factor") else scaling.number("factor")
+    factor = _extension(scaling) if scaling.is_null("factor") else scaling.number("factor")
     first, last = _yarn_ramp(base, scaling)
     frequencies = _slow_down(base.frequencies, factor, (base.pairs - first) / (last - first or 0.001))
     has_gain = "apply_yarn_scaling" not in scaling or scaling.flag("apply_yarn_scaling", True)
@@ -102,9 +101,11 @@ def _longrope(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     trained = scaling.integer(TRAINED_LENGTH, minimum=2)
     reach = "long" if base.max_positions > trained else "short"
     divisors = {name: _one_per_pair(base, scaling, f"{name}_factor") for name in ("short", "long")}
-    factor = scaling.number("factor", _extension(base, scaling))
-    amplitude = scaling.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)))
-    return Spectrum(base.frequencies / divisors[reach], scaling.number(f"{reach}_mscale", amplitude))
+    frequencies = base.frequencies / divisors[reach]
+    if key := next(iter(scaling.only(f"{reach}_mscale", "attention_factor")), None):
+        return Spectrum(frequencies, scaling.number(key))
+    factor = scaling.number("factor") if "factor" in scaling else _extension(scaling)
+    return Spectrum(frequencies, math.sqrt(1 + math.log(max(factor, 1), trained)))
 
 
 def _proportional(base: Unscaled, scaling: ConfigFields) -> Spectrum:
@@ -116,8 +117,11 @@ def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
     return frequencies.lerp(frequencies / factor, share.clamp(0, 1))
 
 
-def _extension(base: Unscaled, scaling: ConfigFields) -> float:
-    return scaling.number(EXTENDED_LENGTH, base.max_positions) / scaling.integer(TRAINED_LENGTH)
+def _extension(scaling: ConfigFields) -> float:
+    """The factor that a config leaves out. It follows from the model's length, which need not be the table's."""
+    if EXTENDED_LENGTH not in scaling:
+        raise ValueError(f"{scaling.name('factor')} has no value; state it, or the model's {EXTENDED_LENGTH}")
+    return scaling.number(EXTENDED_LENGTH) / scaling.integer(TRAINED_LENGTH)
 
 
 def _one_per_pair(base: Unscaled, scaling: ConfigFields, key: str) -> Tensor:
@@ -146,12 +150,18 @@ _FORMULAS = {
     ),
     "proportional": _Formula(_proportional, ("factor",)),
 }
-_LEGACY_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
+_LEGACY_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn", "none": "default"}
 _KEYS_OF_EVERY_TYPE = (
     *("rope_type", "type", "rope_theta", FRACTION, TRAINED_LENGTH, EXTENDED_LENGTH),
     *MROPE_KEYS,
     "llama_4_scaling_beta",  # scales q in the caller's attention
+    "finetuned",  # in the YaRN authors' configs, whose static YaRN does not read it
 )
+# Configs carry these under types that lack them, at the values that every implementation assumes.
+NEUTRAL_VALUES = {
+    **dict.fromkeys(("factor", "attention_factor", "attn_factor", "extrapolation_factor", "mscale"), 1),
+    **{"beta_fast": 32, "beta_slow": 1, "low_freq_factor": 1, "high_freq_factor": 4, "truncate": True},
+}
 
 
 def rope_type(scaling: ConfigFields) -> str:
@@ -173,10 +183,22 @@ def scale(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     name = rope_type(scaling)
     if nested := layer_types(scaling):
         raise ValueError(f"{scaling.path} must be the parameters of one layer type, such as its {one_of(nested)}")
-    formula = _FORMULAS[name]
-    for key in scaling.without(*formula.keys, *_KEYS_OF_EVERY_TYPE):
-        warn_caller(f"{scaling.name(key)} is ignored: rope_type {name!r} has no such key")
-    spectrum = formula.compute(base, scaling)
+    for key in scaling.without(*_FORMULAS[name].keys, *_KEYS_OF_EVERY_TYPE):
+        is_idle = key == "mscale_all_dim" and name == "default"  # it weights the logarithm of a factor of 1
+        if not (is_idle or is_off(scaling.get(key)) or scaling.get(key) == NEUTRAL_VALUES.get(key)):
+            raise _foreign_key(scaling, key, name)
+    spectrum = _FORMULAS[name].compute(base, scaling)
     if not (spectrum.frequencies * base.max_positions).isfinite().all():
         raise ValueError(f"the angles overflow: theta, {base.theta}, or a factor in {scaling.path} is too small")
     return spectrum
+
+
+def _foreign_key(scaling: ConfigFields, key: str, name: str) -> ValueError:
+    if key == "factor" and name == "default":
+        example = {"rope_type": "linear", "factor": scaling.get(key)}
+        remedy = f"state the scaling's rope_type, as in {example}"
+    elif key == "attn_factor":
+        remedy = "transformers skips it and vLLM multiplies YaRN's gain by it, so state the gain as attention_factor"
+    else:
+        remedy = f"its keys are {one_of(('rope_theta', *_FORMULAS[name].keys))}, so correct the key or the rope_type"
+    return ValueError(f"{scaling.name(key)} is not a key of rope_type {name!r}; {remedy}, or else remove the key")

@@ -1,10 +1,10 @@
-"""From a config object, a dict or a file to nested dicts."""
+"""From a config object, a dict or a file to nested dicts and lists of a bounded size."""
 
 import dataclasses
 import json
+import math
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,8 +12,14 @@ from typing import Any
 from torch import nn
 
 from .._base.checks import wrong_type
-from ..backends._support.notices import warn_caller
+from . import limits
 from .fields import ConfigFields
+from .key_names import is_not_about_the_model, looks_positional
+from .limits import check_limit
+from .spellings import ALL_SPELLINGS
+
+_SHAPING_KEYS = {"model_type", "type", "factor", *(key for keys in ALL_SPELLINGS.values() for key in keys)}
+_TOO_LARGE = 10**limits.MAX_DIGITS
 
 
 def read_config(source: object) -> ConfigFields:
@@ -24,7 +30,13 @@ def read_config(source: object) -> ConfigFields:
     values = _attributes(source)
     if values is None:
         raise wrong_type("config", source, "a config object, a dict or a path")
-    return ConfigFields.of("config", _with_nested_dicts(values, ancestors=(id(source),)))
+    return ConfigFields.of("config", _BoundedCopy("config").of_dict("config", values, (id(source),)))
+
+
+def bounded_fields(name: str, values: object) -> ConfigFields:
+    if not isinstance(values, Mapping):
+        raise wrong_type(name, values, "a dict")
+    return ConfigFields.of(name, _BoundedCopy(name).of_dict(name, values, (id(values),)))
 
 
 def _read_file(path: Path) -> object:
@@ -33,24 +45,45 @@ def _read_file(path: Path) -> object:
         raise FileNotFoundError(
             f"there is no config at {file}; for a model on the hub, pass transformers.AutoConfig.from_pretrained(name)"
         )
+    if not file.is_file():  # opening a pipe can wait for ever
+        raise ValueError(f"{file} is not a regular file; pass the model's config.json, or its contents as a dict")
+    with file.open("rb") as stream:
+        data = stream.read(limits.MAX_FILE_BYTES + 1)
+    if len(data) > limits.MAX_FILE_BYTES:
+        raise ValueError(f"{file} is past the limit of {limits.MAX_FILE_BYTES} bytes; pass the model's config.json")
+    # A parsed value takes up to 50 times its bytes, so the values are counted first.
+    check_limit(str(file), sum(map(data.count, (b",", b"[", b"{"))), limits.MAX_FILE_VALUES, "values")
     try:
-        values = json.loads(file.read_bytes(), object_pairs_hook=partial(_last_of_each_key, file))
+        values = json.loads(data, object_pairs_hook=_without_conflicts, parse_int=_short_int)
     except json.JSONDecodeError as error:
-        found = repr(error.doc[error.pos :].splitlines()[0][:40]) if error.pos < len(error.doc) else "the file's end"
+        rest = error.doc[error.pos : error.pos + 40]
+        found = repr(rest.splitlines()[0]) if rest else "the file's end"
         raise ValueError(f"{file} is not valid JSON: {error}, at {found}") from error
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}; save it as UTF-8") from error
+        raise ValueError(f"{file} is not valid JSON: {error}; pass the model's config.json, saved as UTF-8") from error
+    except RecursionError:
+        raise ValueError(f"{file} is past the limit of {limits.MAX_DEPTH} levels of nesting") from None
+    except ValueError as error:
+        raise ValueError(f"{file} {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{file} must hold a JSON object, got {type(values).__name__}")
     return values
 
 
-def _last_of_each_key(file: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A `rope_scaling` that is pasted at the top of a file loses to the null one further down."""
+def _short_int(digits: str) -> int:
+    check_limit("has an int that", len(digits), limits.MAX_DIGITS, "digits")
+    return int(digits)
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A `rope_scaling` that is pasted at the top of a file would lose to the null one further down."""
     values = dict(pairs)
-    for key, value in pairs:
-        if value is not None and value is not values[key] and value != values[key]:
-            warn_caller(f"{file} gives {key} more than once, and only the last value counts: {values[key]!r}")
+    lost = {
+        key: value for key, value in pairs if value is not None and value is not values[key] and value != values[key]
+    }
+    for key, value in lost.items():
+        if key in _SHAPING_KEYS or isinstance(value, dict) or looks_positional(key[: limits.MAX_KEY_LENGTH]):
+            raise ValueError(f"gives {key} more than once, with different values; keep only the one that applies")
     return values
 
 
@@ -63,22 +96,53 @@ def _attributes(source: object) -> Mapping[Any, Any] | None:
         names = getattr(source, "attribute_map", {})
         return {common: values[own] for common, own in names.items() if values.get(own) is not None} | dict(values)
     if hasattr(source, "__dict__") or hasattr(source, "model_type"):
-        return {key: getattr(source, key, None) for key in dir(source) if not key.startswith("_")}
+        names = [key for key in dir(source) if not key.startswith("_") or key in ("_class_name", "_name_or_path")]
+        return {key: getattr(source, key, None) for key in names}
     return None
 
 
-def _with_nested_dicts(values: Mapping[Any, Any], ancestors: tuple[int, ...]) -> dict[Any, Any]:
-    """Turns each nested config object into a dict. A reference back to an enclosing one is dropped."""
-    result = {}
-    for key, value in values.items():
-        if id(value) not in ancestors:
-            nested = _attributes(value) if _is_config(str(key), value) else None
-            result[key] = value if nested is None else _with_nested_dicts(nested, (*ancestors, id(value)))
-    return result
+@dataclasses.dataclass
+class _BoundedCopy:
+    """Copies nested config objects as dicts, and arrays as lists. A reference back to an enclosing one is dropped."""
+
+    root: str
+    values: int = 0
+    characters: int = 0
+
+    def of_dict(self, name: str, values: Mapping[Any, Any], ancestors: tuple[int, ...]) -> dict[str, Any]:
+        self._count(values=len(values))
+        result = {}
+        for key, value in zip(map(str, values), values.values(), strict=True):
+            check_limit(f"a key of {name}", len(key), limits.MAX_KEY_LENGTH, "characters")
+            self._count(characters=len(name) + len(key))
+            if id(value) not in ancestors and not is_not_about_the_model(key):
+                result[key] = self._of_value(f"{name}.{key}", value, ancestors)
+        return result
+
+    def _of_value(self, name: str, value: Any, ancestors: tuple[int, ...]) -> Any:
+        if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+            raise ValueError(f"{name} is past the limit of {limits.MAX_DIGITS} digits")
+        if isinstance(value, str):
+            self._count(characters=len(value))
+        if value is None or isinstance(value, str | bytes | int | float | nn.Module):
+            return value
+        check_limit(self.root, len(ancestors), limits.MAX_DEPTH, "levels of nesting")
+        ancestors = (*ancestors, id(value))
+        if _is_config(name, value) and (nested := _attributes(value)) is not None:
+            return self.of_dict(name, nested, ancestors)
+        if isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "tolist"):
+            self._count(values=math.prod(size or 1 for size in value.shape))
+            return value.tolist()
+        if not isinstance(value, Sequence):
+            return value
+        self._count(values=len(value), characters=len(value) * len(name))
+        return [self._of_value(name, item, ancestors) for item in value if id(item) not in ancestors]
+
+    def _count(self, values: int = 0, characters: int = 0) -> None:
+        self.values = check_limit(self.root, self.values + values, limits.MAX_VALUES, "keys and list items")
+        self.characters = check_limit(self.root, self.characters + characters, limits.MAX_CHARACTERS, "characters")
 
 
-def _is_config(key: str, value: object) -> bool:
-    if isinstance(value, nn.Module):
-        return False
+def _is_config(name: str, value: object) -> bool:
     is_record = isinstance(value, Mapping | SimpleNamespace) or dataclasses.is_dataclass(value)
-    return is_record or hasattr(value, "model_type") or key.endswith("config")
+    return is_record or hasattr(value, "model_type") or (name.endswith("config") and not isinstance(value, Sequence))

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ..backends._support.notices import warn_caller
-from .defaults import TYPES_WITHOUT_ROTATION, UNLISTED_TYPES_WITH_MROPE
-from .families import Model
+from .defaults import TYPES_WITHOUT_ROTATION
+from .families import TYPES_WITH_OTHER_ANGLES, Model
 from .fields import ConfigFields
-from .key_names import is_another_part, words
+from .key_names import any_word, is_another_part, looks_rotary, words
 
 _EMBEDDING = r"(?:emb(?:ed(?:ding)?)?|enc(?:oding)?)s?"
 _POSITION = r"pos(?:ition(?:al)?)?"
@@ -21,8 +20,14 @@ _AXIAL = re.compile(
     r"|(?=.*[23]d(?:_|$)).*(?:rope|rotary|position_encoding)"
     r"|rope_dim_list"
 )
-_DIFFUSERS_KEYS = ("_class_name", "_diffusers_version")
-_IMAGE_KEYS = ("in_channels", "num_channels", "image_size", "img_size", "sample_size")
+_DIFFUSERS_KEYS = ("_class_name", "_diffusers_version", "_use_default_values")
+_PICTURE = any_word(
+    r"^(?:in|out|input|output|num|n|latent|z)_(?:channels?|chans?)$|^(?:in|out)_dim$",
+    r"^(?:input|sample|grid|latent|tubelet|crop)_(?:size|shape)$|^(?:\w*_)?(?:height|resolution|frames|fps)$",
+    r"^(?:image|img|video|frame)_(?:size|shape|width|len(?:gth)?)|^(?:all_)?patch_(?:size|shape|spatial|temporal)|^vae",
+    r"^(?:spatial|temporal|caption|timestep|guidance)|^(?:freq|text|(?:cross|joint)_attention|pooled_projection)_dim$",
+    r"^(?:learn_sigma|pretrained_cfg|num_register_tokens|num_patches)$",
+)
 _BAICHUAN_13B_WIDTH = 5120
 
 
@@ -40,32 +45,36 @@ def turns_rotation_on(key: str, value: object) -> bool | None:
 
 
 def check_one_axis(config: ConfigFields, model: Model) -> None:
-    if model.listed:  # its code is known, so a stray key only warns
+    if model.listed:  # its code is known, and has one
         return
     if key := next(_keys_of_an_axial_model(config), None):
         raise ValueError(
             f"{config.name(key)} shows that this is not a model with one position for each token, and from_config "
-            "does not know its axes; call RopeTable.axial, or pass the model's cos and sin to apply_cos_sin"
+            "does not know its axes; call RopeTable.axial, pass the model's cos and sin to apply_cos_sin, "
+            "or remove the key if the model has one axis"
         )
+    if reason := TYPES_WITH_OTHER_ANGLES.get(config.get("model_type")):
+        raise ValueError(f"{config.name('model_type')} is {config.get('model_type')!r}: {reason}")
 
 
 def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
-    for key in config:
-        is_set = config.get(key) is not False
-        if is_set and _AXIAL.match(words(key)) and not is_another_part(key):
-            yield key
-    yield from filter(config.has_list, ("rope_dim", "rope_dims", "rope_ratio"))
-    # Wan, LTX and most vision towers keep their axes in their code. ACE-Step, for music, has only time.
-    if "vocab_size" not in config and not str(config.get("_class_name")).startswith("AceStep"):
-        yield from (key for key in (*_DIFFUSERS_KEYS, *_IMAGE_KEYS) if key in config)
+    keys = list(filter(config.is_on, config))
+    yield from (key for key in keys if _AXIAL.match(words(key)) and not is_another_part(key) and "max_2d" not in key)
+    yield from (key for key in keys if key in ("rope_dim", "rope_dims", "rope_ratio") and config.has_list(key))
+    # Many models of images keep their axes in their code. A multimodal text model has a type and a vocabulary.
+    has_tokens = any(key.endswith("vocab_size") for key in keys)
+    if not (has_tokens and "model_type" in config):
+        yield from (key for key in keys if _PICTURE.search(words(key)))
+    if not shows_rotation(config) or ("_class_name" in config and not has_tokens):
+        yield from filter(config.is_on, _DIFFUSERS_KEYS)
 
 
 def check_rotates(config: ConfigFields, model: Model) -> None:
-    if config.flag("alibi", False):
+    if config.is_on("alibi") and not config.has_dict("alibi"):
         raise ValueError(f"{config.name('alibi')} is true: this model does not rotate")
     is_disputed = _is_turned_on(config)
     for part, key, is_on in _switches(config):
-        # A listed model's code reads no switch but its own. The switches that decide nothing only warn.
+        # A listed model's code reads no switch but its own. The others are judged with the unread keys.
         decides = key == model.switch if model.listed else not is_disputed and key not in model.idle_keys
         if decides and not is_on:
             value = part.get(key)
@@ -76,19 +85,20 @@ def check_rotates(config: ConfigFields, model: Model) -> None:
             f"{config.name('model_type')} is 'baichuan', and {config.name('hidden_size')} is that of Baichuan 13B, "
             "which has ALiBi: this model does not rotate"
         )
-
-
-def warn_of_model_type(config: ConfigFields, model: Model, layer_type: str | None) -> None:
-    """For the cases in which the model's type turns the rotation off or adds axes, and no key says so."""
-    model_type = f"{config.name('model_type')} is {config.get('model_type')!r}"
     if model.switch and model.switch not in config:
-        warn_caller(f"{config.name(model.switch)} is not set, and this model type rotates only if it is 'rope'")
+        raise ValueError(f"{config.name(model.switch)} is not 'rope': this model does not rotate")
+
+
+def check_type_rotates(config: ConfigFields) -> None:
     if config.get("model_type") in TYPES_WITHOUT_ROTATION and not _is_turned_on(config):
-        warn_caller(f"{model_type}: in transformers, this model type does not rotate")
-    if config.get("model_type") in UNLISTED_TYPES_WITH_MROPE:
-        warn_caller(f"{model_type}: its M-RoPE is not known here, so compare table.axes with the model's code")
-    if model.sliding_only and layer_type not in (None, "sliding_attention") and not config.is_null("sliding_window"):
-        warn_caller(f"{model_type}: its {layer_type} layers do not rotate, so this is the sliding layers' table")
+        raise ValueError(
+            f"{config.name('model_type')} is {config.get('model_type')!r}: in transformers, this model does not rotate "
+            "by a token's position; if yours has its own code, and does, add use_rope=True to the config"
+        )
+
+
+def shows_rotation(config: ConfigFields) -> bool:
+    return _is_turned_on(config) or any(looks_rotary(key) and config.is_on(key) for key in config)
 
 
 def _is_turned_on(config: ConfigFields) -> bool:

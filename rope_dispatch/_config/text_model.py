@@ -19,7 +19,7 @@ def find_text_model(config: ConfigFields) -> ConfigFields:
         candidates = list(filter(_is_listed, _parts(config).values()))
     if len(candidates) > 1:
         raise ValueError(
-            f"{config.path} holds several models; pass one of them: {one_of([it.path for it in candidates])}"
+            f"{config.path} holds several models; pass one of them: {one_of([part.path for part in candidates])}"
         )
     return candidates[0] if candidates else config
 

@@ -1,0 +1,75 @@
+"""Chooses a table's length, and refuses one at which the model's frequencies depend on the sequence."""
+
+import math
+
+from .families import Model
+from .fields import ConfigFields, check_count
+from .limits import MAX_COUNT
+from .scaling import EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
+
+# Keys that make a model raise theta for a long sequence, and the key of the longest sequence that is not.
+_STRETCHED_PAST = {
+    "use_dynamic_ntk": "seq_length",  # Qwen 1
+    "base_seqlen": "base_seqlen",  # TeleChat
+    "rotary_scaling_factor": "max_trained_positions",  # Nomic BERT
+}
+
+
+def choose_length(config: ConfigFields, model: Model, scaling: ConfigFields, max_positions: object) -> int:
+    if max_positions is not None:
+        return check_count("max_positions", max_positions)
+    if EXTENDED_LENGTH not in config:
+        raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
+    length = config.integer(EXTENDED_LENGTH)
+    if rope_type(scaling) == "longrope":
+        _check_one_set_of_factors(scaling, length)
+    # Every type of layer meets the same sequences, so an unscaled one's table is extended too.
+    containers = [config.child(key) for key in ("rope_scaling", "rope_parameters")]
+    of_layers = [container.child(key) for container in containers for key in layer_types(container)]
+    trained = config.only(TRAINED_LENGTH)
+    if rope_type(scaling) == "linear" and not (model.layers or of_layers):  # Gemma states the extended length
+        trained = trained.over(scaling.only(TRAINED_LENGTH))
+    return max(_extended_length(part.over(trained), length) for part in (*containers, *of_layers))
+
+
+def _extended_length(scaling: ConfigFields, length: int) -> int:
+    """A scaling is often added to a config whose length stays the trained one, or is a little above it."""
+    kind = scaling.get("rope_type") or scaling.get("type")
+    if kind in ("yarn", "deepseek_yarn") and "long_factor" not in scaling:
+        trained = scaling.integer(TRAINED_LENGTH) if TRAINED_LENGTH in scaling else length
+    elif kind in ("linear", "llama3") and scaling.get(TRAINED_LENGTH) == length:
+        trained = length
+    else:
+        return length
+    extended = min(scaling.number("factor", 1) * trained, MAX_COUNT)
+    return max(length, math.ceil(extended)) if trained <= length else length
+
+
+def _check_one_set_of_factors(scaling: ConfigFields, length: int) -> None:
+    trained = scaling.integer(TRAINED_LENGTH)
+    differ = any(scaling.get(f"short_{key}") != scaling.get(f"long_{key}") for key in ("factor", "mscale"))
+    if length > trained and differ:
+        raise ValueError(
+            f"LongRoPE has short factors for sequences of up to {trained} tokens, and long factors for those of up to "
+            f"{length}, and a table holds one set; pass max_positions={trained} for the short factors, or the longest "
+            f"sequence that you will run, up to max_positions={length}, for the long ones"
+        )
+
+
+def check_length_is_unstretched(config: ConfigFields, scaling: ConfigFields, length: int) -> list[str]:
+    """Returns the keys that stretch only longer sequences, or whose stretch the config states as its scaling."""
+    keys = [key for key, bound in _STRETCHED_PAST.items() if config.is_on(key) and bound in config]
+    for key in keys if rope_type(scaling) == "default" else ():
+        bound = config.integer(_STRETCHED_PAST[key])
+        if "training_seqlen" in config:  # TeleChat stretches every sequence as one of at least that length
+            length = max(length, config.integer("training_seqlen"))
+        if length > bound:
+            stretch = {"factor": config.get(key), TRAINED_LENGTH: bound}
+            if key != "rotary_scaling_factor":
+                stretch = {"alpha": 2 ** (math.ceil(math.log2(length / bound)) + 1) - 1}
+            raise ValueError(
+                f"{config.name(key)} raises theta for a sequence longer than {config.name(_STRETCHED_PAST[key])}, "
+                f"{bound}, so no one table fits all sequences of up to {length} tokens; pass max_positions={bound}, "
+                f"or for a sequence of {length} pass scaling={ {'rope_type': 'dynamic', **stretch} } to RopeTable.build"
+            )
+    return keys
