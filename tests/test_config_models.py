@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 # Left out, not skipped, since a CI lane may not skip: an older transformers lacks some types, and 5.17 misreads
 # these configs.
 _IS_OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
-TOO_NEW = {"phi-3-su", "minimax-m2", "aria", "hy_v4"} if _IS_OLDER else set()
+TOO_NEW = {"phi-3-su", "minimax-m2", "aria", "hy_v4", "cohere_compass_text"} if _IS_OLDER else set()
 MODEL_TYPES = [it for it in MODELS if transformers_has(it) and it not in TOO_NEW]
 MULTIMODAL_TYPES = [it for it in TEXT_MODELS if TEXT_MODELS[it] in MODEL_TYPES and it not in TOO_NEW]
 NEEDED = {
