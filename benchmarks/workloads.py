@@ -91,7 +91,7 @@ class Layer:
         self.qkv = random_bfloat16(step.tokens, model.q_heads + 2 * model.kv_heads, model.head_size)
         self.q, self.k, self.v = self.qkv.split([model.q_heads, model.kv_heads, model.kv_heads], dim=1)
         self.cache = rd.KVCache(
-            *(random_bfloat16(step.pages, PAGE_SIZE, model.kv_heads, model.head_size) for _ in "kv")
+            *(random_bfloat16(step.pages, PAGE_SIZE, model.kv_heads, model.head_size) for _ in "kv"), layout="nhd"
         )
 
     @functools.cached_property

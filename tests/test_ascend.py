@@ -72,7 +72,7 @@ def test_the_fused_options_go_through_the_vendors_ops():
         both, table = {"npu_mrope", "npu_scatter_pa_kv_cache"}, target.table(32, axes=[0, 1, 2, 1] * 4)
         k, slots = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2])
         positions = target.positions(3, 4)
-        cache = rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), layout="nhd", k_scale=target.scale(2))
+        cache = rd.KVCache(*target.guarded([2, 2, 3, 2, 32], torch.float8_e4m3fn), k_scale=target.scale(2))
         assert served_by(target.check_append, k, k, cache, slots, table, positions, k_norm=target.norm(32)) == both
 
         latent, k_pe = target.guarded([4, 64], torch.bfloat16), k[:, 0]
@@ -88,7 +88,7 @@ def test_a_strided_cache_is_never_copied():
         npu.install()
         k, slots, table = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2]), target.table(16)
         for cache in (
-            rd.KVCache(*target.guarded([3, 2, 2, 2, 32], torch.bfloat16).unbind(1), layout="nhd"),  # FlashInfer's 5-D cache
+            rd.KVCache(*target.guarded([3, 2, 2, 2, 32], torch.bfloat16).unbind(1), layout="nhd"),  # FlashInfer's
             rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), layout="hnd"),
             rd.KVCache(*target.guarded([3, 2, 2, 32, 2]).unbind(4), layout="nhd"),
         ):

@@ -15,7 +15,7 @@ _FEW_THREADS = 90_000
 _LOOKAHEAD_THREADS = 140_000
 _CACHED_THREADS = 1_000_000  # their sources take 32 MB, which is about what stays in an H100's L2
 _THREADS_PER_SUM = WARP_LANES
-_HEADS_IN_TURN = 4
+_BYTES_IN_TURN = 128
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
 
@@ -128,7 +128,8 @@ def _take_heads_in_turn(plan: Struct) -> None:
     # A second turn would need another barrier for these.
     uses_shared_memory = plan.dither_threads > WARP_LANES or (plan.scale_threads and not plan.group_lanes)
     if plan.is_shift and moves_whole_vectors(plan) and not uses_shared_memory:
-        plan.heads_in_turn = math.gcd(_HEADS_IN_TURN, *(shape.heads for shape in _segments(plan)))
+        unit_bytes = 2 * plan.chunk * max(ELEMENT_BYTES[shape.cache.dtype] for shape in _segments(plan))
+        plan.heads_in_turn = math.gcd(_BYTES_IN_TURN // unit_bytes, *(shape.heads for shape in _segments(plan)))
     for shape in _segments(plan):
         shape.teams //= plan.heads_in_turn
 

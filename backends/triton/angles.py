@@ -118,8 +118,10 @@ def find_angles(
             cos = tl.where(reads_axis, _load_plane(table.cos, place, other, plan), cos)
             sin = tl.where(reads_axis, _load_plane(table.sin, place, other, plan), sin)
         if plan.is_shift:
-            amplitude = tl.broadcast_to(tl.load(table.cos.data).to(tl.float32), cos.shape)
-            cos, sin = tl.math.div_rn(cos, amplitude), tl.math.div_rn(sin, amplitude)
+            amplitude = tl.load(table.cos.data).to(tl.float32)
+            if amplitude != 1:
+                divisors = tl.broadcast_to(amplitude, cos.shape)
+                cos, sin = tl.math.div_rn(cos, divisors), tl.math.div_rn(sin, divisors)
     return cos, sin * tl.where(is_bad, float("nan"), sign)
 
 

@@ -168,6 +168,12 @@ def decoded(
 
 
 @triton.jit
+def _quotients(values: "tl.tensor", divisors: "tl.tensor", form: tl.constexpr, plan: tl.constexpr) -> "tl.tensor":
+    """A dither leaves no tie to get right."""
+    return values * (1.0 / divisors) if plan.is_shift and form.is_dithered else over_scale(values, divisors, form)
+
+
+@triton.jit
 def store_head(
     values: "tl.tensor",
     end: "tuple[tl.tensor, ...]",
@@ -188,11 +194,10 @@ def store_head(
         to_scales, is_group = group_pointers(end, coding, segment)
         tl.store(to_scales, scales, is_group)
         divisors = _divisors(scales, scale, form)[:, :, None]
-        values = tl.reshape(
-            tl.where(divisors == 0, 0.0, over_scale(_in_groups(values, segment), divisors, form)), values.shape
-        )
+        quotients = _quotients(_in_groups(values, segment), divisors, form, plan)
+        values = tl.reshape(tl.where(divisors == 0, 0.0, quotients), values.shape)
     elif form.has_scale:
-        values = over_scale(values, scale, form)
+        values = _quotients(values, scale, form, plan)
     if plan.is_shift and form.is_dithered:
         values = dithered(values, unshifted[0], head_elements(segment, 1)[0], form)
     if form.is_quantized:

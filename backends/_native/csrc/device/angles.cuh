@@ -50,7 +50,7 @@ struct Angles {
     chunk.to_floats(dtype, values);
   }
 
-  // A bad index makes every rotated channel NaN.
+  // A bad position makes every rotated channel NaN.
   ROPE_DEVICE void rotate(const Kind& kind, bool is_bad, float* values, bool transposed = false) const {
     const bool reads_interleaved = transposed ? kind.writes_interleaved : kind.reads_interleaved;
     const bool writes_interleaved = transposed ? kind.reads_interleaved : kind.writes_interleaved;

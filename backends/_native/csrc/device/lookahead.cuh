@@ -14,6 +14,7 @@ ROPE_DEVICE bool prefetches_source(const Kind& kind, const Job& job, const Work&
 
 // Saves a token's threads from waiting for memory twice: once for the position, and again for the table's row.
 // For each axis, a few of the token's first threads each prefetch one line of the row's cos or sin.
+// They also prefetch its slot, which all threads that rotate wait for.
 class RowPrefetch {
  public:
   ROPE_DEVICE RowPrefetch(const Kind& kind, const Job& job, const Work& work)
@@ -22,6 +23,10 @@ class RowPrefetch {
                   work.token + kind.lookahead < job.tokens) {
     const uint32_t axis = kind.position_axes > 1 ? place_ / kAxisThreads : 0;
     position_ = has_work_ ? load_position(kind, job, token_at(kind, job, work.token + kind.lookahead), axis) : 0;
+    if (has_work_ && kind.slot_bytes) {
+      const Operand& indices = kind.request_bytes && place_ % 2 ? job.page_table.requests : job.slots;
+      prefetch(head_address(indices, token_at(kind, job, work.token + kind.lookahead), 0));
+    }
   }
 
   // Called last, when the position has arrived.

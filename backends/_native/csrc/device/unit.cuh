@@ -83,6 +83,13 @@ struct Unit {
     return unit;
   }
 
+  ROPE_DEVICE static Unit nans(Dtype dtype) {
+    float values[kChannels];
+#pragma unroll
+    for (float& value : values) value = __uint_as_float(kNanBits);
+    return from_floats(dtype, values);
+  }
+
   // These two count a chunk once, even if the unit has it twice.
   ROPE_DEVICE static float sum(const float* values, Places places) {
     float first = 0.0f, second = 0.0f;
