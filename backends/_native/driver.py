@@ -11,6 +11,7 @@ from .structs import Struct
 _RELAXED_CAPTURE = 2
 _NON_BLOCKING_STREAM = 1
 _PORTABLE_AND_MAPPED = 3
+_loaded_images: list[bytes] = []  # HIP does not copy a module's image, but points into it
 
 
 class DriverError(RuntimeError):
@@ -60,6 +61,7 @@ class Driver(ABC):
         module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
         with self.setting_up():
             self.call("load_module", ctypes.byref(module), image)
+            _loaded_images.append(image)
             self.call("get_function", ctypes.byref(kernel), module, name.encode())
         return kernel.value
 

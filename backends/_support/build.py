@@ -4,10 +4,10 @@ A library is built in a private folder, and then published. The lock only saves 
 """
 
 import contextlib
+import ctypes
 import hashlib
 import importlib.util
 import os
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -22,9 +22,12 @@ import torch
 
 from .cache_files import cache_folder, publish, read_published
 from .compilers import compiler_in, environment, plain_compilers
+from .plain_paths import check_room, is_plain, plain_alias, temporary_folder
 
 LOCK_PATIENCE_SECONDS = 180.0
 _SUFFIX = ".pyd" if os.name == "nt" else ".so"
+# The folders that `load_inline` writes into ninja's file, as globals of its module.
+_TORCH_FOLDERS = "_TORCH_PATH", "TORCH_LIB_PATH", "CUDA_HOME", "CUDNN_HOME", "ROCM_HOME", "HIP_HOME"
 
 
 class BuildError(RuntimeError):
@@ -55,6 +58,7 @@ def load_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
     try:
         name = f"rope_dispatch_{_fingerprint(toolchain, sources)}"
         library = cache_folder() / name / f"{name}{_SUFFIX}"
+        _load_versioned_runtime(toolchain)
         extension = _import(library) or _build_once(toolchain, sources, library)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
         log = _without_command_lines(str(error))
@@ -86,8 +90,11 @@ def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
 
 def _import(library: Path) -> ModuleType | None:
     """The extension, or None if the library is missing or damaged."""
-    spec = importlib.util.spec_from_file_location(library.stem, library)
-    if spec is None or spec.loader is None or read_published(library) is None:
+    if read_published(library) is None:
+        return None
+    path = plain_alias(library) if "$" in str(library) else library  # the loader expands $LIB and $ORIGIN
+    spec = importlib.util.spec_from_file_location(library.stem, path)
+    if spec is None or spec.loader is None:
         return None
     try:
         extension = importlib.util.module_from_spec(spec)
@@ -101,26 +108,46 @@ def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> Mod
     folder = library.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        check_room(folder)
     except OSError as error:
-        _announce(toolchain, f"for this process alone ({error}); set ROPE_DISPATCH_CACHE_DIR to keep them")
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return _compile(toolchain, sources, library.stem, Path(scratch))
+        _announce(f"compiling the {toolchain.label} {_for_this_process(error)}")
+        return _build(toolchain, sources, library, temporary_folder())[0]
 
     with _build_lock(folder / "lock") as locked:
         if extension := _import(library):
             return extension
         if locked:
             _remove_abandoned_builds(folder)
-        _announce(toolchain, f"into {folder.parent} (first use only)")
-        with tempfile.TemporaryDirectory(prefix="build-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        _announce(f"compiling the {toolchain.label} into {folder.parent} (first use only)")
+        place = folder.resolve()
+        extension, contents = _build(toolchain, sources, library, place if is_plain(place) else temporary_folder())
+        try:
+            publish(library, contents)
+        except OSError as error:
+            _announce(f"compiled the {toolchain.label} {_for_this_process(error)}")
+        return extension
+
+
+def _build(toolchain: Toolchain, sources: list[Path], library: Path, place: Path) -> tuple[ModuleType, bytes]:
+    """The loaded extension and its file's contents, from a private folder in `place`."""
+
+    def attempt(parent: Path) -> tuple[ModuleType, bytes]:
+        with tempfile.TemporaryDirectory(prefix="build-", dir=parent, ignore_cleanup_errors=True) as scratch:
             extension = _compile(toolchain, sources, library.stem, Path(scratch))
-            publish(library, Path(scratch, library.name).read_bytes())
-            return extension
+            return extension, Path(scratch, library.name).read_bytes()
+
+    try:
+        return attempt(place)
+    except Exception:  # a disk that filled up, or a compiler that a signal ended, looks like any other failure
+        return attempt(temporary_folder())
 
 
-def _announce(toolchain: Toolchain, where: str) -> None:
-    print(f"rope_dispatch: compiling the {toolchain.label} {where}", file=sys.stderr, flush=True)
+def _announce(news: str) -> None:
+    print(f"rope_dispatch: {news}", file=sys.stderr, flush=True)
+
+
+def _for_this_process(error: OSError) -> str:
+    return f"for this process alone ({error}); set ROPE_DISPATCH_CACHE_DIR to keep them"
 
 
 def _remove_abandoned_builds(folder: Path) -> None:
@@ -133,7 +160,10 @@ def _remove_abandoned_builds(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _build_lock(path: Path) -> Iterator[bool]:
-    """Try for a lock that the system drops when its holder dies. Yields whether it was got."""
+    """Try for a lock that the system drops when its holder dies. Yields whether it was got.
+
+    Where there is no such lock, `filelock` would make a file instead, which outlives a killed build.
+    """
     with contextlib.ExitStack() as stack:
         locked = False
         with contextlib.suppress(ImportError, OSError):  # not every system or file system has locks
@@ -157,19 +187,42 @@ def _path_with_ninja() -> dict[str, str]:
         return {}
     import ninja
 
-    return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR])}
+    return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), plain_alias(ninja.BIN_DIR)])}
+
+
+def _versioned_runtime(toolchain: Toolchain) -> Path | None:
+    """Toolkits from PyPI have only one such as libcudart.so.13, which neither -l nor the loader finds."""
+    if toolchain.runtime is None:
+        return None
+    runtime = min(toolchain.compiler.parents[1].glob(f"lib*/lib{toolchain.runtime}.so*"), default=None)
+    return None if runtime is None or runtime.suffix == ".so" else runtime.absolute()
+
+
+def _load_versioned_runtime(toolchain: Toolchain) -> None:
+    """An rpath would do this too, but cannot name a folder with a colon."""
+    if (runtime := _versioned_runtime(toolchain)) is not None:
+        try:
+            ctypes.CDLL(runtime.name)  # torch's own, if it has this release
+        except OSError:
+            ctypes.CDLL(plain_alias(runtime))
 
 
 def _runtime_flags(toolchain: Toolchain, scratch: Path) -> list[str]:
-    """Toolkits from PyPI have only a versioned runtime, such as libcudart.so.13, which -l does not find."""
-    if toolchain.runtime is None:
+    if (runtime := _versioned_runtime(toolchain)) is None:
         return []
-    name = f"lib{toolchain.runtime}.so"
-    runtime = min(toolchain.compiler.parents[1].glob(f"lib*/{name}*"), default=None)
-    if runtime is None or runtime.name == name:
-        return []
-    (scratch / name).symlink_to(runtime.absolute())
-    return [shlex.quote(f"-L{scratch}"), shlex.quote(f"-Wl,-rpath,{runtime.absolute().parent}")]
+    (scratch / f"lib{toolchain.runtime}.so").symlink_to(runtime)
+    return ["-L."]  # ninja runs in `scratch`
+
+
+@contextlib.contextmanager
+def _plain_folders(cpp_extension: ModuleType) -> Iterator[None]:
+    settings = vars(cpp_extension)
+    folders = {name: settings[name] for name in _TORCH_FOLDERS if settings.get(name)}
+    try:
+        settings.update({name: plain_alias(folder) for name, folder in folders.items()})
+        yield
+    finally:
+        settings.update(folders)
 
 
 def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
@@ -179,7 +232,10 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
     for path in sources:
         if path.suffix in (".h", ".cuh"):
             shutil.copyfile(path, scratch / path.name)
-    with environment(dict(toolchain.environment) | _path_with_ninja() | plain_compilers()):
+    # After an attempt that failed or was interrupted, `load_inline` would give the module another name.
+    cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)
+    variables = dict(toolchain.environment) | _path_with_ninja() | plain_compilers()
+    with environment(variables | {"TMPDIR": str(temporary_folder())}), _plain_folders(cpp_extension):
         extension: ModuleType = cpp_extension.load_inline(
             name,
             cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],

@@ -6,28 +6,33 @@ import shlex
 import shutil
 from collections.abc import Iterator
 
+from .plain_paths import plain_alias
+
 
 def compiler_in(variable: str, default: str) -> str | None:
     """The variable may hold a launcher before the compiler and flags after it, as in "ccache g++ -m64"."""
     command = os.environ.get(variable) or default
     if found := shutil.which(command):  # a path may have spaces in it
         return found
-    programs = [shutil.which(word) for word in shlex.split(command)]
+    try:
+        programs = [shutil.which(word) for word in shlex.split(command)]
+    except ValueError:  # a path with a quote in it, at which there is no program
+        return None
     return [program for program in programs if program][-1] if programs and programs[0] else None
 
 
 def plain_compilers() -> dict[str, str]:
     """torch, nvcc and Triton take CC and CXX as the path of one program, so they get the compiler alone."""
     found = {variable: compiler_in(variable, "") for variable in ("CC", "CXX") if os.environ.get(variable)}
-    return {variable: compiler for variable, compiler in found.items() if compiler}
+    return {variable: plain_alias(compiler) for variable, compiler in found.items() if compiler}
 
 
 @contextlib.contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
     """Sets the variables within the block."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
     try:
+        os.environ.update(variables)
         yield
     finally:
         for name in variables.keys() - before.keys():

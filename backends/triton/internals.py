@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import copy
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 from triton.compiler import ASTSource
@@ -13,7 +15,9 @@ from triton.runtime.cache import FileCacheManager
 
 from .._support.cache_files import cache_folder, checksum
 from .._support.compilers import environment, plain_compilers
+from .._support.plain_paths import temporary_folder
 
+Result = TypeVar("Result")
 # From the path of an argument through the nested tuples to a number that divides it.
 Divisors = dict[tuple[int, ...], int]
 
@@ -25,8 +29,7 @@ def is_interpreted(kernel: object) -> bool:
 
 def current_target() -> Any:
     """The current GPU's `backend`, `arch` and `warp_size`."""
-    with _our_settings():  # the driver compiles a module of its own
-        return triton.runtime.driver.active.get_current_target()
+    return _with_a_cache(lambda: triton.runtime.driver.active.get_current_target())  # the driver compiles a module
 
 
 def compile_for(
@@ -38,8 +41,7 @@ def compile_for(
     options: dict[str, Any],
 ) -> Any:
     attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
-    with _our_settings():
-        return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options)
+    return _with_a_cache(lambda: triton.compile(ASTSource(kernel, signature, constants, attributes), target, options))
 
 
 def load(compiled: Any) -> Callable[..., None]:
@@ -47,14 +49,18 @@ def load(compiled: Any) -> Callable[..., None]:
 
     `compiled[grid]` would take longer than the launch itself to find all this again.
     """
-    with _our_settings():
-        run = compiled.run
-    metadata = compiled.packed_metadata
-    atexit.register(setattr, compiled, "module", None)  # or its destructor runs after Triton is gone, and complains
+
+    def loaded_copy() -> tuple[Any, Any]:
+        fresh = copy.copy(compiled)  # a kernel that failed to load would pass for loaded at the next attempt
+        return fresh, fresh.run
+
+    loaded, run = _with_a_cache(loaded_copy)
+    metadata = loaded.packed_metadata
+    atexit.register(setattr, loaded, "module", None)  # or its destructor runs after Triton is gone, and complains
 
     def launch(count: int, stream: int, *arguments: object) -> None:
-        # This closure must hold `compiled`: from Triton 3.8 on, dropping it unloads the kernel.
-        run(count, 1, 1, stream, compiled.function, metadata, None, None, None, *arguments)
+        # This closure must hold `loaded`: from Triton 3.8 on, dropping it unloads the kernel.
+        run(count, 1, 1, stream, loaded.function, metadata, None, None, None, *arguments)
 
     return launch
 
@@ -82,11 +88,20 @@ def _is_whole(path: str) -> bool:
         return False
 
 
+def _with_a_cache(build: Callable[[], Result]) -> Result:
+    """Triton cannot build without a cache. If ours is unwritable or full, it gets one for this build alone."""
+    try:
+        with _our_settings(os.environ.get("TRITON_CACHE_DIR") or str(cache_folder() / "triton")):
+            return build()
+    except Exception:  # a full disk, or a compiler that a signal ended, is reported in many ways
+        with tempfile.TemporaryDirectory(dir=temporary_folder()) as scratch, _our_settings(scratch):
+            return build()
+
+
 @contextlib.contextmanager
-def _our_settings() -> Iterator[None]:
+def _our_settings(cache: str) -> Iterator[None]:
     with triton.knobs.cache.scope(), environment(plain_compilers()):
-        if "TRITON_CACHE_DIR" not in os.environ:
-            triton.knobs.cache.dir = str(cache_folder() / "triton")
+        triton.knobs.cache.dir = cache
         if triton.knobs.cache.manager_class is None:
             triton.knobs.cache.manager_class = _CheckedCache
         yield
