@@ -10,7 +10,7 @@ from .._native.runtime_compiler import RuntimeCompiler
 from .._support.build import Toolchain
 from .._support.torch_internals import bundled_library
 from .driver import CudaDriver
-from .toolchain import nvcc_toolchain, nvrtc
+from .toolchain import architecture, nvcc_toolchain, nvrtc_for
 
 
 class CudaBackend(NativeBackend):
@@ -27,7 +27,7 @@ class CudaBackend(NativeBackend):
         return CudaDriver(ctypes.CDLL("libcuda.so.1"), device.index, current_stream, has_pdl)
 
     def runtime_compiler(self, device: torch.device) -> RuntimeCompiler:
-        return nvrtc(bundled_library("libcaffe2_nvrtc.so"), "{}{}".format(*torch.cuda.get_device_capability(device)))
+        return nvrtc_for(bundled_library("libcaffe2_nvrtc.so"), architecture(device))
 
     def toolchain(self) -> Toolchain:
         return nvcc_toolchain()

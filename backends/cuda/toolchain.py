@@ -2,27 +2,80 @@
 
 import ctypes
 import os
+import re
 import shutil
+import subprocess
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from .._native.runtime_compiler import RuntimeCompiler
 from .._support.build import BuildError, Toolchain
+from .._support.plain_paths import plain_alias
+
+# Tegra chips neither run the machine code of other chips of their major release, nor lend them their own.
+_TEGRA = {53, 62, 72, 87, 101}
 
 
-def nvrtc(library: ctypes.CDLL, target: str) -> RuntimeCompiler:
-    """For a target such as "90". Machine code loads on any driver of the same major release, where PTX would not."""
+class Target(NamedTuple):
+    architecture: int  # such as 90
+    is_ptx: bool = False
+
+    def __str__(self) -> str:
+        return f"{'compute' if self.is_ptx else 'sm'}_{self.architecture}"
+
+
+def architecture(device: torch.device | int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def target_for(chip: int, known: Collection[int]) -> Target | None:
+    """The best code for a chip, from a compiler that knows these architectures. None if they are all later ones.
+
+    Machine code runs on the later chips of its major release, and loads on any driver of the compiler's major release.
+    PTX runs on every later chip, but needs a driver as new as the compiler, which that of an unknown chip is.
+    """
+    if chip in known:
+        return Target(chip)
+    earlier = [number for number in known if number < chip and number not in _TEGRA]
+    if not earlier:
+        return None
+    return Target(max(earlier), is_ptx=max(earlier) // 10 != chip // 10 or chip in _TEGRA)
+
+
+def nvrtc_for(library: ctypes.CDLL, chip: int) -> RuntimeCompiler:
+    count = ctypes.c_int()
+    library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    library.nvrtcGetSupportedArchs(known)
+    if (target := target_for(chip, list(known))) is None:
+        raise BuildError(f"torch's NVRTC no longer compiles for sm_{chip}; install a torch built for an earlier CUDA")
+    return nvrtc(library, *target)
+
+
+def nvrtc(library: ctypes.CDLL, architecture: int, is_ptx: bool = False) -> RuntimeCompiler:
     options = "-std=c++17", "--minimal", "-default-device"  # NVRTC 12.6 and 13.0 take a generic lambda for host code
-    return RuntimeCompiler(library, "nvrtc", "CUBIN", [f"-arch=sm_{target}", *options])
+    image = "PTX" if is_ptx else "CUBIN"
+    return RuntimeCompiler(library, "nvrtc", image, [f"-arch={Target(architecture, is_ptx)}", *options])
 
 
 def nvcc_toolchain() -> Toolchain:
-    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    targets = [f"{major}{minor}" for major, minor in sorted(capabilities)]
-    flags = ("-O3", "--split-compile=8", *(f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets))
-    label = "general CUDA kernels for " + ", ".join(f"sm_{target}" for target in targets)
-    return Toolchain(label, find_nvcc(), flags, runtime="cudart")
+    nvcc, chips = find_nvcc(), {architecture(index) for index in range(torch.cuda.device_count())}
+    known = _architectures_of(nvcc) or chips  # if it cannot list them, the build will say what is wrong with it
+    targets = sorted({target for chip in chips if (target := target_for(chip, known))})
+    if not targets:
+        raise BuildError(f"{nvcc} no longer compiles for these GPUs; set CUDA_HOME to an earlier toolkit")
+    codes = [f"-gencode=arch=compute_{target.architecture},code={target}" for target in targets]
+    label = f"general CUDA kernels for {', '.join(map(str, targets))}"
+    return Toolchain(label, nvcc, ("-O3", "--split-compile=8", *codes), runtime="cudart")
+
+
+def _architectures_of(nvcc: Path) -> set[int]:
+    listing = subprocess.run([plain_alias(nvcc), "--list-gpu-code"], capture_output=True).stdout
+    return {int(number) for number in re.findall(rb"sm_(\d+)", listing)}
 
 
 def find_nvcc() -> Path:

@@ -6,10 +6,14 @@
 
 #if defined(__CUDA_ARCH__) && !defined(ROPE_PORTABLE)
 #define ROPE_NVIDIA_ARCH __CUDA_ARCH__
-// Lets a kernel index its parameter at run time without copying it to local memory.
-#define ROPE_GRID_CONSTANT __grid_constant__
 #else
 #define ROPE_NVIDIA_ARCH 0
+#endif
+
+// Lets a kernel index its parameter at run time without copying it to local memory.
+#if ROPE_NVIDIA_ARCH >= 700
+#define ROPE_GRID_CONSTANT __grid_constant__
+#else
 #define ROPE_GRID_CONSTANT
 #endif
 
