@@ -15,6 +15,7 @@ NORM_NAMES: Names = {
     "q_norm.eps": "eps",
     "k_norm.eps": "eps",
 }
+_NEED_A_SCALE = torch.int8, torch.float4_e2m1fn_x2
 _TOKEN_AXES = {1: "tokens", 2: "batch, sequence"}
 
 
@@ -92,13 +93,22 @@ def split_qkv(qkv: Tensor, head_counts: tuple[int, int, int], head_dim: int) -> 
     return torch.unflatten(qkv, -1, (heads, head_dim)).split_with_sizes(head_counts, -2)
 
 
-def rms_norms(q: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> tuple[Group, Group]:
+def rms_norms(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor, eps: float) -> tuple[Group, Group]:
     """The peers' norms are for inference, so a weight that is a Parameter does not by itself start a graph."""
     shape_of("q_weight", q_weight)  # None would pass for a norm without a weight
     shape_of("k_weight", k_weight)
-    if torch.is_grad_enabled() and not getattr(q, "requires_grad", False):
+    if torch.is_grad_enabled() and not any(getattr(heads, "requires_grad", False) for heads in activations):
         q_weight, k_weight = without_gradient(q_weight), without_gradient(k_weight)
     return (q_weight, eps, 0.0), (k_weight, eps, 0.0)
+
+
+def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:
+    """For the calls that take no scale. Without one, these dtypes would store most activations as zero."""
+    if (dtype := getattr(cache, "dtype", None)) in _NEED_A_SCALE and getattr(tokens, "dtype", dtype) is not dtype:
+        raise ValueError(
+            f"{name} has dtype {dtype}, which needs a scale that this call cannot take; "
+            "wrap it in a KVCache or an MLACache with one, and call append_kv or append_mla"
+        )
 
 
 def token_count(slot_mapping: Tensor) -> int:

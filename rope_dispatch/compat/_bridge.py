@@ -59,6 +59,12 @@ def normalize_and_rotate(
     in_callers_names(names, execute, ROTARY_EMBEDDING, None, tensors, positions, None, options)
 
 
+def normalize(names: Names, q: Tensor, k: Tensor, norms: tuple[Group, Group]) -> None:
+    """Overwrites packed q and k. Only an append may go without a table, and it may go without a cache too."""
+    options = None, "thd", 0, False, True, None, *norms
+    in_callers_names(names, execute, APPEND_KV, None, (k, None, q), None, None, options)
+
+
 def append_kv(
     names: Names,
     backend: str | None,

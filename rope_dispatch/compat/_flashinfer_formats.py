@@ -73,7 +73,7 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
         append_key, append_value, slot_mapping, kv_layout: As in the NVFP4 append.
         paged_kv_cache: uint8, with `head_dim + 16` bytes in a head: its codes, its scale and 12 unused bytes.
         kv_cache_sf: K's and V's scales, shaped as their caches less the last dimension. They are usually views of
-            those four bytes, and compiled code takes them to be so if they have such strides.
+            those four bytes.
         kv_data_type: "e4m3" or "e5m2", or that dtype.
     """
     check_choice("kv_layout", kv_layout, LAYOUTS)
@@ -88,8 +88,10 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
     if is_dynamo_compiling():
         mark_static_while_compiling(k_scales)  # a symbolic size would keep them among the graph's inputs
         mark_static_while_compiling(v_scales)
-    k_rows, v_rows = paged_views("paged_kv_cache", *caches, kv_layout)
-    scales = None if _lie_in(k_rows, k_scales) else k_scales, None if _lie_in(v_rows, v_scales) else v_scales
+    scales = (
+        None if _lie_in_rows(k_scales, 0, *caches, kv_layout) else k_scales,
+        None if _lie_in_rows(v_scales, 1, *caches, kv_layout) else v_scales,
+    )
     _compiled_store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)
 
 
@@ -100,10 +102,20 @@ def _tensor_or_number(name: str, scale: Any) -> tuple[Tensor | None, float]:
     return None, float(scale)
 
 
-def _lie_in(rows: Tensor, scales: Tensor) -> bool:
+def _lie_in_rows(scales: Tensor, part: int, first: Tensor, second: Tensor | None, kv_layout: str) -> bool:
+    """Whether the scales are the four bytes after each head's codes in K (part 0) or V (part 1)."""
+    rows = paged_views("paged_kv_cache", first, second, kv_layout)[part]
     if scales.dtype is not torch.float32 or scales.shape != rows.shape[:-1]:
         return False
-    return all(scales.shape[dim] == 1 or 4 * scales.stride(dim) == rows.stride(dim) for dim in range(3))
+    return (
+        scales.untyped_storage() is rows.untyped_storage()
+        and bool(4 * scales.storage_offset() == rows.storage_offset() + rows.shape[3] - _ROW_TAIL)
+        and all(scales.shape[dim] == 1 or 4 * scales.stride(dim) == rows.stride(dim) for dim in range(3))
+    )
+
+
+# Dynamo cannot trace storages, so it runs this on the real tensors. `assume_constant_result` would import Dynamo.
+vars(_lie_in_rows)["_dynamo_marked_constant"] = True
 
 
 def _new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:

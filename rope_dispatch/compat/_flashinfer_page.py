@@ -155,6 +155,8 @@ def _store(
     def store(k: Tensor, v: Tensor, *cache: Tensor) -> None:
         _bridge.append_kv(_APPEND_NAMES, backend, k, v, (*cache, LAYOUTS[kv_layout]), slots)
 
+    _arguments.check_needs_no_scale("paged_kv_cache's K", cache_k, key)
+    _arguments.check_needs_no_scale("paged_kv_cache's V", cache_v, value)
     _store_any_dtype(store, key, value, cache_k, cache_v)
 
 
@@ -177,6 +179,8 @@ def _store_mla(
     def store(latent: Tensor, k_pe: Tensor, *cache: Tensor) -> None:
         _bridge.append_mla(_MLA_NAMES, backend, latent, k_pe, cache, slots)
 
+    _arguments.check_needs_no_scale("ckv_cache", ckv_cache, ckv)
+    _arguments.check_needs_no_scale("kpe_cache", kpe_cache, kpe)
     _store_any_dtype(store, ckv, kpe, ckv_cache, kpe_cache)
 
 

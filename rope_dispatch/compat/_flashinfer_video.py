@@ -75,7 +75,7 @@ def fused_qk_rmsnorm_rope(
         _arguments.flag("is_qk_norm", is_qk_norm),
         _arguments.flag("output_fp8", output_fp8),
     )
-    (q_weight, _, _), (k_weight, _, _) = _arguments.rms_norms(qkv, q_weight, k_weight, eps)
+    (q_weight, _, _), (k_weight, _, _) = _arguments.rms_norms((qkv,), q_weight, k_weight, eps)
     arguments = qkv, q_weight, k_weight, sizes, [float(it) for it in numbers], *flags
     results: Any
     if is_traced():

@@ -1,6 +1,6 @@
-"""Rotations in place that autograd does not see as writes, as in flash-attn and Megatron.
+"""Rotations in place that also take what autograd lets no op write, as in flash-attn and Megatron.
 
-So x may be a leaf, or an output of `chunk`. The gradient flows through the result, and not through x.
+Wherever autograd allows the write, it is told of it. `_hidden_writes.py` looks after the rest.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from .._dispatch import override
 from ..backends._support.torch_internals import base_of, is_unwritable_view
 from ._compiled import LIBRARY
 from ._gradients import is_plain_eager, save_arguments, saved_arguments
+from ._hidden_writes import needs_new_version, refuse_other_ways
 
 # rotate(x, inplace, inverse, *arguments) returns x, or a new tensor through which autograd can follow it.
 Rotate = Callable[..., Tensor]
@@ -22,12 +23,19 @@ Rotate = Callable[..., Tensor]
 def overwrite(rotate: Rotate, x: Tensor, *arguments: Any) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return rotate(x, True, False, *arguments)
+    result: Tensor
     if not is_plain_eager(x):
-        result = rotate(x, False, False, *arguments)
-        (_write_while_compiling if is_dynamo_compiling() else _write)(x, result)
+        source = x.view_as(x)
+        result = rotate(source, False, False, *arguments)
+        (_write_while_compiling if is_dynamo_compiling() else _write)(x, result, source)
         return result
-    output: Tensor = _UnseenRotation.apply(x, rotate, *arguments)
-    return output
+    if autograd_forbids_writing(x):
+        result = _Rotation.apply(x, x.shape, _hide, rotate, *arguments)
+        refuse_other_ways(x, result)
+        return result
+    whole = _unreshaped(x)  # the backward pass of a write to a view copies the gradient twice more
+    result = _Rotation.apply(whole, x.shape, _record, rotate, *arguments)
+    return result if whole is x else result.view(x.shape)
 
 
 def autograd_forbids_writing(x: Tensor) -> bool:
@@ -35,33 +43,62 @@ def autograd_forbids_writing(x: Tensor) -> bool:
     return x.requires_grad and (x.is_leaf or is_unwritable_view(x) or (base is not None and base.is_leaf))
 
 
-class _UnseenRotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rotate: Rotate, *arguments: Any) -> Tensor:
-        # `data` has its own version counter. Moving x's would make autograd refuse the other chunks of its base.
-        rotate(x.data, True, False, *arguments)
-        save_arguments(ctx, arguments)
-        ctx.rotate = rotate
+def _unreshaped(x: Tensor) -> Tensor:
+    """x's base, if x is that in another shape."""
+    base = base_of(x)
+    if base is None or base.dtype is not x.dtype or base.numel() != x.numel():
         return x
+    return base if base.is_contiguous() and x.is_contiguous() else x
+
+
+def _record(ctx: Any, x: Tensor) -> Tensor:
+    ctx.mark_dirty(x)
+    return x
+
+
+def _hide(ctx: Any, x: Tensor) -> Tensor:
+    if not needs_new_version(x):
+        return x  # autograd returns a view of it, whose writes are hidden in their turn
+    torch.autograd.graph.increment_version(x)
+    return x.detach()
+
+
+class _Rotation(torch.autograd.Function):
+    """Overwrites a tensor, which `rotate` sees in the given shape. `finish` is `_record` or `_hide`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: torch.Size, finish: Any, rotate: Rotate, *arguments: Any) -> Tensor:
+        # `data` has its own version counter. Moving x's would make autograd refuse the other chunks of its base.
+        rotate(x.data.view(shape), True, False, *arguments)
+        save_arguments(ctx, arguments)
+        ctx.rotate, ctx.shape = rotate, shape
+        result: Tensor = finish(ctx, x)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         arguments = saved_arguments(ctx)
         previous, override.order = override.order, ctx.order
         try:
-            return ctx.rotate(gradient, False, True, *arguments), None, *[None] * len(arguments)
+            rotated_back = ctx.rotate(gradient.reshape(ctx.shape), False, True, *arguments)
+            return rotated_back.reshape(gradient.shape), None, None, None, *[None] * len(arguments)
         finally:
             override.order = previous
 
 
-def _write(x: Tensor, result: Tensor) -> None:
-    if autograd_forbids_writing(x):
-        x.data.copy_(result.detach())
-    else:
+def _write(x: Tensor, result: Tensor, source: Tensor | None = None) -> None:
+    """`source` is the view of x from which the result was made."""
+    if not autograd_forbids_writing(x):
         x.copy_(result)
+        return
+    x.data.copy_(result.detach())
+    if source is not None:
+        refuse_other_ways(x, source)
+    if needs_new_version(x):
+        torch.autograd.graph.increment_version(x)
 
 
 # Dynamo cannot ask how a view was made. The kernel of a composite op can, and AOTAutograd traces through it.
-LIBRARY.define("overwrite(Tensor(a!) x, Tensor result) -> ()")
+LIBRARY.define("overwrite(Tensor(a!) x, Tensor result, Tensor? source=None) -> ()")
 LIBRARY.impl("overwrite", _write, "CompositeImplicitAutograd")
 _write_while_compiling = torch.ops.rope_dispatch_compat.overwrite.default

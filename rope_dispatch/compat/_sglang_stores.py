@@ -127,6 +127,8 @@ def _copy_rows(names: _bridge.Names, backend: str | None, slots: Tensor, *tensor
     if _bytes.are_bytes(*tensors):
         _bytes.store_bytes(store, *tensors)
     else:
+        _arguments.check_needs_no_scale(names["cache.latent"], tensors[2], tensors[0])
+        _arguments.check_needs_no_scale(names["cache.rope"], tensors[3], tensors[1])
         store(*tensors)
 
 

@@ -1,13 +1,18 @@
 """Calls of `flash_attn.layers.rotary`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, check_tensor
 from .._base.tracing import is_traced
+from .._dispatch import Device
 from .._packing import packed_positions
 from ..backends import faults
+from ..backends._support.torch_internals import version_of
 from . import _arguments, _bridge
 from ._arguments import without_gradient
 from ._overwrite import autograd_forbids_writing, overwrite
@@ -36,7 +41,7 @@ def apply_rotary_emb(
         x: `[B, S, heads, head_dim]`, or `[T, heads, head_dim]` with `cu_seqlens`.
         cos, sin: `[max_positions, rotary_dim / 2]`.
         interleaved: Pair channel 2j with 2j + 1, rather than j with j + rotary_dim / 2.
-        inplace: Overwrite x. It may be a leaf or a chunk; the gradient then flows only through the returned tensor.
+        inplace: Overwrite x. It may be a leaf or a chunk; go on with the returned tensor then.
         seqlen_offsets: The position of each sequence's first token: an int, or a `[B]` tensor.
         cu_seqlens: `[B + 1]`: where each sequence starts, then where the last one ends.
         max_seqlen: Required with `cu_seqlens`. Its value has no effect.
@@ -69,7 +74,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Rotate q and k where they lie in qkv, and return qkv. The gradient flows only through the returned tensor.
+    """Rotate q and k where they lie in qkv, and return qkv. It may be a leaf or a chunk, as in `apply_rotary_emb`.
 
     Args:
         qkv: `[B, S, 3, heads, head_dim]`, or `[B, S, num_heads_q + 2 * kv_heads, head_dim]`.
@@ -107,7 +112,8 @@ class RotaryEmbedding(nn.Module):
 
     Args:
         dim: The channels of each head that rotate.
-        base: Pair j turns by `base ** (-2j / dim)` at each position. The buffer `inv_freq` holds those values.
+        base: Pair j turns by `base ** (-2j / dim)` at each position. `inv_freq` holds those values, stays fp32
+            when the module is cast, and may be overwritten.
         interleaved: As in `apply_rotary_emb`.
         scale_base: Turns xPos on. With a table of L rows, pair j at position p is multiplied in q, and divided in
             k, by `((2j + 0.4 dim) / (1.4 dim)) ** ((p - L // 2) / scale_base)`.
@@ -121,16 +127,48 @@ class RotaryEmbedding(nn.Module):
         base: float = 10000.0,
         interleaved: bool = False,
         scale_base: float | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
     ) -> None:
         super().__init__()
         self.dim, self.base = check_int("dim", dim, minimum=2), _arguments.check_positive("base", base)
         self.interleaved = _arguments.flag("interleaved", interleaved)
         self.scale_base = None if scale_base is None else _arguments.check_positive("scale_base", scale_base)
-        self.register_buffer("inv_freq", self.base ** (self._even_channels(device) / -self.dim), persistent=False)
+        self._make_frequencies(device)
         self._rows = 0
         self._kept: Tensor | None = None
+        self._kept_from: tuple[Tensor, tuple[int, int]] | None = None  # `inv_freq` and its stamp
         self._captured: list[Tensor] = []  # CUDA graphs point at these, so they outlive a longer table
+
+    def _make_frequencies(self, device: Device) -> None:
+        is_deferred = torch.empty(0).is_meta or torch.empty(0, device=device).is_meta
+        with torch.inference_mode(False):
+            if is_deferred:  # loaders fill a model's other buffers with whatever was in memory
+                self.inv_freq = self._default_frequencies("cpu")
+            else:
+                self.register_buffer("inv_freq", self._default_frequencies(device), persistent=False)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name == "inv_freq":  # a subclass may register its own, whether or not ours is a buffer
+            vars(self).pop(name, None)
+        super().register_buffer(name, tensor, persistent)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
+        """The frequencies follow a move, but not a cast, `to_empty` or the meta device, which would lose them."""
+        frequencies = self.inv_freq
+        super()._apply(fn, recurse)
+        if not isinstance(frequencies, nn.Parameter):
+            device = fn(frequencies.new_empty(0)).device
+            if frequencies.is_meta:  # the caller's own, whose values are the caller's to fill in
+                self.inv_freq = torch.full_like(frequencies, torch.nan, device=device)
+            else:
+                self.inv_freq = frequencies if device.type == "meta" else frequencies.to(device)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_kept": None, "_kept_from": None})  # a stamp does not outlast a copy
+        if self.inv_freq.is_meta and "_kept_from" not in state:  # stored files may have no values for it
+            del self.inv_freq
+            self._make_frequencies("meta")
 
     def forward(
         self,
@@ -179,28 +217,51 @@ class RotaryEmbedding(nn.Module):
         if not traced or was_asked_for or self.scale_base is not None:
             self._rows = rows
         capturing = not traced and faults.is_capturing(device)
-        if kept is not None and kept.shape[1] == rows and kept.device == device:
+        if kept is not None and kept.shape[1] == rows and kept.device == device and self._is_current(traced):
             if capturing and all(kept is not it for it in self._captured):
                 self._captured.append(kept)
             return kept
         if traced or capturing:  # the graph makes its own, which has no values yet
             return self._new_table(rows, device)
         with torch.inference_mode(False):
-            self._kept = self._new_table(rows, device)
+            self._kept, self._kept_from = self._new_table(rows, device), (self.inv_freq, _stamp(self.inv_freq))
         return self._kept
+
+    def _is_current(self, traced: bool) -> bool:
+        """Whether the kept table was made from the frequencies as they are now. A tracer sees only a replacement."""
+        assert self._kept_from is not None
+        frequencies, stamp = self._kept_from
+        return frequencies is self.inv_freq and (traced or stamp == _stamp(frequencies))
 
     def _new_table(self, rows: int, device: torch.device) -> Tensor:
         channels, positions = self._even_channels(device), torch.arange(rows, dtype=torch.float32, device=device)
-        was_cast = self.inv_freq.dtype != torch.float32
-        angles = positions[:, None] * (self.base ** (channels / -self.dim) if was_cast else self.inv_freq.to(device))
+        angles = positions[:, None] * self._frequencies(device)
         table = torch.stack([angles.cos(), angles.sin()])
         if self.scale_base is None:
             return table
         decay = ((channels / self.dim + 0.4) / 1.4) ** ((positions[:, None] - rows // 2) / self.scale_base)
         return torch.cat([table * decay, table / decay])
 
-    def _even_channels(self, device: torch.device | str | int | None) -> Tensor:
+    def _frequencies(self, device: torch.device) -> Tensor:
+        given = self.inv_freq.to(device, torch.float32)
+        if self.inv_freq.dtype is torch.float32:
+            return given
+        # FSDP casts buffers behind a module's back. What is only a rounded default gets its digits back.
+        default, rounding = self._default_frequencies(device), torch.finfo(self.inv_freq.dtype)
+        is_default = torch.isclose(given, default, rounding.eps, rounding.eps * rounding.smallest_normal)
+        return torch.where(is_default, default, given)
+
+    def _default_frequencies(self, device: Device) -> Tensor:
+        frequencies: Tensor = self.base ** (self._even_channels(device) / -self.dim)
+        return frequencies
+
+    def _even_channels(self, device: Device) -> Tensor:
         return torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """It changes with a write in place, and with `tensor.data = ...`."""
+    return 0 if tensor.is_inference() else version_of(tensor), tensor.data_ptr()
 
 
 def _rotate(

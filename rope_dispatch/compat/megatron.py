@@ -31,7 +31,7 @@ def fused_apply_mla_rope_for_q(
     cp_size: int = 1,
     rotary_interleaved: bool = False,
 ) -> Tensor:
-    """Rotate the last emb_dim channels of each head in place. The gradient flows only through the returned tensor.
+    """Rotate the last emb_dim channels of each head in place, and return t. It may be a leaf or a chunk.
 
     Pair j is read from channels 2j and 2j + 1 of those, and written to j and j + emb_dim / 2.
 

@@ -148,7 +148,7 @@ def qk_norm_rope(
     head_dim = check_int("head_dim", head_dim, minimum=1)
     queries, keys = _arguments.split_heads("q", q, head_dim), _arguments.split_heads("k", k, head_dim)
     _arguments.shape_of("positions", positions)  # an int would pass for a first position
-    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, True)
+    norms, table = _arguments.rms_norms((q, k), q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, True)
     output = q.new_empty(q.shape)
     _bridge.normalize_and_rotate(_NORM_NAMES, queries, keys, norms, table, positions, output.view_as(queries))
     return output
@@ -186,7 +186,7 @@ def fused_inplace_qknorm_rope(
         raise ValueError(f"head_dim must be 0 or the width of q {list(q.shape)}, got {head_dim}")
     _arguments.shape_of("k", k)  # None would pass for no k
     _arguments.shape_of("positions", positions)
-    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _table(cos_sin_cache, is_neox, rope_dim)
+    norms, table = _arguments.rms_norms((q, k), q_weight, k_weight, eps), _table(cos_sin_cache, is_neox, rope_dim)
     _bridge.normalize_and_rotate(_NORM_NAMES, q, k, norms, table, positions)
 
 
@@ -229,6 +229,8 @@ def _store(
     v = _arguments.split_heads("v", v, shape[2])
     k_cache = _arguments.split_heads("k_cache", k_cache, shape[2])
     v_cache = _arguments.split_heads("v_cache", v_cache, shape[2])
+    _arguments.check_needs_no_scale("k_cache", k_cache, k)
+    _arguments.check_needs_no_scale("v_cache", v_cache, v)
     cache, table = (k_cache, v_cache, "nhd"), (cos, sin, style)
     return _bridge.append_kv(_NAMES, backend, k, v, cache, out_loc, q, table, positions, inplace)
 

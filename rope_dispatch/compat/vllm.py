@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._base.checks import wrong_type
 from . import _arguments, _bridge, _compiled, _vllm_formats
 from ._arguments import first_tokens
 
@@ -19,7 +20,9 @@ __all__ = [
 
 _ROTARY_NAMES = {"q": "query", "k": "key", "rotary_offset": "rope_dim_offset"} | _arguments.JOINED_TABLE_NAMES
 _NORM_NAMES = (
-    {"q": "qkv", "k": "qkv", "positions": "position_ids"} | _arguments.JOINED_TABLE_NAMES | _arguments.NORM_NAMES
+    {"q": "qkv", "k": "qkv", "positions": "position_ids", "append_kv": "fused_qk_norm_rope"}
+    | _arguments.JOINED_TABLE_NAMES
+    | _arguments.NORM_NAMES
 )
 _FLASH_NAMES = {
     "k": "key",
@@ -87,9 +90,9 @@ def fused_qk_norm_rope(
     eps: float,
     q_weight: Tensor,
     k_weight: Tensor,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     is_neox: bool,
-    position_ids: Tensor,
+    position_ids: Tensor | None,
     forced_token_heads_per_warp: int = -1,
 ) -> None:
     """Apply an RMSNorm to each head of q and k, and rotate it, where it lies in qkv.
@@ -98,15 +101,21 @@ def fused_qk_norm_rope(
         qkv: `[T, (num_heads_q + num_heads_k + num_heads_v) * head_dim]`.
         q_weight, k_weight: `[head_dim]`.
         cos_sin_cache, is_neox: As in `rotary_embedding`.
-        position_ids: `[T]`.
+        position_ids: `[T]`. With None for both this and `cos_sin_cache`, nothing rotates.
         forced_token_heads_per_warp: Tunes vLLM's kernel, and has no effect here.
     """
     if len(shape := _arguments.shape_of("qkv", qkv)) != 2:
         raise ValueError(f"qkv must be [tokens, heads * head_dim], got {list(shape)}")
-    _arguments.shape_of("position_ids", position_ids)  # an int would pass for a first position
     q, k, _ = _arguments.split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
-    norms, table = _arguments.rms_norms(q, q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, is_neox)
-    _bridge.normalize_and_rotate(_NORM_NAMES, q, k, norms, table, position_ids)
+    norms = _arguments.rms_norms((qkv,), q_weight, k_weight, eps)
+    if cos_sin_cache is None and position_ids is None:
+        return _bridge.normalize(_NORM_NAMES, q, k, norms)
+    if cos_sin_cache is None or not isinstance(position_ids, Tensor):  # an int would pass for a first position
+        name, value = ("cos_sin_cache", None) if cos_sin_cache is None else ("position_ids", position_ids)
+        raise wrong_type(name, value, "a tensor, unless cos_sin_cache and position_ids are both None")
+    _bridge.normalize_and_rotate(
+        _NORM_NAMES, q, k, norms, _arguments.joined_table(cos_sin_cache, is_neox), position_ids
+    )
 
 
 def reshape_and_cache_flash(

@@ -55,11 +55,11 @@ def flat_rotation(target, tokens, is_neox=True, rotary_dim=HEAD, table_dtype=BF1
 def _norm_arguments(target, tokens, q, k, is_neox, rotary_dim, table_dtype):
     """The arguments that the norm calls share, and what becomes of q and k."""
     weights = [torch.nn.Parameter(target.guarded([HEAD], BF16)) for _ in "qk"]
-    positions, table = target.positions(tokens), cos_sin_cache(target, rotary_dim, table_dtype)
-    exacts = [
-        rotated(normalized(values(it, HEAD), weight), table, positions, is_neox)
-        for it, weight in zip((q, k), weights, strict=True)
-    ]
+    exacts = [normalized(values(it, HEAD), weight) for it, weight in zip((q, k), weights, strict=True)]
+    positions = table = None
+    if rotary_dim:
+        positions, table = target.positions(tokens), cos_sin_cache(target, rotary_dim, table_dtype)
+        exacts = [rotated(exact, table, positions, is_neox) for exact in exacts]
     return {"q_weight": weights[0], "k_weight": weights[1], "cos_sin_cache": table, "eps": EPS}, positions, exacts
 
 

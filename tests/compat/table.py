@@ -121,7 +121,7 @@ ROWS = {
     ),
     # vLLM. In bf16 its rotation rounds both products and their sum.
     **rows(vllm.rotary_embedding, VLLM, engines.flat_rotation, _PARTIAL, roundings=3),
-    **rows(vllm.fused_qk_norm_rope, VLLM, engines.fused_qk_norm_rope, {}, _PARTIAL),
+    **rows(vllm.fused_qk_norm_rope, VLLM, engines.fused_qk_norm_rope, {}, _PARTIAL, ours_alone=[{"rotary_dim": 0}]),
     **rows(vllm.reshape_and_cache_flash, VLLM, engines.vllm_store, _FP8, {}),
     **rows(vllm.reshape_and_cache, VLLM, functools.partial(engines.vllm_store, paged_attention=True), _FP8, {}),
     **rows(

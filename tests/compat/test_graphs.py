@@ -200,3 +200,24 @@ def test_a_cuda_graph_follows_new_inputs(target, name):
         original = arguments[0].clone()
         graph.replay()
         assert_like_eager(step, outputs, original, arguments, caches, twins)
+
+
+@on_each_device
+def test_scales_that_only_look_like_a_rows_own_are_written_where_they_lie(target):
+    def step(new, slots, layers):
+        for rows, scales in layers:
+            flashinfer.fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(new, -new, slots, rows, scales)
+
+    def two_layers():
+        """The first has its scales in its rows. The second has them in the same place of other rows."""
+        shapes = [(pages, 4, 2, 32) for pages in (2, 2, 3)]
+        pairs = [[torch.zeros(shape, dtype=torch.uint8, device=target.device) for _ in "kv"] for shape in shapes]
+        scales = [tuple(rows[:2, ..., 16:20].view(torch.float32)[..., 0] for rows in pair) for pair in pairs]
+        return pairs, [(pairs[0], scales[0]), (pairs[1], scales[2])]
+
+    new, slots = torch.randn(3, 2, 16, device=target.device), target.slots(3, below=8)
+    (buffers, layers), (expected, twins) = two_layers(), two_layers()
+    compiled(step, dynamic=False)(new, slots, layers)
+    step(new, slots, twins)
+    assert all(rows.any() for rows in buffers[2])
+    torch.testing.assert_close(buffers, expected, atol=0, rtol=0)

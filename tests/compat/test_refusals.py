@@ -205,3 +205,26 @@ def test_refusals(target, start):
         with pytest.raises(error, match=message[0] if message else rf"\b{name}\b"):
             function(**arguments | {name: change(arguments[name]) if callable(change) else change})
         before.assert_unchanged()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float4_e2m1fn_x2], ids=str)
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ("flashinfer.append_paged_kv_cache-0", "paged_kv_cache"),
+        ("flashinfer.append_paged_mla_kv_cache-0", "ckv_cache"),
+        ("flashinfer.append_paged_mla_kv_cache-0", "kpe_cache"),
+        ("sglang.apply_rope_inplace_with_kvcache-0", "k_cache"),
+        ("sglang.apply_rope_inplace_with_kvcache-0", "v_cache"),
+        ("sglang.store_cache-0", "k_cache"),
+        ("sglang.store_cache-0", "v_cache"),
+        ("sglang.set_mla_kv_buffer-0", "kv_buffer"),
+    ],
+)
+def test_a_call_with_no_scale_refuses_a_cache_that_needs_one(target, row, name, dtype):
+    function, arguments = bound(ROWS[row].adapter, ROWS[row].build(target, 6))
+    codes = torch.zeros_like(arguments[name], dtype=torch.uint8)
+    before = Snapshot(codes, *tensors_in(arguments))
+    with pytest.raises(ValueError, match=rf"{name}.* needs a scale .* KVCache"):
+        function(**arguments | {name: codes.view(dtype)})
+    before.assert_unchanged()

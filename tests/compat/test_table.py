@@ -70,6 +70,7 @@ def test_gradients(target, name):
 # These share all that the compiler sees with another first row.
 _ALIKE = "rope_inplace-", "llama31_rope-", "ids-", "mla_rope_quantize", "cos_sin_cache-", "sglang.rotary_embedding"
 _FIRSTS = [name for name in ROWS if name.endswith("-0") and not any(part in name for part in _ALIKE)]
+_FIRSTS.append("vllm.fused_qk_norm_rope-2")  # the norm alone is another op
 
 
 @on_cpu_and_gpu[0]

@@ -5,11 +5,14 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._dispatch.registry import load_backend
+from rope_dispatch._ops import run as running
 from rope_dispatch.compat import _vllm_formats
 from rope_dispatch.compat.vllm import concat_and_cache_mla, reshape_and_cache_flash, rotary_embedding
 
 from .. import oracle
 from ..harness import DTYPES, Part, Snapshot, as_array
+from .cases_engines import fused_qk_norm_rope
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, fused_qkv, twice
 
 
@@ -241,6 +244,20 @@ def test_bad_flash_arguments(target, name, change, error, message):
 def test_bad_mla_arguments(target, name, change, error, message):
     arguments = mla_arguments(target)
     assert_refused(error, message, concat_and_cache_mla, arguments | {name: change(arguments[name])})
+
+
+def test_the_norm_alone_is_one_launch(target, monkeypatch):
+    arguments, backend, jobs = fused_qk_norm_rope(target, 4, rotary_dim=0).arguments, load_backend(target.backend), []
+    monkeypatch.setattr(running, "replays", ())
+    monkeypatch.setattr(backend, "run", jobs.append)
+    rd.compat.vllm.fused_qk_norm_rope(**arguments)
+    assert [(len(job.segments), job.rotation) for job in jobs] == [(2, None)]
+
+
+@pytest.mark.parametrize("name", ["cos_sin_cache", "position_ids"])
+def test_the_norm_alone_needs_none_for_both(target, name):
+    arguments = fused_qk_norm_rope(target, 4).arguments | {name: None}
+    assert_refused(TypeError, f"{name} must be a tensor, unless", rd.compat.vllm.fused_qk_norm_rope, arguments)
 
 
 def test_a_slot_past_the_cache(target):

@@ -1,0 +1,77 @@
+"""Keeps a write that autograd cannot record, to a leaf or a chunk, from giving a wrong gradient.
+
+Autograd notices a write by a version that all views of a tensor share. Once that moves, it refuses every chunk of the
+tensor, even those that were not written. So the version moves only where that harms nothing, and hooks do the rest.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from .._base.tracing import is_traced
+from ..backends._support.torch_internals import base_of
+from ..backends.faults import has_values, is_capturing
+
+Gradients = tuple[Tensor | None, ...]
+
+_BYPASSED = (
+    "a chunk or view has been modified by an inplace operation of rope_dispatch.compat, which autograd cannot record "
+    "for it, and a gradient reaches its old values by another way; use only the tensor that the call returns, "
+    "or pass a clone"
+)
+
+
+def needs_new_version(x: Tensor) -> bool:
+    """Whether no other chunk is left to spare, or the gradient is lost anyway."""
+    base = base_of(x)
+    return base is None or base.numel() == x.numel() or _saved_its_result(base)
+
+
+def refuse_other_ways(x: Tensor, successor: Tensor) -> None:
+    """`successor` was made from x by one op, and every gradient of the new values must flow through it."""
+    if (base := base_of(x)) is not None:
+        for step, node in enumerate(_way_to(base, successor.grad_fn)):
+            _refuse_other_readers(node, is_all_written=step == 0)
+
+
+def _way_to(base: Tensor, node: Any) -> Iterator[Any]:
+    """The nodes that hand the gradient on, one view at a time, to the op that made the base."""
+    while node is not None and (parent := node.next_functions[0][0]) is not None and parent.next_functions:
+        yield node
+        if parent is base.grad_fn or isinstance(parent, BackwardCFunction):
+            return
+        node = parent
+
+
+def _refuse_other_readers(node: Any, is_all_written: bool) -> None:
+    """Another op that reads the same tensor as `node` may have saved the old values, or have taken the new for them."""
+    parent, place = node.next_functions[0]
+    handed_on: list[Tensor | None] = []
+
+    def check(gradients: Gradients) -> Gradients | None:
+        total, own = gradients[place], handed_on.pop() if handed_on else None
+        if total is None or total is own:
+            return None
+        if own is None or is_all_written:
+            raise RuntimeError(_BYPASSED)
+        # The other op may have read only another slice.
+        is_bypassed = (own != 0) & ((total - own).abs() > 0)
+        if is_traced() or not has_values(total) or is_capturing(total.device):  # a graph cannot raise
+            return *gradients[:place], total.masked_fill(is_bypassed, torch.nan), *gradients[place + 1 :]
+        if is_bypassed.any():
+            raise RuntimeError(_BYPASSED)
+        return None
+
+    node.register_hook(lambda of_inputs, _: handed_on.append(of_inputs[0]))
+    parent.register_prehook(check)
+
+
+def _saved_its_result(base: Tensor) -> bool:
+    """As tanh does. The raw values are read, since unpacking one would run a checkpoint's forward pass again."""
+    node = base.grad_fn
+    slots = [getattr(node, name) for name in dir(node) if name.startswith(("_raw_saved_result", "_raw_saved_tensors"))]
+    saved = [entry.data for slot in slots for entry in (slot if isinstance(slot, tuple) else [slot])]
+    return any(isinstance(tensor, Tensor) and tensor.untyped_storage() is base.untyped_storage() for tensor in saved)
