@@ -1,14 +1,12 @@
 """Bad indices met on an accelerator, where they cannot be raised at once."""
 
 import enum
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._support.devices import has_values, lasting_zero, synchronize
 from ._support.notices import warn_caller
-from ._support.torch_internals import FakeTensor
 
 
 class Fault(enum.IntFlag):
@@ -28,7 +26,6 @@ class Fault(enum.IntFlag):
 
 
 _flags: dict[torch.device, Tensor] = {}
-_pools: list[Any] = []  # those that hold flags
 
 
 def warn_of_earlier(fault: Fault) -> None:
@@ -40,25 +37,6 @@ def checked_on_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
-
-
-def is_capturing(device: torch.device) -> bool:
-    if device.type not in ("cuda", "npu"):
-        return False
-    if device.type == "cuda" and device.index == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
-    module = torch.get_device_module(device)
-    with module.device(device):
-        return bool(module.is_current_stream_capturing())
-
-
-def read(values: Tensor) -> list[int]:
-    """Waits for the current stream."""
-    return values.tolist()
-
-
 def record(fault: Fault, bad: Tensor) -> None:
     """Note the fault if any element of `bad` is set, without reading it on the host."""
     if has_values(bad):
@@ -67,36 +45,8 @@ def record(fault: Fault, bad: Tensor) -> None:
 
 def flags_on(device: torch.device) -> Tensor:
     if device not in _flags:
-        with torch.inference_mode(False):
-            if device.type == "cuda":
-                flags = _zero_outside_graphs(device)
-            else:
-                flags = torch.zeros((), dtype=torch.int64, device=device)
-        _flags.setdefault(device, flags)
+        _flags.setdefault(device, lasting_zero(device))
     return _flags[device]
-
-
-def _zero_outside_graphs(device: torch.device) -> Tensor:
-    """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
-    stream = torch.cuda.Stream(device)
-
-    def allocate() -> Tensor:
-        return torch.empty((), dtype=torch.int64, device=device)
-
-    if capturing := is_capturing(device):
-        with torch.cuda.device(device):
-            _pools.append(torch.cuda.MemPool())
-            with torch.cuda.use_mem_pool(_pools[-1]):
-                flags = allocate()
-    else:  # before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool
-        with ThreadPoolExecutor(1) as thread:
-            flags = thread.submit(allocate).result()
-        stream.wait_stream(torch.cuda.default_stream(device))  # the memory's last user may still run there
-    with torch.cuda.stream(stream):
-        flags.zero_()
-    if not capturing:
-        torch.cuda.current_stream(device).wait_stream(stream)
-    return flags
 
 
 def take_recorded() -> Fault:
@@ -108,10 +58,3 @@ def take_recorded() -> Fault:
             flags.zero_()
             synchronize(device)
     return found
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for every stream of the device."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is not None and accelerator.type == device.type:
-        torch.accelerator.synchronize(device)

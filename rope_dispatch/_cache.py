@@ -19,8 +19,8 @@ from ._paging.slots import find_slots
 from ._routes import execute
 from ._scales import DynamicScales, scale_fields, scale_of
 from ._table import RopeTable
+from .backends._support.devices import has_values
 from .backends._support.torch_internals import guard_by_call, mark_static_while_compiling
-from .backends.faults import has_values
 
 Scale = Tensor | DynamicScales | None
 _SCALE_FORMS = "as an fp32 tensor or a DynamicScales"

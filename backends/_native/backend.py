@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from .. import faults, features
+from .._support import devices
 from .._support.build import BuildError, Toolchain, host_toolchain
 from .._support.flags import Flags
 from .._support.layers import launch_tensors
@@ -108,7 +109,7 @@ class NativeBackend(Backend):
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._launchers):
-            faults.synchronize(device)
+            devices.synchronize(device)
         return faults.Fault(0) if self._flags is None else self._flags.take()
 
 

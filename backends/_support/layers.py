@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from .. import faults
 from ..job import Job
+from . import devices
 
 _Offsets = tuple[tuple[tuple[int, ...], ...], ...]
 # A graph copies its table from the host at each replay, and nothing says when it is gone.
@@ -25,7 +25,7 @@ def layer_table(job: Job) -> Tensor | None:
     )
     if job.device.type == "cpu":
         return torch.tensor(offsets, device="cpu")
-    pinned = _captured.setdefault(offsets, _pinned(offsets)) if faults.is_capturing(job.device) else _pinned(offsets)
+    pinned = _captured.setdefault(offsets, _pinned(offsets)) if devices.is_capturing(job.device) else _pinned(offsets)
     return pinned.to(job.device, non_blocking=True)
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .. import faults, features
+from .. import features
 from .._reference import steps
 from .._reference.angles import Angles
 from .._reference.indexing import token_angles
@@ -16,6 +16,7 @@ from .._reference.quantization import Stored, encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
+from .._support import devices
 from ..base import Backend
 from ..job import Job, Rotation
 from .rotators import ROTATORS, Rotator, pairs_adjacent
@@ -61,8 +62,8 @@ class AscendBackend(Backend):
             is_safe = job.rotation is None or vendor.has_public_rotation()  # the private op would keep our table
             if is_safe and self.declines(job) is None:
                 self.run(job)
-        if not faults.is_capturing(device):
-            faults.synchronize(device)
+        if not devices.is_capturing(device):
+            devices.synchronize(device)
 
     def limit_passed(self, job: Job) -> str | None:
         try:

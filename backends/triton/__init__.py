@@ -6,6 +6,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from .. import faults, features
+from .._support import devices
 from .._support.flags import Flags
 from .._support.layers import layer_table
 from .._support.starts import Starts
@@ -98,7 +99,7 @@ class TritonBackend(Backend):
 
     def take_faults(self) -> faults.Fault:
         for device in list(self._launchers):
-            faults.synchronize(device)
+            devices.synchronize(device)
         return faults.Fault(0) if self._flags is None else self._flags.take()
 
 

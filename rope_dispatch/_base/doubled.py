@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends import faults
+from ..backends._support import devices
 from .checks import check_int
 from .tracing import has_address, is_traced, may_be_transformed
 
@@ -26,12 +26,12 @@ def refuse_doubled_columns(cos: Tensor, sin: Tensor, token_dims: tuple[int, ...]
     Args:
         token_dims: The dimensions of cos and sin that count tokens.
     """
-    if is_traced() or may_be_transformed() or not (has_address(cos) and faults.has_values(cos)):
+    if is_traced() or may_be_transformed() or not (has_address(cos) and devices.has_values(cos)):
         return False
     tokens = torch.Size(cos.shape[dim] for dim in token_dims).numel()
     if kind in _passed or tokens < 2 or cos.shape[-1] % 2:
         return True
-    if faults.is_capturing(cos.device):
+    if devices.is_capturing(cos.device):
         return False
     planes = [plane.detach().movedim(token_dims, tuple(range(len(token_dims)))) for plane in (cos, sin)]
     planes = [plane.reshape(tokens, -1, cos.shape[-1]) for plane in planes]
@@ -60,7 +60,7 @@ def _measure(cos: Tensor, sin: Tensor) -> list[int]:
     turning_tokens = (sin != 0).flatten(1).any(1).sum()
     in_halves = repeats(slice(half), slice(half, None))
     in_neighbours = repeats(slice(0, None, 2), slice(1, None, 2))
-    return faults.read(torch.stack([turning_tokens, in_halves, in_neighbours, repeats(slice(1), slice(None))]))
+    return devices.read(torch.stack([turning_tokens, in_halves, in_neighbours, repeats(slice(1), slice(None))]))
 
 
 def _doubled_error(columns: int, in_halves: bool) -> ValueError:

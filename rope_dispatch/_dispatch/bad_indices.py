@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import faults
 from ..backends._reference.indexing import paged_slots
+from ..backends._support import devices
 from ..backends.job import Job, Operand, PageTable, Rotation
 from .registry import loaded_backends
 
@@ -28,12 +29,12 @@ def checks_every_call() -> bool:
 
 
 def check_after_call(device: torch.device) -> None:
-    if checks_every_call() and not faults.is_capturing(device):
+    if checks_every_call() and not devices.is_capturing(device):
         check_indices()
 
 
 def first_true(mask: Tensor) -> tuple[int, ...] | None:
-    if not faults.has_values(mask) or not mask.any():
+    if not devices.has_values(mask) or not mask.any():
         return None
     return tuple(mask.nonzero()[0].tolist())
 

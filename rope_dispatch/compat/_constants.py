@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.checks import check_real
 from .._config.angles import checked_frequencies, fixed_point_turns
-from ..backends import faults
+from ..backends._support import devices
 from ..backends._support.torch_internals import without_dispatch_modes
 from ._bridge import Group
 
@@ -24,7 +24,7 @@ _LEAST_BYTES = 2**14  # that a constant counts for, which bounds their number
 
 def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
     """`make`'s result on `like`'s device. Never write to it. Dynamo must not trace this."""
-    if not faults.has_values(like):
+    if not devices.has_values(like):
         with without_dispatch_modes():
             sample = make(torch.device("cpu"), *numbers)
         return like.new_empty(sample.shape, dtype=sample.dtype)
@@ -37,13 +37,13 @@ def _new(key: tuple[Any, ...]) -> Tensor:
     global _room_bytes
     make, device, *numbers = key
     # What a capture makes has no values until the graph is replayed, so it serves that graph alone.
-    if _room_bytes <= 0 or faults.is_capturing(device):
+    if _room_bytes <= 0 or devices.is_capturing(device):
         made: Tensor = make(device, *numbers)
         return made
 
     def make_for_every_stream() -> Tensor:
         made: Tensor = make(device, *numbers)
-        faults.synchronize(device)
+        devices.synchronize(device)
         return made
 
     # A new thread is outside inference mode, any dispatch mode, and the pool in which "reduce-overhead" warms up.
@@ -54,7 +54,7 @@ def _new(key: tuple[Any, ...]) -> Tensor:
 
 
 def uploaded(values: Tensor, device: torch.device) -> Tensor:
-    if not faults.is_capturing(device):
+    if not devices.is_capturing(device):
         return values.to(device)
     # A graph cannot copy from pageable memory, but a fill carries its value as a kernel's parameter.
     copy = torch.zeros(values.shape, dtype=values.dtype, device=device)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._base.tracing import is_traced
+from ..backends._support.devices import has_values, is_capturing
 from ..backends._support.torch_internals import base_of
-from ..backends.faults import has_values, is_capturing
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -11,7 +11,7 @@ from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, 
 from .._base.tracing import is_traced
 from .._dispatch import Device
 from .._packing import packed_positions
-from ..backends import faults
+from ..backends._support import devices
 from ..backends._support.torch_internals import version_of
 from . import _arguments, _bridge
 from ._arguments import without_gradient
@@ -216,7 +216,7 @@ class RotaryEmbedding(nn.Module):
         # Dynamo compiles again whenever the attribute changes, and an int offset would change it at each step.
         if not traced or was_asked_for or self.scale_base is not None:
             self._rows = rows
-        capturing = not traced and faults.is_capturing(device)
+        capturing = not traced and devices.is_capturing(device)
         if kept is not None and kept.shape[1] == rows and kept.device == device and self._is_current(traced):
             if capturing and all(kept is not it for it in self._captured):
                 self._captured.append(kept)

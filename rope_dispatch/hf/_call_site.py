@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._base.tracing import is_traced, may_be_transformed
+from ..backends._support.devices import is_capturing
 from ..backends._support.notices import warn_caller
 from ..backends._support.torch_internals import pytree
-from ..backends.faults import is_capturing
 from ._deferred import Deferred, Joined, Normed, computed
 from ._dtypes import narrowed
 from ._joins import cat

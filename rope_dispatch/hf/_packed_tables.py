@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._base.tracing import is_traced
+from ..backends._support.devices import has_values, is_capturing
 from ..backends._support.torch_internals import version_of
-from ..backends.faults import has_values, is_capturing
 from ._variant import REPEATED_COLUMNS, Columns, one_column_a_pair
 
 # The copies are kept on the table, so they die with it, and threads and models share nothing.

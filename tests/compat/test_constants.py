@@ -50,7 +50,7 @@ def test_once_the_room_is_full_nothing_is_dropped_and_calls_still_work(target, m
 
 @pytest.mark.targets("torch-cpu")
 def test_what_a_capture_makes_is_right_and_is_not_kept(target, monkeypatch):
-    monkeypatch.setattr(_constants.faults, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_constants.devices, "is_capturing", lambda device: True)
     check_call(target, "flashinfer.fused_qk_rmsnorm_rope-0", 6)
     assert not _constants._kept
 

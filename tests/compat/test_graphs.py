@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._base.options import named
-from rope_dispatch.backends.faults import has_values
+from rope_dispatch.backends._support.devices import has_values
 from rope_dispatch.compat import _bridge, flash_attn, flashinfer, sglang, vllm
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
