@@ -15,7 +15,7 @@ from .processes import ROOT
 
 # A part may import those in earlier rows, and no other.
 LAYERS = [
-    {"backends._support.torch_internals", "backends._support.notices"},
+    {"backends._support.torch_internals", "backends._support.notices", "backends._support.threads"},
     {"backends._support.devices"},
     {"backends.job", "backends.faults"},
     {"backends.features"},

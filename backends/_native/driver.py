@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from .._support.devices import RELAXED_CAPTURE
 from .structs import Struct
 
-_RELAXED_CAPTURE = 2
 _NON_BLOCKING_STREAM = 1
 _PORTABLE_AND_MAPPED = 3
 _loaded_images: list[bytes] = []  # HIP does not copy a module's image, but points into it
@@ -48,7 +48,7 @@ class Driver(ABC):
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
         """A first call may come while a graph is being captured, which by default forbids allocating and loading."""
-        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        mode = ctypes.c_int(RELAXED_CAPTURE)
         with self.made_current():
             self.call("exchange_capture_mode", ctypes.byref(mode))
             try:

@@ -5,14 +5,13 @@ import ctypes
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from .._support.build import Toolchain, load_extension
 from .._support.cache_files import cache_folder, publish, read_published
+from .._support.threads import in_new_threads
 from .driver import Driver, address_of
 from .runtime_compiler import RuntimeCompiler
 from .structs import SHARED_HEADERS, SOURCES, Struct, initializer
@@ -39,7 +38,7 @@ class SpecializedForm(Form):
         self.name, self.functions = f"kernels compiled for each job by {compiler.name}", driver.functions()
 
     def kernels(self, plans: list[Struct]) -> list[int | None]:
-        images = _in_parallel(functools.partial(compiled, self._compiler), plans)
+        images = in_new_threads(*(functools.partial(compiled, self._compiler, plan) for plan in plans))
         return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, plans, strict=True)]
 
     def describe(self, status: int) -> str:
@@ -60,15 +59,6 @@ def specialized_source(plan: Struct) -> str:
         header, function = "reading.cuh", f"serve_reading<{plan.chunk}>"
     kernel = f"ROPE_KERNEL({kernel_name(plan)}, {plan.block_threads}, {function}, {initializer(plan)})"
     return f'#include "specialized.cuh"\n#include "{header}"\n{kernel}\n'
-
-
-def _in_parallel(compile_plan: Callable[[Struct], bytes], plans: list[Struct]) -> list[bytes]:
-    with ThreadPoolExecutor(len(plans)) as threads:
-        try:
-            images = threads.map(compile_plan, plans)
-        except RuntimeError:  # Python starts no more work in threads once its main thread has ended
-            images = map(compile_plan, plans)
-        return list(images)
 
 
 def compiled(compiler: RuntimeCompiler, plan: Struct) -> bytes:

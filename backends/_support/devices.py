@@ -1,13 +1,24 @@
 """What a device is doing, and how to use it without disturbing that."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .torch_internals import FakeTensor
+from .threads import in_new_threads
+from .torch_internals import (
+    FakeTensor,
+    bundled_library,
+    without_dispatch_modes,
+    without_function_modes,
+    without_functorch,
+)
 
+RELAXED_CAPTURE = 2  # cudaStreamCaptureModeRelaxed, and HIP's
 _pools: list[Any] = []  # those that hold a `lasting_zero`
 
 
@@ -27,7 +38,8 @@ def is_capturing(device: torch.device) -> bool:
 
 def read(values: Tensor) -> list[int]:
     """Waits for the current stream."""
-    return values.tolist()
+    with beside_captures(values.device):
+        return values.tolist()
 
 
 def synchronize(device: torch.device) -> None:
@@ -37,32 +49,64 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+@contextlib.contextmanager
+def beside_captures(device: torch.device) -> Iterator[None]:
+    """Lets this thread allocate memory, and wait for its own stream, while any thread captures a graph.
+
+    By default a capture forbids that to the whole process, and is ruined by the attempt.
+    """
+    if device.type != "cuda" or not torch.cuda.is_initialized() or (exchange := _capture_mode_exchange()) is None:
+        yield
+        return
+    mode = ctypes.c_int(RELAXED_CAPTURE)
+    with torch.cuda.device(device):  # the runtime makes a context on whichever GPU is current
+        exchange(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _capture_mode_exchange() -> Callable[[Any], int] | None:
+    runtime = "hip" if torch.version.hip else "cuda"
+    try:
+        return bundled_library(f"libc10_{runtime}.so")[f"{runtime}ThreadExchangeStreamCaptureMode"]
+    except (OSError, AttributeError):  # only Linux's builds of torch lead to their runtime this way
+        return None
+
+
+def lasting(device: torch.device, make: Callable[[], Tensor]) -> Tensor:
+    """Makes a plain tensor to keep, whatever the caller's modes. The current stream must not be capturing."""
+    if device.type != "cuda":
+        with _outside_modes():
+            return make()
+    stream = torch.cuda.current_stream(device)
+
+    def on_the_callers_stream() -> Tensor:
+        with torch.cuda.device(device), torch.cuda.stream(stream), beside_captures(device), _outside_modes():
+            return make()
+
+    # While "reduce-overhead" warms up, its pool takes all that the calling thread allocates.
+    return in_new_threads(on_the_callers_stream)[0]
+
+
 def lasting_zero(device: torch.device) -> Tensor:
     """An int64 scalar that any later call may write, whatever the mode or the graph in which this one runs."""
-    with torch.inference_mode(False):
-        if device.type == "cuda":
-            return _zero_outside_graphs(device)
-        return torch.zeros((), dtype=torch.int64, device=device)
+    if device.type != "cuda" or not is_capturing(device):
+        return lasting(device, lambda: torch.zeros((), dtype=torch.int64, device=device))
+    # Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing.
+    with torch.cuda.device(device), _outside_modes():
+        if (stream := torch.cuda.Stream()) == torch.cuda.current_stream():  # torch deals out the same few in turn
+            stream = torch.cuda.Stream()
+        _pools.append(torch.cuda.MemPool())
+        with torch.cuda.use_mem_pool(_pools[-1]):
+            zero = torch.empty((), dtype=torch.int64, device=device)
+        with torch.cuda.stream(stream):
+            return zero.zero_()
 
 
-def _zero_outside_graphs(device: torch.device) -> Tensor:
-    """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
-    stream = torch.cuda.Stream(device)
-
-    def allocate() -> Tensor:
-        return torch.empty((), dtype=torch.int64, device=device)
-
-    if capturing := is_capturing(device):
-        with torch.cuda.device(device):
-            _pools.append(torch.cuda.MemPool())
-            with torch.cuda.use_mem_pool(_pools[-1]):
-                zero = allocate()
-    else:  # before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool
-        with ThreadPoolExecutor(1) as thread:
-            zero = thread.submit(allocate).result()
-        stream.wait_stream(torch.cuda.default_stream(device))  # the memory's last user may still run there
-    with torch.cuda.stream(stream):
-        zero.zero_()
-    if not capturing:
-        torch.cuda.current_stream(device).wait_stream(stream)
-    return zero
+@contextlib.contextmanager
+def _outside_modes() -> Iterator[None]:
+    with without_dispatch_modes(), without_function_modes(), without_functorch(), torch.inference_mode(False):
+        yield

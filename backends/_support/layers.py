@@ -25,7 +25,9 @@ def layer_table(job: Job) -> Tensor | None:
     )
     if job.device.type == "cpu":
         return torch.tensor(offsets, device="cpu")
-    pinned = _captured.setdefault(offsets, _pinned(offsets)) if devices.is_capturing(job.device) else _pinned(offsets)
+    pinned = _pinned(offsets, job.device)
+    if devices.is_capturing(job.device):
+        pinned = _captured.setdefault(offsets, pinned)
     return pinned.to(job.device, non_blocking=True)
 
 
@@ -36,5 +38,6 @@ def launch_tensors(job: Job) -> tuple[tuple[Tensor, ...], Tensor | None]:
 
 
 @functools.lru_cache(maxsize=64)
-def _pinned(offsets: _Offsets) -> Tensor:
-    return torch.tensor(offsets, device="cpu").pin_memory()
+def _pinned(offsets: _Offsets, device: torch.device) -> Tensor:
+    with devices.beside_captures(device):
+        return torch.tensor(offsets, device="cpu").pin_memory()

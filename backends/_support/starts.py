@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from .devices import beside_captures
+
 Started = TypeVar("Started")
 
 
@@ -26,7 +28,8 @@ class Starts(Generic[Started]):
         with self._lock:
             if device not in self.started and device not in self._reasons:
                 try:
-                    self.started[device] = self._start(device)
+                    with beside_captures(device):
+                        self.started[device] = self._start(device)
                 except self._failures as error:
                     self._reasons[device] = str(error) or repr(error)
         return self._reasons.get(device)

@@ -221,3 +221,9 @@ def has_hooks_or_is_compiled(module: nn.Module) -> bool:
 def has_global_hooks() -> bool:
     forward = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
     return bool(forward or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks)
+
+
+# With `without_dispatch_modes`, these leave all that could change what kind of tensor an op makes.
+
+without_function_modes = torch._C.DisableTorchFunction
+without_functorch = torch._C._DisableFuncTorch

@@ -1,7 +1,6 @@
 """Small tensors that stand for a peer's host numbers, such as a scale or `rope_theta`. Each is made once a device."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -40,15 +39,8 @@ def _new(key: tuple[Any, ...]) -> Tensor:
     if _room_bytes <= 0 or devices.is_capturing(device):
         made: Tensor = make(device, *numbers)
         return made
-
-    def make_for_every_stream() -> Tensor:
-        made: Tensor = make(device, *numbers)
-        devices.synchronize(device)
-        return made
-
-    # A new thread is outside inference mode, any dispatch mode, and the pool in which "reduce-overhead" warms up.
-    with ThreadPoolExecutor(1) as thread:
-        made = thread.submit(make_for_every_stream).result()
+    # The copy waits for the current stream alone, and then every stream may read it.
+    made = devices.lasting(device, lambda: make(torch.device("cpu"), *numbers).to(device))
     _room_bytes -= max(made.nbytes, _LEAST_BYTES)
     return _kept.setdefault(key, made)
 
