@@ -60,6 +60,46 @@ def test_the_gradients_that_are_sums(target, small_blocks, layout):
     gradients.check_mla(target, outputs, inputs, gradients.like(target, outputs), layout, table, 5)
 
 
+def _gathered(table, by_axis=False):
+    def read(caches, slots, others):
+        positions = others.view(4, -1).abs() % 64
+        positions = torch.stack([positions, positions.flip(0)]) if by_axis else positions
+        rotation = {} if table is None else {"table": table, "positions": positions}
+        return caches[0].gather(slots.view(4, -1), **rotation), caches[1].gather(slots, dtype=torch.float32)
+
+    return read
+
+
+_STORED, _COMPUTED = (rd.RopeTable.build(16, 64, stored=stored) for stored in (True, False))
+READS = {
+    "gather": _gathered(None),
+    "gather and rotate": _gathered(_STORED),
+    "gather by axis": _gathered(rd.RopeTable.axial([8, 8], 64), by_axis=True),
+    "move": rd.move_tokens,
+    "move and shift": lambda *move: rd.move_tokens(*move, table=_COMPUTED, shift=-3),
+    "shift": lambda caches, slots, _: rd.move_tokens(caches, slots.repeat(2), table=_STORED, shift=5),
+    "shift each": lambda caches, slots, others: rd.move_tokens(caches, slots, table=_STORED, shift=others - 30),
+}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("elements", [64, 1500])
+def test_reading_a_cache_in_blocks_gives_the_same_bits(target, monkeypatch, read, elements):
+    def run():
+        torch.manual_seed(0)
+        k, scales = torch.randint(-127, 128, (3, 8, 8, 2, 32), dtype=torch.int8), torch.rand(3, 8, 8, 2, 2)
+        v = torch.randn(3, 8, 8, 2, 16, dtype=torch.bfloat16)
+        caches = [rd.KVCache(k[layer], v[layer], k_scale=rd.DynamicScales(scales[layer])) for layer in range(3)]
+        slots, others = torch.randperm(64)[:44] - 2, torch.randperm(64)[:44] - 2  # they overlap, and some are padding
+        with rd.use_backend(target.backend):
+            return READS[read](caches, slots, others), k, v, scales
+
+    at_once = run()
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", elements)
+    torch.testing.assert_close(run(), at_once, atol=0, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 @pytest.mark.parametrize("backend", ["torch", pytest.param("cpu", marks=pytest.mark.full)])
@@ -85,10 +125,17 @@ def test_scratch_memory_does_not_grow_with_the_tokens(backend):
         scratch_mib(lambda: rd.rotary_embedding(q, k, table, indices, inplace=True))
         scratch_mib(lambda: rd.append_kv(k, v, cache, indices, table, indices, q=q, q_norm=norm, inplace=True))
         scratch_mib(lambda: rd.append_mla(v[:, 0], k[:, 0], latents, indices, table, indices, q=q, inplace=True))
+        codes = torch.ones_like(q, dtype=torch.int8)
+        quantised = rd.KVCache(codes, None, k_scale=rd.DynamicScales(torch.ones(tokens, 8, 4)))
+        scratch_mib(lambda: rd.append_kv(q, None, quantised, indices, table, indices, inplace=True))
+        scratch_mib(lambda: quantised.gather(indices), result_mib=q.nbytes / 2**20)
+        scratch_mib(lambda: quantised.gather(indices[None], table=table, positions=indices[None]), q.nbytes / 2**20)
+        scratch_mib(lambda: rd.move_tokens(quantised, indices, table=table, shift=-1))
+        scratch_mib(lambda: rd.move_tokens(quantised, indices, indices.flip(0)), result_mib=codes.nbytes / 2**20)
         output, _ = rd.rotary_embedding(q.requires_grad_(), None, table, indices, q_norm=norm)
         torch.autograd.grad(2 * q[:1], q, q[:1].detach())  # autograd's first use imports more of torch
         scratch_mib(lambda: torch.autograd.grad(output, q, q.detach()), result_mib=q.nbytes / 2**20)
     """
     scratch = list(map(float, run_python(program, {"ROPE_DISPATCH_BACKEND": backend}).stdout.split()))
-    assert len(scratch) == 4
+    assert len(scratch) == 9
     assert max(scratch) < 59, f"{scratch} MiB beside a q of 98"

@@ -21,10 +21,9 @@ class TorchBackend(Backend):
         return None
 
     def run(self, job: Job) -> None:
-        if job.reads_cache:
-            return read_cache(job)
+        run_block = read_cache if job.reads_cache else _run_block
         for block in token_blocks(job):
-            _run_block(block)
+            run_block(block)
 
 
 def _run_block(job: Job) -> None:

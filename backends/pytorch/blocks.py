@@ -3,26 +3,30 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
-from ..job import Job, Operand, Rotation, Segment, Sink, StoredAngles
+from ..job import Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
 
 _BLOCK_ELEMENTS = 2**19
 
 # Indices of the batch and of the sequence.
 Tokens = tuple[range, range]
+End = TypeVar("End", Source, Sink)
 
 
 def token_blocks(job: Job) -> Iterator[Job]:
     """Each block must be run before the next is taken, because a norm's parameter sums are added up here."""
-    count = max(1, _BLOCK_ELEMENTS // max(segment.source.operand.size(2) * segment.width for segment in job.segments))
-    if job.device.type != "cpu" or count >= job.batch * job.sequence:
+    count = max(1, _BLOCK_ELEMENTS // max(max(it.heads, it.source.operand.size(2)) * it.width for it in job.segments))
+    is_move = job.segments[0].layers is not None  # its batch counts the layers, which are taken in turn anyway
+    if job.device.type != "cpu" or count >= job.sequence * (1 if is_move else job.batch):
         yield job
         return
     sums = [segment.norm_gradient.parameter_sums for segment in job.segments if segment.norm_gradient is not None]
     totals = [torch.zeros_like(it[0]) for it in sums]
-    for tokens in itertools.product(_runs(job.batch, max(1, count // job.sequence)), _runs(job.sequence, count)):
+    batches = _runs(job.batch, job.batch if is_move else max(1, count // job.sequence))
+    for tokens in itertools.product(batches, _runs(job.sequence, count)):
         yield replace(
             job,
             batch=len(tokens[0]),
@@ -30,6 +34,7 @@ def token_blocks(job: Job) -> Iterator[Job]:
             segments=tuple(_segment_at(segment, tokens) for segment in job.segments),
             rotation=None if job.rotation is None else _rotation_at(job.rotation, tokens),
             slots=None if job.slots is None else _operand_at(job.slots, tokens),
+            source_slots=None if job.source_slots is None else _operand_at(job.source_slots, tokens),
         )
         for total, rows in zip(totals, sums, strict=True):
             total += rows[0]
@@ -52,27 +57,33 @@ def _operand_at(operand: Operand, tokens: Tokens) -> Operand:
     return replace(operand, tensor=tensor, page_table=table)
 
 
+def _end_at(end: End, tokens: Tokens) -> End:
+    if end.by_slot:
+        return end
+    scales = end.group_scales and replace(end.group_scales, operand=_operand_at(end.group_scales.operand, tokens))
+    return replace(end, operand=_operand_at(end.operand, tokens), group_scales=scales)
+
+
 def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
-    source, gradient = _operand_at(segment.source.operand, tokens), segment.norm_gradient
+    source, gradient = _end_at(segment.source, tokens), segment.norm_gradient
 
     def sink_at(sink: Sink) -> Sink:
-        if sink.by_slot:
-            return sink
-        operand = replace(sink.operand, tensor=source.tensor) if segment.in_place else _operand_at(sink.operand, tokens)
-        return replace(sink, operand=operand)
+        if segment.in_place and not sink.by_slot:  # which is told by the tensors' identity
+            return replace(sink, operand=replace(sink.operand, tensor=source.operand.tensor))
+        return _end_at(sink, tokens)
 
     if gradient is not None:
         gradient = replace(gradient, input=_operand_at(gradient.input, tokens))
-    sinks = tuple(map(sink_at, segment.sinks))
-    front = segment.source.front and _operand_at(segment.source.front, tokens)
-    return replace(
-        segment, source=replace(segment.source, operand=source, front=front), sinks=sinks, norm_gradient=gradient
-    )
+    if source.front is not None:
+        source = replace(source, front=_operand_at(source.front, tokens))
+    return replace(segment, source=source, sinks=tuple(map(sink_at, segment.sinks)), norm_gradient=gradient)
 
 
 def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:
     if isinstance(rotation.positions, Operand):
         return replace(rotation, positions=_operand_at(rotation.positions, tokens))
+    if rotation.is_shift:  # the int is every token's
+        return rotation
     angles = rotation.angles
     if isinstance(angles, StoredAngles):  # the position selects the sequence's rows
         cos, sin = (_operand_at(plane, (tokens[0], range(angles.rows))).tensor for plane in angles.operands)
