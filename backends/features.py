@@ -52,6 +52,13 @@ def _other_features(job: Job) -> Iterator[str]:
             yield "norms without a weight"
         if segment.norm is not None and segment.norm.differs_by_head(segment.width):
             yield "norm weights for each head"
+        if job.reads_cache and (segment.norm or segment.source.front or segment.source.sums_heads):
+            yield "more than a rotation of what a cache holds"
+        if not job.reads_cache and segment.output is not None and segment.output.group_scales is not None:
+            yield "outputs with dynamic scales"
+        source = segment.source
+        if not job.reads_cache and (source.by_slot or source.scale is not None or source.group_scales is not None):
+            yield "scaled or paged sources without source slots"
     if job.rotation is not None and isinstance(job.rotation.angles, ComputedAngles):
         yield "computed angles"
     if job.rotation is not None and job.rotation.angles.differ_by_head:

@@ -15,7 +15,7 @@ from .blocks import token_blocks
 
 
 class TorchBackend(Backend):
-    serves = steps.SERVES
+    serves = steps.SERVES | {"outputs with dynamic scales"}
 
     def unavailable(self, device: torch.device) -> str | None:
         return None
