@@ -13,24 +13,30 @@ from ._base.pytree import register_reference
 from ._base.tracing import has_address
 from ._ops import GATHER
 from ._ops.common import rotated_part
-from ._paging.pool import UNKNOWN_GEOMETRY, pool_beside, pooled, unpooled, written_tensors
+from ._paging.pool import UNKNOWN_GEOMETRY, fields_of, pool_beside, pooled, unpooled, written_tensors
 from ._paging.sinks import check_scaled, default_layout, kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
 from ._routes import execute
 from ._scales import DynamicScales, scale_fields, scale_of
 from ._table import RopeTable
-from .backends._support.devices import has_values
+from .backends._support.devices import has_values, outside_modes
 from .backends._support.torch_internals import guard_by_call, mark_static_while_compiling
 
 Scale = Tensor | DynamicScales | None
 _SCALE_FORMS = "as an fp32 tensor or a DynamicScales"
+_SCALE_FIELDS = "scale", "scales", "min_scale", "power_of_two"  # as `scale_fields` gives them
+# Format 2 stores a pooled cache as a tuple of these.
+_STORED_ORDER = ("k", "v", "layout", "geometry", *(f"{part}_{name}" for name in _SCALE_FIELDS for part in "kv"))
 
 
 def _group_of(
     k: Any, v: Any, layout: Any, k_scale: Any = None, v_scale: Any = None, geometry: Any = None
 ) -> CacheGroup:
-    of_k, of_v = scale_fields(k_scale), scale_fields(v_scale)
-    return CacheGroup(k, v, layout, geometry, of_k[0], of_v[0], of_k[1], of_v[1], of_k[2], of_v[2], of_k[3], of_v[3])
+    fields = {"k": k, "v": v, "layout": layout, "geometry": geometry}
+    for part, scale in (("k", k_scale), ("v", v_scale)):
+        for name, value in zip(_SCALE_FIELDS, scale_fields(scale), strict=True):
+            fields[f"{part}_{name}"] = value
+    return CacheGroup(**fields)
 
 
 def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
@@ -40,8 +46,12 @@ def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
     )
 
 
+def _have_memory(tensors: list[Tensor]) -> bool:
+    return all(has_address(tensor) and has_values(tensor) for tensor in tensors)
+
+
 def _can_be_pooled(tensors: list[Tensor]) -> bool:
-    return not torch.compiler.is_compiling() and all(has_address(it) and has_values(it) for it in tensors)
+    return not torch.compiler.is_compiling() and _have_memory(tensors)
 
 
 class _Cache:
@@ -70,7 +80,9 @@ class _Cache:
         cache = self._eager_group
         if self._pooled_at is None or self._pooled_at == _places_of(cache):
             return True
-        self._refer_to(cache.k, cache.v, cache.layout, *self._given_scales)
+        with outside_modes():  # a compiler may be at work, but these are the real tensors
+            self._compiled_group = pooled(cache) if _have_memory(written_tensors(cache)) else cache
+        self._pooled_at = _places_of(cache)
         return False
 
     def _group(self) -> CacheGroup:
@@ -161,13 +173,15 @@ class _Cache:
     def __getstate__(self: Any) -> dict[str, Any]:
         self._follow_tensors()
         if isinstance(self._compiled_group.geometry, str) and _mixes_dtypes_in_a_buffer(self._eager_group):
-            return {"pooled": tuple(self._compiled_group)}  # torch.save refuses such views
+            return {"pooled": fields_of(self._compiled_group)}  # torch.save refuses such views
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         """Not by the constructor: format 2 has int8 and fp4 tensors without a scale, which is then 1."""
         if "pooled" in state:
-            cache = unpooled(CacheGroup(*state["pooled"]))
+            stored = state["pooled"]
+            by_name = stored if isinstance(stored, dict) else dict(zip(_STORED_ORDER, stored, strict=True))
+            cache = unpooled(CacheGroup(**by_name))
         elif "latent" in state:
             cache = _group_of(state["latent"], state["rope"], None, state.get("scale"))
         else:

@@ -79,12 +79,12 @@ def _capture_mode_exchange() -> Callable[[Any], int] | None:
 def lasting(device: torch.device, make: Callable[[], Tensor]) -> Tensor:
     """Makes a plain tensor to keep, whatever the caller's modes. The current stream must not be capturing."""
     if device.type != "cuda":
-        with _outside_modes():
+        with outside_modes():
             return make()
     stream = torch.cuda.current_stream(device)
 
     def on_the_callers_stream() -> Tensor:
-        with torch.cuda.device(device), torch.cuda.stream(stream), beside_captures(device), _outside_modes():
+        with torch.cuda.device(device), torch.cuda.stream(stream), beside_captures(device), outside_modes():
             return make()
 
     # While "reduce-overhead" warms up, its pool takes all that the calling thread allocates.
@@ -96,7 +96,7 @@ def lasting_zero(device: torch.device) -> Tensor:
     if device.type != "cuda" or not is_capturing(device):
         return lasting(device, lambda: torch.zeros((), dtype=torch.int64, device=device))
     # Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing.
-    with torch.cuda.device(device), _outside_modes():
+    with torch.cuda.device(device), outside_modes():
         if (stream := torch.cuda.Stream()) == torch.cuda.current_stream():  # torch deals out the same few in turn
             stream = torch.cuda.Stream()
         _pools.append(torch.cuda.MemPool())
@@ -107,6 +107,7 @@ def lasting_zero(device: torch.device) -> Tensor:
 
 
 @contextlib.contextmanager
-def _outside_modes() -> Iterator[None]:
+def outside_modes() -> Iterator[None]:
+    """Within the block, ops make plain tensors, and no tracer sees them."""
     with without_dispatch_modes(), without_function_modes(), without_functorch(), torch.inference_mode(False):
         yield

@@ -40,6 +40,12 @@ _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakVa
 WRITTEN_FIELDS = "k", "v", "k_scales", "v_scales"
 # The fields that a geometry describes, in its order. The last ones may be left out.
 _DESCRIBED_FIELDS = "k", "v", "k_scale", "v_scale", "k_scales", "v_scales"
+_FIELDS = CacheGroup._fields
+
+
+def fields_of(cache: CacheGroup) -> dict[str, Any]:
+    """`_asdict`, in a form that every release of torch.compile traces."""
+    return dict(zip(_FIELDS, cache, strict=True))
 
 
 def written_tensors(cache: CacheGroup) -> list[Tensor]:
@@ -53,7 +59,8 @@ def has_e8m0(cache: CacheGroup) -> bool:
 
 def pooled(cache: CacheGroup) -> CacheGroup:
     """The cache as compiled code gets it. A tensor that lies in an earlier one's pool is None."""
-    fields = cache._asdict()
+    fields = {name: _without_stale_base(value) for name, value in fields_of(cache).items()}
+    cache = CacheGroup(**fields)
     written = {name: fields[name] for name in WRITTEN_FIELDS if fields[name] is not None}
     storages = [fields[name].untyped_storage() if name in written else None for name in WRITTEN_FIELDS]
     places = {
@@ -86,15 +93,14 @@ def unpooled(cache: CacheGroup) -> CacheGroup:
     """The inverse of `pooled`."""
     if cache.geometry is None:
         return cache
-    views: list[Any] = [cache.k, cache.v, cache.k_scale, cache.v_scale, cache.k_scales, cache.v_scales]
+    fields = fields_of(cache)
+    fields["geometry"] = None
     if isinstance(cache.geometry, str):
         pools = cache.k, cache.k if cache.v is None else cache.v, cache.k_scales, cache.v_scales
         for place, description in enumerate(cache.geometry.split(";")):
             if description:
-                views[place] = _view(pools, description, place % 2)
-    k, v, k_scale, v_scale, k_scales, v_scales = views
-    rounding = cache.k_min_scale, cache.v_min_scale, cache.k_power_of_two, cache.v_power_of_two
-    return CacheGroup(k, v, cache.layout, None, k_scale, v_scale, k_scales, v_scales, *rounding)
+                fields[_DESCRIBED_FIELDS[place]] = _view(pools, description, place % 2)
+    return CacheGroup(**fields)
 
 
 def pool_beside(buffer: Tensor) -> Tensor:
@@ -104,6 +110,12 @@ def pool_beside(buffer: Tensor) -> Tensor:
     """
     mark_static(buffer)
     return _pool_of(buffer, as_bytes=True)
+
+
+def _without_stale_base(field: Any) -> Any:
+    """A view that got other memory, as by `k.data = ...`, keeps its base, and the compiler would write that."""
+    base = base_of(field) if isinstance(field, Tensor) else None
+    return field if base is None or base.untyped_storage() is field.untyped_storage() else field.detach()
 
 
 def _fingerprint(geometry: str, device: torch.device) -> Tensor:

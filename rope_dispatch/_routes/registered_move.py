@@ -24,16 +24,18 @@ _SCHEMA = (
 )
 # In `geometries`: between two layers, and for a layer that has none.
 _SEPARATOR, _NO_GEOMETRY = "|", "-"
+# The other fields of a cache, in the schema's order: those of each layer in `scales`, and those that all layers share.
+_SCALE_FIELDS = "k_scale", "v_scale"
+_FORMAT_FIELDS = "layout", "k_min_scale", "v_min_scale", "k_power_of_two", "v_power_of_two"
 
 
 def run(call: move.Move, checked: move.CheckedMove) -> None:
     buffers: list[Tensor] = []
-    places = [_place(it, buffers) for cache in call.caches for it in (cache.k, cache.v, cache.k_scales, cache.v_scales)]
-    scales = [scale for cache in call.caches for scale in (cache.k_scale, cache.v_scale)]
+    places = [_place(getattr(cache, name), buffers) for cache in call.caches for name in WRITTEN_FIELDS]
+    scales = [getattr(cache, name) for cache in call.caches for name in _SCALE_FIELDS]
     geometries = _SEPARATOR.join([it.geometry if isinstance(it.geometry, str) else _NO_GEOMETRY for it in call.caches])
     fingerprints = [it.geometry.shape[1] if isinstance(it.geometry, Tensor) else 0 for it in call.caches]
-    first = call.caches[0]
-    formats = first.layout, first.k_min_scale, first.v_min_scale, first.k_power_of_two, first.v_power_of_two
+    formats = [getattr(call.caches[0], name) for name in _FORMAT_FIELDS]
 
     shifts: tuple[Any, ...] = None, None
     table: tuple[Any, ...] = None, None, None, None, None
@@ -63,14 +65,18 @@ def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:
 def _call_of(
     buffers: list[Tensor], places: list[int], scales: list[Any], geometries: str, fingerprints: list[Any], *rest: Any
 ) -> move.Move:
-    layout, *formats, source, destination, shifts, shift, rotary_offset, cos, sin, style, turns, rows, order = rest
-    caches, count = [], len(WRITTEN_FIELDS)
+    *formats, source, destination, shifts, shift, rotary_offset, cos, sin, style, turns, rows, order = rest
+    written, fixed_scales = (None if place < 0 else buffers[place] for place in places), iter(scales)
+    caches = []
     for index, geometry in enumerate(geometries.split(_SEPARATOR)):
-        tensors: list[Any] = [None if place < 0 else buffers[place] for place in places[count * index :][:count]]
-        own: tuple[Any, ...]
-        own = *tensors[:2], layout, None if geometry == _NO_GEOMETRY else geometry, *scales[2 * index :][:2]
-        caches.append(out_of_pool(CacheGroup(*own, *tensors[2:], *formats), fingerprints[index]))
-    table = None if style is None else TableGroup(cos, sin, style, None, turns, rows, 1.0)
+        fields: dict[str, Any] = dict(zip(_FORMAT_FIELDS, formats, strict=True))
+        fields |= {name: next(written) for name in WRITTEN_FIELDS}
+        fields |= {name: next(fixed_scales) for name in _SCALE_FIELDS}
+        fields["geometry"] = None if geometry == _NO_GEOMETRY else geometry
+        caches.append(out_of_pool(CacheGroup(**fields), fingerprints[index]))
+    table = (
+        None if style is None else TableGroup(cos, sin, style, turns=turns, max_positions=rows, attention_factor=1.0)
+    )
     return move.Move(order, caches, source, destination, table, shift if shifts is None else shifts, rotary_offset)
 
 

@@ -1,5 +1,6 @@
 """One compiled layer serves every layer of a pool as eager code does, whatever else of the pool it is given."""
 
+import copy
 import random
 from typing import NamedTuple
 
@@ -7,10 +8,12 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._ops import move
+from rope_dispatch._paging.pool import unpooled
 from rope_dispatch.compat import vllm
 
 from ..harness import whole_buffer
-from .helpers import compiled, on_cpu_and_gpu
+from .helpers import compiled, inductor_in_full, on_cpu_and_gpu
 
 pytestmark = on_cpu_and_gpu
 LAYERS, SLOTS, HEADS, WIDTH = 4, 8, 2, 16
@@ -175,3 +178,89 @@ def test_fp8_caches_and_their_scales_in_one_byte_buffer(target, dynamic):
         return results, buffer
 
     torch.testing.assert_close(run(compiled(step, dynamic=dynamic)), run(step), atol=0, rtol=0)
+
+
+def test_every_field_of_a_cache_outlasts_its_pool_a_copy_and_a_compiled_move(target, monkeypatch):
+    buffer = torch.zeros(2, SLOTS, HEADS, 16, dtype=torch.uint8, device=target.device)
+    codes, scales = buffer[..., :8].view(torch.float4_e2m1fn_x2), buffer[..., 8:9].view(torch.float8_e4m3fn)
+    k_scale, v_scale = (
+        rd.DynamicScales(scales[part], min_scale=0.5 + part, global_scale=target.tensor([2.0 + part]))
+        for part in (0, 1)
+    )
+    cache = rd.KVCache(*codes, k_scale=k_scale, v_scale=v_scale)
+
+    def facts(group):
+        return {
+            name: (value.dtype, value.shape, value.stride(), value.storage_offset(), value.view(torch.uint8).tolist())
+            if isinstance(value, torch.Tensor)
+            else value
+            for name, value in group._asdict().items()
+        }
+
+    expected, moves = facts(cache._eager_group), []
+    assert [name for name, fact in expected.items() if fact is None] == ["geometry"], "give the new field a value"
+    monkeypatch.setattr(move, "run", lambda call, checked: moves.append(call))
+    compiled(rd.move_tokens, "aot_eager", dynamic=False)(cache, target.tensor([0]), target.tensor([1]))
+    assert facts(moves[0].caches[0]) == expected
+    assert facts(unpooled(cache._compiled_group)) == expected
+    assert facts(copy.deepcopy(cache)._eager_group) == expected
+
+
+# Each gives a tensor other memory, or another place in its own.
+REBINDINGS = {
+    "data": lambda tensor, spare: setattr(tensor, "data", torch.zeros_like(tensor)),
+    "data in the pool": lambda tensor, spare: setattr(tensor, "data", spare),
+    "set_": lambda tensor, spare: tensor.set_(torch.zeros_like(tensor)),
+    "more pages": lambda tensor, spare: setattr(tensor, "data", torch.cat([tensor, spare])),
+}
+
+
+def _append(cache, new, slots):
+    rd.append_kv(new, -new, cache, slots)
+
+
+def _append_move_and_gather(cache, new, slots):
+    rd.append_kv(new, -new, cache, slots)
+    rd.move_tokens(cache, slots, slots + 4)
+    return cache.gather(slots + 4), 2 * cache.k
+
+
+@pytest.mark.parametrize("is_compiled_first", [False, True])
+@pytest.mark.parametrize("rebinding", REBINDINGS)
+@pytest.mark.parametrize(
+    ("pool", "step"),
+    [("one pool", _append), ("two pools", _append), ("no pool", _append), ("one pool", _append_move_and_gather)],
+)
+def test_compiled_code_follows_tensors_that_get_other_memory(target, pool, step, rebinding, is_compiled_first, request):
+    def run(function):
+        torch.manual_seed(1)
+        layers = POOLS[pool](lambda *shape: torch.randn(shape, device=target.device))
+        buffers = [whole_buffer(tensor) for layer in layers for tensor in layer]
+        cache, slots = rd.KVCache(*layers[1]), target.tensor([0, 2])
+        new = list(torch.randn(3, 2, HEADS, WIDTH, device=target.device))
+        results = [function(cache, new[0].clone(), slots)] if is_compiled_first else []
+        for tensor, spare in zip(layers[1], layers[2], strict=True):
+            REBINDINGS[rebinding](tensor, spare)
+        results += [function(cache, new[call].clone(), slots + call - 1) for call in (1, 2)]
+        return results, layers, buffers
+
+    fast = compiled(step, inductor_in_full(request), dynamic=None)
+    torch.testing.assert_close(run(fast), run(step), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("exported", [None, "strictly", "loosely"])
+def test_a_modules_own_cache_gets_other_memory(target, exported):
+    class Layer(torch.nn.Module):
+        def forward(self, new, slots):
+            _append(self.cache, new, slots)
+            return new + 1
+
+    layer, old = Layer(), torch.zeros(2, *LAYER, device=target.device)
+    k, v = old
+    layer.cache = rd.KVCache(k, v)
+    k.data, v.data = torch.zeros(2, *LAYER, device=target.device)
+    arguments = torch.ones(1, HEADS, WIDTH, device=target.device), target.tensor([1])
+    if exported is not None:  # the tracer must leave nothing of its own in the cache
+        torch.export.export(layer, arguments, strict=exported == "strictly")
+    compiled(layer, "aot_eager")(*arguments)
+    assert [k[0, 1].sum(), v[0, 1].sum(), old.abs().sum()] == [HEADS * WIDTH, -HEADS * WIDTH, 0]
