@@ -4,7 +4,8 @@ Autograd notices a write by a version that all views of a tensor share. Once tha
 tensor, even those that were not written. So the version moves only where that harms nothing, and hooks do the rest.
 """
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch.autograd.function import BackwardCFunction
 
 from .._base.tracing import is_traced
 from ..backends._support.devices import has_values, is_capturing
-from ..backends._support.torch_internals import base_of
+from ..backends._support.torch_internals import base_of, is_unwritable_view
 
 Gradients = tuple[Tensor | None, ...]
+Check = Callable[[Tensor | None], Tensor | None]
 
 _BYPASSED = (
     "a chunk or view has been modified by an inplace operation of rope_dispatch.compat, which autograd cannot record "
@@ -27,46 +29,71 @@ _BYPASSED = (
 def needs_new_version(x: Tensor) -> bool:
     """Whether no other chunk is left to spare, or the gradient is lost anyway."""
     base = base_of(x)
-    return base is None or base.numel() == x.numel() or _saved_its_result(base)
+    if base is None or base.numel() == x.numel() or _saved_its_result(base):
+        return True
+    return base.is_leaf and not is_unwritable_view(x) and not is_traced()
 
 
 def refuse_other_ways(x: Tensor, successor: Tensor) -> None:
     """`successor` was made from x by one op, and every gradient of the new values must flow through it."""
-    if (base := base_of(x)) is not None:
-        for step, node in enumerate(_way_to(base, successor.grad_fn)):
-            _refuse_other_readers(node, is_all_written=step == 0)
+    if (base := base_of(x)) is None:
+        return
+    for step, node in enumerate(_way_to(base, successor.grad_fn)):
+        parent, place = node.next_functions[0]
+        if parent.next_functions:
+            _guard_result(parent, place, _check_of(node, is_all_written=step == 0))
+        elif step > 0 and not is_traced() and not needs_new_version(x):
+            _guard_leaf(parent, node)
 
 
 def _way_to(base: Tensor, node: Any) -> Iterator[Any]:
-    """The nodes that hand the gradient on, one view at a time, to the op that made the base."""
-    while node is not None and (parent := node.next_functions[0][0]) is not None and parent.next_functions:
+    """The nodes that hand the gradient on, one view at a time, to the op that made the base, or to a leaf."""
+    while node is not None and (parent := node.next_functions[0][0]) is not None:
         yield node
-        if parent is base.grad_fn or isinstance(parent, BackwardCFunction):
+        if parent is base.grad_fn or isinstance(parent, BackwardCFunction) or not parent.next_functions:
             return
         node = parent
 
 
-def _refuse_other_readers(node: Any, is_all_written: bool) -> None:
-    """Another op that reads the same tensor as `node` may have saved the old values, or have taken the new for them."""
-    parent, place = node.next_functions[0]
+def _guard_result(parent: Any, place: int, check: Check) -> None:
+    def check_one(gradients: Gradients) -> Gradients:
+        return *gradients[:place], check(gradients[place]), *gradients[place + 1 :]
+
+    parent.register_prehook(check_one)
+
+
+def _guard_leaf(accumulator: Any, node: Any) -> None:
+    """A leaf outlives its graphs, so its hook goes with `node`, or when the next step cuts the leaf again."""
+    if (remove_earlier := accumulator.metadata.get(__name__)) is not None:
+        remove_earlier()
+    hook = accumulator.variable.register_hook(_check_of(node, is_all_written=False))
+    node.metadata[__name__] = mortal = set[None]()  # a node cannot have weak references
+    accumulator.metadata[__name__] = weakref.finalize(mortal, hook.remove)
+
+
+def _check_of(node: Any, is_all_written: bool) -> Check:
+    """Another op that reads the same tensor as `node` may have saved the old values, or have taken the new for them.
+
+    The result is for that tensor's whole gradient.
+    """
     handed_on: list[Tensor | None] = []
 
-    def check(gradients: Gradients) -> Gradients | None:
-        total, own = gradients[place], handed_on.pop() if handed_on else None
+    def check(total: Tensor | None) -> Tensor | None:
+        own = handed_on.pop() if handed_on else None
         if total is None or total is own:
-            return None
+            return total
         if own is None or is_all_written:
             raise RuntimeError(_BYPASSED)
         # The other op may have read only another slice.
         is_bypassed = (own != 0) & ((total - own).abs() > 0)
         if is_traced() or not has_values(total) or is_capturing(total.device):  # a graph cannot raise
-            return *gradients[:place], total.masked_fill(is_bypassed, torch.nan), *gradients[place + 1 :]
+            return total.masked_fill(is_bypassed, torch.nan)
         if is_bypassed.any():
             raise RuntimeError(_BYPASSED)
-        return None
+        return total
 
     node.register_hook(lambda of_inputs, _: handed_on.append(of_inputs[0]))
-    parent.register_prehook(check)
+    return check
 
 
 def _saved_its_result(base: Tensor) -> bool:

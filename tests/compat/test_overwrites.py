@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import rope_dispatch as rd
-from rope_dispatch.compat import flash_attn, megatron, sglang
+from rope_dispatch.compat import flash_attn, flashinfer, megatron, sglang, vllm
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu
@@ -132,6 +132,58 @@ def test_a_leaf_that_an_earlier_op_saved(target, adapter):
     ADAPTERS[adapter](leaf, *cos_sin_cache(target, 8).chunk(2, 1))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         earlier.backward()
+
+
+PARTS = {"slices": lambda leaf: (leaf[:, :, :6], leaf[:, :, 6:]), "chunks": lambda leaf: leaf.chunk(2, 2)}
+
+
+@pytest.mark.parametrize("cut", PARTS)
+@pytest.mark.parametrize("with_result", [False, True])
+@pytest.mark.parametrize("adapter", ["x", "qkv", "megatron"])
+def test_a_part_of_a_leaf_that_an_earlier_op_saved_whole(target, adapter, cut, with_result):
+    leaf = torch.randn(2, 3, 12, 8, device=target.device, requires_grad=True)
+    earlier = weighted(leaf * leaf)
+    result = ADAPTERS[adapter](PARTS[cut](leaf)[0], *cos_sin_cache(target, 8).chunk(2, 1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(earlier + weighted(result) if with_result else earlier, leaf)
+
+
+@pytest.mark.parametrize("cut", PARTS)
+def test_the_parts_of_a_leaf_are_overwritten_at_every_step(target, cut):
+    def step(leaf, inplace):
+        parts = [flash_attn.apply_rotary_emb(part, *planes, inplace=inplace) for part in PARTS[cut](leaf)]
+        return weighted(parts[0] * parts[1])
+
+    leaf, planes = torch.randn(2, 3, 12, 8, device=target.device), cos_sin_cache(target, 8).chunk(2, 1)
+    losses = []
+    for _ in range(3):
+        expected = gradient(step, leaf.detach(), False)
+        losses.append(step(leaf.requires_grad_(), True))
+        torch.testing.assert_close(torch.autograd.grad(losses[-1], leaf)[0], expected)
+    losses.clear()
+    torch.testing.assert_close(torch.autograd.grad(leaf.square().sum(), leaf)[0], 2 * leaf)
+
+
+ENGINES = {
+    "vllm": lambda q, k, table, at: vllm.rotary_embedding(at, q, k, 8, table, True),
+    "sglang": lambda q, k, table, at: sglang.apply_rope_inplace(q, k, table, at, is_neox=True),
+    "flashinfer": lambda q, k, table, at: flashinfer.apply_rope_pos_ids_inplace(q, k, at),
+}
+
+
+@pytest.mark.backends("torch")  # the one that serves float64
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engines_call_is_a_write_that_autograd_sees(target, engine):
+    def step(leaf, project):
+        ENGINES[engine](q := project(leaf), leaf.detach().clone(), table, positions)
+        return weighted(q)
+
+    leaf, table = torch.randn(3, 2, 8, device=target.device, dtype=torch.float64), cos_sin_cache(target, 8)
+    positions = target.positions(3)
+    with rd.use_backend("torch"):
+        assert torch.autograd.gradcheck(lambda leaf: step(leaf, lambda x: 2 * x), leaf.requires_grad_())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradient(step, leaf, torch.tanh)
 
 
 def test_leaves_in_one_buffer_are_overwritten_in_turn(target):

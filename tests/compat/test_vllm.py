@@ -260,6 +260,13 @@ def test_the_norm_alone_needs_none_for_both(target, name):
     assert_refused(TypeError, f"{name} must be a tensor, unless", rd.compat.vllm.fused_qk_norm_rope, arguments)
 
 
+def test_the_norm_alone_refuses_to_skip_a_gradient(target):
+    arguments = fused_qk_norm_rope(target, 4, rotary_dim=0).arguments
+    arguments["qkv"] = 2 * arguments["qkv"].clone().requires_grad_()
+    with pytest.raises(RuntimeError, match="has no gradient, but qkv requires grad"):
+        rd.compat.vllm.fused_qk_norm_rope(**arguments)
+
+
 def test_a_slot_past_the_cache(target):
     arguments = flash_arguments(target) | {"slot_mapping": target.tensor([12])}
     before = Snapshot(*arguments.values())
