@@ -227,3 +227,21 @@ def has_global_hooks() -> bool:
 
 without_function_modes = torch._C.DisableTorchFunction
 without_functorch = torch._C._DisableFuncTorch
+
+
+def saved_results(node: Any) -> list[Any]:
+    """What an autograd node has saved that may be its own result. Unpacking could run a checkpoint's forward pass."""
+    names = [name for name in dir(node) if name.startswith(("_raw_saved_result", "_raw_saved_tensors"))]
+
+    def members(name: str) -> tuple[Any, ...]:
+        return slot if isinstance(slot := getattr(node, name), tuple) else (slot,)
+
+    if hasattr(torch._C._autograd.SavedTensor, "data"):
+        return [entry.data for name in names for entry in members(name) if entry is not None]
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # torch 2.9 can only unpack
+        return []
+    try:
+        unpacked = ["saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw") for name in names]
+        return [entry for name in unpacked for entry in members(name)]
+    except RuntimeError:  # the backward pass will raise this too
+        return []

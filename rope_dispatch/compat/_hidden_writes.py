@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .._base.tracing import is_traced
 from ..backends._support.devices import has_values, is_capturing
-from ..backends._support.torch_internals import base_of, is_unwritable_view
+from ..backends._support.torch_internals import base_of, is_unwritable_view, saved_results
 
 Gradients = tuple[Tensor | None, ...]
 Check = Callable[[Tensor | None], Tensor | None]
@@ -97,8 +97,6 @@ def _check_of(node: Any, is_all_written: bool) -> Check:
 
 
 def _saved_its_result(base: Tensor) -> bool:
-    """As tanh does. The raw values are read, since unpacking one would run a checkpoint's forward pass again."""
-    node = base.grad_fn
-    slots = [getattr(node, name) for name in dir(node) if name.startswith(("_raw_saved_result", "_raw_saved_tensors"))]
-    saved = [entry.data for slot in slots for entry in (slot if isinstance(slot, tuple) else [slot])]
+    """As tanh does."""
+    saved = saved_results(base.grad_fn)
     return any(isinstance(tensor, Tensor) and tensor.untyped_storage() is base.untyped_storage() for tensor in saved)

@@ -186,6 +186,22 @@ def test_an_engines_call_is_a_write_that_autograd_sees(target, engine):
             gradient(step, leaf, torch.tanh)
 
 
+def test_a_chunk_of_a_result_that_a_function_saved(target):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(result := x.exp())
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    leaf, planes = torch.randn(2, 3, 12, 8, device=target.device), cos_sin_cache(target, 8).chunk(2, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(lambda leaf: weighted(ADAPTERS["x"](Exp.apply(leaf).chunk(2, 2)[0], *planes)), leaf)
+
+
 def test_leaves_in_one_buffer_are_overwritten_in_turn(target):
     buffer, planes = torch.randn(2, *SHAPE, device=target.device), cos_sin_cache(target, 8).chunk(2, 1)
     expected = gradient(lambda leaf: weighted(flash_attn.apply_rotary_emb(leaf, *planes)), buffer[0])
