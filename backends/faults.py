@@ -1,13 +1,11 @@
 """Bad indices met on an accelerator, where they cannot be raised at once."""
 
 import enum
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._support.torch_internals import FakeTensor
+from ._support.devices import beside_captures, has_values, is_capturing, lasting_zero, outside_modes, synchronize
 
 
 class Fault(enum.IntFlag):
@@ -32,31 +30,11 @@ class Fault(enum.IntFlag):
 
 _flags: dict[torch.device, Tensor] = {}
 _host_copies: dict[torch.device, Tensor] = {}  # of the flags, as they were at the last `send_to_host`
-_pools: list[Any] = []  # those that hold flags
 
 
 def checked_on_host(device: torch.device) -> bool:
     """Whether index values can be read, and so refused, without stalling a device."""
     return device.type == "cpu"
-
-
-def has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
-
-
-def is_capturing(device: torch.device) -> bool:
-    if device.type not in ("cuda", "npu"):
-        return False
-    if device.type == "cuda" and device.index == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
-    module = torch.get_device_module(device)
-    with module.device(device):
-        return bool(module.is_current_stream_capturing())
-
-
-def read(values: Tensor) -> list[int]:
-    """Waits for the current stream."""
-    return values.tolist()
 
 
 def record(fault: Fault, bad: Tensor) -> None:
@@ -69,11 +47,12 @@ def send_to_host(device: torch.device) -> None:
     """Lets `has_reached_host` see what the device's stream has recorded so far. It does not wait."""
     if device.type not in ("cuda", "cpu") or device not in _flags or is_capturing(device):
         return
-    if device not in _host_copies:
-        with torch.inference_mode(False):
-            zero = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-        _host_copies.setdefault(device, zero)
-    _host_copies[device].copy_(_flags[device], non_blocking=True)
+    with outside_modes():
+        if device not in _host_copies:
+            with beside_captures(device):
+                zero = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+            _host_copies.setdefault(device, zero)
+        _host_copies[device].copy_(_flags[device], non_blocking=True)
 
 
 def has_reached_host() -> bool:
@@ -82,36 +61,8 @@ def has_reached_host() -> bool:
 
 def flags_on(device: torch.device) -> Tensor:
     if device not in _flags:
-        with torch.inference_mode(False):
-            if device.type == "cuda":
-                flags = _zero_outside_graphs(device)
-            else:
-                flags = torch.zeros((), dtype=torch.int64, device=device)
-        _flags.setdefault(device, flags)
+        _flags.setdefault(device, lasting_zero(device))
     return _flags[device]
-
-
-def _zero_outside_graphs(device: torch.device) -> Tensor:
-    """Every replay would overwrite memory from a graph's pool, and would repeat a captured zeroing."""
-    stream = torch.cuda.Stream(device)
-
-    def allocate() -> Tensor:
-        return torch.empty((), dtype=torch.int64, device=device)
-
-    if capturing := is_capturing(device):
-        with torch.cuda.device(device):
-            _pools.append(torch.cuda.MemPool())
-            with torch.cuda.use_mem_pool(_pools[-1]):
-                flags = allocate()
-    else:  # before it captures, "reduce-overhead" warms up with this thread's allocations sent to its pool
-        with ThreadPoolExecutor(1) as thread:
-            flags = thread.submit(allocate).result()
-        stream.wait_stream(torch.cuda.default_stream(device))  # the memory's last user may still run there
-    with torch.cuda.stream(stream):
-        flags.zero_()
-    if not capturing:
-        torch.cuda.current_stream(device).wait_stream(stream)
-    return flags
 
 
 def take_recorded() -> Fault:
@@ -125,10 +76,3 @@ def take_recorded() -> Fault:
         if device in _host_copies:
             _host_copies[device].zero_()
     return found
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for every stream of the device."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is not None and accelerator.type == device.type:
-        torch.accelerator.synchronize(device)

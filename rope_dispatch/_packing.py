@@ -7,6 +7,7 @@ from ._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
 from ._dispatch.bad_indices import check_after_call
 from ._dispatch.index_ops import registered_when_traced
 from .backends import faults
+from .backends._support.devices import has_values
 
 _BAD_POSITION = -(2**30)  # still bad after a cast to int32, or with a sequence's length added
 
@@ -34,7 +35,7 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     bounds, device = cu_seqlens.contiguous(), cu_seqlens.device
     bad = _are_no_bounds(bounds, total_tokens)
-    if faults.checked_on_host(device) and faults.has_values(bad) and bad:
+    if faults.checked_on_host(device) and has_values(bad) and bad:
         raise _refusal(bounds, total_tokens)
 
     positions = torch.arange(total_tokens, device=device)

@@ -16,17 +16,15 @@ from .blocks import token_blocks
 
 
 class TorchBackend(Backend):
-    serves = steps.SERVES
+    serves = steps.SERVES | {"outputs with dynamic scales"}
 
     def unavailable(self, device: torch.device) -> str | None:
         return None
 
     def run(self, job: Job) -> None:
-        if job.reads_cache:
-            read_cache(job)
-        else:
-            for block in token_blocks(job):
-                _run_block(block)
+        run_block = read_cache if job.reads_cache else _run_block
+        for block in token_blocks(job):
+            run_block(block)
         if not faults.checked_on_host(job.device):
             faults.send_to_host(job.device)
 

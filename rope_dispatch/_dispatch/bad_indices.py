@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import faults
 from ..backends._reference.indexing import paged_slots
+from ..backends._support import devices
 from ..backends.job import Job, Operand, PageTable, Rotation
 from .registry import loaded_backends
 
@@ -20,7 +21,7 @@ def check_indices() -> None:
 def raise_earlier_faults(device: torch.device) -> None:
     """Stops a call if the host can already see a fault. Only then does it wait, so a capture leaves the record."""
     is_known = faults.has_reached_host() or any(backend.has_faults() for backend in loaded_backends())
-    if is_known and not faults.is_capturing(device):
+    if is_known and not devices.is_capturing(device):
         _raise_recorded(" in an earlier call, so this one did nothing")
 
 
@@ -39,12 +40,12 @@ def checks_every_call() -> bool:
 
 
 def check_after_call(device: torch.device) -> None:
-    if checks_every_call() and not faults.is_capturing(device):
+    if checks_every_call() and not devices.is_capturing(device):
         check_indices()
 
 
 def first_true(mask: Tensor) -> tuple[int, ...] | None:
-    if not faults.has_values(mask) or not mask.any():
+    if not devices.has_values(mask) or not mask.any():
         return None
     return tuple(mask.nonzero()[0].tolist())
 
