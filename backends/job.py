@@ -17,6 +17,8 @@ from torch import Tensor
 
 ABSENT = -1
 ROWS = ABSENT, 0, ABSENT  # the axes of an operand whose first dimension is its sequence, as a table's is
+# The dtypes that a shift dithers, and the bits of fp32's mantissa that each drops. The steps of int8 are all 1.
+DITHERED = {torch.float16: 13, torch.bfloat16: 16, torch.float8_e4m3fn: 20, torch.float8_e4m3fnuz: 20, torch.int8: 0}
 
 
 def channels_per_element(dtype: torch.dtype) -> int:

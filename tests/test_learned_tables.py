@@ -40,8 +40,18 @@ class Owner(nn.Module):
 def test_a_table_over_its_owners_parameters_adds_no_key(assign):
     model = Owner()
     assert list(model.state_dict()) == [name for name, _ in model.named_parameters()] == ["cos", "sin"]
-    model.load_state_dict({"cos": torch.ones(8, 4), "sin": torch.zeros(8, 4)}, assign=assign)
+    trained = Owner().requires_grad_(False)
+    trained.cos.fill_(1), trained.sin.zero_()
+    model.load_state_dict(trained.state_dict(), assign=assign)
     assert torch.equal(rotated(model.table), torch.ones(8, 2, 8))
+
+
+def test_a_bare_checkpoint_loads_unless_it_would_leave_the_table_behind():
+    model, bare = Owner(), {"cos": torch.ones(8, 4), "sin": torch.zeros(8, 4)}
+    model.load_state_dict(bare)
+    assert torch.equal(rotated(model.table), torch.ones(8, 2, 8))
+    with pytest.raises(RuntimeError, match=r"Missing key.*table\.cos"):
+        model.load_state_dict(bare, assign=True)
 
 
 def test_plain_tensors_stay_out_of_the_state():

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._reference.shifts import DITHERED
 from ..job import (
     ABSENT,
+    DITHERED,
     ROWS,
     ComputedAngles,
     Job,

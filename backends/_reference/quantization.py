@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..job import GroupScales, Sink, Source
+from ..job import DITHERED, GroupScales, Sink, Source
 from .codes import LARGEST_CODES, codes_of, values_of
-from .shifts import CODE_LIMITS, DITHERED, dithered
+from .shifts import CODE_LIMITS, dithered
 from .steps import joined
 
 

@@ -12,10 +12,9 @@ of two. Their keys keep their lengths only while the two channels of a pair lie 
 import torch
 from torch import Tensor
 
+from ..job import DITHERED
 from .codes import FORMATS
 
-# The bits of fp32's mantissa that each dithered dtype drops. The steps of int8 are all 1.
-DITHERED = {torch.float16: 13, torch.bfloat16: 16, torch.float8_e4m3fn: 20, torch.float8_e4m3fnuz: 20, torch.int8: 0}
 # Magnitudes below these are within half a step of a code.
 CODE_LIMITS = {dtype: form.largest + form.last_step / 2 for dtype, form in FORMATS.items()} | {torch.int8: 127.5}
 
@@ -39,5 +38,8 @@ def dithered(heads: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.int8:
         return heads + signed
     binades = (heads.view(torch.int32) & -(2**23)).view(torch.float32)
-    raised = heads + binades * ((0.5 + signed) * 2.0 ** (DITHERED[dtype] - 23))
+    share = 0.5 + signed
+    if dtype.itemsize == 1:  # e4m3's noise would lengthen the keys, and this leans towards 0 by just as much
+        share = share - share * (1 - share) / 22
+    raised = heads + binades * (share * 2.0 ** (DITHERED[dtype] - 23))
     return (raised.view(torch.int32) & -(2 ** DITHERED[dtype])).view(torch.float32)

@@ -9,8 +9,19 @@ import torch
 from torch import Tensor
 
 from .._reference.codes import FORMATS, LARGEST_CODES, Format
-from .._reference.shifts import CODE_LIMITS, DITHERED
-from ..job import ABSENT, ComputedAngles, Job, Operand, Segment, Sink, Source, channels_per_element, heads_per_scale
+from .._reference.shifts import CODE_LIMITS
+from ..job import (
+    ABSENT,
+    DITHERED,
+    ComputedAngles,
+    Job,
+    Operand,
+    Segment,
+    Sink,
+    Source,
+    channels_per_element,
+    heads_per_scale,
+)
 from .arguments import Arguments, Strided, arguments_of, members
 
 VECTOR_BYTES = 16

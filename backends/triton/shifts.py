@@ -24,6 +24,9 @@ def dithered(values: "tl.tensor", dither: "tl.tensor", channels: "tl.tensor", fo
         results = values + signed
     else:
         binades = (values.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
-        raised = values + binades * ((0.5 + signed) * 2.0 ** (form.dropped_bits - 23))
+        share = 0.5 + signed
+        if form.is_quantized:
+            share -= share * (1 - share) * (1 / 22)
+        raised = values + binades * (share * 2.0 ** (form.dropped_bits - 23))
         results = (raised.to(tl.int32, bitcast=True) & -(1 << form.dropped_bits)).to(tl.float32, bitcast=True)
     return results

@@ -32,7 +32,9 @@ class ModuleWithSharedParameters(nn.Module):
             state = {prefix + name: value for name, value in metadata.get(_SHARED, {}).items()} | state
         absent: list[str] = []
         super()._load_from_state_dict(state, prefix, metadata, strict, absent, *rest)
-        if _SHARED in metadata:
+        if metadata.get("assign_to_params_buffers"):  # these would keep their earlier values
+            missing += absent
+        elif _SHARED in metadata:
             missing += [key for key in absent if key.removeprefix(prefix) not in metadata[_SHARED]]
 
 

@@ -28,7 +28,8 @@ ROPE_DEVICE float dithered(float value, float dither, Dtype dtype) {
   if (dtype == Dtype::kInt8) return value + dither;
   const uint32_t mantissa_bits = dtype == Dtype::kFloat16 ? 10 : dtype == Dtype::kBFloat16 ? 7 : 3;
   const float binade = __uint_as_float(__float_as_uint(value) & 0xff800000u);
-  const float raised = fmaf(binade, (0.5f + dither) * (1.0f / (1 << mantissa_bits)), value);
+  const float step = 1.0f / (1 << mantissa_bits), share = 0.5f + dither, lean = mantissa_bits == 3 ? 1.0f / 22 : 0.0f;
+  const float raised = fmaf(binade, share * fmaf(share, lean * step, (1.0f - lean) * step), value);
   return __uint_as_float(__float_as_uint(raised) & ~0u << (23 - mantissa_bits));
 }
 
