@@ -237,6 +237,30 @@ def test_a_graph_follows_new_slots_and_keeps_its_faults(backend, monkeypatch):
         rd.check_indices()
 
 
+@backends
+@pytest.mark.parametrize("tokens", [3, 6000])
+def test_a_bad_slot_shows_in_a_replayed_graph_and_stops_no_capture(backend, tokens):
+    q, k, table = random(tokens, 8, 128), random(tokens, 2, 128), rd.RopeTable.build(128, tokens, device="cuda")
+    cache, positions = rd.KVCache(torch.zeros_like(k), None), torch.arange(tokens, device="cuda")
+    slots = positions.clone()
+
+    def append():
+        return rd.append_kv(k, None, cache, slots, table, positions, q=q, backend=backend)[0]
+
+    slots[1] = tokens
+    append()
+    slots[1] = 1
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = append()
+    with pytest.raises(IndexError, match="slot.* in an earlier call"):
+        append()
+    slots[2] = tokens
+    graph.replay()
+    assert result.isnan().flatten(1).sum(1).tolist() == [0, 0, 8 * 128] + [0] * (tokens - 3)
+    with pytest.raises(IndexError, match="slot"):
+        rd.check_indices()
+
+
 @pytest.mark.parametrize(("backend", "jit"), [(NATIVE, 1), (NATIVE, 0), ("triton", 1)])
 def test_a_process_may_make_its_first_call_inside_a_capture(backend, jit):
     program = f"""
