@@ -37,6 +37,10 @@ def in_functorch() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
@@ -71,6 +75,9 @@ def argument_names(op: Any) -> list[str]:
 
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+VERSION_ATTRIBUTE = "_version"
 
 
 def version_of(tensor: Tensor) -> int:
@@ -124,6 +131,12 @@ def mark_static_address(tensor: Tensor) -> Tensor:
     """Without this, "reduce-overhead" gives up CUDA graphs for code that writes the tensor."""
     vars(tensor).setdefault("_dynamo_static_input_type", "unguarded")
     return tensor
+
+
+def constant_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+    """As `torch.compiler.assume_constant_result`."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def mark_static_while_compiling(tensor: Tensor) -> None:
@@ -211,6 +224,17 @@ def unshare_members(shallow_copy: nn.Module) -> None:
     """Gives a `copy.copy` of a module containers of its own, so that changing its members spares the original."""
     names = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
     vars(shallow_copy).update({name: vars(shallow_copy)[name].copy() for name in names})
+
+
+HOOK_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def outermost_called_module() -> object:
+    """Of the modules whose calls this thread is in, or None."""
+    code, frame, outermost = nn.Module._call_impl.__code__, sys._getframe().f_back, None
+    while frame is not None:
+        outermost, frame = frame if frame.f_code is code else outermost, frame.f_back
+    return None if outermost is None else outermost.f_locals.get("self")
 
 
 def has_hooks_or_is_compiled(module: nn.Module) -> bool:

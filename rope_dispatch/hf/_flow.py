@@ -1,6 +1,7 @@
 """Finds, in an attention method's source, the norms and rotations whose results may be left uncomputed."""
 
 import ast
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class Method(NamedTuple):
     """A method that rotates, and whose source can be read."""
 
     function: Any  # under its decorators
+    code: CodeType  # the function's, so that no cache outlives a change of it
     owner_place: int  # which of its parameters is the attention module
     rotations: tuple[tuple[str, int], ...]  # as in `Vocabulary`
 
@@ -40,13 +42,14 @@ class Method(NamedTuple):
         owner, nodes = self.function.__code__.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
         return {attribute for it in nodes if (attribute := syntax.called_attribute(it, owner))}
 
-    def flow(self, norms: frozenset[str], *, waits: bool = False) -> Flow:
-        """Unless `waits`, rotations wait only where that may save a launch or a copy, since it costs the host time."""
-        code = self.function.__code__
+    def flow(self, norms: frozenset[str]) -> Flow:
+        """A module's rotations wait only where that may save a launch or a copy, since it costs the host time."""
+        code, is_processor = self.code, self.owner_place == 1
         has_torch = self.function.__globals__.get("torch") is torch and "torch" not in code.co_varnames
         owner = code.co_varnames[self.owner_place]
         vocabulary = Vocabulary(owner, dict(self.rotations), norms, "torch" if has_torch else None)
-        return _flow_of(syntax_of(self.function), vocabulary, set(code.co_cellvars), waits)
+        flow = _flow_of(syntax_of(self.function), vocabulary, set(code.co_cellvars), is_processor)
+        return flow if is_processor or flow.norm_attributes else Flow(vocabulary)
 
 
 def _flow_of(method: ast.FunctionDef, vocabulary: Vocabulary, captured: set[str], waits: bool) -> Flow:

@@ -1,7 +1,8 @@
 """Decides, at each call of an attention method, whether its norms may run inside the rotation."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,30 @@ from ..backends._support.torch_internals import (
     has_global_hooks,
     has_hooks_or_is_compiled,
     in_autocast,
+    own_buffers,
     own_modules,
     own_parameters,
     without_dispatch_modes,
 )
 from . import _deferred, _joins
+from ._dependencies import ABSENT, Dependencies
 from ._dtypes import autocast_dtype
-from ._norm_probe import NormKind
+from ._norm_probe import OF_EVERY_MODULE, NormKind
 from ._pending import Pending, Rotated
 
-_ABSENT = object()
+
+class _ProvenNorm(NamedTuple):
+    attribute: str
+    kind: NormKind
+    parameter_names: list[str]
+    names: list[str]  # the instance's attributes that its code could read, and their values in the probe
+    values: list[object]
+
+    @staticmethod
+    def of(attribute: str, kind: NormKind, names_in_code: set[str]) -> "_ProvenNorm":
+        settings = dict(kind.settings)
+        names = sorted({*settings, *names_in_code, "forward"} - {kind.eps, *OF_EVERY_MODULE})
+        return _ProvenNorm(attribute, kind, kind.parameter_names, names, [settings.get(name, ABSENT) for name in names])
 
 
 class _Indices:
@@ -53,10 +68,12 @@ class Fusion:
         conditions: Sequence[Callable[[Any], object]] = (),
     ) -> None:
         self.kinds, self.sites, self._conditions = kinds, sites, conditions
-        self._proven = [
-            (attribute, kind, kind.cls.forward, [it for it in (kind.weight, kind.bias) if it is not None])
-            for attribute, kind in kinds.items()
-        ]
+        self._dependencies = Dependencies()
+        for kind in kinds.values():
+            self._dependencies.follow_method(kind.cls, "forward")
+            for name in (kind.eps, *kind.parameter_names):
+                self._dependencies.watch(kind.cls, name)
+        self._proven = [_ProvenNorm.of(attribute, kind, self._dependencies.names) for attribute, kind in kinds.items()]
         self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
     def is_allowed(self, attention: nn.Module, sharded: bool = False) -> bool:
@@ -67,9 +84,10 @@ class Fusion:
         """
         if not self._proven or has_global_hooks() or (self._conditions and self._meets_a_condition(attention)):
             return False
-        for attribute, kind, forward, parameter_names in self._proven:
-            norm = own_modules(attention).get(attribute)
-            if type(norm) is not kind.cls or kind.cls.forward is not forward or _is_watched(norm):
+        modules, members = own_modules(attention), vars(attention)
+        for attribute, kind, parameter_names, names, values in self._proven:
+            norm = modules.get(attribute)
+            if type(norm) is not kind.cls or attribute in members or has_hooks_or_is_compiled(norm):
                 return False
             state, parameters = vars(norm), own_parameters(norm)
             for name in parameter_names:
@@ -78,13 +96,13 @@ class Fusion:
                     type(parameter) in PLAIN_TENSORS or (sharded and parameter is not None and is_dtensor(parameter))
                 ):
                     return False
-            if type(state.get(kind.eps)) is not float:
+            if len(parameters) != len(parameter_names) + len(kind.unset) or own_buffers(norm) or own_modules(norm):
                 return False
-            if kind.unset and any(parameters.get(name) is not None for name in kind.unset):
+            if kind.unset and any(parameters.get(name, ABSENT) is not None for name in kind.unset):
                 return False
-            if kind.settings and any(state.get(name, _ABSENT) != value for name, value in kind.settings):
+            if type(state.get(kind.eps)) is not float or not _has_values(state, names, values):
                 return False
-        return True
+        return self._dependencies.hold()
 
     def defer(self, attribute: str, module: Any, heads: Any) -> Any:
         """`module(heads)`, left for the rotation if possible."""
@@ -152,5 +170,8 @@ class Fusion:
         return self._dtypes[key]
 
 
-def _is_watched(norm: nn.Module) -> bool:
-    return has_hooks_or_is_compiled(norm) or "forward" in vars(norm) or type(norm).__call__ is not nn.Module.__call__
+def _has_values(state: dict[str, Any], names: list[str], values: list[object]) -> bool:
+    try:
+        return list(map(state.get, names, itertools.repeat(ABSENT))) == values
+    except (RuntimeError, ValueError):  # a setting has become a tensor or an array
+        return False

@@ -6,7 +6,8 @@ from types import CodeType
 
 from torch import nn
 
-from ._methods import code_objects, methods_of
+from ._dependencies import code_objects
+from ._methods import methods_of
 
 
 def method_that_changes_cos(owner: nn.Module) -> str | None:

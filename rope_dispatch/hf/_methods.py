@@ -1,14 +1,15 @@
-"""Finds the rotation functions that a class's methods call, and copies a method so that it calls others."""
+"""Finds the rotation functions that a class's methods call, and copies a method with other code."""
 
 import dis
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
+from ._dependencies import code_objects
 from ._probe import parameter_names
 from ._variant import UnprovenError
 
@@ -39,32 +40,41 @@ def names_a_rotation(name: str) -> bool:
     return bool(ROTATION_NAME.search(name) or ROTATION_HINT.search(name))
 
 
-def copied(
-    method: Any, replacements: Mapping[str, object], code: CodeType | None = None, **defaults: object
-) -> FunctionType:
-    """A copy of a method, decorators included, that sees `replacements` in place of those global names.
-
-    It runs `code` if that is given, with `defaults` for the keyword-only parameters that the code adds.
-    """
+def decorator_chain(method: Any) -> list[tuple[FunctionType, CellType | None]]:
+    """The method and each function under it, with the cell in which it holds the next."""
     wrapped = getattr(method, "__wrapped__", None)
-    closure = getattr(method, "__closure__", None) or ()
-    if not isinstance(method, FunctionType) or (wrapped and not any(_holds(cell, wrapped) for cell in closure)):
+    cells = [cell for cell in getattr(method, "__closure__", None) or () if _holds(cell, wrapped)]
+    if not isinstance(method, FunctionType) or (wrapped is not None and len(cells) != 1):
         raise UnprovenError(f"{getattr(method, '__qualname__', 'a method')} has a decorator that cannot be copied")
+    return [(method, None)] if wrapped is None else [(method, cells[0]), *decorator_chain(wrapped)]
 
-    if wrapped is None:
-        scope = method.__globals__
-        if replacements:  # given a __name__, torch.compile would look the globals up in that module instead
-            scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(replacements)
-        # torch.compile keeps its graphs on the code object, so the copy needs its own.
-        code, attributes = (code or method.__code__).replace(), {}
-    else:
-        inner = copied(wrapped, replacements, code, **defaults)
-        closure = tuple(CellType(inner) if _holds(cell, wrapped) else cell for cell in closure)
-        scope, code, attributes, defaults = method.__globals__, method.__code__, {"__wrapped__": inner}, {}
-    duplicate = FunctionType(code, scope, method.__name__, method.__defaults__, closure)
-    duplicate.__kwdefaults__, duplicate.__qualname__ = (method.__kwdefaults__ or {}) | defaults, method.__qualname__
-    duplicate.__module__ = method.__module__
-    vars(duplicate).update(vars(method) | attributes)
+
+def copied(
+    method: Any,
+    code: CodeType | None = None,
+    defaults: dict[str, object] | None = None,
+    scope: dict[str, Any] | None = None,
+) -> FunctionType:
+    """A copy of a method, decorators included, with other code or other globals under those.
+
+    `defaults` are for the keyword-only parameters that the code adds.
+    """
+    *decorators, (function, _) = decorator_chain(method)
+    # torch.compile keeps its graphs on the code object, so new code needs its own.
+    duplicate = _copy(function, function.__code__ if code is None else code.replace(), scope, function.__closure__)
+    duplicate.__kwdefaults__ = (function.__kwdefaults__ or {}) | (defaults or {})
+    for decorator, holder in reversed(decorators):
+        closure = tuple(CellType(duplicate) if cell is holder else cell for cell in decorator.__closure__ or ())
+        inner, duplicate = duplicate, _copy(decorator, decorator.__code__, None, closure)
+        vars(duplicate)["__wrapped__"] = inner
+    return duplicate
+
+
+def _copy(function: FunctionType, code: CodeType, scope: dict[str, Any] | None, closure: Any) -> FunctionType:
+    duplicate = FunctionType(code, scope or function.__globals__, function.__name__, function.__defaults__, closure)
+    duplicate.__kwdefaults__, duplicate.__qualname__ = function.__kwdefaults__, function.__qualname__
+    duplicate.__module__ = function.__module__
+    vars(duplicate).update(vars(function))
     return duplicate
 
 
@@ -101,13 +111,6 @@ def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
 def _loaded_globals(function: FunctionType) -> set[str]:
     instructions = (it for code in code_objects(function.__code__) for it in dis.get_instructions(code))
     return {it.argval for it in instructions if it.opname == "LOAD_GLOBAL"}
-
-
-def code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_objects(constant)
 
 
 def _holds(cell: CellType, value: object) -> bool:

@@ -1,6 +1,6 @@
 """Recognises an RMSNorm or LayerNorm module by running a copy of it beside the formula."""
 
-import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters, unshare_members
-from ._probe import plain_cpu
+from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters
+from ._isolation import isolated, seeded
 
-_PLAIN_TYPES = (bool, int, float, str, tuple, type(None))
+_PLAIN_TYPES = (bool, int, float, str, tuple, torch.dtype, type(None))
 # The leading axes of the heads, their scale, and their dtype. At the smallest scale eps decides the result.
 _TRIALS = [
     ((2, 5, 3), 1.0, torch.float32),
@@ -23,6 +23,7 @@ _TRIALS = [
 ]
 # A module without weights may take any width. One that works in groups of channels differs at one of these.
 _WIDTHS = (24,), (640,)
+OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}
 _MAX_CHANNELS = 2**16  # of a token; a larger weight is a projection's
 
 
@@ -40,6 +41,10 @@ class NormKind(NamedTuple):
     shape: tuple[int, ...] = ()  # the last axes of its input, if it fixes them
     unset: tuple[str, ...] = ()  # its parameters that were None
 
+    @property
+    def parameter_names(self) -> list[str]:
+        return [name for name in (self.weight, self.bias) if name is not None]
+
 
 def may_be_a_norm(module: nn.Module) -> bool:
     """A norm has an eps, and holds nothing that a probe could not replace."""
@@ -53,12 +58,29 @@ def outline(module: nn.Module) -> tuple[object, ...]:
 
 
 def recognise_norm(module: nn.Module) -> NormKind | None:
-    with plain_cpu():
+    if type(module).__call__ is not nn.Module.__call__:
+        return None
+    with isolated():
         for kind in _candidates(module):
             shapes, epsilons = [kind.shape] if kind.shape else _WIDTHS, (vars(module)[kind.eps], 0.3)
-            if all(_agrees(module, kind, *it) for it in itertools.product(shapes, epsilons, (False, True), _TRIALS)):
+            if all(_agrees(kind, *it) for it in itertools.product(shapes, epsilons, (False, True), _TRIALS)):
                 return kind
     return None
+
+
+def recognise_again(kind: NormKind) -> NormKind | None:
+    """For a pickled kind, whose class may compute something else by now."""
+    with isolated():
+        return recognise_norm(_specimen(kind, 1e-6, [torch.empty(kind.shape) for _ in kind.parameter_names]))
+
+
+def _specimen(kind: NormKind, eps: float, parameters: list[Tensor]) -> nn.Module:
+    """A module with the kind's settings, and nothing else of the one that it was found in."""
+    module = object.__new__(kind.cls)
+    nn.Module.__init__(module)
+    vars(module).update(kind.settings, **{kind.eps: eps})
+    own_parameters(module).update(zip(kind.parameter_names, parameters, strict=True), **dict.fromkeys(kind.unset))
+    return module
 
 
 def _candidates(module: nn.Module) -> Iterator[NormKind]:
@@ -87,12 +109,11 @@ def _candidates(module: nn.Module) -> Iterator[NormKind]:
 
 
 def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
-    attributes = ((name, it) for name, it in vars(module).items() if name != "training" and not name.startswith("_"))
+    attributes = ((name, it) for name, it in vars(module).items() if name not in OF_EVERY_MODULE)
     return tuple((name, it) for name, it in attributes if isinstance(it, _PLAIN_TYPES))
 
 
 def _agrees(
-    module: nn.Module,
     kind: NormKind,
     shape: tuple[int, ...],
     eps: float,
@@ -100,19 +121,17 @@ def _agrees(
     trial: tuple[tuple[int, ...], float, torch.dtype],
 ) -> bool:
     leading, scale, dtype = trial
-    heads = (scale * torch.randn(*leading[: 4 - len(shape)], *shape, dtype=torch.float32)).to(dtype).requires_grad_()
-    names = [name for name in (kind.weight, kind.bias) if name is not None]
-    inputs = [heads, *(torch.randn(shape, dtype=dtype).requires_grad_() for _ in names)]
-    incoming, originals = torch.randn_like(heads), [it.detach().double().requires_grad_() for it in inputs]
+    draw = functools.partial(torch.randn, dtype=torch.float32, generator=seeded())
+    heads = (scale * draw(*leading[: 4 - len(shape)], *shape)).to(dtype).requires_grad_()
+    inputs = [heads, *(draw(shape).to(dtype).requires_grad_() for _ in kind.parameter_names)]
+    incoming, originals = draw(heads.shape).to(dtype), [it.detach().double().requires_grad_() for it in inputs]
     exact = _formula(kind, eps, *originals)
     expected = [exact, originals[0], *torch.autograd.grad(exact, originals, incoming.double())]
 
-    double = copy.copy(module)
-    unshare_members(double)
-    own_parameters(double).update(zip(names, inputs[1:], strict=True))
-    vars(double).update({kind.eps: eps, "training": training})
+    specimen = _specimen(kind, eps, inputs[1:])
+    specimen.training = training
     try:
-        result = kind.cls.forward(double, heads)
+        result = kind.cls.forward(specimen, heads)
         found = [result, heads, *torch.autograd.grad(result, inputs, incoming)]
     except Exception:  # model code may raise anything at shapes that it never meets
         return False

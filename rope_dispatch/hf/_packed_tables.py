@@ -1,19 +1,15 @@
 """Dense copies of diffusers' doubled and complex tables, made once in a forward pass and shared by its layers."""
 
-from collections import OrderedDict
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._base.tracing import is_traced
-from ..backends._support.torch_internals import version_of
+from ..backends import faults
+from ..backends._support.torch_internals import in_backward, outermost_called_module
 from ..backends.faults import has_values, is_capturing
+from ._table_memory import compare_columns, memory_of
 from ._variant import REPEATED_COLUMNS, Columns, one_column_a_pair
-
-# The copies are kept on the table, so they die with it, and threads and models share nothing.
-_COPIES = "_rope_dispatch_copies"
 
 Planes = tuple[Tensor, Tensor]
 
@@ -37,9 +33,7 @@ class PackedTables:
         packed_cos, packed_sin = torch.stack(one_column_a_pair(columns, cos, sin)).to(dtype)
         self._planes = packed_cos, packed_sin
         if columns in REPEATED_COLUMNS:
-            both = torch.stack([cos, sin])
-            first, second = both.chunk(2, dim=-1) if columns == "halves" else (both[..., ::2], both[..., 1::2])
-            self._are_equal = (first == second).all().to("cpu", non_blocking=cos.is_cuda)
+            self._are_equal = compare_columns(cos, sin, columns).to("cpu", non_blocking=cos.is_cuda)
             if cos.is_cuda:
                 self._arrival = torch.cuda.current_stream(cos.device).record_event()
 
@@ -72,40 +66,29 @@ class PackedTables:
         return self._padded[before, after]
 
 
-class _Copy(NamedTuple):
-    sin: Tensor | None
-    versions: tuple[int | None, ...]
-    tables: PackedTables
-    readers: set[object]
-
-
-class _Copies(dict[object, _Copy]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A saved table holds nothing of ours, so `torch.load` takes it as weights."""
-        return OrderedDict, ()
-
-
 def packed(
-    cos: Tensor, sin: Tensor, columns: Columns, head_axis: int | None, dtype: torch.dtype, reader: object
+    cos: Tensor,
+    sin: Tensor,
+    columns: Columns,
+    head_axis: int | None,
+    dtype: torch.dtype,
+    reader: object,
+    device: torch.device,
 ) -> PackedTables:
-    """This pass's copy of the tables.
+    """This pass's copy of the tables, for heads on `device`.
 
     Args:
         head_axis: An axis of size 1 to leave out.
-        reader: Names the call within a forward pass. A table from `inference_mode` does not count its changes,
-            so a reader that comes a second time is taken to start a new pass.
+        reader: As in `memory_of`.
     """
-    if is_traced() or is_capturing(cos.device):  # the ops must be the same at every run of a checkpoint or a graph
+    # The ops must be the same at every run of a checkpoint or a graph. On the host, sharing would save no wait.
+    if is_traced() or is_capturing(cos.device) or faults.checked_on_host(device):
         return PackedTables(cos, sin, columns, head_axis, dtype)
-    copies = cos.__dict__.get(_COPIES)
-    if not isinstance(copies, _Copies):
-        copies = cos.__dict__[_COPIES] = _Copies()
-    key, partner = (columns, head_axis, dtype), None if sin is cos else sin  # nothing on cos may refer to cos
-    versions = tuple(None if it.is_inference() else version_of(it) for it in (cos, sin))
-    known = copies.get(key)
-    is_current = known is not None and known.sin is partner and known.versions == versions
-    if known is None or not is_current or (None in versions and reader in known.readers):
+    # Layers that are called one by one, or by two models, are not in one pass.
+    copies, key = memory_of(cos, sin, reader).copies, (columns, head_axis, dtype)
+    caller = id(outermost_called_module())
+    if key not in copies or (copies[key][0] != caller and not in_backward()):
         with torch.inference_mode(False):  # a later pass may train
-            known = copies[key] = _Copy(partner, versions, PackedTables(cos, sin, columns, head_axis, dtype), set())
-    known.readers.add(reader)
-    return known.tables
+            copies[key] = caller, PackedTables(cos, sin, columns, head_axis, dtype)
+    tables: PackedTables = copies[key][1]
+    return tables

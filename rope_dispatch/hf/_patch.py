@@ -1,11 +1,13 @@
 """`patch`, and the handle that it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from .._base.checks import check_flag, wrong_type
+from ._calls import processor_of
+from ._routing import AttentionSwitch
 from ._survey import Survey
 from ._switch import Switch, switch_of
 from ._tables import rotary_modules
@@ -22,11 +24,11 @@ class Patch:
         skipped: For each module that rotates but was left alone, the reason.
     """
 
-    def __init__(self, modules: dict[str, Any], skipped: dict[str, str]) -> None:
-        self.patched: list[str] = list(modules)
+    def __init__(self) -> None:
+        self.patched: list[str] = []
         self.fused: list[str] = []
-        self.skipped: dict[str, str] = skipped
-        self._modules = list(modules.values())  # or their attention processors
+        self.skipped: dict[str, str] = {}
+        self._modules: list[object] = []  # or their attention processors, and the rotary modules
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"fused": []} | state)  # the oldest pickles lack it
@@ -48,7 +50,8 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
 
     Only this instance changes, and its weights, config and `state_dict` do not. A module is patched
     if probes on the CPU show that it computes one of our rotations; otherwise it is listed in
-    `skipped`. Modules that are patched already take the new options, and any handle undoes them.
+    `skipped`. Modules that are patched already are probed again with the new options, and any handle undoes them.
+    A module runs its own code for as long as anything that its probes relied on has been replaced.
 
     Args:
         model: A transformers or diffusers model, or a diffusers pipeline.
@@ -56,50 +59,43 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
         keep_dtype: Under autocast, return q and k in the projections' dtype, where the model would widen them to fp32.
     """
     options = check_flag("fuse_norms", fuse_norms), check_flag("keep_dtype", keep_dtype)
-    handle, pending = Patch({}, {}), _Pending()
-    for prefix, component in _components(model).items():
+    components, handle = _components(model), Patch()
+    earlier = _unpatch(components.values())
+    # Installed last, so that a failure leaves no module half patched. Modules may share a processor.
+    switches: dict[int, tuple[object, Switch]] = {}
+    for prefix, component in components.items():
         survey, count = Survey(component, *options), len(handle.patched) + len(handle.skipped)
         for name, module, instance in survey.candidates():
             label = f"{prefix}.{name}".strip(".")
             try:
-                switch = pending.switch_for(instance, options) or survey.switch_for(name, module, instance)
+                switch = survey.switch_for(name, module, instance, id(instance) in earlier)
             except UnprovenError as reason:
                 handle.skipped[label] = str(reason)
                 continue
             if switch is not None:
-                pending.add(instance, switch)
+                chosen = switches.setdefault(id(instance), (instance, switch))[1]
                 handle.patched.append(label)
-                handle._modules.append(instance)
-                if switch.fusion.is_allowed(module, sharded=True):
+                if isinstance(chosen, AttentionSwitch) and chosen.fuses(module):
                     handle.fused.append(label)
+        switches = {id(rotary): (rotary, marking) for rotary, marking in survey.markings()} | switches
         if len(handle.patched) + len(handle.skipped) == count:
             unseen = "it makes rotary angles, but no code that applies them was recognised"
             handle.skipped |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}
-    pending.install()
+    for instance, chosen in switches.values():
+        chosen.install(instance)
+        handle._modules.append(instance)
     return handle
 
 
-class _Pending:
-    """The switches to install. That comes last, so that a failure leaves no module half patched."""
-
-    def __init__(self) -> None:
-        self._switches: dict[int, tuple[object, Switch]] = {}
-
-    def switch_for(self, instance: object, options: tuple[bool, bool]) -> Switch | None:
-        """The one that it has with these options, or is about to get, since modules may share a processor."""
-        if id(instance) in self._switches:
-            return self._switches[id(instance)][1]
-        if (switch := switch_of(instance)) is not None and switch.options != options:
+def _unpatch(components: Iterable[nn.Module]) -> set[int]:
+    """Removes earlier patches, whose probes may be out of date. Returns the ids of the objects that had one."""
+    modules = [module for component in components for module in component.modules()]
+    found = set()
+    for instance in (*modules, *map(processor_of, modules)):
+        if (switch := switch_of(instance)) is not None:
             switch.remove(instance)
-        return switch_of(instance)
-
-    def add(self, instance: object, switch: Switch) -> None:
-        self._switches[id(instance)] = instance, switch
-
-    def install(self) -> None:
-        for instance, switch in self._switches.values():
-            if switch_of(instance) is None:
-                switch.install(instance)
+            found.add(id(instance))
+    return found
 
 
 def _components(model: Any) -> dict[str, nn.Module]:

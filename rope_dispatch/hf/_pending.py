@@ -31,7 +31,7 @@ class Angles(NamedTuple):
 class Rotation(NamedTuple):
     """All that a launch needs for one tensor."""
 
-    launch: Callable[..., tuple[Tensor, Tensor | None]]  # `StandIn.launch`
+    launch: Callable[..., tuple[Tensor, Tensor | None]]  # `Rotator.launch`
     plan: Plan
     angles: Angles
     source: Source

@@ -1,17 +1,16 @@
-"""Recognises a rotation function by running it beside each stand-in that could replace it."""
+"""Recognises a rotation function by running it beside each call of ours that could replace it."""
 
-import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, get_args
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from .._base.checks import STYLES
-from .._dispatch import use_backend
-from ._stand_in import StandIn
+from ._isolation import isolated, seeded
+from ._named_call import NamedCall
 from ._variant import Columns, Form, Parameters, UnprovenError, Variant
 
 # A layout of q, and the leading axes of the tables beside it.
@@ -40,21 +39,6 @@ class _Case(NamedTuple):
         return self.unsqueeze_dim, len(self.layout), self.table_axes
 
 
-@contextlib.contextmanager
-def plain_cpu() -> Iterator[None]:
-    """Shields a probe from the caller's device, autocast and gradient modes, and the caller's seed from the probe."""
-    with (
-        torch.device("cpu"),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
-        use_backend("torch"),
-    ):
-        torch.default_generator.manual_seed(0)
-        yield
-
-
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     return list(_signature(function))
 
@@ -62,7 +46,7 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 def recognise(function: Callable[..., Any]) -> Variant:
     """Raises `UnprovenError` with the rest of a sentence that starts with the function's name."""
     parameters = _read_parameters(function)
-    with plain_cpu():
+    with isolated():
         variant, case = _find_rotation(function, parameters)
         variant = _with_options(function, variant, case)
         if _result(function, variant, case._replace(table_sequence=case.sequence - 2)) is not None:
@@ -151,13 +135,13 @@ def _always_agrees(function: Callable[..., Any], variant: Variant, case: _Case) 
 
 
 def _agrees(function: Callable[..., Any], variant: Variant, case: _Case) -> bool:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise UnprovenError
+    def rotate(**arguments: Any) -> Any:
+        return NamedCall(variant._replace(layouts={case.form: case.layout})).rotate(None, None, (), arguments)
 
     theirs = _result(function, variant, case)
     if theirs is None:
         return False
-    ours = _result(StandIn(refuse, variant._replace(layouts={case.form: case.layout})), variant, case)
+    ours = _result(rotate, variant, case)
     if ours is None or [(it.shape, it.dtype) for it in ours] != [(it.shape, it.dtype) for it in theirs]:
         return False
     # transformers rounds each product, and we round once. Neither a product nor a sum exceeds 1.
@@ -167,49 +151,48 @@ def _agrees(function: Callable[..., Any], variant: Variant, case: _Case) -> bool
 
 def _result(function: Callable[..., Any], variant: Variant, case: _Case) -> list[Tensor] | None:
     """The outputs, then the inputs and their gradients, or None if the function refuses the call."""
-    torch.default_generator.manual_seed(0)
-    names = variant.parameters
-    activations = {names.q: _activation(case, 3, case.q_dtype)}
+    names, generator = variant.parameters, seeded()
+    activations = {names.q: _activation(generator, case, 3, case.q_dtype)}
     if names.k is not None and case.k_dtype is not None:
-        activations[names.k] = _activation(case, 7, case.k_dtype)
-    arguments: dict[str, Any] = activations | _tables(variant, case)
+        activations[names.k] = _activation(generator, case, 7, case.k_dtype)
+    arguments: dict[str, Any] = activations | _tables(generator, variant, case)
     if case.unsqueeze_dim != names.default_unsqueeze_dim:
         arguments["unsqueeze_dim"] = case.unsqueeze_dim
     if case.passes_position_ids:
-        arguments["position_ids"] = torch.randint(case.sequence, (case.batch, case.sequence))
+        arguments["position_ids"] = torch.randint(case.sequence, (case.batch, case.sequence), generator=generator)
     try:
         returned = function(**arguments)
         outputs = [returned] if len(activations) == 1 else list(returned)
-        weights = [_uniform(*it.shape).to(it.dtype) for it in outputs]
+        weights = [_uniform(generator, *it.shape).to(it.dtype) for it in outputs]
         inputs = list(activations.values())
         return [*outputs, *inputs, *torch.autograd.grad(outputs, inputs, weights)]
     except Exception:  # model code may raise anything at shapes that it never meets
         return None
 
 
-def _uniform(*shape: int) -> Tensor:
-    return 1.4 * torch.rand(shape, dtype=torch.float32) - 0.7
+def _uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    return 1.4 * torch.rand(shape, dtype=torch.float32, generator=generator) - 0.7
 
 
-def _activation(case: _Case, heads: int, dtype: torch.dtype) -> Tensor:
+def _activation(generator: torch.Generator, case: _Case, heads: int, dtype: torch.dtype) -> Tensor:
     width = 2 * case.pairs + case.unrotated
     sizes = {"b": case.batch, "s": case.sequence, "t": case.sequence, "h": heads, "d": width}
-    return _uniform(*(sizes[letter] for letter in case.layout)).to(dtype).requires_grad_()
+    return _uniform(generator, *(sizes[letter] for letter in case.layout)).to(dtype).requires_grad_()
 
 
-def _tables(variant: Variant, case: _Case) -> dict[str, Tensor]:
+def _tables(generator: torch.Generator, variant: Variant, case: _Case) -> dict[str, Tensor]:
     names = variant.parameters
     sizes = {"b": case.batch, "1": 1, "s": case.table_sequence}
     shape = (*(sizes[axis] for axis in case.table_axes), case.pairs)
     if names.sin is None:
-        return {names.cos: torch.complex(_uniform(*shape), _uniform(*shape))}
+        return {names.cos: torch.complex(_uniform(generator, *shape), _uniform(generator, *shape))}
 
     def table() -> Tensor:
-        values = _uniform(*shape)
+        values = _uniform(generator, *shape)
         if variant.columns == "neighbours":
             return values.repeat_interleave(2, dim=-1)
         if variant.columns == "single":
             return values
-        return torch.cat([values, values if variant.columns == "halves" else _uniform(*shape)], dim=-1)
+        return torch.cat([values, values if variant.columns == "halves" else _uniform(generator, *shape)], dim=-1)
 
     return {name: table().to(case.table_dtype) for name in (names.cos, names.sin)}

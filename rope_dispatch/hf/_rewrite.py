@@ -2,7 +2,7 @@
 
     q = self.q_norm(x).transpose(1, 2)       q = helper.defer("q_norm", self.q_norm, x).transpose(1, 2)
     if tables is not None:                   if tables is not None:
-        q = rotate(q, tables)                    q = rotate.later(pending, q, tables)
+        q = rotate(q, tables)                    q = helper.sites[0](pending, self, rotate, q, tables)
     return attend(q)                         pending.settle()
                                              return attend(helper.computed(q))
 
@@ -11,7 +11,7 @@ Every expression that could hand a deferred result to other code computes it fir
 
 import ast
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -23,13 +23,13 @@ HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets i
 _PENDING = "_rope_dispatch_pending"  # the local variable that holds the call's `Pending`
 
 
-def rewritten(function: FunctionType, flow: Flow, sites: Sequence[ast.Call] = ()) -> CodeType:
-    """The call `sites[i]` becomes `helper.sites[i](pending, owner, function, ...)`."""
+def rewritten(function: FunctionType, flow: Flow) -> CodeType:
+    """The i-th call of a rotation function becomes `helper.sites[i](pending, owner, function, ...)`."""
     copies: dict[int, Any] = {}
     method = copy.deepcopy(syntax_of(function), copies)
     calls = {name: getattr(flow, name) for name in ("norms_before", "norms_after", "rotations")}
     flow = flow._replace(**{name: frozenset(copies[id(it)] for it in nodes) for name, nodes in calls.items()})  # type: ignore[arg-type]
-    method.body = _Rewriter(method, flow, [copies[id(it)] for it in sites]).body()
+    method.body = _Rewriter(method, flow).body()
     method.args.kwonlyargs.append(ast.arg(HELPER))
     method.args.kw_defaults.append(None)
     return compiled_as(function, method)
@@ -62,9 +62,10 @@ def _assign(name: str, value: ast.expr) -> ast.Assign:
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives an expression whose value is never deferred. `_lazy` gives one whose value may be."""
 
-    def __init__(self, method: ast.FunctionDef, flow: Flow, sites: list[ast.Call]) -> None:
-        self._method, self._vocabulary, self._flow, self._sites = method, flow.vocabulary, flow, sites
-        self._has_pending = bool(sites or flow.rotations or flow.rotates_parts or flow.may_overwrite)
+    def __init__(self, method: ast.FunctionDef, flow: Flow) -> None:
+        self._method, self._vocabulary, self._flow = method, flow.vocabulary, flow
+        self._sites = list(filter(flow.vocabulary.is_rotation, syntax.own_nodes(method)))
+        self._has_pending = bool(flow.rotations or flow.rotates_parts or flow.may_overwrite)
         rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
         self._watches_norms = self._has_pending and (flow.may_overwrite or rotates_in_place)
         self._has_rotated = False
@@ -149,12 +150,9 @@ class _Rewriter(ast.NodeTransformer):
         self._has_rotated |= node in self._flow.rotations
         node.args = [self._lazy(argument) for argument in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
-        if node in self._sites:
-            node.args[:0] = _load(_PENDING), _load(self._vocabulary.owner), node.func
-            node.func = ast.Subscript(_member(HELPER, "sites"), ast.Constant(self._sites.index(node)), ast.Load())
-        elif self._has_pending:
-            node.args.insert(0, _load(_PENDING))
-            node.func = ast.Attribute(node.func, "later", ast.Load())
+        pending = _load(_PENDING) if self._has_pending else ast.Constant(None)
+        node.args[:0] = pending, _load(self._vocabulary.owner), node.func
+        node.func = ast.Subscript(_member(HELPER, "sites"), ast.Constant(self._sites.index(node)), ast.Load())
         return node
 
     def _may_be_deferred(self, node: ast.expr) -> bool:

@@ -7,13 +7,15 @@ import importlib
 import itertools
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._call_site import Convention, Packing, identity_of
+from ._call_site import ProvenCall
+from ._dependencies import dependencies_of
 from ._methods import names_a_rotation
+from ._packed_call import Convention, Packing
 from ._probe import recognise
 from ._syntax import assignments, own_nodes
 from ._variant import UnprovenError, Variant
@@ -21,15 +23,8 @@ from ._variant import UnprovenError, Variant
 Literals = tuple[tuple[str, Any], ...]
 
 
-class ProvenCall(NamedTuple):
-    node: ast.Call
-    name: str
-    identity: object
-    variants: dict[Convention, Variant]
-
-
 def proven_calls(method: FunctionType, definition: ast.FunctionDef) -> list[ProvenCall]:
-    """Raises `UnprovenError` if any call that is named like a rotation is not one of ours."""
+    """In the order of the source. Raises `UnprovenError` if a call that is named like a rotation is none of ours."""
     probe = functools.cache(_conventions_of)
     resolve = functools.cache(functools.partial(_resolve, method, definition))
     calls = []
@@ -39,7 +34,10 @@ def proven_calls(method: FunctionType, definition: ast.FunctionDef) -> list[Prov
                 if not isinstance(node.func, ast.Name):
                     raise UnprovenError("is a method, and not a function that can be replaced")
                 function = resolve(name)
-                calls.append(ProvenCall(node, name, identity_of(function), probe(function, _literals(node))))
+                variants: Any = probe(function, _literals(node))
+                code = getattr(function, "__code__", None)
+                identity = code if code is not None and code in method.__code__.co_consts else function
+                calls.append(ProvenCall(name, identity, dependencies_of(function), variants))
             except UnprovenError as reason:
                 raise UnprovenError(f"{name} {reason}") from None
     return calls
@@ -74,11 +72,9 @@ def _resolve(method: FunctionType, definition: ast.FunctionDef, name: str) -> Ca
     for code in method.__code__.co_consts:
         if isinstance(code, CodeType) and code.co_name == name:
             found = None if code.co_freevars else FunctionType(code, method.__globals__)
-    # A call is matched to its probe by its function's code, which says nothing of a closure.
-    plain = found.func if isinstance(found, functools.partial) else found
-    if not isinstance(plain, FunctionType) or plain.__closure__:
+    if not isinstance(found, FunctionType | functools.partial):
         raise UnprovenError("is not a plain function of its arguments")
-    return found if isinstance(found, functools.partial) else plain
+    return found
 
 
 def _conventions_of(function: Callable[..., Any], literals: Literals) -> dict[Convention, Variant]:

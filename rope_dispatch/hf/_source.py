@@ -6,7 +6,7 @@ import functools
 import linecache
 from types import CodeType, FunctionType
 
-from ._methods import code_objects
+from ._dependencies import code_objects
 from ._variant import UnprovenError
 
 

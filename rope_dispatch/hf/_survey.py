@@ -7,17 +7,16 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..backends._support.torch_internals import own_parameters
-from . import _processors
 from ._callers import is_never_given_tables
+from ._calls import RotatingMethod, processor_of, processor_rotates, rotating_methods
 from ._flow import Flow, Method
 from ._handling import method_that_changes_cos
-from ._methods import rotation_calls
+from ._marking import marking_of
 from ._norm_probe import NormKind, may_be_a_norm, outline, recognise_norm
-from ._probe import recognise
-from ._routing import Routing, readable_methods
+from ._routing import AttentionSwitch
 from ._switch import Switch
 from ._tables import equal_columns, trace_tables
-from ._variant import REPEATED_COLUMNS, UnprovenError, Variant
+from ._variant import REPEATED_COLUMNS, UnprovenError
 
 Result = TypeVar("Result")
 
@@ -27,9 +26,8 @@ class Survey:
 
     def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
-        self._variants = _once(_variants_of)
-        self._methods = _once(lambda cls: list(readable_methods(cls, self._variants(cls)).values()))
-        self._calls = _once(_processors.calls_of)
+        self._module_methods = _once(functools.partial(rotating_methods, is_processor=False))
+        self._processor_methods = _once(functools.partial(rotating_methods, is_processor=True))
         self._called_attributes: Callable[[Method], set[str]] = functools.cache(Method.called_attributes)
         self._flow: Callable[[Method, frozenset[str]], Flow] = functools.cache(Method.flow)
         self._is_never_given_tables: Callable[..., bool] = functools.cache(is_never_given_tables)
@@ -37,51 +35,52 @@ class Survey:
         self._method_that_changes_cos = _once(method_that_changes_cos)
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
         self._kinds: dict[object, NormKind | None] = {}
-        self._switches: dict[object, Switch] = {}
+        self._switches: dict[object, AttentionSwitch] = {}
+        self._rotary_modules: dict[nn.Module, None] = {}
 
     def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
         """Each module, with what would rotate for it: its attention processor, or the module itself."""
-        processors = {id(_processors.processor_of(module)) for module in self._model.modules()}
+        processors = {id(processor_of(module)) for module in self._model.modules()}
         for name, module in self._model.named_modules():
             if id(module) not in processors:  # an IP-Adapter's processor is a module too
                 processor = self._rotating_processor(name, module)
                 yield name, module, module if processor is None else processor
 
-    def switch_for(self, name: str, module: nn.Module, instance: object) -> Switch | None:
-        """None if the module does not rotate."""
-        return self._for_module(name, module) if instance is module else self._for_processor(module, instance)
-
-    def _for_module(self, name: str, module: nn.Module) -> Switch | None:
-        cls = type(module)
-        if not (variants := self._variants(cls)):
-            return None
-        norms = self._norms(module, self._methods(cls)) if self._fuse_norms else None
-        switch = self._shared(cls, norms, lambda: Routing(cls, variants, norms, self._keep_dtype))
-        switch.check_reaches(module)
-        for function, variant in variants.items():
-            if variant.columns in REPEATED_COLUMNS:
-                self._check_tables(name, function, variant.columns)
-        return switch
-
-    def _for_processor(self, module: nn.Module, processor: object) -> Switch:
-        if self._learned_angles:
+    def switch_for(self, name: str, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
+        """None if the module does not rotate. A wrapper from after an earlier patch reaches this one too."""
+        cls = type(instance)
+        if instance is not module and self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
-        cls, calls = type(processor), self._calls(type(processor))
-        norms = self._norms(module, [_processors.method_of(cls, calls)]) if self._fuse_norms else None
-        return self._shared(cls, norms, lambda: _processors.ProcessorRouting(cls, calls, norms, self._keep_dtype))
+        if not (methods := self._module_methods(cls) if instance is module else self._processor_methods(cls)):
+            return None
+        norms = self._norms(module, methods) if self._fuse_norms else None
+        # Like layers get one subclass, so that the compiler sees them as alike.
+        key = cls, tuple((attribute, id(kind)) for attribute, kind in (norms or {}).items())
+        if key not in self._switches:
+            self._switches[key] = AttentionSwitch(cls, methods, norms, self._keep_dtype)
+        if not was_patched:
+            self._switches[key].check_reaches(instance)
+        for call in (call for method in methods.values() for call in method.calls):
+            if None in call.variants and (columns := call.variants[None].columns) in REPEATED_COLUMNS:
+                self._check_tables(name, call.name, columns)
+        return self._switches[key]
+
+    def markings(self) -> list[tuple[nn.Module, Switch]]:
+        """For the rotary modules of the layers that have a switch."""
+        return [(rotary, marking) for rotary in self._rotary_modules if (marking := marking_of(rotary)) is not None]
 
     def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
-        processor = _processors.processor_of(module)
-        if processor is None or not _processors.rotates(type(processor)):
+        processor = processor_of(module)
+        if processor is None or not processor_rotates(type(processor)):
             return None
         parent, _, attribute = name.rpartition(".")
         owner = type(self._model.get_submodule(parent))
         return None if name and self._is_never_given_tables(owner, attribute, type(module)) else processor
 
-    def _norms(self, module: nn.Module, methods: list[Method]) -> dict[str, NormKind]:
+    def _norms(self, module: nn.Module, methods: dict[str, RotatingMethod]) -> dict[str, NormKind]:
         """The norms beside a method's rotations: those of all the rotated tensors, or none."""
         fused: dict[str, NormKind] = {}
-        for method in methods:
+        for method in (rotating.source for rotating in methods.values() if rotating.source is not None):
             members = {name: getattr(module, name, None) for name in sorted(self._called_attributes(method))}
             kinds = {name: kind for name, it in members.items() if (kind := self._kind(it)) is not None}
             absent = {name for name, it in members.items() if it is None or type(it) is nn.Identity}
@@ -95,13 +94,6 @@ class Survey:
         if (key := outline(norm)) not in self._kinds:
             self._kinds[key] = recognise_norm(norm)
         return self._kinds[key]
-
-    def _shared(self, cls: type, norms: dict[str, NormKind] | None, make: Callable[[], Switch]) -> Switch:
-        """Like layers get one subclass, so that the compiler sees them as alike."""
-        key = cls, tuple((attribute, id(kind)) for attribute, kind in (norms or {}).items())
-        if key not in self._switches:
-            self._switches[key] = make()
-        return self._switches[key]
 
     def _check_tables(self, name: str, function: str, columns: str) -> None:
         need = f"{function} is a rotation only if cos and sin have equal {columns}"
@@ -118,17 +110,7 @@ class Survey:
         for owner in path:
             if method := self._method_that_changes_cos(owner):
                 raise UnprovenError(f"{need}, and {method} changes them")
-
-
-def _variants_of(cls: type[nn.Module]) -> dict[str, Variant]:
-    functions = {name: it for called in rotation_calls(cls).values() for name, it in called.items()}
-    variants: dict[str, Variant] = {}
-    for name, function in functions.items():
-        try:
-            variants[name] = recognise(function)
-        except UnprovenError as reason:
-            raise UnprovenError(f"{name} {reason}") from None
-    return variants
+        self._rotary_modules |= dict.fromkeys(sources.values())
 
 
 def _once(probe: Callable[[Any], Result]) -> Callable[[Any], Result]:

@@ -2,53 +2,62 @@
 
 A subclass binds to whichever instance it is called on, so copies and `DataParallel` replicas use
 their own weights, and it needs no state while a model runs, so a checkpoint may be recomputed anywhere.
+It hides nothing of its base: a method that is replaced there, or through the subclass, is the one that runs.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from types import MethodType
-from typing import Any
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
-from ._fusion import Fusion
+from torch import nn
+from torch.compiler import is_compiling
+
+from ..backends._support.torch_internals import constant_while_compiling
+from ._dependencies import ABSENT, Dependencies
 from ._variant import UnprovenError
 
-_SWITCH = "_rope_dispatch_routing"
+_SWITCH = "_rope_dispatch_switch"
+
+
+class Replacement(NamedTuple):
+    """What runs in a method's place, for as long as `dependencies` hold."""
+
+    eager: Callable[..., Any]
+    dependencies: Dependencies
+    compiled: Callable[..., Any] | None = None  # None gives the compiler the method itself
 
 
 class Switch:
-    """The subclass of `base` with some methods, and the options that it was made for."""
+    """The subclass of `base` in which some methods have replacements."""
 
-    fusion: Fusion
-    options: tuple[bool, bool]  # `patch`'s fuse_norms and keep_dtype
-
-    def __init__(
-        self, base: type, methods: Mapping[str, Callable[..., Any]], metaclass: Callable[..., type] = type
-    ) -> None:
+    def __init__(self, base: type, replacements: Mapping[str, Replacement]) -> None:
         self.base = base
-        self.method_names = tuple(name for name in methods if name != "__reduce_ex__")
+        self.routes = {name: _Route(self, name, replacement) for name, replacement in replacements.items()}
         # Sharding and device-map policies go by a class's name.
-        identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-        self.subclass = metaclass(base.__name__, (base,), {**methods, **identity, _SWITCH: self})
+        members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        members |= {**self.routes, "__reduce_ex__": _reduce, _SWITCH: self}
+        if "__call__" in members:
+            members["__call__"] = _call_through_route(base)
+        self.subclass: type = _metaclass_for(self)(base.__name__, (base,), members)
 
     def __deepcopy__(self, memo: object) -> "Switch":
         return self
 
     def check_reaches(self, instance: object) -> None:
-        for name in self.method_names:
-            if name in vars(instance) and not _saved_methods(instance, getattr(self.base, name)):
+        for name, route in self.routes.items():
+            if name != "__call__" and name in vars(instance) and not _saved_methods(instance, route.plain):
                 raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
 
     def install(self, instance: object) -> None:
         _set_class(instance, self.subclass)
-        self._rebind(instance, self.base, self.subclass)
+        for route in self.routes.values():
+            _rebind(instance, route.plain, route.method)
 
     def remove(self, instance: object) -> None:
         _set_class(instance, self._without_subclass(type(instance)))
-        self._rebind(instance, self.subclass, self.base)
-
-    def _rebind(self, instance: object, old: type, new: type) -> None:
-        for name in self.method_names:
-            for attribute in _saved_methods(instance, getattr(old, name)):
-                vars(instance)[attribute] = MethodType(getattr(new, name), instance)
+        for route in self.routes.values():
+            _rebind(instance, route.method, route.plain)
 
     def _without_subclass(self, cls: type) -> Any:
         """FSDP and parametrisations derive classes of their own from a module's, and those must stay."""
@@ -63,6 +72,119 @@ def switch_of(instance: object) -> Switch | None:
     return getattr(type(instance), _SWITCH, None)
 
 
+class _Route:
+    """Stands in the subclass for one method, and decides when that is looked up.
+
+    So a bound method that someone saves keeps its meaning, as it would without the patch.
+
+    Attributes:
+        plain: The base's method, as it was probed.
+        method: Computes what `plain` does, by the replacement if possible.
+    """
+
+    def __init__(self, switch: Switch, name: str, replacement: Replacement) -> None:
+        self._switch, self._name, self.replacement = switch, name, replacement
+        self.plain = plain = getattr(switch.base, name)
+        compiled = replacement.compiled
+        held_when_compiled = constant_while_compiling(lambda: replacement.dependencies.hold())
+
+        @functools.wraps(plain)
+        def method(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                if compiled is not None and isinstance(instance, switch.subclass) and held_when_compiled():
+                    return compiled(instance, *args, **kwargs)
+                return plain(instance, *args, **kwargs)
+            # Someone may have saved this, and still call it after an undo or another patch.
+            current = getattr(type(instance), _SWITCH, None)
+            route = None if current is None else current.routes.get(name)
+            if route is None or route.plain is not plain or not route.replacement.dependencies.hold():
+                return plain(instance, *args, **kwargs)
+            return route.replacement.eager(instance, *args, **kwargs)
+
+        self.method: Any = method
+
+    def __get__(self, instance: object, owner: Any = None) -> Any:
+        if instance is None:
+            return getattr(super(self._switch.subclass, owner), self._name)
+        if getattr(self._switch.base, self._name) is self.plain:
+            return self.method.__get__(instance)
+        return getattr(super(self._switch.subclass, instance), self._name)
+
+
+def _call_through_route(base: type) -> FunctionType:
+    """Dynamo calls an object only if its `__call__` is a function."""
+
+    def __call__(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return instance._rope_dispatch_switch.routes["__call__"].__get__(instance)(*args, **kwargs)
+
+    __call__.__wrapped__ = _LiveCall(base)  # type: ignore[attr-defined]
+    return __call__  # type: ignore[return-value]
+
+
+class _LiveCall:
+    """diffusers passes a processor only the arguments that its signature names, so that must follow the base's."""
+
+    def __init__(self, base: type) -> None:
+        self._base = base
+
+    @property
+    def __wrapped__(self) -> object:
+        return self._base.__call__
+
+
+def _metaclass_for(switch: Switch) -> type:
+    """Makes the subclass pass for its base, to those who take it for the model's own class."""
+    base, meta = switch.base, type(switch.base)
+    displaced: dict[str, list[object]] = {}  # the base's own members, before each change through the subclass
+
+    def is_subclass(cls: type) -> bool:
+        return cls is vars(switch).get("subclass")
+
+    def set_member(cls: type, name: str, value: object) -> None:
+        if not is_subclass(cls):
+            meta.__setattr__(cls, name, value)
+        elif value is vars(cls).get(name, ABSENT) and displaced.get(name):  # a mock puts back what it found
+            delete_member(cls, name)
+        else:
+            displaced.setdefault(name, []).append(vars(base).get(name, ABSENT))
+            setattr(base, name, value)
+
+    def delete_member(cls: type, name: str) -> None:
+        if not is_subclass(cls):
+            meta.__delattr__(cls, name)
+        elif displaced.get(name) and (earlier := displaced[name].pop()) is not ABSENT:
+            setattr(base, name, earlier)
+        else:
+            delattr(base, name)
+
+    def get_member(cls: type, name: str) -> object:
+        member: object = meta.__getattribute__(cls, name)
+        return base.__call__ if name == "__call__" and member is vars(switch.subclass)[name] else member
+
+    def equals(cls: type, other: object) -> bool:
+        return other is cls or (other is base and is_subclass(cls))
+
+    members: dict[str, Any] = {"__setattr__": set_member, "__delattr__": delete_member, "__eq__": equals}
+    if "__call__" in switch.routes:  # diffusers looks a processor's class up in registries, as for skipping layers
+        members |= {"__getattribute__": get_member, "__hash__": lambda cls: hash(base)}
+    else:  # FSDP keeps a derived class for each hash, and would swap patched and unpatched modules' classes
+        members["__hash__"] = meta.__hash__
+    return type(meta.__name__, (meta,), members)
+
+
+def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
+    """pickle finds a class by its name, which leads to the base. A switch probes again when it is loaded."""
+    switch = switch_of(instance)
+    assert switch is not None
+    state = instance.__getstate__() if isinstance(instance, nn.Module) or hasattr(instance, "__getstate__") else None
+    return new_instance, (switch.base, switch), vars(instance) if state is None else state
+
+
+def new_instance(base: type, switch: Switch | None) -> Any:
+    """Pickles name this function."""
+    return object.__new__(base if switch is None else switch.subclass)
+
+
 def _set_class(instance: object, cls: type) -> None:
     instance.__class__ = cls
     # torch 2.11's compiler checks a module's class again only after its __dict__ has been written.
@@ -70,7 +192,12 @@ def _set_class(instance: object, cls: type) -> None:
     del vars(instance)[_SWITCH]
 
 
+def _rebind(instance: object, old: object, new: Callable[..., Any]) -> None:
+    for attribute in _saved_methods(instance, old):
+        vars(instance)[attribute] = MethodType(new, instance)
+
+
 def _saved_methods(instance: object, function: object) -> list[str]:
     """The attributes in which wrappers keep a bound method, as accelerate does in `_old_forward`."""
-    methods = ((name, it) for name, it in vars(instance).items() if isinstance(it, MethodType))
+    methods = ((name, value) for name, value in vars(instance).items() if isinstance(value, MethodType))
     return [name for name, method in methods if method.__func__ is function and method.__self__ is instance]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends._support.torch_internals import own_buffers, own_modules, unshare_members
-from ._probe import plain_cpu
+from ._isolation import isolated, seeded
 from ._variant import REPEATED_COLUMNS, UnprovenError
 
 _ROTARY_NAME = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")
@@ -48,7 +48,7 @@ def equal_columns(rotary: nn.Module) -> set[str]:
     if next(rotary.parameters(), None) is not None:
         raise UnprovenError("has parameters, so its tables may change")
     kinds: set[str] = set(REPEATED_COLUMNS)
-    with plain_cpu(), torch.no_grad():
+    with isolated(), torch.no_grad():
         double = _double_on_cpu(rotary)
         for options in _layer_options(double):
             tables = [table for shape in _POSITION_SHAPES for table in _cos_and_sin(double, shape, options)]
@@ -56,6 +56,22 @@ def equal_columns(rotary: nn.Module) -> set[str]:
                 raise UnprovenError("does not make cos and sin from positions")
             kinds = {kind for kind in kinds if all(_repeats(table, kind) for table in tables)}
     return kinds
+
+
+def specimen_of(rotary: nn.Module) -> nn.Module:
+    """A CPU copy with no hooks or wrappers, and with frequencies that all differ."""
+    specimen = object.__new__(type(rotary))
+    vars(specimen).update({name: value for name, value in vars(rotary).items() if not callable(value)})
+    vars(specimen).pop("_hf_hook", None)  # accelerate's holds all the offloaded weights
+    nn.Module.__init__(specimen)
+    own_buffers(specimen).update(own_buffers(rotary))
+    with isolated():
+        for state in (vars(specimen), own_buffers(specimen)):
+            tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+            state.update(
+                {name: _values(own.to("meta") if own.is_floating_point() else own) for name, own in tensors.items()}
+            )
+    return specimen
 
 
 def rotary_modules(model: nn.Module) -> list[str]:
@@ -103,7 +119,7 @@ def _values(tensor: Tensor) -> Tensor:
         values = tensor.to("cpu", torch.float32, copy=True)
         if values.isfinite().all() and values.any():
             return values
-    return torch.rand(tensor.shape, dtype=torch.float32)
+    return torch.rand(tensor.shape, dtype=torch.float32, generator=seeded())
 
 
 def _layer_options(rotary: nn.Module) -> list[dict[str, str]]:
@@ -115,7 +131,9 @@ def _layer_options(rotary: nn.Module) -> list[dict[str, str]]:
 
 def _cos_and_sin(rotary: nn.Module, shape: tuple[int, ...], options: dict[str, str]) -> list[Tensor]:
     try:
-        tables = rotary(torch.zeros(2, _TOKENS, 8, dtype=torch.float32), torch.randint(1, 30, shape), **options)
+        tables = rotary(
+            torch.zeros(2, _TOKENS, 8, dtype=torch.float32), torch.randint(1, 30, shape, generator=seeded()), **options
+        )
     except Exception:  # each module takes only some of the shapes
         return []
     is_pair = isinstance(tables, tuple | list) and len(tables) == 2 and all(isinstance(it, Tensor) for it in tables)

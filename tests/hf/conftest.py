@@ -4,23 +4,23 @@ from unittest import mock
 import pytest
 
 import rope_dispatch as rd
-from rope_dispatch.hf import _site_probe, _stand_in, _survey
+from rope_dispatch.hf import _calls, _rotator, _site_probe
 
 
 @pytest.fixture
 def routed(monkeypatch):
     """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them."""
     spy = mock.Mock(wraps=rd.apply_cos_sin)
-    monkeypatch.setattr(_stand_in, "apply_cos_sin", spy)
+    monkeypatch.setattr(_rotator, "apply_cos_sin", spy)
     return spy
 
 
-_recognise, _conventions_of = functools.cache(_survey.recognise), functools.cache(_site_probe._conventions_of)
+_recognise, _conventions_of = functools.cache(_calls.recognise), functools.cache(_site_probe._conventions_of)
 
 
 @pytest.fixture(autouse=True)
 def _probe_each_function_once(request, monkeypatch):
-    """The probes take most of a tiny model's test. Only the tests of recognition change what a function computes."""
-    if not request.module.__name__.endswith("test_recognition"):
-        monkeypatch.setattr(_survey, "recognise", _recognise)
+    """The probes take most of a tiny model's test. Only two files' tests change what a function computes."""
+    if not request.module.__name__.endswith(("test_recognition", "test_changes")):
+        monkeypatch.setattr(_calls, "recognise", _recognise)
         monkeypatch.setattr(_site_probe, "_conventions_of", _conventions_of)

@@ -68,13 +68,14 @@ def test_tables_that_a_model_makes_on_the_cpu_follow_its_heads(routed):
     assert all(table.is_meta for call in routed.call_args_list for table in call.args[2:])
 
 
+@pytest.mark.targets("torch-deferred", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize(("family", "tables"), [("flux", 1), ("qwen_image", 2), ("wan", 1)])
-def test_a_table_is_converted_once_in_a_pass(family, tables, mode, monkeypatch):
-    model, inputs = diffusion_model(family)
+def test_an_accelerator_converts_a_table_once_in_a_pass(target, family, tables, mode, monkeypatch):
+    model, inputs = diffusion_model(family, target.device)
     twin, pack, packings = patched_twin(model), _packed_tables.PackedTables, []
     monkeypatch.setattr(_packed_tables, "PackedTables", lambda *args: packings.append(1) or pack(*args))
-    with mode():
+    with mode(), rd.use_backend(target.backend):
         run(twin, inputs)
     assert len(packings) == tables
 

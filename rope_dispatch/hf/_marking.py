@@ -1,0 +1,77 @@
+"""The subclass for a rotary module. It vouches for the columns of the tables that it makes, so no layer reads them."""
+
+import contextlib
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters
+from ._dependencies import Dependencies
+from ._switch import Replacement, Switch
+from ._table_memory import is_free_to_read, memory_of
+from ._tables import equal_columns, specimen_of
+from ._variant import UnprovenError
+
+
+class Marking(Switch):
+    """Raises `UnprovenError` unless the module's code repeats its columns whatever the frequencies are."""
+
+    def __init__(self, rotary: nn.Module) -> None:
+        if own_modules(rotary):
+            raise UnprovenError("has modules of its own")
+        base, self._specimen = type(rotary), specimen_of(rotary)
+        repeats, plain = dict.fromkeys(equal_columns(self._specimen), True), base.forward
+        dependencies = Dependencies()
+        dependencies.follow_method(base, "forward")
+        names = dependencies.names
+        settings = _settings(rotary, names)
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            tables = plain(module, *args, **kwargs)
+            is_pair = type(tables) is tuple and len(tables) == 2 and all(isinstance(one, Tensor) for one in tables)
+            if not is_pair or is_free_to_read(tables[0]) or _settings(module, names) != settings:
+                return tables
+            cos, sin = map(_counting_changes, tables)
+            memory_of(cos, sin).repeats.update(repeats)
+            return cos, sin
+
+        super().__init__(base, {"forward": Replacement(forward, dependencies)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return marking_of, (self._specimen,)
+
+
+def marking_of(rotary: nn.Module) -> Marking | None:
+    """Pickles name this function."""
+    with contextlib.suppress(UnprovenError):
+        return Marking(rotary)
+    return None
+
+
+def _counting_changes(table: Tensor) -> Tensor:
+    """A tensor from inference mode has no version, so a hook could write to it unseen."""
+    if type(table) is not Tensor or not table.is_inference():
+        return table
+    with torch.inference_mode(False):
+        return table.new_empty(0).set_(table.untyped_storage(), table.storage_offset(), table.shape, table.stride())
+
+
+def _settings(value: object, names: Set[str], depth: int = 3) -> object:
+    """What of an object could change which columns are equal. Frequencies and factors could not."""
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, float):
+        return float
+    if depth and isinstance(value, list | tuple):
+        return [_settings(entry, names, depth - 1) for entry in value]
+    if depth and isinstance(value, dict):
+        return {key: _settings(entry, names, depth - 1) for key, entry in value.items()}
+    if not depth or not hasattr(value, "__dict__") or (callable(value) and not isinstance(value, nn.Module)):
+        return value
+    state = vars(value)
+    if isinstance(value, nn.Module):  # an instance's own forward runs outside the subclass's
+        state = state | own_buffers(value) | own_parameters(value) | own_modules(value)
+        names = names - {"forward", "training"}
+    return {name: _settings(state[name], names, depth - 1) for name in state.keys() & names}

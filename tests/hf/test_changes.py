@@ -1,0 +1,218 @@
+"""A patched model computes what its unpatched twin does, whatever is done to the two of them, and when."""
+
+import copy
+import functools
+import io
+import threading
+
+import pytest
+import torch
+from transformers.models.qwen3 import modeling_qwen3
+
+import rope_dispatch as rd
+
+from ..compiled.conftest import _fresh_compiler  # noqa: F401
+from ..covering import only_in_full
+from .changes import CHANGES, Parts, own_class, scaled
+from .models import LAYERS, assert_same, causal_lm, fused_calls, patched_twin, tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore:rope_dispatch leaves a call")
+# A call on the CPU reads the tables itself. On an accelerator, it may rely on their maker or on an earlier layer.
+on_host_and_device = pytest.mark.targets("cpu-cpu", "torch-deferred", "cuda-gpu", "hip-gpu")
+CASES = [(family, name) for family, changes in CHANGES.items() for name in changes]
+
+
+class Pair:
+    """A model, and its patched twin."""
+
+    def __init__(self, family, device="cpu"):
+        if family == "flux":
+            from .diffusion_models import diffusion_model
+
+            self.stock, self.inputs = diffusion_model(family, device)
+        else:
+            self.stock = causal_lm(family, attn_implementation="eager").to(device)
+            self.inputs = {"input_ids": tokens(device=device), "use_cache": False}
+        self.twin = copy.deepcopy(self.stock)
+
+    def change(self, change, patch):
+        change([Parts(self.twin), Parts(self.stock)], patch)
+
+    def results(self, model):
+        with torch.inference_mode():
+            inferred = model(**self.inputs)[0]
+        output = model(**self.inputs)[0]
+        gradients = torch.autograd.grad(output.sin().sum(), list(model.parameters()), materialize_grads=True)
+        return inferred, output.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    def check(self, routed=None):
+        """Returns the output, and how many fused calls it took."""
+        if routed is not None:
+            routed.reset_mock()
+        expected = self.results(self.stock)
+        assert_same(self.results(self.twin), expected)
+        return expected[1], routed and fused_calls(routed)
+
+
+@functools.cache
+def patched_pair(family, device):
+    """Each test restores it."""
+    pair = Pair(family, device)
+    assert rd.hf.patch(pair.twin).fused
+    return pair
+
+
+@on_host_and_device
+@pytest.mark.parametrize(("family", "name"), CASES)
+def test_a_change_after_the_patch(target, family, name, routed):
+    pair = patched_pair(family, target.device)
+    with rd.use_backend(target.backend):
+        before, calls = pair.check(routed)
+        with pytest.MonkeyPatch.context() as patch:
+            pair.change(CHANGES[family][name], patch)
+            assert not torch.allclose(pair.check()[0], before, rtol=0, atol=1e-3)
+        assert calls > 0 and pair.check(routed)[1] == calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", only_in_full(CASES, but=CASES[::5]), ids="-".join)
+def test_a_change_before_the_patch(case, routed):
+    family, name = case
+    pair = Pair(family)
+    with pytest.MonkeyPatch.context() as patch:
+        pair.change(CHANGES[family][name], patch)
+        rd.hf.patch(pair.twin)
+        pair.check()
+    pair.check()
+    assert rd.hf.patch(pair.twin).skipped == {}
+    assert pair.check(routed)[1] == patched_pair(family, "cpu").check(routed)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_dtype", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "flux"])
+@pytest.mark.parametrize("name", ["method, on the class", "method, through type()", "rotation, in the file"])
+@torch.no_grad()
+def test_compiled_code_sees_a_change(family, name, keep_dtype, monkeypatch):
+    pair = Pair(family)
+    rd.hf.patch(pair.twin, keep_dtype=keep_dtype)
+    pair.change(CHANGES[family][name], monkeypatch)
+    compiled = torch.compile(pair.twin, backend="eager", fullgraph=True)
+    assert_same([compiled(**pair.inputs)[0]], [pair.stock(**pair.inputs)[0]])
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("qwen3", "rotation, its helper"), ("gemma3", "norm, its helper on the class"), ("flux", "norm, on the class")],
+)
+def test_a_pickle_is_probed_again(family, name, monkeypatch):
+    pair, file = copy.copy(patched_pair(family, "cpu")), io.BytesIO()
+    torch.save(pair.twin, file)
+    pair.change(CHANGES[family][name], monkeypatch)
+    pair.twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    pair.check()
+
+
+def test_a_second_patch_serves_the_new_code(routed, monkeypatch):
+    pair, rotate_half = Pair("qwen3"), modeling_qwen3.rotate_half
+    rd.hf.patch(pair.twin)
+    attention = Parts(pair.twin).attention
+    forward = attention.forward
+    attention.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: -rotate_half(x))
+    assert pair.check(routed)[1] == 0
+    assert len(rd.hf.patch(pair.twin).fused) == LAYERS
+    assert pair.check(routed)[1] == 2 * LAYERS
+
+
+def test_a_setting_that_the_rotation_reads(routed, monkeypatch):
+    settings, rotate_half = {"sign": 1}, modeling_qwen3.rotate_half
+    monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: settings["sign"] * rotate_half(x))
+    pair = Pair("qwen3")
+    rd.hf.patch(pair.twin)
+    for settings["sign"], calls in ((1, 2 * LAYERS), (-1, 0), (1, 2 * LAYERS)):
+        assert pair.check(routed)[1] == calls
+
+
+def test_a_replaced_processor_gets_the_arguments_that_it_names(monkeypatch):
+    pair = copy.copy(patched_pair("flux", "cpu"))
+    cls = own_class(Parts(pair.twin).caller)
+    call = cls.__call__
+    monkeypatch.setattr(cls, "__call__", lambda *args, scales=False: (scaled if scales else tuple)(call(*args)))
+    monkeypatch.setattr(pair, "inputs", pair.inputs | {"joint_attention_kwargs": {"scales": True}})
+    pair.check()
+
+
+def test_a_patched_class_equals_the_models_own():
+    attention = Parts(patched_pair("qwen3", "cpu").twin).attention
+    assert attention.__class__ == modeling_qwen3.Qwen3Attention == type(attention)  # noqa: E721
+
+
+WRITES = {
+    "data =": lambda table, new: setattr(table, "data", new),
+    "data.copy_": lambda table, new: table.data.copy_(new),
+    "copy_": lambda table, new: table.copy_(new),
+}
+
+
+@on_host_and_device
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("is_rotation", [True, False])
+@pytest.mark.parametrize("family", ["qwen3", "flux"])
+def test_tables_that_are_used_again_with_new_values(target, family, is_rotation, write, mode):
+    def attend(model, place):
+        if family == "flux":
+            attention = [model.single_transformer_blocks, model.transformer_blocks][place][0].attn
+            return attention(*([x] if place == 0 else [x[:, 2:], x[:, :2]]), image_rotary_emb=tables)[0]
+        return model.model.layers[0].self_attn(x, tables, None)[0]
+
+    def tables_from(first):
+        positions, rotary = torch.arange(first, first + 5, device=target.device), Parts(pair.twin).rotary
+        return rotary(positions[:, None].expand(-1, 3)) if family == "flux" else rotary(x, positions[None])
+
+    pair = patched_pair(family, target.device)
+    with mode(), rd.use_backend(target.backend):
+        x = torch.randn(2, 5, 32 if family == "flux" else 64, device=target.device)
+        tables = tables_from(0)
+        for step, place in enumerate((0, 0, 1), start=1):
+            assert_same([attend(pair.twin, place)], [attend(pair.stock, place)])
+            for table, new in zip(tables, tables_from(7 * step), strict=True):
+                WRITES[write](table, new if is_rotation else scaled(new))
+
+
+@pytest.mark.targets("torch-deferred", "cuda-gpu", "hip-gpu")
+@pytest.mark.parametrize("family", ["llama", "gemma3", "cohere"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_accelerator_never_reads_the_models_own_tables(target, family, mode, routed, monkeypatch):
+    twin, file = patched_twin(causal_lm(family)).to(target.device).train(), io.BytesIO()
+    torch.save(twin, file)
+    monkeypatch.setattr(rd.backends.faults, "read", lambda values: pytest.fail("the host waited"))
+    for model in (twin, copy.deepcopy(twin), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        routed.reset_mock()
+        with mode(), rd.use_backend(target.backend):
+            logits = model(tokens(device=target.device), use_cache=False).logits
+            if logits.requires_grad:
+                logits.sum().backward()
+        assert routed.call_count == LAYERS * (1 + logits.requires_grad)
+
+
+def noisy_rotation(q, k, cos, sin):
+    return q + torch.rand_like(q), torch.nn.functional.dropout(k)
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_probes_leave_another_threads_random_numbers_alone(is_noisy, monkeypatch):
+    if is_noisy:
+        monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", noisy_rotation)
+    model, handles, draws = causal_lm("qwen3"), [], []
+    thread = threading.Thread(target=lambda: handles.append(rd.hf.patch(model)))
+    torch.manual_seed(123)
+    thread.start()
+    while thread.is_alive():
+        draws.append(torch.rand(1).item())
+        thread.join(0.001)
+    torch.manual_seed(123)
+    assert draws == [torch.rand(1).item() for _ in draws]
+    assert len(handles[0].fused) == (0 if is_noisy else LAYERS)
