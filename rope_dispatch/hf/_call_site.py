@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._base.tracing import is_traced, may_be_transformed
@@ -40,6 +40,7 @@ class CallSite:
     def __init__(self, call: ProvenCall, keep_dtype: bool) -> None:
         self.name, self._function, self._dependencies = call.name, call.function, call.dependencies
         self._keep_dtype, self._has_reported = keep_dtype, None in call.variants
+        self._is_module = isinstance(call.function, nn.Module)
         self._ways = [
             NamedCall(variant, keep_dtype) if convention is None else PackedCall(convention, variant, keep_dtype)
             for convention, variant in call.variants.items()
@@ -50,7 +51,7 @@ class CallSite:
     ) -> Any:
         """With `pending`, the results may be waiting."""
         # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
-        if not is_compiling() and self._is_as_probed(function):
+        if not is_compiling() and self._is_as_probed(attention, function):
             for way in self._ways:
                 if (rotated := way.rotate(pending, attention, args, kwargs)) is not None:
                     return rotated
@@ -65,7 +66,11 @@ class CallSite:
         if pairs and not (is_traced() or may_be_transformed()):
             any(isinstance(way, PackedCall) and way.look_ahead(attention, pairs[0]) for way in self._ways)
 
-    def _is_as_probed(self, function: object) -> bool:
+    def _is_as_probed(self, attention: object, function: object) -> bool:
+        # With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward.
+        for own in vars(attention).get("_kernel_funcs", {}).values() if self._is_module else ():
+            if "forward" in vars(own) and getattr(own.forward, "__func__", None) is not type(own).forward:
+                return False
         is_same = function is self._function or getattr(function, "__code__", None) == self._function
         return is_same and self._dependencies.hold()
 

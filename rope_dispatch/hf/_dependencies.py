@@ -1,13 +1,16 @@
 """What a probed function relies on. Its probe holds only while all of that stays as it was."""
 
-import builtins
+import dis
 import functools
 import itertools
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
+from contextvars import ContextVar
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backends._support.torch_internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
 from ._variant import UnprovenError
@@ -18,6 +21,7 @@ _TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops"}
 _FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
 # What a call of an object may run without naming it.
 _IMPLICIT_NAMES = frozenset(("__call__", "__wrapped__", "forward", "backward", "setup_context", *HOOK_ATTRIBUTES))
+_HUB_KERNELS = "_ACTIVE_KERNEL_FUNCS"  # each layer's call sets this variable of `kernels`, and `CallSite` sees to it
 _MOST_DEPENDENCIES = 4096
 
 Names = frozenset[str]
@@ -37,12 +41,16 @@ class Dependencies:
         self._owners: list[object] = []
         self._attributes: list[str] = []
         self._values: list[object] = []
+        self._lacked: list[tuple[KeysView[str], Names]] = []  # an object's own names, and those that it must not gain
         self._watched: set[tuple[int, str]] = set()
         self._followed: dict[tuple[int, Names], object] = {}  # it holds the objects, so that their ids stay theirs
         self._files: dict[int, object] = {}
 
     def hold(self) -> bool:
-        """It runs in every layer of every step, so the loop is left to C."""
+        """It runs in every layer of every step, so the long loop is left to C."""
+        for present, lacked in self._lacked:
+            if not present.isdisjoint(lacked):
+                return False
         try:
             return list(map(getattr, self._owners, self._attributes, itertools.repeat(ABSENT))) == self._values
         except Exception:  # a new value, such as a tensor, may refuse to be compared
@@ -59,10 +67,18 @@ class Dependencies:
             self._expect(owner, attribute, value)
         return value
 
+    def watch_class(self, cls: type, names: Collection[str]) -> None:
+        """For names that an instance holds, and that a property could hide. Failed look-ups would be slow."""
+        for owner in cls.__mro__[:-1]:
+            self._lacked.append((vars(owner).keys(), frozenset(names) - vars(owner).keys()))
+        for name in filter(functools.partial(hasattr, cls), names):
+            self.watch(cls, name)
+
     def watch_definition(self, function: FunctionType) -> None:
         """The parts of a function that can be replaced while it stays the same object."""
         for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
-            self.watch(function, attribute)
+            if getattr(function, attribute) is not None:  # new defaults change no call that worked without them
+                self.watch(function, attribute)
 
     def watch_global(self, function: FunctionType, name: str) -> object:
         if id(scope := function.__globals__) not in self._files:
@@ -70,13 +86,12 @@ class Dependencies:
             file.__dict__ = scope
         return self.watch(self._files[id(scope)], name)
 
-    def follow_method(self, cls: type, name: str) -> None:
-        """The method, and what it may reach through its instance's class."""
-        names: Names = frozenset((name,))
+    def follow_class(self, cls: type, names: Names = frozenset()) -> Names:
+        """All that a call of an instance, or of these methods, may reach through the class. Returns the names used."""
         while True:
             self.follow(cls, names)
             if self.names <= names:
-                return
+                return names
             names |= self.names
 
     def follow(self, value: object, names: Names = frozenset()) -> None:
@@ -106,22 +121,32 @@ class Dependencies:
                 return list(copy.values() if isinstance(copy, dict) else copy)
             case Tensor():
                 self.watch(value, VERSION_ATTRIBUTE)
+            case ContextVar() if value.name != _HUB_KERNELS:
+                return [self.watch(_Question(value.get, ABSENT), "answer")]
             case type():
                 return list(self._members_of_class(value, names | _IMPLICIT_NAMES))
-            case _ if isinstance(state := getattr(value, "__dict__", None), dict):
-                wanted = state.keys() & (names | _IMPLICIT_NAMES)
-                if isinstance(value, nn.Module):  # it may yet get a forward of its own
-                    wanted.add("forward")
-                own = [self.watch(value, name) for name in wanted]
-                return own if _is_trusted(type(value).__module__) else [*own, type(value)]
+            case ModuleType():
+                return [self.watch(value, name) for name in vars(value).keys() & names]
+            case _:
+                return self._members_of_object(value, names)
         return ()
 
+    def _members_of_object(self, value: object, names: Names) -> list[object]:
+        cls = type(value)
+        names = _IMPLICIT_NAMES | (names if _is_trusted(cls.__module__) else self.follow_class(cls, names))
+        own = {name for owner in cls.__mro__ for name in vars(owner).get("__slots__", ())} & names
+        if isinstance(state := getattr(value, "__dict__", None), dict):
+            own |= state.keys() & names
+            self._lacked.append((state.keys(), names - own))
+        return [self.watch(value, name) for name in own]
+
     def _members_of_class(self, cls: type, names: Names) -> Iterator[object]:
-        """`super()` reaches overridden members too."""
-        for owner, name in itertools.product(cls.__mro__, names):
-            if name in vars(owner) and not (owner is object or name == "__dict__"):
-                self.watch(cls, name)
-                yield self.watch(owner, name)
+        for name in names - {"__dict__"}:
+            owners = [owner for owner in cls.__mro__[:-1] if name in vars(owner)]
+            if owners:
+                yield self.watch(cls, name)
+            if "super" in names:  # it reaches overridden members
+                yield from (self.watch(owner, name) for owner in owners)
 
     def _follow_function(self, function: FunctionType) -> None:
         scope = function.__globals__
@@ -133,13 +158,16 @@ class Dependencies:
         strings = (text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier())
         names = frozenset(itertools.chain(strings, *(code.co_names for code in codes)))
         self.names |= names
-        reached = [self.watch_global(function, name) for name in names if name in scope or hasattr(builtins, name)]
+        reached = [self.watch_global(function, name) for name in loaded_globals(function)]
         reached += [self.watch(cell, "cell_contents") for cell in function.__closure__ or ()]
+        reached += [self.watch(function, name) for name in vars(function) if not name.startswith("__")]
         imported = (sys.modules.get(path) for name in names for path in (name, f"{scope.get('__package__')}.{name}"))
         for value in (*reached, *imported, function.__defaults__, function.__kwdefaults__):
             self.follow(value, names)
         for name in names & _TENSOR_METHODS:
             self.follow(self.watch(Tensor, name))
+        for name in filter(str.isupper, names) if names & {"environ", "getenv"} else ():
+            self.watch(_Question(os.environ.get, name), "answer")
 
     def _expect(self, owner: object, attribute: str, value: object) -> None:
         if len(self._values) == _MOST_DEPENDENCIES:
@@ -153,6 +181,17 @@ class _File:
     """Shows a function's live globals as attributes."""
 
 
+class _Question:
+    """Shows a call's result as an attribute."""
+
+    def __init__(self, ask: Callable[[Any], object], argument: object) -> None:
+        self._ask, self._argument = ask, argument
+
+    @property
+    def answer(self) -> object:
+        return self._ask(self._argument)
+
+
 _TENSOR_METHODS = {name for name in dir(Tensor) if not name.startswith("__") and callable(getattr(Tensor, name, None))}
 
 
@@ -164,6 +203,11 @@ def dependencies_of(function: object) -> Dependencies:
     dependencies = Dependencies()
     dependencies.follow(function)
     return dependencies
+
+
+def loaded_globals(function: FunctionType) -> set[str]:
+    instructions = (step for code in code_objects(function.__code__) for step in dis.get_instructions(code))
+    return {step.argval for step in instructions if step.opname == "LOAD_GLOBAL"}
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -1,6 +1,5 @@
 """Decides, at each call of an attention method, whether its norms may run inside the rotation."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,14 +30,12 @@ class _ProvenNorm(NamedTuple):
     attribute: str
     kind: NormKind
     parameter_names: list[str]
-    names: list[str]  # the instance's attributes that its code could read, and their values in the probe
-    values: list[object]
+    lacked: frozenset[str]  # the attributes that its code could read, and that the probed instance did not have
 
     @staticmethod
     def of(attribute: str, kind: NormKind, names_in_code: set[str]) -> "_ProvenNorm":
-        settings = dict(kind.settings)
-        names = sorted({*settings, *names_in_code, "forward"} - {kind.eps, *OF_EVERY_MODULE})
-        return _ProvenNorm(attribute, kind, kind.parameter_names, names, [settings.get(name, ABSENT) for name in names])
+        lacked = frozenset({*names_in_code, "forward"} - {kind.eps, *dict(kind.settings), *OF_EVERY_MODULE})
+        return _ProvenNorm(attribute, kind, kind.parameter_names, lacked)
 
 
 class _Indices:
@@ -69,10 +66,9 @@ class Fusion:
     ) -> None:
         self.kinds, self.sites, self._conditions = kinds, sites, conditions
         self._dependencies = Dependencies()
-        for kind in kinds.values():
-            self._dependencies.follow_method(kind.cls, "forward")
-            for name in (kind.eps, *kind.parameter_names):
-                self._dependencies.watch(kind.cls, name)
+        for cls, *names in {(kind.cls, kind.eps, *kind.parameter_names) for kind in kinds.values()}:
+            self._dependencies.follow_class(cls)
+            self._dependencies.watch_class(cls, names)
         self._proven = [_ProvenNorm.of(attribute, kind, self._dependencies.names) for attribute, kind in kinds.items()]
         self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
@@ -85,7 +81,7 @@ class Fusion:
         if not self._proven or has_global_hooks() or (self._conditions and self._meets_a_condition(attention)):
             return False
         modules, members = own_modules(attention), vars(attention)
-        for attribute, kind, parameter_names, names, values in self._proven:
+        for attribute, kind, parameter_names, lacked in self._proven:
             norm = modules.get(attribute)
             if type(norm) is not kind.cls or attribute in members or has_hooks_or_is_compiled(norm):
                 return False
@@ -100,7 +96,9 @@ class Fusion:
                 return False
             if kind.unset and any(parameters.get(name, ABSENT) is not None for name in kind.unset):
                 return False
-            if type(state.get(kind.eps)) is not float or not _has_values(state, names, values):
+            if type(state.get(kind.eps)) is not float or not lacked.isdisjoint(state):
+                return False
+            if kind.settings and not _has_settings(state, kind):
                 return False
         return self._dependencies.hold()
 
@@ -170,8 +168,8 @@ class Fusion:
         return self._dtypes[key]
 
 
-def _has_values(state: dict[str, Any], names: list[str], values: list[object]) -> bool:
+def _has_settings(state: dict[str, Any], kind: NormKind) -> bool:
     try:
-        return list(map(state.get, names, itertools.repeat(ABSENT))) == values
+        return all(state.get(name, ABSENT) == value for name, value in kind.settings)
     except (RuntimeError, ValueError):  # a setting has become a tensor or an array
         return False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.tracing import is_traced
 from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters
 from ._dependencies import Dependencies
 from ._switch import Replacement, Switch
@@ -24,14 +25,13 @@ class Marking(Switch):
         base, self._specimen = type(rotary), specimen_of(rotary)
         repeats, plain = dict.fromkeys(equal_columns(self._specimen), True), base.forward
         dependencies = Dependencies()
-        dependencies.follow_method(base, "forward")
-        names = dependencies.names
+        names = dependencies.follow_class(base)
         settings = _settings(rotary, names)
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             tables = plain(module, *args, **kwargs)
             is_pair = type(tables) is tuple and len(tables) == 2 and all(isinstance(one, Tensor) for one in tables)
-            if not is_pair or is_free_to_read(tables[0]) or _settings(module, names) != settings:
+            if not is_pair or is_free_to_read(tables[0]) or is_traced() or _settings(module, names) != settings:
                 return tables
             cos, sin = map(_counting_changes, tables)
             memory_of(cos, sin).repeats.update(repeats)

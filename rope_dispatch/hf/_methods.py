@@ -1,6 +1,5 @@
 """Finds the rotation functions that a class's methods call, and copies a method with other code."""
 
-import dis
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ._dependencies import code_objects
+from ._dependencies import code_objects, loaded_globals
 from ._probe import parameter_names
 from ._variant import UnprovenError
 
@@ -104,13 +103,8 @@ def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
         for name, value in candidates.items()
         if ROTATION_NAME.search(name) or {"cos", "sin"} <= set(parameter_names(value))
     }
-    loaded = _loaded_globals(function) if rotations else set()  # co_names lists attributes too
+    loaded = loaded_globals(function) if rotations else set()  # co_names lists attributes too
     return {name: value for name, value in rotations.items() if name in loaded}
-
-
-def _loaded_globals(function: FunctionType) -> set[str]:
-    instructions = (it for code in code_objects(function.__code__) for it in dis.get_instructions(code))
-    return {it.argval for it in instructions if it.opname == "LOAD_GLOBAL"}
 
 
 def _holds(cell: CellType, value: object) -> bool:

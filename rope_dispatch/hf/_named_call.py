@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.tracing import has_address
 from ..backends._support.torch_internals import in_forward_ad
 from ._deferred import Normed, computed
 from ._dtypes import narrowed
 from ._pending import Angles, Pending
 from ._plan import Plan
 from ._rotator import Heads, Rotator, as_source
-from ._table_memory import has_repeats, memory_of
+from ._table_memory import memory_of
 from ._variant import REPEATED_COLUMNS, Variant
 
 
@@ -62,7 +61,7 @@ class NamedCall:
     ) -> Plan | None:
         memory = memory_of(cos, sin, (id(attention), id(self)))
         # A checkpoint must record the same ops when it is recomputed, so training remembers no plan.
-        if torch.is_grad_enabled() or in_forward_ad() or not has_address(cos):
+        if torch.is_grad_enabled() or in_forward_ad() or not memory.has_addresses:
             plan = self._rotator.plan(q, k, cos, sin, dim)
         else:
             key = (self, dim, q.shape, q.dtype, q.device, None if k is None else (k.shape, k.dtype))
@@ -70,4 +69,4 @@ class NamedCall:
                 memory.plans[key] = self._rotator.plan(q, k, cos.detach(), sin.detach(), dim)
             plan = memory.plans[key]
         columns = self._variant.columns
-        return None if plan and columns in REPEATED_COLUMNS and not has_repeats(memory, cos, sin, columns) else plan
+        return None if plan and columns in REPEATED_COLUMNS and not memory.has_repeats(cos, sin, columns) else plan

@@ -50,8 +50,8 @@ class AttentionSwitch(Switch):
             fusion = Fusion(norms if flow.norm_attributes else {}, sites, conditions_of(flow))
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
-        for attribute in fusion.kinds if not is_processor else ():
-            dependencies.watch(base, attribute)  # a property would hide the norm
+        if fusion.kinds and not is_processor:
+            dependencies.watch_class(base, fusion.kinds)
         fused = copied(plain, code, {HELPER: fusion})
         self._fusions.append(fusion)
 

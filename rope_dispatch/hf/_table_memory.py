@@ -7,28 +7,73 @@ a view does, or cos would never be freed.
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.checks import is_dtensor
 from .._base.tracing import has_address
 from ..backends import faults
-from ..backends._support.torch_internals import in_backward, version_of, without_dispatch_modes
+from ..backends._support.torch_internals import (
+    in_backward,
+    in_tracer_or_dispatch_mode,
+    version_of,
+    without_dispatch_modes,
+)
 from ._variant import Columns
 
 _MEMORY = "_rope_dispatch_memory"
 
 
 class Memory:
-    def __init__(self, partner: Tensor | None, stamps: object) -> None:
-        self.repeats: dict[str, bool] = {}  # for each kind of repeated columns, whether both tables have it
-        self.plans: dict[object, Any] = {}  # these and the copies are under keys of their makers'
+    """
+    Attributes:
+        plans: Views of the tables, under keys of their makers'. They hold no values, so they may outlast a pass.
+        copies: This pass's copies of the tables, likewise.
+        repeats: For each kind of repeated columns, whether both tables have it in this pass.
+    """
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        self.plans: dict[object, Any] = {}
         self.copies: dict[object, Any] = {}
-        self._partner, self._stamps = partner, stamps
+        self.repeats: dict[str, bool] = {}
+        self.has_addresses = has_address(cos) and has_address(sin)
+        self._has_versions = not (cos.is_inference() or sin.is_inference())
+        self._is_free_to_read = self.has_addresses and is_free_to_read(cos)
+        self._partner, self._stamp = None if sin is cos else sin, self._stamp_of(cos, sin)
+        self._twins: dict[str, tuple[Tensor, ...]] = {}
         self._readers: set[object] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved cos holds nothing of ours, so `torch.load` takes it as weights."""
         return OrderedDict, ()
+
+    def has_repeats(self, cos: Tensor, sin: Tensor, columns: Columns) -> bool:
+        """Whether each angle is known to fill both of its pair's columns. Only then is the formula a rotation."""
+        if self._is_free_to_read:
+            if in_tracer_or_dispatch_mode():  # a recomputed checkpoint must see the same ops
+                with without_dispatch_modes():
+                    return self._read_repeats(cos, sin, columns)
+            return self._read_repeats(cos, sin, columns)
+        if columns not in self.repeats:
+            cos, sin = _local(cos), _local(sin)
+            if not (has_address(cos) and has_address(sin) and faults.has_values(cos)):
+                return cos.is_meta
+            if faults.is_capturing(cos.device):
+                return False
+            with without_dispatch_modes():
+                self.repeats[columns] = bool(faults.read(compare_columns(cos, sin, columns)[None])[0])
+        return self.repeats[columns]
+
+    def _read_repeats(self, cos: Tensor, sin: Tensor, columns: Columns) -> bool:
+        if columns not in self._twins:
+            self._twins[columns] = *_twin_columns(cos.detach(), columns), *_twin_columns(sin.detach(), columns)
+        first_cos, second_cos, first_sin, second_sin = self._twins[columns]
+        return torch.equal(first_cos, second_cos) and torch.equal(first_sin, second_sin)
+
+    def _stamp_of(self, cos: Tensor, sin: Tensor) -> object:
+        versions = self._has_versions and (version_of(cos), version_of(sin))
+        places = self.has_addresses and (cos.data_ptr(), sin.data_ptr(), cos.stride(), sin.stride())
+        return versions, places, cos.shape, sin.shape
 
 
 def memory_of(cos: Tensor, sin: Tensor, reader: object = None) -> Memory:
@@ -38,20 +83,13 @@ def memory_of(cos: Tensor, sin: Tensor, reader: object = None) -> Memory:
         reader: Names one call of a forward pass. A write through `.data` leaves no trace, nor does any in inference
             mode, so a reader that comes a second time starts a new pass, unless it recomputes a checkpoint.
     """
-    partner, stamps = None if sin is cos else sin, (_stamp(cos), _stamp(sin))
-    memory = cos.__dict__.get(_MEMORY)
-    is_current = type(memory) is Memory and memory._partner is partner and memory._stamps == stamps
-    if memory is None or not is_current or (reader in memory._readers and not in_backward()):
-        memory = cos.__dict__[_MEMORY] = Memory(partner, stamps)
-    if reader is not None:
-        memory._readers.add(reader)
+    memory, partner = cos.__dict__.get(_MEMORY), None if sin is cos else sin
+    if type(memory) is not Memory or memory._partner is not partner or memory._stamp != memory._stamp_of(cos, sin):
+        memory = cos.__dict__[_MEMORY] = Memory(cos, sin)
+    elif reader in memory._readers and not in_backward():
+        memory.copies, memory.repeats, memory._readers = {}, {}, set()
+    memory._readers.add(reader)
     return memory
-
-
-def _stamp(table: Tensor) -> tuple[object, ...]:
-    address = table.data_ptr() if has_address(table) else None
-    version = None if table.is_inference() else version_of(table)
-    return address, version, table.shape, table.stride(), table.dtype, table.requires_grad
 
 
 def is_free_to_read(table: Tensor) -> bool:
@@ -59,26 +97,16 @@ def is_free_to_read(table: Tensor) -> bool:
     return faults.checked_on_host(table.device) and has_address(table)
 
 
-def has_repeats(memory: Memory, cos: Tensor, sin: Tensor, columns: Columns) -> bool:
-    """Whether each angle is known to fill both of its pair's columns. Only then is the model's formula a rotation."""
-    if columns in memory.repeats and not is_free_to_read(cos):
-        return memory.repeats[columns]
-    cos, sin = _local(cos), _local(sin)
-    if not (has_address(cos) and has_address(sin) and faults.has_values(cos)) or faults.is_capturing(cos.device):
-        return cos.is_meta
-    with without_dispatch_modes():  # a recomputed checkpoint must see the same ops
-        memory.repeats[columns] = bool(faults.read(compare_columns(cos, sin, columns)[None])[0])
-    return memory.repeats[columns]
+def compare_columns(cos: Tensor, sin: Tensor, columns: Columns) -> Tensor:
+    """The answer of `has_repeats`, on the tables' device."""
+    return (torch.eq(*_twin_columns(cos, columns)) & torch.eq(*_twin_columns(sin, columns))).all()
+
+
+def _twin_columns(table: Tensor, columns: Columns) -> tuple[Tensor, ...]:
+    return table.chunk(2, -1) if columns == "halves" else (table[..., ::2], table[..., 1::2])
 
 
 def _local(table: Any) -> Tensor:
     is_replica = is_dtensor(table) and all(placement.is_replicate() for placement in table.placements)
     local: Tensor = table.to_local() if is_replica else table
     return local
-
-
-def compare_columns(cos: Tensor, sin: Tensor, columns: str) -> Tensor:
-    """The answer of `has_repeats`, on the tables' device."""
-    pairs = cos.shape[-1] // 2
-    cuts = (slice(pairs), slice(pairs, None)) if columns == "halves" else (slice(0, None, 2), slice(1, None, 2))
-    return ((cos[..., cuts[0]] == cos[..., cuts[1]]) & (sin[..., cuts[0]] == sin[..., cuts[1]])).all()

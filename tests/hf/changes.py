@@ -3,7 +3,9 @@
 A change takes the models that are to get it and a `MonkeyPatch`, whose undo restores them.
 """
 
+import contextvars
 import functools
+import os
 import sys
 import types
 
@@ -171,7 +173,21 @@ def _hide_the_weight(models, patch):
 def _rotation(parts):
     """The `kernels` package wraps it in a module."""
     function = getattr(parts.file, parts.rotation_name)
-    return type(function).forward if isinstance(function, nn.Module) else function
+    if not isinstance(function, nn.Module):
+        return function
+    cells = (cell.cell_contents for cell in type(function).forward.__closure__)
+    return next(value for value in cells if isinstance(value, types.FunctionType))
+
+
+def _kernelize_the_rotation(models, patch):
+    """`kernelize` gives a forward to each layer's own copy of that module, where there is one."""
+    name = models[0].rotation_name
+    if name not in getattr(models[0].attention, "_kernel_funcs", ()):
+        _in_file(lambda parts: name, wrapped)(models, patch)
+        return
+    for parts in models:
+        own = parts.attention._kernel_funcs[name]
+        patch.setitem(vars(own), "forward", types.MethodType(wrapped(type(own).forward), own))
 
 
 FOR_ALL = {
@@ -206,6 +222,7 @@ FOR_ALL = {
     "tables, on their way": _for_each(lambda parts, patch: _hook(patch, parts.layer, _scale_given_tables, before=True)),
 }
 FOR_QWEN3 = {
+    "rotation, by a hub kernel": _kernelize_the_rotation,
     "rotation, its helper": _in_file(lambda parts: "rotate_half", wrapped),
     "rotation, its helper's code": _swap_code(lambda parts: parts.file.rotate_half),
     "tables, a factor for each column": _for_each(
@@ -219,3 +236,53 @@ FOR_GEMMA3 = {
     ),
 }
 CHANGES = {"qwen3": FOR_ALL | FOR_QWEN3, "gemma3": FOR_GEMMA3, "flux": FOR_ALL}
+
+
+class Settings:
+    on = False
+
+    def is_on(self):
+        return self.on
+
+
+class SlottedSettings:
+    __slots__ = ("on",)
+
+
+def _in_a_dict():
+    settings = {"on": False}
+    return lambda: settings["on"], lambda patch: settings.update(on=True)
+
+
+def _on_an_object(settings):
+    return lambda: getattr(settings, "on", False), lambda patch: setattr(settings, "on", True)
+
+
+def _behind_a_method():
+    settings = Settings()
+    return lambda: settings.is_on(), lambda patch: setattr(settings, "on", True)
+
+
+def _on_a_function():
+    def is_on():
+        return is_on.on
+
+    is_on.on = False
+    return is_on, lambda patch: setattr(is_on, "on", True)
+
+
+def _in_a_context():
+    variable = contextvars.ContextVar("on", default=False)
+    return lambda: variable.get(), lambda patch: variable.set(True)
+
+
+# Where a function may keep a switch. Each entry makes one that is off: a call that reads it, and one that turns it on.
+SWITCHES = {
+    "a dict": _in_a_dict,
+    "a new attribute": lambda: _on_an_object(types.SimpleNamespace()),
+    "a slot": lambda: _on_an_object(SlottedSettings()),
+    "behind a method": _behind_a_method,
+    "a function": _on_a_function,
+    "a context variable": _in_a_context,
+    "the environment": lambda: (lambda: os.getenv("TURNS_BACK"), lambda patch: patch.setenv("TURNS_BACK", "1")),
+}

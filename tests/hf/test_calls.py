@@ -126,15 +126,16 @@ def test_the_layers_of_a_step_share_their_slices(routed):
     assert first[3] is second[3]
 
 
+@pytest.mark.targets("cpu-cpu", "torch-deferred")
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "llama4"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_no_table_outlives_its_step(family, mode):
+def test_no_table_outlives_its_step(target, family, mode):
     model, storages = patched_twin(causal_lm(family)), []
 
     def watch(module, args, tables):
         storages.extend(weakref.ref(it.untyped_storage()) for it in (tables if family != "llama4" else [tables]))
 
     model.model.rotary_emb.register_forward_hook(watch)
-    with mode():
+    with mode(), rd.use_backend(target.backend):
         model(tokens())
     assert {reference() for reference in storages} == {None}

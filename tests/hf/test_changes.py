@@ -13,7 +13,7 @@ import rope_dispatch as rd
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..covering import only_in_full
-from .changes import CHANGES, Parts, own_class, scaled
+from .changes import CHANGES, SWITCHES, Parts, own_class, scaled
 from .models import LAYERS, assert_same, causal_lm, fused_calls, patched_twin, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:rope_dispatch leaves a call")
@@ -75,7 +75,7 @@ def test_a_change_after_the_patch(target, family, name, routed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", only_in_full(CASES, but=CASES[::5]), ids="-".join)
+@pytest.mark.parametrize("case", only_in_full(CASES, but=CASES[::11]), ids="-".join)
 def test_a_change_before_the_patch(case, routed):
     family, name = case
     pair = Pair(family)
@@ -88,17 +88,27 @@ def test_a_change_before_the_patch(case, routed):
     assert pair.check(routed)[1] == patched_pair(family, "cpu").check(routed)[1]
 
 
+COMPILED_CASES = [
+    (family, name, keep_dtype)
+    for family in ("qwen3", "flux")
+    for name in ("method, on the class", "method, through type()", "rotation, in the file", "tables, on the class")
+    for keep_dtype in (False, True)
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("keep_dtype", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "flux"])
-@pytest.mark.parametrize("name", ["method, on the class", "method, through type()", "rotation, in the file"])
+@pytest.mark.parametrize("case", only_in_full(COMPILED_CASES, but=COMPILED_CASES[::9]), ids=str)
 @torch.no_grad()
-def test_compiled_code_sees_a_change(family, name, keep_dtype, monkeypatch):
+def test_compiled_code_sees_a_change_and_its_undo(case):
+    family, name, keep_dtype = case
     pair = Pair(family)
     rd.hf.patch(pair.twin, keep_dtype=keep_dtype)
-    pair.change(CHANGES[family][name], monkeypatch)
-    compiled = torch.compile(pair.twin, backend="eager", fullgraph=True)
-    assert_same([compiled(**pair.inputs)[0]], [pair.stock(**pair.inputs)[0]])
+    twin, stock = (torch.compile(model, backend="eager", fullgraph=True) for model in (pair.twin, pair.stock))
+    with pytest.MonkeyPatch.context() as patch:
+        pair.change(CHANGES[family][name], patch)
+        assert_same([twin(**pair.inputs)[0]], [pair.stock(**pair.inputs)[0]])
+        stock(**pair.inputs)
+    assert_same([twin(**pair.inputs)[0]], [stock(**pair.inputs)[0]])
 
 
 @pytest.mark.parametrize(
@@ -125,13 +135,16 @@ def test_a_second_patch_serves_the_new_code(routed, monkeypatch):
     assert pair.check(routed)[1] == 2 * LAYERS
 
 
-def test_a_setting_that_the_rotation_reads(routed, monkeypatch):
-    settings, rotate_half = {"sign": 1}, modeling_qwen3.rotate_half
-    monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: settings["sign"] * rotate_half(x))
+@pytest.mark.parametrize("place", SWITCHES)
+def test_a_switch_that_the_rotation_reads(place, routed, monkeypatch):
+    is_on, turn_on = SWITCHES[place]()
+    rotate_half = modeling_qwen3.rotate_half
+    monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: -rotate_half(x) if is_on() else rotate_half(x))
     pair = Pair("qwen3")
     rd.hf.patch(pair.twin)
-    for settings["sign"], calls in ((1, 2 * LAYERS), (-1, 0), (1, 2 * LAYERS)):
-        assert pair.check(routed)[1] == calls
+    assert pair.check(routed)[1] == 2 * LAYERS
+    turn_on(monkeypatch)
+    assert pair.check(routed)[1] == 0
 
 
 def test_a_replaced_processor_gets_the_arguments_that_it_names(monkeypatch):
@@ -187,8 +200,9 @@ def test_tables_that_are_used_again_with_new_values(target, family, is_rotation,
 def test_an_accelerator_never_reads_the_models_own_tables(target, family, mode, routed, monkeypatch):
     twin, file = patched_twin(causal_lm(family)).to(target.device).train(), io.BytesIO()
     torch.save(twin, file)
+    models = twin, copy.deepcopy(twin), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     monkeypatch.setattr(rd.backends.faults, "read", lambda values: pytest.fail("the host waited"))
-    for model in (twin, copy.deepcopy(twin), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+    for model in models:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         routed.reset_mock()
         with mode(), rd.use_backend(target.backend):
@@ -196,6 +210,26 @@ def test_an_accelerator_never_reads_the_models_own_tables(target, family, mode, 
             if logits.requires_grad:
                 logits.sum().backward()
         assert routed.call_count == LAYERS * (1 + logits.requires_grad)
+
+
+@pytest.mark.targets("cuda-gpu", "hip-gpu")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_captured_layer_is_fused(target, mode, routed):
+    def attend(model):
+        parts = Parts(model)
+        with mode(), rd.use_backend(target.backend):
+            return parts.attention(x, parts.rotary(x, positions), None)[0]
+
+    pair, graph = patched_pair("qwen3", target.device), torch.cuda.CUDAGraph()
+    x, positions = torch.randn(2, 5, 64, device=target.device), torch.arange(5, device=target.device)[None]
+    attend(pair.twin)
+    routed.reset_mock()
+    with torch.cuda.graph(graph):
+        output = attend(pair.twin)
+    positions *= 3
+    graph.replay()
+    assert fused_calls(routed) == 1
+    assert_same([output], [attend(pair.stock)])
 
 
 def noisy_rotation(q, k, cos, sin):
