@@ -151,6 +151,7 @@ class Dependencies:
     def _follow_function(self, function: FunctionType) -> None:
         scope = function.__globals__
         if _is_trusted(scope.get("__name__", "")):
+            self.follow(getattr(function, "__wrapped__", None))  # a model's own, under `torch.no_grad` and the like
             return
         self.watch_definition(function)
         codes = list(code_objects(function.__code__))

@@ -37,6 +37,7 @@ class Switch:
         # Sharding and device-map policies go by a class's name.
         members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
         members |= {**self.routes, "__reduce_ex__": _reduce, _SWITCH: self}
+        members |= {route.alias: route.method for route in self.routes.values()}
         if "__call__" in members:
             members["__call__"] = _call_through_route(base)
         self.subclass: type = _metaclass_for(self)(base.__name__, (base,), members)
@@ -80,10 +81,12 @@ class _Route:
     Attributes:
         plain: The base's method, as it was probed.
         method: Computes what `plain` does, by the replacement if possible.
+        alias: The subclass's name for `method`. Some releases of Dynamo can bind a function only by looking it up.
     """
 
     def __init__(self, switch: Switch, name: str, replacement: Replacement) -> None:
         self._switch, self._name, self.replacement = switch, name, replacement
+        self.alias = f"{_SWITCH}_{name}"
         self.plain = plain = getattr(switch.base, name)
         compiled = replacement.compiled
         held_when_compiled = constant_while_compiling(lambda: replacement.dependencies.hold())
@@ -107,7 +110,7 @@ class _Route:
         if instance is None:
             return getattr(super(self._switch.subclass, owner), self._name)
         if getattr(self._switch.base, self._name) is self.plain:
-            return self.method.__get__(instance)
+            return getattr(instance, self.alias)
         return getattr(super(self._switch.subclass, instance), self._name)
 
 

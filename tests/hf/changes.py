@@ -276,12 +276,18 @@ def _in_a_context():
     return lambda: variable.get(), lambda patch: variable.set(True)
 
 
+def _under_a_decorator_of_torch():
+    is_on, turn_on = _in_a_dict()
+    return torch.no_grad()(is_on), turn_on
+
+
 # Where a function may keep a switch. Each entry makes one that is off: a call that reads it, and one that turns it on.
 SWITCHES = {
     "a dict": _in_a_dict,
     "a new attribute": lambda: _on_an_object(types.SimpleNamespace()),
     "a slot": lambda: _on_an_object(SlottedSettings()),
     "behind a method": _behind_a_method,
+    "under a decorator of torch": _under_a_decorator_of_torch,
     "a function": _on_a_function,
     "a context variable": _in_a_context,
     "the environment": lambda: (lambda: os.getenv("TURNS_BACK"), lambda patch: patch.setenv("TURNS_BACK", "1")),
