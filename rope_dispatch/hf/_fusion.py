@@ -66,7 +66,7 @@ class Fusion:
     ) -> None:
         self.kinds, self.sites, self._conditions = kinds, sites, conditions
         self._dependencies = Dependencies()
-        for cls, *names in {(kind.cls, kind.eps, *kind.parameter_names) for kind in kinds.values()}:
+        for cls, names in {(kind.cls, (kind.eps, *kind.parameter_names)) for kind in kinds.values()}:
             self._dependencies.follow_class(cls)
             self._dependencies.watch_class(cls, names)
         self._proven = [_ProvenNorm.of(attribute, kind, self._dependencies.names) for attribute, kind in kinds.items()]

@@ -25,7 +25,8 @@ _MEMORY = "_rope_dispatch_memory"
 
 
 class Memory:
-    """
+    """Of one cos and sin, for as long as they keep their place, shape and version.
+
     Attributes:
         plans: Views of the tables, under keys of their makers'. They hold no values, so they may outlast a pass.
         copies: This pass's copies of the tables, likewise.
