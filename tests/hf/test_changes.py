@@ -75,17 +75,19 @@ def test_a_change_after_the_patch(target, family, name, routed):
 
 
 @pytest.mark.slow
+@pytest.mark.targets("torch-deferred")  # the path that trusts the most
 @pytest.mark.parametrize("case", only_in_full(CASES, but=CASES[::11]), ids="-".join)
-def test_a_change_before_the_patch(case, routed):
+def test_a_change_before_the_patch(target, case, routed):
     family, name = case
     pair = Pair(family)
-    with pytest.MonkeyPatch.context() as patch:
-        pair.change(CHANGES[family][name], patch)
-        rd.hf.patch(pair.twin)
+    with rd.use_backend(target.backend):
+        with pytest.MonkeyPatch.context() as patch:
+            pair.change(CHANGES[family][name], patch)
+            rd.hf.patch(pair.twin)
+            pair.check()
         pair.check()
-    pair.check()
-    assert rd.hf.patch(pair.twin).skipped == {}
-    assert pair.check(routed)[1] == patched_pair(family, "cpu").check(routed)[1]
+        assert rd.hf.patch(pair.twin).skipped == {}
+        assert pair.check(routed)[1] == patched_pair(family, "cpu").check(routed)[1]
 
 
 COMPILED_CASES = [
