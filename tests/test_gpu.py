@@ -252,7 +252,7 @@ def test_a_bad_slot_shows_in_a_replayed_graph_and_stops_no_capture(backend, toke
     slots[1] = 1
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = append()
-    with pytest.raises(IndexError, match="slot.* in an earlier call"):
+    with pytest.raises(IndexError, match=r"slot.* in an earlier call"):
         append()
     slots[2] = tokens
     graph.replay()

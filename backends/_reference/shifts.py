@@ -41,5 +41,5 @@ def dithered(heads: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     share = 0.5 + signed
     if dtype.itemsize == 1:  # e4m3's noise would lengthen the keys, and this leans towards 0 by just as much
         share = share - share * (1 - share) / 22
-    raised = heads + binades * (share * 2.0 ** (DITHERED[dtype] - 23))
-    return (raised.view(torch.int32) & -(2 ** DITHERED[dtype])).view(torch.float32)
+    raised: Tensor = heads + binades * (share * 2.0 ** (DITHERED[dtype] - 23))
+    return (raised.view(torch.int32) & -(1 << DITHERED[dtype])).view(torch.float32)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from .. import oracle
-from ..harness import Snapshot, as_array, bits
+from ..harness import Snapshot, as_array, bits, forget_faults
 
 MAX_POSITIONS = 64
 
@@ -43,6 +43,7 @@ def twice(call, *tensors):
     call()
     after_first = Snapshot(*tensors)
     before.restore()
+    forget_faults()
     result = call()
     after_first.assert_unchanged()
     return before, result
