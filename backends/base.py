@@ -46,9 +46,9 @@ class Backend(ABC):
         """Why this backend cannot take the job, or None."""
         if unserved := features_of(job) - self.serves:
             return f"it does not serve {' or '.join(sorted(unserved))}"
-        return self.limit_passed(job)
+        return self.exceeded_limit(job)
 
-    def limit_passed(self, job: Job) -> str | None:
+    def exceeded_limit(self, job: Job) -> str | None:
         """For a job whose features are all served: the limit of size or layout that it passes, or None."""
         return None
 

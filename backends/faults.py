@@ -5,7 +5,7 @@ import enum
 import torch
 from torch import Tensor
 
-from ._support.devices import beside_captures, has_values, is_capturing, lasting_zero, outside_modes, synchronize
+from ._torch.devices import beside_captures, has_values, is_capturing, lasting_zero, outside_modes, synchronize
 
 
 class Fault(enum.IntFlag):

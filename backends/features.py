@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ._support.torch_internals import PLAIN_TENSORS
+from ._torch.internals import PLAIN_TENSORS
 from .job import ComputedAngles, Job, fields_within
 
 FP32_OR_NARROWER = torch.float16, torch.bfloat16, torch.float32

@@ -11,16 +11,16 @@ from ._base.checks import FLOAT_DTYPES, check_choice, check_tensor, name_of, one
 from ._base.options import CacheGroup
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
+from ._compile.pool import UNKNOWN_GEOMETRY, fields_of, pool_beside, pooled, unpooled, written_tensors
 from ._ops import GATHER
 from ._ops.common import rotated_part
-from ._paging.pool import UNKNOWN_GEOMETRY, fields_of, pool_beside, pooled, unpooled, written_tensors
 from ._paging.sinks import check_scaled, default_layout, kv_sinks, mla_sinks, sinks_of
 from ._paging.slots import find_slots
 from ._routes import execute
 from ._scales import DynamicScales, scale_fields, scale_of
 from ._table import RopeTable
-from .backends._support.devices import has_values, outside_modes
-from .backends._support.torch_internals import guard_by_call, mark_static_while_compiling
+from .backends._torch.devices import has_values, outside_modes
+from .backends._torch.internals import guard_by_call, mark_static_while_compiling
 
 Scale = Tensor | DynamicScales | None
 _SCALE_FORMS = "as an fp32 tensor or a DynamicScales"

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from ._compile.index_ops import registered_when_traced
 from ._dispatch.bad_indices import check_after_call
-from ._dispatch.index_ops import registered_when_traced
 from .backends import faults
-from .backends._support.devices import has_values
+from .backends._torch.devices import has_values
 
 _BAD_POSITION = -(2**30)  # still bad after a cast to int32, or with a sequence's length added
 

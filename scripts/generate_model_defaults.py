@@ -1,6 +1,6 @@
-"""Writes rope_dispatch/_config/defaults.py from the installed transformers.
+"""Writes rope_dispatch/_config/models/defaults.py from the installed transformers.
 
-To list a model type, add it to rope_dispatch/_config/families.py, and run `python -m scripts.generate_model_defaults`.
+To list a model type, add it to `families.py` beside that file, and run `python -m scripts.generate_model_defaults`.
 """
 
 import copy
@@ -16,12 +16,12 @@ from typing import Any
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from rope_dispatch._config.families import FAMILIES, OUTSIDE_TRANSFORMERS, Model
-from rope_dispatch._config.key_names import looks_rotary
-from rope_dispatch._config.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
-from rope_dispatch._config.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
+from rope_dispatch._config.formulas.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
+from rope_dispatch._config.models.families import FAMILIES, OUTSIDE_TRANSFORMERS, Model
+from rope_dispatch._config.models.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
+from rope_dispatch._config.refusals.key_names import looks_rotary
 
-OUTPUT = Path(__file__).resolve().parents[1] / "rope_dispatch/_config/defaults.py"
+OUTPUT = Path(__file__).resolve().parents[1] / "rope_dispatch/_config/models/defaults.py"
 SIZES = ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)
 _ODD_THETA = 12345.0  # no model's default, so it shows which values follow a config's rope_theta
 _ROTATES = re.compile(r"class \w*(Rotary|RoPE|Rope)|[= ] apply_rot|\.apply_rot|AutoModel\w*\.from")

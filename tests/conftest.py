@@ -12,8 +12,8 @@ from rope_dispatch._ops import run as running
 from rope_dispatch.backends.cuda import CudaBackend
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain
 
-from . import emulator, lanes
-from .harness import Target
+from .support import emulator, lanes
+from .support.harness import Target
 
 pytest_addoption = lanes.add_options
 pytest_sessionstart = lanes.start

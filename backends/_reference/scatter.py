@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from .._support.memory import bytes_needed
+from .._torch.memory import bytes_needed
 from ..job import Job, Sink
 from .indexing import Slots
 from .quantization import Stored

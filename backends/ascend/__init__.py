@@ -16,7 +16,7 @@ from .._reference.quantization import Stored, encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
-from .._support import devices
+from .._torch import devices
 from ..base import Backend
 from ..job import Job, Rotation
 from .rotators import ROTATORS, Rotator, pairs_adjacent
@@ -65,7 +65,7 @@ class AscendBackend(Backend):
         if not devices.is_capturing(device):
             devices.synchronize(device)
 
-    def limit_passed(self, job: Job) -> str | None:
+    def exceeded_limit(self, job: Job) -> str | None:
         try:
             self._choose(job)
         except _DeclinedError as declined:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._reference.indexing import table_rows, token_angles
-from .._support.torch_internals import version_of
+from .._torch.internals import version_of
 from ..job import Job, Operand, Rotation, StoredAngles
 from .vendor import Chip, Vendor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._support.torch_internals import argument_names
+from .._torch.internals import argument_names
 
 
 class Chip(enum.Enum):

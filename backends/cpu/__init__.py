@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import features
-from .._native.describe import Description, count_limit_passed, kind_of
-from .._native.structs import SHARED_HEADERS, SOURCES
-from .._support.build import BuildError
-from .._support.layers import launch_tensors
-from .._support.replay import load_replaying_extension, places_in, remember, replay_places
-from .._support.starts import Starts
+from .._abi.describe import Description, exceeded_count, kind_of
+from .._abi.layers import launch_tensors
+from .._abi.structs import SHARED_HEADERS, UNBOUND_JOB_HEADER
+from .._build.build import BuildError
+from .._build.starts import Starts
+from .._replay.compiled import load_replaying_extension, places_in, remember, replay_places
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
 from .toolchain import cpu_toolchain, instruction_set
@@ -20,7 +20,7 @@ from .toolchain import cpu_toolchain, instruction_set
 _CPU = torch.device("cpu")
 CPU_SOURCES = [
     *SHARED_HEADERS,
-    SOURCES / "host" / "unbound_job.h",
+    UNBOUND_JOB_HEADER,
     *sorted((Path(__file__).parent / "csrc").glob("*.*")),
 ]
 
@@ -41,8 +41,8 @@ class CpuBackend(Backend):
     def details(self, device: torch.device) -> str | None:
         return f"C++ kernels for {instruction_set()}"
 
-    def limit_passed(self, job: Job) -> str | None:
-        return count_limit_passed(job)
+    def exceeded_limit(self, job: Job) -> str | None:
+        return exceeded_count(job)
 
     def run(self, job: Job) -> None:
         tensors, layers = launch_tensors(job)

@@ -9,7 +9,7 @@ import platform
 
 import torch
 
-from .._support.build import BuildError, Toolchain, host_toolchain
+from .._build.build import BuildError, Toolchain, host_toolchain
 
 _AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
 INSTRUCTION_SETS = {

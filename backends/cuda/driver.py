@@ -5,8 +5,8 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from .._native.driver import Driver, address_of
-from .._native.structs import Functions, Struct
+from .._abi.structs import Functions, Struct
+from .._gpu.driver import Driver, address_of
 
 
 class CudaDriver(Driver):

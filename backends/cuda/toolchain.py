@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._native.runtime_compiler import RuntimeCompiler
-from .._support.build import BuildError, Toolchain
-from .._support.plain_paths import plain_alias
+from .._build.build import BuildError, Toolchain
+from .._build.plain_paths import plain_alias
+from .._gpu.runtime_compiler import RuntimeCompiler
 
 # Tegra chips neither run the machine code of other chips of their major release, nor lend them their own.
 _TEGRA = {53, 62, 72, 87, 101}

@@ -1,12 +1,12 @@
-"""The `hip` backend: the kernels of `_native`, on AMD GPUs."""
+"""The `hip` backend: the kernels of `_gpu`, on AMD GPUs."""
 
 import torch
 
-from .._native.backend import NativeBackend
-from .._native.driver import Driver
-from .._native.runtime_compiler import RuntimeCompiler
-from .._support.build import Toolchain
-from .._support.torch_internals import bundled_library
+from .._build.build import Toolchain
+from .._gpu.backend import NativeBackend
+from .._gpu.driver import Driver
+from .._gpu.runtime_compiler import RuntimeCompiler
+from .._torch.internals import bundled_library
 from .driver import HipDriver
 from .toolchain import architecture, hipcc_toolchain, hiprtc
 

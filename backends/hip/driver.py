@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._native.driver import Driver, address_of
-from .._native.structs import Functions, Struct
+from .._abi.structs import Functions, Struct
+from .._gpu.driver import Driver, address_of
 
 
 class HipDriver(Driver):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from .._native.runtime_compiler import RuntimeCompiler
-from .._support.build import BuildError, Toolchain
+from .._build.build import BuildError, Toolchain
+from .._gpu.runtime_compiler import RuntimeCompiler
 
 
 def architecture(index: int) -> str:

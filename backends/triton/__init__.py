@@ -6,10 +6,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 from .. import faults, features
-from .._support import devices
-from .._support.flags import Flags
-from .._support.layers import layer_table
-from .._support.starts import Starts
+from .._abi.flags import Flags
+from .._abi.layers import layer_table
+from .._build.starts import Starts
+from .._torch import devices
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
 from .plan import program_count, token_block_size, whole_head_columns
@@ -72,7 +72,7 @@ class TritonBackend(Backend):
             raise RuntimeError("the backend is used before unavailable() has started it")
         return self._flags
 
-    def limit_passed(self, job: Job) -> str | None:
+    def exceeded_limit(self, job: Job) -> str | None:
         if reason := _too_large(job):
             return reason
         from .launcher import VariantError

@@ -13,9 +13,9 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime.cache import FileCacheManager
 
-from .._support.cache_files import cache_folder, checksum
-from .._support.compilers import environment, plain_compilers
-from .._support.plain_paths import temporary_folder
+from .._build.cache_files import cache_folder, checksum
+from .._build.compilers import environment, plain_compilers
+from .._build.plain_paths import temporary_folder
 
 Result = TypeVar("Result")
 # From the path of an argument through the nested tuples to a number that divides it.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._support.notices import warn_caller
-from .._support.torch_internals import raw_stream_getter
+from .._torch.internals import raw_stream_getter
+from .._torch.notices import warn_caller
 from ..job import Job, trial_job
 from . import internals
 from .arguments import Arguments, arguments_of

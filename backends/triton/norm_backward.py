@@ -1,4 +1,4 @@
-"""The backward pass of a norm and a rotation. `norm_backward.cuh` in `_native` has the formulas.
+"""The backward pass of a norm and a rotation. `norm_backward.cuh` in `_gpu` has the formulas.
 
 A program serves one group of tokens, and writes its share of the parameters' gradients to a row of its
 own. No atomic is used, so every run adds in the same order.

@@ -10,10 +10,10 @@ from types import ModuleType
 
 from torch import Tensor
 
-from .._support import build
-from .._support.flags import Flags
-from .._support.notices import warn_caller
-from .._support.replay import load_replaying_extension, remember, replay_places
+from .._abi.flags import Flags
+from .._build import build
+from .._replay.compiled import load_replaying_extension, remember, replay_places
+from .._torch.notices import warn_caller
 from ..base import CallKey, Prepared, Replay
 from .arguments import Sizes, arguments_of
 from .plan import Plan, program_count

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..backends._support.devices import has_values
-from ..backends._support.memory import bytes_held, bytes_needed
-from ..backends._support.torch_internals import base_of, is_unwritable_view, is_zero_tensor
+from ..backends._torch.devices import has_values
+from ..backends._torch.internals import base_of, is_unwritable_view, is_zero_tensor
+from ..backends._torch.memory import bytes_held, bytes_needed
 from .overlap import overlapping_pairs, overlaps_itself
 from .tracing import has_address
 

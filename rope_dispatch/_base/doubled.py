@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends._support import devices
+from ..backends._torch import devices
 from .checks import check_int
 from .tracing import has_address, is_traced, may_be_transformed
 

@@ -39,7 +39,7 @@ class CacheGroup(NamedTuple):
     k: Tensor
     v: Tensor | None  # None if there is none, or if it lies in k's pool
     layout: str | None = None
-    geometry: str | Tensor | None = None  # see `_paging/pool.py`
+    geometry: str | Tensor | None = None  # see `_compile/pool.py`
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     k_scales: Tensor | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..backends._support.torch_internals import pytree
+from ..backends._torch.internals import pytree
 
 
 def register_reference(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends._support.torch_internals import own_parameters, saved_metadata, storage_id
+from ..backends._torch.internals import own_parameters, saved_metadata, storage_id
 
 # In a state dict's metadata: the parameters that were left out, by name. Checkpoints of format 2 have no such entry.
 _SHARED = "shared_parameters"

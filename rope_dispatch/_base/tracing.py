@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..backends._support.torch_internals import (
+from ..backends._torch.internals import (
     PLAIN_TENSORS,
     has_storage,
     in_forward_ad,

@@ -12,7 +12,7 @@ import torch
 from .. import __version__
 from .._dispatch import auto_rejection, available_backends
 from .._dispatch.registry import BACKENDS, load_backend
-from ..backends._support.cache_files import cache_folder
+from ..backends._build.cache_files import cache_folder
 from . import selfcheck
 
 

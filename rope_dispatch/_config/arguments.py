@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base.checks import check_int, wrong_type
-from .axial import axial_frequencies, axis_of_each_pair, check_widths
 from .fields import ConfigFields, check_count, check_number
+from .formulas.axial import axial_frequencies, axis_of_each_pair, check_widths
+from .formulas.mrope import mrope_axes
+from .formulas.scaling import Spectrum, Unscaled, scale
 from .limits import MAX_AXES, check_limit, check_width
-from .mrope import mrope_axes
-from .scaling import Spectrum, Unscaled, scale
 from .source import bounded_fields
 from .spec import TableSpec
 

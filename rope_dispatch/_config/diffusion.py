@@ -1,14 +1,14 @@
 """What the config of a diffusion model says about its rotation."""
 
-from .axial import axial_frequencies, axis_of_each_pair, check_widths
-from .diffusion_families import FAMILIES, REFUSED, Family
 from .fields import ConfigFields, check_count, check_number, is_off
-from .key_names import any_word, is_harmless, words
+from .formulas.axial import axial_frequencies, axis_of_each_pair, check_widths
+from .formulas.mrope import interleaved_axes, read_sections
+from .formulas.scaling import Spectrum
 from .limits import MAX_POSITIONS
-from .mrope import interleaved_axes, read_sections
-from .scaling import Spectrum
+from .models.diffusion_families import FAMILIES, REFUSED, Family
+from .refusals.key_names import any_word, is_harmless, words
+from .refusals.switches import turns_rotation_on
 from .spec import TableSpec
-from .switches import turns_rotation_on
 
 _CLASS = "_class_name"
 _WIDTH_KEYS = tuple(dict.fromkeys(family.width_keys[0] for family in FAMILIES.values() if family.split is None))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base.checks import check_choice, check_int, one_of
-from ..backends._support.notices import warn_caller
-from .families import Model
+from ..backends._torch.notices import warn_caller
 from .fields import ConfigFields, check_number
+from .formulas.scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS
 from .layers import layer_count, type_of_each_layer
-from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS
+from .models.families import Model
 
 # Each list of numbers, and the key that one of its entries stands for. A layer with a zero does not rotate.
 _NUMBER_LISTS = {

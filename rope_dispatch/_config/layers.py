@@ -1,10 +1,18 @@
 """The part of a config that applies to one type of layer, with the legacy spellings resolved."""
 
 from .._base.checks import check_choice, one_of, wrong_type
-from .families import Layer, Model
 from .fields import ConfigFields
+from .formulas.scaling import (
+    EXTENDED_LENGTH,
+    FRACTION,
+    MROPE_KEYS,
+    NEUTRAL_VALUES,
+    TRAINED_LENGTH,
+    layer_types,
+    rope_type,
+)
 from .limits import MAX_LAYERS, check_limit
-from .scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS, NEUTRAL_VALUES, TRAINED_LENGTH, layer_types, rope_type
+from .models.families import Layer, Model
 
 _HEAD_OF_A_LAYER_TYPE = {
     "full_attention": ("global_head_dim",),

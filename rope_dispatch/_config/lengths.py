@@ -2,10 +2,10 @@
 
 import math
 
-from .families import Model
 from .fields import ConfigFields, check_count
+from .formulas.scaling import EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
 from .limits import MAX_COUNT
-from .scaling import EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
+from .models.families import Model
 
 # Keys that make a model raise theta for a long sequence, and the key of the longest sequence that is not.
 _STRETCHED_PAST = {

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 from .._base.checks import check_flag, is_int, wrong_type
 from .diffusion import diffusion_spec
-from .families import Model
 from .fields import ConfigFields
+from .formulas.mrope import mrope_axes
+from .formulas.scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
 from .layer_lists import read_layer_lists, without_scaling
 from .layers import rope_parameters, with_layer_overrides
 from .lengths import choose_length
 from .limits import check_width
-from .models import listed_model, style_is_needed, unlisted_model
-from .mrope import mrope_axes
-from .reflected import Reading
-from .scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
+from .models.families import Model
+from .models.lookup import listed_model, style_is_needed, unlisted_model
+from .models.spellings import with_common_names, with_stretches_translated
+from .refusals.reflected import Reading
+from .refusals.switches import check_one_axis, check_rotates, check_type_rotates
+from .refusals.unread import check_unread_keys
 from .source import read_config
 from .spec import TableSpec
-from .spellings import with_common_names, with_stretches_translated
-from .switches import check_one_axis, check_rotates, check_type_rotates
 from .text_model import find_text_model
-from .unread import check_unread_keys
 
 
 def configured_spec(

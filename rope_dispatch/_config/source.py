@@ -14,9 +14,9 @@ from torch import nn
 from .._base.checks import wrong_type
 from . import limits
 from .fields import ConfigFields
-from .key_names import is_not_about_the_model, looks_positional
 from .limits import check_limit
-from .spellings import ALL_SPELLINGS
+from .models.spellings import ALL_SPELLINGS
+from .refusals.key_names import is_not_about_the_model, looks_positional
 
 _SHAPING_KEYS = {"model_type", "type", "factor", *(key for keys in ALL_SPELLINGS.values() for key in keys)}
 _TOO_LARGE = 10**limits.MAX_DIGITS

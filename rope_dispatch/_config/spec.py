@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .scaling import Spectrum
+from .formulas.scaling import Spectrum
 
 
 class TableSpec(NamedTuple):

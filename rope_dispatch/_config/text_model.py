@@ -2,9 +2,9 @@
 
 from .._base.checks import one_of
 from .fields import ConfigFields
-from .key_names import any_word, is_another_part, looks_positional, words
-from .models import MODELS, TEXT_MODELS
-from .spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
+from .models.lookup import MODELS, TEXT_MODELS
+from .models.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
+from .refusals.key_names import any_word, is_another_part, looks_positional, words
 
 _TEXT_KEY = any_word("text|llm|lm|language")
 _LANGUAGE_MODEL_KEY = any_word("llm|language")  # a "text" or "lm" part may be a mere encoder or head

@@ -11,7 +11,7 @@ import torch
 
 from .._base.checks import one_of, wrong_type
 from ..backends import faults
-from ..backends._support.notices import warn_caller
+from ..backends._torch.notices import warn_caller
 from ..backends.job import Job
 from .registry import BACKENDS, load_backend, platform_of
 

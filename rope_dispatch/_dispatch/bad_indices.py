@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends import faults
 from ..backends._reference.indexing import paged_slots
-from ..backends._support import devices
+from ..backends._torch import devices
 from ..backends.job import Job, Operand, PageTable, Rotation
 from .registry import loaded_backends
 

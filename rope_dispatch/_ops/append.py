@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.checks import check_device, check_flag, check_tensor, wrong_type
 from .._base.options import CacheGroup
-from .._paging.pool import unpooled
+from .._compile.pool import unpooled
 from .._paging.sinks import Sinks, kv_sinks, mla_sinks, named_tensors
 from ..backends.base import Outputs
 from ..backends.features import FP8

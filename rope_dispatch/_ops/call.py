@@ -100,7 +100,7 @@ class Op:
 
     # The op in `torch.ops.rope_dispatch`. Exported programs hold its schema, so a parameter may only become
     # optional, and `later_parameters` grow at its end.
-    # Each parameter is an activation, an option's flat name, or a name in `_routes/schema.py`.
+    # Each parameter is an activation, an option's flat name, or a name in `_compile/arguments.py`.
     parameters: str
     later_parameters: tuple[str, ...] = ()  # each has a default
     spellings: Mapping[str, str] = field(default_factory=dict)  # parameters that name an option in another way

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOAT_DTYPES
-from .._paging.pool import unpooled
+from .._compile.pool import unpooled
 from .._paging.sinks import named_tensors, sinks_of
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Segment, Sink

@@ -13,10 +13,10 @@ from torch import Tensor
 from .._base.access import check_access
 from .._base.checks import INDEX_DTYPES, STYLES, check_device, check_int, check_tensor, is_int, wrong_type
 from .._base.options import CacheGroup, TableGroup, labelled
+from .._compile.pool import unpooled
 from .._dispatch import check_order, choose, resolve
 from .._dispatch.bad_indices import check_after_call, check_shifts_on_host, check_slots_on_host, raise_earlier_faults
 from .._dispatch.registry import load_backend
-from .._paging.pool import unpooled
 from .._paging.sinks import named_tensors, sinks_of
 from ..backends import faults
 from ..backends.job import (

@@ -17,7 +17,7 @@ from .._dispatch.bad_indices import (
 )
 from .._dispatch.registry import load_backend
 from ..backends import faults
-from ..backends._support.torch_internals import is_zero_tensor
+from ..backends._torch.internals import is_zero_tensor
 from ..backends.base import Prepared, Replay
 from ..backends.job import Job
 from .call import Call, Checked

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from .._compile.index_ops import registered_when_traced
 from .._dispatch.bad_indices import check_after_call, first_true
-from .._dispatch.index_ops import registered_when_traced
 from ..backends import faults
 from ..backends.job import ABSENT, Operand
 

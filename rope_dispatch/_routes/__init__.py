@@ -20,14 +20,15 @@ from .._base.access import check_access, check_distinct, check_overwritable
 from .._base.checks import is_dtensor, name_of
 from .._base.options import changed, flat, named
 from .._base.tracing import active_transform, has_address, has_subclass, is_traced, may_be_transformed, needs_grad
+from .._compile import registered, registered_caches, registered_move
+from .._compile.saved_copy import saved_copy
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
-from .._ops import move, run
+from .._ops import composite, move, run
 from .._ops.call import Call, Checked, Op
-from ..backends._support.torch_internals import in_forward_ad
+from ..backends._torch.internals import in_forward_ad
 from ..backends.base import Outputs
 from ..backends.features import FP8
-from . import autograd, composite, registered, registered_caches, registered_move
-from .saved_copy import saved_copy
+from . import autograd
 
 
 def execute(

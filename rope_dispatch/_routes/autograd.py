@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops import gradients
 from .._ops.call import Call
 from .._ops.run import run as run_unrecorded
-from ..backends._support.torch_internals import base_of
+from ..backends._torch.internals import base_of
 from ..backends.base import Outputs
-from . import gradients
 
 
 class _Recorded(torch.autograd.Function):

@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from .._base.access import check_overwritable
 from .._base.options import changed
 from .._base.tracing import needs_grad
+from .._compile.saved_copy import saved_copy
 from .._dispatch.bad_indices import check_int_positions
 from .._ops.call import OWN_ANGLES, Call, Checked
 from .._ops.run import DryRun
-from ..backends._support.torch_internals import strided_shard_class
+from ..backends._torch.internals import strided_shard_class
 from ..backends.job import ABSENT, ComputedAngles, Operand
-from .saved_copy import saved_copy
 
 _StridedShard = strided_shard_class()
 BATCH, SEQUENCE, HEADS = range(3)  # as in `Operand.axes`

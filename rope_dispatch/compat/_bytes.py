@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backends._support.devices import has_values
+from ..backends._torch.devices import has_values
 
 
 def are_bytes(*tensors: object) -> bool:

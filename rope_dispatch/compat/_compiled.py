@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import check_device, check_tensor
-from .._base.library import register
+from .._compile.graph_inputs import refuse_bare_layers
+from .._compile.library import register
 from .._dispatch import override
-from .._paging.graph_inputs import refuse_bare_layers
-from ..backends._support.torch_internals import mark_static_while_compiling
+from ..backends._torch.internals import mark_static_while_compiling
 
 LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
 

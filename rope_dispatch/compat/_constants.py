@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_real
-from .._config.angles import checked_frequencies, fixed_point_turns
-from ..backends._support import devices
-from ..backends._support.torch_internals import without_dispatch_modes
+from .._config.formulas.angles import checked_frequencies, fixed_point_turns
+from ..backends._torch import devices
+from ..backends._torch.internals import without_dispatch_modes
 from ._bridge import Group
 
 # Takes a device, then the numbers. It copies from the host only through `uploaded`.

@@ -8,8 +8,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._base.checks import check_choice, check_tensor, name_of, wrong_type
 from .._base.tracing import is_traced
-from ..backends._support.devices import has_values
-from ..backends._support.torch_internals import mark_static_while_compiling
+from ..backends._torch.devices import has_values
+from ..backends._torch.internals import mark_static_while_compiling
 from . import _arguments, _bridge, _compiled, _constants
 from ._flashinfer_page import KV_NAMES, LAYOUTS, one_or_two, paged_views
 

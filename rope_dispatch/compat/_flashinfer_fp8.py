@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.checks import check_alike, check_choice, name_of, one_of
 from .._base.options import PagedSlots
 from .._base.tracing import has_address, is_traced
-from ..backends._support.devices import has_values
+from ..backends._torch.devices import has_values
 from ..backends.features import FP8
 from . import _arguments, _bridge, _compiled, _constants, _parts
 from ._flashinfer_page import LAYOUTS, check_mla_pages, one_or_two

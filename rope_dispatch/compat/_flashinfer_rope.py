@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
-from .._base.library import register
 from .._base.tracing import is_traced
+from .._compile.library import register
 from .._packing import packed_positions
 from . import _arguments, _bridge, _compiled, _constants
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._base.tracing import is_traced
-from ..backends._support.devices import has_values, is_capturing
-from ..backends._support.torch_internals import base_of, is_unwritable_view, saved_results
+from ..backends._torch.devices import has_values, is_capturing
+from ..backends._torch.internals import base_of, is_unwritable_view, saved_results
 
 Gradients = tuple[Tensor | None, ...]
 Check = Callable[[Tensor | None], Tensor | None]

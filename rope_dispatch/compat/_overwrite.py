@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._dispatch import override
-from ..backends._support.torch_internals import base_of, is_unwritable_view
+from ..backends._torch.internals import base_of, is_unwritable_view
 from ._compiled import LIBRARY
 from ._gradients import is_plain_eager, save_arguments, saved_arguments
 from ._hidden_writes import needs_new_version, refuse_other_ways

@@ -20,7 +20,7 @@ from .._ops.common import check_offset, table_rotation, table_tensors, whole_hea
 from .._ops.norms import check_norms
 from .._ops.tokens import TokenGrid
 from .._paging.sinks import named_tensors, sinks_of
-from ..backends._support.devices import has_values
+from ..backends._torch.devices import has_values
 from ..backends.base import Outputs
 from ..backends.faults import checked_on_host
 from ..backends.job import Operand, Segment, Sink

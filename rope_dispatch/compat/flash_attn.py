@@ -11,8 +11,8 @@ from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, 
 from .._base.tracing import is_traced
 from .._dispatch import Device
 from .._packing import packed_positions
-from ..backends._support import devices
-from ..backends._support.torch_internals import version_of
+from ..backends._torch import devices
+from ..backends._torch.internals import version_of
 from . import _arguments, _bridge
 from ._arguments import without_gradient
 from ._overwrite import autograd_forbids_writing, overwrite

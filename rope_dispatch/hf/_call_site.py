@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._base.tracing import is_traced, may_be_transformed
-from ..backends._support.devices import is_capturing
-from ..backends._support.notices import warn_caller
-from ..backends._support.torch_internals import pytree
+from ..backends._torch.devices import is_capturing
+from ..backends._torch.internals import pytree
+from ..backends._torch.notices import warn_caller
 from ._deferred import Deferred, computed
 from ._dependencies import Dependencies
 from ._dtypes import narrowed

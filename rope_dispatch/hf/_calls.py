@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..backends._support.torch_internals import own_modules
+from ..backends._torch.internals import own_modules
 from ._call_site import ProvenCall
 from ._callers import TABLE_NAME
 from ._dependencies import code_objects, dependencies_of

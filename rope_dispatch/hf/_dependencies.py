@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends._support.torch_internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
+from ..backends._torch.internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
 from ._variant import UnprovenError
 
 ABSENT = object()

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from .._base.checks import FLOAT_DTYPES, is_dtensor
 from .._norm import HeadNorm
-from ..backends._support.torch_internals import (
+from ..backends._torch.internals import (
     PLAIN_TENSORS,
     has_global_hooks,
     has_hooks_or_is_compiled,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.tracing import is_traced
-from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters
+from ..backends._torch.internals import own_buffers, own_modules, own_parameters
 from ._dependencies import Dependencies
 from ._switch import Replacement, Switch
 from ._table_memory import is_free_to_read, memory_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends._support.torch_internals import in_forward_ad
+from ..backends._torch.internals import in_forward_ad
 from ._deferred import Normed, computed
 from ._dtypes import narrowed
 from ._pending import Angles, Pending

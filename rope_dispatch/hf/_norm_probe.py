@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends._support.torch_internals import own_buffers, own_modules, own_parameters
+from ..backends._torch.internals import own_buffers, own_modules, own_parameters
 from ._isolation import isolated, seeded
 
 _PLAIN_TYPES = (bool, int, float, str, tuple, torch.dtype, type(None))

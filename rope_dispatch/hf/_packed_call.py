@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.tracing import may_be_transformed
-from ..backends._support.devices import is_capturing
+from ..backends._torch.devices import is_capturing
 from ._deferred import Deferred, Joined, Normed, computed
 from ._joins import cat
 from ._packed_tables import PackedTables, packed

@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from .._base.tracing import is_traced
 from ..backends import faults
-from ..backends._support.devices import has_values, is_capturing
-from ..backends._support.torch_internals import in_backward, outermost_called_module
+from ..backends._torch.devices import has_values, is_capturing
+from ..backends._torch.internals import in_backward, outermost_called_module
 from ._table_memory import compare_columns, memory_of
 from ._variant import REPEATED_COLUMNS, Columns, one_column_a_pair
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..backends._support.torch_internals import own_parameters
+from ..backends._torch.internals import own_parameters
 from ._callers import is_never_given_tables
 from ._calls import RotatingMethod, processor_of, processor_rotates, rotating_methods
 from ._flow import Flow, Method

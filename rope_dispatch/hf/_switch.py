@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_compiling
 
-from ..backends._support.torch_internals import constant_while_compiling
+from ..backends._torch.internals import constant_while_compiling
 from ._dependencies import ABSENT, Dependencies
 from ._variant import UnprovenError
 

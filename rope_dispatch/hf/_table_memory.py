@@ -13,13 +13,8 @@ from torch import Tensor
 from .._base.checks import is_dtensor
 from .._base.tracing import has_address
 from ..backends import faults
-from ..backends._support import devices
-from ..backends._support.torch_internals import (
-    in_backward,
-    in_tracer_or_dispatch_mode,
-    version_of,
-    without_dispatch_modes,
-)
+from ..backends._torch import devices
+from ..backends._torch.internals import in_backward, in_tracer_or_dispatch_mode, version_of, without_dispatch_modes
 from ._variant import Columns
 
 _MEMORY = "_rope_dispatch_memory"

@@ -9,7 +9,7 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
-from ..backends._support.torch_internals import own_buffers, own_modules, unshare_members
+from ..backends._torch.internals import own_buffers, own_modules, unshare_members
 from ._isolation import isolated, seeded
 from ._variant import REPEATED_COLUMNS, UnprovenError
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import oracle
-from ..harness import Part, as_array, assert_quantized, wide_ulps
+from ..support import oracle
+from ..support.harness import Part, as_array, assert_quantized, wide_ulps
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # The peers' kernels are built for these sizes.

@@ -5,7 +5,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch.compat import sglang
 
-from .. import oracle
+from ..support import oracle
 from .cases import (
     BF16,
     E4M3,

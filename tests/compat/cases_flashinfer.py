@@ -5,8 +5,8 @@ import torch
 
 import rope_dispatch as rd
 
-from .. import oracle
-from ..harness import FP4
+from ..support import oracle
+from ..support.harness import FP4
 from .cases import (
     BF16,
     E4M3,

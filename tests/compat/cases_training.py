@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import torch
 
-from .. import oracle
+from ..support import oracle
 from .cases import BF16, HEAD, ROPE, Case, Dense, joined, planes, rotated, values
 from .helpers import cos_sin_cache
 

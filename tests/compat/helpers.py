@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from .. import oracle
-from ..harness import Snapshot, as_array, bits, forget_faults
+from ..support import oracle
+from ..support.harness import Snapshot, as_array, bits, forget_faults
 
 MAX_POSITIONS = 64
 

@@ -6,7 +6,7 @@ from rope_dispatch.compat.flash_attn import RotaryEmbedding, apply_rotary_emb
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
-from ..harness import Snapshot
+from ..support.harness import Snapshot
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, twice
 
 PACKED = {"cu_seqlens": [0, 3, 3, 5], "max_seqlen": 3}

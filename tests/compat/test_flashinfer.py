@@ -8,7 +8,7 @@ from rope_dispatch.compat.flashinfer import (
     apply_rope_with_cos_sin_cache_inplace,
 )
 
-from ..harness import FP8_DTYPES, Snapshot, bits
+from ..support.harness import FP8_DTYPES, Snapshot, bits
 from .helpers import assert_refused, assert_same_bits, cos_sin_cache, twice
 
 PAGES = [[4, 1], [], [5], [0, 3]]  # of each request

@@ -5,13 +5,13 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._base.options import named
-from rope_dispatch.backends._support.devices import has_values
+from rope_dispatch.backends._torch.devices import has_values
 from rope_dispatch.compat import _bridge, flash_attn, flashinfer, sglang, vllm
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
-from ..covering import only_in_full
-from ..harness import Snapshot, whole_buffer
+from ..support.covering import only_in_full
+from ..support.harness import Snapshot, whole_buffer
 from .helpers import cos_sin_cache
 
 pytestmark = on_cpu_and_gpu[:1]

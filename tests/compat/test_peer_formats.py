@@ -7,7 +7,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import FP4
+from ..support.harness import FP4
 from .test_peers import GPU, needs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvidia]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ..harness import FP4, Target, as_array
+from ..support.harness import FP4, Target, as_array
 from .cases import Dense, Stored
 from .helpers import bare_signature
 from .table import ROWS, bound, tensors_in

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..harness import Snapshot
+from ..support.harness import Snapshot
 from .table import ROWS, bound, tensors_in
 
 APPEND_FP8, NVFP4 = "flashinfer.rope_quantize_fp8_append_paged_kv_cache", "flashinfer.nvfp4"

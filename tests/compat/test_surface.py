@@ -11,7 +11,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..processes import run_python
+from ..support.processes import run_python
 from .helpers import bare_signature
 
 PEERS = "flash_attn", "flashinfer", "liger", "megatron", "sglang", "vllm"

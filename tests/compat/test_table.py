@@ -8,8 +8,8 @@ from rope_dispatch.compat import _constants
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu
-from ..covering import only_in_full
-from ..harness import Snapshot
+from ..support.covering import only_in_full
+from ..support.harness import Snapshot
 from .cases import Dense
 from .table import ROWS, bound, tensors_in
 

@@ -10,8 +10,8 @@ from rope_dispatch._ops import run as running
 from rope_dispatch.compat import _vllm_formats
 from rope_dispatch.compat.vllm import concat_and_cache_mla, reshape_and_cache_flash, rotary_embedding
 
-from .. import oracle
-from ..harness import DTYPES, Part, Snapshot, as_array
+from ..support import oracle
+from ..support.harness import DTYPES, Part, Snapshot, as_array
 from .cases_engines import fused_qk_norm_rope
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, fused_qkv, twice
 

@@ -9,10 +9,10 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
-from rope_dispatch.backends._support.torch_internals import mark_static, mark_static_address
+from rope_dispatch.backends._torch.internals import mark_static, mark_static_address
 
-from ..covering import only_in_full
-from ..harness import Snapshot, whole_buffer
+from ..support.covering import only_in_full
+from ..support.harness import Snapshot, whole_buffer
 from .helpers import compiled, on_cpu_and_gpu
 
 pytestmark = on_cpu_and_gpu

@@ -6,7 +6,7 @@ from torch.export import Dim
 
 import rope_dispatch as rd
 
-from ..covering import only_in_full
+from ..support.covering import only_in_full
 from .helpers import on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = on_cpu_and_gpu

@@ -8,9 +8,9 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 
-from ..covering import only_in_full
-from ..formats import E4M3, FORMATS, SLOTS, append_of, make_cache, new_tokens
-from ..harness import bits, parts_of, whole_buffer
+from ..support.covering import only_in_full
+from ..support.formats import E4M3, FORMATS, SLOTS, append_of, make_cache, new_tokens
+from ..support.harness import bits, parts_of, whole_buffer
 from .helpers import compiled, on_cpu_and_gpu
 
 pytestmark = on_cpu_and_gpu

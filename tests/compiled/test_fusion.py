@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import whole_buffer
+from ..support.harness import whole_buffer
 from .helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 from .test_caches import written  # noqa: F401
 from .test_export import TOKENS, forms, strict_in_full

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._compile.pool import unpooled
 from rope_dispatch._ops import move
-from rope_dispatch._paging.pool import unpooled
 from rope_dispatch.compat import vllm
 
-from ..harness import whole_buffer
+from ..support.harness import whole_buffer
 from .helpers import compiled, inductor_in_full, on_cpu_and_gpu
 
 pytestmark = on_cpu_and_gpu

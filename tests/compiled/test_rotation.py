@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 import rope_dispatch as rd
 
-from ..covering import only_in_full
-from ..harness import Snapshot
+from ..support.covering import only_in_full
+from ..support.harness import Snapshot
 from .helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = on_cpu_and_gpu

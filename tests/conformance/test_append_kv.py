@@ -6,7 +6,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, bits, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, bits, shape_in
 
 # Each makes 24 slots of 2 heads of 32, from a function that makes a guarded tensor.
 CACHES = {

@@ -3,7 +3,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, shape_in
+from ..support.harness import DTYPES, FP8_DTYPES, LAYOUTS, STYLES, shape_in
 from .test_bad_indices import expect_fault
 
 # Each makes the two tensors of 24 slots, from a function that makes a guarded tensor.

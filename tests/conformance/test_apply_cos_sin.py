@@ -3,7 +3,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, as_table, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, as_table, shape_in
 from .test_norm import check_gradients, learned_norm
 
 

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import Snapshot
+from ..support.harness import Snapshot
 
 
 def valid_arguments(target, op):

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import STYLES, Snapshot
+from ..support.harness import STYLES, Snapshot
 
 BAD_POSITIONS = [(8, torch.int32), (-2, torch.int32), (2**31 - 1, torch.int32), (-(2**31), torch.int32)] + [
     (position, torch.int64) for position in (8, -2, 2**32 + 1, 2**32 - 1, 2**63 - 1, -(2**63), -(2**32))

@@ -5,8 +5,8 @@ import torch
 
 import rope_dispatch as rd
 
-from ..formats import E4M3, FORMATS, SLOTS, make_cache, new_tokens
-from ..harness import CODE_DTYPES, E8M0, FP4, FP8_DTYPES, Snapshot, as_array, as_if_many_tokens, bits
+from ..support.formats import E4M3, FORMATS, SLOTS, make_cache, new_tokens
+from ..support.harness import CODE_DTYPES, E8M0, FP4, FP8_DTYPES, Snapshot, as_array, as_if_many_tokens, bits
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 

@@ -7,7 +7,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, STYLES, as_if_many_tokens
+from ..support.harness import DTYPES, STYLES, as_if_many_tokens
 from .test_gradients import leaves, like
 from .test_norm import check_gradients
 

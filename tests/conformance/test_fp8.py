@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, FP8_DTYPES, bits
+from ..support.harness import DTYPES, FP8_DTYPES, bits
 from .test_append_kv import CACHES, make_cache
 
 every_format = pytest.mark.parametrize("fp8", FP8_DTYPES, ids=str)

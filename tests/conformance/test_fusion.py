@@ -7,7 +7,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import STYLES, as_array, assert_accurate, bits, normalized, rotated
+from ..support.harness import STYLES, as_array, assert_accurate, bits, normalized, rotated
 from .test_bad_indices import expect_fault
 
 OPTIONS = ["norm", "fp8", "axes", "partial", "inplace"]

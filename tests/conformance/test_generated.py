@@ -17,8 +17,19 @@ from hypothesis import strategies as st
 
 import rope_dispatch as rd
 
-from ..harness import CODE_DTYPES, DTYPES, E8M0, FP4, FP8_DTYPES, LAYOUTS, STYLES, Snapshot, as_if_many_tokens, shape_in
-from ..reading import check_gather, check_move
+from ..support.harness import (
+    CODE_DTYPES,
+    DTYPES,
+    E8M0,
+    FP4,
+    FP8_DTYPES,
+    LAYOUTS,
+    STYLES,
+    Snapshot,
+    as_if_many_tokens,
+    shape_in,
+)
+from ..support.reading import check_gather, check_move
 
 SHARDS = 14  # so that workers can share them
 TABLE_ROWS, PAGES = 40, 7

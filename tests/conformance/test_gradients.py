@@ -12,8 +12,19 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
 
-from .. import oracle
-from ..harness import DTYPES, LAYOUTS, STYLES, Snapshot, as_array, as_table, index_array, planes, rotated, shape_in
+from ..support import oracle
+from ..support.harness import (
+    DTYPES,
+    LAYOUTS,
+    STYLES,
+    Snapshot,
+    as_array,
+    as_table,
+    index_array,
+    planes,
+    rotated,
+    shape_in,
+)
 
 both_ways = pytest.mark.parametrize("inplace", [False, True])
 

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, STYLES, as_if_many_tokens
+from ..support.harness import DTYPES, STYLES, as_if_many_tokens
 from .test_bad_indices import expect_fault
 from .test_fusion import OPTIONS, step
 from .test_gradients import check_mla, leaves, like

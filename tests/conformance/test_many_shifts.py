@@ -5,8 +5,8 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import E8M0, FP4, Snapshot, as_if_many_tokens, bits, parts_of
-from ..reading import check_move
+from ..support.harness import E8M0, FP4, Snapshot, as_if_many_tokens, bits, parts_of
+from ..support.reading import check_move
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 TOKENS, HEADS, WIDTH, SHIFTS = 32, 4, 64, 512

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import Snapshot
+from ..support.harness import Snapshot
 
 # The model of an NPU has no tensors without memory.
 pytestmark = pytest.mark.places("cpu", "deferred", "emulated", "interpreted", "gpu", "general", "portable", "npu")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ..harness import DTYPES, LAYOUTS, STYLES, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, shape_in
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -6,8 +6,8 @@ import torch
 
 import rope_dispatch as rd
 
-from .. import oracle
-from ..harness import DTYPES, LAYOUTS, STYLES, as_array, exact_norm, rotated, shape_in
+from ..support import oracle
+from ..support.harness import DTYPES, LAYOUTS, STYLES, as_array, exact_norm, rotated, shape_in
 from .test_gradients import GRADIENTS, backward, both_ways, leaves, like
 
 # (head size, rotary_dim, rotary_offset): within a warp, across warps, in several passes, and in single channels.

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, as_if_many_tokens, as_table, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, as_if_many_tokens, as_table, shape_in
 from .test_gradients import leaves, like
 from .test_norm import check_gradients
 

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import shape_in
+from ..support.harness import shape_in
 
 
 def test_two_streams_land_in_one_buffer(target):

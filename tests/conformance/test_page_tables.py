@@ -9,7 +9,7 @@ import rope_dispatch as rd
 from rope_dispatch._base.options import PagedSlots
 from rope_dispatch._dispatch import registry
 
-from ..harness import Snapshot
+from ..support.harness import Snapshot
 
 PAGES, STARTS = [5, 2, 0, 3, 1], [0, 2, 2, 3, 5]  # pages of 4 tokens; request 1 has none
 

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, shape_in
 from .test_append_mla import make_cache
 from .test_bad_indices import append_arguments, expect_fault
 from .test_gradients import check_mla, check_rotation, leaves, like

@@ -5,9 +5,9 @@ import torch
 
 import rope_dispatch as rd
 
-from ..formats import FORMATS, SLOTS, make_cache
-from ..harness import CODE_DTYPES, E8M0, FP4, STYLES, Snapshot, as_if_many_tokens, bits, parts_of
-from ..reading import check_gather, check_move
+from ..support.formats import FORMATS, SLOTS, make_cache
+from ..support.harness import CODE_DTYPES, E8M0, FP4, STYLES, Snapshot, as_if_many_tokens, bits, parts_of
+from ..support.reading import check_gather, check_move
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..harness import DTYPES, LAYOUTS, STYLES, bits, shape_in
+from ..support.harness import DTYPES, LAYOUTS, STYLES, bits, shape_in
 
 both_ways = pytest.mark.parametrize("inplace", [False, True])
 every_style = pytest.mark.parametrize("style", STYLES)

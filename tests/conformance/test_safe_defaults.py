@@ -6,7 +6,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._base import doubled
 
-from ..harness import FP4, Snapshot
+from ..support.harness import FP4, Snapshot
 
 
 @pytest.mark.parametrize("layout", ["nhd", "hnd"])

@@ -10,10 +10,10 @@ import torch
 from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
-from rope_dispatch.backends._support import devices
+from rope_dispatch.backends._torch import devices
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
-from ..covering import only_in_full
+from ..support.covering import only_in_full
 from .changes import CHANGES, SWITCHES, Parts, own_class, scaled
 from .models import LAYERS, assert_same, causal_lm, fused_calls, patched_twin, tokens
 

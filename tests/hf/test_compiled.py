@@ -7,7 +7,7 @@ import transformers
 import rope_dispatch as rd
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
-from ..covering import only_in_full
+from ..support.covering import only_in_full
 from .diffusion_models import diffusion_model, run
 from .models import assert_same, causal_lm, output_and_gradients, patched_twin, tokens
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..processes import run_forked
+from ..support.processes import run_forked
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama
 
 import rope_dispatch as rd
 
-from ..processes import run_python
+from ..support.processes import run_python
 from .models import (
     ATTENTIONS,
     LAYERS,

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import rope_dispatch as rd
 
-from ..processes import run_forked
+from ..support.processes import run_forked
 from .models import (
     ATTENTIONS,
     LAYERS,

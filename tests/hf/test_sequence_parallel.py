@@ -16,7 +16,7 @@ from transformers.models.qwen3 import modeling_qwen3
 import rope_dispatch as rd
 from rope_dispatch.hf import _rotator
 
-from ..processes import finish, start_python
+from ..support.processes import finish, start_python
 from .diffusion_models import diffusion_model
 from .models import assert_same, causal_lm, fused_calls
 

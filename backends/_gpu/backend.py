@@ -1,0 +1,121 @@
+"""The backend that `cuda` and `hip` both are. Each supplies its vendor's driver and compilers."""
+
+import ctypes
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+
+from .. import faults, features
+from .._abi.describe import exceeded_count
+from .._abi.flags import Flags
+from .._abi.layers import launch_tensors
+from .._abi.structs import HEADERS
+from .._build.build import BuildError, Toolchain, host_toolchain
+from .._build.starts import Starts
+from .._replay.compiled import load_replaying_extension, places_in, remember, replay_places
+from .._torch import devices
+from .._torch.notices import warn_caller
+from ..base import Backend, CallKey, Prepared, Replay
+from ..job import Job, Segment
+from .driver import Driver, DriverError
+from .forms import SOURCES, Form, GeneralForm, SpecializedForm
+from .launcher import Launcher
+from .runtime_compiler import RuntimeCompiler
+
+# ctypes raises OSError for a missing library, and AttributeError for a missing function.
+_FAILURES = BuildError, DriverError, OSError, AttributeError
+
+
+class NativeBackend(Backend):
+    serves = features.COMMON
+
+    def __init__(self) -> None:
+        self._starts = Starts(self._start, _FAILURES)
+        self._launchers = self._starts.started
+        self._extension: ModuleType | None = None
+        self._flags: Flags | None = None
+
+    @abstractmethod
+    def driver(self, device: torch.device) -> Driver: ...
+
+    @abstractmethod
+    def runtime_compiler(self, device: torch.device) -> RuntimeCompiler: ...
+
+    @abstractmethod
+    def toolchain(self) -> Toolchain:
+        """The toolkit's compiler, for the general form."""
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return self._starts.failure(device)
+
+    def _start(self, device: torch.device) -> Launcher:
+        if self._extension is None:
+            sources = [*HEADERS, SOURCES / "host" / "binding.cpp"]
+            self._extension = load_replaying_extension(host_toolchain("kernel launcher"), sources)
+        extension, driver = self._extension, self.driver(device)
+        if self._flags is None:
+            self._flags = Flags(driver.pinned_zeros(Flags.WORDS * ctypes.sizeof(ctypes.c_int32)))
+        address = self._flags.address
+
+        def launcher_of(make_form: Callable[[], Form]) -> Launcher | str:
+            try:
+                return Launcher(extension, driver, make_form(), address)
+            except DriverError as error:
+                return f"its kernels were built, but {device} cannot launch them: {error}; is the driver too old?"
+            except _FAILURES as error:
+                return str(error)
+
+        specialized: Launcher | str = "ROPE_DISPATCH_JIT turns it off"
+        if wants_jit := os.environ.get("ROPE_DISPATCH_JIT", "").strip().lower() not in ("0", "false", "no", "off"):
+            specialized = launcher_of(lambda: SpecializedForm(driver, self.runtime_compiler(device)))
+        if isinstance(specialized, Launcher):
+            return specialized
+        general = launcher_of(lambda: GeneralForm(driver, self.toolchain()))
+        if isinstance(general, str):
+            raise BuildError(f"with the run-time compiler: {specialized}. Without it: {general}")
+        if wants_jit:
+            warn_caller(f"rope_dispatch uses its slower general kernels, as run-time compilation failed: {specialized}")
+        return general
+
+    @property
+    def extension(self) -> ModuleType:
+        if self._extension is None:
+            raise RuntimeError("the launcher is used before unavailable() has loaded it")
+        return self._extension
+
+    def details(self, device: torch.device) -> str | None:
+        return self._launchers[device].form.name
+
+    def exceeded_limit(self, job: Job) -> str | None:
+        if reason := exceeded_count(job):
+            return reason
+        return self._launchers[job.device].exceeded_limit(job) if job.segments else None
+
+    def run(self, job: Job) -> None:
+        tensors, layers = launch_tensors(job)
+        if (parts := self._launchers[job.device].parts(job, places_in(tensors), layers)) is None:
+            return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
+        self.extension.launch(parts, tensors)
+
+    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
+        parts = self._launchers[prepared.job.device].parts(prepared.job, replay_places(call, prepared))
+        return None if parts is None else remember(self.extension, call, prepared, parts)
+
+    def has_faults(self) -> bool:
+        return self._flags is not None and self._flags.any_is_set()
+
+    def take_faults(self) -> faults.Fault:
+        for device in list(self._launchers):
+            devices.synchronize(device)
+        return faults.Fault(0) if self._flags is None else self._flags.take()
+
+
+def _reading_a_copy(segment: Segment) -> Segment:
+    if not segment.in_place:
+        return segment
+    operand = replace(segment.source.operand, tensor=segment.source.operand.tensor.clone())
+    return replace(segment, source=replace(segment.source, operand=operand))

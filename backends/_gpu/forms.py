@@ -1,0 +1,101 @@
+"""The two forms of the kernels: compiled for each kind of job at run time, or built once in a general form."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+
+from .._abi.structs import SHARED_HEADERS, Struct, initializer
+from .._build.build import Toolchain, load_extension
+from .._build.cache_files import cache_folder, publish, read_published
+from .._torch.threads import in_new_threads
+from .driver import Driver, address_of
+from .runtime_compiler import RuntimeCompiler
+
+SOURCES = Path(__file__).parent / "csrc"
+_DEVICE_HEADERS = SHARED_HEADERS + sorted(it for it in (SOURCES / "device").iterdir() if it.suffix in (".h", ".cuh"))
+
+
+class Form(ABC):
+    name: str
+    functions: Struct
+
+    @abstractmethod
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        """A kernel for each plan, as `functions` launch it."""
+
+    @abstractmethod
+    def describe(self, status: int) -> str:
+        """Why a launch failed."""
+
+
+class SpecializedForm(Form):
+    def __init__(self, driver: Driver, compiler: RuntimeCompiler) -> None:
+        self._driver, self._compiler = driver, compiler
+        self.name, self.functions = f"kernels compiled for each job by {compiler.name}", driver.functions()
+
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        images = in_new_threads(*(functools.partial(compiled, self._compiler, plan) for plan in plans))
+        return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, plans, strict=True)]
+
+    def describe(self, status: int) -> str:
+        return self._driver.describe(status)
+
+
+def kernel_name(plan: Struct) -> str:
+    return (
+        f"{'norm_backward' if plan.is_norm_backward else 'reading' if plan.reads_cache else 'rope'}_kernel_{plan.chunk}"
+    )
+
+
+def specialized_source(plan: Struct) -> str:
+    header, function = "kernel.cuh", f"serve<{plan.chunk}>"
+    if plan.is_norm_backward:
+        header, function = "norm_backward.cuh", f"(serve_norm_backward<{plan.chunk}, {plan.block_threads}>)"
+    elif plan.reads_cache:
+        header, function = "reading.cuh", f"serve_reading<{plan.chunk}>"
+    kernel = f"ROPE_KERNEL({kernel_name(plan)}, {plan.block_threads}, {function}, {initializer(plan)})"
+    return f'#include "specialized.cuh"\n#include "{header}"\n{kernel}\n'
+
+
+def compiled(compiler: RuntimeCompiler, plan: Struct) -> bytes:
+    """Processes that race compile the same bytes, so there is no lock."""
+    source = specialized_source(plan)
+    facts = source, _headers(), compiler.name, compiler.options, torch.version.cuda, torch.version.hip
+    path = cache_folder() / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if (image := read_published(path)) is None:
+        image = compiler.compile(source, _headers())
+        with contextlib.suppress(OSError):  # without a writable cache, each process compiles for itself
+            path.parent.mkdir(parents=True, exist_ok=True)
+            publish(path, image)
+    return image
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in _DEVICE_HEADERS}
+
+
+class GeneralForm(Form):
+    def __init__(self, driver: Driver, toolchain: Toolchain) -> None:
+        sources = [*_DEVICE_HEADERS, SOURCES / "device" / "general.cu", SOURCES / "host" / "general.cpp"]
+        self._library = _general_library(toolchain, tuple(sources))
+        self.name, self.functions = f"general kernels built by {toolchain.compiler}", driver.functions()
+        self.functions.launch, self.functions.launch_with_pdl = address_of(self._library.rope_general_launch), None
+
+    def kernels(self, plans: list[Struct]) -> list[int | None]:
+        return [self._library.rope_general_kernel(ctypes.byref(plan)) for plan in plans]
+
+    def describe(self, status: int) -> str:
+        return str(self._library.rope_general_error(status).decode())
+
+
+@functools.cache  # one build serves every GPU
+def _general_library(toolchain: Toolchain, sources: tuple[Path, ...]) -> ctypes.CDLL:
+    library = ctypes.CDLL(load_extension(toolchain, list(sources)).__file__)
+    library.rope_general_kernel.restype, library.rope_general_error.restype = ctypes.c_void_p, ctypes.c_char_p
+    return library

@@ -1,0 +1,99 @@
+"""Turns jobs into launches on one GPU."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._abi.describe import Description, kind_of
+from .._abi.structs import CONSTANTS, Kernel, Launch, Struct
+from .._build.build import BuildError
+from .._torch.notices import warn_caller
+from ..job import Job, trial_job
+from .driver import Driver, DriverError
+from .forms import Form
+from .plan import (
+    MAX_THREADS_PER_TOKEN,
+    holds_reordered_heads,
+    holds_whole_heads,
+    most_few_tokens,
+    plans_for,
+    tokens_without_pdl,
+)
+
+
+class NoKernelError(RuntimeError):
+    """Other jobs have kernels on this GPU, but this one has none."""
+
+
+class LaunchParts(NamedTuple):
+    """What `NativeLaunch` in `binding.cpp` is made from."""
+
+    launch: bytes
+    written_places: tuple[int, ...]
+    describe_status: Callable[[int], str]
+
+
+class Launcher:
+    """Making one raises if the form's kernels cannot be built, or cannot be launched on the GPU."""
+
+    def __init__(self, extension: ModuleType, driver: Driver, form: Form, faults: int) -> None:
+        self.form, self._faults = form, faults
+        self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
+        plans = plans_for(kind_of(trial_job(torch.device("cpu"))))
+        trial = Launch(functions=form.functions, for_many_tokens=self._built(plans)[0])
+        with driver.new_stream() as stream:
+            if status := extension.try_launch(bytes(trial), stream):
+                raise DriverError(form.describe(status))
+
+    def kernels(self, job: Job) -> list[Struct]:
+        """Compiles them if need be. Threads that race for one kind each compile it, and one result is kept."""
+        kind = kind_of(job)
+        key = bytes(kind)
+        found = self._kernels.get(key) or self._kernels.setdefault(key, self._built_or_refusal(kind))
+        if isinstance(found, str):
+            raise NoKernelError(found)
+        return found
+
+    def _built_or_refusal(self, kind: Struct) -> list[Struct] | str:
+        plans = plans_for(kind)
+        if any(plan.threads_per_token > MAX_THREADS_PER_TOKEN for plan in plans):
+            return f"it takes at most {2 * MAX_THREADS_PER_TOKEN} channels in one token"
+        try:
+            return self._built(plans)
+        except (BuildError, DriverError) as error:
+            warn_caller(f"rope_dispatch could not build the native kernel for a call, and declines it: {error}")
+            return f"it could not build the kernel for this shape: {error}"
+
+    def _built(self, plans: list[Struct]) -> list[Struct]:
+        return [Kernel(function, plan) for function, plan in zip(self.form.kernels(plans), plans, strict=True)]
+
+    def exceeded_limit(self, job: Job) -> str | None:
+        """Compiles the job's kernels if need be."""
+        try:
+            kernels = self.kernels(job)
+        except NoKernelError as error:
+            return str(error)
+        if holds_whole_heads(kernels[-1].kind):  # the narrowest chunks need the most threads
+            return None
+        chunk = Description(job).widest_chunk
+        widest = next(it.kind for it in kernels if it.kind.chunk <= chunk)
+        if holds_whole_heads(widest):
+            return None
+        most = 2 * widest.chunk * CONSTANTS["kMaxBlockThreads"]
+        return f"with these widths and strides it shifts, or finds scales for, at most {most} channels of a head"
+
+    def parts(self, job: Job, places: dict[int, int], layers: Tensor | None = None) -> LaunchParts | None:
+        """None if the job reorders more channels in place than a team of threads can hold."""
+        description = Description(job, layers)
+        launch = Launch(unbound=description.unbound(places))
+        widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
+        if not holds_reordered_heads(widest.kind):
+            return None
+        launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
+        if narrower and holds_reordered_heads(narrower[0].kind) and holds_whole_heads(narrower[0].kind):
+            launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
+        launch.functions, launch.unbound.job.faults = self.form.functions, self._faults
+        return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)

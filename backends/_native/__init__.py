@@ -1,1 +1,0 @@
-"""The GPU kernels of `cuda` and `hip`, their host code, and what the `cpu` backend shares with them."""

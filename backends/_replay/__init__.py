@@ -1,0 +1,1 @@
+"""Remembers validated calls by their signature, and runs later ones without validation."""

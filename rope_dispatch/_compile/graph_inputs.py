@@ -1,0 +1,143 @@
+"""For fake kernels: whether the graph being compiled could write a cache in another layer's place.
+
+`pool.py` explains the fault. A fake kernel runs twice: in Dynamo, which knows only the inputs read so far,
+and in AOTAutograd, which knows them all but has new fake tensors for them.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..backends._torch.internals import (
+    UnsupportedFakeTensorException,
+    example_value,
+    free_symbols,
+    guard_storage_offset,
+    has_storage,
+    storage_id,
+    tracked_inputs,
+    when_dynamo_has_the_graph,
+)
+
+
+def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -> None:
+    """Keeps the graph for this one layer, by reading the layer's symbolic fingerprint."""
+    inputs = _inputs(caches[0])
+    if not inputs or any(_may_overlap(aliases) for cache in caches for aliases in _aliases(inputs, cache)):
+        int(fingerprint)
+
+
+def guard_offsets_of_aliases(caches: Sequence[Tensor]) -> None:
+    """The offsets of the other inputs in a cache's buffer are baked in too, and a later call may pass other ones."""
+    if not torch.compiler.is_exporting():
+        when_dynamo_has_the_graph(_guard_offsets, caches)
+
+
+def _guard_offsets(caches: Sequence[Tensor], graph_module: torch.fx.GraphModule) -> None:
+    """Runs when Dynamo has the whole graph, and so all of its inputs."""
+    inputs = _inputs(caches[0])
+    groups = (aliases for cache in caches for aliases in _aliases(inputs, cache) if _may_overlap(aliases))
+    baked = {id(tensor) for aliases in groups for tensor in aliases}
+    offsets = []
+    for tracked in tracked_inputs(caches[0]):
+        if id(tracked.fake) in baked:
+            guard_storage_offset(tracked.source)
+            offsets.append(example_value(tracked.fake.storage_offset()))
+    if offsets:
+        # AOTAutograd's cache is keyed by the graph's code and not by offsets, so they go into the code.
+        graph = graph_module.graph
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(max, (0, *offsets))
+        graph_module.recompile()
+
+
+def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
+    """For a cache that was wrapped inside compiled code.
+
+    Inductor (2.9 to 2.16) misplaces a view of an input that does not start its buffer, and one that
+    a symbolic int picks.
+    """
+    advice = (
+        "this cache is one layer of a larger buffer, and wrapped inside compiled code it could be written "
+        "in another layer's place; wrap it outside the compiled code"
+    )
+    for cache in caches:
+        storage, offset = cache.untyped_storage(), cache.storage_offset()
+        sources = [it for it in _inputs(cache) if it.untyped_storage() is storage]
+        if not sources or (len(sources) == 1 and sources[0] is cache):
+            continue
+        is_picked_by_an_int = free_symbols(offset) - free_symbols(*(size for it in sources for size in it.shape))
+        is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
+        if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, caches):
+            raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
+    _refuse_overlapping_inputs(caches, advice)
+
+
+def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
+    """For cache tensors that are passed with no `KVCache` to say where they lie."""
+    advice = (
+        "the cache shares a buffer with another input and with other layers, and compiled code could "
+        "write to the wrong layer; wrap them in a KVCache outside the compiled code and call append_kv, "
+        "or give each layer a buffer of its own"
+    )
+    storage = caches[0].untyped_storage()
+    is_shared = len(caches) == 2 and storage is caches[1].untyped_storage()
+    if is_shared and storage.nbytes() >= 2 * _layer_bytes(caches[0], caches):
+        raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
+    _refuse_overlapping_inputs(caches, advice)
+    guard_offsets_of_aliases(caches)
+
+
+def _refuse_overlapping_inputs(caches: Sequence[Tensor], advice: str) -> None:
+    """A graph that gets every layer of the buffer is let through: it has no other layer to be reused for."""
+    for cache in caches:
+        for aliases in _aliases(_inputs(cache), cache):
+            unseen_bytes = example_value(cache.untyped_storage().nbytes()) - _covered_bytes(aliases, _bytes(cache))
+            if unseen_bytes >= _layer_bytes(cache, caches) and _may_overlap(aliases):
+                raise UnsupportedFakeTensorException(advice)  # a graph break even when AOTAutograd meets it
+
+
+def _aliases(inputs: list[Tensor], cache: Tensor) -> list[list[Tensor]]:
+    """The inputs in each buffer that could be the cache's. AOTAutograd's tensors match Dynamo's only in size."""
+    buffers = defaultdict(list)
+    for tensor in inputs:
+        storage = tensor.untyped_storage()
+        if example_value(storage.nbytes()) == example_value(cache.untyped_storage().nbytes()):
+            buffers[storage_id(storage)].append(tensor)
+    return list(buffers.values())
+
+
+def _may_overlap(aliases: list[Tensor]) -> bool:
+    """No less cautious than AOTAutograd, for which only contiguous tensors are sure to lie apart."""
+    if len(aliases) < 2:
+        return False
+    if any(free_symbols(it.storage_offset(), *it.shape, *it.stride()) or not it.is_contiguous() for it in aliases):
+        return True
+    spans = sorted((example_value(it.storage_offset()) * it.element_size(), _bytes(it)) for it in aliases)
+    return any(start + size > next_start for (start, size), (next_start, _) in itertools.pairwise(spans))
+
+
+def _covered_bytes(aliases: list[Tensor], cache_bytes: int) -> int:
+    """Counts the smallest inputs that could hold the cache. Those of one shape at different offsets are layers."""
+    layer_bytes = min((_bytes(it) for it in aliases if _bytes(it) >= cache_bytes), default=0)
+    offsets = defaultdict(set)
+    for it in aliases:
+        if _bytes(it) == layer_bytes:
+            offsets[tuple(map(example_value, (*it.shape, *it.stride())))].add(example_value(it.storage_offset()))
+    return layer_bytes * max(map(len, offsets.values()), default=0)
+
+
+def _layer_bytes(cache: Tensor, caches: Sequence[Tensor]) -> int:
+    return sum(_bytes(it) for it in caches if it.untyped_storage() is cache.untyped_storage())
+
+
+def _bytes(tensor: Tensor) -> int:
+    return example_value(tensor.numel()) * tensor.element_size()
+
+
+def _inputs(fake: Tensor) -> list[Tensor]:
+    fakes = (it.fake for it in tracked_inputs(fake))
+    return list({id(it): it for it in fakes if isinstance(it, Tensor) and has_storage(it)}.values())

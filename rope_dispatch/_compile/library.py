@@ -1,0 +1,25 @@
+"""Registers ops with PyTorch's dispatcher.
+
+Exported programs name these ops, so a schema may only ever gain arguments at its end, with defaults.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..backends._torch.internals import hidden_from_dynamo
+
+LIBRARY = torch.library.Library("rope_dispatch", "DEF")
+
+
+def register(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], library: torch.library.Library = LIBRARY
+) -> Any:
+    # The fake kernels derive their outputs' strides from their inputs'.
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    # After a graph break Dynamo would trace the kernel.
+    library.impl(name, hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
+    op = getattr(getattr(torch.ops, library.ns), name).default
+    torch.library.register_fake(op, fake, lib=library)
+    return op

@@ -1,0 +1,1 @@
+"""Frequencies, scalings and axes. They know nothing of any model."""

@@ -1,0 +1,1 @@
+"""Finds the keys of a config that a table would not reflect."""

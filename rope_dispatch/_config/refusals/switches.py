@@ -1,0 +1,113 @@
+"""Refuses the configs of models that do not rotate, or that rotate by more than a token's position."""
+
+import re
+from collections.abc import Iterator
+
+from ..fields import ConfigFields
+from ..models.defaults import TYPES_WITHOUT_ROTATION
+from ..models.families import TYPES_WITH_OTHER_ANGLES, Model
+from .key_names import any_word, is_another_part, looks_rotary, words
+
+_EMBEDDING = r"(?:emb(?:ed(?:ding)?)?|enc(?:oding)?)s?"
+_POSITION = r"pos(?:ition(?:al)?)?"
+_VERB = r"(?:(?:use|apply|enable|add|with)_)"
+_ON_IF_TRUE = re.compile(rf"{_VERB}?(?:mem_)?(?:rope|rotary)(?:_{_POSITION})?(?:_{_EMBEDDING})?|use_pos_enc")
+_OFF_IF_TRUE = re.compile(rf"(?:mla_)?{_VERB}?(?:mla_)?(?:alibi|nope)|(?:no|disable)_(?:rope|rotary)")
+_KIND_OF_EMBEDDING = re.compile(rf"{_POSITION}_{_EMBEDDING}(?:_type)?")
+
+_AXIAL = re.compile(
+    r"(?=.*(?:^|_)(?:ax[ei]s|axial)(?:_|$)).*(?:rope|rotary|dim|len|pos)"
+    r"|(?=.*[23]d(?:_|$)).*(?:rope|rotary|position_encoding)"
+    r"|rope_dim_list"
+)
+_DIFFUSERS_KEYS = ("_class_name", "_diffusers_version", "_use_default_values")
+_PICTURE = any_word(
+    r"^(?:in|out|input|output|num|n|latent|z)_(?:channels?|chans?)$|^(?:in|out)_dim$",
+    r"^(?:input|sample|grid|latent|tubelet|crop)_(?:size|shape)$|^(?:\w*_)?(?:height|resolution|frames|fps)$",
+    r"^(?:image|img|video|frame)_(?:size|shape|width|len(?:gth)?)|^(?:all_)?patch_(?:size|shape|spatial|temporal)|^vae",
+    r"^(?:spatial|temporal|caption|timestep|guidance)|^(?:freq|text|(?:cross|joint)_attention|pooled_projection)_dim$",
+    r"^(?:learn_sigma|pretrained_cfg|num_register_tokens|num_patches)$",
+)
+_BAICHUAN_13B_WIDTH = 5120
+
+
+def turns_rotation_on(key: str, value: object) -> bool | None:
+    """None if this key and value are no switch."""
+    name = words(key)
+    if isinstance(value, str) and _KIND_OF_EMBEDDING.fullmatch(name):
+        return bool(re.search("rope|rotary|yarn", value.lower()))
+    if isinstance(value, int) and value in (0, 1):
+        if _ON_IF_TRUE.fullmatch(name):
+            return bool(value)
+        if _OFF_IF_TRUE.fullmatch(name) and value:
+            return False
+    return None
+
+
+def check_one_axis(config: ConfigFields, model: Model) -> None:
+    if model.listed:  # its code is known, and has one
+        return
+    if key := next(_keys_of_an_axial_model(config), None):
+        raise ValueError(
+            f"{config.name(key)} shows that this is not a model with one position for each token, and from_config "
+            "does not know its axes; call RopeTable.axial, pass the model's cos and sin to apply_cos_sin, "
+            "or remove the key if the model has one axis"
+        )
+    if reason := TYPES_WITH_OTHER_ANGLES.get(config.get("model_type")):
+        raise ValueError(f"{config.name('model_type')} is {config.get('model_type')!r}: {reason}")
+
+
+def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
+    keys = list(filter(config.is_on, config))
+    yield from (key for key in keys if _AXIAL.match(words(key)) and not is_another_part(key) and "max_2d" not in key)
+    yield from (key for key in keys if key in ("rope_dim", "rope_dims", "rope_ratio") and config.has_list(key))
+    # Many models of images keep their axes in their code. A multimodal text model has a type and a vocabulary.
+    has_tokens = any(key.endswith("vocab_size") for key in keys)
+    if not (has_tokens and "model_type" in config):
+        yield from (key for key in keys if _PICTURE.search(words(key)))
+    if not shows_rotation(config) or ("_class_name" in config and not has_tokens):
+        yield from filter(config.is_on, _DIFFUSERS_KEYS)
+
+
+def check_rotates(config: ConfigFields, model: Model) -> None:
+    if config.is_on("alibi") and not config.has_dict("alibi"):
+        raise ValueError(f"{config.name('alibi')} is true: this model does not rotate")
+    is_disputed = _is_turned_on(config)
+    for part, key, is_on in _switches(config):
+        # A listed model's code reads no switch but its own. The others are judged with the unread keys.
+        decides = key == model.switch if model.listed else not is_disputed and key not in model.idle_keys
+        if decides and not is_on:
+            value = part.get(key)
+            shown = repr(value) if isinstance(value, str) else str(bool(value)).lower()
+            raise ValueError(f"{part.name(key)} is {shown}: this model does not rotate")
+    if config.get("model_type") == "baichuan" and config.get("hidden_size") == _BAICHUAN_13B_WIDTH:
+        raise ValueError(
+            f"{config.name('model_type')} is 'baichuan', and {config.name('hidden_size')} is that of Baichuan 13B, "
+            "which has ALiBi: this model does not rotate"
+        )
+    if model.switch and model.switch not in config:
+        raise ValueError(f"{config.name(model.switch)} is not 'rope': this model does not rotate")
+
+
+def check_type_rotates(config: ConfigFields) -> None:
+    if config.get("model_type") in TYPES_WITHOUT_ROTATION and not _is_turned_on(config):
+        raise ValueError(
+            f"{config.name('model_type')} is {config.get('model_type')!r}: in transformers, this model does not rotate "
+            "by a token's position; if yours has its own code, and does, add use_rope=True to the config"
+        )
+
+
+def shows_rotation(config: ConfigFields) -> bool:
+    return _is_turned_on(config) or any(looks_rotary(key) and config.is_on(key) for key in config)
+
+
+def _is_turned_on(config: ConfigFields) -> bool:
+    return any(is_on for *_, is_on in _switches(config))
+
+
+def _switches(config: ConfigFields) -> Iterator[tuple[ConfigFields, str, bool]]:
+    parts = [config, *(config.child(key) for key in ("attn_config", "attention_config") if config.has_dict(key))]
+    for part in parts:
+        for key in part:
+            if (is_on := turns_rotation_on(key, part.get(key))) is not None:
+                yield part, key, is_on

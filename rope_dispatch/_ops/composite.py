@@ -1,0 +1,59 @@
+"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD and a norm's Hessian.
+
+It computes an op's segments with the reference, and joins their results where a backend would write them.
+"""
+
+from torch import Tensor
+
+from .._compile.index_ops import checked_rows
+from .._compile.saved_copy import saved_copy
+from .._dispatch.bad_indices import check_int_positions
+from ..backends._reference import steps
+from ..backends._reference.angles import Angles
+from ..backends._reference.indexing import angles_at, angles_from
+from ..backends.base import Outputs
+from ..backends.job import ABSENT, Operand, Rotation, Segment
+from .call import Call, Checked
+from .rotary import judge_columns
+
+
+def run(call: Call, checked: Checked) -> Outputs:
+    assert checked.rotation is not None
+    judge_columns(call, checked)
+    outputs = checked.allocate(*call.activations)  # they only tell the sinks apart, and are never written
+    segments = checked.segments(*outputs)
+    for segment in segments:
+        # The gradients of a table and of a norm need their input, whose buffer an in-place call may write.
+        if checked.written and segment.rotary_offset is not None:
+            source = segment.source.operand
+            segment.source.operand = Operand(saved_copy(source.tensor), source.axes, source.first_channel)
+    results = steps.compute(segments, checked.rotation.width, _angles(checked, checked.rotation).rotate_each)
+    return tuple(None if output is None else _value_of(output, segments, results) for output in outputs)
+
+
+def _value_of(output: Tensor, segments: list[Segment], results: list[steps.Result]) -> Tensor:
+    """An op lists the segments that write one output in the order of their channels."""
+    runs, operand = [], None
+    for segment, result in zip(segments, results, strict=True):
+        gradient = segment.norm_gradient
+        if gradient is not None and gradient.parameter_sums is output and result.parameter_sums is not None:
+            return result.parameter_sums[None]
+        for sink in segment.sinks:
+            if sink.operand.tensor is output:
+                operand = sink.operand
+                runs += [run.to(output.dtype).expand(-1, -1, operand.size(2), -1) for run in result.runs]
+    return output if operand is None else _in_layout(steps.joined(runs), operand.axes)
+
+
+def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
+    """The inverse of `Operand.view`."""
+    return heads.squeeze(0) if axes[0] == ABSENT else heads.permute(axes.index(0), axes.index(1), axes.index(2), 3)
+
+
+def _angles(checked: Checked, rotation: Rotation) -> Angles:
+    grid = checked.grid
+    if isinstance(rotation.positions, Operand):
+        rows, bad = checked_rows(rotation.positions.index_view(), rotation.rows)
+        return Angles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
+    check_int_positions(rotation, grid.batch, grid.sequence)
+    return Angles(rotation, *angles_from(rotation, rotation.positions, grid.sequence), grid.leader.dtype)

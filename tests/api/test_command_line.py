@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import rope_dispatch as rd
+from rope_dispatch._cli import main, selfcheck
+from rope_dispatch.backends._reference.angles import Angles
+from rope_dispatch.backends._reference.scatter import Scatter
+
+from ..support import emulator
+from ..support.processes import ROOT
+
+
+def test_info_gives_versions_and_each_backends_reason():
+    output = subprocess.check_output([sys.executable, "-m", "rope_dispatch", "info"], cwd=ROOT, text=True)
+    assert f"rope_dispatch: {rd.__version__}" in output
+    assert f"torch: {torch.__version__}" in output
+    assert "cuda   not usable: it is for NVIDIA devices, and the device is cpu" in output
+    assert "cpu    usable, with C++ kernels for " in output
+    assert "torch  usable" in output
+
+
+def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys):
+    emulator.install(monkeypatch, emulated_backend)
+    assert main(["check"]) == 0
+    rows = {tuple(line.split()[1:3]) for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3}
+    assert rows >= {(name, op) for name in ("cuda", "torch") for op in selfcheck.OPS}
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "broken", "verdict"),
+    [
+        (Angles, "_rotate", lambda self, channels, transposed: channels.clone(), "WRONG"),
+        (Angles, "_rotate", lambda self, channels, transposed: channels * torch.nan, "WRONG"),
+        (Scatter, "store", lambda self, sink, stored: None, "WRONG"),
+        (Scatter, "store", lambda self, sink, stored: 1 / 0, "FAILED"),
+    ],
+)
+def test_check_fails_on_a_broken_backend(monkeypatch, capsys, owner, method, broken, verdict):
+    monkeypatch.setattr(owner, method, broken)
+    monkeypatch.setattr(selfcheck, "_ROTARY_DIMS", (22,))
+    assert main(["check"]) == 1
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("cpu ")]
+    assert {row[1] for row in rows if verdict in row} == {"torch"}
+    assert sum(row[1] == "cpu" and row.count("ok") == 3 for row in rows) == len(selfcheck.OPS)

@@ -1,0 +1,187 @@
+"""Which vendor op serves what, on each chip and torch_npu release. Every result is held to the oracle."""
+
+import textwrap
+
+import pytest
+
+from ..support.processes import run_forked
+
+pytestmark = [pytest.mark.slow, pytest.mark.npu_model]
+PRELUDE = """
+import pytest, torch, rope_dispatch as rd
+from tests import npu
+from tests.support.harness import Target
+from tests.support.npu import device, vendor_ops
+from tests.support.npu.vendor_ops import CURRENT, NNAL, RELEASE_2_9
+
+target = Target("ascend", "npu", defers_faults=True)
+
+def served_by(check, *arguments, **options):
+    rd.available_backends("npu")  # start-up calls the ops too
+    vendor_ops.calls.clear()
+    check(*arguments, **options)
+    return set(vendor_ops.calls)
+
+def rotation(table, dtype=torch.bfloat16, heads=4, **options):
+    q, k = (target.guarded([5, count, 1024], dtype) for count in (heads, 3))
+    return served_by(target.check_rotary, q, k, table, target.tensor([3, -1, 0, 63, 9]), **options)
+
+def store(dtype=torch.bfloat16, width=32, layout="nhd", table=None):
+    k, v = target.guarded([4, 2, width], dtype), target.guarded([4, 2, 16], dtype)
+    cache = rd.KVCache(*(target.guarded([3, 2, 2, it], dtype) for it in (width, 16)), layout=layout)
+    rotating = () if table is None else (table, target.positions(4))
+    return served_by(target.check_append, k, v, cache, target.tensor([5, -7, 0, 2]), *rotating)
+
+def reason(op, *arguments, **options):
+    return rd.explain(op, *arguments, **options).rejected["ascend"]
+"""
+
+
+def run(program):
+    run_forked(PRELUDE + textwrap.dedent(program))
+
+
+@pytest.mark.parametrize("soc_version", [221, 253])
+def test_a2_and_a3(soc_version):
+    run(f"""
+        npu.install({soc_version})
+        assert rd.available_backends("npu") == ["ascend", "torch"]
+        for style in ("half", "interleaved", "interleaved_to_half"):
+            assert rotation(target.table(128, style=style), inverse=True) == {{"npu_mrope"}}
+            assert rotation(target.table(48, style=style)) == {{"npu_rotary_mul"}}
+        assert rotation(target.table(128), heads=32) == {{"npu_mrope"}}
+        assert rotation(target.table(128), heads=43) == {{"npu_rotary_mul"}}
+        assert rotation(target.table(48), torch.float32) == {{"npu_mrope"}}
+        assert rotation(rd.RopeTable.from_cos_sin_cache(target.guarded([64, 64], torch.bfloat16))) == {{"npu_mrope"}}
+        assert rotation(rd.RopeTable.from_cos_sin_cache(3 * target.guarded([64, 48]))) == {{"npu_rotary_mul"}}
+        assert rotation(target.table(900)) == rotation(target.table(48), heads=1000) == set()
+
+        assert store(table=target.table(32)) == {{"npu_mrope", "npu_scatter_pa_kv_cache"}}
+        assert store(torch.float32) == store(layout="hnd") == set()
+        q, kv, k_pe = (target.guarded(shape, torch.float16) for shape in ([3, 4, 192], [3, 2, 256], [3, 64]))
+        assert served_by(target.check_mla, q, kv, k_pe, target.table(64), layout="thd") == {{"npu_mrope"}}
+
+        k, slots = target.guarded([1, 2, 8]), target.tensor([0])
+        assert "float32 only on A5" in reason(rd.append_kv, k, k, rd.KVCache(*target.guarded([2, 4, 2, 8])), slots)
+    """)
+
+
+def test_the_fused_options_go_through_the_vendors_ops():
+    run("""
+        npu.install()
+        both, table = {"npu_mrope", "npu_scatter_pa_kv_cache"}, target.table(32, axes=[0, 1, 2, 1] * 4)
+        k, slots = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2])
+        positions = target.positions(3, 4)
+        cache = rd.KVCache(*target.guarded([2, 2, 3, 2, 32], torch.float8_e4m3fn), k_scale=target.scale(2))
+        assert served_by(target.check_append, k, k, cache, slots, table, positions, k_norm=target.norm(32)) == both
+
+        latent, k_pe = target.guarded([4, 64], torch.bfloat16), k[:, 0]
+        split = rd.MLACache(*(target.guarded([3, 2, width], torch.bfloat16) for width in (64, 32)))
+        joined = rd.MLACache(*target.guarded([3, 2, 96], torch.bfloat16).split([64, 32], dim=2))
+        assert served_by(target.check_append_mla, latent, k_pe, split, slots, table, positions) == both
+        assert served_by(target.check_append_mla, latent, k_pe, joined, slots) == {"_npu_reshape_and_cache_siso"}
+    """)
+
+
+def test_a_strided_cache_is_never_copied():
+    run("""
+        npu.install()
+        k, slots, table = target.guarded([4, 2, 32], torch.bfloat16), target.tensor([5, -1, 0, 2]), target.table(16)
+        for cache in (
+            rd.KVCache(*target.guarded([3, 2, 2, 2, 32], torch.bfloat16).unbind(1), layout="nhd"),  # FlashInfer's
+            rd.KVCache(*target.guarded([2, 3, 2, 2, 32], torch.float8_e4m3fn), layout="hnd"),
+            rd.KVCache(*target.guarded([3, 2, 2, 32, 2]).unbind(4), layout="nhd"),
+        ):
+            target.check_append(k, k, cache, slots, table, target.positions(4))
+        assert device.copied_whole == []
+        cache.k[slots[:2] // 4] = cache.k[:2].clone()
+        assert device.copied_whole == [cache.k.numel()], "the model of the device sees no copy"
+    """)
+
+
+def test_a5():
+    run("""
+        npu.install(260)
+        assert rotation(target.table(128)) == {"npu_rotary_mul"}
+        assert store(torch.float32) == {"npu_scatter_pa_kv_cache"}
+    """)
+
+
+@pytest.mark.parametrize("soc_version", [101, 202])
+def test_older_chips(soc_version):
+    run(f"""
+        npu.install({soc_version})
+        assert rotation(target.table(128), torch.float16) == {{"npu_rotary_mul"}}
+        assert rotation(target.table(128, style="interleaved"), torch.float16) == set()
+        assert rotation(target.table(64), torch.float16) == rotation(target.table(128)) == store(torch.float16) == set()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("ops", "writers"), [("RELEASE_2_9 + NNAL", {"_npu_reshape_and_cache"}), ("RELEASE_2_9", set())]
+)
+def test_a_release_whose_scatter_writes_only_tiles(ops, writers):
+    run(f"""
+        npu.install(ops={ops})
+        assert rotation(target.table(128, style="interleaved")) == {{"npu_mrope"}}
+        assert store() == {writers!r}
+        assert store(width=12) == set()
+    """)
+
+
+def test_the_private_rotation_op_never_gets_a_second_table():
+    run("""
+        npu.install(ops=NNAL)
+        first, other = target.table(64), rd.RopeTable.build(64, 64, theta=5e5, device="npu")
+        assert rotation(first, torch.float32) == set()
+        assert rotation(first) == rotation(first, rotary_offset=3) == {"_npu_rotary_embedding"}
+        assert rotation(rd.RopeTable(first.cos, first.sin, style="interleaved")) == {"_npu_rotary_embedding"}
+        assert rotation(other) == rotation(first, torch.float16) == rotation(first, inverse=True) == set()
+        first.sin.neg_()
+        assert rotation(first) == set()
+    """)
+
+
+@pytest.mark.parametrize("width", [64, 32])
+def test_the_private_rotation_op_is_left_to_a_library_that_used_it_first(width):
+    run(f"""
+        npu.install(ops=NNAL).first_table = torch.ones(64, {width}, dtype=torch.bfloat16)
+        table = target.table(64)
+        q = target.guarded([1, 1, 64], torch.bfloat16)
+        assert "already holds another table" in reason(rd.rotary_embedding, q, None, table, layout="thd")
+        assert rotation(table) == set()
+    """)
+
+
+def test_nothing_waits_for_the_device():
+    run("""
+        npu.install()
+        k, cache = target.guarded([3, 2, 48], torch.float16), rd.KVCache(*target.guarded([2, 8, 2, 48], torch.float16))
+        tables, indices = (target.table(32), target.table(48)), target.tensor([1, 99, 1])
+        rd.available_backends("npu")  # start-up waits for its trial launch
+        device.waits.clear()
+        for backend in ("ascend", "torch"):
+            for table in tables:
+                rd.append_kv(k, k, cache, indices, table, indices, backend=backend)
+        assert device.waits == []
+        with pytest.raises(IndexError, match="position.*slot"):
+            rd.check_indices()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("npu.install(); sys.modules['torch_npu'] = None", "torch_npu is not usable"),
+        ("npu.install(999)", "version 999"),
+        ("npu.install(); sys.modules['torch_npu'].npu_mrope = vendor_ops.without_kernel", "not in libopapi"),
+    ],
+)
+def test_without_a_usable_torch_npu_auto_warns_and_uses_torch(damage, cause):
+    run(f"""
+        import sys
+        {damage}
+        with pytest.warns(RuntimeWarning, match={cause!r}):
+            rd.rotary_embedding(target.guarded([1, 1, 32]), None, target.table(32), layout="thd")
+        assert rd.available_backends("npu") == ["torch"]
+    """)

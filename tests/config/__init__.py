@@ -1,0 +1,1 @@
+"""`RopeTable.from_config` and the scaling formulas."""

@@ -1,0 +1,1 @@
+"""The manual, the examples, the package, the tree and the CI lanes."""
