@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,16 +14,24 @@ from .job import Job
 Outputs = tuple[Tensor | None, ...]
 # A public call's op, order of backends, activations, positions, slots and options, before validation.
 CallKey = tuple[Any, ...]
-# Takes the members of a `CallKey`. Runs the call if it needs no new validation; otherwise does nothing and gives None.
-Replay = Callable[..., Outputs | None]
 
 
 class Prepared(NamedTuple):
     """A call that has passed validation."""
 
-    job: Job
+    jobs: tuple[Job, ...]  # one, but for a move
     outputs: Outputs
-    allocate: Callable[..., Outputs]  # makes `outputs` from a call's activations; holds no tensor
+    allocate: Callable[..., Outputs]  # makes `outputs` from a call's activations; holds none of the caller's tensors
+
+
+class Replayer(Protocol):
+    """Holds a backend's plans: what it does for a call whose signature it has seen."""
+
+    def replay(self, *call: Any) -> Outputs | None:
+        """Runs a `CallKey` that needs no new validation. Otherwise it does nothing, and returns None."""
+
+    def remember_route(self, *call_and_route: Any) -> None:
+        """Calls like this `CallKey` will return `route(activations, positions, options)`."""
 
 
 class Backend(ABC):
@@ -56,8 +64,8 @@ class Backend(ABC):
     def run(self, job: Job) -> None:
         """Do the job, and move the version counter of each tensor written."""
 
-    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        """Offer a shortcut for later calls like this one, which has just been validated and run."""
+    def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
+        """Keep a plan for later calls like this one, which has just been validated and run."""
         return None
 
     def has_faults(self) -> bool:

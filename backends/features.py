@@ -84,6 +84,7 @@ COMMON = frozenset(
         "Norm.after_rotation",
         "Norm.bias",
         "Norm.centered",
+        "Norm.is_frozen",
         "Operand.first_channel",
         "Operand.page_table",
         "Operand.run_dim",

@@ -175,6 +175,7 @@ class Norm:
     centered: bool = False  # m is the mean of x, and not 0
     across_heads: bool = False  # the means are over all of a token's heads, and not over one
     after_rotation: bool = False
+    is_frozen: bool = False  # its backward pass keeps no sums for the parameters
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -368,10 +369,19 @@ class Job:
         return None if self.slots is None else self.slots.page_table
 
     @property
-    def has_batch(self) -> bool:
-        """Whether the kernel must split a token's number. This does not follow the sizes."""
+    def is_move(self) -> bool:
+        return self.segments[0].layers is not None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the call's tokens lie along one axis, as in "thd"."""
         leader = self.segments[0].source.operand if self.source_slots is None else self.source_slots
-        return leader.axes[0] != ABSENT or self.segments[0].layers is not None
+        return leader.axes[0] == ABSENT
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the kernel must split a token's number. True for a batch of 1 too, so its size never recompiles."""
+        return self.is_move or not self.is_packed
 
     def sinks_of(self, segment: Segment) -> tuple[Sink | None, Sink | None]:
         """The kernels' output and cache. Where a job reads a cache, they call its one sink the cache, even if dense."""
@@ -393,8 +403,8 @@ class Job:
 
     def written(self) -> list[Tensor]:
         written = [tensor for segment in self.segments for sink in segment.sinks for tensor in sink.written()]
-        later = (layer for it in self.segments if it.layers and it.cache for layer in it.layers[1:])
-        return written + [it for codes, _, scales in later for it in (codes, scales) if it is not None]
+        later = (layer for segment in self.segments if segment.cache for layer in (segment.layers or ())[1:])
+        return written + [tensor for codes, _, scales in later for tensor in (codes, scales) if tensor is not None]
 
     def tensors(self) -> Iterator[Tensor]:
         """Of a move, those of its first layer."""

@@ -6,11 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ._base.checks import wrong_type
-from ._base.options import TableGroup
 from ._cache import KVCache, MLACache
-from ._dispatch import override
-from ._ops.move import Move
-from ._routes import execute_move
+from ._ops import MOVE
+from ._routes import Explained, execute
 from ._table import RopeTable
 
 
@@ -48,9 +46,6 @@ def move_tokens(
         raise wrong_type("table", table, "a RopeTable or None")
     if rotary_offset is None:
         rotary_offset = layers[0]._default_offset(table)
-    order, group = (
-        override.order if backend is None else backend,
-        None if table is None else TableGroup(*table._group()),
-    )
-    # Only for `explain` is there a result.
-    return execute_move(Move(order, groups, source, destination, group, shift, rotary_offset))  # type: ignore[no-any-return]
+    options = None if table is None else table._group(), None, rotary_offset, False, False
+    result = execute(MOVE, backend, (source, destination, tuple(groups)), shift, source, options)
+    return result if isinstance(backend, Explained) else None

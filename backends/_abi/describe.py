@@ -22,6 +22,7 @@ from ..job import (
     heads_per_scale,
     parameter_strides,
 )
+from .places import Places
 from .structs import CONSTANTS, DTYPES, Kind, Struct, UnboundJob
 
 _VECTOR_BYTES = CONSTANTS["kVectorBytes"]
@@ -115,6 +116,7 @@ def _set_rotation(kind: Struct, rotation: Rotation) -> None:
 def _set_norm(norm_kind: Struct, norm: Norm, width: int) -> None:
     norm_kind.exists, norm_kind.differs_by_head = True, norm.differs_by_head(width)
     norm_kind.centered, norm_kind.after_rotation = norm.centered, norm.after_rotation
+    norm_kind.is_frozen = norm.is_frozen
     if norm.weight is not None:
         norm_kind.has_weight, norm_kind.weight_dtype = True, _CODES[norm.weight.dtype]
     if norm.bias is not None:
@@ -143,11 +145,10 @@ def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], ab
 class Description:
     """Makes the job's `UnboundJob`, and finds how its tensors are aligned."""
 
-    def __init__(self, job: Job, layers: Tensor | None = None) -> None:
-        """`layers` is a move's `layer_table`."""
+    def __init__(self, job: Job) -> None:
         self._unbound: Struct = UnboundJob()
         self._page_table = job.page_table
-        self._pointers: list[tuple[int, Tensor]] = []  # each one's offset in the job, and the tensor that it is within
+        self._pointers: list[tuple[Struct, Tensor]] = []  # each struct with a pointer, and the tensor that it is within
         self.widest_chunk = _VECTOR_BYTES  # the most channels that every tensor can move in one aligned access
         struct, rotation = self._unbound.job, job.rotation
         struct.tokens = job.batch * job.sequence
@@ -182,19 +183,23 @@ class Description:
         for segment_struct, codings, segment in zip(struct.segments, struct.codings, job.segments, strict=False):
             self._set_segment(segment_struct, segment, struct.tokens, job.sinks_of(segment)[1])
             self._set_codings(codings, segment.source, job.sinks_of(segment)[1])
-        if layers is not None:
-            struct.layers.stride = layers.stride(0) * layers.element_size()
-            self._point(struct.layers, layers)
+        if job.is_move:
+            struct.layers.stride = len(job.segments) * 3 * torch.int64.itemsize
 
-    def unbound(self, places: dict[int, int]) -> Struct:
-        """`places` has each tensor's place among the launch's arguments, by its id."""
+    def unbound(self, places: Places) -> Struct:
+        """Call it once."""
         unbound = self._unbound
-        unbound.relocation_count = len(self._pointers)
-        for index, (offset, tensor) in enumerate(self._pointers):
-            unbound.relocations[index] = offset, places[id(tensor)]
+        arguments = [(struct, *places[tensor]) for struct, tensor in self._pointers]
+        if unbound.job.layers.stride:
+            arguments.append((unbound.job.layers, places.layer_table, 0))
+        unbound.relocation_count = len(arguments)
+        for index, (struct, argument, offset) in enumerate(arguments):
+            struct.data = (struct.data or 0) + offset
+            pointer = ctypes.addressof(struct) + type(struct).data.offset
+            unbound.relocations[index] = pointer - ctypes.addressof(unbound.job), argument
         if (table := self._page_table) is not None:
             unbound.has_page_table = True
-            unbound.pages_place, unbound.starts_place = places[id(table.pages)], places[id(table.starts)]
+            unbound.pages_place, unbound.starts_place = places[table.pages].argument, places[table.starts].argument
         return unbound
 
     def _set_codings(self, struct: Struct, source: Source, cache: Sink | None) -> None:
@@ -255,8 +260,7 @@ class Description:
         self._point(struct, tensor)
 
     def _point(self, struct: Struct, tensor: Tensor) -> None:
-        offset = ctypes.addressof(struct) + type(struct).data.offset - ctypes.addressof(self._unbound.job)
-        self._pointers.append((offset, tensor))
+        self._pointers.append((struct, tensor))
 
     def _fit_chunk(self, tensor: Tensor, byte_offsets: int) -> None:
         """`byte_offsets` is the bitwise or of the tensor's address and of its strides between runs of channels."""

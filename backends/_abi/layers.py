@@ -8,36 +8,42 @@ from torch import Tensor
 from .._torch import devices
 from ..job import Job
 
-_Offsets = tuple[tuple[tuple[int, ...], ...], ...]
 # A graph copies its table from the host at each replay, and nothing says when it is gone.
-_captured: dict[_Offsets, Tensor] = {}
+_captured: dict[tuple[int, tuple[int, ...]], Tensor] = {}
 
 
-def layer_table(job: Job) -> Tensor | None:
-    """int64 [layer, segment, 3] on the job's device: the bytes from the first layer's `LayerTensors` to each one's."""
+def tensors_of(job: Job) -> list[Tensor | None]:
+    """A move's `LayerTensors`, by layer and then by segment. Any other job has none."""
     by_segment = [segment.layers for segment in job.segments if segment.layers is not None]
-    if not by_segment:
-        return None
-    addresses = [[[0 if it is None else it.data_ptr() for it in layer] for layer in layers] for layers in by_segment]
-    offsets = tuple(
-        tuple(tuple(own - first for own, first in zip(it[index], it[0], strict=True)) for it in addresses)
-        for index in range(job.batch)
-    )
-    if job.device.type == "cpu":
-        return torch.tensor(offsets, device="cpu")
-    pinned = _pinned(offsets, job.device)
-    if devices.is_capturing(job.device):
-        pinned = _captured.setdefault(offsets, pinned)
-    return pinned.to(job.device, non_blocking=True)
+    return [tensor for layer in zip(*by_segment, strict=True) for tensors in layer for tensor in tensors]
 
 
-def launch_tensors(job: Job) -> tuple[tuple[Tensor, ...], Tensor | None]:
-    """All that a launch of the job reads or writes, and the `layer_table` among them."""
-    layers = layer_table(job)
-    return tuple(job.tensors()) if layers is None else (*job.tensors(), *job.written(), layers), layers
+def table_of(job: Job) -> Tensor | None:
+    addresses = tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors_of(job))
+    return table_at(job.device, len(job.segments), addresses) if addresses else None
+
+
+def table_at(device: torch.device, segments: int, addresses: tuple[int, ...]) -> Tensor:
+    """int64 [layer, segment, 3] on the device: the bytes from the first layer's tensors to each layer's."""
+    table = _on_host(device, segments, addresses)
+    if device.type == "cpu":
+        return table
+    if devices.is_capturing(device):
+        table = _captured.setdefault((segments, addresses), table)
+    return table.to(device, non_blocking=True)
+
+
+def launch_arguments(job: Job) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """All that a launch of the job reads or writes, and a move's table of layers, which follows them."""
+    table = table_of(job)
+    return (tuple(job.tensors()), ()) if table is None else ((*job.tensors(), *job.written()), (table,))
 
 
 @functools.lru_cache(maxsize=64)
-def _pinned(offsets: _Offsets, device: torch.device) -> Tensor:
+def _on_host(device: torch.device, segments: int, addresses: tuple[int, ...]) -> Tensor:
+    absolute = torch.tensor(addresses, device="cpu").view(-1, segments, 3)
+    offsets = absolute - absolute[0]
+    if device.type == "cpu":
+        return offsets
     with devices.beside_captures(device):
-        return torch.tensor(offsets, device="cpu").pin_memory()
+        return offsets.pin_memory()

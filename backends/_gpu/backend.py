@@ -12,14 +12,15 @@ import torch
 from .. import faults, features
 from .._abi.describe import exceeded_count
 from .._abi.flags import Flags
-from .._abi.layers import launch_tensors
+from .._abi.layers import launch_arguments
+from .._abi.places import Places
 from .._abi.structs import HEADERS
 from .._build.build import BuildError, Toolchain, host_toolchain
 from .._build.starts import Starts
-from .._replay.compiled import load_replaying_extension, places_in, remember, replay_places
+from .._replay.compiled import load_replaying_extension, remember
 from .._torch import devices
 from .._torch.notices import warn_caller
-from ..base import Backend, CallKey, Prepared, Replay
+from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job, Segment
 from .driver import Driver, DriverError
 from .forms import SOURCES, Form, GeneralForm, SpecializedForm
@@ -96,14 +97,13 @@ class NativeBackend(Backend):
         return self._launchers[job.device].exceeded_limit(job) if job.segments else None
 
     def run(self, job: Job) -> None:
-        tensors, layers = launch_tensors(job)
-        if (parts := self._launchers[job.device].parts(job, places_in(tensors), layers)) is None:
+        tensors, table = launch_arguments(job)
+        if (parts := self._launchers[job.device].parts(job, Places(tensors))) is None:
             return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
-        self.extension.launch(parts, tensors)
+        self.extension.launch(parts, tensors + table)
 
-    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        parts = self._launchers[prepared.job.device].parts(prepared.job, replay_places(call, prepared))
-        return None if parts is None else remember(self.extension, call, prepared, parts)
+    def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
+        return remember(self.extension, call, prepared, self._launchers[prepared.jobs[0].device].parts)
 
     def has_faults(self) -> bool:
         return self._flags is not None and self._flags.any_is_set()

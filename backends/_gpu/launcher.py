@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._abi.describe import Description, kind_of
+from .._abi.places import Places
 from .._abi.structs import CONSTANTS, Kernel, Launch, Struct
 from .._build.build import BuildError
 from .._torch.notices import warn_caller
@@ -79,21 +79,21 @@ class Launcher:
         if holds_whole_heads(kernels[-1].kind):  # the narrowest chunks need the most threads
             return None
         chunk = Description(job).widest_chunk
-        widest = next(it.kind for it in kernels if it.kind.chunk <= chunk)
+        widest = next(kernel.kind for kernel in kernels if kernel.kind.chunk <= chunk)
         if holds_whole_heads(widest):
             return None
         most = 2 * widest.chunk * CONSTANTS["kMaxBlockThreads"]
         return f"with these widths and strides it shifts, or finds scales for, at most {most} channels of a head"
 
-    def parts(self, job: Job, places: dict[int, int], layers: Tensor | None = None) -> LaunchParts | None:
+    def parts(self, job: Job, places: Places) -> LaunchParts | None:
         """None if the job reorders more channels in place than a team of threads can hold."""
-        description = Description(job, layers)
+        description = Description(job)
         launch = Launch(unbound=description.unbound(places))
-        widest, *narrower = (it for it in self.kernels(job) if it.kind.chunk <= description.widest_chunk)
+        widest, *narrower = (kernel for kernel in self.kernels(job) if kernel.kind.chunk <= description.widest_chunk)
         if not holds_reordered_heads(widest.kind):
             return None
         launch.for_many_tokens, launch.tokens_without_pdl = widest, tokens_without_pdl(widest.kind)
         if narrower and holds_reordered_heads(narrower[0].kind) and holds_whole_heads(narrower[0].kind):
             launch.for_few_tokens, launch.most_few_tokens = narrower[0], most_few_tokens(widest.kind)
         launch.functions, launch.unbound.job.faults = self.form.functions, self._faults
-        return LaunchParts(bytes(launch), tuple(places[id(tensor)] for tensor in job.written()), self.form.describe)
+        return LaunchParts(bytes(launch), places.written_by(job), self.form.describe)

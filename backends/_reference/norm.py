@@ -20,7 +20,8 @@ def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, Tens
     if norm.centered:
         weighted = weighted - _mean(weighted, norm)
 
-    terms = ([] if norm.weight is None else [gradient * unit]) + ([] if norm.bias is None else [gradient])
+    terms = [] if norm.weight is None or norm.is_frozen else [gradient * unit]
+    terms += [] if norm.bias is None or norm.is_frozen else [gradient]
     dims = (0, 1, 2) if norm.summed_rows(*heads.shape[2:]) == 1 else (0, 1)
     sums = torch.cat([term.sum(dims).reshape(-1) for term in terms]) if terms else unit.new_empty(0)
     return inverse_std * (weighted - unit * along_unit), sums

@@ -1,14 +1,17 @@
 """The Python side of `csrc/replay.h`."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
+from .._abi import layers
+from .._abi.places import Places, places_in_call
 from .._build.build import Toolchain, load_extension
-from ..base import CallKey, Prepared, Replay
+from ..base import CallKey, Prepared, Replayer
+from ..job import Job
 
 HEADERS = sorted((Path(__file__).parent / "csrc").glob("*.h"))
 
@@ -20,27 +23,27 @@ def load_replaying_extension(toolchain: Toolchain, sources: list[Path]) -> Modul
     return extension
 
 
-def places_in(tensors: Iterable[Tensor]) -> dict[int, int]:
-    """Each tensor's index, by its id. A tensor that is both an input and an output is known as the input."""
-    return {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
+def remember(
+    extension: ModuleType, call: CallKey, prepared: Prepared, launch_parts: Callable[[Job, Places], object]
+) -> Replayer | None:
+    """`launch_parts` gives what the extension's `Launch` is made from, or None if the job cannot be replayed."""
+    if (places := places_in_call(call, prepared)) is None:
+        return None
+    steps = []
+    for job in prepared.jobs:
+        if (parts := launch_parts(job, places)) is None:
+            return None
+        layer_places = tuple(None if tensor is None else places[tensor].argument for tensor in layers.tensors_of(job))
+        steps.append((parts, layer_places, functools.partial(layers.table_at, job.device, len(job.segments))))
+    extension.remember(*call, prepared.allocate, prepared.outputs, _bounds(prepared.jobs[-1]), tuple(steps))
+    return extension
 
 
-def replay_places(call: CallKey, prepared: Prepared) -> dict[int, int]:
-    """Where a replay will find each tensor."""
-    return places_in(_tensors_within((call, prepared.outputs)))
-
-
-def _tensors_within(values: tuple[object, ...]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple):
-            yield from _tensors_within(value)
-
-
-def remember(extension: ModuleType, call: CallKey, prepared: Prepared, launch: object) -> Replay:
-    job = prepared.job
-    spare_rows = 0 if job.rotation is None else max(0, job.rotation.rows - job.sequence)
-    extension.remember(*call, prepared.allocate, prepared.outputs, spare_rows, launch)
-    replay: Replay = extension.replay
-    return replay
+def _bounds(job: Job) -> tuple[int, int, int]:
+    """The job's packed tokens, and the least and the greatest int that a call like it may have for its positions."""
+    tokens, rotation = job.sequence if job.is_packed else 0, job.rotation
+    if rotation is None:
+        return tokens, 0, 0
+    if rotation.is_shift:
+        return tokens, 1 - rotation.rows, rotation.rows - 1
+    return tokens, 0, max(0, rotation.rows - job.sequence)

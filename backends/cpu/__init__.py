@@ -4,16 +4,16 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
 from .. import features
 from .._abi.describe import Description, exceeded_count, kind_of
-from .._abi.layers import launch_tensors
+from .._abi.layers import launch_arguments
+from .._abi.places import Places
 from .._abi.structs import SHARED_HEADERS, UNBOUND_JOB_HEADER
 from .._build.build import BuildError
 from .._build.starts import Starts
-from .._replay.compiled import load_replaying_extension, places_in, remember, replay_places
-from ..base import Backend, CallKey, Prepared, Replay
+from .._replay.compiled import load_replaying_extension, remember
+from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .toolchain import cpu_toolchain, instruction_set
 
@@ -45,17 +45,16 @@ class CpuBackend(Backend):
         return exceeded_count(job)
 
     def run(self, job: Job) -> None:
-        tensors, layers = launch_tensors(job)
-        self.extension.launch(_launch_parts(job, places_in(tensors), layers), tensors)
+        tensors, table = launch_arguments(job)
+        self.extension.launch(_launch_parts(job, Places(tensors)), tensors + table)
 
-    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        return remember(self.extension, call, prepared, _launch_parts(prepared.job, replay_places(call, prepared)))
+    def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
+        return remember(self.extension, call, prepared, _launch_parts)
 
 
-def _launch_parts(job: Job, places: dict[int, int], layers: Tensor | None = None) -> tuple[object, ...]:
+def _launch_parts(job: Job, places: Places) -> tuple[object, ...]:
     """What `CpuLaunch` in `binding.cpp` is made from."""
-    written = tuple(places[id(tensor)] for tensor in job.written())
-    return bytes(kind_of(job)), bytes(Description(job, layers).unbound(places)), written
+    return bytes(kind_of(job)), bytes(Description(job).unbound(places)), places.written_by(job)
 
 
 backend = CpuBackend()

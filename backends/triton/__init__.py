@@ -6,14 +6,16 @@ import torch
 from torch.torch_version import TorchVersion
 
 from .. import faults, features
+from .._abi import layers
 from .._abi.flags import Flags
-from .._abi.layers import layer_table
+from .._abi.places import Places
 from .._build.starts import Starts
+from .._replay.compiled import remember
 from .._torch import devices
-from ..base import Backend, CallKey, Prepared, Replay
+from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .plan import program_count, token_block_size, whole_head_columns
-from .replay import load_extension, remember_launch
+from .replay import launch_parts, load_extension
 
 if TYPE_CHECKING:
     from .launcher import TritonLauncher
@@ -86,15 +88,21 @@ class TritonBackend(Backend):
 
     def run(self, job: Job) -> None:
         plan, arguments, launch = self._launchers[job.device].load(job)
-        if (layers := layer_table(job)) is not None:
-            arguments = arguments._replace(slots=arguments.slots._replace(layers=layers))
+        if (table := layers.table_of(job)) is not None:
+            arguments = arguments._replace(slots=arguments.slots._replace(layers=table))
         with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
             launch(program_count(plan, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
 
-    def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        plan, _, launch = self._launchers[prepared.job.device].load(prepared.job)
-        return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
+    def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
+        def parts(job: Job, places: Places) -> object:
+            plan, _, launch = self._launchers[job.device].load(job)
+            return launch_parts(job, places, plan, launch, self.flags)
+
+        from .launcher import INTERPRETED
+
+        extension = None if INTERPRETED else load_extension()
+        return None if extension is None else remember(extension, call, prepared, parts)
 
     def has_faults(self) -> bool:
         return self._flags is not None and self._flags.any_is_set()

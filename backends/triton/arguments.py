@@ -230,7 +230,7 @@ def arguments_of(
     if (pages := job.page_table) is not None:
         lists = (IndexList(pointer(it, 0), it.stride(0), length(it)) for it in (pages.pages, pages.starts))
         slots = PageTable(slots, indices(pages.requests), *lists)
-    if job.reads_cache:  # a move's `layer_table` takes the empty tensor's place at the launch
+    if job.reads_cache:  # a move's table of layers takes the empty tensor's place at the launch
         layers = () if job.slots is None else torch.empty(0, dtype=torch.int64, device="cpu")
         slots = Slots(indices(job.source_slots), slots, layers)
     return Arguments(segments, () if rotation is None else table(rotation), slots, sizes, faults)

@@ -172,10 +172,10 @@ def _serve_group(
             weight_sums, bias_sums = _added(weight_sums, terms[0]), _added(bias_sums, terms[1])
 
         columns: tl.constexpr = summed_heads * segment.width  # of one parameter
-        if segment.has_weight:
+        if segment.has_weight and not segment.is_frozen:
             start = group.to(tl.int64) * (2 * columns if segment.has_bias else columns)
             _store_sums(operands.gradient.parameter_sums + start, weight_sums, lanes, segment, plan)
-        if segment.has_bias:
+        if segment.has_bias and not segment.is_frozen:
             start = (2 * group.to(tl.int64) + 1 if segment.has_weight else group.to(tl.int64)) * columns
             _store_sums(operands.gradient.parameter_sums + start, bias_sums, lanes, segment, plan)
 

@@ -102,6 +102,7 @@ class SegmentPlan:
     has_bias: bool
     differs_by_head: bool  # the weight or the bias does
     has_sums_by_head: bool  # in a backward pass
+    is_frozen: bool
     centered: bool
     across_heads: bool
     after_rotation: bool
@@ -311,6 +312,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         has_bias=norm is not None and norm.bias is not None,
         differs_by_head=norm is not None and norm.differs_by_head(segment.width),
         has_sums_by_head=has_sums_by_head,
+        is_frozen=norm is not None and norm.is_frozen,
         centered=norm is not None and norm.centered,
         across_heads=_is_across_heads(segment),
         after_rotation=norm is not None and norm.after_rotation,

@@ -11,10 +11,11 @@ from types import ModuleType
 from torch import Tensor
 
 from .._abi.flags import Flags
+from .._abi.places import Places
 from .._build import build
-from .._replay.compiled import load_replaying_extension, remember, replay_places
+from .._replay.compiled import load_replaying_extension
 from .._torch.notices import warn_caller
-from ..base import CallKey, Prepared, Replay
+from ..job import Job
 from .arguments import Sizes, arguments_of
 from .plan import Plan, program_count
 
@@ -32,32 +33,32 @@ def load_extension() -> ModuleType | None:
         return None
 
 
-def remember_launch(
-    call: CallKey, prepared: Prepared, plan: Plan, raw_launch: RawLaunch, flags: Flags
-) -> Replay | None:
-    if (extension := load_extension()) is None:
-        return None
-    places = replay_places(call, prepared)
+def launch_parts(job: Job, places: Places, plan: Plan, raw_launch: RawLaunch, flags: Flags) -> tuple[object, ...]:
+    """What `TritonLaunch` in `csrc/binding.cpp` is made from: a function, a pattern, and the written tensors' places.
 
-    def blank(tensor: Tensor, first_channel: int) -> slice:
-        offset = first_channel and first_channel * tensor.stride(-1) * tensor.element_size()
-        return slice(places[id(tensor)], offset)
+    In the pattern, `slice(argument, bytes)` stands for an address, and `slice(argument, None)` for a length.
+    """
 
-    arguments = arguments_of(prepared.job, flags.address, blank, lambda tensor: slice(places[id(tensor)], None))
-    sizes, faults = arguments.sizes, flags.address
+    def address(tensor: Tensor, first_channel: int) -> slice:
+        argument, offset = places[tensor]
+        return slice(argument, offset + (first_channel and first_channel * tensor.stride(-1) * tensor.element_size()))
+
+    arguments = arguments_of(job, flags.address, address, lambda tensor: slice(places[tensor].argument, None))
+    if job.is_move:
+        arguments = arguments._replace(slots=arguments.slots._replace(layers=slice(places.layer_table, 0)))
+    sizes, batch, faults = arguments.sizes, job.batch, flags.address
     fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
 
-    def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int) -> bool:
-        if flags.any_is_set():  # a validated call raises it
+    def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int, is_first: bool) -> bool:
+        if is_first and flags.any_is_set():  # a validated call raises it
             return False
-        if packed_tokens in (0, sizes.tokens):
-            count, tokens, sequence = programs, sizes.tokens, sizes.sequence
-        elif plan.is_norm_backward:  # its groups follow the token count
+        if packed_tokens in (0, sizes.sequence):
+            count, sequence = programs, sizes.sequence
+        elif plan.is_norm_backward:  # the partial sums were sized for the validated call's token count
             return False
         else:
-            count, tokens, sequence = plan.programs_for(packed_tokens), packed_tokens, packed_tokens
-        raw_launch(count, *tensors, (tokens, sequence, first_position, *fixed_sizes), faults)
+            count, sequence = plan.programs_for(batch * packed_tokens), packed_tokens
+        raw_launch(count, *tensors, (batch * sequence, sequence, first_position, *fixed_sizes), faults)
         return True
 
-    written = tuple(places[id(tensor)] for tensor in prepared.job.written())
-    return remember(extension, call, prepared, (launch, arguments[:3], written))
+    return launch, arguments[:3], places.written_by(job)

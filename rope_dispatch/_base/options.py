@@ -5,7 +5,8 @@ The public functions pass plain tuples in the order of these classes, because ma
 Nothing in a group has been validated: the annotations say what a valid call holds.
 """
 
-from typing import Any, NamedTuple, get_args, get_type_hints
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -58,6 +59,7 @@ class NormGroup(NamedTuple):
     centered: bool | None = None
     across_heads: bool | None = None
     after_rotation: bool | None = None
+    is_frozen: bool | None = None  # in a backward pass: no parameter needs a gradient
 
 
 class PagedSlots(NamedTuple):
@@ -85,8 +87,8 @@ class Options(NamedTuple):
     result_dtype: str | None = None  # `gather`'s, or an fp8 `q_out`'s where a new tensor stands in for that
 
 
-# Each group's class; the prefix of its fields where all options stand side by side, as in an op's schema; and a field
-# that it has whenever its first is None.
+# Each group's class; the prefix of its fields where all options stand side by side, as in an op's schema; and the field
+# that shows that the group is present when its first field is None.
 _GROUPS: dict[str, tuple[Any, str, str]] = {
     "table": (TableGroup, "", "turns"),
     "cache": (CacheGroup, "cache_", "k"),
@@ -110,7 +112,7 @@ _FIELDS = [_field(name) for name in Options._fields]
 _FIELD_NAMES = {group: group._fields for group, _, _ in _GROUPS.values()}
 
 
-def named(plain: tuple[Any, ...]) -> Options:
+def named(plain: Sequence[Any]) -> Options:
     """From the tuples of a public function."""
     values: list[Any] = []
     for place, value in enumerate(plain):
@@ -158,19 +160,3 @@ def labelled(label: str, cls: type, group: tuple[Any, ...] | None) -> dict[str, 
     if group is None:
         return {}
     return {f"{label}.{field}": value for field, value in zip(_FIELD_NAMES[cls], group, strict=True)}
-
-
-def _type_names() -> dict[str, str]:
-    names = {"omits_k": "bool", "q_scale": "Tensor", "result_dtype": "str"}
-    for group, prefix, _ in _GROUPS.values():
-        for field, hint in get_type_hints(group).items():
-            names[prefix + field] = (get_args(hint) or [hint])[0].__name__
-    return names
-
-
-# The type of each later parameter of a schema, by flat name: "Tensor", "float" and so on.
-SCHEMA_TYPES = _type_names()
-# The options that get a gradient.
-LEARNED = tuple(
-    name for group, names, _ in _FIELDS if group is NormGroup for name in names if SCHEMA_TYPES[name] == "Tensor"
-)

@@ -1,45 +1,22 @@
-"""An op's schema, and the way between a call and the arguments of its registered op."""
+"""The way between a call and the arguments of its registered op."""
 
+import re
 from typing import Any
 
 from torch import Tensor
 
-from .._base.options import SCHEMA_TYPES, flat, from_flat
-from .._ops import OPS
+from .._base.options import flat, from_flat
 from .._ops.call import OWN_ANGLES, Call, Op
+from .schemas import OWN_ANGLES_POSITIONS, SCHEMAS, SPELLINGS
 
-# Besides activations and options, a schema may name `positions`, `first_position`, `slots`, `backend` and this.
-_FINGERPRINT = "SymInt cache_fingerprint=0"  # see `_compile/pool.py`
-# An op that writes a cache writes these too. Each has its alias in the schema.
-_WRITTEN_SCALES = {"cache_k_scales": "c", "cache_v_scales": "d"}
 # A registered op is never in place, and an op that lacks one of the others derives it or has no use for it.
 _MAY_BE_LEFT_OUT = "inplace", "inverse", "rotary_offset", "is_axial", "rotary_dim"
-
-
-def _names(op: Op) -> tuple[str, ...]:
-    names = [parameter.split()[-1] for parameter in op.parameters.split(",")] + list(op.later_parameters)
-    return tuple(op.spellings.get(name, name) for name in names)
-
-
+_PARAMETER = re.compile(r" (\w+)(?:=\w+)?(?:,|\) ->)")
 # By op: what each of its parameters holds, with options under their flat names.
-PARAMETER_NAMES = {op.name: _names(op) for op in OPS}
-
-
-def schema_of(op: Op) -> str:
-    later = [_later_parameter(op, name) for name in op.later_parameters]
-    return f"{op.name}({', '.join([op.parameters, *later])}) -> ({', '.join(['Tensor'] * result_count(op))})"
-
-
-def _later_parameter(op: Op, name: str) -> str:
-    if name == "cache_fingerprint":
-        return _FINGERPRINT
-    if name in _WRITTEN_SCALES and "!" in op.parameters:
-        return f"Tensor({_WRITTEN_SCALES[name]}!)? {name}=None"
-    return f"{'Tensor' if name in op.activations else SCHEMA_TYPES[op.spellings.get(name, name)]}? {name}=None"
-
-
-def result_count(op: Op) -> int:
-    return len(op.results) - (op.view_result is not None)
+PARAMETER_NAMES = {
+    op: tuple(SPELLINGS.get(op, {}).get(name, name) for name in _PARAMETER.findall(schema.partition(" (")[0]))
+    for op, schema in SCHEMAS.items()
+}
 
 
 def arguments_of(call: Call) -> list[Any]:
@@ -54,7 +31,7 @@ def arguments_of(call: Call) -> list[Any]:
     if isinstance(call.positions, Tensor):
         values["positions"] = call.positions
     else:
-        values["first_position"] = op.own_angles_position if call.positions is OWN_ANGLES else call.positions
+        values["first_position"] = OWN_ANGLES_POSITIONS[op.name] if call.positions is OWN_ANGLES else call.positions
     if isinstance(geometry := values.get("cache_geometry"), Tensor):
         values |= {"cache_geometry": None, "cache_fingerprint": geometry.shape[1]}
     return [values.get(name) for name in names]
@@ -69,7 +46,7 @@ def values_of(op: Op, arguments: tuple[Any, ...]) -> dict[str, Any]:
 def call_of(op: Op, values: dict[str, Any]) -> Call:
     positions = values["positions"]
     if positions is None and "first_position" in values:
-        has_own_angles = op.own_angles_position is not None and values["first_position"] == op.own_angles_position
+        has_own_angles = op.name in OWN_ANGLES_POSITIONS and values["first_position"] == OWN_ANGLES_POSITIONS[op.name]
         positions = OWN_ANGLES if has_own_angles else values["first_position"]
     if positions is OWN_ANGLES and values["cos"] is not None and values["cos"].ndim:
         values = values | {"rotary_dim": 2 * values["cos"].shape[-1]}

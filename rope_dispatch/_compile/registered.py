@@ -9,15 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.options import flat
+from .._base.options import named
 from .._base.tracing import needs_grad
-from .._ops import OPS, composite, gradients
-from .._ops.call import OWN_ANGLES, Call, Checked, Op
+from .._ops import APPLY_COS_SIN, MLA_ROPE, MLA_ROPE_BACKWARD, NORM_BACKWARD, ROTARY_EMBEDDING, composite
+from .._ops.call import OWN_ANGLES, Call, Checked, Forward, Op
 from .._ops.common import table_of
+from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_results, learned_names
+from .._ops.parameter_sums import sums_shapes
 from .._ops.run import run_without_grad
 from ..backends.base import Outputs
-from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, result_count, schema_of, values_of
+from ..backends.job import arithmetic_dtype
+from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, values_of
 from .library import LIBRARY, register
+from .schemas import SCHEMAS
+
+OPS = {op.name: op for op in (ROTARY_EMBEDDING, APPLY_COS_SIN, NORM_BACKWARD, MLA_ROPE, MLA_ROPE_BACKWARD)}
 
 
 def run(call: Call, checked: Checked) -> Outputs:
@@ -34,7 +40,7 @@ def run(call: Call, checked: Checked) -> Outputs:
 def _apply(call: Call) -> Outputs:
     """For a call with no defaults left in it. Dynamo could not trace validation in a backward pass."""
     op, arguments = call.op, arguments_of(call)
-    if op.gradient is None and needs_grad([it for it in arguments if isinstance(it, Tensor)]):
+    if op.gradient is None and needs_grad([argument for argument in arguments if isinstance(argument, Tensor)]):
         return composite.run(call, op.validate(call))
     outputs = list(_REGISTERED[op.name](*arguments))
     if op.view_result is not None:
@@ -43,22 +49,62 @@ def _apply(call: Call) -> Outputs:
     return tuple(None if absent else output for output, absent in zip(outputs, is_absent, strict=True))
 
 
+def _apply_key(op: Op, order: Any, activations: tuple[Any, ...], positions: Any, slots: Any, options: Any) -> Outputs:
+    return _apply(Call(op, order, activations, positions, slots, named(options)))
+
+
+def _save(ctx: Any, call: Call) -> None:
+    """Keeps the call's arguments, but an activation only if it has a norm."""
+    op, arguments = call.op, arguments_of(call)
+    normed = [name for name, norm in (("q", call.options.q_norm), ("k", call.options.k_norm)) if norm is not None]
+    for place, name in enumerate(PARAMETER_NAMES[op.name]):
+        if name in op.activations and name not in normed:
+            arguments[place] = None
+    ctx.tensor_places = [place for place, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+    ctx.save_for_backward(*[_saveable(arguments[place]) for place in ctx.tensor_places])
+    ctx.op_name, ctx.learned = op.name, [name for name in learned_names(call) if name in PARAMETERS]
+    ctx.constants = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+    ctx.shapes = [None if tensor is None else tensor.shape for tensor in call.activations]
+
+
+def _saveable(tensor: Tensor) -> Tensor:
+    return tensor if torch.compiler.is_compiling() or not tensor.is_inference() else tensor.clone()
+
+
 def _argument_gradients(ctx: Any, result_gradients: Outputs) -> Outputs:
-    by_name = gradients.input_gradients(ctx, result_gradients, _apply)
+    op, arguments = OPS[ctx.op_name], list(ctx.constants)
+    for place, tensor in zip(ctx.tensor_places, ctx.saved_tensors, strict=True):
+        arguments[place] = tensor
+    call = call_of(op, values_of(op, tuple(arguments)))
+    options: Any = call.options
+    table, *norms = backward_groups(options, ctx.learned)
+    settings = options.layout, options.rotary_offset, options.inverse
+    normed = call.activations[: len(NORMED)]
+    forward = Forward(call.order, table, call.positions, *settings, norms, normed, ctx.shapes, ctx.learned, _apply_key)
+    assert op.gradient is not None
+    by_name = op.gradient(forward, result_gradients)
     return tuple(by_name.get(name) for name in PARAMETER_NAMES[ctx.op_name])
 
 
-def _register(op: Op) -> Any:
-    def real(call: Call) -> Any:
-        outputs = run_without_grad(call)
-        return outputs if op.compiled_results is None else op.compiled_results[0](*outputs)
+def _with_one_row_of_sums(call: Call) -> Outputs:
+    """The count of rows would make the compiler guard on the token count."""
+    q, k, *sums = run_without_grad(call)
+    return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
 
-    def fake(call: Call) -> Any:
-        return empty_results(call) if op.compiled_results is None else op.compiled_results[1](call)
+
+def _empty_with_one_row_of_sums(call: Call) -> Outputs:
+    checked, (q, k) = call.op.validate(call), call.activations[:2]
+    shapes = sums_shapes(checked.norms, checked.operands)
+    sums = {name: q.new_empty(1, shape.columns, dtype=arithmetic_dtype(q.dtype)) for name, shape in shapes.items()}
+    return torch.empty_like(q), None if k is None else torch.empty_like(k), sums["q"], sums.get("k")
+
+
+def _register(op: Op) -> Any:
+    result_count = len(op.results) - (op.view_result is not None)
 
     def kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
         def run_op(*arguments: Any) -> Outputs:
-            outputs = outputs_of(call_of(op, values_of(op, arguments)))[: result_count(op)]
+            outputs = outputs_of(call_of(op, values_of(op, arguments)))[:result_count]
             return tuple(arguments[0].new_empty(0) if output is None else output for output in outputs)
 
         return run_op
@@ -68,21 +114,23 @@ def _register(op: Op) -> Any:
         table = table_of(call.options)
         if any(plane is not None and plane.requires_grad for plane in (table.cos, table.sin)):
             raise RuntimeError(f"torch.ops.rope_dispatch.{op.name} has no gradient for cos and sin")
-        options = flat(call.options)
-        gradients.save(ctx, call, options)
+        _save(ctx, call)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*gradients.constant_outputs(op, gradients.inputs(call, options), output))
+        constant = constant_results(call, learned_names(call))
+        constant += [place for place in range(result_count) if call.activations[place] is None]
+        ctx.mark_non_differentiable(*[output[place] for place in constant if place < result_count])
 
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
 
-    registered = register(schema_of(op), kernel(real), kernel(fake))
-    if op.gradient is not None:
-        torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
+    if op is NORM_BACKWARD:
+        return register(SCHEMAS[op.name], kernel(_with_one_row_of_sums), kernel(_empty_with_one_row_of_sums))
+    registered = register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results))
+    torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
     return registered
 
 
-_REGISTERED = {op.name: _register(op) for op in OPS if not op.has_cache}
+_REGISTERED = {name: _register(op) for name, op in OPS.items()}
 
 
 class _WithViewResult(torch.autograd.Function):
@@ -90,9 +138,9 @@ class _WithViewResult(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op_name: str, *arguments: Any) -> Outputs:
-        op = gradients.OP_NAMED[op_name]
+        op = OPS[op_name]
         call = call_of(op, values_of(op, arguments))
-        gradients.save(ctx, call, flat(call.options))
+        _save(ctx, call)
         return _apply(call)
 
     @staticmethod

@@ -12,23 +12,26 @@ import torch
 from torch import Tensor
 
 from .._base.options import CacheGroup
-from .._ops import OPS
+from .._ops import APPEND_KV, APPEND_MLA, GATHER
 from .._ops.call import Call, Checked, Op
 from .._ops.run import run_without_grad
 from .._paging.sinks import sinks_of
 from ..backends._reference.indexing import paged_slots
 from ..backends._torch.internals import FakeTensor
 from ..backends.base import Outputs
-from .arguments import arguments_of, call_of, empty_results, schema_of, values_of
+from .arguments import arguments_of, call_of, empty_results, values_of
 from .graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
 from .library import register
 from .pool import UNKNOWN_GEOMETRY, has_e8m0, unpooled, written_tensors
+from .schemas import SCHEMAS
+
+OPS = {op.name: op for op in (APPEND_KV, APPEND_MLA, GATHER)}
 
 
 def run(call: Call, checked: Checked) -> Outputs:
     op, slots, cache = call.op, call.slots, call.options.cache
     if checked.slots is not None and checked.slots.page_table is not None and cache is not None:  # no schema has one
-        slots = paged_slots(checked.slots, next(it for it in sinks_of(unpooled(cache)) if it is not None).operand)
+        slots = paged_slots(checked.slots, sinks_of(unpooled(cache))[0].operand)
     explicit = Call(op, call.order, call.activations, call.positions, slots, checked.explicit(call.options))
     q, k = _REGISTERED[op.name](*arguments_of(explicit))
 
@@ -67,14 +70,15 @@ def _register(op: Op) -> Any:
     def kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
         def run_op(*arguments: Any) -> Outputs:
             call = _eager_call(op, values_of(op, arguments))
+            unchanged = None, *call.activations
             return tuple(
-                arguments[0].new_empty(0) if output is None or any(output is it for it in call.activations) else output
+                arguments[0].new_empty(0) if any(output is given for given in unchanged) else output
                 for output in outputs_of(call)
             )
 
         return run_op
 
-    return register(schema_of(op), kernel(run_without_grad), kernel(empty_results))
+    return register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results))
 
 
-_REGISTERED = {op.name: _register(op) for op in OPS if op.has_cache}
+_REGISTERED = {name: _register(op) for name, op in OPS.items()}

@@ -6,22 +6,20 @@ of them, and `places` has each layer's index into it for each of `WRITTEN_FIELDS
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._base.options import CacheGroup, TableGroup
-from .._ops import move
+from .._base.options import CacheGroup, Options, TableGroup
+from .._ops import MOVE
+from .._ops.call import Call, Checked
+from .._ops.common import table_of
+from .._ops.run import run_without_grad
+from ..backends.base import Outputs
 from ..backends.job import ComputedAngles
 from .library import register
 from .pool import WRITTEN_FIELDS
 from .registered_caches import out_of_pool
+from .schemas import SCHEMAS
 
-_SCHEMA = (
-    "move_tokens(Tensor(a!)[] buffers, int[] places, Tensor?[] scales, str geometries, SymInt[] fingerprints, "
-    "str? layout, float? k_min_scale, float? v_min_scale, bool? k_power_of_two, bool? v_power_of_two, "
-    "Tensor source, Tensor? destination, Tensor? shifts, SymInt? shift, int rotary_offset, "
-    "Tensor? cos, Tensor? sin, str? style, Tensor? turns, int? max_positions, str? backend) -> ()"
-)
 # In `geometries`: between two layers, and for a layer that has none.
 _SEPARATOR, _NO_GEOMETRY = "|", "-"
 # The other fields of a cache, in the schema's order: those of each layer in `scales`, and those that all layers share.
@@ -29,27 +27,27 @@ _SCALE_FIELDS = "k_scale", "v_scale"
 _FORMAT_FIELDS = "layout", "k_min_scale", "v_min_scale", "k_power_of_two", "v_power_of_two"
 
 
-def run(call: move.Move, checked: move.CheckedMove) -> None:
+def run(call: Call, checked: Checked) -> Outputs:
+    source, destination, caches = call.activations
     buffers: list[Tensor] = []
-    places = [_place(getattr(cache, name), buffers) for cache in call.caches for name in WRITTEN_FIELDS]
-    scales = [getattr(cache, name) for cache in call.caches for name in _SCALE_FIELDS]
-    geometries = _SEPARATOR.join([it.geometry if isinstance(it.geometry, str) else _NO_GEOMETRY for it in call.caches])
-    fingerprints = [it.geometry.shape[1] if isinstance(it.geometry, Tensor) else 0 for it in call.caches]
-    formats = [getattr(call.caches[0], name) for name in _FORMAT_FIELDS]
+    places = [_place(getattr(cache, name), buffers) for cache in caches for name in WRITTEN_FIELDS]
+    scales = [getattr(cache, name) for cache in caches for name in _SCALE_FIELDS]
+    geometries = [cache.geometry if isinstance(cache.geometry, str) else _NO_GEOMETRY for cache in caches]
+    fingerprints = [cache.geometry.shape[1] if isinstance(cache.geometry, Tensor) else 0 for cache in caches]
+    formats = [getattr(caches[0], name) for name in _FORMAT_FIELDS]
 
     shifts: tuple[Any, ...] = None, None
     table: tuple[Any, ...] = None, None, None, None, None
-    if (rotation := checked.rotation) is not None and call.table is not None:
-        shifts, angles = (
-            (call.shift, None) if isinstance(call.shift, Tensor) else (None, rotation.positions),
-            rotation.angles,
-        )
+    if (rotation := checked.rotation) is not None:
+        shifts = (call.positions, None) if isinstance(call.positions, Tensor) else (None, rotation.positions)
+        angles, style = rotation.angles, table_of(call.options).style
         if isinstance(angles, ComputedAngles):
-            table = None, None, call.table.style, angles.turns, angles.rows
+            table = None, None, style, angles.turns, angles.rows
         else:
-            table = angles.cos, angles.sin, call.table.style, None, None
-    indices = call.source, call.destination, *shifts, checked.rotary_offset
-    _REGISTERED(buffers, places, scales, geometries, fingerprints, *formats, *indices, *table, call.order)
+            table = angles.cos, angles.sin, style, None, None
+    layers = buffers, places, scales, _SEPARATOR.join(geometries), fingerprints
+    _REGISTERED(*layers, *formats, source, destination, *shifts, checked.rotary_offset, *table, call.order)
+    return ()
 
 
 def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:
@@ -64,7 +62,7 @@ def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:
 
 def _call_of(
     buffers: list[Tensor], places: list[int], scales: list[Any], geometries: str, fingerprints: list[Any], *rest: Any
-) -> move.Move:
+) -> Call:
     *formats, source, destination, shifts, shift, rotary_offset, cos, sin, style, turns, rows, order = rest
     written, fixed_scales = (None if place < 0 else buffers[place] for place in places), iter(scales)
     caches = []
@@ -77,17 +75,16 @@ def _call_of(
     table = (
         None if style is None else TableGroup(cos, sin, style, turns=turns, max_positions=rows, attention_factor=1.0)
     )
-    return move.Move(order, caches, source, destination, table, shift if shifts is None else shifts, rotary_offset)
+    activations, options = (source, destination, tuple(caches)), Options(table, None, rotary_offset)
+    return Call(MOVE, order, activations, shift if shifts is None else shifts, source, options)
 
 
 def _kernel(*arguments: Any) -> None:
-    with torch.no_grad():
-        call = _call_of(*arguments)
-        move.run(call, move.validate(call))
+    run_without_grad(_call_of(*arguments))
 
 
 def _fake(*arguments: Any) -> None:
-    move.validate(_call_of(*arguments))
+    MOVE.validate(_call_of(*arguments))
 
 
-_REGISTERED = register(_SCHEMA, _kernel, _fake)
+_REGISTERED = register(SCHEMAS[MOVE.name], _kernel, _fake)

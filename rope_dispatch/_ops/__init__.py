@@ -1,4 +1,4 @@
-"""Each op's descriptor: how its arguments are checked, what job they make, its schema and its gradient.
+"""Each op's descriptor: how its arguments are checked, what job they make, and its gradient.
 
 A validator may look at anything about a tensor but its values and its address, and at no other state:
 a backend may skip it for a call that matches an earlier one, and torch.compile traces it.
@@ -7,8 +7,17 @@ a backend may skip it for a call that matches an earlier one, and torch.compile 
 from .append import APPEND_KV, APPEND_MLA
 from .gather import GATHER
 from .mla import MLA_ROPE, MLA_ROPE_BACKWARD
+from .move import MOVE
 from .rotary import APPLY_COS_SIN, NORM_BACKWARD, ROTARY_EMBEDDING
 
-OPS = ROTARY_EMBEDDING, APPLY_COS_SIN, NORM_BACKWARD, MLA_ROPE, MLA_ROPE_BACKWARD, APPEND_KV, APPEND_MLA, GATHER
-
-__all__ = ["APPEND_KV", "APPEND_MLA", "APPLY_COS_SIN", "GATHER", "MLA_ROPE", "OPS", "ROTARY_EMBEDDING"]
+__all__ = [
+    "APPEND_KV",
+    "APPEND_MLA",
+    "APPLY_COS_SIN",
+    "GATHER",
+    "MLA_ROPE",
+    "MLA_ROPE_BACKWARD",
+    "MOVE",
+    "NORM_BACKWARD",
+    "ROTARY_EMBEDDING",
+]

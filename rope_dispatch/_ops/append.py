@@ -17,10 +17,8 @@ from ..backends.features import FP8
 from ..backends.job import Operand, Segment, Sink
 from .call import Call, Checked, Op
 from .common import (
-    COMPUTED_TABLE_PARAMETERS,
     check_offset,
     check_rotates_whole,
-    dynamic_scales_parameters,
     empty_of_width,
     given_outputs,
     optional_rotation,
@@ -29,7 +27,7 @@ from .common import (
     whole_heads,
     written_names,
 )
-from .norms import check_norms, first_norm_parameters, later_norm_parameters
+from .norms import check_norms
 from .tokens import TokenGrid
 
 
@@ -198,35 +196,14 @@ APPEND_KV = Op(
     ("k", "v", "q"),
     _validate_kv,
     (("q",), ("k",)),
-    parameters=(
-        "Tensor k, Tensor? v, Tensor? q, Tensor(a!)? cache_k, Tensor(b!)? cache_v, str? cache_layout, "
-        "str? cache_geometry, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? positions, str? style, str layout, "
-        "int rotary_offset, str? backend"
-    ),
-    later_parameters=(
-        *("axis_masks", "k_scale", "v_scale", *first_norm_parameters("q", "k"), "cache_fingerprint"),
-        *(*first_norm_parameters("v"), *later_norm_parameters("q", "k", "v"), *COMPUTED_TABLE_PARAMETERS, "omits_k"),
-        *("q_scale", "result_dtype", *dynamic_scales_parameters("k", "v")),
-    ),
-    spellings={"k_scale": "cache_k_scale", "v_scale": "cache_v_scale"},
     given_outputs=("q_out",),
-    has_cache=True,
+    is_inference=True,
 )
 APPEND_MLA = Op(
     "append_mla",
     ("latent", "k_pe", "q", "q_nope"),
     _validate_mla,
     (("q", "q_nope"), ("k_pe",)),
-    parameters=(
-        "Tensor latent, Tensor? k_pe, Tensor? q, Tensor(a!)? cache_latent, Tensor(b!)? cache_rope, "
-        "str? cache_geometry, Tensor? scale, Tensor? slots, Tensor? cos, Tensor? sin, Tensor? axis_masks, "
-        "Tensor? positions, str? style, str layout, str? backend"
-    ),
-    later_parameters=(
-        *("cache_fingerprint", "q_nope", *first_norm_parameters("q", "latent"), *later_norm_parameters("q", "latent")),
-        *(*COMPUTED_TABLE_PARAMETERS, "omits_k", "q_scale", "result_dtype", *dynamic_scales_parameters("k")),
-    ),
-    spellings={"cache_latent": "cache_k", "cache_rope": "cache_v", "scale": "cache_k_scale"},
     given_outputs=("q_out",),
-    has_cache=True,
+    is_inference=True,
 )

@@ -1,7 +1,7 @@
 """An op, a call of it, and what validation makes of the call."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from .._base.options import Options, changed
 from .._base.tracing import needs_grad
-from ..backends.base import Outputs
-from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, StoredAngles
+from ..backends.base import CallKey, Outputs
+from ..backends.job import ComputedAngles, Job, Norm, Operand, Rotation, Segment, StoredAngles
 from .tokens import TokenGrid
 
 # As a call's positions: its cos and sin are each token's own, and no table. `signature.h` knows this value too.
 OWN_ANGLES = ...
+# Runs a call from the members of its `CallKey`.
+Apply = Callable[["Op", Any, tuple[Any, ...], Any, Any, tuple[Any, ...]], Any]
 
 
 class Call(NamedTuple):
@@ -26,6 +28,9 @@ class Call(NamedTuple):
     positions: Any
     slots: Any
     options: Options
+    explains: bool = False  # it returns the choice of backend, and runs nothing
+    # Another call that this one does all the work of, such as an adapter's. A plan is then kept for both.
+    stands_for: CallKey | None = None
 
 
 class Checked(NamedTuple):
@@ -37,13 +42,14 @@ class Checked(NamedTuple):
     rotary_offset: int
     others: dict[str, Any]  # the indices, the table and the cache, by name
     written: list[str]
-    allocate: Callable[..., Outputs]  # makes the outputs from a call's activations; holds no tensor
-    segments: Callable[..., list[Segment]]  # from the outputs
+    allocate: Callable[..., Outputs]  # as in `Prepared`
+    segments: Callable[..., list[Segment]]  # of its one job, from the outputs
     norms: dict[str, Norm]  # by their activation's name
     slots: Operand | None = None
     changed: Sequence[str] = ()  # of an op with a cache: the results that are not simply their inputs
     source_slots: Operand | None = None
     dtype: torch.dtype | None = None  # the job's, unless that is the leading tensor's
+    jobs: Callable[..., list[Job]] | None = None  # in place of `segments`, for a call that needs several
 
     def tensors(self) -> dict[str, Tensor]:
         named = self.others | {name: operand.tensor for name, operand in self.operands.items()}
@@ -79,15 +85,22 @@ class Checked(NamedTuple):
 class Forward(NamedTuple):
     """What a gradient rule knows of the forward pass."""
 
-    call: Call  # with its layout named, and with only those activations that have a norm
-    shapes: list[Any]  # of all the activations
-    apply: Callable[[Call], Any]
+    order: Any
+    table: Any  # the fields of a `TableGroup`
+    positions: Any
+    layout: str
+    rotary_offset: int
+    inverse: bool
+    norms: Sequence[Any]  # the fields of q's `NormGroup` and of k's, or None
+    normed: Sequence[Tensor | None]  # q and k, where they have a norm
+    shapes: Sequence[Any]  # of all the activations
+    learned: Container[str]  # the flat names of the norms' parameters that need a gradient
+    apply: Apply
 
     def transposed(self, op: "Op", activations: Outputs, rotary_offset: int = 0, norms: Sequence[Any] = ()) -> Any:
         """Runs an op with the forward pass's rotation transposed."""
-        call, forward = self.call, self.call.options
-        options = Options(forward.table, forward.layout, rotary_offset, not forward.inverse, False, None, *norms)
-        return self.apply(Call(op, call.order, activations, call.positions, None, options))
+        options = self.table, self.layout, rotary_offset, not self.inverse, False, None, *norms
+        return self.apply(op, self.order, activations, self.positions, None, options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,24 +108,15 @@ class Op:
     name: str
     activations: tuple[str, ...]
     validate: Callable[[Call], Checked]
-    # For each result, the inputs that it depends on. It is sharded as the first, which it overwrites in place.
-    results: tuple[tuple[str, ...], ...]
-
-    # The op in `torch.ops.rope_dispatch`. Exported programs hold its schema, so a parameter may only become
-    # optional, and `later_parameters` grow at its end.
-    # Each parameter is an activation, an option's flat name, or a name in `_compile/arguments.py`.
-    parameters: str
-    later_parameters: tuple[str, ...] = ()  # each has a default
-    spellings: Mapping[str, str] = field(default_factory=dict)  # parameters that name an option in another way
-    own_angles_position: int | None = None  # the `first_position` that stands for `OWN_ANGLES`
-
+    # For each result, the inputs that it depends on. A result takes its first input's sharding, and with `inplace` its
+    # memory.
+    results: tuple[tuple[str, ...], ...] = ()
     given_outputs: tuple[str, ...] = ()  # each is an activation's name and "_out". No registered op has them
+    # Looks at the tensors' values, which validation may not. Returns whether like calls may go without that.
+    check_values: Callable[[Call, Checked], bool] | None = None
 
+    is_inference: bool = False  # it refuses to be differentiated
     # From the results' gradients to the inputs', by name. An unused result's gradient may be None.
     gradient: Callable[[Forward, Sequence[Tensor | None]], dict[str, Tensor | None]] | None = None
-    has_cache: bool = False  # such an op is for inference alone
     # Makes the last result from the activations, if that is a view of one. A registered op may not return a view.
     view_result: Callable[..., Tensor] | None = None
-    # For results whose shapes would make the compiler guard on the token count: what it sees in their place,
-    # from the results, and the same without memory, from the call.
-    compiled_results: tuple[Callable[..., Outputs], Callable[[Call], Outputs]] | None = None

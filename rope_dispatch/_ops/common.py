@@ -26,17 +26,6 @@ from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, Sin
 from .call import Call
 from .tokens import TokenGrid
 
-# What every differentiable op's schema has after its activations.
-ROTATION_PARAMETERS = (
-    "Tensor? cos, Tensor? sin, Tensor? positions, SymInt first_position, str style, str layout, "
-    "int rotary_offset, bool inverse, str? backend"
-)
-COMPUTED_TABLE_PARAMETERS = "turns", "max_positions", "attention_factor"
-
-
-def dynamic_scales_parameters(*names: str) -> tuple[str, ...]:
-    return tuple(f"cache_{name}_{field}" for name in names for field in ("scales", "min_scale", "power_of_two"))
-
 
 def widest_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
     """The dtype of a job that reads a cache, from those of its tensors."""
@@ -178,7 +167,7 @@ def given_outputs(call: Call, operands: dict[str, Operand], q_front: int = 0) ->
         if name not in operands:
             raise ValueError(f"{label} is given, but {name} is None")
         source = operands[name].tensor
-        check_tensor(label, output, (*FLOAT_DTYPES, *FP8) if call.op.has_cache else FLOAT_DTYPES, sharded=True)
+        check_tensor(label, output, (*FLOAT_DTYPES, *FP8) if call.op.is_inference else FLOAT_DTYPES, sharded=True)
         if output.dtype in FP8:
             check_device(label, output, name, source.device)
         else:

@@ -14,12 +14,12 @@ from ..backends._reference.indexing import angles_at, angles_from
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Rotation, Segment
 from .call import Call, Checked
-from .rotary import judge_columns
 
 
 def run(call: Call, checked: Checked) -> Outputs:
     assert checked.rotation is not None
-    judge_columns(call, checked)
+    if call.op.check_values is not None:
+        call.op.check_values(call, checked)
     outputs = checked.allocate(*call.activations)  # they only tell the sinks apart, and are never written
     segments = checked.segments(*outputs)
     for segment in segments:

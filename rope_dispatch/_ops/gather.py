@@ -12,9 +12,7 @@ from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Segment, Sink
 from .call import Call, Checked, Op
 from .common import (
-    COMPUTED_TABLE_PARAMETERS,
     check_offset,
-    dynamic_scales_parameters,
     optional_rotation,
     rotated_part,
     table_tensors,
@@ -69,13 +67,5 @@ GATHER = Op(
     ("slots",),
     _validate,
     (("k",), ("v",)),
-    parameters=(
-        "Tensor slots, Tensor cache_k, Tensor? cache_v, str? cache_layout, str? cache_geometry, Tensor? cos, "
-        "Tensor? sin, Tensor? positions, str? style, str layout, int rotary_offset, str? backend"
-    ),
-    later_parameters=(
-        *("result_dtype", "axis_masks", *COMPUTED_TABLE_PARAMETERS),
-        *("cache_k_scale", "cache_v_scale", *dynamic_scales_parameters("k", "v"), "cache_fingerprint"),
-    ),
-    has_cache=True,
+    is_inference=True,
 )

@@ -1,61 +1,50 @@
-"""What eager autograd and the registered ops share: saving a call, and applying its op's gradient rule."""
+"""What eager autograd and the registered ops share: which inputs get a gradient, and what a backward pass reads."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from .._base.options import NormGroup, Options, TableGroup
+from .call import Call
 
-from .._base.options import LEARNED, from_flat
-from ..backends.base import Outputs
-from . import OPS
-from .call import Call, Forward, Op
-from .tokens import DEFAULT_LAYOUTS
-
-Apply = Callable[[Call], Any]
-OP_NAMED = {op.name: op for op in OPS}
-
-
-def inputs(call: Call, options: dict[str, Any]) -> dict[str, Tensor | None]:
-    """What may get a gradient, by name: the activations, and the norms' parameters. `options` are flat."""
-    named = {name: call.activations[place] for place, name in enumerate(call.op.activations)}
-    return named | {name: options[name] for name in LEARNED if name in options}
+NORMED = "q", "k"  # the activations of a differentiable op that may have a norm
+# The norms' parameters by their flat names: the place of each one's group in `Options`, and its place in the group.
+PARAMETERS = {
+    f"{name}_{field}": (Options._fields.index(f"{name}_norm"), NormGroup._fields.index(field))
+    for name in NORMED
+    for field in ("weight", "bias")
+}
+_IS_AXIAL, _IS_FROZEN = TableGroup._fields.index("is_axial"), NormGroup._fields.index("is_frozen")
 
 
-def save(ctx: Any, call: Call, options: dict[str, Any]) -> None:
-    """Keeps the flat options, the positions and the shapes, and an activation only if it has a norm."""
-    values = dict(options)
-    values.pop("is_axial", None)  # saved positions may come back as a copy that is not expanded
-    values["layout"] = call.options.layout or DEFAULT_LAYOUTS[call.activations[0].ndim]
-    values["positions"] = call.positions
-    for name, tensor in zip(call.op.activations, call.activations, strict=True):
-        if f"{name}_eps" in values:
-            values[name] = tensor
-    ctx.tensor_names = [name for name, value in values.items() if isinstance(value, Tensor)]
-    ctx.save_for_backward(*[_saveable(values.pop(name)) for name in ctx.tensor_names])
-    ctx.op_name, ctx.order, ctx.constants = call.op.name, call.order, values
-    ctx.shapes = [None if tensor is None else tensor.shape for tensor in call.activations]
+def learned_names(call: Call) -> list[str]:
+    """The activations and the norms' parameters that require grad."""
+    inputs = {name: call.activations[place] for place, name in enumerate(call.op.activations)}
+    for name, (group, field) in PARAMETERS.items():
+        norm: Any = call.options[group]
+        inputs[name] = None if norm is None else norm[field]
+    return [name for name, tensor in inputs.items() if tensor is not None and tensor.requires_grad]
 
 
-def _saveable(tensor: Tensor) -> Tensor:
-    return tensor if torch.compiler.is_compiling() or not tensor.is_inference() else tensor.clone()
+def constant_results(call: Call, learned: list[str]) -> list[int]:
+    """The places of the results that exist, and that depend on nothing that is learned."""
+    op = call.op
+    return [
+        place
+        for place, inputs in enumerate(op.results)
+        if call.activations[op.activations.index(inputs[0])] is not None and not any(name in learned for name in inputs)
+    ]
 
 
-def input_gradients(ctx: Any, gradients: Sequence[Tensor | None], apply: Apply) -> dict[str, Tensor | None]:
-    """The gradients of the saved call's `inputs`. An unused output's gradient may be None."""
-    op = OP_NAMED[ctx.op_name]
-    if op.gradient is None or all(gradient is None for gradient in gradients):
-        return {}
-    values = dict(ctx.constants)
-    for name, tensor in zip(ctx.tensor_names, ctx.saved_tensors, strict=True):
-        values[name] = tensor
-    activations = tuple(values.get(name) for name in op.activations)
-    call = Call(op, ctx.order, activations, values["positions"], None, from_flat(values))
-    return op.gradient(Forward(call, ctx.shapes, apply), gradients)
+def backward_groups(options: Options, learned: list[str]) -> list[Any]:
+    """The fields of the table, of q's norm and of k's, as the backward pass takes them."""
+    assert options.table is not None
+    # Saved positions may come back as a copy that is not expanded, which an axial table would refuse.
+    groups: list[Any] = [_with(options.table, _IS_AXIAL, None)]
+    for name, norm in (("q", options.q_norm), ("k", options.k_norm)):
+        is_frozen = f"{name}_weight" not in learned and f"{name}_bias" not in learned
+        groups.append(None if norm is None else _with(norm, _IS_FROZEN, is_frozen or None))
+    return groups
 
 
-def constant_outputs(op: Op, named_inputs: dict[str, Tensor | None], outputs: Outputs) -> list[Tensor]:
-    """The outputs that depend on no input that requires grad."""
-    learned = {name for name, tensor in named_inputs.items() if tensor is not None and tensor.requires_grad}
-    pairs = zip(outputs, op.results, strict=False)
-    return [output for output, names in pairs if output is not None and learned.isdisjoint(names)]
+def _with(group: tuple[Any, ...], field: int, value: object) -> tuple[Any, ...]:
+    """`_replace`, in a form that torch.compile traces."""
+    return tuple(value if place == field else member for place, member in enumerate(group))

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_flag
+from .._base.options import TableGroup
 from ..backends.base import Outputs
 from ..backends.job import Operand, Segment, Sink, Source
 from .call import Call, Checked, Forward, Op
 from .common import (
-    COMPUTED_TABLE_PARAMETERS,
-    ROTATION_PARAMETERS,
     check_rotates_whole,
     empty_of_width,
     rotary_width,
@@ -59,7 +58,9 @@ def _validate_backward(call: Call) -> Checked:
     rotation = table_rotation(grid, options, call.positions)
     rope, nope, heads = rotation.width, trailing_offset(q, rotation), keys.size(2)
     if k.shape[-1] != q.shape[-1] or values.size(2) != heads:
-        raise ValueError(f"q, k and v must have mla_rope's output shapes, got {[list(it.shape) for it in (q, k, v)]}")
+        raise ValueError(
+            f"q, k and v must have mla_rope's output shapes, got {[list(part.shape) for part in (q, k, v)]}"
+        )
     head_dim = keys.axes[2]
 
     def allocate(q: Tensor, k: Tensor, v: Tensor) -> Outputs:
@@ -88,7 +89,7 @@ def _v(q: Tensor, kv: Tensor, k_pe: Tensor) -> Tensor:
 def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
     (q, k, v), (rope, nope) = gradients, _widths(forward)
     if k is None and v is None:
-        return {"q": forward.transposed(ROTARY_EMBEDDING, (q, None), nope)[0]}
+        return {} if q is None else {"q": forward.transposed(ROTARY_EMBEDDING, (q, None), nope)[0]}
     widths = nope + rope, nope + rope, forward.shapes[1][-1] - nope
     q_gradient, kv, k_pe = forward.transposed(MLA_ROPE_BACKWARD, _zeros_for_unused(forward, gradients, widths, None))
     return {"q": None if q is None else q_gradient, "kv": kv, "k_pe": k_pe.reshape(forward.shapes[2])}
@@ -98,7 +99,7 @@ def _gradient_of_backward(forward: Forward, gradients: Sequence[Tensor | None]) 
     """The two ops are linear, and each is the other's transpose."""
     (q, kv, k_pe), (rope, nope) = gradients, _widths(forward)
     if kv is None and k_pe is None:
-        return {"q": forward.transposed(ROTARY_EMBEDDING, (q, None), nope)[0]}
+        return {} if q is None else {"q": forward.transposed(ROTARY_EMBEDDING, (q, None), nope)[0]}
     widths = nope + rope, nope + forward.shapes[2][-1], rope
     q_gradient, k, v = forward.transposed(MLA_ROPE, _zeros_for_unused(forward, gradients, widths, last_heads=1))
     return {"q": None if q is None else q_gradient, "k": k, "v": v}
@@ -106,7 +107,7 @@ def _gradient_of_backward(forward: Forward, gradients: Sequence[Tensor | None]) 
 
 def _widths(forward: Forward) -> tuple[int, int]:
     """How many of q's channels rotate, and how many do not."""
-    rope = rotary_width(forward.call.options.table)
+    rope = rotary_width(TableGroup(*forward.table))
     return rope, forward.shapes[0][-1] - rope
 
 
@@ -114,8 +115,8 @@ def _zeros_for_unused(
     forward: Forward, gradients: Sequence[Tensor | None], widths: Sequence[int], last_heads: int | None
 ) -> Outputs:
     """The zeros take no memory, and an unused q gets no heads. The last has the second's heads by default."""
-    like, layout = gradients[2] if gradients[1] is None else gradients[1], forward.call.options.layout
-    assert like is not None and layout is not None
+    like, layout = gradients[2] if gradients[1] is None else gradients[1], forward.layout
+    assert like is not None
     head_dim = layout.index("h")
     kv_heads = forward.shapes[1][head_dim]
     filled = []
@@ -132,8 +133,6 @@ MLA_ROPE = Op(
     ("q", "kv", "k_pe"),
     _validate,
     (("q",), ("kv", "k_pe"), ("kv",)),
-    parameters=f"Tensor q, Tensor kv, Tensor k_pe, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *COMPUTED_TABLE_PARAMETERS),
     gradient=_gradient,
     view_result=_v,
 )
@@ -142,7 +141,5 @@ MLA_ROPE_BACKWARD = Op(
     ("q", "k", "v"),
     _validate_backward,
     (("q",), ("k", "v"), ("k",)),
-    parameters=f"Tensor q, Tensor k, Tensor v, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *COMPUTED_TABLE_PARAMETERS),
     gradient=_gradient_of_backward,
 )

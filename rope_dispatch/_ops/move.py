@@ -1,24 +1,22 @@
-"""`move_tokens`. It takes many caches and may need two jobs, so it has no descriptor.
+"""`move_tokens`. Its activations are the source, the destination and a tuple of caches, and its positions the shift.
 
 A move to other slots first copies the tokens to scratch memory, so that none is written before all are read.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.access import check_access
 from .._base.checks import INDEX_DTYPES, STYLES, check_device, check_int, check_tensor, is_int, wrong_type
 from .._base.options import CacheGroup, TableGroup, labelled
 from .._compile.pool import unpooled
-from .._dispatch import check_order, choose, resolve
 from .._dispatch.bad_indices import check_after_call, check_shifts_on_host, check_slots_on_host, raise_earlier_faults
-from .._dispatch.registry import load_backend
 from .._paging.sinks import named_tensors, sinks_of
 from ..backends import faults
+from ..backends.base import Outputs
 from ..backends.job import (
     ROWS,
     ComputedAngles,
@@ -30,44 +28,55 @@ from ..backends.job import (
     Sink,
     channels_per_element,
 )
+from .call import Call, Checked, Op
 from .common import check_offset, rotated_part, table_angles, widest_dtype
-from .run import DryRun
-from .tokens import check_index_list
+from .tokens import SlotGrid, check_index_list
 
 Layer = list[Sink]  # one for each of a cache's tensors
+Room = tuple[int, int, int, torch.dtype] | None  # what scratch memory holds for a token: layers, heads and elements
 
 
-class Move(NamedTuple):
-    """The public call's arguments, before validation."""
-
-    order: Any
-    caches: Sequence[CacheGroup]
-    source: Any
-    destination: Any
-    table: TableGroup | None
-    shift: Any
-    rotary_offset: Any
-
-
-class CheckedMove(NamedTuple):
-    layers: list[Layer]
-    rotation: Rotation | None
-    keys: int | None  # the place in a layer of the tensor that rotates
-    rotary_offset: int
-    tensors: dict[str, Tensor]
-    written: list[str]
-
-
-def validate(move: Move) -> CheckedMove:
-    caches = [unpooled(cache) for cache in move.caches]
-    layers, device = [[it for it in sinks_of(cache) if it is not None] for cache in caches], caches[0].k.device
-    count, destination = check_index_list("source", move.source, "the cache", device).shape[0], move.destination
+def _validate(call: Call) -> Checked:
+    (source, destination, groups), shift, table = call.activations, call.positions, call.options.table
+    caches = [unpooled(cache) for cache in groups]
+    layers, device = [[sink for sink in sinks_of(cache) if sink is not None] for cache in caches], caches[0].k.device
+    count = check_index_list("source", source, "the cache", device).shape[0]
     if destination is not None and check_index_list("destination", destination, "the cache", device).shape[0] != count:
         raise ValueError(f"destination must have source's shape [{count}], got {list(destination.shape)}")
+    stored, written = _like_caches(caches, layers)
+    indices = {"source": source, "destination": destination, "shift": shift}
+    tensors = indices | labelled("table", TableGroup, table) | stored
 
-    tensors = {"source": move.source, "destination": move.destination, "shift": move.shift}
-    tensors, written = tensors | labelled("table", TableGroup, move.table), []
-    first_format = _format(caches[0], layers[0])
+    offset = call.options.rotary_offset
+    if (table is None) != (shift is None) or (table is None and check_int("rotary_offset", offset) != 0):
+        raise ValueError("table and shift need each other, and rotary_offset needs both; without them nothing rotates")
+    rotation, keys = None, None
+    if table is not None:
+        rotation, keys = _shift(table, shift, count, device), rotated_part(caches[0])
+        offset = check_offset(offset, rotation, {written[keys]: layers[0][keys].operand})
+    slot_count = layers[0][0].operand.token_count
+    rooms = [] if destination is None else [_room(len(layers), sink) for sink in layers[0]]
+
+    def allocate(source: Tensor, destination: Tensor | None, _: object) -> Outputs:
+        """The source without its repeats, or else the scratch memory."""
+        if destination is None:
+            return (_without_repeats(source, slot_count),)
+        return tuple(_scratch(source, size) for room in rooms for size in room)
+
+    def jobs(*outputs: Any) -> list[Job]:
+        if count == 0 or (rotation is None and destination is None):
+            return []
+        if destination is None:
+            return _jobs(layers, rotation, keys, offset, outputs[0], outputs[0], None)
+        return _jobs(layers, rotation, keys, offset, source, destination, outputs)
+
+    grid = SlotGrid("source", source, device)
+    return Checked(grid, {}, rotation, offset, tensors, written, allocate, list, {}, jobs=jobs)
+
+
+def _like_caches(caches: list[CacheGroup], layers: list[Layer]) -> tuple[dict[str, Any], list[str]]:
+    """Their tensors by name, and the names of those that a move writes."""
+    tensors, written, first_format = {}, [], _format(caches[0], layers[0])
     for index, cache in enumerate(caches):
         if (own_format := _format(cache, layers[index])) != first_format:
             raise ValueError(
@@ -77,23 +86,13 @@ def validate(move: Move) -> CheckedMove:
         own, stored = named_tensors(cache)
         tensors.update({f"caches[{index}]{name[len('cache') :]}": tensor for name, tensor in own.items()})
         written += [f"caches[{index}]{name[len('cache') :]}" for name in stored]
-    tensors = {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
-
-    if (move.table is None) != (move.shift is None) or (
-        move.table is None and check_int("rotary_offset", move.rotary_offset) != 0
-    ):
-        raise ValueError("table and shift need each other, and rotary_offset needs both; without them nothing rotates")
-    if move.table is None:
-        return CheckedMove(layers, None, None, 0, tensors, written)
-    rotation, keys = _shift(move.table, move.shift, count, device), rotated_part(caches[0])
-    offset = check_offset(move.rotary_offset, rotation, {written[keys]: layers[0][keys].operand})
-    return CheckedMove(layers, rotation, keys, offset, tensors, written)
+    return tensors, written
 
 
 def _format(cache: CacheGroup, layer: Layer) -> list[Any]:
     facts: list[Any] = [cache.layout or "MLA", cache.k.device]
     for sink in layer:
-        facts += [(list(it.shape), it.dtype) for it in sink.written()]
+        facts += [(list(tensor.shape), tensor.dtype) for tensor in sink.written()]
         if sink.group_scales is not None:
             facts += [(sink.group_scales.min_scale, sink.group_scales.power_of_two)]
     return facts
@@ -117,57 +116,44 @@ def _shift(table: TableGroup, shift: Any, count: int, device: torch.device) -> R
     return Rotation(angles, distances, interleaved, interleaved, False, is_shift=True)
 
 
-def run(move: Move, checked: CheckedMove) -> Any:
-    check_access(checked.tensors, checked.written)
-    device, slot_count = move.source.device, checked.layers[0][0].operand.token_count
-    _check_indices(move, checked.rotation, slot_count)
-    jobs = _jobs(move, checked)
-    if isinstance(move.order, DryRun):
-        return resolve(move.order.order, device, jobs[-1] if jobs else None)
-    check_order(move.order)
-    # All are chosen first, so that a refusal leaves every layer as it was.
-    backends = [load_backend(choose(move.order, device, job)) for job in jobs]
-    if not faults.checked_on_host(device):
+def _check_indices(call: Call, checked: Checked) -> bool:
+    (source, destination, caches), device = call.activations, checked.grid.leader.device
+    slot_count, is_on_host = sinks_of(unpooled(caches[0]))[0].operand.token_count, faults.checked_on_host(device)
+    if checked.rotation is not None and (is_on_host or not isinstance(call.positions, Tensor)):
+        check_shifts_on_host(call.positions, checked.rotation.rows)
+    if is_on_host:
+        check_slots_on_host("source", source, slot_count)
+        if destination is not None:
+            check_slots_on_host("destination", destination, slot_count)
+    elif checked.rotation is None and destination is None:  # no kernel will meet the slots
         raise_earlier_faults(device)
-        if not jobs:  # none will meet the slots
-            faults.record(faults.Fault.SLOT, move.source.long() >= slot_count)
-    for backend, job in zip(backends, jobs, strict=True):
-        backend.run(job)
-    if not faults.checked_on_host(device):
+        faults.record(faults.Fault.SLOT, source.long() >= slot_count)
         check_after_call(device)
-    return None
+    return True
 
 
-def _check_indices(move: Move, rotation: Rotation | None, slot_count: int) -> None:
-    is_on_host = faults.checked_on_host(move.source.device)
-    if rotation is not None and (is_on_host or not isinstance(move.shift, Tensor)):
-        check_shifts_on_host(move.shift, rotation.rows)
-    for name, slots in (("source", move.source), ("destination", move.destination)):
-        if is_on_host and slots is not None:
-            check_slots_on_host(name, slots, slot_count)
-
-
-def _jobs(move: Move, checked: CheckedMove) -> list[Job]:
-    rotation, count, device = checked.rotation, len(move.source), move.source.device
-    if count == 0 or (rotation is None and move.destination is None):
-        return []
-    source = move.source
-    if move.destination is None:
-        source = _without_repeats(source, checked.layers[0][0].operand.token_count)
-    slots = Operand(source if move.destination is None else move.destination, ROWS), Operand(source, ROWS)
-
-    jobs = []
-    for layers in _by_strides(checked.layers):
-        places = range(len(layers[0])) if move.destination is not None else [checked.keys or 0]
+def _jobs(
+    all_layers: list[Layer],
+    rotation: Rotation | None,
+    keys: int | None,
+    rotary_offset: int,
+    source: Tensor,
+    destination: Tensor,
+    scratch: Sequence[Any] | None,
+) -> list[Job]:
+    """`keys` is the place in a layer of the tensor that rotates. Without scratch memory, only that one is written."""
+    slots, jobs = (Operand(destination, ROWS), Operand(source, ROWS)), []
+    for layers in _by_strides(all_layers):
         copies, stores = [], []
-        for place in places:
-            cache, offset = layers[0][place], checked.rotary_offset if place == checked.keys else None
+        for place in [keys or 0] if scratch is None else range(len(layers[0])):
+            cache, offset = layers[0][place], rotary_offset if place == keys else None
             tensors = tuple(_layer_tensors(layer[place]) for layer in layers)
             size = cache.operand.size(2), cache.operand.width
-            held = cache if move.destination is None else _scratch(cache, len(layers), count)
+            held = cache if scratch is None else _held_in(cache, len(layers), *scratch[2 * place : 2 * place + 2])
             copies += [] if held is cache else [Segment(*size, cache.as_source(), (held,), layers=tensors)]
             stores += [Segment(*size, held.as_source(), (cache,), offset, layers=tensors)]
-        grid = device, widest_dtype([it.sinks[0].operand.tensor.dtype for it in stores]), len(layers), count
+        dtype = widest_dtype([store.sinks[0].operand.tensor.dtype for store in stores])
+        grid = source.device, dtype, len(layers), len(source)
         jobs += [Job(*grid, tuple(copies), None, *slots)] if copies else []
         jobs += [Job(*grid, tuple(stores), rotation, *slots)]
     return jobs
@@ -178,7 +164,7 @@ def _by_strides(layers: list[Layer]) -> list[list[Layer]]:
     groups = defaultdict(list)
     for layer in layers:
         tensors = (tensor for sink in layer for tensor in _layer_tensors(sink))
-        groups[tuple(None if it is None else (it.shape, it.stride()) for it in tensors)].append(layer)
+        groups[tuple(None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors)].append(layer)
     return list(groups.values())
 
 
@@ -186,17 +172,33 @@ def _layer_tensors(cache: Sink) -> tuple[Tensor, Tensor | None, Tensor | None]:
     return cache.operand.tensor, cache.scale, None if cache.group_scales is None else cache.group_scales.operand.tensor
 
 
-def _scratch(cache: Sink, layers: int, count: int) -> Sink:
-    """Room for the tokens of each layer, in the cache's own format."""
+def _room(layers: int, cache: Sink) -> tuple[Room, Room]:
+    """For the codes of one of each layer's tensors, and for their dynamic scales."""
 
-    def room_for(operand: Operand) -> Operand:
+    def room_for(operand: Operand) -> Room:
         dtype = operand.tensor.dtype
-        shape = layers, count, operand.size(2), operand.width // channels_per_element(dtype) * dtype.itemsize
-        return Operand(operand.tensor.new_empty(shape, dtype=torch.uint8).view(dtype), (0, 1, 2))
+        return layers, operand.size(2), operand.width // channels_per_element(dtype), dtype
+
+    return room_for(cache.operand), None if cache.group_scales is None else room_for(cache.group_scales.operand)
+
+
+def _scratch(slots: Tensor, room: Room) -> Tensor | None:
+    """The tokens come first, so that no stride follows their count."""
+    if room is None:
+        return None
+    layers, heads, elements, dtype = room
+    return slots.new_empty(len(slots), layers, heads, elements * dtype.itemsize, dtype=torch.uint8).view(dtype)
+
+
+def _held_in(cache: Sink, layers: int, codes: Tensor, scales: Tensor) -> Sink:
+    """Scratch memory in the cache's own format."""
+
+    def operand(scratch: Tensor) -> Operand:
+        return Operand(scratch if layers == scratch.shape[1] else scratch[:, :layers], (1, 0, 2))
 
     groups = cache.group_scales
-    groups = groups and GroupScales(room_for(groups.operand), groups.min_scale, groups.power_of_two)
-    return Sink(room_for(cache.operand), False, cache.scale, groups)
+    groups = groups and GroupScales(operand(scales), groups.min_scale, groups.power_of_two)
+    return Sink(operand(codes), False, cache.scale, groups)
 
 
 def _without_repeats(slots: Tensor, slot_count: int) -> Tensor:
@@ -206,3 +208,6 @@ def _without_repeats(slots: Tensor, slot_count: int) -> Tensor:
     owners = entries.new_empty(slot_count + 2)  # only the entries just written are read
     owners[places] = entries
     return places.masked_fill_(owners[places] != entries, -1)
+
+
+MOVE = Op("move_tokens", ("source", "destination", "caches"), _validate, check_values=_check_indices, is_inference=True)

@@ -9,16 +9,6 @@ from .._base.options import NormGroup, Options
 from ..backends.job import Norm, Operand
 
 
-def first_norm_parameters(*names: str) -> tuple[str, ...]:
-    """The flat names that a schema has for plain norms of these activations."""
-    return tuple(f"{name}_{field}" for name in names for field in ("weight", "eps", "weight_offset"))
-
-
-def later_norm_parameters(*names: str) -> tuple[str, ...]:
-    """The rest of their flat names. A new field must not join these, since it would move the parameters after them."""
-    return tuple(f"{name}_{it}" for name in names for it in ("bias", "centered", "across_heads", "after_rotation"))
-
-
 def check_norms(
     options: Options, operands: dict[str, Operand], rotated: dict[str, Operand], q_front: int = 0
 ) -> dict[str, Norm]:
@@ -49,6 +39,7 @@ def _check_norm(name: str, group: NormGroup, operand: Operand, width: int) -> No
         flag("centered", group.centered),
         flag("across_heads", group.across_heads),
         flag("after_rotation", group.after_rotation),
+        bool(group.is_frozen),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,6 @@ from ..backends.base import Outputs
 from ..backends.job import ABSENT, NormGradient, Operand, Rotation, Segment, StoredAngles
 from .call import OWN_ANGLES, Call, Checked, Forward, Op
 from .common import (
-    COMPUTED_TABLE_PARAMETERS,
-    ROTATION_PARAMETERS,
     check_offset,
     given_outputs,
     rotation_by,
@@ -25,13 +23,13 @@ from .common import (
     whole_heads,
     written_names,
 )
-from .norms import check_norms, first_norm_parameters, later_norm_parameters
-from .parameter_sums import empty_sums, parameter_gradients, sums_shapes
+from .norms import check_norms
+from .parameter_sums import parameter_gradients, sums_maker, sums_shapes
 from .tokens import TokenGrid
 
 
 def _validate(call: Call) -> Checked:
-    options, has_table = call.options, call.op.own_angles_position is None
+    options, has_table = call.options, call.op.name == ROTARY_EMBEDDING.name
     grid = TokenGrid("q", call.activations[0], options.layout, has_table, isinstance(call.positions, Tensor))
     rotated = _q_and_k(grid, call.activations[0], call.activations[1])
     rotation, others = _rotation(grid, call, has_table, rotated)
@@ -80,10 +78,10 @@ def _rotation(
     return rotation_by(StoredAngles(cos, sin, plane.axes), 0, call.options), {"cos": cos, "sin": sin}
 
 
-def judge_columns(call: Call, checked: Checked) -> bool:
+def _judge_columns(call: Call, checked: Checked) -> bool:
     """Refuses doubled columns in a caller's `apply_cos_sin`. Returns whether like calls need no further look."""
     options = call.options
-    if call.op is not APPLY_COS_SIN or options.inverse or table_of(options).rotary_dim is not None:
+    if options.inverse or table_of(options).rotary_dim is not None:
         return True
     angles = checked.rotation and checked.rotation.angles
     assert isinstance(angles, StoredAngles)
@@ -95,27 +93,34 @@ def judge_columns(call: Call, checked: Checked) -> bool:
 
 def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
     """Without a norm the op is linear, so its gradient is the same op with the rotation transposed."""
-    call, offset = forward.call, forward.call.options.rotary_offset
-    norms: Any = call.options.q_norm, call.options.k_norm
-    used = [place for place, gradient in enumerate(gradients) if gradient is not None]
-    linear, normed = [it for it in used if norms[it] is None], [it for it in used if norms[it] is not None]
+    (q_gradient, k_gradient), (q_norm, k_norm) = gradients, forward.norms
+    linear: list[str] = []
+    normed: list[str] = []
+    if q_gradient is not None:
+        (linear if q_norm is None else normed).append("q")
+    if k_gradient is not None:
+        (linear if k_norm is None else normed).append("k")
     results: dict[str, Tensor | None] = {}
     if linear:
-        outputs = forward.transposed(call.op, _padded([gradients[it] for it in linear]), offset)
-        for at, place in enumerate(linear):
-            results["qk"[place]] = outputs[at]
+        op = APPLY_COS_SIN if forward.positions is OWN_ANGLES else ROTARY_EMBEDDING
+        outputs = forward.transposed(op, _picked(linear, gradients), forward.rotary_offset)
+        for place, name in enumerate(linear):
+            results[name] = outputs[place]
     if normed:
-        activations = _padded([call.activations[it] for it in normed]) + _padded([gradients[it] for it in normed])
-        outputs = forward.transposed(NORM_BACKWARD, activations, offset, [norms[it] for it in normed])
-        for at, place in enumerate(normed):
-            results["qk"[place]] = outputs[at]
-            results |= parameter_gradients("qk"[place], norms[place], outputs[2 + at], outputs[at].shape[-1])
+        norms = _picked(normed, forward.norms)
+        activations = _picked(normed, forward.normed) + _picked(normed, gradients)
+        outputs = forward.transposed(NORM_BACKWARD, activations, forward.rotary_offset, norms)
+        for place, name in enumerate(normed):
+            results[name] = outputs[place]
+            if forward.learned:
+                sums, width = outputs[2 + place], outputs[place].shape[-1]
+                results |= parameter_gradients(name, norms[place], forward.learned, sums, width)
     return results
 
 
-def _padded(tensors: list[Any]) -> Outputs:
-    """One or two tensors as an op's q and k."""
-    return tensors[0], tensors[1] if len(tensors) == 2 else None
+def _picked(names: list[str], of_q_and_k: Sequence[Any]) -> tuple[Any, Any]:
+    """Those of the named activations, as an op's q and k."""
+    return (of_q_and_k[0], of_q_and_k[1]) if len(names) == 2 else (of_q_and_k[names[0] == "k"], None)
 
 
 def _validate_norm_backward(call: Call) -> Checked:
@@ -132,12 +137,15 @@ def _validate_norm_backward(call: Call) -> Checked:
         if name not in norms or name not in gradients or gradients[name].tensor.shape != operand.tensor.shape:
             raise ValueError(f"{name} needs a norm, and a gradient of its own shape {list(operand.tensor.shape)}")
     axes, shapes = inputs["q"].axes, sums_shapes(norms, inputs)
+    make_sums: list[Callable[[], Tensor]] = []  # found at the first call, since a fake kernel must not count tokens
 
     def allocate(q: Tensor, k: Tensor | None, *_: Tensor | None) -> Outputs:
-        q_sums = empty_sums(Operand(q, axes), shapes["q"])
+        if not make_sums:
+            present = zip(shapes.values(), (q, k), strict=False)
+            make_sums[:] = [sums_maker(Operand(heads, axes), shape) for shape, heads in present if heads is not None]
         if k is None:
-            return torch.empty_like(q), None, q_sums, None
-        return torch.empty_like(q), torch.empty_like(k), q_sums, empty_sums(Operand(k, axes), shapes["k"])
+            return torch.empty_like(q), None, make_sums[0](), None
+        return torch.empty_like(q), torch.empty_like(k), make_sums[0](), make_sums[1]()
 
     def segments(*outputs: Tensor) -> list[Segment]:
         made = [whole_heads(gradients[name], outputs[at], offset, norms[name]) for at, name in enumerate(inputs)]
@@ -149,48 +157,11 @@ def _validate_norm_backward(call: Call) -> Checked:
     return Checked(grid, operands, rotation, offset, others, [], allocate, segments, norms)
 
 
-def _with_one_row_of_sums(q: Tensor, k: Tensor | None, *sums: Tensor | None) -> Outputs:
-    return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
-
-
-def _empty_with_one_row_of_sums(call: Call) -> Outputs:
-    checked, (q, k) = call.op.validate(call), call.activations[:2]
-    shapes = sums_shapes(checked.norms, checked.operands)
-    sums = [empty_sums(checked.operands[name], shape, groups=1) for name, shape in shapes.items()]
-    return torch.empty_like(q), None if k is None else torch.empty_like(k), *_padded(sums)
-
-
 _RESULTS = ("q", "q_weight", "q_bias"), ("k", "k_weight", "k_bias")
-_NORM_PARAMETERS = *first_norm_parameters("q", "k"), *later_norm_parameters("q", "k")
+_OUTPUTS = "q_out", "k_out"
 
-ROTARY_EMBEDDING = Op(
-    "rotary_embedding",
-    ("q", "k"),
-    _validate,
-    _RESULTS,
-    parameters=f"Tensor q, Tensor? k, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *_NORM_PARAMETERS, *COMPUTED_TABLE_PARAMETERS),
-    given_outputs=("q_out", "k_out"),
-    gradient=_gradient,
-)
-APPLY_COS_SIN = Op(
-    "apply_cos_sin",
-    ("q", "k"),
-    _validate,
-    _RESULTS,
-    parameters=ROTARY_EMBEDDING.parameters,
-    later_parameters=_NORM_PARAMETERS,
-    own_angles_position=0,
-    given_outputs=("q_out", "k_out"),
-    gradient=_gradient,
-)
+ROTARY_EMBEDDING: Op = Op("rotary_embedding", ("q", "k"), _validate, _RESULTS, _OUTPUTS, gradient=_gradient)
+APPLY_COS_SIN: Op = Op("apply_cos_sin", ("q", "k"), _validate, _RESULTS, _OUTPUTS, _judge_columns, gradient=_gradient)
 NORM_BACKWARD = Op(
-    "norm_backward",
-    ("q", "k", "q_gradient", "k_gradient"),
-    _validate_norm_backward,
-    (("q",), ("k",), ("q",), ("k",)),
-    parameters=f"Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {ROTATION_PARAMETERS}",
-    later_parameters=("axis_masks", *_NORM_PARAMETERS, *COMPUTED_TABLE_PARAMETERS),
-    own_angles_position=-1,
-    compiled_results=(_with_one_row_of_sums, _empty_with_one_row_of_sums),
+    "norm_backward", ("q", "k", "q_gradient", "k_gradient"), _validate_norm_backward, (("q",), ("k",), ("q",), ("k",))
 )

@@ -1,13 +1,13 @@
-"""Runs a call on real tensors, unseen by autograd and the compiler."""
+"""The executor: runs a call on real tensors, unseen by autograd and the compiler, and keeps a plan for its like."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._base.access import check_access
-from .._base.options import flat, from_flat
+from .._base.options import flat, from_flat, named
 from .._base.tracing import is_traced
-from .._dispatch import choose, resolve
+from .._dispatch import check_order, choose, resolve
 from .._dispatch.bad_indices import (
     check_after_call,
     check_int_positions,
@@ -18,66 +18,96 @@ from .._dispatch.bad_indices import (
 from .._dispatch.registry import load_backend
 from ..backends import faults
 from ..backends._torch.internals import is_zero_tensor
-from ..backends.base import Prepared, Replay
+from ..backends.base import Backend, CallKey, Prepared, Replayer
 from ..backends.job import Job
-from .call import Call, Checked
-from .rotary import judge_columns
+from .call import Call, Checked, Op
 
-# Each runs a call that needs no new validation, or returns None. Calls made under a tracer are never cached.
-# The one that served last comes first.
-replays: tuple[Replay, ...] = ()
+# The one that served last comes first. Calls made under a tracer are never remembered.
+replays: tuple[Replayer, ...] = ()
 
 
-class DryRun(NamedTuple):
-    """Passed as an op's `backend`, it makes the op return its resolution instead of running."""
-
-    order: object
-
-
-def replayed(call: Call) -> Any:
-    """The call's results, or None if it must be validated."""
-    for replay in replays:
-        if (outputs := replay(*call)) is not None:
-            _put_first(replay)
+def replayed(*call: Any) -> Any:
+    """The results of a `CallKey`, or None if it must be validated."""
+    for replayer in replays:
+        if (outputs := replayer.replay(*call)) is not None:
+            if replayer is not replays[0]:
+                _put_first(replayer)
             return outputs
     return None
 
 
-def _put_first(replay: Replay) -> None:
+def _put_first(replayer: Replayer) -> None:
     global replays
-    if not replays or replays[0] is not replay:
-        replays = replay, *(other for other in replays if other is not replay)
+    replays = replayer, *(other for other in replays if other is not replayer)
 
 
-def run(call: Call) -> Any:
-    outputs = replayed(call)
-    return run_checked(call, call.op.validate(call)) if outputs is None else outputs
+def run(op: Op, order: Any, activations: tuple[Any, ...], positions: Any, slots: Any, options: tuple[Any, ...]) -> Any:
+    """Call it with grad mode off, or with no tensor that requires grad."""
+    outputs = replayed(op, order, activations, positions, slots, options)
+    if outputs is not None:
+        return outputs
+    call = Call(op, order, activations, positions, slots, named(options))
+    return run_checked(call, op.validate(call))
+
+
+def run_without_grad(call: Call) -> Any:
+    with torch.no_grad():
+        return run(*key_of(call))
+
+
+def key_of(call: Call) -> CallKey:
+    return call.op, call.order, call.activations, call.positions, call.slots, call.options
 
 
 def run_checked(call: Call, checked: Checked) -> Any:
     check_access(tensors := checked.tensors(), checked.written)
     if any(is_zero_tensor(tensor) for tensor in tensors.values()):
-        return run(_with_zeros_in_memory(call))
-    prepared = _prepare(call, checked)
-    job = prepared.job
-    if isinstance(call.order, DryRun):
-        return resolve(call.order.order, job.device, job)
-    backend = load_backend(choose(call.order, job.device, job))
-    if not job.segments:
-        return prepared.outputs
-    is_settled = judge_columns(call, checked)
-    if faults.checked_on_host(job.device):
-        check_on_host(job)
+        call = _with_zeros_in_memory(call)
+        return run_checked(call, call.op.validate(call))
+    outputs, device = checked.allocate(*call.activations), checked.grid.leader.device
+    jobs = [_job_of(checked, outputs)] if checked.jobs is None else checked.jobs(*outputs)
+    if call.explains:
+        return resolve(call.order, device, jobs[-1] if jobs else None)
+    check_order(call.order)
+    # All are chosen first, so that a refusal leaves every layer of a move as it was.
+    backends = [load_backend(choose(call.order, device, job)) for job in jobs]
+    is_settled = call.op.check_values is None or call.op.check_values(call, checked)
+    if not jobs or not jobs[0].segments:
+        return outputs
+    _launch(backends, jobs)
+    if is_settled and len(set(backends)) == 1 and not (checks_every_call() or is_traced()):
+        _remember(backends[0], key_of(call), Prepared(tuple(jobs), outputs, checked.allocate))
+        if call.stands_for is not None:
+            _remember(backends[0], call.stands_for, Prepared(tuple(jobs), (), tuple))
+    return outputs
+
+
+def _job_of(checked: Checked, outputs: tuple[Any, ...]) -> Job:
+    grid, rotation = checked.grid, checked.rotation
+    if rotation is not None:
+        check_int_positions(rotation, grid.batch, grid.sequence)
+    segments = checked.segments(*outputs) if grid.batch * grid.sequence > 0 else []
+    work = tuple(segment for segment in segments if segment.sinks and segment.heads * segment.width > 0)
+    device, dtype = grid.leader.device, checked.dtype or grid.leader.dtype
+    return Job(device, dtype, grid.batch, grid.sequence, work, rotation, checked.slots, checked.source_slots)
+
+
+def _launch(backends: list[Backend], jobs: list[Job]) -> None:
+    device = jobs[0].device
+    is_on_host = faults.checked_on_host(device)
+    if not is_on_host:
+        raise_earlier_faults(device)
+    elif not jobs[0].is_move:  # a move's `check_values` has done this, with the caller's names
+        check_on_host(jobs[0])
+    for backend, job in zip(backends, jobs, strict=True):
         backend.run(job)
-    else:
-        raise_earlier_faults(job.device)
-        backend.run(job)
-        check_after_call(job.device)
-    # Without slots, a signature cannot tell whether the tokens of an append are packed.
-    is_replayable = not (checks_every_call() or is_traced() or (call.op.has_cache and call.slots is None))
-    if is_settled and is_replayable and (replay := backend.remember(call, prepared)):
-        _put_first(replay)
-    return prepared.outputs
+    if not is_on_host:
+        check_after_call(device)
+
+
+def _remember(backend: Backend, call: CallKey, prepared: Prepared) -> None:
+    if (replayer := backend.remember(call, prepared)) is not None:
+        _put_first(replayer)
 
 
 def _with_zeros_in_memory(call: Call) -> Call:
@@ -87,21 +117,4 @@ def _with_zeros_in_memory(call: Call) -> Call:
 
     options = from_flat({name: filled(value) for name, value in flat(call.options).items()})
     activations = tuple(map(filled, call.activations))
-    return Call(call.op, call.order, activations, filled(call.positions), filled(call.slots), options)
-
-
-def _prepare(call: Call, checked: Checked) -> Prepared:
-    grid, rotation = checked.grid, checked.rotation
-    if rotation is not None:
-        check_int_positions(rotation, grid.batch, grid.sequence)
-    outputs = checked.allocate(*call.activations)
-    has_tokens = grid.batch * grid.sequence > 0
-    work = tuple(it for it in checked.segments(*outputs) if has_tokens and it.sinks and it.heads * it.width > 0)
-    device, dtype = grid.leader.device, checked.dtype or grid.leader.dtype
-    job = Job(device, dtype, grid.batch, grid.sequence, work, rotation, checked.slots, checked.source_slots)
-    return Prepared(job, outputs, checked.allocate)
-
-
-def run_without_grad(call: Call) -> Any:
-    with torch.no_grad():
-        return run(call)
+    return Call(call.op, call.order, activations, filled(call.positions), filled(call.slots), options, call.explains)

@@ -15,7 +15,6 @@ from .._base.tracing import needs_grad
 from .._compile.saved_copy import saved_copy
 from .._dispatch.bad_indices import check_int_positions
 from .._ops.call import OWN_ANGLES, Call, Checked
-from .._ops.run import DryRun
 from ..backends._torch.internals import strided_shard_class
 from ..backends.job import ABSENT, ComputedAngles, Operand
 
@@ -52,11 +51,11 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
         changes[f"{name}_weight"] = _local_parameter(name, "weight", norm.weight, splits[name], checked)
         changes[f"{name}_bias"] = _local_parameter(name, "bias", norm.bias, splits[name], checked)
     positions = _local_positions(call, checked, splits)
-    outputs = apply(Call(op, call.order, tuple(activations), positions, None, changed(options, changes)))
-    if isinstance(call.order, DryRun):
+    outputs = apply(Call(op, call.order, tuple(activations), positions, None, changed(options, changes), call.explains))
+    if call.explains:
         return outputs
 
-    on_meta = [None if it is None else _on_meta(it) for it in call.activations]
+    on_meta = [None if tensor is None else _on_meta(tensor) for tensor in call.activations]
     results: list[Tensor | None] = []
     for inputs, local, whole in zip(op.results, outputs, checked.allocate(*on_meta), strict=True):
         if whole is None:
@@ -170,7 +169,8 @@ def _local_parameter(name: str, field: str, parameter: Tensor | None, users: Spl
 def _along_q(name: str, operand: Operand, splits: Splits, checked: Checked, has_heads: bool = False) -> Tensor:
     """The part of positions, cos or sin that goes with this rank's part of q."""
     has_batch = operand.size(BATCH) == checked.grid.batch and operand.axes[BATCH] != ABSENT
-    wanted = [None if (it == BATCH and not has_batch) or (it == HEADS and not has_heads) else it for it in splits]
+    is_split = {BATCH: has_batch, SEQUENCE: True, HEADS: has_heads}
+    wanted = [axis if axis is not None and is_split[axis] else None for axis in splits]
     return _local(name, operand, wanted, splits, checked)
 
 
@@ -185,9 +185,11 @@ def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> di
         raise ValueError(f"when cos or sin {cause}, q and k (or kv) must have the same placements")
     planes = {"cos": angles.operands[0], "sin": angles.operands[1]}
     if call.positions is OWN_ANGLES:
-        return {name: _along_q(name, it, splits["q"], checked, angles.differ_by_head) for name, it in planes.items()}
+        return {
+            name: _along_q(name, plane, splits["q"], checked, angles.differ_by_head) for name, plane in planes.items()
+        }
     whole: Splits = [None] * len(splits["q"])
-    return {name: _local(name, it, whole, splits["q"], checked) for name, it in planes.items()} if learned else {}
+    return {name: _local(name, plane, whole, splits["q"], checked) for name, plane in planes.items()} if learned else {}
 
 
 def _local_positions(call: Call, checked: Checked, splits: dict[str, Splits]) -> Any:

@@ -42,7 +42,7 @@ def op_of(name: str, *parts: Part) -> Op:
 
     A source may be None. An output that is None is made in the `result_dtype`, which a given one must have too.
     """
-    return Op(name, tuple(part.name for part in parts), functools.partial(_validate, parts), (), parameters="")
+    return Op(name, tuple(part.name for part in parts), functools.partial(_validate, parts), is_inference=True)
 
 
 def execute(

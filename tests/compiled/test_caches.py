@@ -41,9 +41,9 @@ def written(monkeypatch):
     """The address of each K and V cache that reaches a backend. The profiler misses Inductor's copies."""
     addresses, run = [], running.run
 
-    def spy(call):
-        addresses.extend(cache.data_ptr() for cache in call.options.cache[:2])
-        return run(call)
+    def spy(*call):
+        addresses.extend(cache.data_ptr() for cache in call[-1].cache[:2])
+        return run(*call)
 
     monkeypatch.setattr(running, "run", spy)
     return addresses

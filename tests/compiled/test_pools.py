@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._compile import registered_move
 from rope_dispatch._compile.pool import unpooled
-from rope_dispatch._ops import move
 from rope_dispatch.compat import vllm
 
 from ..support.harness import whole_buffer
@@ -199,9 +199,9 @@ def test_every_field_of_a_cache_outlasts_its_pool_a_copy_and_a_compiled_move(tar
 
     expected, moves = facts(cache._eager_group), []
     assert [name for name, fact in expected.items() if fact is None] == ["geometry"], "give the new field a value"
-    monkeypatch.setattr(move, "run", lambda call, checked: moves.append(call))
+    monkeypatch.setattr(registered_move, "run_without_grad", moves.append)
     compiled(rd.move_tokens, "aot_eager", dynamic=False)(cache, target.tensor([0]), target.tensor([1]))
-    assert facts(moves[0].caches[0]) == expected
+    assert facts(moves[0].activations[2][0]) == expected
     assert facts(unpooled(cache._compiled_group)) == expected
     assert facts(copy.deepcopy(cache)._eager_group) == expected
 

@@ -323,7 +323,7 @@ class Target:
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
         is_warm_up = op in (rd.append_kv, rd.append_mla) and args[2] is None  # it may have nothing to do
         if not run.called and args[0].numel() and not is_warm_up:
-            assert running.replays[0] == _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
+            assert running.replays[0] is _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         forget_faults()
@@ -508,7 +508,7 @@ def _replay_of(name):
     """The one way in which a backend serves a call without `run`. Whichever replay served last comes first."""
     if name == "torch":
         return None
-    return (triton_replay.load_extension() if name == "triton" else registry.load_backend(name).extension).replay
+    return triton_replay.load_extension() if name == "triton" else registry.load_backend(name).extension
 
 
 @contextlib.contextmanager

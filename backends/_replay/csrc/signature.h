@@ -11,7 +11,10 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
+#include <array>
 #include <string_view>
+#include <tuple>
 
 #include "arguments.h"
 
@@ -33,13 +36,13 @@ class Signature {
     // The one subclass of tuple is options.PagedSlots.
     const bool has_page_table = PyTuple_Check(slots) && !PyTuple_CheckExact(slots) && PyTuple_GET_SIZE(slots) == 4;
     const c10::TensorImpl* slot_tensor = plain_tensor(has_page_table ? PyTuple_GET_ITEM(slots, 0) : slots);
-    const bool is_packed = slot_tensor == nullptr ? leader->dim() == 3 : slot_tensor->dim() == 1;
+    const bool is_packed = slot_tensor == nullptr ? leader->dim() <= 3 : slot_tensor->dim() == 1;
     if (is_packed && leader->dim() > 0) packed_tokens = leader->sizes()[0];
 
     // Tracers and function transforms show in the thread's dispatch keys.
     words_ = {reinterpret_cast<intptr_t>(op), c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
               static_cast<int64_t>(c10::impl::tls_local_dispatch_key_set().included_.raw_repr())};
-    if (!add_scalar(order) || !add(activations, TokenAxis::kFirst)) return false;
+    if (!add_scalar(order) || !add_members(activations, 0, TokenAxis::kFirst)) return false;
     // The first option is the table. With these positions it is each token's own cos and sin.
     const bool has_own_angles = positions == Py_Ellipsis;
     if (PyLong_CheckExact(positions)) {
@@ -99,7 +102,8 @@ class Signature {
     while (length > first && PyTuple_GET_ITEM(tuple, length - 1) == Py_None) --length;
     words_.push_back(kTuple | length << 8);
     for (Py_ssize_t i = first; i < length; ++i) {
-      if (!add(PyTuple_GET_ITEM(tuple, i), token_axis)) return false;
+      PyObject* member = PyTuple_GET_ITEM(tuple, i);  // a group within a group, such as a move's caches, has no tokens
+      if (!add(member, PyTuple_Check(member) ? TokenAxis::kNone : token_axis)) return false;
     }
     return true;
   }
@@ -156,13 +160,23 @@ class Signature {
     return true;
   }
 
-  // Whether two tensors overlap depends on their addresses only where their byte ranges meet.
+  // Whether two tensors overlap depends on their addresses only where their byte ranges meet. So each tensor in a
+  // chain of such ranges adds its distance from the chain's first.
   void add_shared_memory() {
-    for (auto a = spans_.begin(); a != spans_.end(); ++a) {
-      for (auto b = a + 1; b != spans_.end(); ++b) {
-        if (a->begin < b->end && b->begin < a->end) words_.append({a->place, b->place, b->begin - a->begin});
+    std::sort(spans_.begin(), spans_.end(),
+              [](const Span& a, const Span& b) { return std::tie(a.begin, a.place) < std::tie(b.begin, b.place); });
+    c10::SmallVector<std::array<int64_t, 3>, 16> links;
+    Span chain{0, 0, 0};
+    for (const Span& span : spans_) {
+      if (span.begin >= chain.end) {
+        chain = span;
+      } else {
+        links.push_back({span.place, chain.place, span.begin - chain.begin});
+        chain.end = std::max(chain.end, span.end);
       }
     }
+    std::sort(links.begin(), links.end());  // the order of the chains in memory does not matter
+    for (const auto& link : links) words_.append(link.begin(), link.end());
   }
 
   c10::SmallVector<int64_t, 256> words_;

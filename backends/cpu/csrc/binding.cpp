@@ -1,6 +1,5 @@
 // Puts a call's addresses into a job, checks its indices, and runs it.
 #include "kernel.h"
-#include "module.h"
 #include "norm_backward.h"
 #include "replay.h"
 #include "threads.h"
@@ -27,25 +26,24 @@ class CpuLaunch {
     tokens_per_thread_ = std::max<int64_t>(1, kChannelsPerThread / channels);
   }
 
-  bool run_as_validated(const Arguments& arguments) const {
-    return run(arguments, unbound_.job.tokens, unbound_.job.first_position);
-  }
+  bool run_as_validated(const Arguments& arguments) const { return run(arguments, 0, unbound_.job.first_position); }
 
-  bool run(const Signature& signature) const {
-    const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : unbound_.job.tokens;
-    if (kind_.is_norm_backward && tokens != unbound_.job.tokens) return false;  // it has other groups
+  bool run(const Signature& signature, bool /*is_first*/) const {
+    // The partial sums were sized for the validated call's token count.
+    if (kind_.is_norm_backward && !has_same_tokens(unbound_, signature.packed_tokens)) return false;
     return written_.have_same_strides(signature.arguments) &&
-           run(signature.arguments, tokens, signature.first_position);
+           run(signature.arguments, signature.packed_tokens, signature.first_position);
   }
 
  private:
   // False at a bad index, with nothing written. Validation then names it.
-  bool run(const Arguments& arguments, uint32_t tokens, uint32_t first_position) const {
+  bool run(const Arguments& arguments, uint32_t packed_tokens, uint32_t first_position) const {
     Indices indices;
-    if (!indices.read(kind_, bound(unbound_, arguments, tokens, first_position))) return false;
+    if (!indices.read(kind_, bound(unbound_, arguments, packed_tokens, first_position))) return false;
     written_.begin_writing(arguments);
-    const Job job = bound(unbound_, arguments, tokens, first_position);  // a copy-on-write tensor has moved
+    const Job job = bound(unbound_, arguments, packed_tokens, first_position);  // a copy-on-write tensor has moved
 
+    const uint32_t tokens = job.tokens;
     const bool is_large = tokens > tokens_per_thread_;
     const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> python(
         is_large ? PyEval_SaveThread() : nullptr, PyEval_RestoreThread);
@@ -76,13 +74,9 @@ PyObject* launch(PyObject* const* args) {
   return PyErr_Format(PyExc_IndexError, "a position or a slot became a bad index after it was checked");
 }
 
-using CpuReplays = Replays<CpuLaunch>;
-
 PyMethodDef methods[] = {
-    method<initialize, 2>("initialize"),
     method<launch, 2>("launch"),
-    method<CpuReplays::remember, CpuReplays::kRememberArity>("remember"),
-    method<CpuReplays::replay, kCallFields>("replay"),
+    ROPE_REPLAY_METHODS(CpuLaunch),
     {},
 };
 

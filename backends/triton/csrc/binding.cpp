@@ -1,7 +1,6 @@
 // Replays validated calls through Triton's own launcher. It needs no GPU toolkit to build.
 #include <c10/core/DeviceGuard.h>
 
-#include "module.h"
 #include "replay.h"
 #include "written.h"
 
@@ -14,7 +13,7 @@ class TritonLaunch {
   TritonLaunch(PyObject* parts, const Arguments& arguments)
       : launch_(item(parts, 0)), pattern_(item(parts, 1)), written_(item(parts, 2).get(), arguments) {}
 
-  bool run(const Signature& signature) const {
+  bool run(const Signature& signature, bool is_first) const {
     const Arguments& arguments = signature.arguments;
     if (!written_.have_same_strides(arguments)) return false;
     written_.begin_writing(arguments);
@@ -22,8 +21,8 @@ class TritonLaunch {
     const Owned tensors = filled(pattern_.get(), arguments),
                 tokens = owned(PyLong_FromLongLong(signature.packed_tokens));
     const Owned first_position = owned(PyLong_FromLongLong(signature.first_position));
-    PyObject* args[] = {tensors.get(), tokens.get(), first_position.get()};
-    return owned(PyObject_Vectorcall(launch_.get(), args, 3, nullptr)).get() == Py_True;
+    PyObject* args[] = {tensors.get(), tokens.get(), first_position.get(), is_first ? Py_True : Py_False};
+    return owned(PyObject_Vectorcall(launch_.get(), args, 4, nullptr)).get() == Py_True;
   }
 
  private:
@@ -49,12 +48,8 @@ class TritonLaunch {
   Written written_;
 };
 
-using TritonReplays = Replays<TritonLaunch>;
-
 PyMethodDef methods[] = {
-    method<initialize, 2>("initialize"),
-    method<TritonReplays::remember, TritonReplays::kRememberArity>("remember"),
-    method<TritonReplays::replay, kCallFields>("replay"),
+    ROPE_REPLAY_METHODS(TritonLaunch),
     {},
 };
 

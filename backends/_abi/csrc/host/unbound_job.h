@@ -21,9 +21,26 @@ struct UnboundJob {
   uint32_t pages_place, starts_place;  // of the page table's lists, whose lengths each call brings
 };
 
-inline Job bound(const UnboundJob& unbound, const Arguments& arguments, uint32_t tokens, uint32_t first_position) {
+// As `_set_divisor` in describe.py.
+inline Divisor divisor_of(uint32_t value) {
+  uint32_t shift = 0;
+  while ((uint64_t{1} << shift) < value) ++shift;
+  return {value, static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
+}
+
+// Whether a call with this many packed tokens, or 0 if they are not packed, has the validated call's tokens.
+inline bool has_same_tokens(const UnboundJob& unbound, uint32_t packed_tokens) {
+  return packed_tokens == 0 || packed_tokens == unbound.job.sequence_length.value;
+}
+
+inline Job bound(const UnboundJob& unbound, const Arguments& arguments, uint32_t packed_tokens,
+                 uint32_t first_position) {
   Job job = unbound.job;
-  job.tokens = tokens, job.first_position = first_position;
+  job.first_position = first_position;
+  if (!has_same_tokens(unbound, packed_tokens)) {
+    job.tokens = job.tokens / job.sequence_length.value * packed_tokens;  // a move has them in each layer
+    job.sequence_length = divisor_of(packed_tokens);
+  }
   for (uint32_t i = 0; i < unbound.relocation_count; ++i) {
     const auto [offset, place] = unbound.relocations[i];
     char*& pointer = *reinterpret_cast<char**>(reinterpret_cast<char*>(&job) + offset);

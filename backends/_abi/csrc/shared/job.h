@@ -46,7 +46,7 @@ struct Format {
 };
 
 struct NormKind {
-  bool exists, has_weight, has_bias, differs_by_head, centered, after_rotation;
+  bool exists, has_weight, has_bias, differs_by_head, centered, after_rotation, is_frozen;
   Dtype weight_dtype, bias_dtype;
 };
 

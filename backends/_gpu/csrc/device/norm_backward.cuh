@@ -173,6 +173,7 @@ struct NormBackward {
         prefetch_item(token_of(next), item_at(shape, next % shape.teams, number));
       serve_item(exists(team), token_of(team), team % shape.teams, number, sums);
     }
+    if (shape.norm.is_frozen) return;
     float* row = reinterpret_cast<float*>(segment.parameter_sums.data + blockIdx.x * segment.parameter_sums.stride);
     if (shape.norm.has_weight) {
       write_sums(first_team, first_item, sums.of_weight, row);

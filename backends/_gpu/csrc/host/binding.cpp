@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "launch.h"
-#include "module.h"
 #include "replay.h"
 #include "written.h"
 
@@ -64,26 +63,24 @@ class NativeLaunch {
         written_(item(parts, 1).get(), arguments),
         describe_status_(item(parts, 2)) {}
 
-  void run_as_validated(const Arguments& arguments) const {
-    run(arguments, launch_.unbound.job.tokens, launch_.unbound.job.first_position);
-  }
+  void run_as_validated(const Arguments& arguments) const { run(arguments, 0, launch_.unbound.job.first_position); }
 
-  bool run(const Signature& signature) const {
+  bool run(const Signature& signature, bool is_first) const {
     const volatile Faults& faults = *launch_.unbound.job.faults;
-    if (faults.bad_position || faults.bad_slot) return false;  // a validated call raises them
-    const uint32_t tokens = signature.packed_tokens ? signature.packed_tokens : launch_.unbound.job.tokens;
-    if (launch_.for_many_tokens.kind.is_norm_backward && tokens != launch_.unbound.job.tokens)
-      return false;  // other groups
+    if (is_first && (faults.bad_position || faults.bad_slot)) return false;  // a validated call raises them
+    // The partial sums were sized for the validated call's token count.
+    if (launch_.for_many_tokens.kind.is_norm_backward && !has_same_tokens(launch_.unbound, signature.packed_tokens))
+      return false;
     if (!written_.have_same_strides(signature.arguments)) return false;
-    run(signature.arguments, tokens, signature.first_position);
+    run(signature.arguments, signature.packed_tokens, signature.first_position);
     return true;
   }
 
  private:
-  void run(const Arguments& arguments, uint32_t tokens, uint32_t first_position) const {
+  void run(const Arguments& arguments, uint32_t packed_tokens, uint32_t first_position) const {
     written_.begin_writing(arguments);
-    Job job = bound(launch_.unbound, arguments, tokens, first_position);
-    const Kernel& kernel = tokens <= launch_.most_few_tokens ? launch_.for_few_tokens : launch_.for_many_tokens;
+    Job job = bound(launch_.unbound, arguments, packed_tokens, first_position);
+    const Kernel& kernel = job.tokens <= launch_.most_few_tokens ? launch_.for_few_tokens : launch_.for_many_tokens;
     const c10::Device device = arguments[0]->device();
     const c10::DeviceGuard guard(device);
     void* stream = nullptr;
@@ -116,14 +113,10 @@ PyObject* try_launch(PyObject* const* args) {
   return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.unbound.job, PyLong_AsVoidPtr(args[1])));
 }
 
-using NativeReplays = Replays<NativeLaunch>;
-
 PyMethodDef methods[] = {
-    method<initialize, 2>("initialize"),
     method<launch, 2>("launch"),
     method<try_launch, 2>("try_launch"),
-    method<NativeReplays::remember, NativeReplays::kRememberArity>("remember"),
-    method<NativeReplays::replay, kCallFields>("replay"),
+    ROPE_REPLAY_METHODS(NativeLaunch),
     {},
 };
 
