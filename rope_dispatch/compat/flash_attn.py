@@ -13,9 +13,9 @@ from .._dispatch import Device
 from .._packing import packed_positions
 from ..backends._torch import devices
 from ..backends._torch.internals import version_of
-from . import _arguments, _bridge
-from ._arguments import without_gradient
-from ._overwrite import autograd_forbids_writing, overwrite
+from ._shared import bridge
+from ._shared.arguments import check_positive, flag, sequence_count, shape_of, without_gradient
+from ._shared.overwrite import autograd_forbids_writing, overwrite
 
 __all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
 
@@ -46,7 +46,7 @@ def apply_rotary_emb(
         cu_seqlens: `[B + 1]`: where each sequence starts, then where the last one ends.
         max_seqlen: Required with `cu_seqlens`. Its value has no effect.
     """
-    shape = _arguments.shape_of("x", x)
+    shape = shape_of("x", x)
     if len(shape) != (4 if cu_seqlens is None else 3):
         raise ValueError(
             f"x must be [batch, sequence, heads, head_dim], or [tokens, heads, head_dim] with cu_seqlens, "
@@ -58,7 +58,7 @@ def apply_rotary_emb(
         _positions("x", x, seqlen_offsets) if cu_seqlens is None else _packed_positions(x, cu_seqlens, seqlen_offsets)
     )
     rotation = positions, _style(interleaved), without_gradient(cos), without_gradient(sin)
-    inplace = _arguments.flag("inplace", inplace)
+    inplace = flag("inplace", inplace)
     if inplace and x.requires_grad and (is_dynamo_compiling() or autograd_forbids_writing(x)):
         return overwrite(_rotate, x, *rotation)
     return _rotate(x, inplace, False, *rotation)
@@ -81,7 +81,7 @@ def apply_rotary_emb_qkv_(
         cos_k, sin_k: k's own, shaped as cos and sin. They take a second launch.
         cos, sin, interleaved, seqlen_offsets: As in `apply_rotary_emb`.
     """
-    shape = _arguments.shape_of("qkv", qkv)
+    shape = shape_of("qkv", qkv)
     if len(shape) == 4 and num_heads_q is not None:
         num_heads_q = check_int("num_heads_q", num_heads_q, minimum=0)
         if shape[2] < num_heads_q or (shape[2] - num_heads_q) % 2:
@@ -130,9 +130,9 @@ class RotaryEmbedding(nn.Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.dim, self.base = check_int("dim", dim, minimum=2), _arguments.check_positive("base", base)
-        self.interleaved = _arguments.flag("interleaved", interleaved)
-        self.scale_base = None if scale_base is None else _arguments.check_positive("scale_base", scale_base)
+        self.dim, self.base = check_int("dim", dim, minimum=2), check_positive("base", base)
+        self.interleaved = flag("interleaved", interleaved)
+        self.scale_base = None if scale_base is None else check_positive("scale_base", scale_base)
         self._make_frequencies(device)
         self._rows = 0
         self._kept: Tensor | None = None
@@ -184,7 +184,7 @@ class RotaryEmbedding(nn.Module):
             seqlen_offset: The position of each sequence's first token: an int, or a `[B]` tensor.
             max_seqlen: The table grows to this length. Left out, it grows to fit an int offset, but not a tensor.
         """
-        if len(shape := _arguments.shape_of("qkv", qkv)) < 4:
+        if len(shape := shape_of("qkv", qkv)) < 4:
             raise ValueError(f"qkv must start with [batch, sequence], and end in [heads, head_dim], got {list(shape)}")
         if max_seqlen is not None:
             rows = check_int("max_seqlen", max_seqlen, minimum=1)
@@ -197,7 +197,8 @@ class RotaryEmbedding(nn.Module):
         if kv is None:
             cos_k, sin_k = of_k or (None, None)
             return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
-        # Each takes a launch. Once they are alike, the longer goes first, and meets any error before a write.
+        # q and kv each take a launch. After these checks only a position can be bad, so the longer one goes first:
+        # it then raises before anything is written.
         _check_kv(kv)
         check_device("kv", check_tensor("kv", kv, FLOAT_DTYPES), "qkv", check_tensor("qkv", qkv, FLOAT_DTYPES).device)
         if len(shape) != 4 or (kv.shape[0], kv.shape[-1]) != (shape[0], shape[-1]):
@@ -218,7 +219,7 @@ class RotaryEmbedding(nn.Module):
             self._rows = rows
         capturing = not traced and devices.is_capturing(device)
         if kept is not None and kept.shape[1] == rows and kept.device == device and self._is_current(traced):
-            if capturing and all(kept is not it for it in self._captured):
+            if capturing and all(kept is not table for table in self._captured):
                 self._captured.append(kept)
             return kept
         if traced or capturing:  # the graph makes its own, which has no values yet
@@ -260,15 +261,15 @@ class RotaryEmbedding(nn.Module):
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
-    """It changes with a write in place, and with `tensor.data = ...`."""
+    """A value that changes when the tensor is written in place, or by `tensor.data = ...`."""
     return 0 if tensor.is_inference() else version_of(tensor), tensor.data_ptr()
 
 
 def _rotate(
     x: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    layout = "bshd" if x.ndim == 4 else "thd"
-    output: Tensor = _bridge.rotate(_NAMES, x, None, (cos, sin, style), positions, layout, inplace, 0, inverse)[0]
+    table, layout = bridge.stored_table(cos, sin, style), "bshd" if x.ndim == 4 else "thd"
+    output: Tensor = bridge.rotate(_NAMES, x, None, table, positions, layout, inplace, inverse=inverse)[0]
     return output
 
 
@@ -280,34 +281,35 @@ def _rotate_qkv(
         q, k = qkv.select(2, 0), qkv.select(2, 1)
     else:
         q, k = qkv.narrow(2, 0, q_heads), qkv.narrow(2, q_heads, (qkv.shape[2] - q_heads) // 2)
-    how = positions, "bshd", True, 0, inverse
-    _bridge.rotate(_QKV_NAMES, q, k if len(planes) == 2 else None, (*planes[:2], style), *how)
-    if len(planes) == 4:
-        _bridge.rotate(_K_NAMES, k, None, (*planes[2:], style), *how)
+    table, has_k_table = bridge.stored_table(planes[0], planes[1], style), len(planes) == 4
+    bridge.rotate(_QKV_NAMES, q, None if has_k_table else k, table, positions, "bshd", inplace=True, inverse=inverse)
+    if has_k_table:
+        table = bridge.stored_table(planes[2], planes[3], style)
+        bridge.rotate(_K_NAMES, k, None, table, positions, "bshd", inplace=True, inverse=inverse)
     return qkv
 
 
 def _rotate_kv(
     kv: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    kv = kv if inplace else kv.clone()
-    _bridge.rotate(_KV_NAMES, kv.select(2, 0), None, (cos, sin, style), positions, "bshd", True, 0, inverse)
+    kv, table = kv if inplace else kv.clone(), bridge.stored_table(cos, sin, style)
+    bridge.rotate(_KV_NAMES, kv.select(2, 0), None, table, positions, "bshd", inplace=True, inverse=inverse)
     return kv
 
 
 def _style(interleaved: bool) -> str:
-    return "interleaved" if _arguments.flag("interleaved", interleaved) else "half"
+    return "interleaved" if flag("interleaved", interleaved) else "half"
 
 
 def _check_kv(kv: Tensor) -> None:
-    if len(shape := _arguments.shape_of("kv", kv)) != 5 or shape[2] != 2:
+    if len(shape := shape_of("kv", kv)) != 5 or shape[2] != 2:
         raise ValueError(f"kv must be [batch, sequence, 2, heads, head_dim], got {list(shape)}")
 
 
 def _plane_of_k(name: str, own: Tensor | None, of_q: Tensor) -> Tensor:
-    """k goes second, so its plane is checked here, before q is written."""
+    """k's own cos or sin, or else q's. k is rotated second, so it is checked here, before q is written."""
     if own is not None:
-        shape = _arguments.shape_of(name, of_q)
+        shape = shape_of(name, of_q)
         check_device(f"{name}_k", check_tensor(f"{name}_k", own, [of_q.dtype]), name, of_q.device)
         if own.shape != shape:
             raise ValueError(f"{name}_k must have {name}'s shape, {list(shape)}, got {list(own.shape)}")
@@ -322,7 +324,7 @@ def _positions(name: str, x: Tensor, offsets: int | Tensor) -> Tensor | int:
 
 
 def _packed_positions(x: Tensor, cu_seqlens: Tensor, offsets: int | Tensor) -> Tensor:
-    batch = _arguments.sequence_count("cu_seqlens", cu_seqlens, "x", x)
+    batch = sequence_count("cu_seqlens", cu_seqlens, "x", x)
     if isinstance(offsets, Tensor):
         firsts: Tensor | None = _check_offsets(offsets, "x", x, batch)
     else:  # adding the int afterwards would move the padding too

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from .._base.checks import check_int
-from .._base.options import own_angles
+from .._base.options import Options, own_angles
 from .._ops import APPLY_COS_SIN
 from .._ops.call import OWN_ANGLES
 from .._routes import execute
-from . import _arguments, _bridge
+from ._shared import bridge
+from ._shared.arguments import require_tensor, shape_of, without_gradient
 
 __all__ = ["liger_rotary_pos_emb"]
 
@@ -30,10 +31,10 @@ def liger_rotary_pos_emb(
         unsqueeze_dim: Where cos and sin have an axis of size 1, if they have four. It never changes q's layout.
         rotary_dim: The channels that rotate, j with j + rotary_dim / 2. It defaults to the width of cos.
     """
-    if len(shape := _arguments.shape_of("q", q)) != 4:
+    if len(shape := shape_of("q", q)) != 4:
         raise ValueError(f"q must be [batch, heads, sequence, head_dim], got {list(shape)}")
-    _arguments.shape_of("k", k)
-    if not (angles := _arguments.shape_of("cos", cos)) or _arguments.shape_of("sin", sin) != angles:
+    require_tensor("k", k)
+    if not (angles := shape_of("cos", cos)) or shape_of("sin", sin) != angles:
         raise ValueError(f"cos and sin must both be [batch, sequence, width], got {list(angles)} and {list(sin.shape)}")
     if rotary_dim is None:
         pairs = min(angles[-1], shape[3]) // 2
@@ -51,14 +52,14 @@ def liger_rotary_pos_emb(
 
 
 def _plane(plane: Tensor, pairs: int, unsqueeze_dim: int) -> Tensor:
-    plane = _arguments.without_gradient(plane)
+    plane = without_gradient(plane)
     if plane.ndim == 4 and plane.shape[unsqueeze_dim] == 1:
         plane = plane.squeeze(unsqueeze_dim)
     return plane[..., :pairs]
 
 
-def _rotate(names: _bridge.Names, q: Tensor, k: Tensor | None, table: _bridge.Group) -> tuple[Tensor, Tensor]:
-    outputs: tuple[Tensor, Tensor] = _bridge.in_callers_names(
-        names, execute, APPLY_COS_SIN, None, (q, k), OWN_ANGLES, None, (table, "bhsd", 0, False, False)
+def _rotate(names: bridge.Names, q: Tensor, k: Tensor | None, table: bridge.Group) -> tuple[Tensor, Tensor]:
+    outputs: tuple[Tensor, Tensor] = bridge.in_callers_names(
+        names, execute, APPLY_COS_SIN, None, (q, k), OWN_ANGLES, None, Options(table, "bhsd")
     )
     return outputs

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_int
+from .._base.options import Options
 from .._base.tracing import needs_grad
 from .._ops.mla import MLA_ROPE, MLA_ROPE_BACKWARD
 from .._packing import packed_positions
 from .._routes import execute
-from . import _arguments, _bridge
-from ._gradients import is_plain_eager, save_arguments, saved_arguments
-from ._overwrite import overwrite
+from ._shared import bridge
+from ._shared.arguments import flag, not_implemented, require_tensor, sequence_count, shape_of, without_gradient
+from ._shared.gradients import is_plain_eager, save_arguments, saved_arguments
+from ._shared.overwrite import overwrite
 
 __all__ = ["fused_apply_mla_rope_for_kv", "fused_apply_mla_rope_for_q"]
 
@@ -72,7 +74,7 @@ def fused_apply_mla_rope_for_kv(
     table, bounds = _table(cos, sin, emb_dim, rotary_interleaved), cu_seqlens_kv
     _check_heads("kv", kv, "k_dim + v_dim", check_int("k_dim", k_dim, 0) + check_int("v_dim", v_dim, 0), bounds)
     positions = 0 if bounds is None else _positions("cu_seqlens_kv", bounds, "kv", kv, cp_rank, cp_size)
-    _arguments.shape_of("k_pos_emb", k_pos_emb)
+    require_tensor("k_pos_emb", k_pos_emb)
     is_ordinary_training = needs_grad((kv, k_pos_emb)) and is_plain_eager(kv, k_pos_emb)
     outputs: tuple[Tensor, Tensor] = (_KeyAndValue.apply if is_ordinary_training else _key_and_value)(
         kv, k_pos_emb, k_dim + emb_dim, positions, *table
@@ -80,17 +82,18 @@ def fused_apply_mla_rope_for_kv(
     return outputs
 
 
-def _key_and_value(
-    kv: Tensor, k_pe: Tensor, width: int, positions: Tensor | int, *table: object
-) -> tuple[Tensor, Tensor]:
-    # The op needs a q. A call with an empty tensor is never replayed, so it gets one head of no meaning.
-    tensors, options = (kv.new_empty(*kv.shape[:-2], 1, width), kv, k_pe), (table, _layout(kv), 0, False, False)
-    _, key, value = _bridge.in_callers_names(_KV_NAMES, execute, MLA_ROPE, None, tensors, positions, None, options)
+def _key_and_value(kv: Tensor, k_pe: Tensor, width: int, positions: Tensor | int, *table: Any) -> tuple[Tensor, Tensor]:
+    # The op needs a q. A call with an empty tensor is never replayed, so it gets one uninitialised head.
+    tensors, options = (
+        (kv.new_empty(*kv.shape[:-2], 1, width), kv, k_pe),
+        Options(bridge.stored_table(*table), _layout(kv)),
+    )
+    _, key, value = bridge.in_callers_names(_KV_NAMES, execute, MLA_ROPE, None, tensors, positions, None, options)
     return key, value
 
 
 class _KeyAndValue(torch.autograd.Function):
-    """The op's own gradient gives the unused q no heads, and so is validated at every step."""
+    """Has a backward pass that can be replayed. The op's own cannot, as the unused q's gradient is empty there."""
 
     @staticmethod
     def forward(ctx: Any, kv: Tensor, k_pe: Tensor, width: int, *rotation: Any) -> tuple[Tensor, Tensor]:
@@ -101,13 +104,13 @@ class _KeyAndValue(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
         positions, *table = saved_arguments(ctx)
-        options = tuple(table), _layout(key), 0, True, False
+        options = Options(bridge.stored_table(*table), _layout(key), inverse=True)
         _, kv, k_pe = execute(MLA_ROPE_BACKWARD, ctx.order, (key[..., :1, :], key, value), positions, None, options)
         return kv, k_pe.view(ctx.k_pe_shape), None, None, *[None] * len(table)
 
 
-def _rotate(t: Tensor, inplace: bool, inverse: bool, offset: int, positions: Tensor | int, *table: object) -> Tensor:
-    output: Tensor = _bridge.rotate(_Q_NAMES, t, None, table, positions, _layout(t), inplace, offset, inverse)[0]
+def _rotate(t: Tensor, inplace: bool, inverse: bool, offset: int, positions: Tensor | int, *table: Any) -> Tensor:
+    output: Tensor = bridge.rotate(_Q_NAMES, t, None, table, positions, _layout(t), inplace, offset, inverse)[0]
     return output
 
 
@@ -115,34 +118,34 @@ def _layout(heads: Tensor) -> str:
     return "sbhd" if heads.ndim == 4 else "thd"
 
 
-def _table(cos: Tensor, sin: Tensor, emb_dim: int, rotary_interleaved: bool) -> _bridge.Group:
-    if _arguments.flag("rotary_interleaved", rotary_interleaved):
-        raise _arguments.refuse("rotary_interleaved", rotary_interleaved, "Megatron's kernels refuse it too")
+def _table(cos: Tensor, sin: Tensor, emb_dim: int, rotary_interleaved: bool) -> bridge.Group:
+    if flag("rotary_interleaved", rotary_interleaved):
+        raise not_implemented("rotary_interleaved", rotary_interleaved, "Megatron's kernels refuse it too")
     if check_int("emb_dim", emb_dim, minimum=2) % 2:
         raise ValueError(f"emb_dim must be even, got {emb_dim}")
-    return _plane("cos", cos, emb_dim), _plane("sin", sin, emb_dim), "interleaved_to_half"
+    return bridge.stored_table(_plane("cos", cos, emb_dim), _plane("sin", sin, emb_dim), "interleaved_to_half")
 
 
 def _plane(name: str, plane: Tensor, emb_dim: int) -> Tensor:
-    shape = _arguments.shape_of(name, plane)
+    shape = shape_of(name, plane)
     if len(shape) < 2 or shape[-1] != emb_dim or plane.numel() != shape[0] * emb_dim:
         raise ValueError(f"{name} must be [max_positions, 1, 1, emb_dim = {emb_dim}], got {list(shape)}")
-    return _arguments.without_gradient(plane).flatten(1)[:, : emb_dim // 2]
+    return without_gradient(plane).flatten(1)[:, : emb_dim // 2]
 
 
 def _check_heads(name: str, heads: Tensor, formula: str, width: int, bounds: Tensor | None) -> None:
-    shape = _arguments.shape_of(name, heads)
+    shape = shape_of(name, heads)
     if len(shape) != (4 if bounds is None else 3) or shape[-1] != width:
         tokens = "sequence, batch" if bounds is None else "packed tokens"
         raise ValueError(f"{name} must be [{tokens}, heads, {formula} = {width}], got {list(shape)}")
 
 
 def _positions(name: str, bounds: Tensor, heads_name: str, heads: Tensor, rank: int, ranks: int) -> Tensor:
-    count = _arguments.sequence_count(name, bounds, heads_name, heads)
+    count = sequence_count(name, bounds, heads_name, heads)
     if check_int("cp_rank", rank, minimum=0) >= check_int("cp_size", ranks, minimum=1):
         raise ValueError(f"cp_rank must be below cp_size = {ranks}, got {rank}")
     own_bounds, names = bounds if ranks == 1 else bounds // ranks, {"cu_seqlens": f"{name} // cp_size"}
-    unpacked: tuple[Tensor, Tensor] = _bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
+    unpacked: tuple[Tensor, Tensor] = bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
     places, rows = unpacked
     if ranks == 1 or count == 0:
         return places

@@ -5,7 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rope_dispatch.compat import _constants, flashinfer
+from rope_dispatch.compat import flashinfer
+from rope_dispatch.compat._shared import constants
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from .test_table import check_call
@@ -15,8 +16,8 @@ ROTATION, QUANTIZATION = "flashinfer.apply_rope_pos_ids-0", "flashinfer.rope_qua
 
 @pytest.fixture(autouse=True)
 def _none_kept(monkeypatch):
-    monkeypatch.setattr(_constants, "_kept", {})
-    monkeypatch.setattr(_constants, "_room_bytes", _constants._room_bytes)
+    monkeypatch.setattr(constants, "_kept", {})
+    monkeypatch.setattr(constants, "_room_bytes", constants._room_bytes)
 
 
 def rotate(q, positions):
@@ -30,29 +31,29 @@ def test_a_first_call_under_a_mode_leaves_a_constant_that_training_can_use(targe
         fakes = mode.from_tensor(q), mode.from_tensor(positions)
         assert rotate(*fakes).shape == q.shape
     assert rotate(q.to("meta"), positions.to("meta")).shape == q.shape
-    assert not _constants._kept
+    assert not constants._kept
     with torch.inference_mode():
         traced = make_fx(rotate)(q, positions)
-    (kept,) = _constants._kept.values()
+    (kept,) = constants._kept.values()
     assert type(kept) is torch.Tensor and not kept.is_inference()
     assert torch.equal(traced(q, positions), rotate(q, positions))
     check_call(target, ROTATION, 6)
-    assert [id(it) for it in _constants._kept.values()] == [id(kept)]
+    assert [id(it) for it in constants._kept.values()] == [id(kept)]
 
 
 def test_once_the_room_is_full_nothing_is_dropped_and_calls_still_work(target, monkeypatch):
-    monkeypatch.setattr(_constants, "_room_bytes", 1)
+    monkeypatch.setattr(constants, "_room_bytes", 1)
     check_call(target, ROTATION, 6)
-    keys = list(_constants._kept)
+    keys = list(constants._kept)
     check_call(target, QUANTIZATION, 6)
-    assert len(keys) == 1 and list(_constants._kept) == keys
+    assert len(keys) == 1 and list(constants._kept) == keys
 
 
 @pytest.mark.targets("torch-cpu")
 def test_what_a_capture_makes_is_right_and_is_not_kept(target, monkeypatch):
-    monkeypatch.setattr(_constants.devices, "is_capturing", lambda device: True)
+    monkeypatch.setattr(constants.devices, "is_capturing", lambda device: True)
     check_call(target, "flashinfer.fused_qk_rmsnorm_rope-0", 6)
-    assert not _constants._kept
+    assert not constants._kept
 
 
 @pytest.mark.targets("cuda-gpu", "hip-gpu")

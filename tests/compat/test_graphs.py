@@ -6,7 +6,8 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._base.options import named
 from rope_dispatch.backends._torch.devices import has_values
-from rope_dispatch.compat import _bridge, flash_attn, flashinfer, sglang, vllm
+from rope_dispatch.compat import flash_attn, flashinfer, sglang, vllm
+from rope_dispatch.compat._shared import bridge
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
@@ -107,14 +108,14 @@ def assert_like_eager(step, outputs, original, arguments, caches, twins):
 @pytest.mark.parametrize("dynamic", only_in_full([True, None], but=[True]))
 def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, name, dynamic, monkeypatch):
     step, layers = with_twin_layers(target, name)
-    fast, written, execute = compiled(step, dynamic=dynamic), set(), _bridge.execute
+    fast, written, execute = compiled(step, dynamic=dynamic), set(), bridge.execute
 
     def spy(op, backend, activations, positions, slots, options):
         if not torch.compiler.is_compiling() and slots is not None and has_values(activations[0]):
             written.add(named(options).cache.k.data_ptr())
         return execute(op, backend, activations, positions, slots, options)
 
-    monkeypatch.setattr(_bridge, "execute", spy)
+    monkeypatch.setattr(bridge, "execute", spy)
     for tokens in (5, 7, 11):
         for caches, twins in layers:
             arguments = inputs(target, tokens)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rope_dispatch import compat
-from rope_dispatch.compat import _constants
+from rope_dispatch.compat._shared import constants
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu
@@ -94,7 +94,7 @@ def test_compiled(target, name, request):
 def test_in_a_cuda_graph(target, name, monkeypatch):
     """The first graph has to make the call's constants itself. The second finds those of an eager call."""
     check_call(target, name, 6)  # compiles the kernel
-    monkeypatch.setattr(_constants, "_kept", {})
+    monkeypatch.setattr(constants, "_kept", {})
     for _ in range(2):
         case = ROWS[name].build(target, 6)
         function, arguments = bound(ROWS[name].adapter, case)

@@ -7,8 +7,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._dispatch.registry import load_backend
 from rope_dispatch._ops import run as running
-from rope_dispatch.compat import _vllm_formats
-from rope_dispatch.compat.vllm import concat_and_cache_mla, reshape_and_cache_flash, rotary_embedding
+from rope_dispatch.compat.vllm import _formats, concat_and_cache_mla, reshape_and_cache_flash, rotary_embedding
 
 from ..support import oracle
 from ..support.harness import DTYPES, Part, Snapshot, as_array
@@ -186,12 +185,12 @@ def test_concat_and_cache_mla(target, kv_cache_dtype, given, held, skip_scale, p
 def test_only_gfx94x_uses_fnuz(monkeypatch, hip, architecture, expected):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName=architecture))
-    assert _vllm_formats._uses_fnuz.__wrapped__(torch.device("cuda", 0)) == expected
-    assert not _vllm_formats._uses_fnuz.__wrapped__(torch.device("cpu"))
+    assert _formats._uses_fnuz.__wrapped__(torch.device("cuda", 0)) == expected
+    assert not _formats._uses_fnuz.__wrapped__(torch.device("cpu"))
 
 
 def test_bytes_on_gfx94x(target, monkeypatch):
-    monkeypatch.setattr(_vllm_formats, "_uses_fnuz", lambda device: True)
+    monkeypatch.setattr(_formats, "_uses_fnuz", lambda device: True)
     check_flash(target, "separate", "fp8", torch.uint8, torch.float8_e4m3fnuz)
     with pytest.raises(NotImplementedError, match="gfx94x"):
         check_flash(target, "separate", "fp8_e5m2", torch.uint8, torch.float8_e5m2)

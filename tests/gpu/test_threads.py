@@ -7,7 +7,8 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch.backends import faults
-from rope_dispatch.compat import _constants, flashinfer
+from rope_dispatch.compat import flashinfer
+from rope_dispatch.compat._shared import constants
 
 from ..api.test_threads import printed_late
 from ..support.processes import run_python
@@ -18,7 +19,7 @@ NATIVE = "hip" if torch.version.hip else "cuda"
 
 @pytest.fixture(autouse=True)
 def _nothing_kept(monkeypatch):
-    monkeypatch.setattr(_constants, "_kept", {})
+    monkeypatch.setattr(constants, "_kept", {})
     monkeypatch.setattr(faults, "_flags", {})
 
 
@@ -72,7 +73,7 @@ def rotation_and_slots():
 
 def test_a_new_constant_waits_for_no_other_stream():
     busy, expected = torch.cuda.Stream(), rotation_and_slots()  # loading a kernel may itself wait for the device
-    _constants._kept.clear()
+    constants._kept.clear()
     with torch.cuda.stream(busy):
         torch.cuda._sleep(2 * 10**9)  # about a second
     assert rotation_and_slots() == expected
@@ -87,5 +88,5 @@ def test_first_calls_where_no_thread_can_start(monkeypatch):
     with monkeypatch.context() as patch, torch.inference_mode():
         patch.setattr(threading.Thread, "start", refuse)
         assert rotation_and_slots() == (pytest.approx(-1.9841, abs=1e-4), [1, 5])
-    assert [kept.is_inference() for kept in _constants._kept.values()] == [False]
+    assert [kept.is_inference() for kept in constants._kept.values()] == [False]
     assert rotation_and_slots() == (pytest.approx(-1.9841, abs=1e-4), [1, 5])

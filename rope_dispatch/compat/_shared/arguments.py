@@ -5,16 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._base.checks import INDEX_DTYPES, check_device, check_int, check_real, check_tensor, wrong_type
-from ._bridge import Group, Names
+from ..._base.checks import INDEX_DTYPES, check_device, check_int, check_real, check_tensor, wrong_type
+from .bridge import Group, stored_table
 
-JOINED_TABLE_NAMES: Names = dict.fromkeys(("table", "table.cos", "table.sin"), "cos_sin_cache")
-NORM_NAMES: Names = {
-    "q_norm.weight": "q_weight",
-    "k_norm.weight": "k_weight",
-    "q_norm.eps": "eps",
-    "k_norm.eps": "eps",
-}
 _NEED_A_SCALE = torch.int8, torch.float4_e2m1fn_x2
 _TOKEN_AXES = {1: "tokens", 2: "batch, sequence"}
 
@@ -25,15 +18,21 @@ def shape_of(name: str, value: object) -> torch.Size:
     return value.shape
 
 
+def require_tensor(name: str, value: object) -> None:
+    """For an argument where our ops would accept more: None for no k or no weight, or an int for a first position."""
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor")
+
+
 def flag(name: str, value: object) -> bool:
-    """The peers take 0 and 1 too."""
+    """A bool, or an int, since the peers take 0 and 1 too."""
     if not isinstance(value, int):
         raise wrong_type(name, value, "True or False")
     return bool(value)
 
 
 def check_numbers(names: tuple[str, ...], numbers: tuple[object, ...]) -> None:
-    """Only their types, which is cheap enough for every call. A tensor would be read on the host."""
+    """Checks types alone, which is cheap enough for every call. A tensor is refused, as reading it would stall."""
     for place, number in enumerate(numbers):
         if not isinstance(number, (int, float)):
             check_real(names[place], number, -math.inf)
@@ -45,16 +44,17 @@ def check_positive(name: str, value: object) -> float:
     return number
 
 
-def refuse(name: str, value: object, reason: str) -> NotImplementedError:
+def not_implemented(name: str, value: object, reason: str) -> NotImplementedError:
     return NotImplementedError(f"{name}={value!r} is not implemented: {reason}")
 
 
 def without_gradient(tensor: Tensor) -> Tensor:
-    """Anything else is left for the op to refuse."""
+    """The tensor, detached. What is not a tensor passes through, for the op to refuse."""
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
 def joined_table(cos_sin_cache: Tensor, is_neox: bool) -> Group:
+    """The table of a tensor whose rows hold cos and then sin."""
     shape = shape_of("cos_sin_cache", cos_sin_cache)
     if len(shape) != 2 or shape[1] % 2 or shape[0] == 0 or shape[1] == 0:
         raise ValueError(f"cos_sin_cache must be [max_positions, an even rotary_dim] and not empty, got {list(shape)}")
@@ -62,7 +62,7 @@ def joined_table(cos_sin_cache: Tensor, is_neox: bool) -> Group:
         raise TypeError(f"cos_sin_cache must have a floating-point dtype, got {cos_sin_cache.dtype}")
     pairs = shape[1] // 2
     cos, sin = cos_sin_cache.split_with_sizes((pairs, pairs), 1)
-    return cos, sin, "half" if flag("is_neox", is_neox) else "interleaved"
+    return stored_table(cos, sin, "half" if flag("is_neox", is_neox) else "interleaved")
 
 
 def split_heads(name: str, tensor: Tensor, head_size: int, token_dims: int = 1) -> Tensor:
@@ -93,13 +93,13 @@ def split_qkv(qkv: Tensor, head_counts: tuple[int, int, int], head_dim: int) -> 
     return torch.unflatten(qkv, -1, (heads, head_dim)).split_with_sizes(head_counts, -2)
 
 
-def rms_norms(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor, eps: float) -> tuple[Group, Group]:
-    """The peers' norms are for inference, so a weight that is a Parameter does not by itself start a graph."""
-    shape_of("q_weight", q_weight)  # None would pass for a norm without a weight
-    shape_of("k_weight", k_weight)
+def norm_weights(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The peers' norms are for inference, so their weights are detached unless an activation requires grad."""
+    require_tensor("q_weight", q_weight)
+    require_tensor("k_weight", k_weight)
     if torch.is_grad_enabled() and not any(getattr(heads, "requires_grad", False) for heads in activations):
-        q_weight, k_weight = without_gradient(q_weight), without_gradient(k_weight)
-    return (q_weight, eps, 0.0), (k_weight, eps, 0.0)
+        return without_gradient(q_weight), without_gradient(k_weight)
+    return q_weight, k_weight
 
 
 def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:
@@ -119,7 +119,7 @@ def token_count(slot_mapping: Tensor) -> int:
 
 
 def first_tokens(name: str, tensor: Tensor, count: int) -> Tensor:
-    """Engines pad activations for their CUDA graphs, and not the slots."""
+    """The first `count` rows. Engines pad activations for their CUDA graphs, but do not pad the slots."""
     shape = shape_of(name, tensor)
     if not shape or shape[0] < count:
         raise ValueError(f"{name} must have a row for each of the {count} entries of slot_mapping, got {list(shape)}")

@@ -5,9 +5,21 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._base.checks import wrong_type
-from . import _arguments, _bridge, _compiled, _vllm_formats
-from ._arguments import first_tokens
+from ..._base.checks import wrong_type
+from ..._base.options import CacheGroup
+from .._shared import bridge, compiled
+from .._shared.arguments import (
+    first_tokens,
+    flag,
+    joined_table,
+    norm_weights,
+    not_implemented,
+    shape_of,
+    split_heads,
+    split_qkv,
+    token_count,
+)
+from . import _formats
 
 __all__ = [
     "concat_and_cache_mla",
@@ -18,11 +30,11 @@ __all__ = [
     "rotary_embedding",
 ]
 
-_ROTARY_NAMES = {"q": "query", "k": "key", "rotary_offset": "rope_dim_offset"} | _arguments.JOINED_TABLE_NAMES
+_ROTARY_NAMES = {"q": "query", "k": "key", "rotary_offset": "rope_dim_offset"} | bridge.JOINED_TABLE_NAMES
 _NORM_NAMES = (
     {"q": "qkv", "k": "qkv", "positions": "position_ids", "append_kv": "fused_qk_norm_rope"}
-    | _arguments.JOINED_TABLE_NAMES
-    | _arguments.NORM_NAMES
+    | bridge.JOINED_TABLE_NAMES
+    | bridge.NORM_NAMES
 )
 _FLASH_NAMES = {
     "k": "key",
@@ -45,7 +57,7 @@ _MLA_NAMES = {
 }
 _FUSED_MLA_NAMES = (
     _MLA_NAMES
-    | _arguments.JOINED_TABLE_NAMES
+    | bridge.JOINED_TABLE_NAMES
     | {"q": "q_pe", "append_mla": "concat_and_cache_mla_rope_fused"}
     | dict.fromkeys(("scale", "cache.scale"), "kv_cache_scale")
 )
@@ -71,14 +83,14 @@ def rotary_embedding(
         rope_dim_offset: The first channel of each head that rotates.
         inverse: Rotate the other way.
     """
-    token_dims = len(_arguments.shape_of("positions", positions))
+    token_dims = len(shape_of("positions", positions))
     if token_dims != 1 and token_dims != 2:
         raise ValueError(f"positions must be [tokens] or [batch, sequence], got {list(positions.shape)}")
-    q = _arguments.split_heads("query", query, head_size, token_dims)
-    k = None if key is None else _arguments.split_heads("key", key, head_size, token_dims)
-    table, layout = _arguments.joined_table(cos_sin_cache, is_neox), "thd" if token_dims == 1 else "bshd"
-    inverse = _arguments.flag("inverse", inverse)
-    _bridge.rotate(_ROTARY_NAMES, q, k, table, positions, layout, True, rope_dim_offset, inverse)
+    q = split_heads("query", query, head_size, token_dims)
+    k = None if key is None else split_heads("key", key, head_size, token_dims)
+    table, layout = joined_table(cos_sin_cache, is_neox), "thd" if token_dims == 1 else "bshd"
+    inverse = flag("inverse", inverse)
+    bridge.rotate(_ROTARY_NAMES, q, k, table, positions, layout, True, rope_dim_offset, inverse)
 
 
 def fused_qk_norm_rope(
@@ -104,18 +116,17 @@ def fused_qk_norm_rope(
         position_ids: `[T]`. With None for both this and `cos_sin_cache`, nothing rotates.
         forced_token_heads_per_warp: Tunes vLLM's kernel, and has no effect here.
     """
-    if len(shape := _arguments.shape_of("qkv", qkv)) != 2:
+    if len(shape := shape_of("qkv", qkv)) != 2:
         raise ValueError(f"qkv must be [tokens, heads * head_dim], got {list(shape)}")
-    q, k, _ = _arguments.split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
-    norms = _arguments.rms_norms((qkv,), q_weight, k_weight, eps)
+    q, k, _ = split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
+    weights = norm_weights((qkv,), q_weight, k_weight)
     if cos_sin_cache is None and position_ids is None:
-        return _bridge.normalize(_NORM_NAMES, q, k, norms)
-    if cos_sin_cache is None or not isinstance(position_ids, Tensor):  # an int would pass for a first position
+        return bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps)
+    if cos_sin_cache is None or not isinstance(position_ids, Tensor):  # our op takes an int too
         name, value = ("cos_sin_cache", None) if cos_sin_cache is None else ("position_ids", position_ids)
         raise wrong_type(name, value, "a tensor, unless cos_sin_cache and position_ids are both None")
-    _bridge.normalize_and_rotate(
-        _NORM_NAMES, q, k, norms, _arguments.joined_table(cos_sin_cache, is_neox), position_ids
-    )
+    table = joined_table(cos_sin_cache, is_neox)
+    bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps, table, position_ids)
 
 
 def reshape_and_cache_flash(
@@ -138,7 +149,7 @@ def reshape_and_cache_flash(
             store them divided by their scale, in uint8 or fp8 caches. On AMD gfx94x, bytes of e4m3 are e4m3fnuz.
         k_scale, v_scale: fp32, with one entry or one for each head. Only an fp8 cache reads them.
     """
-    scales = (k_scale, v_scale) if _vllm_formats.takes_scale(kv_cache_dtype) else (None, None)
+    scales = (k_scale, v_scale) if _formats.takes_scale(kv_cache_dtype) else (None, None)
     store = _compiled_store_flash if is_compiling() else _store_flash
     store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
@@ -161,9 +172,9 @@ def reshape_and_cache(
         value_cache: `[blocks, heads, head_size, block_size]`.
         interleaved_v: Must be False.
     """
-    if _arguments.flag("interleaved_v", interleaved_v):
-        raise _arguments.refuse("interleaved_v", interleaved_v, "no strides describe AITER's shuffled V")
-    scales = (k_scale, v_scale) if _vllm_formats.takes_scale(kv_cache_dtype) else (None, None)
+    if flag("interleaved_v", interleaved_v):
+        raise not_implemented("interleaved_v", interleaved_v, "no strides describe AITER's shuffled V")
+    scales = (k_scale, v_scale) if _formats.takes_scale(kv_cache_dtype) else (None, None)
     store = _compiled_store_paged if is_compiling() else _store_paged
     store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
@@ -187,7 +198,7 @@ def concat_and_cache_mla(
         scale: fp32, with one entry. Only a plain fp8 cache reads it.
         skip_scale: Take the scale to be 1.
     """
-    divides = _vllm_formats.takes_scale(kv_cache_dtype, True) and not _arguments.flag("skip_scale", skip_scale)
+    divides = _formats.takes_scale(kv_cache_dtype, True) and not flag("skip_scale", skip_scale)
     store = _compiled_store_mla if is_compiling() else _store_mla
     store(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale if divides else None)
 
@@ -213,14 +224,14 @@ def concat_and_cache_mla_rope_fused(
         slot_mapping: A token with a negative slot is rotated, but not stored.
         kv_cache, kv_cache_dtype, kv_cache_scale: As in `concat_and_cache_mla`.
     """
-    tokens = _arguments.token_count(slot_mapping)
+    tokens = token_count(slot_mapping)
     q_pe, k_pe = first_tokens("q_pe", q_pe, tokens), first_tokens("k_pe", k_pe, tokens)
     positions, kv_c = first_tokens("positions", positions, tokens), first_tokens("kv_c", kv_c, tokens)
-    scale = kv_cache_scale if _vllm_formats.takes_scale(kv_cache_dtype, True) else None
-    is_neox = _arguments.flag("is_neox", is_neox)
+    scale = kv_cache_scale if _formats.takes_scale(kv_cache_dtype, True) else None
+    is_neox = flag("is_neox", is_neox)
     arguments = positions, q_pe, k_pe, kv_c, cos_sin_cache, is_neox, slot_mapping, kv_cache, kv_cache_dtype, scale
     if is_compiling():
-        _compiled.copied_to(("q_pe", "k_pe"), (q_pe, k_pe), _compiled_rotate_and_store_mla(*arguments))
+        compiled.copied_to(("q_pe", "k_pe"), (q_pe, k_pe), _compiled_rotate_and_store_mla(*arguments))
     else:
         _rotate_and_store_mla(*arguments, None, True)
 
@@ -237,22 +248,23 @@ def _store_flash(
     backend: str | None = None,
     layout: str = "nhd",
 ) -> None:
-    key_cache = _vllm_formats.typed_cache("key_cache", key_cache, kv_cache_dtype)
-    value_cache = _vllm_formats.typed_cache("value_cache", value_cache, kv_cache_dtype)
-    tokens, names = _arguments.token_count(slot_mapping), _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
+    key_cache = _formats.typed_cache("key_cache", key_cache, kv_cache_dtype)
+    value_cache = _formats.typed_cache("value_cache", value_cache, kv_cache_dtype)
+    tokens, names = token_count(slot_mapping), _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
     key, value = first_tokens("key", key, tokens), first_tokens("value", value, tokens)
-    cache = key_cache, value_cache, layout, None, k_scale, v_scale
-    _bridge.append_kv(names, backend, key, value, cache, slot_mapping)
+    cache = CacheGroup(key_cache, value_cache, layout, k_scale=k_scale, v_scale=v_scale)
+    bridge.append_kv(names, backend, key, value, cache, slot_mapping)
 
 
 def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> None:
-    keys, values = _arguments.shape_of("key_cache", key_cache), _arguments.shape_of("value_cache", value_cache)
+    keys, values = shape_of("key_cache", key_cache), shape_of("value_cache", value_cache)
     if len(keys) != 5 or len(values) != 4:
         raise ValueError(
             "key_cache must be [blocks, heads, head_size / x, block_size, x], and value_cache "
             f"[blocks, heads, head_size, block_size], got {list(keys)} and {list(values)}"
         )
-    # The transposed V makes K move single elements too. A launch for each is slower up to 2048 tokens.
+    # V's transposed strides make the launch move K one element at a time too.
+    # That still beats a launch for each, up to 2048 tokens.
     _store_flash(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
 
 
@@ -265,10 +277,10 @@ def _store_mla(
     scale: Tensor | None,
     backend: str | None = None,
 ) -> None:
-    tokens = _arguments.token_count(slot_mapping)
+    tokens = token_count(slot_mapping)
     kv_c, k_pe = first_tokens("kv_c", kv_c, tokens), first_tokens("k_pe", k_pe, tokens)
-    cache, rope = _vllm_formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
-    _bridge.append_mla(_MLA_NAMES, backend, kv_c, rope, cache, slot_mapping)
+    cache, rope = _formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
+    bridge.append_mla(_MLA_NAMES, backend, kv_c, rope, cache, slot_mapping)
 
 
 def _rotate_and_store_mla(
@@ -285,24 +297,25 @@ def _rotate_and_store_mla(
     backend: str | None,
     inplace: bool = False,
 ) -> Any:
-    table = _arguments.joined_table(cos_sin_cache, is_neox)
-    cache, _ = _vllm_formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
-    names = _FUSED_MLA_NAMES
-    return _bridge.append_mla(names, backend, kv_c, k_pe, cache, slot_mapping, q_pe, table, positions, inplace)
+    table = joined_table(cos_sin_cache, is_neox)
+    cache, _ = _formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
+    return bridge.append_mla(
+        _FUSED_MLA_NAMES, backend, kv_c, k_pe, cache, slot_mapping, q_pe, table, positions, inplace
+    )
 
 
 _STORE_PARAMETERS = (
     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
     "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale"
 )
-_compiled_store_flash = _compiled.register_call("reshape_and_cache_flash", _STORE_PARAMETERS, _store_flash)
-_compiled_store_paged = _compiled.register_call("reshape_and_cache", _STORE_PARAMETERS, _store_paged)
-_compiled_store_mla = _compiled.register_call(
+_compiled_store_flash = compiled.register_call("reshape_and_cache_flash", _STORE_PARAMETERS, _store_flash)
+_compiled_store_paged = compiled.register_call("reshape_and_cache", _STORE_PARAMETERS, _store_paged)
+_compiled_store_mla = compiled.register_call(
     "concat_and_cache_mla",
     "Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor? scale",
     _store_mla,
 )
-_compiled_rotate_and_store_mla = _compiled.register_call(
+_compiled_rotate_and_store_mla = compiled.register_call(
     "concat_and_cache_mla_rope_fused",
     "Tensor positions, Tensor q_pe, Tensor k_pe, Tensor kv_c, Tensor cos_sin_cache, bool is_neox, "
     "Tensor slot_mapping, Tensor(a!) kv_cache, str kv_cache_dtype, Tensor? scale",

@@ -1,4 +1,4 @@
-"""Calls of `sglang.kernels.ops`: those of `attention` and `diffusion` here, and those of `kvcache` from beside it."""
+"""Calls of `sglang.kernels.ops`: those of `attention` and `diffusion` here, and those of `kvcache` in `_stores.py`."""
 
 import functools
 from dataclasses import dataclass
@@ -7,9 +7,20 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor, wrong_type
-from . import _arguments, _bridge, _compiled, vllm
-from ._sglang_stores import set_mla_kv_buffer, store_cache
+from ..._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor, wrong_type
+from ..._base.options import CacheGroup
+from .. import vllm
+from .._shared import bridge, compiled
+from .._shared.arguments import (
+    check_needs_no_scale,
+    joined_table,
+    norm_weights,
+    not_implemented,
+    require_tensor,
+    shape_of,
+    split_heads,
+)
+from ._stores import set_mla_kv_buffer, store_cache
 
 __all__ = [
     "FusedSetKVBufferArg",
@@ -28,10 +39,10 @@ _NAMES = {
     "cache.v": "v_cache",
     "slots": "out_loc",
     "append_kv": "apply_rope_inplace_with_kvcache",
-} | _arguments.JOINED_TABLE_NAMES
+} | bridge.JOINED_TABLE_NAMES
 _NAMES_FOR_K_ALONE = _NAMES | {"q": "k"}
 _FUSED_NAMES = {"v": "value", "k_cache": "k_buffer", "v_cache": "v_buffer", "out_loc": "cache_loc"}
-_NORM_NAMES = _arguments.JOINED_TABLE_NAMES | _arguments.NORM_NAMES
+_NORM_NAMES = bridge.JOINED_TABLE_NAMES | bridge.NORM_NAMES
 
 
 @dataclass
@@ -65,12 +76,12 @@ def apply_rope_inplace(
         rope_dim: The width of `cos_sin_cache`, or 0 to read it from there.
     """
     table = _table(cos_sin_cache, is_neox, rope_dim)
-    _arguments.shape_of("positions", positions)  # an int would pass for a first position
-    if _share_a_launch(q, k, cos_sin_cache):
-        _bridge.rotate(_NAMES, q, k, table, positions, "thd", True)
+    require_tensor("positions", positions)
+    if _can_share_a_launch(q, k, cos_sin_cache):
+        bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace=True)
     else:
-        _bridge.rotate(_NAMES_FOR_K_ALONE, k, None, table, positions, "thd", True)
-        _bridge.rotate(_NAMES, q, None, table, positions, "thd", True)
+        bridge.rotate(_NAMES_FOR_K_ALONE, k, None, table, positions, "thd", inplace=True)
+        bridge.rotate(_NAMES, q, None, table, positions, "thd", inplace=True)
 
 
 def apply_rope_inplace_with_kvcache(
@@ -95,7 +106,7 @@ def apply_rope_inplace_with_kvcache(
         q, k, cos_sin_cache, positions, is_neox, rope_dim: As in `apply_rope_inplace`.
     """
     cos, sin, style = table = _table(cos_sin_cache, is_neox, rope_dim)
-    together = _share_a_launch(q, k, cos_sin_cache)
+    together = _can_share_a_launch(q, k, cos_sin_cache)
     arguments = q if together else None, k, v, k_cache, v_cache, cos, sin, style, positions, out_loc
     if is_compiling():  # Inductor loses the offsets of views that a custom op mutates
         new_q, new_k = _compiled_store(*arguments)
@@ -105,7 +116,7 @@ def apply_rope_inplace_with_kvcache(
     else:
         _store(*arguments, None, True)
     if not together:
-        _bridge.rotate(_NAMES, q, None, table, positions, "thd", True)
+        bridge.rotate(_NAMES, q, None, table, positions, "thd", inplace=True)
 
 
 def apply_rope_with_cos_sin_cache_inplace(
@@ -125,7 +136,7 @@ def apply_rope_with_cos_sin_cache_inplace(
         raise wrong_type("fused_args", fused_args, "a FusedSetKVBufferArg or None")
     tensors = fused_args.value, fused_args.k_buffer, fused_args.v_buffer, cos_sin_cache, positions, fused_args.cache_loc
     store = functools.partial(apply_rope_inplace_with_kvcache, is_neox=is_neox, rope_dim=rope_dim)
-    _bridge.in_callers_names(_FUSED_NAMES, store, q, k, *tensors)
+    bridge.in_callers_names(_FUSED_NAMES, store, q, k, *tensors)
 
 
 def qk_norm_rope(
@@ -146,11 +157,11 @@ def qk_norm_rope(
         cos_sin_cache, positions: As in `apply_rope_inplace`.
     """
     head_dim = check_int("head_dim", head_dim, minimum=1)
-    queries, keys = _arguments.split_heads("q", q, head_dim), _arguments.split_heads("k", k, head_dim)
-    _arguments.shape_of("positions", positions)  # an int would pass for a first position
-    norms, table = _arguments.rms_norms((q, k), q_weight, k_weight, eps), _arguments.joined_table(cos_sin_cache, True)
+    queries, keys = split_heads("q", q, head_dim), split_heads("k", k, head_dim)
+    require_tensor("positions", positions)
+    weights, table = norm_weights((q, k), q_weight, k_weight), joined_table(cos_sin_cache, True)
     output = q.new_empty(q.shape)
-    _bridge.normalize_and_rotate(_NORM_NAMES, queries, keys, norms, table, positions, output.view_as(queries))
+    bridge.normalize_and_rotate(_NORM_NAMES, queries, keys, weights, eps, table, positions, output.view_as(queries))
     return output
 
 
@@ -179,26 +190,26 @@ def fused_inplace_qknorm_rope(
         cos_sin_cache, positions, is_neox, rope_dim: As in `apply_rope_inplace`.
     """
     if round_norm_before_rope:
-        raise _arguments.refuse("round_norm_before_rope", True, "the result is rounded once, after the rotation")
+        raise not_implemented("round_norm_before_rope", True, "the result is rounded once, after the rotation")
     if cache_has_full_width:
-        raise _arguments.refuse("cache_has_full_width", True, "pass one column of cos and of sin for each pair")
-    if head_dim and _arguments.shape_of("q", q)[-1:] != (head_dim,):
+        raise not_implemented("cache_has_full_width", True, "pass one column of cos and of sin for each pair")
+    if head_dim and shape_of("q", q)[-1:] != (head_dim,):
         raise ValueError(f"head_dim must be 0 or the width of q {list(q.shape)}, got {head_dim}")
-    _arguments.shape_of("k", k)  # None would pass for no k
-    _arguments.shape_of("positions", positions)
-    norms, table = _arguments.rms_norms((q, k), q_weight, k_weight, eps), _table(cos_sin_cache, is_neox, rope_dim)
-    _bridge.normalize_and_rotate(_NORM_NAMES, q, k, norms, table, positions)
+    require_tensor("k", k)
+    require_tensor("positions", positions)
+    weights, table = norm_weights((q, k), q_weight, k_weight), _table(cos_sin_cache, is_neox, rope_dim)
+    bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps, table, positions)
 
 
-def _table(cos_sin_cache: Tensor, is_neox: bool, rope_dim: int) -> _bridge.Group:
-    table = _arguments.joined_table(cos_sin_cache, is_neox)
+def _table(cos_sin_cache: Tensor, is_neox: bool, rope_dim: int) -> bridge.Group:
+    table = joined_table(cos_sin_cache, is_neox)
     if rope_dim and check_int("rope_dim", rope_dim) != cos_sin_cache.shape[1]:
         raise ValueError(f"rope_dim must be 0 or the width of cos_sin_cache, {cos_sin_cache.shape[1]}, got {rope_dim}")
     return table
 
 
-def _share_a_launch(q: Tensor, k: Tensor, cos_sin_cache: Tensor) -> bool:
-    """If they do not, q goes second, so it is checked here, before k is written."""
+def _can_share_a_launch(q: Tensor, k: Tensor, cos_sin_cache: Tensor) -> bool:
+    """Whether q and k have one dtype. If not, q is rotated second, so it is checked here, before k is written."""
     if isinstance(q, Tensor) and isinstance(k, Tensor) and q.dtype is k.dtype:
         return True
     check_device("q", check_tensor("q", q, FLOAT_DTYPES), "k", check_tensor("k", k, FLOAT_DTYPES).device)
@@ -217,7 +228,7 @@ def _store(
     v_cache: Tensor,
     cos: Tensor,
     sin: Tensor,
-    style: str | None,
+    style: str,
     positions: Tensor,
     out_loc: Tensor,
     backend: str | None,
@@ -226,13 +237,13 @@ def _store(
     shape = k.shape
     if len(shape) != 3 or shape[2] == 0:
         raise ValueError(f"k must be [tokens, heads, head_dim], got {list(shape)}")
-    v = _arguments.split_heads("v", v, shape[2])
-    k_cache = _arguments.split_heads("k_cache", k_cache, shape[2])
-    v_cache = _arguments.split_heads("v_cache", v_cache, shape[2])
-    _arguments.check_needs_no_scale("k_cache", k_cache, k)
-    _arguments.check_needs_no_scale("v_cache", v_cache, v)
-    cache, table = (k_cache, v_cache, "nhd"), (cos, sin, style)
-    return _bridge.append_kv(_NAMES, backend, k, v, cache, out_loc, q, table, positions, inplace)
+    v = split_heads("v", v, shape[2])
+    k_cache = split_heads("k_cache", k_cache, shape[2])
+    v_cache = split_heads("v_cache", v_cache, shape[2])
+    check_needs_no_scale("k_cache", k_cache, k)
+    check_needs_no_scale("v_cache", v_cache, v)
+    cache, table = CacheGroup(k_cache, v_cache, "nhd"), bridge.stored_table(cos, sin, style)
+    return bridge.append_kv(_NAMES, backend, k, v, cache, out_loc, q, table, positions, inplace)
 
 
 def _store_out_of_place(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -240,7 +251,7 @@ def _store_out_of_place(*arguments: Any) -> tuple[Tensor, Tensor]:
     return k.new_empty(0) if q is None else q, k
 
 
-_compiled_store = _compiled.register_call(
+_compiled_store = compiled.register_call(
     "apply_rope_with_kvcache",
     "Tensor? q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cos, Tensor sin, str style, "
     "Tensor positions, Tensor out_loc",

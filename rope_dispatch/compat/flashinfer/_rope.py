@@ -6,13 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
-from .._base.tracing import is_traced
-from .._compile.library import register
-from .._packing import packed_positions
-from . import _arguments, _bridge, _compiled, _constants
+from ..._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
+from ..._base.tracing import is_traced
+from ..._compile.library import register
+from ..._packing import packed_positions
+from .._shared import bridge, compiled, constants
+from .._shared.arguments import (
+    check_numbers,
+    check_positive,
+    flag,
+    joined_table,
+    require_tensor,
+    sequence_count,
+    shape_of,
+    split_heads,
+)
 
-_CACHE_NAMES = {"q": "query", "k": "key"} | _arguments.JOINED_TABLE_NAMES
+_CACHE_NAMES = {"q": "query", "k": "key"} | bridge.JOINED_TABLE_NAMES
 _NAMES = {"positions": "pos_ids"}
 _RAGGED_NAMES = {"cu_seqlens": "indptr", "total_tokens": "len(q)"}
 # The numbers that decide the frequencies. Only the llama31 calls have the last three.
@@ -184,44 +194,44 @@ def apply_llama31_rope_inplace(
 def _rotate_by_table(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool, inplace: bool
 ) -> tuple[Tensor, Tensor]:
-    _arguments.shape_of("positions", positions)  # an int would pass for a first position
-    q, k = _arguments.split_heads("query", query, head_size), _arguments.split_heads("key", key, head_size)
-    table = _arguments.joined_table(cos_sin_cache, is_neox)
-    outputs: tuple[Tensor, Tensor] = _bridge.rotate(_CACHE_NAMES, q, k, table, positions, "thd", inplace)
+    require_tensor("positions", positions)
+    q, k = split_heads("query", query, head_size), split_heads("key", key, head_size)
+    table = joined_table(cos_sin_cache, is_neox)
+    outputs: tuple[Tensor, Tensor] = bridge.rotate(_CACHE_NAMES, q, k, table, positions, "thd", inplace)
     return outputs
 
 
 def _rotate(
     q: Tensor, k: Tensor, positions: Tensor, rotary_dim: int | None, interleave: bool, inplace: bool, numbers: Any
 ) -> tuple[Tensor, Tensor]:
-    if len(shape := _arguments.shape_of("q", q)) != 3:
+    if len(shape := shape_of("q", q)) != 3:
         raise ValueError(f"q must be [tokens, heads, head_dim], got {list(shape)}")
-    _arguments.shape_of("k", k)  # None would pass for no k
-    _arguments.shape_of("pos_ids", positions)
+    require_tensor("k", k)
+    require_tensor("pos_ids", positions)
     width = shape[2] if rotary_dim is None else check_int("rotary_dim", rotary_dim)
     if width < 2 or width % 2 or width > shape[2]:
         raise ValueError(f"rotary_dim must be even, and from 2 to q's {shape[2]} channels, got {width}")
-    _arguments.check_numbers(_NUMBERS, numbers)
+    check_numbers(_NUMBERS, numbers)
     if is_traced():
-        turns = _compiled_turns(positions, width, [float(it) for it in numbers])
+        turns = _compiled_turns(positions, width, [float(number) for number in numbers])
     else:
-        turns = _constants.constant(_turns, q, width, *numbers)
-    table = _constants.computed_table(turns, _arguments.flag("interleave", interleave))
-    outputs: tuple[Tensor, Tensor] = _bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace)
+        turns = constants.constant(_turns, q, width, *numbers)
+    table = constants.computed_table(turns, flag("interleave", interleave))
+    outputs: tuple[Tensor, Tensor] = bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace)
     return outputs
 
 
 def _ragged(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
-    tokens = shape[0] if (shape := _arguments.shape_of("q", q)) else 0
-    _arguments.sequence_count("indptr", indptr, "q", q)
+    tokens = shape[0] if (shape := shape_of("q", q)) else 0
+    sequence_count("indptr", indptr, "q", q)
     check_device("offsets", check_tensor("offsets", offsets, INDEX_DTYPES), "q", q.device)
-    positions: Tensor = _bridge.in_callers_names(_RAGGED_NAMES, packed_positions, indptr, tokens, offsets)[0]
+    positions: Tensor = bridge.in_callers_names(_RAGGED_NAMES, packed_positions, indptr, tokens, offsets)[0]
     return positions
 
 
 def _turns(device: torch.device, width: int, *numbers: float) -> Tensor:
     for name, number in zip(_NUMBERS, numbers, strict=False):
-        _arguments.check_positive(name, number)
+        check_positive(name, number)
     scale, theta, *llama = numbers
     frequencies = [theta ** (-2 * pair / width) for pair in range(width // 2)]
     kept = [0.0] * len(frequencies)
@@ -229,18 +239,18 @@ def _turns(device: torch.device, width: int, *numbers: float) -> Tensor:
         low, high, length = llama
         if high <= low:
             raise ValueError(f"high_freq_factor must be above low_freq_factor = {low}, got {high}")
-        kept = [(length * it / math.tau - low) / (high - low) for it in frequencies]
-    return _constants.blended_turns(device, frequencies, kept, scale)
+        kept = [(length * frequency / math.tau - low) / (high - low) for frequency in frequencies]
+    return constants.blended_turns(device, frequencies, kept, scale)
 
 
 def _copy_of_turns(like: Tensor, width: int, numbers: list[float]) -> Tensor:
-    """The compiler may reuse the memory of an op's result."""
-    return _constants.constant(_turns, like, width, *numbers).clone()
+    """A copy, since the compiler may reuse the memory of an op's result."""
+    return constants.constant(_turns, like, width, *numbers).clone()
 
 
 _compiled_turns = register(
     "rope_turns(Tensor like, int rotary_dim, float[] numbers) -> Tensor",
     _copy_of_turns,
     _copy_of_turns,
-    _compiled.LIBRARY,
+    compiled.LIBRARY,
 )

@@ -1,6 +1,6 @@
 """Ops for calls that no public op does in one launch: up to four tensors, each with an output or a cache of its own.
 
-They are for inference, and no compiler sees them. Their callers hide them behind `_compiled.register_call`.
+They are for inference, and no compiler sees them. Their callers hide them behind `compiled.register_call`.
 """
 
 import functools
@@ -9,40 +9,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOAT_DTYPES, check_tensor
-from .._base.options import named
-from .._base.tracing import needs_grad
-from .._dispatch import override
-from .._dispatch.bad_indices import check_positions_on_host
-from .._ops import run
-from .._ops.call import Call, Checked, Op
-from .._ops.common import check_offset, table_rotation, table_tensors, whole_heads
-from .._ops.norms import check_norms
-from .._ops.tokens import TokenGrid
-from .._paging.sinks import named_tensors, sinks_of
-from ..backends._torch.devices import has_values
-from ..backends.base import Outputs
-from ..backends.faults import checked_on_host
-from ..backends.job import Operand, Segment, Sink
-from ._bridge import in_callers_names
-from ._compiled import check_output
+from ..._base.checks import FLOAT_DTYPES, check_tensor
+from ..._base.options import named
+from ..._base.tracing import needs_grad
+from ..._dispatch import override
+from ..._dispatch.bad_indices import check_positions_on_host
+from ..._ops import run
+from ..._ops.call import Call, Checked, Op
+from ..._ops.common import check_offset, table_rotation, table_tensors, whole_heads
+from ..._ops.norms import check_norms
+from ..._ops.tokens import TokenGrid
+from ..._paging.sinks import named_tensors, sinks_of
+from ...backends._torch.devices import has_values
+from ...backends.base import Outputs
+from ...backends.faults import checked_on_host
+from ...backends.job import Operand, Segment, Sink
+from .bridge import in_callers_names
+from .compiled import check_output
 
 # FlashInfer's own "positions" are those in the cache.
 _POSITION_NAMES = {"positions": "pos_ids"}
 
 
-class Part(NamedTuple):
+class SegmentSpec(NamedTuple):
+    """One input of an op, and what its segment of the job does with it."""
+
     name: str
-    rotates: bool = False  # its first channels do
-    cache: int | None = None  # its place in the cache, if it goes there and not to an output
+    rotates: bool = False  # whether its first channels rotate
+    cache: int | None = None  # 0 or 1: the tensor of the cache that it goes to, in place of an output
 
 
-def op_of(name: str, *parts: Part) -> Op:
-    """Its activations are the parts' sources, then their outputs, then their outputs' scales, which have no dimension.
+def op_of(name: str, *specs: SegmentSpec) -> Op:
+    """An op whose activations are a source for each spec, then an output for each, then each output's 0-D scale.
 
     A source may be None. An output that is None is made in the `result_dtype`, which a given one must have too.
     """
-    return Op(name, tuple(part.name for part in parts), functools.partial(_validate, parts), (), parameters="")
+    return Op(name, tuple(spec.name for spec in specs), functools.partial(_validate, specs), (), parameters="")
 
 
 def execute(
@@ -60,14 +62,14 @@ def execute(
     return run.run_checked(call, checked)
 
 
-def _validate(parts: tuple[Part, ...], call: Call) -> Checked:
-    count, options = len(parts), call.options
+def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
+    count, options = len(specs), call.options
     sources, outputs, scales = (call.activations[first : first + count] for first in range(0, 3 * count, count))
-    grid, dtype = TokenGrid(parts[0].name, sources[0], options.layout), getattr(torch, options.result_dtype or "")
-    present = [(place, part) for place, part in enumerate(parts) if sources[place] is not None]
-    operands = {part.name: _operand(grid, part.name, sources[place]) for place, part in present}
+    grid, dtype = TokenGrid(specs[0].name, sources[0], options.layout), getattr(torch, options.result_dtype or "")
+    present = [(place, spec) for place, spec in enumerate(specs) if sources[place] is not None]
+    operands = {spec.name: _operand(grid, spec.name, sources[place]) for place, spec in present}
     rotation = in_callers_names(_POSITION_NAMES, table_rotation, grid, options, call.positions)
-    rotated = {part.name: operands[part.name] for _, part in present if part.rotates}
+    rotated = {spec.name: operands[spec.name] for _, spec in present if spec.rotates}
     check_offset(0, rotation, rotated)
     norms = check_norms(options, operands, rotated)
 
@@ -77,14 +79,16 @@ def _validate(parts: tuple[Part, ...], call: Call) -> Checked:
     if options.cache is not None:
         slots, (tensors, written) = grid.slots(call.slots), named_tensors(options.cache)
         others |= tensors
-        for _, part in present:
-            if part.cache is not None:
-                sinks[part.name] = _fitting(part.name, operands[part.name], sinks_of(options.cache)[part.cache])
-    for place, part in present:
+        for _, spec in present:
+            if spec.cache is not None:
+                sinks[spec.name] = _check_fits_cache(
+                    spec.name, operands[spec.name], sinks_of(options.cache)[spec.cache]
+                )
+    for place, spec in present:
         if outputs[place] is not None:
-            others[f"{part.name}_out"] = check_output(f"{part.name}_out", outputs[place], sources[place], dtype)
-            written.append(f"{part.name}_out")
-    made = [place for place, part in present if part.cache is None and outputs[place] is None]
+            others[f"{spec.name}_out"] = check_output(f"{spec.name}_out", outputs[place], sources[place], dtype)
+            written.append(f"{spec.name}_out")
+    made = [place for place, spec in present if spec.cache is None and outputs[place] is None]
 
     def allocate(*activations: Any) -> Outputs:
         results = list(activations[count : 2 * count])
@@ -112,7 +116,7 @@ def _operand(grid: TokenGrid, name: str, source: object) -> Operand:
     return grid.heads(name, tensor) if tensor.ndim >= len(grid.layout) else grid.shared_head(name, tensor)
 
 
-def _fitting(name: str, new: Operand, sink: Sink | None) -> Sink:
+def _check_fits_cache(name: str, new: Operand, sink: Sink | None) -> Sink:
     assert sink is not None
     cache = sink.operand
     if (new.size(2), new.width, new.tensor.device) != (cache.size(2), cache.width, cache.tensor.device):

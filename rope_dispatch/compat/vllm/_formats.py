@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from .._base.checks import check_tensor, one_of, wrong_type
-from ._bridge import Group
+from ..._base.checks import check_tensor, one_of, wrong_type
+from ..._base.options import CacheGroup
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -54,8 +54,8 @@ def typed_cache(name: str, cache: Tensor, kv_cache_dtype: str) -> Tensor:
 
 def mla_cache(
     kv_cache: Tensor, kv_cache_dtype: str, scale: Tensor | None, kv_c: Tensor, k_pe: Tensor
-) -> tuple[Group, Tensor | None]:
-    """The parts of each row, and what the rope's part is to hold. A model without RoPE may have no such part."""
+) -> tuple[CacheGroup, Tensor | None]:
+    """The cache's rows, split into latent and rope, and the tensor to store as the rope: None if they have none."""
     if kv_c.ndim < 2 or k_pe.ndim < 2:
         raise ValueError(f"kv_c and k_pe must be [tokens, channels], got {list(kv_c.shape)} and {list(k_pe.shape)}")
     if kv_cache_dtype == _PACKED_MLA:
@@ -67,11 +67,12 @@ def mla_cache(
             f"kv_cache must be [blocks, block_size, {rank} + {pe_dim}] to fit kv_c and k_pe, got {list(shape)}"
         )
     if pe_dim == 0:
-        return (kv_cache, None, None, None, scale), None
-    return (*kv_cache.split_with_sizes((rank, pe_dim), 2), None, None, scale), k_pe
+        return CacheGroup(kv_cache, None, k_scale=scale), None
+    latent, rope = kv_cache.split_with_sizes((rank, pe_dim), 2)
+    return CacheGroup(latent, rope, k_scale=scale), k_pe
 
 
-def _packed_rows(kv_cache: Tensor, rank: int, k_pe: Tensor) -> tuple[Group, Tensor | None]:
+def _packed_rows(kv_cache: Tensor, rank: int, k_pe: Tensor) -> tuple[CacheGroup, Tensor | None]:
     shape, pe_dim = check_tensor("kv_cache", kv_cache, (torch.uint8, torch.float8_e4m3fn)).shape, k_pe.shape[-1]
     tail = shape[2] - _CODES - _SCALES if len(shape) == 3 else None
     if rank != _CODES or (pe_dim, tail) not in ((64, _ROPE), (0, _ROPE), (0, 0)):
@@ -81,17 +82,17 @@ def _packed_rows(kv_cache: Tensor, rank: int, k_pe: Tensor) -> tuple[Group, Tens
         )
     if _uses_fnuz(kv_cache.device):
         raise NotImplementedError(f"kv_cache_dtype={_PACKED_MLA!r} is not implemented on gfx94x, whose codes differ")
-    codes, scales, rope = kv_cache.split_with_sizes((_CODES, _SCALES, shape[2] - _CODES - _SCALES), 2)
+    codes, scales, rest = kv_cache.split_with_sizes((_CODES, _SCALES, shape[2] - _CODES - _SCALES), 2)
     try:
-        dynamic_scales = scales.view(torch.float32), None, 1e-4, None, True
+        scales = scales.view(torch.float32)
     except RuntimeError:
         raise ValueError("kv_cache's rows must be contiguous, and start at multiples of 4 bytes") from None
+    rope = held = None
+    if tail:
+        rope = rest.view(torch.float16 if k_pe.dtype is torch.float16 else torch.bfloat16)  # vLLM copies k_pe's bits
+        held = k_pe if pe_dim else k_pe.new_zeros(k_pe.shape[0], 64)
     codes = codes.view(torch.float8_e4m3fn)
-    if not tail:
-        return (codes, None, None, None, None, None, *dynamic_scales), None
-    rope = rope.view(torch.float16 if k_pe.dtype is torch.float16 else torch.bfloat16)  # vLLM copies k_pe's bits
-    held = k_pe if pe_dim else k_pe.new_zeros(k_pe.shape[0], 64)
-    return (codes, rope, None, None, None, None, *dynamic_scales), held
+    return CacheGroup(codes, rope, k_scales=scales, k_min_scale=1e-4, k_power_of_two=True), held
 
 
 @functools.cache

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import check_int, check_real, name_of
-from .._base.tracing import is_traced
-from . import _arguments, _bridge, _compiled, _constants, _parts
-from ._parts import Part
+from ..._base.checks import check_int, check_real, name_of
+from ..._base.options import Options
+from ..._base.tracing import is_traced
+from .._shared import bridge, compiled, constants, private_ops
+from .._shared.arguments import check_numbers, check_positive, flag, norm_weights, shape_of, split_qkv
+from .._shared.private_ops import SegmentSpec
 
-_OP = _parts.op_of("fused_qk_rmsnorm_rope", Part("q", rotates=True), Part("k", rotates=True), Part("v"))
-_NAMES = _arguments.NORM_NAMES | {"q": "qkv's q", "k": "qkv's k", "table.attention_factor": "attention_factor"}
+_OP = private_ops.op_of(
+    "fused_qk_rmsnorm_rope", SegmentSpec("q", rotates=True), SegmentSpec("k", rotates=True), SegmentSpec("v")
+)
+_NAMES = bridge.NORM_NAMES | {"q": "qkv's q", "k": "qkv's k", "table.attention_factor": "attention_factor"}
 _OUTPUTS = "q_out", "k_out", "v_out"
 _GRID = "ppf", "pph", "ppw"
 _WIDTHS = "num_frame_channels", "num_height_channels", "num_width_channels"
@@ -69,17 +73,17 @@ def fused_qk_rmsnorm_rope(
     sizes = ppf, pph, ppw, num_frame_channels, num_height_channels, num_width_channels
     sizes += num_heads_q, num_heads_k, num_heads_v, head_dim  # type: ignore[assignment]
     numbers = base, factor, low, high, attention_factor, eps, output_quant_scale, v_quant_scale
-    _arguments.check_numbers(_NUMBERS, numbers)
+    check_numbers(_NUMBERS, numbers)
     flags = (
-        _arguments.flag("interleave", interleave),
-        _arguments.flag("is_qk_norm", is_qk_norm),
-        _arguments.flag("output_fp8", output_fp8),
+        flag("interleave", interleave),
+        flag("is_qk_norm", is_qk_norm),
+        flag("output_fp8", output_fp8),
     )
-    (q_weight, _, _), (k_weight, _, _) = _arguments.rms_norms((qkv,), q_weight, k_weight, eps)
-    arguments = qkv, q_weight, k_weight, sizes, [float(it) for it in numbers], *flags
+    weights = norm_weights((qkv,), q_weight, k_weight)
+    arguments = qkv, *weights, sizes, [float(number) for number in numbers], *flags
     results: Any
     if is_traced():
-        results = _compiled.copied_to(_OUTPUTS, (q_out, k_out, v_out), _compiled_run(*arguments))
+        results = compiled.copied_to(_OUTPUTS, (q_out, k_out, v_out), _compiled_run(*arguments))
     else:
         results = _run(*arguments, None, (q_out, k_out, v_out))
     return results  # type: ignore[no-any-return]
@@ -101,51 +105,51 @@ def _run(
         if type(size) is not int or size < 1:
             check_int(name, size, minimum=0 if name in _WIDTHS else 1)
     grid, widths, (q_heads, k_heads, v_heads, head_dim) = sizes[:3], sizes[3:6], sizes[6:]
-    *ladder, amplitude, eps, qk_factor, v_factor = numbers
-    shape, patches = _arguments.shape_of("qkv", qkv), math.prod(grid)
+    base, factor, low, high, amplitude, eps, qk_factor, v_factor = numbers
+    shape, patches = shape_of("qkv", qkv), math.prod(grid)
     if not ((len(shape) == 3 and shape[1] == patches) or (len(shape) == 2 and shape[0] % patches == 0)):
         raise ValueError(f"qkv must be [batch, ppf * pph * ppw = {patches}, width], or flat, got {list(shape)}")
     if sum(widths) != head_dim or any(width % 2 for width in widths):
         raise ValueError(f"{', '.join(_WIDTHS)} must be even and add up to head_dim = {head_dim}, got {list(widths)}")
-    if ladder[1] == 1 and amplitude != 1:
+    if factor == 1 and amplitude != 1:
         raise ValueError(f"attention_factor must be 1 where factor is 1, got {amplitude}")
 
     def by_batch(tensor: Tensor) -> Tensor:
         return tensor if len(shape) == 3 else tensor.unflatten(0, (shape[0] // patches, patches))
 
-    sources = _arguments.split_qkv(by_batch(qkv), (q_heads, k_heads, v_heads), head_dim)
+    sources = split_qkv(by_batch(qkv), (q_heads, k_heads, v_heads), head_dim)
     dtype = torch.float8_e4m3fn if is_fp8 else qkv.dtype
     outputs = tuple(
         _output(name, output, (*shape[:-1], heads, head_dim), dtype, qkv)
         for name, output, heads in zip(_OUTPUTS, given, (q_heads, k_heads, v_heads), strict=True)
     )
-    qk_scale = _constants.scale("output_quant_scale", qk_factor, qkv, multiplies=True) if is_fp8 else None
-    v_scale = _constants.scale("v_quant_scale", v_factor, qkv, multiplies=True) if is_fp8 else None
-    turns, masks = _constants.constant(_turns, qkv, *ladder, *widths), _constants.constant(_axis_masks, qkv, *widths)
-    norms = [(weight, eps, 0.0, None, False, True) if is_normed else None for weight in (q_weight, k_weight)]
-    table = _constants.computed_table(turns, interleave, masks, amplitude)
-    options = table, "bshd", 0, False, False, None, *norms, None, None, None, None, name_of(dtype)
+    qk_scale = constants.scale("output_quant_scale", qk_factor, qkv, multiplies=True) if is_fp8 else None
+    v_scale = constants.scale("v_quant_scale", v_factor, qkv, multiplies=True) if is_fp8 else None
+    turns = constants.constant(_turns, qkv, base, factor, low, high, *widths)
+    q_norm, k_norm = bridge.norms_across_heads(q_weight, k_weight, eps) if is_normed else (None, None)
+    table = constants.computed_table(turns, interleave, constants.constant(_axis_masks, qkv, *widths), amplitude)
+    options = Options(table, "bshd", q_norm=q_norm, k_norm=k_norm, result_dtype=name_of(dtype))
     tensors = *sources, *map(by_batch, outputs), qk_scale, qk_scale, v_scale
-    positions = _constants.constant(_positions, qkv, *grid)
-    _bridge.in_callers_names(_NAMES, _parts.execute, _OP, backend, tensors, positions, None, options)
+    positions = constants.constant(_positions, qkv, *grid)
+    bridge.in_callers_names(_NAMES, private_ops.execute, _OP, backend, tensors, positions, None, options)
     return outputs
 
 
 def _output(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, qkv: Tensor) -> Tensor:
     if given is None:
         return qkv.new_empty(shape, dtype=dtype)
-    if _arguments.shape_of(name, given) != shape:
+    if shape_of(name, given) != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(given.shape)}")
     return given
 
 
 def _turns(device: torch.device, base: float, factor: float, low: float, high: float, *widths: int) -> Tensor:
-    base, factor = _arguments.check_positive("base", base), _arguments.check_positive("factor", factor)
+    base, factor = check_positive("base", base), check_positive("factor", factor)
     span = check_real("high", high, -math.inf) - check_real("low", low, -math.inf)
     span += 0.001 if abs(span) <= 1e-6 else 0
     pairs = [(pair, width) for width in widths for pair in range(width // 2)]
     frequencies = [base ** (-2 * pair / width) for pair, width in pairs]
-    return _constants.blended_turns(device, frequencies, [1 - (pair - low) / span for pair, _ in pairs], factor)
+    return constants.blended_turns(device, frequencies, [1 - (pair - low) / span for pair, _ in pairs], factor)
 
 
 def _axis_masks(device: torch.device, *widths: int) -> Tensor:
@@ -156,12 +160,12 @@ def _axis_masks(device: torch.device, *widths: int) -> Tensor:
 
 
 def _positions(device: torch.device, *grid: int) -> Tensor:
-    """`[axes, 1, patches]`"""
+    """Each patch's position along each axis, as `[axes, 1, patches]`."""
     axes = torch.meshgrid(*(torch.arange(size, dtype=torch.int32, device=device) for size in grid), indexing="ij")
     return torch.stack(axes).view(len(grid), 1, -1)
 
 
-_compiled_run = _compiled.register_call(
+_compiled_run = compiled.register_call(
     "fused_qk_rmsnorm_rope",
     "Tensor qkv, Tensor q_weight, Tensor k_weight, int[] sizes, float[] numbers, bool interleave, bool is_qk_norm, "
     "bool output_fp8",

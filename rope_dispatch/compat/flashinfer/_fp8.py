@@ -5,29 +5,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import check_alike, check_choice, name_of, one_of
-from .._base.options import PagedSlots
-from .._base.tracing import has_address, is_traced
-from ..backends._torch.devices import has_values
-from ..backends.features import FP8
-from . import _arguments, _bridge, _compiled, _constants, _parts
-from ._flashinfer_page import LAYOUTS, check_mla_pages, one_or_two
-from ._parts import Part
+from ..._base.checks import check_alike, check_choice, name_of, one_of
+from ..._base.options import CacheGroup, Options, PagedSlots
+from ..._base.tracing import has_address, is_traced
+from ...backends._torch.devices import has_values
+from ...backends.features import FP8
+from .._shared import bridge, compiled, constants, private_ops
+from .._shared.arguments import check_numbers, flag, joined_table, require_tensor, shape_of
+from .._shared.private_ops import SegmentSpec
+from ._page import LAYOUTS, check_mla_pages, one_or_two
 
-_Q_ROPE, _Q_NOPE = Part("q_rope", rotates=True), Part("q_nope")
-_QUANTIZE = _parts.op_of("rope_quantize_fp8", _Q_ROPE, Part("k_rope", rotates=True), _Q_NOPE, Part("k_nope"))
+_Q_ROPE, _Q_NOPE = SegmentSpec("q_rope", rotates=True), SegmentSpec("q_nope")
+_QUANTIZE = private_ops.op_of(
+    "rope_quantize_fp8", _Q_ROPE, SegmentSpec("k_rope", rotates=True), _Q_NOPE, SegmentSpec("k_nope")
+)
 _APPEND = "rope_quantize_fp8_append_paged_kv_cache"
-_APPEND_KV = _parts.op_of(_APPEND, _Q_ROPE, _Q_NOPE, Part("k", True, cache=0), Part("v", cache=1))
-_APPEND_MLA = _parts.op_of(_APPEND, _Q_ROPE, _Q_NOPE, Part("k_rope", True, cache=1), Part("k_nope", cache=0))
+_APPEND_KV = private_ops.op_of(
+    _APPEND, _Q_ROPE, _Q_NOPE, SegmentSpec("k", rotates=True, cache=0), SegmentSpec("v", cache=1)
+)
+_APPEND_MLA = private_ops.op_of(
+    _APPEND, _Q_ROPE, _Q_NOPE, SegmentSpec("k_rope", rotates=True, cache=1), SegmentSpec("k_nope", cache=0)
+)
 _OUTPUTS = "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out"
-_APPEND_NAMES = _arguments.JOINED_TABLE_NAMES | {
+_APPEND_NAMES = bridge.JOINED_TABLE_NAMES | {
     "k": "k_rope with k_nope",
     "slots": "positions",
     **dict.fromkeys(("cache.k", "cache.latent"), "paged_kv_cache[0]"),
     **dict.fromkeys(("cache.v", "cache.rope"), "paged_kv_cache[1]"),
 }
 _DTYPE_NAMES = {dtype: name_of(dtype) for dtype in FP8}
-_NO_NORMS = (None,) * 6  # the options between the cache and the result's dtype
 
 
 def rope_quantize_fp8(
@@ -66,7 +72,7 @@ def rope_quantize_fp8(
     arguments = q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids, *options
     results: Any
     if is_traced():
-        results = _compiled.copied_to(_OUTPUTS, outputs, _compiled_quantize(*arguments))
+        results = compiled.copied_to(_OUTPUTS, outputs, _compiled_quantize(*arguments))
     else:
         results = _quantize(*arguments, None, outputs)
     return results  # type: ignore[no-any-return]
@@ -136,7 +142,7 @@ def rope_quantize_fp8_append_paged_kv_cache(
     arguments = q_rope, k_rope, q_nope, k_nope, v, cos_sin_cache, pos_ids, first, second, *paging, *options
     results: Any
     if is_traced():
-        results = _compiled.copied_to(_OUTPUTS[::2], outputs, _compiled_append(*arguments))
+        results = compiled.copied_to(_OUTPUTS[::2], outputs, _compiled_append(*arguments))
     else:
         results = _append(*arguments, None, outputs)
     return results  # type: ignore[no-any-return]
@@ -150,9 +156,9 @@ def _options(
             dtype = output.dtype
     if dtype is not None and dtype not in FP8:
         raise TypeError(f"quantize_dtype, or else the outputs' dtype, must be {one_of(FP8)}, got {dtype}")
-    _arguments.check_numbers(("quant_scale_q", "quant_scale_kv"), (q_scale, kv_scale))
+    check_numbers(("quant_scale_q", "quant_scale_kv"), (q_scale, kv_scale))
     name = _DTYPE_NAMES[torch.float8_e4m3fn if dtype is None else dtype]
-    return _arguments.flag("is_neox", is_neox), name, float(q_scale), float(kv_scale)
+    return flag("is_neox", is_neox), name, float(q_scale), float(kv_scale)
 
 
 def _quantize(
@@ -174,9 +180,9 @@ def _quantize(
     scales = _scales(q_rope, q_factor, kv_factor)
     written = *outputs[:2], None if q_nope is None else outputs[2], None if k_nope is None else outputs[3]
     tensors = q_rope, k_rope, q_nope, k_nope, *written, *scales, *scales
-    options = table, "thd", 0, False, False, None, *_NO_NORMS, dtype
-    q, k, q_rest, k_rest = _bridge.in_callers_names(
-        _arguments.JOINED_TABLE_NAMES, _parts.execute, _QUANTIZE, backend, tensors, pos_ids, None, options
+    options = Options(table, "thd", result_dtype=dtype)
+    q, k, q_rest, k_rest = bridge.in_callers_names(
+        bridge.JOINED_TABLE_NAMES, private_ops.execute, _QUANTIZE, backend, tensors, pos_ids, None, options
     )
     return q, k, _or_no_channels(q_rest, outputs[2], q), _or_no_channels(k_rest, outputs[3], k)
 
@@ -209,50 +215,49 @@ def _append(
     if _DTYPE_NAMES.get(first_cache.dtype) != dtype or second_cache.dtype is not first_cache.dtype:
         raise TypeError(f"paged_kv_cache must have dtype {dtype}, got {first_cache.dtype} and {second_cache.dtype}")
     q_scale, kv_scale = _scales(q_rope, q_factor, kv_factor)
-    cache: _bridge.Group
     if k_rope.ndim == 2:
         if v is not None or k_nope is None:
             raise ValueError("a k_rope without a head axis is for latent attention, which needs k_nope, and no v")
         check_mla_pages(("paged_kv_cache[0]", "paged_kv_cache[1]"), first_cache, second_cache)
         op, stored, rows = _APPEND_MLA, (k_rope, k_nope), shape[1]
-        cache = first_cache, second_cache, None, None, kv_scale
+        cache = CacheGroup(first_cache, second_cache, k_scale=kv_scale)
     else:
         if v is None or len(shape) != 4:
             raise ValueError(f"a k_rope with heads needs v, and caches of 4 dimensions; the first is {list(shape)}")
         op, stored, rows = _APPEND_KV, (_joined(k_rope, k_nope), v), shape[1 if kv_layout == "NHD" else 2]
-        cache = first_cache, second_cache, LAYOUTS[kv_layout], None, kv_scale, kv_scale
+        cache = CacheGroup(first_cache, second_cache, LAYOUTS[kv_layout], k_scale=kv_scale, v_scale=kv_scale)
     if page_size != rows:
         raise ValueError(f"page_size must be the {rows} of paged_kv_cache {list(shape)}, got {page_size}")
     written = outputs[0], None if q_nope is None else outputs[1], None, None
     tensors = q_rope, q_nope, *stored, *written, q_scale, q_scale, None, None
-    options = table, "thd", 0, False, False, cache, *_NO_NORMS, dtype
+    options = Options(table, "thd", cache=cache, result_dtype=dtype)
     slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
-    q, rest, _, _ = _bridge.in_callers_names(
-        _APPEND_NAMES, _parts.execute, op, backend, tensors, pos_ids, slots, options
+    q, rest, _, _ = bridge.in_callers_names(
+        _APPEND_NAMES, private_ops.execute, op, backend, tensors, pos_ids, slots, options
     )
     return q, _or_no_channels(rest, outputs[1], q)
 
 
-def _table(cos_sin_cache: Tensor, is_neox: bool, pos_ids: Tensor) -> _bridge.Group:
-    _arguments.shape_of("pos_ids", pos_ids)  # an int would pass for a first position
-    return _arguments.joined_table(cos_sin_cache, is_neox)
+def _table(cos_sin_cache: Tensor, is_neox: bool, pos_ids: Tensor) -> bridge.Group:
+    require_tensor("pos_ids", pos_ids)
+    return joined_table(cos_sin_cache, is_neox)
 
 
 def _scales(like: Tensor, q_factor: float, kv_factor: float) -> tuple[Tensor | None, Tensor | None]:
-    q_scale = _constants.scale("quant_scale_q", q_factor, like, multiplies=True)
-    return q_scale, _constants.scale("quant_scale_kv", kv_factor, like, multiplies=True)
+    q_scale = constants.scale("quant_scale_q", q_factor, like, multiplies=True)
+    return q_scale, constants.scale("quant_scale_kv", kv_factor, like, multiplies=True)
 
 
 def _nope(name: str, rope: Tensor, nope: Tensor | None, cos_sin_cache: Tensor) -> Tensor | None:
-    """None if it has no channels, since a call with an empty tensor is never replayed."""
-    shape = _arguments.shape_of(f"{name}_rope", rope)
+    """`nope`, once it fits `rope`. None if it has no channels, as a call with an empty tensor is never replayed."""
+    shape = shape_of(f"{name}_rope", rope)
     if len(shape) < 2 or shape[-1] != cos_sin_cache.shape[1]:
         raise ValueError(
             f"{name}_rope must end in cos_sin_cache's {cos_sin_cache.shape[1]} channels, got {list(shape)}"
         )
     if nope is None:
         return None
-    if (rest := _arguments.shape_of(f"{name}_nope", nope))[:-1] != shape[:-1]:
+    if (rest := shape_of(f"{name}_nope", nope))[:-1] != shape[:-1]:
         raise ValueError(f"{name}_nope must have {name}_rope's shape {list(shape)} but for its width, got {list(rest)}")
     return nope if rest[-1] else None
 
@@ -264,13 +269,13 @@ def _or_no_channels(result: Tensor | None, given: Tensor | None, rope: Tensor) -
 
 
 def _joined(rope: Tensor, nope: Tensor | None) -> Tensor:
-    """A job has four segments, so k's two parts must be one. They are often slices of one tensor."""
+    """k's two parts as one tensor, since a job has only four segments. It is a view if they lie side by side."""
     if nope is None:
         return rope
     check_alike("k_nope", nope, "k_rope", rope)
     (*leading, width), strides = rope.shape, rope.stride()
     are_adjacent = (
-        all(has_values(it) and has_address(it) for it in (rope, nope))
+        all(has_values(tensor) and has_address(tensor) for tensor in (rope, nope))
         and nope.untyped_storage() is rope.untyped_storage()
         and nope.stride() == strides
         and nope.storage_offset() == rope.storage_offset() + width * strides[-1]
@@ -280,13 +285,13 @@ def _joined(rope: Tensor, nope: Tensor | None) -> Tensor:
 
 _HEADS = "Tensor q_rope, Tensor k_rope, Tensor? q_nope, Tensor? k_nope"
 _OPTIONS = "bool is_neox, str quantize_dtype, float quant_scale_q, float quant_scale_kv"
-_compiled_quantize = _compiled.register_call(
+_compiled_quantize = compiled.register_call(
     "rope_quantize_fp8",
     f"{_HEADS}, Tensor cos_sin_cache, Tensor pos_ids, {_OPTIONS}",
     _quantize,
     "(Tensor, Tensor, Tensor, Tensor)",
 )
-_compiled_append = _compiled.register_call(
+_compiled_append = compiled.register_call(
     _APPEND,
     f"{_HEADS}, Tensor? v, Tensor cos_sin_cache, Tensor pos_ids, Tensor(a!) first_cache, Tensor(b!) second_cache, "
     "Tensor positions, Tensor batch_indices, Tensor kv_indices, Tensor kv_indptr, SymInt page_size, str kv_layout, "

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._base.checks import INDEX_DTYPES, check_choice, check_int, check_tensor, wrong_type
-from .._base.options import PagedSlots
-from .._packing import packed_positions
-from ..backends.features import FP8
-from . import _arguments, _bridge, _bytes, _compiled
+from ..._base.checks import INDEX_DTYPES, check_choice, check_int, check_tensor, wrong_type
+from ..._base.options import CacheGroup, PagedSlots
+from ..._packing import packed_positions
+from ...backends.features import FP8
+from .._shared import bridge, byte_stores, compiled
+from .._shared.arguments import check_needs_no_scale, sequence_count, shape_of
 
 KV_NAMES = {
     "k": "append_key",
@@ -98,15 +99,15 @@ def get_batch_indices_positions(
         batch_indices, positions: Tensors to write to. In these positions, padding keeps its values.
     """
     check_tensor("seq_lens", seq_lens, INDEX_DTYPES)
-    count = _arguments.sequence_count("append_indptr", append_indptr, "seq_lens", seq_lens)
+    count = sequence_count("append_indptr", append_indptr, "seq_lens", seq_lens)
     if seq_lens.ndim != 1 or seq_lens.shape[0] < count:
         raise ValueError(f"seq_lens must have an entry for each of the {count} requests, got {list(seq_lens.shape)}")
     firsts, nnz = seq_lens[:count] - (append_indptr[1:] - append_indptr[:-1]), check_int("nnz", nnz, minimum=0)
-    places, requests = _bridge.in_callers_names(_PACKING_NAMES, packed_positions, append_indptr, nnz, firsts)
+    places, requests = bridge.in_callers_names(_PACKING_NAMES, packed_positions, append_indptr, nnz, firsts)
     if positions is not None:
-        _compiled.check_output("positions", positions, places, torch.int32)
+        compiled.check_output("positions", positions, places, torch.int32)
     results = requests.int(), torch.where(requests < 0, 0 if positions is None else positions, places.int())
-    batch_indices, positions = _compiled.copied_to(("batch_indices", "positions"), (batch_indices, positions), results)
+    batch_indices, positions = compiled.copied_to(("batch_indices", "positions"), (batch_indices, positions), results)
     return batch_indices, positions
 
 
@@ -122,6 +123,7 @@ def one_or_two(name: str, cache: object) -> tuple[Tensor, Tensor | None]:
 
 
 def paged_views(name: str, first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
+    """K and V with four dimensions each, from what `one_or_two` returns."""
     if second is None:
         if first.ndim not in (4, 5) or first.shape[1] != 2:
             raise ValueError(f"{name} must have 5 dimensions, with K and V on axis 1, got {list(first.shape)}")
@@ -152,11 +154,11 @@ def _store(
     _check_request_count(kv_indptr, kv_last_page_len)
     slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
 
-    def store(k: Tensor, v: Tensor, *cache: Tensor) -> None:
-        _bridge.append_kv(_APPEND_NAMES, backend, k, v, (*cache, LAYOUTS[kv_layout]), slots)
+    def store(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor) -> None:
+        bridge.append_kv(_APPEND_NAMES, backend, k, v, CacheGroup(k_pages, v_pages, LAYOUTS[kv_layout]), slots)
 
-    _arguments.check_needs_no_scale("paged_kv_cache's K", cache_k, key)
-    _arguments.check_needs_no_scale("paged_kv_cache's V", cache_v, value)
+    check_needs_no_scale("paged_kv_cache's K", cache_k, key)
+    check_needs_no_scale("paged_kv_cache's V", cache_v, value)
     _store_any_dtype(store, key, value, cache_k, cache_v)
 
 
@@ -176,17 +178,17 @@ def _store_mla(
     _check_request_count(kv_indptr, kv_last_page_len)
     slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
 
-    def store(latent: Tensor, k_pe: Tensor, *cache: Tensor) -> None:
-        _bridge.append_mla(_MLA_NAMES, backend, latent, k_pe, cache, slots)
+    def store(latent: Tensor, k_pe: Tensor, latent_pages: Tensor, rope_pages: Tensor) -> None:
+        bridge.append_mla(_MLA_NAMES, backend, latent, k_pe, CacheGroup(latent_pages, rope_pages), slots)
 
-    _arguments.check_needs_no_scale("ckv_cache", ckv_cache, ckv)
-    _arguments.check_needs_no_scale("kpe_cache", kpe_cache, kpe)
+    check_needs_no_scale("ckv_cache", ckv_cache, ckv)
+    check_needs_no_scale("kpe_cache", kpe_cache, kpe)
     _store_any_dtype(store, ckv, kpe, ckv_cache, kpe_cache)
 
 
 def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor) -> None:
-    """A flat cache would pass for one page."""
-    shapes = _arguments.shape_of(names[0], ckv_cache), _arguments.shape_of(names[1], kpe_cache)
+    """Our op also takes a flat cache, which it would mistake for one page."""
+    shapes = shape_of(names[0], ckv_cache), shape_of(names[1], kpe_cache)
     if len(shapes[0]) != 3 or len(shapes[1]) != 3:
         raise ValueError(
             f"{names[0]} and {names[1]} must be [pages, page_size, width], got {list(shapes[0])} and {list(shapes[1])}"
@@ -196,16 +198,16 @@ def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor
 def _store_any_dtype(store: Any, first: Tensor, second: Tensor, *caches: Tensor) -> None:
     if getattr(first, "dtype", None) not in FP8:
         store(first, second, *caches)
-    elif _bytes.are_bytes(first, second, *caches):
-        _bytes.store_bytes(store, first, second, *caches)
+    elif byte_stores.are_bytes(first, second, *caches):
+        byte_stores.store_bytes(store, first, second, *caches)
     else:  # our ops read no fp8, and fp16 holds every fp8 number
         store(first.half(), second.half() if getattr(second, "dtype", None) in FP8 else second, *caches)
 
 
 def _check_request_count(kv_indptr: Tensor, kv_last_page_len: Tensor) -> None:
     bounds, lengths = (
-        _arguments.shape_of("kv_indptr", kv_indptr),
-        _arguments.shape_of("kv_last_page_len", kv_last_page_len),
+        shape_of("kv_indptr", kv_indptr),
+        shape_of("kv_last_page_len", kv_last_page_len),
     )
     if len(lengths) != 1:
         raise ValueError(f"kv_last_page_len must have one dimension, got {list(lengths)}")
@@ -216,13 +218,13 @@ def _check_request_count(kv_indptr: Tensor, kv_last_page_len: Tensor) -> None:
 
 
 _PAGE_TABLE = "Tensor kv_indices, Tensor kv_indptr, Tensor kv_last_page_len"
-_compiled_store = _compiled.register_call(
+_compiled_store = compiled.register_call(
     "append_paged_kv_cache",
     "Tensor append_key, Tensor append_value, Tensor batch_indices, Tensor positions, Tensor(a!) paged_kv_cache, "
     f"Tensor(b!)? paged_v_cache, {_PAGE_TABLE}, str kv_layout",
     _store,
 )
-_compiled_store_mla = _compiled.register_call(
+_compiled_store_mla = compiled.register_call(
     "append_paged_mla_kv_cache",
     "Tensor append_ckv, Tensor append_kpe, Tensor batch_indices, Tensor positions, Tensor(a!) ckv_cache, "
     f"Tensor(b!) kpe_cache, {_PAGE_TABLE}",

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._base.checks import INDEX_DTYPES, check_int, check_tensor
-from . import _arguments, _bridge, _bytes, _compiled
+from ..._base.checks import INDEX_DTYPES, check_int, check_tensor
+from ..._base.options import CacheGroup
+from .._shared import bridge, byte_stores, compiled
+from .._shared.arguments import check_needs_no_scale, shape_of
 
 _KV_NAMES = {
     "latent": "k",
@@ -77,7 +79,7 @@ def set_mla_kv_buffer(
 
 
 def _check_rows(name: str, rows: Tensor, size_name: str, size: int) -> None:
-    if len(shape := _arguments.shape_of(name, rows)) != 2:
+    if len(shape := shape_of(name, rows)) != 2:
         raise ValueError(f"{name} must be [tokens, heads * head_dim], got {list(shape)}")
     if size and size != (held := shape[1] * rows.element_size()):
         raise ValueError(f"{size_name} must be 0 or the {held} bytes in a row of {name}, got {size}")
@@ -87,14 +89,14 @@ def _without_reserved(name: str, slots: Tensor, reserved: int) -> Tensor:
     if check_int("reserved_skip_index", reserved) < 0:
         return slots
     check_tensor(name, slots, INDEX_DTYPES)
-    # For slot 0, one launch does the work of two.
+    # `threshold` is one launch, where a comparison and a fill are two.
     return torch.threshold(slots, 0, -1) if reserved == 0 else slots.masked_fill(slots == reserved, -1)
 
 
 def _store_kv(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, size_limit: int, backend: str | None = None
 ) -> None:
-    keys, values = _arguments.shape_of("k_cache", k_cache), _arguments.shape_of("v_cache", v_cache)
+    keys, values = shape_of("k_cache", k_cache), shape_of("v_cache", v_cache)
     if len(keys) != 2 or len(values) != 2:
         raise ValueError(f"k_cache and v_cache must be [slots, width], got {list(keys)} and {list(values)}")
     if 0 < size_limit < keys[0]:
@@ -103,8 +105,8 @@ def _store_kv(
 
 
 def _store_mla(kv_buffer: Tensor, slots: Tensor, nope: Tensor, rope: Tensor, backend: str | None = None) -> None:
-    shape = _arguments.shape_of("kv_buffer", kv_buffer)
-    widths = _arguments.shape_of("cache_k_nope", nope)[-1:] + _arguments.shape_of("cache_k_rope", rope)[-1:]
+    shape = shape_of("kv_buffer", kv_buffer)
+    widths = shape_of("cache_k_nope", nope)[-1:] + shape_of("cache_k_rope", rope)[-1:]
     if not 2 <= len(shape) <= 4 or (len(shape) > 2 and shape[-2] != 1) or len(widths) < 2 or shape[-1] < sum(widths):
         raise ValueError(
             f"kv_buffer must be [slots, width], [slots, 1, width] or [pages, page_size, 1, width], with room for "
@@ -118,25 +120,25 @@ def _store_mla(kv_buffer: Tensor, slots: Tensor, nope: Tensor, rope: Tensor, bac
     _copy_rows(_MLA_NAMES, backend, slots, nope, rope, *rows.split_with_sizes(widths, -1))
 
 
-def _copy_rows(names: _bridge.Names, backend: str | None, slots: Tensor, *tensors: Tensor) -> None:
-    """The tensors are two of new rows, and then their caches."""
+def _copy_rows(names: bridge.Names, backend: str | None, slots: Tensor, *tensors: Tensor) -> None:
+    """`tensors` are the four arguments of `store`."""
 
-    def store(first: Tensor, second: Tensor, *cache: Tensor) -> None:
-        _bridge.append_mla(names, backend, first, second, cache, slots)
+    def store(first: Tensor, second: Tensor, first_cache: Tensor, second_cache: Tensor) -> None:
+        bridge.append_mla(names, backend, first, second, CacheGroup(first_cache, second_cache), slots)
 
-    if _bytes.are_bytes(*tensors):
-        _bytes.store_bytes(store, *tensors)
+    if byte_stores.are_bytes(*tensors):
+        byte_stores.store_bytes(store, *tensors)
     else:
-        _arguments.check_needs_no_scale(names["cache.latent"], tensors[2], tensors[0])
-        _arguments.check_needs_no_scale(names["cache.rope"], tensors[3], tensors[1])
+        check_needs_no_scale(names["cache.latent"], tensors[2], tensors[0])
+        check_needs_no_scale(names["cache.rope"], tensors[3], tensors[1])
         store(*tensors)
 
 
-_compiled_store_kv = _compiled.register_call(
+_compiled_store_kv = compiled.register_call(
     "store_cache",
     "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit",
     _store_kv,
 )
-_compiled_store_mla = _compiled.register_call(
+_compiled_store_mla = compiled.register_call(
     "set_mla_kv_buffer", "Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope", _store_mla
 )

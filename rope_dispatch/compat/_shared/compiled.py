@@ -12,19 +12,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._base.checks import check_device, check_tensor
-from .._compile.graph_inputs import refuse_bare_layers
-from .._compile.library import register
-from .._dispatch import override
-from ..backends._torch.internals import mark_static_while_compiling
+from ..._base.checks import check_device, check_tensor
+from ..._compile.graph_inputs import refuse_bare_layers
+from ..._compile.library import register
+from ..._dispatch import override
+from ...backends._torch.internals import mark_static_while_compiling
 
 LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
 
 
 def register_call(name: str, parameters: str, kernel: Callable[..., Any], results: str = "()") -> Any:
-    """`kernel` takes the parameters and then a backend. On fake tensors it only validates.
+    """Defines an op, and returns a function that calls it on the backend that `use_backend` chose.
 
-    The written parameters are caches, in pairs of K and V.
+    `kernel` takes the parameters and then a backend. On fake tensors it must only validate.
+    The parameters that the schema marks as written must be caches, each K followed by its V if it has one.
     """
     places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
     pairs = [places[first : first + 2] for first in range(0, len(places), 2)]
@@ -51,11 +52,12 @@ def register_call(name: str, parameters: str, kernel: Callable[..., Any], result
 
 
 def copied_to(names: tuple[str, ...], outputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """Each of an op's results, or the output that the caller gave for it."""
+    """Copies each of an op's results to the caller's output for it, if there is one, and returns what holds it."""
     for name, output, result in zip(names, outputs, results, strict=True):
         if output is not None:
             check_output(name, output, result, result.dtype)
-    return tuple(result if it is None else it.copy_(result) for it, result in zip(outputs, results, strict=True))
+    pairs = zip(outputs, results, strict=True)
+    return tuple(result if output is None else output.copy_(result) for output, result in pairs)
 
 
 def check_output(name: str, output: object, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .._base.tracing import is_traced
-from ..backends._torch.devices import has_values, is_capturing
-from ..backends._torch.internals import base_of, is_unwritable_view, saved_results
+from ..._base.tracing import is_traced
+from ...backends._torch.devices import has_values, is_capturing
+from ...backends._torch.internals import base_of, is_unwritable_view, saved_results
 
 Gradients = tuple[Tensor | None, ...]
 Check = Callable[[Tensor | None], Tensor | None]
@@ -27,15 +27,18 @@ _BYPASSED = (
 
 
 def needs_new_version(x: Tensor) -> bool:
-    """Whether no other chunk is left to spare, or the gradient is lost anyway."""
+    """Whether a hidden write to x should move the version counter that x shares with the other views of its base.
+
+    It should if the base has no other chunk for autograd to refuse, or if only the counter can stop a wrong gradient.
+    """
     base = base_of(x)
     if base is None or base.numel() == x.numel() or _saved_its_result(base):
         return True
     return base.is_leaf and not is_unwritable_view(x) and not is_traced()
 
 
-def refuse_other_ways(x: Tensor, successor: Tensor) -> None:
-    """`successor` was made from x by one op, and every gradient of the new values must flow through it."""
+def refuse_bypassing_gradients(x: Tensor, successor: Tensor) -> None:
+    """Makes the backward pass raise if a gradient reaches x other than through `successor`, one op's result from x."""
     if (base := base_of(x)) is None:
         return
     for step, node in enumerate(_way_to(base, successor.grad_fn)):
@@ -67,14 +70,14 @@ def _guard_leaf(accumulator: Any, node: Any) -> None:
     if (remove_earlier := accumulator.metadata.get(__name__)) is not None:
         remove_earlier()
     hook = accumulator.variable.register_hook(_check_of(node, is_all_written=False))
-    node.metadata[__name__] = mortal = set[None]()  # a node cannot have weak references
-    accumulator.metadata[__name__] = weakref.finalize(mortal, hook.remove)
+    node.metadata[__name__] = proxy = set[None]()  # dies with the node, which cannot have weak references
+    accumulator.metadata[__name__] = weakref.finalize(proxy, hook.remove)
 
 
 def _check_of(node: Any, is_all_written: bool) -> Check:
-    """Another op that reads the same tensor as `node` may have saved the old values, or have taken the new for them.
+    """A hook for the whole gradient of `node`'s input, which refuses what other ops add to `node`'s own part of it.
 
-    The result is for that tensor's whole gradient.
+    Such an op may have saved the old values, or have mistaken the new ones for them.
     """
     handed_on: list[Tensor | None] = []
 
@@ -97,6 +100,6 @@ def _check_of(node: Any, is_all_written: bool) -> Check:
 
 
 def _saved_its_result(base: Tensor) -> bool:
-    """As tanh does."""
+    """Whether the op that made the base saved it for the backward pass, as tanh does."""
     saved = saved_results(base.grad_fn)
     return any(isinstance(tensor, Tensor) and tensor.untyped_storage() is base.untyped_storage() for tensor in saved)

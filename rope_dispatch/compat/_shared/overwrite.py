@@ -1,6 +1,6 @@
 """Rotations in place that also take what autograd lets no op write, as in flash-attn and Megatron.
 
-Wherever autograd allows the write, it is told of it. `_hidden_writes.py` looks after the rest.
+Wherever autograd allows the write, it is told of it. `hidden_writes.py` guards the other writes.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._dispatch import override
-from ..backends._torch.internals import base_of, is_unwritable_view
-from ._compiled import LIBRARY
-from ._gradients import is_plain_eager, save_arguments, saved_arguments
-from ._hidden_writes import needs_new_version, refuse_other_ways
+from ..._dispatch import override
+from ...backends._torch.internals import base_of, is_unwritable_view
+from .compiled import LIBRARY
+from .gradients import is_plain_eager, save_arguments, saved_arguments
+from .hidden_writes import needs_new_version, refuse_bypassing_gradients
 
 # rotate(x, inplace, inverse, *arguments) returns x, or a new tensor through which autograd can follow it.
 Rotate = Callable[..., Tensor]
@@ -31,7 +31,7 @@ def overwrite(rotate: Rotate, x: Tensor, *arguments: Any) -> Tensor:
         return result
     if autograd_forbids_writing(x):
         result = _Rotation.apply(x, x.shape, _hide, rotate, *arguments)
-        refuse_other_ways(x, result)
+        refuse_bypassing_gradients(x, result)
         return result
     whole = _unreshaped(x)  # the backward pass of a write to a view copies the gradient twice more
     result = _Rotation.apply(whole, x.shape, _record, rotate, *arguments)
@@ -44,7 +44,7 @@ def autograd_forbids_writing(x: Tensor) -> bool:
 
 
 def _unreshaped(x: Tensor) -> Tensor:
-    """x's base, if x is that in another shape."""
+    """x's base if x is all of it in another shape, and otherwise x."""
     base = base_of(x)
     if base is None or base.dtype is not x.dtype or base.numel() != x.numel():
         return x
@@ -58,7 +58,7 @@ def _record(ctx: Any, x: Tensor) -> Tensor:
 
 def _hide(ctx: Any, x: Tensor) -> Tensor:
     if not needs_new_version(x):
-        return x  # autograd returns a view of it, whose writes are hidden in their turn
+        return x  # autograd returns a view of it, and a write to that view is hidden too
     torch.autograd.graph.increment_version(x)
     return x.detach()
 
@@ -93,7 +93,7 @@ def _write(x: Tensor, result: Tensor, source: Tensor | None = None) -> None:
         return
     x.data.copy_(result.detach())
     if source is not None:
-        refuse_other_ways(x, source)
+        refuse_bypassing_gradients(x, source)
     if needs_new_version(x):
         torch.autograd.graph.increment_version(x)
 

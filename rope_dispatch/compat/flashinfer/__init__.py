@@ -1,12 +1,12 @@
 """Calls of `flashinfer.rope`, `flashinfer.page` and `flashinfer.norm`."""
 
-from ._flashinfer_formats import (
+from ._formats import (
     fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping,
     nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
 )
-from ._flashinfer_fp8 import mla_rope_quantize_fp8, rope_quantize_fp8, rope_quantize_fp8_append_paged_kv_cache
-from ._flashinfer_page import append_paged_kv_cache, append_paged_mla_kv_cache, get_batch_indices_positions
-from ._flashinfer_rope import (
+from ._fp8 import mla_rope_quantize_fp8, rope_quantize_fp8, rope_quantize_fp8_append_paged_kv_cache
+from ._page import append_paged_kv_cache, append_paged_mla_kv_cache, get_batch_indices_positions
+from ._rope import (
     apply_llama31_rope,
     apply_llama31_rope_inplace,
     apply_llama31_rope_pos_ids,
@@ -18,7 +18,7 @@ from ._flashinfer_rope import (
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
 )
-from ._flashinfer_video import fused_qk_rmsnorm_rope
+from ._video import fused_qk_rmsnorm_rope
 
 __all__ = [
     "append_paged_kv_cache",

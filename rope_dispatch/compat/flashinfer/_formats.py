@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._base.checks import check_choice, check_tensor, name_of, wrong_type
-from .._base.tracing import is_traced
-from ..backends._torch.devices import has_values
-from ..backends._torch.internals import mark_static_while_compiling
-from . import _arguments, _bridge, _compiled, _constants
-from ._flashinfer_page import KV_NAMES, LAYOUTS, one_or_two, paged_views
+from ..._base.checks import check_choice, check_tensor, name_of, wrong_type
+from ..._base.options import CacheGroup
+from ..._base.tracing import is_traced
+from ...backends._torch.devices import has_values
+from ...backends._torch.internals import mark_static_while_compiling
+from .._shared import bridge, compiled, constants
+from .._shared.arguments import check_numbers, first_tokens, not_implemented, token_count
+from ._page import KV_NAMES, LAYOUTS, one_or_two, paged_views
 
 _NAMES = KV_NAMES | {
     "slots": "slot_mapping",
@@ -22,8 +24,7 @@ _NAMES = KV_NAMES | {
 }
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _FP8_TYPES = {"e4m3": _E4M3, "float8_e4m3fn": _E4M3, "e5m2": _E5M2, "float8_e5m2": _E5M2}
-# For K and for V: the least scale, and that it is not rounded to a power of two.
-_ROUNDING = 1e-12, 1e-12, False, False
+_MIN_SCALE = 1e-12
 _NVFP4_GROUP = 16
 _ROW_TAIL = 16  # the bytes after an fp8 head's codes, of which its scale takes the first four
 
@@ -50,7 +51,7 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
         nvfp4_4over6: Must be None.
     """
     if nvfp4_4over6 is not None:
-        raise _arguments.refuse("nvfp4_4over6", nvfp4_4over6, "a scale always maps its group's largest value to 6")
+        raise not_implemented("nvfp4_4over6", nvfp4_4over6, "a scale always maps its group's largest value to 6")
     check_choice("kv_layout", kv_layout, LAYOUTS)
     caches = *one_or_two("paged_kv_cache", paged_kv_cache), *one_or_two("kv_cache_sf", kv_cache_sf)
     scales = *_tensor_or_number("k_scale", k_scale), *_tensor_or_number("v_scale", v_scale)
@@ -98,13 +99,13 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
 def _tensor_or_number(name: str, scale: Any) -> tuple[Tensor | None, float]:
     if isinstance(scale, Tensor):
         return scale, 1.0
-    _arguments.check_numbers((name,), (scale,))
+    check_numbers((name,), (scale,))
     return None, float(scale)
 
 
-def _lie_in_rows(scales: Tensor, part: int, first: Tensor, second: Tensor | None, kv_layout: str) -> bool:
-    """Whether the scales are the four bytes after each head's codes in K (part 0) or V (part 1)."""
-    rows = paged_views("paged_kv_cache", first, second, kv_layout)[part]
+def _lie_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | None, kv_layout: str) -> bool:
+    """Whether the scales are the four bytes after each head's codes in K (if `which` is 0) or V (if 1)."""
+    rows = paged_views("paged_kv_cache", first, second, kv_layout)[which]
     if scales.dtype is not torch.float32 or scales.shape != rows.shape[:-1]:
         return False
     return (
@@ -114,13 +115,14 @@ def _lie_in_rows(scales: Tensor, part: int, first: Tensor, second: Tensor | None
     )
 
 
-# Dynamo cannot trace storages, so it runs this on the real tensors. `assume_constant_result` would import Dynamo.
+# Dynamo cannot trace storages, so this has it call the function on the real tensors.
+# It is what `torch.compiler.assume_constant_result` does, without importing Dynamo.
 vars(_lie_in_rows)["_dynamo_marked_constant"] = True
 
 
 def _new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
-    count = _arguments.token_count(slot_mapping)
-    return _arguments.first_tokens("append_key", key, count), _arguments.first_tokens("append_value", value, count)
+    count = token_count(slot_mapping)
+    return first_tokens("append_key", key, count), first_tokens("append_value", value, count)
 
 
 def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
@@ -128,6 +130,30 @@ def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[T
     if k.dtype is not torch.uint8 or v.dtype is not torch.uint8:
         raise TypeError(f"paged_kv_cache must have dtype torch.uint8, got {k.dtype} and {v.dtype}")
     return k, v
+
+
+def _cache(
+    k: Tensor,
+    v: Tensor,
+    kv_layout: str,
+    k_scales: Tensor,
+    v_scales: Tensor,
+    k_global: Tensor | None = None,
+    v_global: Tensor | None = None,
+) -> CacheGroup:
+    return CacheGroup(
+        k,
+        v,
+        LAYOUTS[kv_layout],
+        k_scale=k_global,
+        v_scale=v_global,
+        k_scales=k_scales,
+        v_scales=v_scales,
+        k_min_scale=_MIN_SCALE,
+        v_min_scale=_MIN_SCALE,
+        k_power_of_two=False,
+        v_power_of_two=False,
+    )
 
 
 def _store_nvfp4(
@@ -157,18 +183,18 @@ def _store_nvfp4(
             )
     factors = _global_scale("k_scale", k_scale, k_number, key), _global_scale("v_scale", v_scale, v_number, key)
     fp4 = torch.float4_e2m1fn_x2
-    cache = k.view(fp4), v.view(fp4), LAYOUTS[kv_layout], None, *factors, *group_scales, *_ROUNDING
-    _bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
+    cache = _cache(k.view(fp4), v.view(fp4), kv_layout, *group_scales, *factors)
+    bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
 
 
 def _global_scale(name: str, scale: Tensor | None, number: float, key: Tensor) -> Tensor | None:
     if scale is None:
-        return _constants.scale(name, number, key)
+        return constants.scale(name, number, key)
     if scale.dtype is not torch.float32 or scale.numel() != 1:
         check_tensor(name, scale, [torch.float32])
         raise ValueError(f"{name} must have one entry, got {list(scale.shape)}")
     if scale.is_cpu and not key.is_cpu:  # reading it stalls no device
-        return _constants.scale(name, scale.item() if has_values(scale) else 1.0, key)
+        return constants.scale(name, scale.item() if has_values(scale) else 1.0, key)
     return scale if scale.ndim < 2 else scale.view(())
 
 
@@ -188,8 +214,7 @@ def _store_fp8(
     k_rows, v_rows = _byte_pages(first_cache, second_cache, kv_layout)
     k, k_scales = _codes_and_scales("append_key", key, k_rows, k_scales, _FP8_TYPES[fp8])
     v, v_scales = _codes_and_scales("append_value", value, v_rows, v_scales, _FP8_TYPES[fp8])
-    cache = k, v, LAYOUTS[kv_layout], None, None, None, k_scales, v_scales, *_ROUNDING
-    _bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
+    bridge.append_kv(_NAMES, backend, key, value, _cache(k, v, kv_layout, k_scales, v_scales), slot_mapping)
 
 
 def _codes_and_scales(
@@ -208,11 +233,11 @@ _TOKENS_AND_CACHES = (
     "Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, "
     "Tensor(b!)? paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf"
 )
-_compiled_store_nvfp4 = _compiled.register_call(
+_compiled_store_nvfp4 = compiled.register_call(
     "nvfp4_append",
     f"{_TOKENS_AND_CACHES}, Tensor? k_scale, float k_number, Tensor? v_scale, float v_number, str kv_layout",
     _store_nvfp4,
 )
-_compiled_store_fp8 = _compiled.register_call(
+_compiled_store_fp8 = compiled.register_call(
     "fp8_token_head_append", f"{_TOKENS_AND_CACHES}, str kv_layout, str kv_data_type", _store_fp8
 )

@@ -1,4 +1,4 @@
-"""Small tensors that stand for a peer's host numbers, such as a scale or `rope_theta`. Each is made once a device."""
+"""Small tensors that stand for a peer's host numbers, such as a scale or `rope_theta`. They are made once, and kept."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import check_real
-from .._config.formulas.angles import checked_frequencies, fixed_point_turns
-from ..backends._torch import devices
-from ..backends._torch.internals import without_dispatch_modes
-from ._bridge import Group
+from ..._base.checks import check_real
+from ..._base.options import TableGroup
+from ..._config.formulas.angles import checked_frequencies, fixed_point_turns
+from ...backends._torch import devices
+from ...backends._torch.internals import without_dispatch_modes
 
-# Takes a device, then the numbers. It copies from the host only through `uploaded`.
+# make(device, *numbers) builds a constant. It must copy from the host through `uploaded`, which works in a capture.
 Make = Callable[..., Tensor]
 
-# A captured graph may point at any of these, so none is ever dropped. Once they fill the room, a call makes its own.
+# A captured graph may point at any of these, so none is ever dropped. Past `_room_bytes`, each call makes its own.
 _kept: dict[tuple[Any, ...], Tensor] = {}
 _room_bytes = 2**26
-_LEAST_BYTES = 2**14  # that a constant counts for, which bounds their number
+_LEAST_BYTES = 2**14  # each constant is charged at least this, so at most 4096 are kept
 
 
 def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
@@ -75,5 +75,8 @@ def blended_turns(device: torch.device, frequencies: list[float], kept: list[flo
     return uploaded(fixed_point_turns(checked_frequencies(blended)), device)
 
 
-def computed_table(turns: Tensor, interleaved: bool, axis_masks: Tensor | None = None, amplitude: float = 1.0) -> Group:
-    return None, None, "interleaved" if interleaved else "half", axis_masks, turns, 2**31 - 1, amplitude
+def computed_table(
+    turns: Tensor, interleaved: bool, axis_masks: Tensor | None = None, amplitude: float = 1.0
+) -> TableGroup:
+    style = "interleaved" if interleaved else "half"
+    return TableGroup(None, None, style, axis_masks, turns=turns, max_positions=2**31 - 1, attention_factor=amplitude)
