@@ -9,7 +9,7 @@ from ..support.processes import run_forked
 pytestmark = [pytest.mark.slow, pytest.mark.npu_model]
 PRELUDE = """
 import pytest, torch, rope_dispatch as rd
-from tests import npu
+from tests.support import npu
 from tests.support.harness import Target
 from tests.support.npu import device, vendor_ops
 from tests.support.npu.vendor_ops import CURRENT, NNAL, RELEASE_2_9

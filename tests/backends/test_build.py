@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 ON_AN_EMULATED_GPU = f"""
     import os, sys, pytest
-    from tests import emulator
+    from tests.support import emulator
     sys.modules["triton"] = None
     emulator.install(pytest.MonkeyPatch(), emulator.EmulatedBackend(os.environ["TOOLKIT"], has_jit=True))
 {ROTATE}"""

@@ -23,14 +23,14 @@ def test_a_lane_fails_without_its_device(lane, monkeypatch):
 
 @pytest.mark.npu_model
 def test_a_lane_fails_without_its_backend():
-    code, output = run_pytest("--lane", "ascend", prelude="from tests import npu; npu.install(soc_version=999)")
+    code, output = run_pytest("--lane", "ascend", prelude="from tests.support import npu; npu.install(soc_version=999)")
     assert (code, "needs ['ascend', 'torch'], and has ['torch']" in output) == (1, True)
 
 
 @pytest.mark.npu_model
 def test_a_lane_runs_its_own_targets():
     test = "tests/conformance/test_mla_rope.py::test_zero_tokens"
-    code, output = run_pytest("--lane", "ascend", "-rp", test, prelude="from tests import npu; npu.install()")
+    code, output = run_pytest("--lane", "ascend", "-rp", test, prelude="from tests.support import npu; npu.install()")
     assert (code, "[ascend-npu]" in output, "2 passed" in output) == (0, True, True)
 
 
