@@ -12,14 +12,15 @@ from rope_dispatch._ops import run as running
 from rope_dispatch.backends.cuda import CudaBackend
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain
 
-from .support import emulator, lanes
+from .support import emulator, lanes, peers
 from .support.harness import Target
 
 pytest_addoption = lanes.add_options
 pytest_sessionstart = lanes.start
 pytest_collection_modifyitems = lanes.select
-pytest_runtest_setup = lanes.skip_without_device
+pytest_runtest_setup = lanes.skip_what_cannot_run
 pytest_runtest_makereport = lanes.refuse_skips
+pytest_sessionfinish = peers.report
 
 # Each is a backend and a place, with the markers of the hardware that it needs.
 TARGETS = {

@@ -8,7 +8,7 @@ import torch
 import rope_dispatch as rd
 
 from ..support.harness import FP4
-from .test_peers import GPU, needs
+from .test_peers import GPU
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvidia]
 E4M3, TOKENS, PAGES = torch.float8_e4m3fn, 500, 32
@@ -34,7 +34,7 @@ def differences(ours, theirs):
     return steps.count_nonzero().item(), steps.max().item()
 
 
-@needs("flashinfer.page")
+@pytest.mark.peer("flashinfer.page")
 @pytest.mark.parametrize("global_scale", [2**-5, 0.03])
 def test_flashinfers_nvfp4(global_scale):
     k, v, places, factor = tokens(2, 128), tokens(2, 128), slots(), GPU.tensor(global_scale)
@@ -54,7 +54,7 @@ def test_flashinfers_nvfp4(global_scale):
     assert most <= 1 and count <= nibbles[0].numel() / 100
 
 
-@needs("flashinfer.page")
+@pytest.mark.peer("flashinfer.page")
 def test_flashinfers_fp8_by_token_and_head():
     k, v, places, rows = tokens(2, 128), tokens(2, 128), slots(), zeros(2, 2, PAGES, 16, 2, 144)
     codes, scales = rows[..., :128], rows[..., 128:132].view(torch.float32)
@@ -65,7 +65,7 @@ def test_flashinfers_fp8_by_token_and_head():
     assert torch.equal(*rows)
 
 
-@needs("vllm._custom_ops")
+@pytest.mark.peer("vllm._custom_ops")
 def test_vllms_packed_rows():
     latent, k_pe, places, rows = tokens(512), tokens(64), slots(), zeros(2, PAGES, 16, 656)
     rd.append_mla(latent, k_pe, rd.MLACache.from_packed(rows[0], "fp8_ds_mla"), places)
@@ -74,7 +74,7 @@ def test_vllms_packed_rows():
     assert torch.equal(*rows)
 
 
-@needs("flashinfer.rope")
+@pytest.mark.peer("flashinfer.rope")
 def test_flashinfers_mla_decoding():
     """Its scales multiply, so they are powers of two here."""
     q_nope, q, latent, k_pe = tokens(8, 512), tokens(8, 64), tokens(512), tokens(64)

@@ -1,6 +1,6 @@
-"""The table against the real libraries. A test exists only if its peer is installed, since a CI lane may not skip."""
+"""The table against the real libraries. `--peers` demands them: see `support/peers.py`."""
 
-import importlib.util
+import importlib
 
 import numpy as np
 import pytest
@@ -13,24 +13,6 @@ from .table import ROWS, bound, tensors_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvidia]
 GPU = Target("cuda", "cuda", defers_faults=True)
-
-
-def has(module, name=None):
-    """A partial build of a peer may lack the function of that name."""
-    try:
-        is_installed = importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # of a parent package
-        return False
-    return is_installed and (name is None or hasattr(importlib.import_module(module), name))
-
-
-def needs(module):
-    """pytest collects no name that is None."""
-    return lambda test: test if has(module) else None
-
-
-def for_each(names):
-    return pytest.mark.parametrize("name", names) if names else lambda test: None
 
 
 def outcomes_of(function, row):
@@ -64,7 +46,14 @@ def allowed_difference(dtype, ours, lengths, roundings):
     return np.where(lengths == 0, 0, (count / 2 * info.eps + before_fp8) * np.maximum(lengths, info.tiny))
 
 
-@for_each([name for name, row in ROWS.items() if row.peer and has(row.peer, row.adapter.__name__)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.peer(row.peer, row.adapter.__name__))
+        for name, row in ROWS.items()
+        if row.peer
+    ],
+)
 def test_like_the_original(name):
     row = ROWS[name]
     original = getattr(importlib.import_module(row.peer), row.adapter.__name__)

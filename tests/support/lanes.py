@@ -8,7 +8,7 @@ import torch
 
 import rope_dispatch as rd
 
-from . import covering, npu, triton_interpreter
+from . import covering, npu, peers, triton_interpreter
 
 
 class Lane(NamedTuple):
@@ -37,6 +37,7 @@ def add_options(parser):
     parser.addoption("--full", action="store_true", help="run every combination, where a plain run takes a cover")
     parser.addoption("--cases", type=int, help="how many generated calls each target gets (112, or 280 with --full)")
     parser.addoption("--simulate", choices=("triton", "ascend"), help="test a backend on the CPU, and no other")
+    parser.addoption("--peers", type=peers.parse, default=(), help="fail unless tests pass against these libraries")
 
 
 def start(session):
@@ -74,7 +75,7 @@ def select(config, items):
             return True
         if "two_gpus" in needs and not _PRESENT["two_gpus"]():
             return False
-        return needs <= LANES[name].markers and bool(needs) == (name != "cpu")
+        return needs <= LANES[name].markers and bool(needs) == (name != "cpu") and not peers.missing(item)
 
     kept = list(filter(belongs, items))
     is_named = any("[" in argument for argument in config.args)
@@ -84,10 +85,13 @@ def select(config, items):
     items[:] = kept
 
 
-def skip_without_device(item):
+def skip_what_cannot_run(item):
+    peers.label(item)
     for marker in sorted(_hardware(item)):
         if not _PRESENT[marker]():
             pytest.skip(f"no device: {marker}")
+    if name := peers.missing(item):
+        pytest.skip(f"not installed: {name}")
 
 
 @pytest.hookimpl(wrapper=True)
