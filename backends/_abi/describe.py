@@ -136,7 +136,7 @@ def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], ab
             form.group_width = like.operand.width // scales.groups
         if end is not None:
             form.has_scale, form.has_group_scales = end.scale is not None, end.group_scales is not None
-            form.has_runs, form.units = end.operand.run_dim != ABSENT, 1  # plan.py counts the units
+            form.has_runs, form.units = end.operand.run_dim != ABSENT, 1  # tiling.py counts the units
             form.heads_per_scale = heads_per_scale(end)
 
 

@@ -1,1 +1,1 @@
-"""The kernels of `cuda` and `hip`, their launcher, and the Python that plans and compiles them."""
+"""The kernels of `cuda` and `hip`, their launcher, and the Python that tiles and compiles them."""

@@ -25,8 +25,8 @@ class Form(ABC):
     functions: Struct
 
     @abstractmethod
-    def kernels(self, plans: list[Struct]) -> list[int | None]:
-        """A kernel for each plan, as `functions` launch it."""
+    def kernels(self, tilings: list[Struct]) -> list[int | None]:
+        """A kernel for each tiling, as `functions` launch it."""
 
     @abstractmethod
     def describe(self, status: int) -> str:
@@ -38,33 +38,32 @@ class SpecializedForm(Form):
         self._driver, self._compiler = driver, compiler
         self.name, self.functions = f"kernels compiled for each job by {compiler.name}", driver.functions()
 
-    def kernels(self, plans: list[Struct]) -> list[int | None]:
-        images = in_new_threads(*(functools.partial(compiled, self._compiler, plan) for plan in plans))
-        return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, plans, strict=True)]
+    def kernels(self, tilings: list[Struct]) -> list[int | None]:
+        images = in_new_threads(*(functools.partial(compiled, self._compiler, tiling) for tiling in tilings))
+        return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, tilings, strict=True)]
 
     def describe(self, status: int) -> str:
         return self._driver.describe(status)
 
 
-def kernel_name(plan: Struct) -> str:
-    return (
-        f"{'norm_backward' if plan.is_norm_backward else 'reading' if plan.reads_cache else 'rope'}_kernel_{plan.chunk}"
-    )
+def kernel_name(tiling: Struct) -> str:
+    kernel = "norm_backward" if tiling.is_norm_backward else "reading" if tiling.reads_cache else "rope"
+    return f"{kernel}_kernel_{tiling.chunk}"
 
 
-def specialized_source(plan: Struct) -> str:
-    header, function = "kernel.cuh", f"serve<{plan.chunk}>"
-    if plan.is_norm_backward:
-        header, function = "norm_backward.cuh", f"(serve_norm_backward<{plan.chunk}, {plan.block_threads}>)"
-    elif plan.reads_cache:
-        header, function = "reading.cuh", f"serve_reading<{plan.chunk}>"
-    kernel = f"ROPE_KERNEL({kernel_name(plan)}, {plan.block_threads}, {function}, {initializer(plan)})"
+def specialized_source(tiling: Struct) -> str:
+    header, function = "kernel.cuh", f"serve<{tiling.chunk}>"
+    if tiling.is_norm_backward:
+        header, function = "norm_backward.cuh", f"(serve_norm_backward<{tiling.chunk}, {tiling.block_threads}>)"
+    elif tiling.reads_cache:
+        header, function = "reading.cuh", f"serve_reading<{tiling.chunk}>"
+    kernel = f"ROPE_KERNEL({kernel_name(tiling)}, {tiling.block_threads}, {function}, {initializer(tiling)})"
     return f'#include "specialized.cuh"\n#include "{header}"\n{kernel}\n'
 
 
-def compiled(compiler: RuntimeCompiler, plan: Struct) -> bytes:
+def compiled(compiler: RuntimeCompiler, tiling: Struct) -> bytes:
     """Processes that race compile the same bytes, so there is no lock."""
-    source = specialized_source(plan)
+    source = specialized_source(tiling)
     facts = source, _headers(), compiler.name, compiler.options, torch.version.cuda, torch.version.hip
     path = cache_folder() / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     if (image := read_published(path)) is None:
@@ -87,8 +86,8 @@ class GeneralForm(Form):
         self.name, self.functions = f"general kernels built by {toolchain.compiler}", driver.functions()
         self.functions.launch, self.functions.launch_with_pdl = address_of(self._library.rope_general_launch), None
 
-    def kernels(self, plans: list[Struct]) -> list[int | None]:
-        return [self._library.rope_general_kernel(ctypes.byref(plan)) for plan in plans]
+    def kernels(self, tilings: list[Struct]) -> list[int | None]:
+        return [self._library.rope_general_kernel(ctypes.byref(tiling)) for tiling in tilings]
 
     def describe(self, status: int) -> str:
         return str(self._library.rope_general_error(status).decode())

@@ -14,12 +14,12 @@ from .._torch.notices import warn_caller
 from ..job import Job, trial_job
 from .driver import Driver, DriverError
 from .forms import Form
-from .plan import (
+from .tiling import (
     MAX_THREADS_PER_TOKEN,
     holds_reordered_heads,
     holds_whole_heads,
     most_few_tokens,
-    plans_for,
+    tilings_for,
     tokens_without_pdl,
 )
 
@@ -42,8 +42,8 @@ class Launcher:
     def __init__(self, extension: ModuleType, driver: Driver, form: Form, faults: int) -> None:
         self.form, self._faults = form, faults
         self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
-        plans = plans_for(kind_of(trial_job(torch.device("cpu"))))
-        trial = Launch(functions=form.functions, for_many_tokens=self._built(plans)[0])
+        tilings = tilings_for(kind_of(trial_job(torch.device("cpu"))))
+        trial = Launch(functions=form.functions, for_many_tokens=self._built(tilings)[0])
         with driver.new_stream() as stream:
             if status := extension.try_launch(bytes(trial), stream):
                 raise DriverError(form.describe(status))
@@ -58,17 +58,17 @@ class Launcher:
         return found
 
     def _built_or_refusal(self, kind: Struct) -> list[Struct] | str:
-        plans = plans_for(kind)
-        if any(plan.threads_per_token > MAX_THREADS_PER_TOKEN for plan in plans):
+        tilings = tilings_for(kind)
+        if any(tiling.threads_per_token > MAX_THREADS_PER_TOKEN for tiling in tilings):
             return f"it takes at most {2 * MAX_THREADS_PER_TOKEN} channels in one token"
         try:
-            return self._built(plans)
+            return self._built(tilings)
         except (BuildError, DriverError) as error:
             warn_caller(f"rope_dispatch could not build the native kernel for a call, and declines it: {error}")
             return f"it could not build the kernel for this shape: {error}"
 
-    def _built(self, plans: list[Struct]) -> list[Struct]:
-        return [Kernel(function, plan) for function, plan in zip(self.form.kernels(plans), plans, strict=True)]
+    def _built(self, tilings: list[Struct]) -> list[Struct]:
+        return [Kernel(function, tiling) for function, tiling in zip(self.form.kernels(tilings), tilings, strict=True)]
 
     def exceeded_limit(self, job: Job) -> str | None:
         """Compiles the job's kernels if need be."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..job import ComputedAngles, Rotation, arithmetic_dtype
 
 
-class Angles:
+class TokenAngles:
     """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], in the arithmetic dtype."""
 
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:

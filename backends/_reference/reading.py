@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..job import Job, LayerTensors, Operand, Segment, Sink, Source
 from . import steps
-from .angles import Angles
+from .angles import TokenAngles
 from .indexing import checked_slots, token_angles
 from .quantization import Shift, Stored, decoded, encoded
 from .scatter import Scatter, gathered
@@ -22,7 +22,7 @@ def read_cache(job: Job) -> None:
     assert job.source_slots is not None
     slots, is_read, _ = checked_slots(job, job.source_slots)
     places, rotation = slots * is_read, job.rotation
-    angles = None if rotation is None else Angles(rotation, *token_angles(job, rotation), job.dtype)
+    angles = None if rotation is None else TokenAngles(rotation, *token_angles(job, rotation), job.dtype)
     is_skipped = ~is_read if angles is None or angles.bad is None else ~is_read | angles.bad
     scatter = None if job.slots is None else Scatter(job, checked_slots(job, job.slots), is_skipped)
     for segment in (layer for whole in job.segments for layer in _layers(whole)):
@@ -46,7 +46,7 @@ def _read(source: Source, slots: Tensor) -> Stored:
     return Stored(tokens_of(source.operand), None if scales is None else tokens_of(scales.operand))
 
 
-def _converted(stored: Stored, segment: Segment, angles: Angles | None) -> Stored:
+def _converted(stored: Stored, segment: Segment, angles: TokenAngles | None) -> Stored:
     heads, (sink,) = decoded(stored, segment.source), segment.sinks
     if angles is None or segment.rotary_offset is None:
         return encoded([heads], sink)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import features
 from .._reference import steps
-from .._reference.angles import Angles
+from .._reference.angles import TokenAngles
 from .._reference.indexing import checked_slots, either, token_angles
 from .._reference.quantization import Stored, encoded
 from .._reference.reading import read_cache
@@ -102,7 +102,7 @@ class AscendBackend(Backend):
             rotate, bad = _vendor_rotation(_widened(job), rotation, rotator, bad_slots)
         elif rotation is not None:
             cos, sin, bad = token_angles(job, rotation)
-            rotate = Angles(rotation, cos, sin, either(bad, bad_slots), job.dtype).rotate_each
+            rotate = TokenAngles(rotation, cos, sin, either(bad, bad_slots), job.dtype).rotate_each
         rotary_width = 0 if rotation is None else rotation.width
         stored = []
         for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):

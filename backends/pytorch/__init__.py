@@ -4,7 +4,7 @@ import torch
 
 from .. import faults
 from .._reference import steps
-from .._reference.angles import Angles
+from .._reference.angles import TokenAngles
 from .._reference.indexing import checked_slots, either, token_angles
 from .._reference.quantization import encoded
 from .._reference.reading import read_cache
@@ -35,7 +35,7 @@ def _run_block(job: Job) -> None:
     slots = None if job.slots is None else checked_slots(job, job.slots)
     if job.rotation is not None:
         cos, sin, bad = token_angles(job, job.rotation)
-        angles = Angles(job.rotation, cos, sin, either(bad, slots and slots.bad), job.dtype)
+        angles = TokenAngles(job.rotation, cos, sin, either(bad, slots and slots.bad), job.dtype)
         rotate, rotary_width = angles.rotate_each, job.rotation.width
     scatter = None if slots is None else Scatter(job, slots, skip=bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results

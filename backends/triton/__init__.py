@@ -12,8 +12,8 @@ from .._build.starts import Starts
 from .._torch import devices
 from ..base import Backend, CallKey, Prepared, Replay
 from ..job import Job
-from .plan import program_count, token_block_size, whole_head_columns
 from .replay import load_extension, remember_launch
+from .tiling import program_count, token_block_size, whole_head_columns
 
 if TYPE_CHECKING:
     from .launcher import TritonLauncher
@@ -85,16 +85,16 @@ class TritonBackend(Backend):
         return None
 
     def run(self, job: Job) -> None:
-        plan, arguments, launch = self._launchers[job.device].load(job)
+        tiling, arguments, launch = self._launchers[job.device].load(job)
         if (layers := layer_table(job)) is not None:
             arguments = arguments._replace(slots=arguments.slots._replace(layers=layers))
         with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
-            launch(program_count(plan, arguments), *arguments)
+            launch(program_count(tiling, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replay | None:
-        plan, _, launch = self._launchers[prepared.job.device].load(prepared.job)
-        return None if plan.interpreted else remember_launch(call, prepared, plan, launch, self.flags)
+        tiling, _, launch = self._launchers[prepared.job.device].load(prepared.job)
+        return None if tiling.interpreted else remember_launch(call, prepared, tiling, launch, self.flags)
 
     def has_faults(self) -> bool:
         return self._flags is not None and self._flags.any_is_set()

@@ -16,8 +16,10 @@ def head_pointers(operand: "Strided", outer: "tl.tensor", inner: "tl.tensor", he
 
 
 @triton.jit
-def channel_pointers(heads: "tl.tensor", operand: "Strided", channels: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
-    return heads + (channels if plan.aligned else channels.to(tl.int64) * operand.channel)
+def channel_pointers(
+    heads: "tl.tensor", operand: "Strided", channels: "tl.tensor", tiling: tl.constexpr
+) -> "tl.tensor":
+    return heads + (channels if tiling.aligned else channels.to(tl.int64) * operand.channel)
 
 
 @triton.jit
@@ -66,11 +68,11 @@ def load_floats(pointers: "tl.tensor", mask: "tl.tensor", operand: "Strided", se
 
 
 @triton.jit
-def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", plan: tl.constexpr) -> None:
+def store(pointers: "tl.tensor", values: "tl.tensor", mask: "tl.tensor", tiling: tl.constexpr) -> None:
     dtype: tl.constexpr = pointers.dtype.element_ty
     if values.dtype == dtype:
         tl.store(pointers, values, mask)
-    elif plan.interpreted and dtype == tl.bfloat16:  # the interpreter's own cast truncates
+    elif tiling.interpreted and dtype == tl.bfloat16:  # the interpreter's own cast truncates
         wide = values.to(tl.float32)
         bits = wide.to(tl.uint32, bitcast=True)
         rounded = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
@@ -87,10 +89,10 @@ def load_scale(
 
 
 @triton.jit
-def find_rows(sizes: "Sizes", index: tl.constexpr, plan: tl.constexpr) -> "tuple[tl.tensor, ...]":
+def find_rows(sizes: "Sizes", index: tl.constexpr, tiling: tl.constexpr) -> "tuple[tl.tensor, ...]":
     """This program's first row, its tile's first token, and whether it has any rows in the segment."""
-    segment: tl.constexpr = plan.segments[index]
-    tile, program = tl.program_id(0) // plan.programs_per_tile, tl.program_id(0) % plan.programs_per_tile
+    segment: tl.constexpr = tiling.segments[index]
+    tile, program = tl.program_id(0) // tiling.programs_per_tile, tl.program_id(0) % tiling.programs_per_tile
     block = program - segment.first_program
     first_token, first_row = tile * segment.tokens_per_tile, block * segment.rows
     has_tokens = first_token + first_row // segment.rows_per_token < sizes.tokens
@@ -98,9 +100,9 @@ def find_rows(sizes: "Sizes", index: tl.constexpr, plan: tl.constexpr) -> "tuple
 
 
 @triton.jit
-def split_token(token: "tl.tensor", sizes: "Sizes", plan: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+def split_token(token: "tl.tensor", sizes: "Sizes", tiling: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
     batch, sequence = tl.full(token.shape, 0, tl.int32), token
-    if plan.has_batch:
+    if tiling.has_batch:
         batch, sequence = token // sizes.sequence, token % sizes.sequence
     return batch, sequence
 
@@ -112,17 +114,17 @@ def load_pairs(
     mask: "tl.tensor",
     interleaved: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The two members of each rotating pair, in fp32."""
     if interleaved:
         channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-        pointers = channel_pointers(heads, operand, segment.rotary_offset + channel, plan)
+        pointers = channel_pointers(heads, operand, segment.rotary_offset + channel, tiling)
         values = load_floats(pointers, mask & (channel < 2 * segment.pairs), operand, segment)
         x, y = tl.split(tl.reshape(values, (values.shape[0], segment.pair_block, 2)))
     else:
         pair = tl.arange(0, segment.pair_block)[None, :]
         first, mask = segment.rotary_offset + pair, mask & (pair < segment.pairs)
-        x = load_floats(channel_pointers(heads, operand, first, plan), mask, operand, segment)
-        y = load_floats(channel_pointers(heads, operand, first + segment.pairs, plan), mask, operand, segment)
+        x = load_floats(channel_pointers(heads, operand, first, tiling), mask, operand, segment)
+        y = load_floats(channel_pointers(heads, operand, first + segment.pairs, tiling), mask, operand, segment)
     return x, y

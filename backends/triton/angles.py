@@ -9,15 +9,15 @@ from .arguments import Sizes, Strided, Table
 
 @triton.jit
 def _load_position(
-    table: "Table", tokens: "tuple[tl.tensor, ...]", sizes: "Sizes", axis: tl.constexpr, plan: tl.constexpr
+    table: "Table", tokens: "tuple[tl.tensor, ...]", sizes: "Sizes", axis: tl.constexpr, tiling: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The position, with 0 for padding or a bad one, and whether it is bad."""
     batch, sequence, has_token = tokens
     position = load_indices(table.positions, batch, sequence, has_token, axis)
-    if plan.has_float_positions:
+    if tiling.has_float_positions:
         is_bad = (position.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
         position = tl.where(is_bad, 0.0, position)
-    elif plan.is_shift:  # `find_angles` takes the sign
+    elif tiling.is_shift:  # `find_angles` takes the sign
         is_bad = has_token & ((position <= -sizes.table_rows) | (position >= sizes.table_rows))
         position = tl.where(has_token & ~is_bad, position, 0).to(tl.int32)
     else:
@@ -28,36 +28,38 @@ def _load_position(
 
 @triton.jit
 def find_position(
-    table: "Table", tokens: "tuple[tl.tensor, ...]", sizes: "Sizes", plan: tl.constexpr
+    table: "Table", tokens: "tuple[tl.tensor, ...]", sizes: "Sizes", tiling: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """Each token's position on its first axis, and whether that of any axis is bad.
 
     `tokens` holds their batch and sequence indices, and which of them exist.
     """
-    if plan.position_axes == 0:
-        position, is_bad = sizes.first_position + tokens[1] * (0 if plan.is_shift else 1), tokens[1] < 0
+    if tiling.position_axes == 0:
+        position, is_bad = sizes.first_position + tokens[1] * (0 if tiling.is_shift else 1), tokens[1] < 0
     else:
-        position, is_bad = _load_position(table, tokens, sizes, 0, plan)
-        for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):
-            is_bad |= _load_position(table, tokens, sizes, axis, plan)[1]
+        position, is_bad = _load_position(table, tokens, sizes, 0, tiling)
+        for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
+            is_bad |= _load_position(table, tokens, sizes, axis, tiling)[1]
     return position, is_bad
 
 
 @triton.jit
-def _load_plane(plane: "Strided", place: "tuple[tl.tensor, ...]", row: "tl.tensor", plan: tl.constexpr) -> "tl.tensor":
+def _load_plane(
+    plane: "Strided", place: "tuple[tl.tensor, ...]", row: "tl.tensor", tiling: tl.constexpr
+) -> "tl.tensor":
     batch, head, pair, mask = place
-    pointers = channel_pointers(head_pointers(plane, batch, row, head), plane, pair, plan)
+    pointers = channel_pointers(head_pointers(plane, batch, row, head), plane, pair, tiling)
     return tl.load(pointers, mask, other=0).to(tl.float32)
 
 
 @triton.jit
 def _phases(
-    turns: "Strided", position: "tl.tensor", pair: "tl.tensor", is_pair: "tl.tensor", plan: tl.constexpr
+    turns: "Strided", position: "tl.tensor", pair: "tl.tensor", is_pair: "tl.tensor", tiling: tl.constexpr
 ) -> "tl.tensor":
     """The angles in 2^-32 turns. `ComputedAngles` in `job.py` explains the two rows."""
-    pointers = channel_pointers(turns.data, turns, pair, plan)
+    pointers = channel_pointers(turns.data, turns, pair, tiling)
     fraction = tl.load(pointers, is_pair, other=0)
-    if plan.has_float_positions:
+    if tiling.has_float_positions:
         position = tl.minimum(tl.maximum(position, -(2.0**62)), 2.0**62)
         whole = position.to(tl.int64)
         rest = ((position - whole.to(tl.float32)) * 2.0**63).to(tl.int64)
@@ -69,8 +71,8 @@ def _phases(
 
 
 @triton.jit
-def _cos_and_sin(phase: "tl.tensor", amplitude: "tl.tensor", plan: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
-    if plan.approximates_angles:
+def _cos_and_sin(phase: "tl.tensor", amplitude: "tl.tensor", tiling: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    if tiling.approximates_angles:
         angle = phase.to(tl.float32) * (3.141592653589793 / 2**31)
         cos = tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
         sin = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
@@ -95,29 +97,29 @@ def find_angles(
     found: "tuple[tl.tensor, tl.tensor]",
     sizes: "Sizes",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """cos and the signed sin, from what `find_position` found. A bad index makes sin NaN."""
     position, is_bad = found
-    sign = -1.0 if plan.negates_sin else 1.0
-    if plan.is_shift:
+    sign = -1.0 if tiling.negates_sin else 1.0
+    if tiling.is_shift:
         position, sign = tl.abs(position), tl.where(position < 0, -1.0, 1.0)
     pair = tl.arange(0, segment.pair_block)[None, :]
     is_pair = pair < segment.pairs
-    if plan.computes_angles:
-        for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):
-            other = _load_position(table, tokens, sizes, axis, plan)[0]
+    if tiling.computes_angles:
+        for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
+            other = _load_position(table, tokens, sizes, axis, tiling)[0]
             position = tl.where(_reads_axis(table, axis, pair, is_pair), other, position)
-        cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, plan), table.amplitude, plan)
+        cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, tiling), table.amplitude, tiling)
     else:
-        place = (tokens[0], head if plan.has_angles_by_head else tokens[0] * 0, pair, tokens[2] & is_pair)
-        cos, sin = _load_plane(table.cos, place, position, plan), _load_plane(table.sin, place, position, plan)
-        for axis in tl.static_range(1, tl.constexpr(plan.position_axes)):
-            other = _load_position(table, tokens, sizes, axis, plan)[0]
+        place = (tokens[0], head if tiling.has_angles_by_head else tokens[0] * 0, pair, tokens[2] & is_pair)
+        cos, sin = _load_plane(table.cos, place, position, tiling), _load_plane(table.sin, place, position, tiling)
+        for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
+            other = _load_position(table, tokens, sizes, axis, tiling)[0]
             reads_axis = _reads_axis(table, axis, pair, is_pair)
-            cos = tl.where(reads_axis, _load_plane(table.cos, place, other, plan), cos)
-            sin = tl.where(reads_axis, _load_plane(table.sin, place, other, plan), sin)
-        if plan.is_shift:
+            cos = tl.where(reads_axis, _load_plane(table.cos, place, other, tiling), cos)
+            sin = tl.where(reads_axis, _load_plane(table.sin, place, other, tiling), sin)
+        if tiling.is_shift:
             amplitude = tl.load(table.cos.data).to(tl.float32)
             if amplitude != 1:
                 divisors = tl.broadcast_to(amplitude, cos.shape)

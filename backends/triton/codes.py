@@ -1,4 +1,4 @@
-"""The codes of fp8, fp4 and int8, as uint8. `form` is a `FormatPlan`.
+"""The codes of fp8, fp4 and int8, as uint8. `form` is an `Encoding`.
 
 Rounding is to nearest even, and saturates. NaN is kept, or is 0 where it has no code.
 """

@@ -1,7 +1,7 @@
-"""Compiles the kernel for a plan, with no GPU needed.
+"""Compiles the kernel for a tiling, with no GPU needed.
 
 Triton's JIT would specialise on the value of each int and the alignment of each pointer, and so
-compile again as the token count changes. Here the plan and the dtypes alone decide.
+compile again as the token count changes. Here the tiling and the dtypes alone decide.
 """
 
 from typing import Any
@@ -12,8 +12,8 @@ from . import internals
 from .arguments import Arguments, Sizes, Strided, members
 from .kernel import rope_kernel
 from .norm_backward import norm_backward_kernel
-from .plan import Plan, alignment_bytes
 from .reading import reading_kernel
+from .tiling import Tiling, alignment_bytes
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -25,16 +25,16 @@ _POINTER_TYPES = {
 }
 
 
-def variant(plan: Plan, arguments: Arguments) -> tuple[object, ...]:
+def variant(tiling: Tiling, arguments: Arguments) -> tuple[object, ...]:
     """All that `compile_kernel` depends on, but for the target."""
-    return plan, *(tensor.dtype for tensor in members(arguments, torch.Tensor))
+    return tiling, *(tensor.dtype for tensor in members(arguments, torch.Tensor))
 
 
-def kernel_for(plan: Plan) -> Any:
-    return norm_backward_kernel if plan.is_norm_backward else reading_kernel if plan.reads_cache else rope_kernel
+def kernel_for(tiling: Tiling) -> Any:
+    return norm_backward_kernel if tiling.is_norm_backward else reading_kernel if tiling.reads_cache else rope_kernel
 
 
-def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
+def compile_kernel(tiling: Tiling, arguments: Arguments, target: Any) -> Any:
     divisors: internals.Divisors = {}
 
     def types(value: Any, path: tuple[int, ...]) -> Any:
@@ -44,15 +44,15 @@ def compile_kernel(plan: Plan, arguments: Arguments, target: Any) -> Any:
             return "i64" if isinstance(value, int) else "fp32"
         if isinstance(value, Sizes):
             return Sizes(*["i32"] * len(value))
-        if plan.aligned and type(value) is Strided:
+        if tiling.aligned and type(value) is Strided:
             alignment = alignment_bytes(value.data)
             for place, divisor in enumerate((alignment, *[alignment // value.data.element_size()] * 3)):
                 divisors[(*path, place)] = divisor
         parts = [types(part, (*path, place)) for place, part in enumerate(value)]
         return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
-    signature = types(arguments, ())._asdict() | {"plan": "constexpr"}
-    options = {"num_warps": plan.threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
-    if plan.overlaps_launches:
+    signature = types(arguments, ())._asdict() | {"tiling": "constexpr"}
+    options = {"num_warps": tiling.threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
+    if tiling.overlaps_launches:
         options["launch_pdl"] = True
-    return internals.compile_for(target, kernel_for(plan), signature, {"plan": plan}, divisors, options)
+    return internals.compile_for(target, kernel_for(tiling), signature, {"tiling": tiling}, divisors, options)

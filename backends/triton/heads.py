@@ -33,12 +33,12 @@ def _picked(block: "tl.tensor", columns: "tl.tensor", is_wanted: "tl.tensor") ->
 
 
 @triton.jit
-def pairs_of(values: "tl.tensor", segment: tl.constexpr, plan: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+def pairs_of(values: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
     """The two members of each rotating pair."""
     width: tl.constexpr = segment.width // segment.groups
     pair = tl.arange(0, segment.pair_block)[None, :]
-    first = segment.rotary_offset + (2 * pair if plan.reads_interleaved else pair)
-    second = first + (1 if plan.reads_interleaved else segment.pairs)
+    first = segment.rotary_offset + (2 * pair if tiling.reads_interleaved else pair)
+    second = first + (1 if tiling.reads_interleaved else segment.pairs)
     x = _picked(values, first // width * segment.group_block + first % width, pair < segment.pairs)
     y = _picked(values, second // width * segment.group_block + second % width, pair < segment.pairs)
     return x, y
@@ -46,7 +46,7 @@ def pairs_of(values: "tl.tensor", segment: tl.constexpr, plan: tl.constexpr) -> 
 
 @triton.jit
 def with_pairs(
-    values: "tl.tensor", x: "tl.tensor", y: "tl.tensor", segment: tl.constexpr, plan: tl.constexpr
+    values: "tl.tensor", x: "tl.tensor", y: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr
 ) -> "tl.tensor":
     """The head with these as its rotated channels."""
     place = head_elements(segment, 1)[0] - segment.rotary_offset
@@ -57,7 +57,7 @@ def with_pairs(
         both = tl.reshape(
             tl.broadcast_to(both[:, None, :], (segment.rows, values.shape[1] // width, width)), values.shape
         )
-    columns = place if plan.writes_interleaved else place % segment.pairs * 2 + place // segment.pairs
+    columns = place if tiling.writes_interleaved else place % segment.pairs * 2 + place // segment.pairs
     return tl.where(rotates, _picked(both, columns, rotates), values)
 
 
@@ -75,7 +75,7 @@ def element_pointers(
     coding: "Coding",
     form: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """And their mask."""
     elements, in_head = head_elements(segment, form.per_element)
@@ -83,7 +83,7 @@ def element_pointers(
     if form.run_elements > 0:
         heads += (elements // form.run_elements).to(tl.int64) * coding.run
         elements %= form.run_elements
-    return channel_pointers(heads, operand, elements, plan), end[2] & in_head
+    return channel_pointers(heads, operand, elements, tiling), end[2] & in_head
 
 
 @triton.jit
@@ -168,9 +168,9 @@ def decoded(
 
 
 @triton.jit
-def _quotients(values: "tl.tensor", divisors: "tl.tensor", form: tl.constexpr, plan: tl.constexpr) -> "tl.tensor":
+def _quotients(values: "tl.tensor", divisors: "tl.tensor", form: tl.constexpr, tiling: tl.constexpr) -> "tl.tensor":
     """A dither leaves no tie to get right."""
-    return values * (1.0 / divisors) if plan.is_shift and form.is_dithered else over_scale(values, divisors, form)
+    return values * (1.0 / divisors) if tiling.is_shift and form.is_dithered else over_scale(values, divisors, form)
 
 
 @triton.jit
@@ -182,28 +182,28 @@ def store_head(
     coding: "Coding",
     form: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
     unshifted: "tuple[tl.tensor, ...]",
 ) -> None:
     """`unshifted` matters only in a shift. It holds the heads' dither, and their earlier scales."""
     if form.has_group_scales:
-        if plan.is_shift:
+        if tiling.is_shift:
             scales = _shifted_scales(unshifted[1], _amax(values, segment), scale, coding, form)
         else:
             scales = _found_scales(_amax(values, segment), scale, coding, form.power_of_two, form)
         to_scales, is_group = group_pointers(end, coding, segment)
         tl.store(to_scales, scales, is_group)
         divisors = _divisors(scales, scale, form)[:, :, None]
-        quotients = _quotients(_in_groups(values, segment), divisors, form, plan)
+        quotients = _quotients(_in_groups(values, segment), divisors, form, tiling)
         values = tl.reshape(tl.where(divisors == 0, 0.0, quotients), values.shape)
     elif form.has_scale:
-        values = _quotients(values, scale, form, plan)
-    if plan.is_shift and form.is_dithered:
+        values = _quotients(values, scale, form, tiling)
+    if tiling.is_shift and form.is_dithered:
         values = dithered(values, unshifted[0], head_elements(segment, 1)[0], form)
     if form.is_quantized:
         values = codes_of(values, form)
     if form.per_element == 2:
         low, high = tl.split(tl.reshape(values, (segment.rows, segment.groups_block * segment.group_block // 2, 2)))
         values = low | (high << 4)
-    pointers, mask = element_pointers(end, operand, coding, form, segment, plan)
-    store(pointers, values, mask, plan)
+    pointers, mask = element_pointers(end, operand, coding, form, segment, tiling)
+    store(pointers, values, mask, tiling)

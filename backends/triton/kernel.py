@@ -46,17 +46,17 @@ def _write(
     targets: "tuple[tl.tensor, ...]",
     to_output: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
     output_form: tl.constexpr = segment.output_format
     cache_form: tl.constexpr = segment.cache_format
     output, exists, cache, is_stored, scale, output_scale = targets
     if to_output:
         results = _as_stored(values, output_scale, output_form)
-        store(channel_pointers(output, operands.output, channels, plan), results, exists & in_head, plan)
+        store(channel_pointers(output, operands.output, channels, tiling), results, exists & in_head, tiling)
     if segment.has_cache and not segment.stores_whole_heads:
         stored = _as_stored(values, scale, cache_form)
-        store(channel_pointers(cache, operands.cache, channels, plan), stored, is_stored & in_head, plan)
+        store(channel_pointers(cache, operands.cache, channels, tiling), stored, is_stored & in_head, tiling)
 
 
 @triton.jit
@@ -79,13 +79,13 @@ def _sum_run(
     mean: "tl.tensor",
     power: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     sums = tl.full((segment.rows,), 0, tl.float32)
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
-            values = tl.load(channel_pointers(heads, operand, channels, plan), exists & (channels < stop), other=0)
+            values = tl.load(channel_pointers(heads, operand, channels, tiling), exists & (channels < stop), other=0)
             sums += tl.sum(_terms(values.to(tl.float32), channels < stop, mean, power, segment), 1)
     return sums
 
@@ -99,17 +99,17 @@ def _moment(
     mean: "tl.tensor",
     power: tl.constexpr,
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     """The mean or the variance. x and y are the rotating channels, and the others are read for it."""
     front, source, exists = sources
     stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
     sums = _sum_run(
-        segment.front_width, segment.rotary_offset, source, operands.source, exists, mean, power, segment, plan
+        segment.front_width, segment.rotary_offset, source, operands.source, exists, mean, power, segment, tiling
     )
-    sums += _sum_run(stop, segment.width, source, operands.source, exists, mean, power, segment, plan)
+    sums += _sum_run(stop, segment.width, source, operands.source, exists, mean, power, segment, tiling)
     if segment.front_width > 0:
-        sums += _sum_run(0, segment.front_width, front, operands.front, exists, mean, power, segment, plan)
+        sums += _sum_run(0, segment.front_width, front, operands.front, exists, mean, power, segment, tiling)
     if segment.pairs > 0:
         is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
         sums += tl.sum(_terms(x, is_pair, mean, power, segment) + _terms(y, is_pair, mean, power, segment), 1)
@@ -124,16 +124,16 @@ def _unrotated(
     statistics: "tuple[tl.tensor, ...]",
     operands: "Operands",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     """The results of channels that do not rotate. `masks` are those of the rows and of the channels."""
     head, mean, inverse_std = statistics
     values = tl.load(pointers, masks[0] & masks[1])
     if segment.has_norm:
-        weights = load_weights(operands, head, channels, masks[1], segment, plan)
+        weights = load_weights(operands, head, channels, masks[1], segment, tiling)
         values = (values.to(tl.float32) - mean) * inverse_std * weights
     if segment.has_bias:
-        values += load_parameter(operands.bias, head, channels, masks[1], segment, plan)
+        values += load_parameter(operands.bias, head, channels, masks[1], segment, tiling)
     return values
 
 
@@ -147,16 +147,16 @@ def _pass_through(
     operands: "Operands",
     targets: "tuple[tl.tensor, ...]",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
             in_run = channels < stop
-            pointers = channel_pointers(heads, operand, channels, plan)
-            values = _unrotated(pointers, channels, (targets[1], in_run), statistics, operands, segment, plan)
+            pointers = channel_pointers(heads, operand, channels, tiling)
+            values = _unrotated(pointers, channels, (targets[1], in_run), statistics, operands, segment, tiling)
             to_output: tl.constexpr = segment.has_output and not segment.keeps_rest
-            _write(values, channels, in_run, operands, targets, to_output, segment, plan)
+            _write(values, channels, in_run, operands, targets, to_output, segment, tiling)
 
 
 @triton.jit
@@ -169,9 +169,9 @@ def _serve(
     sizes: "Sizes",
     faults: "tl.tensor",
     index: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    segment: tl.constexpr = plan.segments[index]
+    segment: tl.constexpr = tiling.segments[index]
     cache_form: tl.constexpr = segment.cache_format
     output_form: tl.constexpr = segment.output_format
     rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
@@ -184,42 +184,42 @@ def _serve(
         token, head = first_token + rows // segment.heads, rows % segment.heads
         has_token = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
         exists = has_token
-    batch, sequence = split_token(token, sizes, plan)
+    batch, sequence = split_token(token, sizes, tiling)
     tokens = (batch, sequence, has_token)
     source = head_pointers(operands.source, batch, sequence, head)
     front, output = source, source  # here and below, stand-ins for what the segment lacks
     if segment.front_width > 0:  # channels are counted from the front's first
         front = head_pointers(operands.front, batch, sequence, head)
-        source -= segment.front_width * (1 if plan.aligned else operands.source.channel)
+        source -= segment.front_width * (1 if tiling.aligned else operands.source.channel)
     if segment.has_output:
         output = head_pointers(operands.output, batch, sequence, head)
-    if plan.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
+    if tiling.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
         gdc_wait()
         gdc_launch_dependents()
 
     # These loads do not depend on each other, so they are all issued before the first is used.
     x, y, scale, output_scale = exists, exists, exists, exists
     if segment.pairs > 0:
-        x, y = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
-        interleaved: tl.constexpr = plan.writes_interleaved if segment.after_rotation else plan.reads_interleaved
+        x, y = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
+        interleaved: tl.constexpr = tiling.writes_interleaved if segment.after_rotation else tiling.reads_interleaved
         if segment.has_norm:
-            x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
+            x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, tiling)
         if segment.has_bias:
-            x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, plan)
-    if plan.has_page_table:
+            x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, tiling)
+    if tiling.has_page_table:
         slot = paged_slots(slots, batch, sequence, has_token, sizes)
-    elif plan.has_slots:
+    elif tiling.has_slots:
         slot = load_indices(slots, batch, sequence, has_token, 0)
     if cache_form.has_scale:
         scale = load_scale(operands.scale, head, exists, 0, cache_form)
     if output_form.has_scale:
         output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
-    position, is_bad = find_position(table, tokens, sizes, plan)
+    position, is_bad = find_position(table, tokens, sizes, tiling)
     shows_nan = is_bad
-    if plan.has_slots:
+    if tiling.has_slots:
         shows_nan |= slot >= sizes.slot_count
     if segment.pairs > 0:
-        cos, sin = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, plan)
+        cos, sin = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, tiling)
 
     cache, is_stored = output, exists
     if segment.has_cache:
@@ -236,9 +236,9 @@ def _serve(
         x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
     mean, inverse_std = tl.full((1, 1), 0, tl.float32), exists
     if segment.centered:
-        mean = _moment(x, y, (front, source, exists), operands, mean, 1, segment, plan)
+        mean = _moment(x, y, (front, source, exists), operands, mean, 1, segment, tiling)
     if segment.has_norm:
-        variance = _moment(x, y, (front, source, exists), operands, mean, 2, segment, plan)
+        variance = _moment(x, y, (front, source, exists), operands, mean, 2, segment, tiling)
         inverse_std = tl.math.rsqrt(variance + operands.norm.eps)
     if segment.pairs > 0:
         if segment.has_norm:
@@ -252,34 +252,34 @@ def _serve(
     if segment.stores_whole_heads:
         channels, in_head = head_elements(segment, 1)
         passes = in_head & ((channels < segment.rotary_offset) | (channels >= rotary_stop))
-        pointers = channel_pointers(source, own, channels, plan)
-        whole = _unrotated(pointers, channels, (exists, passes), norm, operands, segment, plan).to(tl.float32)
+        pointers = channel_pointers(source, own, channels, tiling)
+        whole = _unrotated(pointers, channels, (exists, passes), norm, operands, segment, tiling).to(tl.float32)
         if segment.pairs > 0:
-            whole = with_pairs(whole, x, y, segment, plan)
+            whole = with_pairs(whole, x, y, segment, tiling)
         end = (cache, scale_pointers(operands.coding, page, row, head, cache_form), is_stored)
-        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, plan, (scale, scale))
+        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, tiling, (scale, scale))
 
     # Write the rotated channels, and then the others.
     if segment.needs_barrier:
         tl.debug_barrier()
     if segment.pairs > 0:
-        if plan.writes_interleaved:
+        if tiling.writes_interleaved:
             channel = tl.arange(0, 2 * segment.pair_block)[None, :]
             values = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
             both, is_channel = segment.rotary_offset + channel, channel < 2 * segment.pairs
-            _write(values, both, is_channel, operands, targets, segment.has_output, segment, plan)
+            _write(values, both, is_channel, operands, targets, segment.has_output, segment, tiling)
         else:
             pair = tl.arange(0, segment.pair_block)[None, :]
             first, is_pair = segment.rotary_offset + pair, pair < segment.pairs
-            _write(x, first, is_pair, operands, targets, segment.has_output, segment, plan)
-            _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, plan)
+            _write(x, first, is_pair, operands, targets, segment.has_output, segment, tiling)
+            _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, tiling)
     if segment.copy_block > 0:
         if segment.front_width > 0:
-            _pass_through(0, segment.front_width, front, operands.front, norm, operands, targets, segment, plan)
-        _pass_through(segment.front_width, segment.rotary_offset, source, own, norm, operands, targets, segment, plan)
-        _pass_through(rotary_stop, segment.width, source, own, norm, operands, targets, segment, plan)
+            _pass_through(0, segment.front_width, front, operands.front, norm, operands, targets, segment, tiling)
+        _pass_through(segment.front_width, segment.rotary_offset, source, own, norm, operands, targets, segment, tiling)
+        _pass_through(rotary_stop, segment.width, source, own, norm, operands, targets, segment, tiling)
 
-    if plan.position_axes > 0:
+    if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)
     if segment.has_cache:
         tl.store(faults + 1 + token * 0, 1, slot >= sizes.slot_count)
@@ -292,9 +292,9 @@ def rope_kernel(
     slots: "Any",
     sizes: "Sizes",
     faults: "tl.tensor",
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
     for i in tl.static_range(len(segments)):
-        first_row, first_token, has_rows = find_rows(sizes, i, plan)
+        first_row, first_token, has_rows = find_rows(sizes, i, tiling)
         if has_rows:
-            _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, plan)
+            _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, tiling)

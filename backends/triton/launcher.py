@@ -13,8 +13,8 @@ from . import internals
 from .arguments import Arguments, arguments_of
 from .compiler import compile_kernel, kernel_for, variant
 from .kernel import rope_kernel
-from .plan import Plan, describe
 from .replay import RawLaunch
+from .tiling import Tiling, describe
 
 INTERPRETED = internals.is_interpreted(rope_kernel)
 
@@ -24,7 +24,7 @@ class VariantError(RuntimeError):
 
 
 class Loaded(NamedTuple):
-    plan: Plan
+    tiling: Tiling
     arguments: Arguments
     launch: RawLaunch  # on the current device
 
@@ -53,27 +53,27 @@ class TritonLauncher:
 
     def load(self, job: Job) -> Loaded:
         """Compiles the job's kernel if need be."""
-        plan, arguments = describe(job, self._faults, self._capability, INTERPRETED)
+        tiling, arguments = describe(job, self._faults, self._capability, INTERPRETED)
         if INTERPRETED:
             return Loaded(
-                plan, arguments, lambda count, *values: _interpret(kernel_for(plan)[count, 1, 1], *values, plan)
+                tiling, arguments, lambda count, *values: _interpret(kernel_for(tiling)[count, 1, 1], *values, tiling)
             )
-        key = variant(plan, arguments)
+        key = variant(tiling, arguments)
         if key not in self._launches and key not in self._refusals:
             try:
-                self._launches[key] = self._build(plan, arguments)
+                self._launches[key] = self._build(tiling, arguments)
             except Exception as error:  # Triton's compiler reports its faults in many ways
                 self._refusals[key] = f"Triton could not build the kernel for this shape: {error!r}"
                 warn_caller(f"rope_dispatch's triton backend declines a call. {self._refusals[key]}")
         if key not in self._launches:
             raise VariantError(self._refusals[key])
-        return Loaded(plan, arguments, self._launches[key])
+        return Loaded(tiling, arguments, self._launches[key])
 
-    def _build(self, plan: Plan, arguments: Arguments) -> RawLaunch:
+    def _build(self, tiling: Tiling, arguments: Arguments) -> RawLaunch:
         with torch.cuda.device(self._device):
-            launch = internals.load(compile_kernel(plan, arguments, self._target))
+            launch = internals.load(compile_kernel(tiling, arguments, self._target))
             index, current_stream = torch.cuda.current_device(), raw_stream_getter()
-        return lambda count, *values: launch(count, current_stream(index), *values, plan)
+        return lambda count, *values: launch(count, current_stream(index), *values, tiling)
 
 
 def _interpret(kernel: Callable[..., None], *arguments: object) -> None:

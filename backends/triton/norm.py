@@ -30,18 +30,18 @@ def load_parameter(
     channels: "tl.tensor",
     mask: "tl.tensor",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
-    pointers = channel_pointers(_rows_of(parameter, head, segment), parameter, channels, plan)
+    pointers = channel_pointers(_rows_of(parameter, head, segment), parameter, channels, tiling)
     return tl.load(pointers, mask, other=0).to(tl.float32)
 
 
 @triton.jit
 def load_parameter_pairs(
-    parameter: "Strided", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
+    parameter: "Strided", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, tiling: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     everywhere = tl.full((1, 1), 1, tl.int1)
-    x, y = load_pairs(_rows_of(parameter, head, segment), parameter, everywhere, interleaved, segment, plan)
+    x, y = load_pairs(_rows_of(parameter, head, segment), parameter, everywhere, interleaved, segment, tiling)
     return x, y
 
 
@@ -52,10 +52,10 @@ def load_weights(
     channels: "tl.tensor",
     mask: "tl.tensor",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     if segment.has_weight:
-        weights = load_parameter(operands.weight, head, channels, mask, segment, plan) + operands.norm.weight_offset
+        weights = load_parameter(operands.weight, head, channels, mask, segment, tiling) + operands.norm.weight_offset
     else:
         weights = tl.full((1, 1), 1, tl.float32)
     return weights
@@ -63,10 +63,10 @@ def load_weights(
 
 @triton.jit
 def load_weight_pairs(
-    operands: "Operands", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, plan: tl.constexpr
+    operands: "Operands", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, tiling: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     if segment.has_weight:
-        x, y = load_parameter_pairs(operands.weight, head, interleaved, segment, plan)
+        x, y = load_parameter_pairs(operands.weight, head, interleaved, segment, tiling)
         x, y = x + operands.norm.weight_offset, y + operands.norm.weight_offset
     else:
         x, y = tl.full((1, 1), 1, tl.float32), tl.full((1, 1), 1, tl.float32)

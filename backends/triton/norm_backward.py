@@ -34,7 +34,7 @@ def _serve_rows(
     sizes: "Sizes",
     faults: "tl.tensor",
     segment: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tuple[tuple[tl.tensor, ...], tuple[tl.tensor, ...]]":
     """Writes the rows' gradients. Returns their terms of the weight's and of the bias's, each as (x, y, the rest)."""
     inputs, pair = operands.gradient.input, tl.arange(0, segment.pair_block)[None, :]
@@ -44,12 +44,12 @@ def _serve_rows(
     is_pair = exists & (pair < segment.pairs)
 
     # Bring the input and the gradient to the side of the rotation that the norm was on.
-    dx, dy = load_pairs(source, operands.source, exists, plan.reads_interleaved, segment, plan)
-    x, y = load_pairs(saved, inputs, exists, plan.writes_interleaved, segment, plan)
-    interleaved: tl.constexpr = plan.reads_interleaved if segment.after_rotation else plan.writes_interleaved
-    x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, plan)
-    position, is_bad = find_position(table, tokens, sizes, plan)
-    cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, plan)
+    dx, dy = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
+    x, y = load_pairs(saved, inputs, exists, tiling.writes_interleaved, segment, tiling)
+    interleaved: tl.constexpr = tiling.reads_interleaved if segment.after_rotation else tiling.writes_interleaved
+    x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, tiling)
+    position, is_bad = find_position(table, tokens, sizes, tiling)
+    cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
     if segment.after_rotation:
         x, y = rotate(x, y, cos, -sin)
         x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
@@ -60,10 +60,10 @@ def _serve_rows(
     rest, d_rest = x, dx  # stand-ins
     if segment.copy_block > 0:
         channels, is_rest = _rest_channels(segment)
-        d_rest = tl.load(channel_pointers(source, operands.source, channels, plan), exists & is_rest, other=0)
-        rest = tl.load(channel_pointers(saved, inputs, channels, plan), exists & is_rest, other=0)
+        d_rest = tl.load(channel_pointers(source, operands.source, channels, tiling), exists & is_rest, other=0)
+        rest = tl.load(channel_pointers(saved, inputs, channels, tiling), exists & is_rest, other=0)
         d_rest, rest = d_rest.to(tl.float32), rest.to(tl.float32)
-        w_rest = d_rest * load_weights(operands, head, channels, is_rest, segment, plan)
+        w_rest = d_rest * load_weights(operands, head, channels, is_rest, segment, tiling)
 
     # Take the means.
     weighted_mean = tl.full((1, 1), 0, tl.float32)
@@ -86,20 +86,20 @@ def _serve_rows(
     wx, wy = inverse_std * (wx - weighted_mean - x * along_unit), inverse_std * (wy - weighted_mean - y * along_unit)
     if segment.after_rotation:
         wx, wy = rotate(wx, wy, cos, sin)
-    if plan.writes_interleaved:
+    if tiling.writes_interleaved:
         channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-        pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, plan)
+        pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, tiling)
         values = tl.reshape(tl.join(wx, wy), (segment.rows, 2 * segment.pair_block))
-        store(pointers, values, exists & (channel < 2 * segment.pairs), plan)
+        store(pointers, values, exists & (channel < 2 * segment.pairs), tiling)
     else:
         first = segment.rotary_offset + pair
-        store(channel_pointers(output, operands.output, first, plan), wx, is_pair, plan)
-        store(channel_pointers(output, operands.output, first + segment.pairs, plan), wy, is_pair, plan)
+        store(channel_pointers(output, operands.output, first, tiling), wx, is_pair, tiling)
+        store(channel_pointers(output, operands.output, first + segment.pairs, tiling), wy, is_pair, tiling)
     if segment.copy_block > 0:
         rest *= inverse_std
         w_rest = inverse_std * (w_rest - weighted_mean - rest * along_unit)
-        store(channel_pointers(output, operands.output, channels, plan), w_rest, exists & is_rest, plan)
-    if plan.position_axes > 0:
+        store(channel_pointers(output, operands.output, channels, tiling), w_rest, exists & is_rest, tiling)
+    if tiling.position_axes > 0:
         tl.store(faults + tokens[1] * 0, 1, is_bad)
     return (dx * x, dy * y, d_rest * rest), (dx, dy, d_rest)
 
@@ -121,9 +121,9 @@ def _store_run(
 
 @triton.jit
 def _store_sums(
-    row: "tl.tensor", sums: "tuple[tl.tensor, ...]", head: "tl.tensor", segment: tl.constexpr, plan: tl.constexpr
+    row: "tl.tensor", sums: "tuple[tl.tensor, ...]", head: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr
 ) -> None:
-    interleaved: tl.constexpr = plan.reads_interleaved if segment.after_rotation else plan.writes_interleaved
+    interleaved: tl.constexpr = tiling.reads_interleaved if segment.after_rotation else tiling.writes_interleaved
     pair = tl.arange(0, segment.pair_block)[None, :]
     first = row + segment.rotary_offset + (2 * pair if interleaved else pair)
     _store_run(first, sums[0], pair < segment.pairs, head, segment)
@@ -141,10 +141,10 @@ def _serve_group(
     sizes: "Sizes",
     faults: "tl.tensor",
     index: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
     """Where heads have sums of their own, each row keeps to one head through all of the group's tokens."""
-    segment: tl.constexpr = plan.segments[index]
+    segment: tl.constexpr = tiling.segments[index]
     summed_heads: tl.constexpr = segment.heads if segment.has_sums_by_head else 1
     rest_block: tl.constexpr = segment.copy_block if segment.copy_block > 0 else segment.pair_block
     groups = operands.gradient.groups.to(tl.int32)
@@ -166,18 +166,18 @@ def _serve_group(
                 has_token = (rows < tokens_per_group * segment.heads) & (token < sizes.tokens)
                 exists = has_token
             first_row += segment.heads if segment.has_sums_by_head else segment.rows
-            batch, sequence = split_token(token, sizes, plan)
+            batch, sequence = split_token(token, sizes, tiling)
             tokens = (batch, sequence, has_token)
-            terms = _serve_rows(tokens, head, exists, operands, table, sizes, faults, segment, plan)
+            terms = _serve_rows(tokens, head, exists, operands, table, sizes, faults, segment, tiling)
             weight_sums, bias_sums = _added(weight_sums, terms[0]), _added(bias_sums, terms[1])
 
         columns: tl.constexpr = summed_heads * segment.width  # of one parameter
         if segment.has_weight:
             start = group.to(tl.int64) * (2 * columns if segment.has_bias else columns)
-            _store_sums(operands.gradient.parameter_sums + start, weight_sums, lanes, segment, plan)
+            _store_sums(operands.gradient.parameter_sums + start, weight_sums, lanes, segment, tiling)
         if segment.has_bias:
             start = (2 * group.to(tl.int64) + 1 if segment.has_weight else group.to(tl.int64)) * columns
-            _store_sums(operands.gradient.parameter_sums + start, bias_sums, lanes, segment, plan)
+            _store_sums(operands.gradient.parameter_sums + start, bias_sums, lanes, segment, tiling)
 
 
 @triton.jit
@@ -187,14 +187,14 @@ def norm_backward_kernel(
     slots: "Indices",
     sizes: "Sizes",
     faults: "tl.tensor",
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    if plan.overlaps_launches:
+    if tiling.overlaps_launches:
         gdc_wait()
         gdc_launch_dependents()
     group = tl.program_id(0)
     for i in tl.static_range(len(segments)):
         groups = segments[i].gradient.groups.to(tl.int32)
         if (group >= 0) & (group < groups):
-            _serve_group(group, segments[i], table, sizes, faults, i, plan)
+            _serve_group(group, segments[i], table, sizes, faults, i, tiling)
         group -= groups

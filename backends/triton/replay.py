@@ -1,4 +1,4 @@
-"""Launches a call like an earlier valid one without validating or planning it again.
+"""Launches a call like an earlier valid one without validating or tiling it again.
 
 Comparing signatures in Python would cost more than the launch, so `csrc/binding.cpp` does it.
 """
@@ -16,7 +16,7 @@ from .._replay.compiled import load_replaying_extension, remember, replay_places
 from .._torch.notices import warn_caller
 from ..base import CallKey, Prepared, Replay
 from .arguments import Sizes, arguments_of
-from .plan import Plan, program_count
+from .tiling import Tiling, program_count
 
 # Takes the count of programs, then the kernel's arguments, with addresses for its tensors.
 RawLaunch = Callable[..., None]
@@ -33,7 +33,7 @@ def load_extension() -> ModuleType | None:
 
 
 def remember_launch(
-    call: CallKey, prepared: Prepared, plan: Plan, raw_launch: RawLaunch, flags: Flags
+    call: CallKey, prepared: Prepared, tiling: Tiling, raw_launch: RawLaunch, flags: Flags
 ) -> Replay | None:
     if (extension := load_extension()) is None:
         return None
@@ -45,17 +45,17 @@ def remember_launch(
 
     arguments = arguments_of(prepared.job, flags.address, blank, lambda tensor: slice(places[id(tensor)], None))
     sizes, faults = arguments.sizes, flags.address
-    fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
+    fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(tiling, arguments)
 
     def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int) -> bool:
         if flags.any_is_set():  # a validated call raises it
             return False
         if packed_tokens in (0, sizes.tokens):
             count, tokens, sequence = programs, sizes.tokens, sizes.sequence
-        elif plan.is_norm_backward:  # its groups follow the token count
+        elif tiling.is_norm_backward:  # its groups follow the token count
             return False
         else:
-            count, tokens, sequence = plan.programs_for(packed_tokens), packed_tokens, packed_tokens
+            count, tokens, sequence = tiling.programs_for(packed_tokens), packed_tokens, packed_tokens
         raw_launch(count, *tensors, (tokens, sequence, first_position, *fixed_sizes), faults)
         return True
 

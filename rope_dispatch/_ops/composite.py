@@ -9,7 +9,7 @@ from .._compile.index_ops import checked_rows
 from .._compile.saved_copy import saved_copy
 from .._dispatch.bad_indices import check_int_positions
 from ..backends._reference import steps
-from ..backends._reference.angles import Angles
+from ..backends._reference.angles import TokenAngles
 from ..backends._reference.indexing import angles_at, angles_from
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Rotation, Segment
@@ -50,10 +50,10 @@ def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
     return heads.squeeze(0) if axes[0] == ABSENT else heads.permute(axes.index(0), axes.index(1), axes.index(2), 3)
 
 
-def _angles(checked: Checked, rotation: Rotation) -> Angles:
+def _angles(checked: Checked, rotation: Rotation) -> TokenAngles:
     grid = checked.grid
     if isinstance(rotation.positions, Operand):
         rows, bad = checked_rows(rotation.positions.index_view(), rotation.rows)
-        return Angles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
+        return TokenAngles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
     check_int_positions(rotation, grid.batch, grid.sequence)
-    return Angles(rotation, *angles_from(rotation, rotation.positions, grid.sequence), grid.leader.dtype)
+    return TokenAngles(rotation, *angles_from(rotation, rotation.positions, grid.sequence), grid.leader.dtype)

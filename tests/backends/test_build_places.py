@@ -33,7 +33,7 @@ from rope_dispatch.backends.hip.driver import HipDriver
 from rope_dispatch.backends.job import trial_job
 
 from ..support.processes import ROTATE, run_forked, run_python
-from ..support.sample_kinds import sample_plans
+from ..support.sample_kinds import sample_tilings
 
 TINY = [SOURCES / "host" / "general.cpp"]
 ODD = """-2026-12-31T11:00 a,b $LIB $(touch x) `y` "q" 'r #|;&*\\ é\nz"""
@@ -191,14 +191,14 @@ def test_a_full_temporary_folder_is_passed_over(monkeypatch, tmp_path):
 def test_a_kernel_is_compiled_though_the_disk_is_full(cache, monkeypatch):
     compiler = types.SimpleNamespace(name="a compiler", options=(), compile=lambda source, headers: b"an image")
     monkeypatch.setattr(Path, "write_bytes", mock.Mock(side_effect=FULL))
-    assert forms.compiled(compiler, sample_plans()[0][0]) == b"an image"
+    assert forms.compiled(compiler, sample_tilings()[0][0]) == b"an image"
 
 
 def compile_with_triton():
     from triton.backends.compiler import GPUTarget
 
     from rope_dispatch.backends.triton.compiler import compile_kernel
-    from rope_dispatch.backends.triton.plan import describe
+    from rope_dispatch.backends.triton.tiling import describe
 
     launch = describe(trial_job(torch.device("cpu")), torch.zeros(2, dtype=torch.int32), 90, interpreted=False)
     return compile_kernel(*launch, GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -17,7 +17,7 @@ from rope_dispatch.backends._gpu.forms import SOURCES, compiled, kernel_name
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain, nvrtc, nvrtc_for, target_for
 
 from ..support.covering import widths_in_turn
-from ..support.sample_kinds import sample_plans
+from ..support.sample_kinds import sample_tilings
 
 pytestmark = pytest.mark.slow
 
@@ -41,10 +41,10 @@ def library():
 )
 def test_each_kind_compiles(library, chip, monkeypatch, tmp_path, request):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plan in itertools.chain(*widths_in_turn(sample_plans(), request)):
-        image = compiled(nvrtc(library, chip), plan)
+    for tiling in itertools.chain(*widths_in_turn(sample_tilings(), request)):
+        image = compiled(nvrtc(library, chip), tiling)
         assert image.startswith(b"\x7fELF")
-        assert f".text.{kernel_name(plan)}".encode() in image
+        assert f".text.{kernel_name(tiling)}".encode() in image
 
 
 @pytest.mark.ci
@@ -52,8 +52,10 @@ def test_each_kind_compiles(library, chip, monkeypatch, tmp_path, request):
 def test_each_kind_compiles_with_the_older_release_that_ci_installs(path, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
     ctypes.CDLL(str(next(path.parent.glob("libnvrtc-builtins.so.*"))))  # NVRTC looks for it by name alone
-    for plans in sample_plans():
-        assert all(compiled(nvrtc(ctypes.CDLL(str(path)), "90"), plan).startswith(b"\x7fELF") for plan in plans[:2])
+    for tilings in sample_tilings():
+        assert all(
+            compiled(nvrtc(ctypes.CDLL(str(path)), "90"), tiling).startswith(b"\x7fELF") for tiling in tilings[:2]
+        )
 
 
 # What the NVRTC of torch's CUDA 12.8 builds knows.
@@ -77,10 +79,10 @@ def test_a_chip_that_nvrtc_does_not_know_gets_a_kernel(library, capability, mark
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cuda, "bundled_library", lambda name: library)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    plan = sample_plans()[0][0]
-    image = compiled(cuda.CudaBackend().runtime_compiler(torch.device("cuda:0")), plan)
+    tiling = sample_tilings()[0][0]
+    image = compiled(cuda.CudaBackend().runtime_compiler(torch.device("cuda:0")), tiling)
     assert mark in image
-    assert kernel_name(plan).encode() in image
+    assert kernel_name(tiling).encode() in image
 
 
 def test_a_chip_that_nvrtc_has_dropped_is_told_what_to_install(library):

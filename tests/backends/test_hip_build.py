@@ -14,14 +14,14 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch.backends._abi.structs import SHARED_HEADERS, Kind
 from rope_dispatch.backends._gpu.forms import SOURCES, compiled, kernel_name, specialized_source
-from rope_dispatch.backends._gpu.plan import moves_whole_vectors
+from rope_dispatch.backends._gpu.tiling import moves_whole_vectors
 from rope_dispatch.backends.hip.driver import HipDriver
 from rope_dispatch.backends.hip.toolchain import hiprtc
 
 from ..support.covering import widths_in_turn
 from ..support.processes import run_forked
 from ..support.rocm_rehearsal import make_rocm_home
-from ..support.sample_kinds import sample_plans
+from ..support.sample_kinds import sample_tilings
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 needs_hipcc = pytest.mark.skipif(not shutil.which("hipcc"), reason="no hipcc")
@@ -70,8 +70,8 @@ def test_both_forms_are_built_once_for_the_visible_gpus(built):
 @needs_hipcc
 def test_hiprtc_compiles_each_kind(runtime, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    for plan, *_ in sample_plans():  # `test_each_kind_on_later_chips` also compiles the narrower chunks
-        assert f"{kernel_name(plan)}.kd".encode() in compiled(hiprtc(runtime, "gfx90a"), plan)
+    for tiling, *_ in sample_tilings():  # `test_each_kind_on_later_chips` also compiles the narrower chunks
+        assert f"{kernel_name(tiling)}.kd".encode() in compiled(hiprtc(runtime, "gfx90a"), tiling)
 
 
 @needs_hipcc
@@ -128,12 +128,12 @@ def assembly_by_clang(source, gpu):
 )
 def test_each_kind_on_later_chips(tmp_path, gpu, lanes, request):
     source = tmp_path / "kind.hip"
-    for plans in widths_in_turn(sample_plans(), request):
-        source.write_text("#include <hip/hip_runtime.h>\n" + "".join(map(specialized_source, plans)))
+    for tilings in widths_in_turn(sample_tilings(), request):
+        source.write_text("#include <hip/hip_runtime.h>\n" + "".join(map(specialized_source, tilings)))
         bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
-        assert set(bodies) == set(map(kernel_name, plans))
-        assert moves_whole_vectors(plans[0])
-        assert plans[0].reads_cache or has_16_byte_accesses(bodies[kernel_name(plans[0])])  # that one moves fp4
+        assert set(bodies) == set(map(kernel_name, tilings))
+        assert moves_whole_vectors(tilings[0])
+        assert tilings[0].reads_cache or has_16_byte_accesses(bodies[kernel_name(tilings[0])])  # that one moves fp4
 
 
 @needs_hipcc

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from rope_dispatch.backends.triton.compiler import compile_kernel, variant
-from rope_dispatch.backends.triton.plan import describe
+from rope_dispatch.backends.triton.tiling import describe
 
 from ..support.covering import only_in_full
 from ..support.processes import ROOT
@@ -39,7 +39,7 @@ def jobs(monkeypatch, tmp_path):
 
 @pytest.fixture
 def launches(jobs):
-    """Makes one call of each kind, and returns each one's plan and arguments."""
+    """Makes one call of each kind, and returns each one's tiling and arguments."""
 
     def make(
         dtype, style, width=128, layout="thd", tokens=(5,), first=0, capability=0, fp8_dtype=torch.float8_e4m3fnuz
@@ -92,15 +92,15 @@ def launches(jobs):
     ids=str,
 )
 def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width):
-    for plan, arguments in launches(dtype, style, width, capability=GPUS[gpu].arch if gpu.startswith("sm") else 0):
-        code = compile_kernel(plan, arguments, GPUS[gpu]).asm
-        assert plan.aligned == (width == 128)
+    for tiling, arguments in launches(dtype, style, width, capability=GPUS[gpu].arch if gpu.startswith("sm") else 0):
+        code = compile_kernel(tiling, arguments, GPUS[gpu]).asm
+        assert tiling.aligned == (width == 128)
         if gpu.startswith("sm"):
             binary, text, wide = code["cubin"], code["ptx"], [r"ld\.global\.v4\.b32", r"st\.global\.v4\.b32"]
         else:
             binary, text, wide = code["hsaco"], code["amdgcn"], ["_load_dwordx4", "_store_dwordx4"]
         assert binary.startswith(b"\x7fELF")
-        assert not plan.aligned or all(re.search(access, text) for access in wide)
+        assert not tiling.aligned or all(re.search(access, text) for access in wide)
         assert ("griddepcontrol.wait" in text) == (gpu == "sm_90")
 
 
@@ -111,8 +111,8 @@ def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width
 )
 def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dtype, name, width):
     calls = launches(torch.bfloat16, "half", width, capability=capability, fp8_dtype=fp8_dtype)
-    ((plan, arguments),) = (call for call in calls if call[0].segments[-1].cache_format.is_quantized)
-    ptx = compile_kernel(plan, arguments, GPUTarget("cuda", capability, 32)).asm["ptx"]
+    ((tiling, arguments),) = (call for call in calls if call[0].segments[-1].cache_format.is_quantized)
+    ptx = compile_kernel(tiling, arguments, GPUTarget("cuda", capability, 32)).asm["ptx"]
     assert (f"cvt.rn.satfinite.{name}x2.f32" in ptx) == (capability >= 89)
 
 
@@ -131,8 +131,8 @@ def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
         torch.autograd.grad(outputs, inputs, outputs)
     assert sum(job.is_norm_backward for job in jobs) == 2
     for job in jobs:
-        plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), 90 * (gpu == "sm_90"), interpreted=False)
-        assert compile_kernel(plan, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+        tiling, arguments = describe(job, torch.zeros(2, dtype=torch.int32), 90 * (gpu == "sm_90"), interpreted=False)
+        assert compile_kernel(tiling, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
 
 
 @pytest.mark.slow
@@ -148,8 +148,8 @@ def test_the_cache_formats_and_a_page_table_compile(jobs, gpu):
     rd.append_kv(heads, heads, rd.KVCache(*torch.zeros(2, 2, 4, 128)), PagedSlots(*[indices.int() * 0] * 3, indices))
     for job in jobs:
         capability = GPUS[gpu].arch if gpu.startswith("sm") else 0
-        plan, arguments = describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False)
-        assert compile_kernel(plan, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+        tiling, arguments = describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False)
+        assert compile_kernel(tiling, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
 
 
 @pytest.mark.slow
@@ -161,8 +161,8 @@ def test_a_norm_beside_a_single_pair_compiles(jobs):
     )
     options = {"k_norm": rd.HeadNorm(torch.ones(6)), "rotary_offset": 2, "layout": "bshd"}
     rd.append_kv(k, v, cache, indices, rd.RopeTable.build(2, 8), indices, q=q, **options)
-    plan, arguments = describe(*jobs, torch.zeros(2, dtype=torch.int32), 90, interpreted=False)
-    assert compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"].startswith(b"\x7fELF")
+    tiling, arguments = describe(*jobs, torch.zeros(2, dtype=torch.int32), 90, interpreted=False)
+    assert compile_kernel(tiling, arguments, GPUS["sm_90"]).asm["cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("width", [128, 12])
@@ -178,11 +178,11 @@ def test_token_counts_and_positions_need_no_new_kernel(launches, layout, width):
 
 @pytest.mark.slow
 def test_a_damaged_file_in_the_cache_is_compiled_again(launches, tmp_path):
-    plan, arguments = launches(torch.bfloat16, "half", capability=90)[0]
-    whole = compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"]
+    tiling, arguments = launches(torch.bfloat16, "half", capability=90)[0]
+    whole = compile_kernel(tiling, arguments, GPUS["sm_90"]).asm["cubin"]
     (cached,) = tmp_path.glob("*/*.cubin")
     cached.write_bytes(whole[: len(whole) // 2])
-    assert compile_kernel(plan, arguments, GPUS["sm_90"]).asm["cubin"] == whole
+    assert compile_kernel(tiling, arguments, GPUS["sm_90"]).asm["cubin"] == whole
 
 
 def test_tritons_private_names_are_in_one_module():

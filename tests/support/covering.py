@@ -15,7 +15,7 @@ def only_in_full(values, but):
 
 
 def widths_in_turn(kinds, request):
-    """Each kind of job keeps its widest plan, and the narrower ones take turns. `--full` keeps all."""
+    """Each kind of job keeps its widest tiling, and the narrower ones take turns. `--full` keeps all."""
     if request.config.getoption("--full"):
         return kinds
     return [[widest, *rest[turn % max(len(rest), 1) :][:1]] for turn, (widest, *rest) in enumerate(kinds)]

@@ -14,7 +14,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
-from rope_dispatch.backends._gpu import plan
+from rope_dispatch.backends._gpu import tiling
 from rope_dispatch.backends.triton import replay as triton_replay
 
 from . import oracle
@@ -32,7 +32,7 @@ GUARD_ELEMENTS = 64
 @contextlib.contextmanager
 def as_if_many_tokens():
     """Small calls take the native kernel that moves whole vectors, which otherwise needs megabytes of input."""
-    with mock.patch.object(plan, "_FEW_THREADS", 0), mock.patch.object(running, "replays", ()):
+    with mock.patch.object(tiling, "_FEW_THREADS", 0), mock.patch.object(running, "replays", ()):
         yield
 
 

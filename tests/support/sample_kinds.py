@@ -7,12 +7,12 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._base.options import PagedSlots
 from rope_dispatch.backends._abi.describe import kind_of
-from rope_dispatch.backends._gpu.plan import plans_for
+from rope_dispatch.backends._gpu.tiling import tilings_for
 from rope_dispatch.backends.pytorch import backend
 
 
-def sample_plans():
-    """The plans of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
+def sample_tilings():
+    """The tilings of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
     of the other kinds of norm and of angles, of a page table, and of storing and shifting with scales."""
     q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
     table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
@@ -37,7 +37,7 @@ def sample_plans():
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
         store_and_shift(q.detach(), k.detach(), table, indices)
         rd.move_tokens(cache, indices, table=table, shift=-1)
-    return [plans_for(kind_of(call.args[0])) for call in run.call_args_list]
+    return [tilings_for(kind_of(call.args[0])) for call in run.call_args_list]
 
 
 def store_and_shift(q, k, table, indices):

@@ -60,7 +60,7 @@ struct SegmentKind {
   Format output, cache;  // in a job that reads a cache, `cache` is the one sink, even if that is dense
   Format source;         // only in such a job
 
-  // Set by plan.py, for a GPU.
+  // Set by tiling.py, for a GPU.
   uint32_t units, rotating_units, passing_chunks;
   uint32_t teams, items;  // of a token, and of a team
   uint32_t first_thread;  // among a token's threads
@@ -78,7 +78,7 @@ struct Kind {
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
 
-  // Set by plan.py, for a GPU.
+  // Set by tiling.py, for a GPU.
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t scale_threads;       // the most threads in a team that finds scales

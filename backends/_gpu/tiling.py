@@ -20,7 +20,7 @@ _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
 
 
-def plans_for(kind: Struct) -> list[Struct]:
+def tilings_for(kind: Struct) -> list[Struct]:
     """The kind planned for each width of chunk that it is compiled for, widest first.
 
     Whole vectors serve many tokens, and half vectors few. Single channels serve any address and any stride.
@@ -31,115 +31,123 @@ def plans_for(kind: Struct) -> list[Struct]:
     formats = (form for it in _segments(kind) for form in (it.source, it.cache))
     runs += [run for form in formats for run in (form.group_width, form.run_width)]
     widest = math.gcd(vector, *runs)
-    return [_planned(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
+    return [_tiled(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
 
 
-def most_few_tokens(plan: Struct) -> int:
-    """Up to this many tokens, twice the threads with half the chunk finish sooner than this plan."""
-    return int(_FEW_THREADS // plan.threads_per_token) if moves_whole_vectors(plan) and not plan.is_norm_backward else 0
+def most_few_tokens(tiling: Struct) -> int:
+    """Up to this many tokens, twice the threads with half the chunk finish sooner than this tiling."""
+    return (
+        int(_FEW_THREADS // tiling.threads_per_token)
+        if moves_whole_vectors(tiling) and not tiling.is_norm_backward
+        else 0
+    )
 
 
-def tokens_without_pdl(plan: Struct) -> tuple[int, int]:
+def tokens_without_pdl(tiling: Struct) -> tuple[int, int]:
     """The range of token counts, end excluded, at which a serving step is launched in the ordinary way.
 
     Programmatic dependent launch saves time after a kernel that releases ours early, and costs time after any
     other. Only projections with a tiny result do so. Beside a long prefill the cost is small, and launches that
     follow each other gain.
     """
-    if not plan.position_bytes:  # no serving step
+    if not tiling.position_bytes:  # no serving step
         return 0, 0
-    return _TINY_JOB_CHANNELS // sum(it.heads * it.width for it in _segments(plan)) + 1, _LONG_PREFILL_TOKENS
+    return _TINY_JOB_CHANNELS // sum(it.heads * it.width for it in _segments(tiling)) + 1, _LONG_PREFILL_TOKENS
 
 
-def moves_whole_vectors(plan: Struct) -> bool:
-    return bool(plan.chunk * ELEMENT_BYTES[plan.dtype] == _VECTOR_BYTES)
+def moves_whole_vectors(tiling: Struct) -> bool:
+    return bool(tiling.chunk * ELEMENT_BYTES[tiling.dtype] == _VECTOR_BYTES)
 
 
 def _segments(kind: Struct) -> list[Struct]:
     return list(kind.segments[: kind.segment_count])
 
 
-def _planned(kind: Struct, chunk: int) -> Struct:
-    plan = Kind.from_buffer_copy(kind)
-    plan.chunk = chunk
+def _tiled(kind: Struct, chunk: int) -> Struct:
+    tiling = Kind.from_buffer_copy(kind)
+    tiling.chunk = chunk
     # Whole vectors of interleaved pairs are taken half a head apart, so that each access of a warp is contiguous.
-    plan.has_pairs_within_chunks = kind.reads_interleaved and kind.writes_interleaved and moves_whole_vectors(plan)
-    shapes = _segments(plan)
+    tiling.has_pairs_within_chunks = kind.reads_interleaved and kind.writes_interleaved and moves_whole_vectors(tiling)
+    shapes = _segments(tiling)
     for shape in shapes:
         _count_units(shape, chunk)
-    alignments = [_assign_threads(plan, shape) for shape in shapes]
-    plan.threads_cooperate = max(alignments) > 1 or plan.reorders_in_place or plan.scale_threads > 0
-    _place_groups(plan)
-    _take_heads_in_turn(plan)
-    threads = _place_segments(plan, alignments)
-    plan.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
-    plan.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
-    plan.centers = any(shape.norm.centered for shape in shapes)
-    _place_angles(plan)
+    alignments = [_assign_threads(tiling, shape) for shape in shapes]
+    tiling.threads_cooperate = max(alignments) > 1 or tiling.reorders_in_place or tiling.scale_threads > 0
+    _place_groups(tiling)
+    _take_heads_in_turn(tiling)
+    threads = _place_segments(tiling, alignments)
+    tiling.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
+    tiling.tokens_per_tile = _THREADS_PER_TILE // threads // _BLOCK_THREADS * _BLOCK_THREADS
+    tiling.centers = any(shape.norm.centered for shape in shapes)
+    _place_angles(tiling)
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
     has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
-    plan.prefetches_next_item = plan.is_norm_backward and has_few_threads
-    if moves_whole_vectors(plan) and not (plan.is_norm_backward or plan.reads_cache):
-        plan.lookahead, plan.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
-        plan.prefetches_rows = plan.position_bytes and not (plan.computes_angles or plan.shares_angles_early)
-    return plan
+    tiling.prefetches_next_item = tiling.is_norm_backward and has_few_threads
+    if moves_whole_vectors(tiling) and not (tiling.is_norm_backward or tiling.reads_cache):
+        tiling.lookahead, tiling.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
+        tiling.prefetches_rows = tiling.position_bytes and not (tiling.computes_angles or tiling.shares_angles_early)
+    return tiling
 
 
-def _place_angles(plan: Struct) -> None:
+def _place_angles(tiling: Struct) -> None:
     """Chooses which threads find a token's angles, and when."""
-    has_axes, has_wide_norm = plan.position_axes > 1, plan.norm_threads > WARP_LANES
+    has_axes, has_wide_norm = tiling.position_axes > 1, tiling.norm_threads > WARP_LANES
     # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
-    plan.loads_angles_first = not moves_whole_vectors(plan) or plan.centers or (plan.norm_threads > 0 and has_axes)
-    plan.loads_angles_first |= plan.request_bytes > 0  # or they would wait for the page table
-    loads_many_rows = has_axes and not plan.computes_angles and moves_whole_vectors(plan)
+    tiling.loads_angles_first = (
+        not moves_whole_vectors(tiling) or tiling.centers or (tiling.norm_threads > 0 and has_axes)
+    )
+    tiling.loads_angles_first |= tiling.request_bytes > 0  # or they would wait for the page table
+    loads_many_rows = has_axes and not tiling.computes_angles and moves_whole_vectors(tiling)
     can_share = (
-        plan.threads_per_token % plan.block_threads == 0
-        and 0 < plan.pairs <= plan.block_threads
-        and not (plan.is_norm_backward or plan.reads_cache or plan.has_angles_by_head)
-        and not any(shape.norm.after_rotation for shape in _segments(plan))
+        tiling.threads_per_token % tiling.block_threads == 0
+        and 0 < tiling.pairs <= tiling.block_threads
+        and not (tiling.is_norm_backward or tiling.reads_cache or tiling.has_angles_by_head)
+        and not any(shape.norm.after_rotation for shape in _segments(tiling))
     )
     if can_share and (has_wide_norm or loads_many_rows):
-        plan.shares_angles = plan.threads_cooperate = True
-        plan.shares_angles_early = has_wide_norm and has_axes  # at the norm's own barrier, which takes fewer registers
+        tiling.shares_angles = tiling.threads_cooperate = True
+        tiling.shares_angles_early = (
+            has_wide_norm and has_axes
+        )  # at the norm's own barrier, which takes fewer registers
 
 
-def _place_groups(plan: Struct) -> None:
+def _place_groups(tiling: Struct) -> None:
     """Finds whether shuffles can join the chunks of each group that has a scale."""
-    shapes = [shape for shape in _segments(plan) if shape.finds_scales]
+    shapes = [shape for shape in _segments(tiling) if shape.finds_scales]
     for shape in shapes:
-        chunks = shape.cache.group_width // plan.chunk
+        chunks = shape.cache.group_width // tiling.chunk
         rotates_halves = shape.rotating_units == shape.units and (
-            plan.has_pairs_within_chunks or not plan.writes_interleaved
+            tiling.has_pairs_within_chunks or not tiling.writes_interleaved
         )
         takes_halves = rotates_halves or (shape.rotating_units == 0 and shape.passing_chunks % 2 == 0)
-        if shape.heads_per_team > 1 or (plan.reorders_in_place and shape.threads_per_team > WARP_LANES):
+        if shape.heads_per_team > 1 or (tiling.reorders_in_place and shape.threads_per_team > WARP_LANES):
             continue
         if shape.cache.group_width == shape.width and shape.threads_per_team <= WARP_LANES:
             shape.group_lanes = shape.threads_per_team
         elif takes_halves and WARP_LANES % chunks == 0 and shape.units % chunks == 0:
             shape.group_lanes = chunks
     if all(shape.group_lanes for shape in shapes):
-        plan.group_lanes = max((shape.group_lanes for shape in shapes), default=0)
+        tiling.group_lanes = max((shape.group_lanes for shape in shapes), default=0)
 
 
-def _take_heads_in_turn(plan: Struct) -> None:
+def _take_heads_in_turn(tiling: Struct) -> None:
     """Half of a shift's instructions find addresses and angles, which a token's heads share."""
-    plan.heads_in_turn = 1
+    tiling.heads_in_turn = 1
     # A second turn would need another barrier for these.
-    uses_shared_memory = plan.dither_threads > WARP_LANES or (plan.scale_threads and not plan.group_lanes)
-    if plan.is_shift and moves_whole_vectors(plan) and not uses_shared_memory:
-        unit_bytes = 2 * plan.chunk * max(ELEMENT_BYTES[shape.cache.dtype] for shape in _segments(plan))
-        plan.heads_in_turn = math.gcd(_BYTES_IN_TURN // unit_bytes, *(shape.heads for shape in _segments(plan)))
-    for shape in _segments(plan):
-        shape.teams //= plan.heads_in_turn
+    uses_shared_memory = tiling.dither_threads > WARP_LANES or (tiling.scale_threads and not tiling.group_lanes)
+    if tiling.is_shift and moves_whole_vectors(tiling) and not uses_shared_memory:
+        unit_bytes = 2 * tiling.chunk * max(ELEMENT_BYTES[shape.cache.dtype] for shape in _segments(tiling))
+        tiling.heads_in_turn = math.gcd(_BYTES_IN_TURN // unit_bytes, *(shape.heads for shape in _segments(tiling)))
+    for shape in _segments(tiling):
+        shape.teams //= tiling.heads_in_turn
 
 
-def _place_segments(plan: Struct, alignments: list[int]) -> int:
+def _place_segments(tiling: Struct, alignments: list[int]) -> int:
     """Chooses the block's size, and returns the count of a token's threads."""
 
     def placed(block: int) -> int:
         threads = 0
-        for shape, alignment in zip(_segments(plan), alignments, strict=True):
+        for shape, alignment in zip(_segments(tiling), alignments, strict=True):
             threads = _round_up(threads, alignment)
             if shape.heads_per_team > 1 and threads % block + shape.threads_per_team > block:
                 threads = _round_up(threads, block)  # a team must lie within one block
@@ -147,15 +155,15 @@ def _place_segments(plan: Struct, alignments: list[int]) -> int:
             threads = _round_up(threads + shape.teams * shape.threads_per_team, alignment)
         return _round_up(threads, max(alignments))
 
-    if plan.norm_threads <= WARP_LANES:
-        plan.block_threads = max(_BLOCK_THREADS, *alignments)
-        return placed(plan.block_threads)
+    if tiling.norm_threads <= WARP_LANES:
+        tiling.block_threads = max(_BLOCK_THREADS, *alignments)
+        return placed(tiling.block_threads)
     # A block is one team, unless it would be small, or the token's other teams would leave threads of theirs idle.
-    plan.block_threads = _round_up(_round_up(_BLOCK_THREADS, plan.norm_threads), max(alignments))
+    tiling.block_threads = _round_up(_round_up(_BLOCK_THREADS, tiling.norm_threads), max(alignments))
     whole_token = placed(_THREADS_PER_TILE)
-    if whole_token <= _MAX_BLOCK_THREADS and whole_token % plan.block_threads and not plan.is_norm_backward:
-        plan.block_threads = whole_token
-    return _round_up(placed(plan.block_threads), plan.block_threads)
+    if whole_token <= _MAX_BLOCK_THREADS and whole_token % tiling.block_threads and not tiling.is_norm_backward:
+        tiling.block_threads = whole_token
+    return _round_up(placed(tiling.block_threads), tiling.block_threads)
 
 
 def _count_units(shape: Struct, chunk: int) -> None:
@@ -172,14 +180,14 @@ def _count_units(shape: Struct, chunk: int) -> None:
         shape.cache.units = shape.units
 
 
-def _assign_threads(plan: Struct, shape: Struct) -> int:
+def _assign_threads(tiling: Struct, shape: Struct) -> int:
     """Returns what the segment's first thread must be a multiple of, so that shuffles reach the right threads."""
     shape.threads_per_team, shape.threads_per_unit = shape.items, 1
     if shape.summed_heads:
         shape.threads_per_unit = min(_THREADS_PER_SUM, _power_of_two(shape.summed_heads))
         shape.threads_per_team = shape.items * shape.threads_per_unit
         return WARP_LANES  # only these warps run the sum's shuffles
-    reorders = shape.is_in_place and shape.rotating_units and plan.reads_interleaved != plan.writes_interleaved
+    reorders = shape.is_in_place and shape.rotating_units and tiling.reads_interleaved != tiling.writes_interleaved
     if not (shape.norm.exists or reorders or _needs_whole_head(shape)):
         return 1
     if shape.heads_per_team > 1 and shape.items > WARP_LANES:
@@ -189,14 +197,14 @@ def _assign_threads(plan: Struct, shape: Struct) -> int:
         shape.threads_per_team = min(
             _MAX_BLOCK_THREADS if _needs_whole_head(shape) else WARP_LANES, _power_of_two(shape.items)
         )
-    plan.takes_passes |= shape.items > shape.threads_per_team
-    plan.reorders_in_place |= bool(reorders)
+    tiling.takes_passes |= shape.items > shape.threads_per_team
+    tiling.reorders_in_place |= bool(reorders)
     if shape.norm.exists:
-        plan.norm_threads = max(plan.norm_threads, shape.threads_per_team)
+        tiling.norm_threads = max(tiling.norm_threads, shape.threads_per_team)
     if shape.finds_scales:
-        plan.scale_threads = max(plan.scale_threads, shape.threads_per_team)
+        tiling.scale_threads = max(tiling.scale_threads, shape.threads_per_team)
     if shape.dithers:
-        plan.dither_threads = shape.threads_per_team
+        tiling.dither_threads = shape.threads_per_team
     return int(min(WARP_LANES, shape.threads_per_team) if shape.heads_per_team > 1 else shape.threads_per_team)
 
 
@@ -204,14 +212,14 @@ def _needs_whole_head(shape: Struct) -> bool:
     return bool(shape.finds_scales or shape.dithers)
 
 
-def holds_whole_heads(plan: Struct) -> bool:
+def holds_whole_heads(tiling: Struct) -> bool:
     """A team finds scales, or a shift's dither, only in its first pass."""
-    return all(it.items <= it.threads_per_team for it in _segments(plan) if _needs_whole_head(it))
+    return all(it.items <= it.threads_per_team for it in _segments(tiling) if _needs_whole_head(it))
 
 
-def holds_reordered_heads(plan: Struct) -> bool:
+def holds_reordered_heads(tiling: Struct) -> bool:
     """A team that reorders channels in place must read them all before it writes any, and so in its first pass."""
-    reordering = (it for it in _segments(plan) if plan.reorders_in_place and it.is_in_place and it.rotating_units)
+    reordering = (it for it in _segments(tiling) if tiling.reorders_in_place and it.is_in_place and it.rotating_units)
     return all(it.items - it.units + it.rotating_units <= it.threads_per_team for it in reordering)
 
 

@@ -1,6 +1,6 @@
 """What a kernel is compiled for.
 
-Nothing in a `Plan` depends on the number of tokens, so a model compiles each of its calls once.
+Nothing in a `Tiling` depends on the number of tokens, so a model compiles each of its calls once.
 """
 
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ _FP8_CONVERSIONS = {
 
 
 @dataclass(frozen=True)
-class FormatPlan:
+class Encoding:
     """How a source or a sink holds its values. The defaults are for one that is absent."""
 
     by_slot: bool = False
@@ -70,7 +70,7 @@ class FormatPlan:
 
 
 @dataclass(frozen=True)
-class SegmentPlan:
+class SegmentTiling:
     first_program: int  # within a tile of tokens
     programs: int
     tokens_per_tile: int
@@ -89,9 +89,9 @@ class SegmentPlan:
     keeps_rest: bool
     needs_barrier: bool  # some thread overwrites what another reads
     has_cache: bool
-    source_format: FormatPlan
-    output_format: FormatPlan
-    cache_format: FormatPlan
+    source_format: Encoding
+    output_format: Encoding
+    cache_format: Encoding
     stores_whole_heads: bool  # the next three describe the block of `heads.py`
     groups: int
     groups_block: int
@@ -108,8 +108,8 @@ class SegmentPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
-    segments: tuple[SegmentPlan, ...]
+class Tiling:
+    segments: tuple[SegmentTiling, ...]
     programs_per_tile: int
     threads: int
     is_norm_backward: bool
@@ -135,17 +135,17 @@ class Plan:
         return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
 
 
-def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tuple[Plan, Arguments]:
+def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tuple[Tiling, Arguments]:
     """`capability` is an NVIDIA chip's, such as 90, and 0 for any other."""
     arguments, rotation = arguments_of(job, faults), job.rotation
-    segments: list[SegmentPlan] = []
+    segments: list[SegmentTiling] = []
     programs, threads = 0, _thread_count(job)
     for segment in job.segments:
-        segments.append(_plan_segment(job, segment, programs, threads, capability))
+        segments.append(_tile_segment(job, segment, programs, threads, capability))
         programs += segments[-1].programs
     layers = [codes for segment in job.segments for codes, _, _ in segment.layers or ()]
     computes = rotation is not None and isinstance(rotation.angles, ComputedAngles)
-    plan = Plan(
+    tiling = Tiling(
         tuple(segments),
         programs,
         threads,
@@ -169,13 +169,13 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )
-    return plan, arguments
+    return tiling, arguments
 
 
-def program_count(plan: Plan, arguments: Arguments) -> int:
-    if plan.is_norm_backward:
+def program_count(tiling: Tiling, arguments: Arguments) -> int:
+    if tiling.is_norm_backward:
         return sum(operands.gradient.groups for operands in arguments.segments)
-    return plan.programs_for(arguments.sizes.tokens)
+    return tiling.programs_for(arguments.sizes.tokens)
 
 
 def alignment_bytes(data: Tensor) -> int:
@@ -206,12 +206,12 @@ def _thread_count(job: Job) -> int:
     return min(_MOST_THREADS, max(_THREADS, *(token_block_size(it) // elements_per_thread for it in job.segments)))
 
 
-def _plan_format(end: Source | Sink | None, capability: int) -> FormatPlan:
+def _encoding_of(end: Source | Sink | None, capability: int) -> Encoding:
     if end is None:
-        return FormatPlan()
+        return Encoding()
     tensor, scales = end.operand.tensor, end.group_scales
     scales_dtype = None if scales is None else scales.operand.tensor.dtype
-    return FormatPlan(
+    return Encoding(
         end.by_slot,
         tensor.element_size(),
         alignment_bytes(tensor),
@@ -240,13 +240,13 @@ def _group_count(segment: Segment) -> int:
 
 def whole_head_columns(job: Job, segment: Segment) -> int:
     """The width of the block that holds a whole head for `heads.py`, or 0 if the segment needs none."""
-    cache, groups = _plan_format(segment.cache, 0), _group_count(segment)
+    cache, groups = _encoding_of(segment.cache, 0), _group_count(segment)
     if not (job.reads_cache or cache.has_group_scales or cache.per_element > 1 or cache.run_elements):
         return 0
     return _power_of_two(groups) * _columns(segment.width // groups)
 
 
-def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int, capability: int) -> SegmentPlan:
+def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, capability: int) -> SegmentTiling:
     (output, cache), groups, head_columns = (
         job.sinks_of(segment),
         _group_count(segment),
@@ -279,7 +279,7 @@ def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     # The compiler may give a block with fewer elements than threads to several threads at once.
     shares_elements = pairs > 0 and rows * _columns(pairs) < threads
     reads_twice = (segment.norm is not None and rest > 0) or job.reads_cache
-    return SegmentPlan(
+    return SegmentTiling(
         first_program,
         programs=-(-rows_per_tile // rows),
         tokens_per_tile=tokens_per_tile,
@@ -298,9 +298,9 @@ def _plan_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         keeps_rest=segment.keeps_rest,
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=cache is not None,
-        source_format=_plan_format(segment.source if job.reads_cache else None, capability),
-        output_format=_plan_format(output, capability),
-        cache_format=_plan_format(cache, capability),
+        source_format=_encoding_of(segment.source if job.reads_cache else None, capability),
+        output_format=_encoding_of(output, capability),
+        cache_format=_encoding_of(cache, capability),
         stores_whole_heads=head_columns > 0,
         groups=groups,
         groups_block=_power_of_two(groups),
