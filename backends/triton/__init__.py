@@ -14,8 +14,8 @@ from .._replay.compiled import remember
 from .._torch import devices
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
-from .plan import program_count, token_block_size, whole_head_columns
 from .replay import launch_parts, load_extension
+from .tiling import program_count, token_block_size, whole_head_columns
 
 if TYPE_CHECKING:
     from .launcher import TritonLauncher
@@ -87,17 +87,17 @@ class TritonBackend(Backend):
         return None
 
     def run(self, job: Job) -> None:
-        plan, arguments, launch = self._launchers[job.device].load(job)
+        tiling, arguments, launch = self._launchers[job.device].load(job)
         if (table := layers.table_of(job)) is not None:
             arguments = arguments._replace(slots=arguments.slots._replace(layers=table))
         with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
-            launch(program_count(plan, arguments), *arguments)
+            launch(program_count(tiling, arguments), *arguments)
         torch.autograd.graph.increment_version(job.written())
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         def parts(job: Job, places: Places) -> object:
-            plan, _, launch = self._launchers[job.device].load(job)
-            return launch_parts(job, places, plan, launch, self.flags)
+            tiling, _, launch = self._launchers[job.device].load(job)
+            return launch_parts(job, places, tiling, launch, self.flags)
 
         from .launcher import INTERPRETED
 

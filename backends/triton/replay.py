@@ -1,4 +1,4 @@
-"""Launches a call like an earlier valid one without validating or planning it again.
+"""Launches a call like an earlier valid one without validating or tiling it again.
 
 Comparing signatures in Python would cost more than the launch, so `csrc/binding.cpp` does it.
 """
@@ -17,7 +17,7 @@ from .._replay.compiled import load_replaying_extension
 from .._torch.notices import warn_caller
 from ..job import Job
 from .arguments import Sizes, arguments_of
-from .plan import Plan, program_count
+from .tiling import Tiling, program_count
 
 # Takes the count of programs, then the kernel's arguments, with addresses for its tensors.
 RawLaunch = Callable[..., None]
@@ -33,7 +33,7 @@ def load_extension() -> ModuleType | None:
         return None
 
 
-def launch_parts(job: Job, places: Places, plan: Plan, raw_launch: RawLaunch, flags: Flags) -> tuple[object, ...]:
+def launch_parts(job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch, flags: Flags) -> tuple[object, ...]:
     """What `TritonLaunch` in `csrc/binding.cpp` is made from: a function, a pattern, and the written tensors' places.
 
     In the pattern, `slice(argument, bytes)` stands for an address, and `slice(argument, None)` for a length.
@@ -47,17 +47,17 @@ def launch_parts(job: Job, places: Places, plan: Plan, raw_launch: RawLaunch, fl
     if job.is_move:
         arguments = arguments._replace(slots=arguments.slots._replace(layers=slice(places.layer_table, 0)))
     sizes, batch, faults = arguments.sizes, job.batch, flags.address
-    fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(plan, arguments)
+    fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(tiling, arguments)
 
     def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int, is_first: bool) -> bool:
         if is_first and flags.any_is_set():  # a validated call raises it
             return False
         if packed_tokens in (0, sizes.sequence):
             count, sequence = programs, sizes.sequence
-        elif plan.is_norm_backward:  # the partial sums were sized for the validated call's token count
+        elif tiling.is_norm_backward:  # the partial sums were sized for the validated call's token count
             return False
         else:
-            count, sequence = plan.programs_for(batch * packed_tokens), packed_tokens
+            count, sequence = tiling.programs_for(batch * packed_tokens), packed_tokens
         raw_launch(count, *tensors, (batch * sequence, sequence, first_position, *fixed_sizes), faults)
         return True
 
