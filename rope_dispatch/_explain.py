@@ -6,7 +6,7 @@ from typing import Any
 from ._api import append_kv, append_mla, apply_cos_sin, mla_rope, rotary_embedding
 from ._dispatch import Resolution, override
 from ._move import move_tokens
-from ._routes import Explained
+from ._routes import Request
 
 _OPS: dict[str, Callable[..., Any]] = {
     op.__name__: op for op in (rotary_embedding, apply_cos_sin, append_kv, mla_rope, append_mla, move_tokens)
@@ -23,5 +23,6 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Resoluti
     if function is None or function not in _OPS.values():
         raise ValueError(f"op must be one of {', '.join(_OPS)}, or its name, got {op!r}")
     order = kwargs.pop("backend", None)
-    resolution: Resolution = function(*args, **kwargs, backend=Explained(override.order if order is None else order))
+    request = Request(override.order if order is None else order, explains=True)
+    resolution: Resolution = function(*args, **kwargs, backend=request)
     return resolution

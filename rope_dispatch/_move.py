@@ -8,7 +8,7 @@ from torch import Tensor
 from ._base.checks import wrong_type
 from ._cache import KVCache, MLACache
 from ._ops import MOVE
-from ._routes import Explained, execute
+from ._routes import Request, execute
 from ._table import RopeTable
 
 
@@ -48,4 +48,4 @@ def move_tokens(
         rotary_offset = layers[0]._default_offset(table)
     options = None if table is None else table._group(), None, rotary_offset, False, False
     result = execute(MOVE, backend, (source, destination, tuple(groups)), shift, source, options)
-    return result if isinstance(backend, Explained) else None
+    return result if isinstance(backend, Request) else None  # only `explain` gets a result

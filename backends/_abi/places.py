@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._torch.internals import base_of
 from .._torch.memory import bytes_needed
 from ..base import CallKey, Prepared
 from ..job import Job
@@ -33,18 +32,15 @@ class Places:
         """Whether the tensor is an argument, or a view that lies within one."""
         if id(tensor) in self._by_id:
             return True
-        for index, argument in enumerate(self.arguments):
-            offset = tensor.data_ptr() - argument.data_ptr()
-            # A write moves the argument's version counter, so that must be the view's too.
-            shares_version = tensor.is_inference() or _root(tensor) is _root(argument)
-            if shares_version and 0 <= offset <= bytes_needed(argument) - bytes_needed(tensor):
-                self._by_id[id(tensor)] = Place(index, offset)
-                return True
-        return False
-
-
-def _root(tensor: Tensor) -> Tensor:
-    return tensor if (base := base_of(tensor)) is None else base
+        start, size = tensor.data_ptr(), bytes_needed(tensor)
+        around = [
+            (bytes_needed(argument), Place(index, start - argument.data_ptr()))
+            for index, argument in enumerate(self.arguments)
+            if argument.device == tensor.device and 0 <= start - argument.data_ptr() <= bytes_needed(argument) - size
+        ]
+        if around:
+            self._by_id[id(tensor)] = min(around)[1]
+        return bool(around)
 
 
 def places_in_call(call: CallKey, prepared: Prepared) -> Places | None:

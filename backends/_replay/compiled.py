@@ -19,7 +19,7 @@ HEADERS = sorted((Path(__file__).parent / "csrc").glob("*.h"))
 def load_replaying_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
     """Builds a binding and its headers, which need only the host's C++ compiler."""
     extension = load_extension(toolchain, [*HEADERS, *sources])
-    extension.initialize(torch.Tensor, torch.nn.Parameter)
+    extension.initialize(torch.Tensor, torch.nn.Parameter, torch.dtype)
     return extension
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.options import Options, changed
 from .._base.tracing import needs_grad
-from ..backends.base import CallKey, Outputs
+from ..backends.base import Backend, Outputs
 from ..backends.job import ComputedAngles, Job, Norm, Operand, Rotation, Segment, StoredAngles
 from .tokens import TokenGrid
 
@@ -29,8 +29,8 @@ class Call(NamedTuple):
     slots: Any
     options: Options
     explains: bool = False  # it returns the choice of backend, and runs nothing
-    # Another call that this one does all the work of, such as an adapter's. A plan is then kept for both.
-    stands_for: CallKey | None = None
+    # If it is launched as it is, and may be replayed, it hands this its backend and its jobs.
+    observer: Callable[[Backend, tuple[Job, ...]], None] | None = None
 
 
 class Checked(NamedTuple):

@@ -1,5 +1,6 @@
 """The executor: runs a call on real tensors, unseen by autograd and the compiler, and keeps a plan for its like."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,9 +77,9 @@ def run_checked(call: Call, checked: Checked) -> Any:
         return outputs
     _launch(backends, jobs)
     if is_settled and len(set(backends)) == 1 and not (checks_every_call() or is_traced()):
-        _remember(backends[0], key_of(call), Prepared(tuple(jobs), outputs, checked.allocate))
-        if call.stands_for is not None:
-            _remember(backends[0], call.stands_for, Prepared(tuple(jobs), (), tuple))
+        remember(backends[0], key_of(call), Prepared(tuple(jobs), outputs, checked.allocate))
+        if call.observer is not None:
+            call.observer(backends[0], tuple(jobs))
     return outputs
 
 
@@ -105,9 +106,15 @@ def _launch(backends: list[Backend], jobs: list[Job]) -> None:
         check_after_call(device)
 
 
-def _remember(backend: Backend, call: CallKey, prepared: Prepared) -> None:
+def remember(backend: Backend, call: CallKey, prepared: Prepared) -> None:
     if (replayer := backend.remember(call, prepared)) is not None:
         _put_first(replayer)
+
+
+def remember_route(call: CallKey, route: Callable[..., Any]) -> None:
+    """Calls like this one will return `route(activations, positions, options)`. Any backend can hold such a plan."""
+    if replays and not is_traced():
+        replays[0].remember_route(*call, route)
 
 
 def _with_zeros_in_memory(call: Call) -> Call:

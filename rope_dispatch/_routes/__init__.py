@@ -1,5 +1,5 @@
 """The path of a call: replay it if it was validated before; otherwise validate it, and pick its route."""
 
-from .router import Explained, execute, route
+from .router import Request, execute
 
-__all__ = ["Explained", "execute", "route"]
+__all__ = ["Request", "execute"]

@@ -25,6 +25,7 @@ from .._compile import registered, registered_caches, registered_move
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
 from .._ops import MOVE, composite, run
 from .._ops.call import Call, Checked, Op
+from ..backends._torch.devices import has_values
 from ..backends._torch.internals import in_forward_ad
 from ..backends.base import Outputs
 from . import training
@@ -38,10 +39,12 @@ _REGISTERED: dict[str, Callable[[Call, Checked], Outputs]] = {
 }
 
 
-class Explained(NamedTuple):
-    """As the `backend` of a public function, it sets `Call.explains`. No signature holds it, so nothing replays."""
+class Request(NamedTuple):
+    """Stands for an order of backends, and sets `Call`'s last fields. No signature holds it, so nothing replays."""
 
     order: object
+    explains: bool = False
+    new_observer: Callable[[], Any] | None = None  # called once for each call of an op
 
 
 def execute(
@@ -53,8 +56,9 @@ def execute(
         outputs = run.replays[0].replay(op, order, activations, positions, slots, options)
         if outputs is not None:
             return outputs
-    if isinstance(order, Explained):
-        return route(Call(op, order.order, activations, positions, slots, named(options), True))
+    if isinstance(order, Request):
+        observer = order.new_observer and order.new_observer()
+        return _route(Call(op, order.order, activations, positions, slots, named(options), order.explains, observer))
     return _apply(op, order, activations, positions, slots, options)
 
 
@@ -64,14 +68,14 @@ def _apply(op: Op, order: Any, activations: tuple[Any, ...], positions: Any, slo
         outputs = run.replayed(op, order, activations, positions, slots, options)
         if outputs is not None:
             return outputs
-    return route(Call(op, order, activations, positions, slots, named(options)))
+    return _route(Call(op, order, activations, positions, slots, named(options)))
 
 
 def _again(call: Call) -> Any:
-    return route(call) if call.explains else _apply(*run.key_of(call))
+    return _route(call) if call.explains else _apply(*run.key_of(call))
 
 
-def route(call: Call) -> Any:
+def _route(call: Call) -> Any:
     op, cache = call.op, call.options.cache
     checked = op.validate(call)
     tensors = checked.tensors()
@@ -92,6 +96,8 @@ def route(call: Call) -> Any:
     device = checked.grid.leader.device
     if call.explains:
         return run.run_checked(call, checked) if reason is None else resolve_to_torch(call.order, device, reason)
+    if op.name not in _REGISTERED and not has_values(checked.grid.leader):  # in an adapter's fake kernel
+        return checked.allocate(*call.activations)
     is_pooled = cache is not None and cache.geometry is not None
     is_registered = op.name in _REGISTERED and (is_traced() or has_subclass(tensors.values()) or is_pooled)
     has_given_outputs = len(op.given_outputs) > 0 and len(call.activations) > len(op.activations)

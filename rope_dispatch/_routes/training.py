@@ -19,8 +19,7 @@ _GROUPS = tuple(Options._fields.index(name) for name in ("table", "q_norm", "k_n
 def run(call: Call, checked: Checked, apply: Apply) -> Outputs:
     plan = _TrainingPlan(call, checked, apply)
     outputs = plan.run(call.activations, call.positions, call.options, checked)
-    if executor.replays:  # any backend can hold it
-        executor.replays[0].remember_route(*executor.key_of(call), plan.run)
+    executor.remember_route(executor.key_of(call), plan.run)
     return outputs
 
 

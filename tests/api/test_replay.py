@@ -8,9 +8,12 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._ops import run as running
+from rope_dispatch._routes import training
 
 from ..conformance.test_append_mla import make_cache
 from ..conformance.test_norm import check_gradients, learned_norm
+from ..support import formats
+from ..support.reading import check_move
 
 NATIVE = "cpu-cpu", "cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu"
 pytestmark = pytest.mark.targets(*NATIVE)
@@ -83,6 +86,84 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
         "rope_dispatch._ops.tokens.TokenGrid.__init__", side_effect=AssertionError("it was validated again")
     ):
         step()
+
+
+def test_a_training_plan_serves_other_weights_positions_and_token_counts(target):
+    table, routed = target.table(16), []
+    with mock.patch.object(training, "run", wraps=training.run) as route:
+        for tokens, first in ((9, 0), (9, 5), (4, 60), (12, 1)):
+            q, k = (target.guarded([tokens, heads, 16]).requires_grad_() for heads in (3, 2))
+            norms = learned_norm(target, 16), target.norm(16)
+            outputs = rd.rotary_embedding(q, k, table, first, layout="thd", q_norm=norms[0], k_norm=norms[1])
+            gradients = [torch.randn_like(q), torch.randn_like(k)]
+            check_gradients(target, outputs, [q, k], norms, gradients, "thd", table, first)
+            routed.append(route.call_count)
+    assert routed[0] == routed[-1]
+
+
+def test_a_training_plan_in_place_still_refuses_a_leaf(target):
+    table, positions, leaf = target.table(16), target.positions(4), target.guarded([4, 2, 16]).requires_grad_()
+    for _ in range(2):
+        rd.rotary_embedding(leaf * 1, None, table, positions, inplace=True)
+    leaf = leaf.detach().clone().requires_grad_()
+    before = leaf.detach().clone()
+    with pytest.raises(RuntimeError, match="q is a leaf"):
+        rd.rotary_embedding(leaf, None, table, positions, inplace=True)
+    assert torch.equal(leaf, before)
+
+
+def test_a_training_plan_keeps_no_tensor_alive(target):
+    q, norm = target.guarded([4, 2, 16]).requires_grad_(), learned_norm(target, 16)
+    released = [torch.multiprocessing.reductions.StorageWeakRef(it.untyped_storage()) for it in (q, norm.weight)]
+    for _ in range(2):
+        rd.rotary_embedding(q, None, target.table(16), target.positions(4), q_norm=norm)[0].sum().backward()
+    del q, norm
+    assert all(it.expired() for it in released)
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8 by head", "nvfp4", "fp8_ds_mla"])
+@pytest.mark.parametrize(("moves", "shifts"), [(True, None), (True, int), (False, int), (True, list)])
+def test_moves_of_other_caches_counts_and_shifts_are_replayed(target, validations, name, moves, shifts):
+    table = shifts and target.table(64)
+    for count, shift in ((9, 3), (9, -63), (5, 63), (1, -1)):
+        caches, (source, destination) = (
+            [formats.make_cache(target, name) for _ in range(3)],
+            target.slots(2, count, below=24),
+        )
+        shift = shifts and (shift if shifts is int else target.tensor([shift] * count))
+        check_move(target, caches, source.clone(), destination.clone() if moves else None, table, shift)
+        assert validations.call_count <= 1
+
+
+def test_a_move_is_replayed_for_layers_with_other_strides(target, validations):
+    for _ in range(2):
+        caches = [rd.KVCache(*target.guarded([2, 24, 2, width])[..., :16]) for width in (16, 32, 16)]
+        check_move(target, caches, target.tensor([1, 2, 3]), target.tensor([2, 3, 4]), target.table(16), -2)
+    assert validations.call_count <= 1
+
+
+def test_a_replayed_move_refuses_a_shift_past_the_table(target):
+    caches, slots, table = [formats.make_cache(target, "bf16")], target.tensor([1, 2]), target.table(64)
+    for shift in (63, -63):
+        rd.move_tokens(caches, slots, table=table, shift=shift)
+    for shift in (64, -64):
+        with pytest.raises(IndexError, match=f"shift is {shift}"):
+            rd.move_tokens(caches, slots, table=table, shift=shift)
+
+
+def test_a_replayed_move_leaves_the_originals_of_lazy_clones(target):
+    originals, source, destination = (
+        [torch.randn(8, 2, 16).to(target.device) for _ in range(3)],
+        *target.tensor([[1], [5]]),
+    )
+    before = [it.clone() for it in originals]
+    for _ in range(3):
+        caches = [rd.KVCache(it.clone(), None) for it in originals]
+        for cache, original in zip(caches, originals, strict=True):
+            cache.k.data = torch._lazy_clone(original)
+        rd.move_tokens(caches, source, destination)
+        assert all(torch.equal(cache.k[5], cache.k[1]) for cache in caches)
+    assert all(map(torch.equal, originals, before))
 
 
 def test_more_tokens_may_overlap_where_fewer_did_not(target):

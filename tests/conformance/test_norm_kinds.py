@@ -1,10 +1,13 @@
 """LayerNorm, biases, weights for each head, norms across heads and after the rotation: forward and backward."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn import functional
 
 import rope_dispatch as rd
+from rope_dispatch._ops import run as running
 
 from ..support.harness import DTYPES, LAYOUTS, STYLES, as_if_many_tokens, as_table, shape_in
 from .test_gradients import leaves, like
@@ -120,3 +123,19 @@ def test_v_may_be_the_raw_k(target):
     k, cache = target.guarded([5, 2, 32]), rd.KVCache(*target.guarded([2, 8, 2, 32]))
     options = {"k_norm": target.norm(32), "v_norm": rd.HeadNorm(None), "return_k": False, "inplace": True}
     target.check_append(k, k, cache, target.slots(5, below=8), target.table(32), target.positions(5), **options)
+
+
+@pytest.mark.parametrize("learned", [(), ("weight",), ("bias",)], ids=str)
+def test_only_the_learned_parameters_are_summed(target, learned):
+    q, table, positions = target.guarded([5, 3, 16]).requires_grad_(), target.table(16), target.positions(5)
+    norm = rd.HeadNorm(target.guarded([16], torch.float32), bias=target.guarded([16], torch.float32), centered=True)
+    for name in learned:
+        getattr(norm, name).requires_grad_()
+    with (
+        mock.patch.object(running, "replays", ()),
+        mock.patch.object(running, "_launch", wraps=running._launch) as launch,
+    ):
+        outputs = rd.rotary_embedding(q, None, table, positions, q_norm=norm, backend=target.backend)[:1]
+        check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
+    (segment,) = launch.call_args.args[1][0].segments
+    assert (segment.norm_gradient.parameter_sums.numel() > 0) == bool(learned)

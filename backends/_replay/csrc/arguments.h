@@ -35,6 +35,7 @@ Struct from_bytes(PyObject* bytes) {
 struct TensorTypes {
   PyObject* tensor;
   PyObject* parameter;
+  PyObject* dtype;
   PyObject* pointer_attribute;  // the name "_cdata"
 };
 

@@ -5,9 +5,9 @@
 
 namespace rope {
 
-// initialize(Tensor, Parameter)
+// initialize(Tensor, Parameter, dtype)
 inline PyObject* initialize(PyObject* const* args) {
-  tensor_types = {Py_NewRef(args[0]), Py_NewRef(args[1]), PyUnicode_InternFromString("_cdata")};
+  tensor_types = {Py_NewRef(args[0]), Py_NewRef(args[1]), Py_NewRef(args[2]), PyUnicode_InternFromString("_cdata")};
   Py_RETURN_NONE;
 }
 

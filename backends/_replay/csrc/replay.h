@@ -111,6 +111,6 @@ class Replays {
 
 // The entries of a module's table of functions that `Replayer` in base.py describes.
 #define ROPE_REPLAY_METHODS(Launch)                                                                    \
-  method<initialize, 2>("initialize"), method<Replays<Launch>::remember, kCallFields + 4>("remember"), \
+  method<initialize, 3>("initialize"), method<Replays<Launch>::remember, kCallFields + 4>("remember"), \
       method<Replays<Launch>::remember_route, kCallFields + 1>("remember_route"),                      \
       method<Replays<Launch>::replay, kCallFields>("replay")

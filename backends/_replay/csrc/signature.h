@@ -65,7 +65,20 @@ class Signature {
   }
 
  private:
-  enum Tag { kNone, kFalse, kTrue, kInt, kFloat, kString, kTensor, kTuple, kFirstPosition, kOwnAngles, kPageTable };
+  enum Tag {
+    kNone,
+    kFalse,
+    kTrue,
+    kInt,
+    kFloat,
+    kString,
+    kDtype,
+    kTensor,
+    kTuple,
+    kFirstPosition,
+    kOwnAngles,
+    kPageTable
+  };
   enum class TokenAxis { kNone, kFirst, kLast, kAnyLength };
   struct Span {
     int64_t place, begin, end;
@@ -149,6 +162,10 @@ class Signature {
       const double value = PyFloat_AS_DOUBLE(object);
       words_.append({kFloat, 0});
       memcpy(&words_.back(), &value, sizeof value);
+      return true;
+    }
+    if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == tensor_types.dtype) {  // torch never frees one
+      words_.append({kDtype, reinterpret_cast<intptr_t>(object)});
       return true;
     }
     if (!PyUnicode_CheckExact(object) || !PyUnicode_IS_ASCII(object)) return false;

@@ -32,6 +32,10 @@ def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
     return _new(key) if kept is None else kept
 
 
+def is_kept(tensor: Tensor) -> bool:
+    return any(tensor is kept for kept in tuple(_kept.values()))
+
+
 def _new(key: tuple[Any, ...]) -> Tensor:
     global _room_bytes
     make, device, *numbers = key

@@ -13,6 +13,7 @@ from ...backends._torch.devices import has_values
 from ...backends._torch.internals import mark_static_while_compiling
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import check_numbers, first_tokens, not_implemented, token_count
+from .._shared.replay import replayed
 from ._page import KV_NAMES, LAYOUTS, one_or_two, paged_views
 
 _NAMES = KV_NAMES | {
@@ -29,6 +30,7 @@ _NVFP4_GROUP = 16
 _ROW_TAIL = 16  # the bytes after an fp8 head's codes, of which its scale takes the first four
 
 
+@replayed("slot_mapping", "append_key", "append_value")
 def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     append_key: Tensor,
     append_value: Tensor,
@@ -59,6 +61,7 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     store(append_key, append_value, slot_mapping, *caches, *scales, kv_layout)
 
 
+@replayed("slot_mapping", "append_key", "append_value")
 def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
     append_key: Tensor,
     append_value: Tensor,

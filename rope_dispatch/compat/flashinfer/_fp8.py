@@ -14,6 +14,7 @@ from ...backends.features import FP8
 from .._shared import bridge, compiled, constants, private_ops
 from .._shared.arguments import check_numbers, flag, joined_table, require_tensor, shape_of
 from .._shared.private_ops import SegmentSpec
+from .._shared.replay import replayed
 from ._page import LAYOUTS, check_mla_pages, one_or_two
 
 _Q_ROPE, _Q_NOPE = SegmentSpec("q_rope", rotates=True), SegmentSpec("q_nope")
@@ -37,6 +38,7 @@ _APPEND_NAMES = bridge.JOINED_TABLE_NAMES | {
 _DTYPE_NAMES = {dtype: name_of(dtype) for dtype in FP8}
 
 
+@replayed("pos_ids", "q_rope", "k_rope", "q_nope", "k_nope", "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out")
 def rope_quantize_fp8(
     q_rope: Tensor,
     k_rope: Tensor,
@@ -79,6 +81,7 @@ def rope_quantize_fp8(
     return results  # type: ignore[no-any-return]
 
 
+@replayed("pos_ids", "q_rope", "k_rope", "q_nope", "k_nope", "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out")
 def mla_rope_quantize_fp8(
     q_rope: Tensor,
     k_rope: Tensor,

@@ -21,6 +21,7 @@ from .._shared.arguments import (
     shape_of,
     split_heads,
 )
+from .._shared.replay import replayed
 
 _CACHE_NAMES = {"q": "query", "k": "key"} | bridge.JOINED_TABLE_NAMES
 _NAMES = {"positions": "pos_ids"}
@@ -29,6 +30,7 @@ _RAGGED_NAMES = {"cu_seqlens": "indptr", "total_tokens": "len(q)"}
 _NUMBERS = "rope_scale", "rope_theta", "low_freq_factor", "high_freq_factor", "old_context_len"
 
 
+@replayed("positions", "query", "key")
 def apply_rope_with_cos_sin_cache(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -44,6 +46,7 @@ def apply_rope_with_cos_sin_cache(
     return q.flatten(1) if query.ndim == 2 else q, k.flatten(1) if key.ndim == 2 else k
 
 
+@replayed("positions", "query", "key")
 def apply_rope_with_cos_sin_cache_inplace(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:
@@ -51,6 +54,7 @@ def apply_rope_with_cos_sin_cache_inplace(
     _rotate_by_table(positions, query, key, head_size, cos_sin_cache, is_neox, True)
 
 
+@replayed("pos_ids", "q", "k")
 def apply_rope_pos_ids(
     q: Tensor,
     k: Tensor,
@@ -71,6 +75,7 @@ def apply_rope_pos_ids(
     return _rotate(q, k, pos_ids, rotary_dim, interleave, False, (rope_scale, rope_theta))
 
 
+@replayed("pos_ids", "q", "k")
 def apply_rope_pos_ids_inplace(
     q: Tensor,
     k: Tensor,
@@ -117,6 +122,7 @@ def apply_rope_inplace(
     _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, True, (rope_scale, rope_theta))
 
 
+@replayed("pos_ids", "q", "k")
 def apply_llama31_rope_pos_ids(
     q: Tensor,
     k: Tensor,
@@ -138,6 +144,7 @@ def apply_llama31_rope_pos_ids(
     return _rotate(q, k, pos_ids, rotary_dim, interleave, False, numbers)
 
 
+@replayed("pos_ids", "q", "k")
 def apply_llama31_rope_pos_ids_inplace(
     q: Tensor,
     k: Tensor,

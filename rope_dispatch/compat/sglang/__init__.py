@@ -20,6 +20,7 @@ from .._shared.arguments import (
     shape_of,
     split_heads,
 )
+from .._shared.replay import replayed
 from ._stores import set_mla_kv_buffer, store_cache
 
 __all__ = [
@@ -55,6 +56,7 @@ class FusedSetKVBufferArg:
     cache_loc: Tensor
 
 
+@replayed("positions", "query", "key")
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor | None]:
@@ -63,6 +65,7 @@ def rotary_embedding(
     return query, key
 
 
+@replayed("positions", "q", "k")
 def apply_rope_inplace(
     q: Tensor, k: Tensor, cos_sin_cache: Tensor, positions: Tensor, *, is_neox: bool, rope_dim: int = 0
 ) -> None:
@@ -84,6 +87,7 @@ def apply_rope_inplace(
         bridge.rotate(_NAMES, q, None, table, positions, "thd", inplace=True)
 
 
+@replayed("positions", "q", "k", "v", "out_loc")
 def apply_rope_inplace_with_kvcache(
     q: Tensor,
     k: Tensor,
@@ -139,6 +143,7 @@ def apply_rope_with_cos_sin_cache_inplace(
     bridge.in_callers_names(_FUSED_NAMES, store, q, k, *tensors)
 
 
+@replayed("positions", "q", "k")
 def qk_norm_rope(
     q: Tensor,
     k: Tensor,
@@ -165,6 +170,7 @@ def qk_norm_rope(
     return output
 
 
+@replayed("positions", "q", "k")
 def fused_inplace_qknorm_rope(
     q: Tensor,
     k: Tensor,

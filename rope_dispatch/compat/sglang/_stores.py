@@ -8,6 +8,7 @@ from ..._base.checks import INDEX_DTYPES, check_int, check_tensor
 from ..._base.options import CacheGroup
 from .._shared import bridge, byte_stores, compiled
 from .._shared.arguments import check_needs_no_scale, shape_of
+from .._shared.replay import replayed
 
 _KV_NAMES = {
     "latent": "k",
@@ -27,6 +28,7 @@ _MLA_NAMES = {
 }
 
 
+@replayed("indices", "k", "v")
 def store_cache(
     k: Tensor,
     v: Tensor,
@@ -58,6 +60,7 @@ def store_cache(
     store(k, v, k_cache, v_cache, slots, check_int("size_limit", size_limit))
 
 
+@replayed("loc", "cache_k_nope", "cache_k_rope")
 def set_mla_kv_buffer(
     kv_buffer: Tensor,
     loc: Tensor,

@@ -19,6 +19,7 @@ from .._shared.arguments import (
     split_qkv,
     token_count,
 )
+from .._shared.replay import replayed
 from . import _formats
 
 __all__ = [
@@ -63,6 +64,7 @@ _FUSED_MLA_NAMES = (
 )
 
 
+@replayed("positions", "query", "key")
 def rotary_embedding(
     positions: Tensor,
     query: Tensor,
@@ -93,6 +95,7 @@ def rotary_embedding(
     bridge.rotate(_ROTARY_NAMES, q, k, table, positions, layout, True, rope_dim_offset, inverse)
 
 
+@replayed("qkv", "position_ids")
 def fused_qk_norm_rope(
     qkv: Tensor,
     num_heads_q: int,
@@ -129,6 +132,7 @@ def fused_qk_norm_rope(
     bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps, table, position_ids)
 
 
+@replayed("slot_mapping", "key", "value")
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -154,6 +158,7 @@ def reshape_and_cache_flash(
     store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
 
+@replayed("slot_mapping", "key", "value")
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -179,6 +184,7 @@ def reshape_and_cache(
     store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
 
+@replayed("slot_mapping", "kv_c", "k_pe")
 def concat_and_cache_mla(
     kv_c: Tensor,
     k_pe: Tensor,
@@ -203,6 +209,7 @@ def concat_and_cache_mla(
     store(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale if divides else None)
 
 
+@replayed("slot_mapping", "positions", "q_pe", "k_pe", "kv_c")
 def concat_and_cache_mla_rope_fused(
     positions: Tensor,
     q_pe: Tensor,
