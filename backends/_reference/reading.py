@@ -66,7 +66,9 @@ def _layers(segment: Segment) -> list[Segment]:
 
 def _in_layer(end: End, index: int, layer: LayerTensors) -> End:
     def moved(operand: Operand, cache: Tensor | None) -> Operand:
-        return replace(operand, tensor=cache if end.by_slot and cache is not None else operand.tensor[index, None])
+        if end.by_slot and cache is not None:
+            return replace(operand, tensor=cache)
+        return replace(operand, tensor=operand.tensor.narrow(operand.axes[0], index, 1))
 
     codes, scale, scales = layer
     groups = end.group_scales and replace(end.group_scales, operand=moved(end.group_scales.operand, scales))

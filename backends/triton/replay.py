@@ -46,7 +46,7 @@ def launch_parts(job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch
     arguments = arguments_of(job, flags.address, address, lambda tensor: slice(places[tensor].argument, None))
     if job.is_move:
         arguments = arguments._replace(slots=arguments.slots._replace(layers=slice(places.layer_table, 0)))
-    sizes, batch, faults = arguments.sizes, job.batch, flags.address
+    sizes, batch, rotates, faults = arguments.sizes, job.batch, job.rotation is not None, flags.address
     fixed_sizes, programs = sizes[Sizes._fields.index("table_rows") :], program_count(tiling, arguments)
 
     def launch(tensors: tuple[object, ...], packed_tokens: int, first_position: int, is_first: bool) -> bool:
@@ -58,7 +58,7 @@ def launch_parts(job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch
             return False
         else:
             count, sequence = tiling.programs_for(batch * packed_tokens), packed_tokens
-        raw_launch(count, *tensors, (batch * sequence, sequence, first_position, *fixed_sizes), faults)
+        raw_launch(count, *tensors, (batch * sequence, sequence, first_position * rotates, *fixed_sizes), faults)
         return True
 
     return launch, arguments[:3], places.written_by(job)

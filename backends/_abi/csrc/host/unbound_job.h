@@ -36,7 +36,7 @@ inline bool has_same_tokens(const UnboundJob& unbound, uint32_t packed_tokens) {
 inline Job bound(const UnboundJob& unbound, const Arguments& arguments, uint32_t packed_tokens,
                  uint32_t first_position) {
   Job job = unbound.job;
-  job.first_position = first_position;
+  if (job.table_rows) job.first_position = first_position;  // the first half of a move has no table
   if (!has_same_tokens(unbound, packed_tokens)) {
     job.tokens = job.tokens / job.sequence_length.value * packed_tokens;  // a move has them in each layer
     job.sequence_length = divisor_of(packed_tokens);
