@@ -1,7 +1,6 @@
 """The real NVRTC compiles the kernels for each generation of NVIDIA's chips, with no GPU and no toolkit."""
 
 import ctypes
-import importlib.metadata
 import itertools
 import subprocess
 import sys
@@ -22,15 +21,6 @@ from ..support.sample_kinds import sample_tilings
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def library():
-    try:
-        files = importlib.metadata.files("nvidia-cuda-nvrtc")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("no nvidia-cuda-nvrtc")
-    return ctypes.CDLL(str(next(it for it in files if it.name.startswith("libnvrtc.so")).locate()))
-
-
 @pytest.mark.parametrize(
     "chip",
     [
@@ -39,10 +29,10 @@ def library():
         *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120")),
     ],
 )
-def test_each_kind_compiles(library, chip, monkeypatch, tmp_path, request):
+def test_each_kind_compiles(nvrtc_library, chip, monkeypatch, tmp_path, request):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
     for tiling in itertools.chain(*widths_in_turn(sample_tilings(), request)):
-        image = compiled(nvrtc(library, chip), tiling)
+        image = compiled(nvrtc(nvrtc_library, chip), tiling)
         assert image.startswith(b"\x7fELF")
         assert f".text.{kernel_name(tiling)}".encode() in image
 
@@ -75,9 +65,9 @@ def test_a_tegra_chip_gets_no_machine_code_of_another():
 
 
 @pytest.mark.parametrize(("capability", "mark"), [((9, 7), b"\x7fELF"), ((99, 0), b"\n.target sm_")], ids=str)
-def test_a_chip_that_nvrtc_does_not_know_gets_a_kernel(library, capability, mark, monkeypatch, tmp_path):
+def test_a_chip_that_nvrtc_does_not_know_gets_a_kernel(nvrtc_library, capability, mark, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cuda, "bundled_library", lambda name: library)
+    monkeypatch.setattr(cuda, "bundled_library", lambda name: nvrtc_library)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     tiling = sample_tilings()[0][0]
     image = compiled(cuda.CudaBackend().runtime_compiler(torch.device("cuda:0")), tiling)
@@ -85,9 +75,9 @@ def test_a_chip_that_nvrtc_does_not_know_gets_a_kernel(library, capability, mark
     assert kernel_name(tiling).encode() in image
 
 
-def test_a_chip_that_nvrtc_has_dropped_is_told_what_to_install(library):
+def test_a_chip_that_nvrtc_has_dropped_is_told_what_to_install(nvrtc_library):
     with pytest.raises(BuildError, match="sm_35; install a torch built for an earlier CUDA"):
-        nvrtc_for(library, 35)
+        nvrtc_for(nvrtc_library, 35)
 
 
 def test_nvcc_builds_for_each_chip_that_it_can_serve(monkeypatch, tmp_path):
@@ -116,8 +106,8 @@ def test_only_chips_from_sm_70_on_get_grid_constants(architecture, is_annotated)
     assert ("#define ROPE_GRID_CONSTANT __grid_constant__" in macros) == is_annotated
 
 
-def test_a_failure_gives_the_compilers_words(library):
+def test_a_failure_gives_the_compilers_words(nvrtc_library):
     with pytest.raises(BuildError, match=r"NVRTC_ERROR_COMPILATION.*out of cheese"):
-        nvrtc(library, "90").compile("#error out of cheese", {})
+        nvrtc(nvrtc_library, "90").compile("#error out of cheese", {})
     with pytest.raises(BuildError, match=r"NVRTC_ERROR_INVALID_OPTION.*-arch"):
-        nvrtc(library, "999").compile("", {})
+        nvrtc(nvrtc_library, "999").compile("", {})
