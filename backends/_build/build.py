@@ -162,7 +162,8 @@ def _remove_abandoned_builds(folder: Path) -> None:
 def _build_lock(path: Path) -> Iterator[bool]:
     """Try for a lock that the system drops when its holder dies. Yields whether it was got.
 
-    Where there is no such lock, `filelock` would make a file instead, which outlives a killed build.
+    Where there is no such lock, the build goes on without one. `filelock` would lock by making a file, which
+    outlives a killed build, and its releases up to 3.28 have no option against that.
     """
     with contextlib.ExitStack() as stack:
         locked = False

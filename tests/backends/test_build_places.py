@@ -181,6 +181,20 @@ def test_a_disk_that_fills_up_at_any_step_costs_only_the_cache(cache, monkeypatc
     assert {path.suffix for path in cache.glob("*/*") if path.name != "lock"} == ({".so"} if is_kept else set())
 
 
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_builds_at_once_after_a_killed_builder(cache, monkeypatch, capsys, number):
+    toolchain, flock = new_toolchain(), mock.Mock(side_effect=OSError(number, os.strerror(number)))
+    monkeypatch.setattr("fcntl.flock", flock)
+    with mock.patch.object(build, "_build", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        load_extension(toolchain, TINY)
+    (folder,) = cache.iterdir()
+    (folder / "lock").touch()  # what a killed builder leaves
+    capsys.readouterr()
+    flock.reset_mock()
+    assert_built_once(toolchain, capsys)
+    assert flock.call_count == 1
+
+
 def test_a_full_temporary_folder_is_passed_over(monkeypatch, tmp_path):
     use_temporary_folder(monkeypatch, tmp_path / "tmp")
     assert plain_paths.temporary_folder() == tmp_path / "tmp"
