@@ -6,7 +6,7 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._cli import main, selfcheck
-from rope_dispatch.backends._reference.angles import Angles
+from rope_dispatch.backends._reference.angles import TokenAngles
 from rope_dispatch.backends._reference.scatter import Scatter
 
 from ..support import emulator
@@ -32,8 +32,8 @@ def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys
 @pytest.mark.parametrize(
     ("owner", "method", "broken", "verdict"),
     [
-        (Angles, "_rotate", lambda self, channels, transposed: channels.clone(), "WRONG"),
-        (Angles, "_rotate", lambda self, channels, transposed: channels * torch.nan, "WRONG"),
+        (TokenAngles, "_rotate", lambda self, channels, transposed: channels.clone(), "WRONG"),
+        (TokenAngles, "_rotate", lambda self, channels, transposed: channels * torch.nan, "WRONG"),
         (Scatter, "store", lambda self, sink, stored: None, "WRONG"),
         (Scatter, "store", lambda self, sink, stored: 1 / 0, "FAILED"),
     ],
