@@ -116,13 +116,15 @@ def _code_of(name: str) -> str:
 
 def render() -> str:
     rows = []
+    constants: dict[str, str] = {}  # from the source of a `rope_parameters` dict to its name
     for model_type, family in sorted(FAMILIES.items()):
         if name := class_name_of(model_type):
-            rows.append(f"    {model_type!r}: {_render_row(defaults_of(name, family))},")
+            rows.append(f"    {model_type!r}: {_render_row(model_type, defaults_of(name, family), constants)},")
         elif model_type not in OUTSIDE_TRANSFORMERS:
             sys.exit(f"transformers {transformers.__version__} lacks {model_type!r}; install a newer one")
     return _TEMPLATE.format(
         version=transformers.__version__,
+        constants="\n".join(f"{constant} = {source}" for source, constant in constants.items()),
         rows="\n".join(rows),
         without_rotation=_render_names(types_without_rotation()),
     )
@@ -132,8 +134,12 @@ def _render_names(names: list[str]) -> str:
     return textwrap.fill(" ".join(names), 116, break_on_hyphens=False)
 
 
-def _render_row(row: Mapping[str, Any]) -> str:
-    others = [f"{key}={value!r}" for key, value in row.items() if key not in SIZES]
+def _render_row(model_type: str, row: Mapping[str, Any], constants: dict[str, str]) -> str:
+    sources = {key: repr(value) for key, value in row.items() if key not in SIZES}
+    if "rope_parameters" in sources:
+        constant = "_" + re.sub(r"\W", "_", model_type.removesuffix("_text").upper())
+        sources["rope_parameters"] = constants.setdefault(sources["rope_parameters"], constant)
+    others = [f"{key}={source}" for key, source in sources.items()]
     return f"_row({', '.join([*(repr(row.get(key)) for key in SIZES), *others])})"
 
 
@@ -149,6 +155,9 @@ def _row(hidden_size: int, heads: int, positions: int | None, **others: Any) -> 
     sizes = {{"hidden_size": hidden_size, "num_attention_heads": heads, "max_position_embeddings": positions}}
     return {{key: value for key, value in sizes.items() if value is not None}} | others
 
+
+# Each `rope_parameters` is named for the first type that has it.
+{constants}
 
 # Sizes have defaults too, since a saved `text_config` often omits the keys that equal them.
 DEFAULTS = {{

@@ -12,7 +12,7 @@ from .spec import TableSpec
 
 _CLASS = "_class_name"
 _WIDTH_KEYS = tuple(dict.fromkeys(family.width_keys[0] for family in FAMILIES.values() if family.split is None))
-# Every listed class that has one of these, and no key for theta, fixes it at 10000.
+# Every listed class that has one of these keys, and no key for theta, fixes theta at 10000.
 _KEYS_THAT_IMPLY_THETA = ("axes_dims_rope", "axes_dim_rope")
 _HEAD_KEYS = ("attention_head_dim", "head_dim")
 _ROTARY = any_word("m?rope|rotary|theta|ntk|yarn|^scale_factor$")
@@ -31,7 +31,7 @@ def diffusion_spec(
     given = config.only(*config)  # diffusers saves a null for a default that it works out later
     if family.sections_key and family.sections_key not in given:
         given = given.updated(config.first_as(family.sections_key, ["rope_scaling.mrope_section"]))
-    fields = given.over(ConfigFields.of(f"the model's default for {config.path}", family.defaults))
+    fields = given.with_defaults(family.defaults, f"the model's default for {config.path}")
     if family.switch and not fields.flag(family.switch, False):
         raise ValueError(f"{config.name(family.switch)} is not true: this model does not rotate")
     theta = fields.number(family.theta) if isinstance(family.theta, str) else family.theta
@@ -63,12 +63,12 @@ def _family_of(config: ConfigFields, style: str | None) -> Family | None:
 
 
 def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
-    """Also for a model that was built in code, and not loaded: diffusers leaves the class out of its config."""
+    """For an unknown class, or for a model that was built in code, whose config diffusers gives no class name."""
     remedy = f"add {_CLASS} to the config if it is a class of diffusers, or else call RopeTable.axial"
     if len(keys) > 1:
         raise ValueError(f"{config.name(keys[0])} and {config.name(keys[1])} both state the axes; {remedy}")
-    key, head_key = keys[0], next(iter(config.only(*_HEAD_KEYS)), None)
-    theta_key = next(iter(config.only("rope_theta", "theta")), None)
+    key, head_key = keys[0], config.first_key(*_HEAD_KEYS)
+    theta_key = config.first_key("rope_theta", "theta")
     family = Family({}, (key,), theta=theta_key or 10000.0, length="axes_lens" if "axes_lens" in config else None)
     # CogView4 and ERNIE-Image mean other things by `rope_axes_dim`.
     if head_key is None and key == "rope_axes_dim":
@@ -83,7 +83,7 @@ def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
 def _widths(config: ConfigFields, family: Family) -> list[int]:
     key = family.width_keys[0]
     if family.split is None:
-        widths = [check_count(name, width, minimum=0) for name, width in config.items(key)]
+        widths = config.counts(key)
     else:
         sizes = (config.fraction(key, 1) if "ratio" in key else config.integer(key) for key in family.width_keys)
         widths = list(family.split(*sizes))

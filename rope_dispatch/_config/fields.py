@@ -41,7 +41,10 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class ConfigFields:
-    """A null counts as absent, except that it hides a fallback's value. A read without a default demands its key."""
+    """One level of a config. Reading a missing key raises, unless a default is given.
+
+    A null counts as missing, except that it hides the value that `over` would fall back on.
+    """
 
     path: str
     entries: Mapping[str, _Entry]
@@ -55,8 +58,15 @@ class ConfigFields:
     def over(self, fallback: "ConfigFields") -> "ConfigFields":
         return ConfigFields(self.path, {**fallback.entries, **self.entries})
 
+    def with_defaults(self, values: Mapping[str, Any], path: str | None = None) -> "ConfigFields":
+        """`path` is where an error says that such a value is from."""
+        return self.over(ConfigFields.of(path or self.path, values))
+
     def updated(self, changes: "ConfigFields") -> "ConfigFields":
         return ConfigFields(self.path, {**self.entries, **changes.entries})
+
+    def first_key(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self), None)
 
     def only(self, *keys: str) -> "ConfigFields":
         return ConfigFields(self.path, {key: self.entries[key] for key in keys if key in self})
@@ -139,6 +149,9 @@ class ConfigFields:
         if not isinstance(values, list | tuple):
             raise wrong_type(self.name(key), values, "a list")
         return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
+
+    def counts(self, key: str) -> list[int]:
+        return [check_count(name, value, minimum=0) for name, value in self.items(key)]
 
     def child(self, key: str) -> "ConfigFields":
         value = self._read(key, {})

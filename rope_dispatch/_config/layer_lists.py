@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._base.checks import check_choice, check_int, one_of
 from ..backends._torch.notices import warn_caller
 from .fields import ConfigFields, check_number
-from .formulas.scaling import EXTENDED_LENGTH, FRACTION, MROPE_KEYS
+from .formulas.scaling import CONTAINERS, EXTENDED_LENGTH, FRACTION, MROPE_KEYS
 from .layers import layer_count, type_of_each_layer
 from .models.families import Model
 
@@ -37,14 +37,14 @@ class _Layers(NamedTuple):
         return type_of_each_layer(self.config)
 
     def indices(self, count: int) -> list[int]:
-        """Those among the first `count` layers. Lists may run on into the layers that predict further tokens."""
+        """The indices of these layers, below `count`. A list may also cover the layers of multi-token prediction."""
         types = self.types()
         if self.layer_type is None or not types:
             return list(range(count))
         check_choice("layer_type", self.layer_type, sorted(set(types)))
         return [index for index, name in enumerate(types[:count]) if name == self.layer_type]
 
-    def differ(self, key: str) -> ValueError:
+    def difference_error(self, key: str) -> ValueError:
         types = sorted(set(self.types()))
         if self.layer_type is None and len(types) > 1:
             advice = f"pass layer_type={one_of(list(map(repr, types)))}"
@@ -116,7 +116,7 @@ def _common_number(layers: _Layers, key: str) -> float:
     if not distinct:
         raise ValueError(f"{name} is 0 for all of these layers: they do not rotate")
     if len(distinct) > 1:
-        raise layers.differ(key)
+        raise layers.difference_error(key)
     if skipped := [index for index in indices if not numbers[index]]:
         _warn_of_skipped(name, skipped)
     return distinct.pop()
@@ -137,10 +137,10 @@ def _is_scaled(layers: _Layers) -> bool:
     else:
         return True
     if len(answers) != 1:
-        raise layers.differ(key)
+        raise layers.difference_error(key)
     return answers.pop()
 
 
 def _has_flat_scaling(config: ConfigFields) -> bool:
-    containers = (config.child(key) for key in ("rope_scaling", "rope_parameters"))
-    return any(part.get(key) not in (None, "default") for part in containers for key in ("rope_type", "type"))
+    kinds = (part.get(key) for part in map(config.child, CONTAINERS) for key in ("rope_type", "type"))
+    return any(kind not in (None, "default") for kind in kinds)

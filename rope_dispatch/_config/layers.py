@@ -14,7 +14,7 @@ from .formulas.scaling import (
 from .limits import MAX_LAYERS, check_limit
 from .models.families import Layer, Model
 
-_HEAD_OF_A_LAYER_TYPE = {
+_HEAD_KEYS_BY_LAYER_TYPE = {
     "full_attention": ("global_head_dim",),
     "sliding_attention": ("swa_head_dim", "sliding_head_dim", "attention_other_setting.head_dim"),
 }
@@ -27,7 +27,7 @@ KEYS_THAT_SHAPE_A_TABLE = (
 def with_layer_overrides(config: ConfigFields, layer_type: str | None) -> ConfigFields:
     """Applies `per_layer_config`, or its forerunners, such as `global_head_dim`."""
     if "per_layer_config" not in config.entries:
-        return config.updated(config.first_as("head_dim", _HEAD_OF_A_LAYER_TYPE.get(layer_type or "", ())))
+        return config.updated(config.first_as("head_dim", _HEAD_KEYS_BY_LAYER_TYPE.get(layer_type or "", ())))
     listed = config.child("per_layer_config")
     check_limit(listed.path, len(listed.entries), MAX_LAYERS, "layers")
     overrides = {}
@@ -82,7 +82,7 @@ def rope_parameters(config: ConfigFields, model: Model, layer_type: str | None) 
         _check_keys_beside_layer_types(nested, own)
         parameters = _replace_scaling(own, flat) if flat.entries else own
     elif layer.yarn_attention_factor and rope_type(flat) == "yarn":
-        parameters = flat.over(ConfigFields.of(flat.path, {"attention_factor": layer.yarn_attention_factor}))
+        parameters = flat.with_defaults({"attention_factor": layer.yarn_attention_factor})
 
     parameters = parameters.over(config.first_as("rope_theta", layer.theta_keys)).over(config.only(FRACTION))
     if "rope_theta" not in parameters.entries:
@@ -108,12 +108,12 @@ def _containers(config: ConfigFields, model: Model) -> tuple[ConfigFields, Confi
 
 
 def _replace_scaling(current: ConfigFields, legacy: ConfigFields) -> ConfigFields:
-    """A `rope_scaling` added to a current config changes its scaling, and not what it scales."""
+    """A `rope_scaling` beside `rope_parameters` replaces their scaling, but keeps their theta, fraction and axes."""
     return legacy.over(current.only("rope_theta", FRACTION, *MROPE_KEYS))
 
 
 def _check_keys_beside_layer_types(nested: ConfigFields, own: ConfigFields) -> None:
-    """transformers saves copies and defaults there, so only a key that would add something counts."""
+    """Refuses a key that lies beside the layer types' dicts, except transformers' copies and defaults."""
     for key in nested.without(*layer_types(nested)):
         is_copy = nested.get(key) in ("default", rope_type(own)) if key in ("rope_type", "type") else key in own
         if nested.is_on(key) and not is_copy and nested.get(key) != NEUTRAL_VALUES.get(key):

@@ -3,7 +3,7 @@
 import math
 
 from .fields import ConfigFields, check_count
-from .formulas.scaling import EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
+from .formulas.scaling import CONTAINERS, EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
 from .limits import MAX_COUNT
 from .models.families import Model
 
@@ -24,7 +24,7 @@ def choose_length(config: ConfigFields, model: Model, scaling: ConfigFields, max
     if rope_type(scaling) == "longrope":
         _check_one_set_of_factors(scaling, length)
     # Every type of layer meets the same sequences, so an unscaled one's table is extended too.
-    containers = [config.child(key) for key in ("rope_scaling", "rope_parameters")]
+    containers = [config.child(key) for key in CONTAINERS]
     of_layers = [container.child(key) for container in containers for key in layer_types(container)]
     trained = config.only(TRAINED_LENGTH)
     if rope_type(scaling) == "linear" and not (model.layers or of_layers):  # Gemma states the extended length
@@ -33,7 +33,7 @@ def choose_length(config: ConfigFields, model: Model, scaling: ConfigFields, max
 
 
 def _extended_length(scaling: ConfigFields, length: int) -> int:
-    """A scaling is often added to a config whose length stays the trained one, or is a little above it."""
+    """The length that a scaling reaches. Configs often gain a scaling, yet keep about the trained length."""
     kind = scaling.get("rope_type") or scaling.get("type")
     if kind in ("yarn", "deepseek_yarn") and "long_factor" not in scaling:
         trained = scaling.integer(TRAINED_LENGTH) if TRAINED_LENGTH in scaling else length
@@ -57,7 +57,7 @@ def _check_one_set_of_factors(scaling: ConfigFields, length: int) -> None:
 
 
 def check_length_is_unstretched(config: ConfigFields, scaling: ConfigFields, length: int) -> list[str]:
-    """Returns the keys that stretch only longer sequences, or whose stretch the config states as its scaling."""
+    """Raises if the model would change theta within `length`. Otherwise returns the keys that can change it."""
     keys = [key for key, bound in _STRETCHED_PAST.items() if config.is_on(key) and bound in config]
     for key in keys if rope_type(scaling) == "default" else ():
         bound = config.integer(_STRETCHED_PAST[key])

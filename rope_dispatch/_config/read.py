@@ -12,7 +12,7 @@ from .layers import rope_parameters, with_layer_overrides
 from .lengths import choose_length
 from .limits import check_width
 from .models.families import Model
-from .models.lookup import listed_model, style_is_needed, unlisted_model
+from .models.lookup import listed_model, missing_style_error, unlisted_model
 from .models.spellings import with_common_names, with_stretches_translated
 from .refusals.reflected import Reading
 from .refusals.switches import check_one_axis, check_rotates, check_type_rotates
@@ -38,11 +38,13 @@ def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | 
     check_one_axis(stated, model)
     check_rotates(stated, model)
     if style is None and not model.listed:
-        raise style_is_needed(stated)
+        raise missing_style_error(stated)
     check_type_rotates(stated)
 
     stated = with_stretches_translated(stated, model)
-    config = with_layer_overrides(_with_defaults(with_common_names(stated, model), model), layer_type)
+    defaults = {key: value for key, value in model.defaults.items() if key != "rope_parameters"}
+    config = with_common_names(stated, model).with_defaults(defaults, f"the model's default for {stated.path}")
+    config = with_layer_overrides(config, layer_type)
     lists = read_layer_lists(config, model, layer_type)
     scaling = rope_parameters(config.updated(lists.values), model, layer_type).updated(lists.values)
     if not lists.scaled:
@@ -65,7 +67,7 @@ def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | 
 
 
 def _with_indexer(spec: TableSpec, config: ConfigFields, model: Model, rotated_width: int) -> TableSpec:
-    """The table tells the heads of a sparse attention's indexer from the attention's own by their width."""
+    """Records how a sparse attention's indexer rotates. The table knows the indexer's heads by their width."""
     style = model.front_indexer_style
     if not (model.rotates_end and config.is_on("index_head_dim")) or (model.listed and style is None):
         return spec
@@ -84,12 +86,6 @@ def _with_indexer(spec: TableSpec, config: ConfigFields, model: Model, rotated_w
     else:
         return spec._replace(front_rotating_width=width)
     return spec._replace(refused_heads=(width, f"this model's indexer has heads of {width} channels, and {problem}"))
-
-
-def _with_defaults(config: ConfigFields, model: Model) -> ConfigFields:
-    return config.over(
-        ConfigFields.of(f"the model's default for {config.path}", model.defaults).without("rope_parameters")
-    )
 
 
 def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) -> int:

@@ -76,7 +76,7 @@ def _short_int(digits: str) -> int:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A `rope_scaling` that is pasted at the top of a file would lose to the null one further down."""
+    """Refuses a repeated key: a `rope_scaling` pasted at the top of a file would lose to the null one further down."""
     values = dict(pairs)
     lost = {
         key: value for key, value in pairs if value is not None and value is not values[key] and value != values[key]

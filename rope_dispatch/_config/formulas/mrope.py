@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from ...backends._torch.notices import warn_caller
-from ..fields import ConfigFields, check_count
+from ..fields import ConfigFields
 
 _TIME, _HEIGHT, _WIDTH = range(3)
 _KEY = "mrope_section"
@@ -43,7 +43,7 @@ def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) ->
 
 
 def _choose_form(scaling: ConfigFields, model: Mrope | None) -> str | None:
-    flag = next((key for key in ("mrope_interleaved", "interleaved") if key in scaling), None)  # Qwen3-Omni has both
+    flag = scaling.first_key("mrope_interleaved", "interleaved")  # Qwen3-Omni has both
     interleaved = flag is not None and scaling.flag(flag, False)
     if model is not None:
         if flag and interleaved and model.form == "chunked":
@@ -64,7 +64,6 @@ def interleaved_axes(sections: list[int], pairs: int) -> tuple[int, ...]:
 
 
 def read_sections(config: ConfigFields, key: str) -> list[int]:
-    sections = [check_count(name, value, minimum=0) for name, value in config.items(key)]
-    if len(sections) != 3:
+    if len(sections := config.counts(key)) != 3:
         raise ValueError(f"{config.name(key)} must have 3 entries, one for each position axis, got {len(sections)}")
     return sections

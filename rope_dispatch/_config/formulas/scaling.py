@@ -13,6 +13,7 @@ from ..fields import ConfigFields, check_number, is_off
 TRAINED_LENGTH = "original_max_position_embeddings"
 EXTENDED_LENGTH = "max_position_embeddings"
 FRACTION = "partial_rotary_factor"
+CONTAINERS = ("rope_scaling", "rope_parameters")  # the legacy key of a scaling, and the current one
 MROPE_KEYS = ("mrope_section", "mrope_interleaved", "interleaved")
 
 
@@ -94,7 +95,7 @@ def _yarn_ramp(base: Unscaled, scaling: ConfigFields) -> tuple[float, float]:
     first, last = (base.width / 2 * math.log(fastest_turns / turns, base.theta) for turns in (fast, slow))
     if scaling.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    return max(first, 0), min(last, base.width - 1)  # not the last pair: models were trained with this bound
+    return max(first, 0), min(last, base.width - 1)  # this bounds pairs by channels, but models were trained so
 
 
 def _longrope(base: Unscaled, scaling: ConfigFields) -> Spectrum:
@@ -102,7 +103,7 @@ def _longrope(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     reach = "long" if base.max_positions > trained else "short"
     divisors = {name: _one_per_pair(base, scaling, f"{name}_factor") for name in ("short", "long")}
     frequencies = base.frequencies / divisors[reach]
-    if key := next(iter(scaling.only(f"{reach}_mscale", "attention_factor")), None):
+    if key := scaling.first_key(f"{reach}_mscale", "attention_factor"):
         return Spectrum(frequencies, scaling.number(key))
     factor = scaling.number("factor") if "factor" in scaling else _extension(scaling)
     return Spectrum(frequencies, math.sqrt(1 + math.log(max(factor, 1), trained)))

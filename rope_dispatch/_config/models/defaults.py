@@ -11,51 +11,91 @@ def _row(hidden_size: int, heads: int, positions: int | None, **others: Any) -> 
     return {key: value for key, value in sizes.items() if value is not None} | others
 
 
+# Each `rope_parameters` is named for the first type that has it.
+_APERTUS = {
+    "factor": 8.0,
+    "high_freq_factor": 4.0,
+    "low_freq_factor": 1.0,
+    "original_max_position_embeddings": 8192,
+    "rope_theta": 12000000.0,
+    "rope_type": "llama3",
+}
+_BEAM = {"full_attention": None, "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"}}
+_CWM = {
+    "factor": 16.0,
+    "high_freq_factor": 4.0,
+    "low_freq_factor": 1.0,
+    "original_max_position_embeddings": 8192,
+    "rope_theta": 1000000.0,
+    "rope_type": "llama3",
+}
+_DORY = {
+    "full_attention": {"rope_theta": 10000000.0, "rope_type": "default"},
+    "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+}
+_ERGO = {"full_attention": None, "sliding_attention": {"rope_type": "default"}}
+_GEMMA4 = {
+    "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
+    "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+}
+_GPT_OSS = {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "rope_type": "yarn",
+    "truncate": False,
+}
+_LAGUNA = {
+    "full_attention": {"partial_rotary_factor": 0.5, "rope_theta": 500000.0, "rope_type": "default"},
+    "sliding_attention": {"partial_rotary_factor": 1.0, "rope_theta": 10000.0, "rope_type": "default"},
+}
+_LFM3 = {
+    "full_attention": {"partial_rotary_factor": 0.5, "rope_theta": 1000000.0, "rope_type": "proportional"},
+    "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+}
+_MELLUM = {
+    "full_attention": {"rope_theta": 500000.0, "rope_type": "default"},
+    "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+}
+_MINISTRAL3 = {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "factor": 16.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16384,
+    "rope_theta": 1000000.0,
+    "rope_type": "yarn",
+}
+_MISTRAL4 = {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "factor": 128.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 8192,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 10000.0,
+    "rope_type": "yarn",
+}
+_ZAYA = {
+    "hybrid": {"partial_rotary_factor": 0.5, "rope_theta": 5000000.0, "rope_type": "default"},
+    "hybrid_sliding": {"partial_rotary_factor": 0.5, "rope_theta": 10000.0, "rope_type": "default"},
+}
+
 # Sizes have defaults too, since a saved `text_config` often omits the keys that equal them.
 DEFAULTS = {
     "afmoe": _row(2048, 16, 16384, head_dim=128, rope_theta=10000.0),
-    "apertus": _row(
-        4096,
-        32,
-        65536,
-        rope_theta=12000000.0,
-        rope_parameters={
-            "factor": 8.0,
-            "high_freq_factor": 4.0,
-            "low_freq_factor": 1.0,
-            "original_max_position_embeddings": 8192,
-            "rope_theta": 12000000.0,
-            "rope_type": "llama3",
-        },
-    ),
-    "apertus1p5_text": _row(
-        4096,
-        32,
-        65536,
-        rope_theta=12000000.0,
-        rope_parameters={
-            "factor": 8.0,
-            "high_freq_factor": 4.0,
-            "low_freq_factor": 1.0,
-            "original_max_position_embeddings": 8192,
-            "rope_theta": 12000000.0,
-            "rope_type": "llama3",
-        },
-    ),
+    "apertus": _row(4096, 32, 65536, rope_theta=12000000.0, rope_parameters=_APERTUS),
+    "apertus1p5_text": _row(4096, 32, 65536, rope_theta=12000000.0, rope_parameters=_APERTUS),
     "arcee": _row(2560, 32, 4096, rope_theta=10000.0),
     "aria_text": _row(4096, 32, 2048, rope_theta=10000.0),
     "axk1": _row(7168, 64, 32768, qk_rope_head_dim=64, rope_theta=10000.0),
     "axk2": _row(2048, 32, 131072, qk_rope_head_dim=32, rope_theta=10000.0),
     "bailing_hybrid": _row(2560, 32, 262144, qk_rope_head_dim=64, rope_theta=6000000.0),
     "bamba": _row(4096, 32, 262144, rope_theta=10000.0, partial_rotary_factor=0.5),
-    "beam": _row(
-        5120,
-        48,
-        8192,
-        head_dim=128,
-        rope_theta=10000.0,
-        rope_parameters={"full_attention": None, "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"}},
-    ),
+    "beam": _row(5120, 48, 8192, head_dim=128, rope_theta=10000.0, rope_parameters=_BEAM),
     "bitnet": _row(2560, 20, 2048, rope_theta=500000.0),
     "codegen": _row(4096, 16, 2048, rotary_dim=64, rope_theta=10000.0),
     "cohere": _row(8192, 64, 8192, rope_theta=500000.0),
@@ -63,21 +103,7 @@ DEFAULTS = {
     "cohere2_moe": _row(8192, 64, 8192, head_dim=128, rope_theta=10000.0),
     "cohere_compass_text": _row(8192, 64, 8192, rope_theta=10000.0),
     "cosmos3_edge_text": _row(2048, 16, 131072, head_dim=128, rope_theta=100000000.0),
-    "cwm": _row(
-        6144,
-        48,
-        131072,
-        head_dim=128,
-        rope_theta=1000000.0,
-        rope_parameters={
-            "factor": 16.0,
-            "high_freq_factor": 4.0,
-            "low_freq_factor": 1.0,
-            "original_max_position_embeddings": 8192,
-            "rope_theta": 1000000.0,
-            "rope_type": "llama3",
-        },
-    ),
+    "cwm": _row(6144, 48, 131072, head_dim=128, rope_theta=1000000.0, rope_parameters=_CWM),
     "dbrx": _row(2048, 16, 2048, rope_theta=10000.0),
     "deepseek_v2": _row(4096, 32, 2048, qk_rope_head_dim=64, rope_theta=10000.0),
     "deepseek_v3": _row(7168, 128, 4096, qk_rope_head_dim=64, rope_theta=10000.0),
@@ -85,26 +111,10 @@ DEFAULTS = {
     "deepseek_v4": _row(4096, 64, 1048576, head_dim=512, compress_rope_theta=160000.0, rope_theta=10000.0),
     "diffllama": _row(2048, 32, 2048, rope_theta=10000.0),
     "doge": _row(1024, 8, 2048, rope_theta=10000.0),
-    "dory": _row(
-        2560,
-        16,
-        8192,
-        head_dim=256,
-        rope_theta=10000.0,
-        rope_parameters={
-            "full_attention": {"rope_theta": 10000000.0, "rope_type": "default"},
-            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
-        },
-    ),
+    "dory": _row(2560, 16, 8192, head_dim=256, rope_theta=10000.0, rope_parameters=_DORY),
     "dots1": _row(4608, 32, 2048, rope_theta=10000.0),
     "emu3_text_model": _row(4096, 32, 9216, rope_theta=1000000.0),
-    "ergo": _row(
-        8192,
-        64,
-        524288,
-        rope_theta=1000000.0,
-        rope_parameters={"full_attention": None, "sliding_attention": {"rope_type": "default"}},
-    ),
+    "ergo": _row(8192, 64, 524288, rope_theta=1000000.0, rope_parameters=_ERGO),
     "ernie4_5": _row(1024, 16, 131072, head_dim=128, rope_theta=500000.0),
     "ernie4_5_moe": _row(2560, 20, 131072, rope_theta=500000.0),
     "ernie4_5_vl_moe_text": _row(2560, 20, 131072, rope_theta=500000.0),
@@ -119,28 +129,10 @@ DEFAULTS = {
     "gemma3_text": _row(2304, 8, 131072, head_dim=256, rope_local_base_freq=10000.0, rope_theta=1000000.0),
     "gemma3n_text": _row(2048, 8, 32768, head_dim=256, rope_local_base_freq=10000.0, rope_theta=1000000.0),
     "gemma4_text": _row(
-        2304,
-        8,
-        131072,
-        head_dim=256,
-        global_head_dim=512,
-        rope_theta=10000.0,
-        rope_parameters={
-            "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
-            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
-        },
+        2304, 8, 131072, head_dim=256, global_head_dim=512, rope_theta=10000.0, rope_parameters=_GEMMA4
     ),
     "gemma4_unified_text": _row(
-        2304,
-        8,
-        262144,
-        head_dim=256,
-        global_head_dim=512,
-        rope_theta=10000.0,
-        rope_parameters={
-            "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
-            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
-        },
+        2304, 8, 262144, head_dim=256, global_head_dim=512, rope_theta=10000.0, rope_parameters=_GEMMA4
     ),
     "glm": _row(4096, 32, 131072, head_dim=128, rope_theta=10000.0, partial_rotary_factor=0.5),
     "glm4": _row(4096, 32, 131072, head_dim=128, rope_theta=10000.0, partial_rotary_factor=0.5),
@@ -153,21 +145,7 @@ DEFAULTS = {
     "glm_ocr_text": _row(1024, 16, 131072, rope_theta=10000.0),
     "gpt_neox": _row(6144, 64, 2048, rope_theta=10000.0, partial_rotary_factor=0.25),
     "gpt_neox_japanese": _row(2560, 32, 2048, rope_theta=10000.0, partial_rotary_factor=1.0),
-    "gpt_oss": _row(
-        2880,
-        64,
-        131072,
-        head_dim=64,
-        rope_theta=150000.0,
-        rope_parameters={
-            "beta_fast": 32.0,
-            "beta_slow": 1.0,
-            "factor": 32.0,
-            "original_max_position_embeddings": 4096,
-            "rope_type": "yarn",
-            "truncate": False,
-        },
-    ),
+    "gpt_oss": _row(2880, 64, 131072, head_dim=64, rope_theta=150000.0, rope_parameters=_GPT_OSS),
     "gptj": _row(4096, 16, 2048, rotary_dim=64, rope_theta=10000.0),
     "granite": _row(4096, 32, 2048, rope_theta=10000.0),
     "granite_swa": _row(2560, 20, 8192, rope_theta=10000.0),
@@ -188,45 +166,15 @@ DEFAULTS = {
     "kimi_k2": _row(7168, 128, 4096, qk_rope_head_dim=64, rope_theta=10000.0),
     "kolibri1": _row(2560, 48, 262144, head_dim=128, rope_theta=10000.0),
     "kolibri1_1": _row(2560, 48, 262144, head_dim=128, rope_theta=10000.0),
-    "laguna": _row(
-        2048,
-        48,
-        131072,
-        head_dim=128,
-        rope_theta=10000.0,
-        rope_parameters={
-            "full_attention": {"partial_rotary_factor": 0.5, "rope_theta": 500000.0, "rope_type": "default"},
-            "sliding_attention": {"partial_rotary_factor": 1.0, "rope_theta": 10000.0, "rope_type": "default"},
-        },
-    ),
+    "laguna": _row(2048, 48, 131072, head_dim=128, rope_theta=10000.0, rope_parameters=_LAGUNA),
     "lara_mini": _row(1024, 16, 131072, head_dim=128, rope_theta=10000.0),
     "lfm2": _row(2560, 32, 128000, rope_theta=1000000.0),
     "lfm2_moe": _row(2048, 32, 128000, rope_theta=1000000.0),
-    "lfm3": _row(
-        2048,
-        16,
-        128000,
-        head_dim=128,
-        rope_theta=1000000.0,
-        rope_parameters={
-            "full_attention": {"partial_rotary_factor": 0.5, "rope_theta": 1000000.0, "rope_type": "proportional"},
-            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
-        },
-    ),
+    "lfm3": _row(2048, 16, 128000, head_dim=128, rope_theta=1000000.0, rope_parameters=_LFM3),
     "llama": _row(4096, 32, 2048, rope_theta=10000.0),
     "llama4_text": _row(5120, 40, 131072, head_dim=128, rope_theta=500000.0),
     "longcat_flash": _row(6144, 64, 131072, qk_rope_head_dim=64, rope_theta=10000000.0),
-    "mellum": _row(
-        2304,
-        32,
-        131072,
-        head_dim=128,
-        rope_theta=10000.0,
-        rope_parameters={
-            "full_attention": {"rope_theta": 500000.0, "rope_type": "default"},
-            "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
-        },
-    ),
+    "mellum": _row(2304, 32, 131072, head_dim=128, rope_theta=10000.0, rope_parameters=_MELLUM),
     "mimo_v2_flash": _row(4096, 64, 131072, head_dim=192, swa_rope_theta=10000.0, rope_theta=5000000.0),
     "minicpm3": _row(2560, 40, 32768, qk_rope_head_dim=32, rope_theta=10000.0),
     "minicpm5_moe": _row(2048, 32, 524288, head_dim=128, rope_theta=5000000.0),
@@ -234,42 +182,9 @@ DEFAULTS = {
     "minimax_m2": _row(3072, 48, 196608, head_dim=128, rope_theta=5000000.0),
     "minimax_m3_vl_text": _row(6144, 64, 524288, head_dim=128, rope_theta=5000000.0),
     "ministral": _row(4096, 32, 131072, rope_theta=10000.0),
-    "ministral3": _row(
-        4096,
-        32,
-        262144,
-        head_dim=128,
-        rope_theta=10000.0,
-        rope_parameters={
-            "beta_fast": 32.0,
-            "beta_slow": 1.0,
-            "factor": 16.0,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-            "original_max_position_embeddings": 16384,
-            "rope_theta": 1000000.0,
-            "rope_type": "yarn",
-        },
-    ),
+    "ministral3": _row(4096, 32, 262144, head_dim=128, rope_theta=10000.0, rope_parameters=_MINISTRAL3),
     "mistral": _row(4096, 32, 131072, rope_theta=10000.0),
-    "mistral4": _row(
-        4096,
-        32,
-        1048576,
-        qk_rope_head_dim=64,
-        rope_theta=10000.0,
-        rope_parameters={
-            "beta_fast": 32.0,
-            "beta_slow": 1.0,
-            "factor": 128.0,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-            "original_max_position_embeddings": 8192,
-            "partial_rotary_factor": 0.5,
-            "rope_theta": 10000.0,
-            "rope_type": "yarn",
-        },
-    ),
+    "mistral4": _row(4096, 32, 1048576, qk_rope_head_dim=64, rope_theta=10000.0, rope_parameters=_MISTRAL4),
     "mixtral": _row(4096, 32, 131072, rope_theta=1000000.0),
     "mllama_text_model": _row(4096, 32, 131072, rope_theta=500000.0),
     "modernbert": _row(768, 12, 8192, local_rope_theta=10000.0, global_rope_theta=160000.0),
@@ -316,17 +231,7 @@ DEFAULTS = {
     "starcoder2": _row(3072, 24, 4096, rope_theta=10000.0),
     "vaultgemma": _row(2304, 8, 8192, head_dim=256, rope_theta=10000.0),
     "youtu": _row(2048, 16, 131072, qk_rope_head_dim=64, rope_theta=10000.0),
-    "zaya": _row(
-        2048,
-        8,
-        131072,
-        head_dim=128,
-        rope_theta=10000.0,
-        rope_parameters={
-            "hybrid": {"partial_rotary_factor": 0.5, "rope_theta": 5000000.0, "rope_type": "default"},
-            "hybrid_sliding": {"partial_rotary_factor": 0.5, "rope_theta": 10000.0, "rope_type": "default"},
-        },
-    ),
+    "zaya": _row(2048, 8, 131072, head_dim=128, rope_theta=10000.0, rope_parameters=_ZAYA),
 }
 
 _WITHOUT_ROTATION = """

@@ -9,8 +9,8 @@ class Family(NamedTuple):
     defaults: Mapping[str, Any]  # of each key that is read
     width_keys: tuple[str, ...]  # one that lists the channels of each axis, or else the arguments of `split`
     split: Callable[..., Sequence[int]] | None = None
-    theta: str | float = 10000.0  # its key, or the value that the code fixes
-    length: str | int | None = None  # of each axis, or of all; likewise
+    theta: str | float = 10000.0  # theta's key, or the value that the code fixes
+    length: str | int | None = None  # the key of the axes' lengths, or the one length that the code fixes
     style: str = "interleaved"
     switch: str | None = None  # a flag that turns the rotation on
     stretch_key: str | None = None  # lists a factor for each axis, by which NTK scaling slows its slowest pair
@@ -30,7 +30,7 @@ def _derived(split: Callable[..., Sequence[int]], sizes: dict[str, float], **opt
 
 
 def _with(family: Family, **options: Any) -> Family:
-    """An option that is a dict names its key, and gives that key's default."""
+    """The family with these fields changed. A value `{key: default}` sets the field to `key`, and adds that default."""
     defaults = dict(family.defaults)
     for option, value in options.items():
         if isinstance(value, dict):

@@ -6,18 +6,7 @@ from dataclasses import replace
 from ..fields import ConfigFields
 from ..formulas.scaling import FRACTION
 from .defaults import DEFAULTS
-from .families import (
-    CHATGLM,
-    DEEPSEEK_V4,
-    FAMILIES,
-    GEMMA3,
-    MLA,
-    MODERNBERT,
-    OMNIGEN,
-    Layer,
-    Model,
-    sliding_layers,
-)
+from .families import CHATGLM, DEEPSEEK_V4, FAMILIES, GEMMA3, MLA, MODERNBERT, OMNIGEN, Layer, Model, sliding_layers
 from .spellings import ALL_SPELLINGS, SLIDING_THETA_SPELLINGS, WIDTH_SPELLINGS
 
 
@@ -40,9 +29,8 @@ def listed_model(config: ConfigFields) -> Model | None:
     name = config.text("model_type", "")
     if name == "chatglm" and "position_encoding_2d" in config:  # the first ChatGLM shares only its type with the others
         return None
-    if config.get("_class_name") == "OmniGenTransformer2DModel" or (
-        "time_step_dim" in config and "rope_base" in config
-    ):
+    has_omnigens_keys = "time_step_dim" in config and "rope_base" in config
+    if has_omnigens_keys or config.get("_class_name") == "OmniGenTransformer2DModel":
         return OMNIGEN
     model = MODELS.get(TEXT_MODELS.get(name) or _TYPES_OF_OWN_CODE.get(name, name))
     if model and model.rotates_end and _turns_latent_attention_off(config):
@@ -87,7 +75,7 @@ def _layers_with_own_theta(config: ConfigFields) -> dict[str, Layer]:
     return {}
 
 
-def style_is_needed(config: ConfigFields) -> ValueError:
+def missing_style_error(config: ConfigFields) -> ValueError:
     name = config.text("model_type", "")
     problem = f"{name!r} is not a listed model type" if name else "is missing"
     for near in difflib.get_close_matches(name.lower(), {*MODELS, *TEXT_MODELS} - {name}, n=1, cutoff=0.8):

@@ -3,7 +3,7 @@
 import re
 
 from ..fields import ConfigFields
-from ..formulas.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
+from ..formulas.scaling import CONTAINERS, EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
 from .families import Model
 
 # In each tuple, the first spelling that has a value wins.
@@ -56,7 +56,7 @@ def with_common_names(config: ConfigFields, model: Model) -> ConfigFields:
 
 def with_stretches_translated(config: ConfigFields, model: Model) -> ConfigFields:
     """Replaces the keys that stretch the context by `rope_theta` or `rope_scaling`, unless the config has those."""
-    config = config.without(*(key for key in ("rope_scaling", "rope_parameters") if _is_turned_off(config, key)))
+    config = config.without(*(key for key in CONTAINERS if _is_turned_off(config, key)))
     if "rope_parameters" in config:
         return config
     if model.theta_ratio_key and config.is_on(model.theta_ratio_key) and "rope_theta" not in config:
@@ -120,11 +120,11 @@ def _mistral_yarn(yarn: ConfigFields, model: Model) -> ConfigFields:
         yarn = yarn.first_as(common, [own]).over(yarn.without(own))
     # With latent attention, Mistral's models put the magnitude factor in the softmax, as DeepSeek's do.
     implied = {"rope_type": "yarn", **({"mscale": 1, "mscale_all_dim": 1} if model.scales_softmax else {})}
-    return yarn.over(ConfigFields.of(yarn.path, implied))
+    return yarn.with_defaults(implied)
 
 
 def _with_internlm_rotary(config: ConfigFields) -> ConfigFields:
     rotary = config.child("rotary")
     scaling = rotary.without("base", "scaling_factor").updated(rotary.first_as("rope_theta", ["base"]))
     scaling = scaling.updated(rotary.first_as("factor", ["scaling_factor"]))
-    return config.replaced("rotary", "rope_scaling", scaling.over(ConfigFields.of(rotary.path, {"factor": 1})))
+    return config.replaced("rotary", "rope_scaling", scaling.with_defaults({"factor": 1}))

@@ -84,7 +84,7 @@ def _is_number_reflected(key: str, value: Any, reading: Reading) -> bool:
         return rope_type(scaling) == "default" or value == scaling.get(TRAINED_LENGTH)
     for name, neutral in NEUTRAL_VALUES.items():
         if name != "factor" and key.endswith(name):
-            return bool(value == scaling.over(ConfigFields.of(scaling.path, {name: neutral})).get(name))
+            return bool(value == scaling.with_defaults({name: neutral}).get(name))
     if not _STRETCH.search(words(key)):
         return is_off(value)
     factor = scaling.get("factor")

@@ -32,7 +32,7 @@ _BAICHUAN_13B_WIDTH = 5120
 
 
 def turns_rotation_on(key: str, value: object) -> bool | None:
-    """None if this key and value are no switch."""
+    """Whether a key such as `use_rope` or `alibi` turns the rotation on or off. None for any other key."""
     name = words(key)
     if isinstance(value, str) and _KIND_OF_EMBEDDING.fullmatch(name):
         return bool(re.search("rope|rotary|yarn", value.lower()))
@@ -45,7 +45,7 @@ def turns_rotation_on(key: str, value: object) -> bool | None:
 
 
 def check_one_axis(config: ConfigFields, model: Model) -> None:
-    if model.listed:  # its code is known, and has one
+    if model.listed:  # a listed model is known to have one axis
         return
     if key := next(_keys_of_an_axial_model(config), None):
         raise ValueError(

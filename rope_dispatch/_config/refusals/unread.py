@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...backends._torch.notices import warn_caller
 from ..fields import ConfigFields, is_off
-from ..formulas.scaling import FRACTION, TRAINED_LENGTH, rope_type
+from ..formulas.scaling import CONTAINERS, FRACTION, TRAINED_LENGTH, rope_type
 from ..layer_lists import LAYER_LISTS
 from ..layers import KEYS_THAT_SHAPE_A_TABLE
 from ..lengths import check_length_is_unstretched
@@ -25,13 +25,12 @@ from .key_names import (
 from .reflected import Reading, is_reflected
 from .switches import shows_rotation, turns_rotation_on
 
-_CONTAINERS = ("rope_scaling", "rope_parameters")
 _HEADS_OF_LAYER_TYPES = ("global_head_dim", "swa_head_dim", "sliding_head_dim")
 # These wrappers rotate something other than the text by their own `rope_parameters`.
 _ROTATING_WRAPPERS = ("molmo3", "musicflamingo")
 _SCALING_SWITCH = re.compile(r"(?:use|enable)_(?:rope_|rotary_)?(scal|yarn|xpos)\w*|(?:rope|rotary)_(scal)ing_type")
 _SKIPS_LAYERS = any_word("nope|no_rope|rope_layers?|rope_layer_ids")
-# The table is right with these, and the rest of their work is the caller's.
+# Keys that leave the table right, and what the caller's own code must do about each.
 _CALLERS_WORK = {
     any_word("log_?n"): "scale q for a sequence past the trained length",
     any_word("dual_chunk|dca|self_extend", r"pos(?:ition(?:al|s)?)?_(?:offset|shift)"): "make the model's positions",
@@ -51,8 +50,8 @@ def check_unread_keys(root: ConfigFields, text: ConfigFields, reading: Reading) 
     layers = text.child("per_layer_config")
     parts = [unread, *(layers.child(index).without(*KEYS_THAT_SHAPE_A_TABLE) for index in layers)]
     if root.path != text.path:
-        parts.append(root.without(*(_CONTAINERS if root.get("model_type") in _ROTATING_WRAPPERS else ())))
-    notes: dict[str, str] = {}  # given last, since a refusal needs none
+        parts.append(root.without(*(CONTAINERS if root.get("model_type") in _ROTATING_WRAPPERS else ())))
+    notes: dict[str, str] = {}  # warned of at the end, so that a refusal comes without warnings
     for part, key in (found for top in parts for found in walk.unreflected(top)):
         if (work := _callers_work(key, part.get(key), reading)) is None:
             raise _refusal(part, key, text)
@@ -64,7 +63,7 @@ def check_unread_keys(root: ConfigFields, text: ConfigFields, reading: Reading) 
 def _keys_that_are_read(text: ConfigFields, reading: Reading) -> Iterator[str]:
     """The keys of the text model that need no second look. Any other is compared with the table."""
     model = reading.model
-    yield from (*_CONTAINERS, TRAINED_LENGTH, "per_layer_config", "layer_types", *model.idle_keys)
+    yield from (*CONTAINERS, TRAINED_LENGTH, "per_layer_config", "layer_types", *model.idle_keys)
     yield from filter(None, (model.style_flag, model.width_key if model.width_key != "rotary_dim" else None))
     yield from filter(text.has_list, LAYER_LISTS)
     yield from check_length_is_unstretched(text, reading.scaling, reading.base.max_positions)
@@ -73,9 +72,9 @@ def _keys_that_are_read(text: ConfigFields, reading: Reading) -> Iterator[str]:
     if "apply_yarn_scaling" in reading.scaling:
         yield "apply_yarn_scaling"
     # A value in the config's own rope_parameters replaces the legacy one, as it does in transformers.
-    holders = tuple(f"{text.name(holder)}." for holder in (*_CONTAINERS, "per_layer_config"))
+    holders = tuple(f"{text.name(holder)}." for holder in (*CONTAINERS, "per_layer_config"))
     yield from (key for key in ("rope_theta", FRACTION) if reading.scaling.name(key).startswith(holders))
-    if model.fraction is None and model.width_key is None:  # the reader of the width has judged it
+    if model.fraction is None and model.width_key is None:  # `read.py` has already checked it
         yield FRACTION
     if "layer_rope_theta" in text:
         yield "rope_theta"
@@ -113,7 +112,7 @@ class _Walk(NamedTuple):
                 yield part, key
 
     def _is_idle(self, key: str, value: object, off_scalings: set[str]) -> bool:
-        if value == "absolute":  # configs inherit it from BERT's. Where it decides, they have been refused
+        if value == "absolute":  # many configs copy this from BERT; `check_rotates` refused those that mean it
             return True
         if self.is_known_to_rotate and adds_positions(key) and not isinstance(value, str):
             return True
@@ -124,7 +123,7 @@ class _Walk(NamedTuple):
         """Whether a key outside the text model repeats the model's own, perhaps in an older spelling."""
         if part.path != self.text.path and key in self.text and part.get(key) == self.text.get(key):
             return True
-        if key not in _CONTAINERS or not part.has_dict(key):
+        if key not in CONTAINERS or not part.has_dict(key):
             return False
         scaling, used = part.child(key), self.reading.scaling
         kind = scaling.get("rope_type") or scaling.get("type") or "default"
