@@ -170,9 +170,7 @@ def flashinfer_append(layer: Layer) -> Entry:
     """Its only fused store is to fp8, and quantises q too, so it has fewer bytes to move."""
     append, step = importlib.import_module("flashinfer.rope").rope_quantize_fp8_append_paged_kv_cache, layer.step
     q_out, k_cache, v_cache = (x.to(torch.float8_e4m3fn) for x in (layer.q, layer.cache.k, layer.cache.v))
-    # One sequence that owns every page in order, so that a cache position is a slot.
-    pages = torch.arange(step.pages, dtype=torch.int32, device="cuda")
-    paging = pages, pages.new_tensor([0, step.pages]), pages.new_zeros(step.tokens), step.slots.int()
+    paging = step.page_table()
     tensors = layer.q, layer.k, layer.q[..., :0], layer.k[..., :0], layer.v, step.cos_sin, step.positions.int()
     options = {"is_neox": step.model.style == "half", "page_size": PAGE_SIZE, "enable_pdl": True}
     outputs = {"q_rope_out": q_out, "q_nope_out": q_out[..., :0]}

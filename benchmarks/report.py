@@ -1,6 +1,6 @@
 """Markdown tables of timings, and a tally of the targets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 class Report:
@@ -20,6 +20,10 @@ class Report:
         self._verdicts.append(f"{'met   ' if met else 'MISSED'} {what}: {value:.3f} (at most {limit:g})")
         if not met:
             self.missed.append(what)
+
+    def worst(self, what: str, values: Sequence[float], limit: float) -> None:
+        beyond = sum(value > limit for value in values)
+        self.target(f"{what}, worst of {len(values)} ({beyond} beyond)", max(values), limit)
 
     def summary(self) -> None:
         print("", *self._verdicts, sep="\n")

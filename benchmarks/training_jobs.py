@@ -66,7 +66,8 @@ def q_and_k(backend: str) -> TrainingJob:
 
 
 def _plain_normed(q: Tensor, k: Tensor, *weights: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
-    return [rotated(normalized(x, it), cos, sin, "half").to(x.dtype) for x, it in zip((q, k), weights, strict=True)]
+    pairs = zip((q, k), weights, strict=True)
+    return [rotated(normalized(x, weight), cos, sin, "half").to(x.dtype) for x, weight in pairs]
 
 
 def normed(backend: str) -> TrainingJob:

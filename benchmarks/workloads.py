@@ -73,6 +73,11 @@ class Step:
         rows, width = self.cos_sin.shape
         return rd.RopeTable.build(width, rows, style=self.model.style, stored=False, device="cuda")
 
+    def page_table(self) -> tuple[Tensor, ...]:
+        """FlashInfer's four tensors, for one sequence that owns every page in order, so that a position is a slot."""
+        pages = torch.arange(self.pages, dtype=torch.int32, device="cuda")
+        return pages, pages.new_tensor([0, self.pages]), pages.new_zeros(self.tokens), self.slots.int()
+
     def bytes_moved(self, cache_bytes: int) -> int:
         """In place in bf16, with an fp32 table. `cache_bytes` is the size of a cached element, or 0 without a cache."""
         model, rotating = self.model, self.table.rotary_dim

@@ -37,5 +37,5 @@ def new_cache(name: str, shape: tuple[int, ...], head_size: int, device: torch.d
 
 
 def size_in_bytes(cache: rd.KVCache) -> int:
-    scales = [it.scales for it in (cache.k_scale, cache.v_scale) if isinstance(it, rd.DynamicScales)]
-    return sum(it.nbytes for it in (cache.k, cache.v, *scales))
+    scales = [scale.scales for scale in (cache.k_scale, cache.v_scale) if isinstance(scale, rd.DynamicScales)]
+    return sum(tensor.nbytes for tensor in (cache.k, cache.v, *scales))

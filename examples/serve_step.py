@@ -127,7 +127,7 @@ class Engine:
 def schedule(running: list[Request], free_pages: deque[int]) -> list[tuple[Request, int]]:
     """Decoding requests go first, and prompts share what is left of the step."""
     batch, room = [], MAX_TOKENS
-    for request in sorted(running, key=lambda it: it.done < it.prompt_length):
+    for request in sorted(running, key=lambda request: request.done < request.prompt_length):
         if count := min(room, max(1, request.prompt_length - request.done)):
             while len(request.pages) * PAGE_SIZE < request.done + count:
                 request.pages.append(free_pages.popleft())

@@ -37,7 +37,7 @@ class RingDecoder(Decoder):
         if self.position == self.window + self.shift:
             rd.move_tokens(self.caches, self.rows[self.sinks :], table=self.table, shift=-self.shift)
             self.position -= self.shift
-        number, position = (self.rows.new_tensor([it]) for it in (self.lengths[0], self.position))
+        number, position = (self.rows.new_tensor([count]) for count in (self.lengths[0], self.position))
         slots = self.caches[0].slots(number, page_table=self.page_table, window=self.window, sinks=self.sinks)[0]
         self.lengths[0] += 1
         self.position += 1

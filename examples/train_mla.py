@@ -50,7 +50,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q_latent, kv_latent, k_pe = self.down(x).split([Q_RANK, KV_RANK, ROPE], dim=-1)
-        q, kv = (it.unflatten(2, (HEADS, -1)).transpose(1, 2) for it in (self.q_up(q_latent), self.kv_up(kv_latent)))
+        projections = self.q_up(q_latent), self.kv_up(kv_latent)
+        q, kv = (flat.unflatten(2, (HEADS, -1)).transpose(1, 2) for flat in projections)
         mixed = F.scaled_dot_product_attention(*self.rope(q, kv, k_pe, self.table), is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         result: Tensor = x + self.mlp(x)

@@ -42,7 +42,7 @@ def transformers_models() -> Builders:
         return model
 
     names = {**auto.MODEL_MAPPING_NAMES, **auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}.values()
-    for name in sorted({it if isinstance(it, str) else it[0] for it in names}):
+    for name in sorted({entry if isinstance(entry, str) else entry[0] for entry in names}):
         with contextlib.suppress(Exception):  # it needs a package that is not installed
             if _mentions_rope(getattr(transformers, name)):
                 yield name, functools.partial(build, name)
@@ -108,7 +108,10 @@ def main() -> None:
 
     print(f"| classes | rotating | {' | '.join(_OUTCOMES)} | not built |\n|---|{'--:|' * (len(_OUTCOMES) + 2)}")
     for name, count in counts.items():
-        cells = [sum(count[it] for it in _OUTCOMES), *(count[it] for it in (*_OUTCOMES, "not built"))]
+        cells = [
+            sum(count[outcome] for outcome in _OUTCOMES),
+            *(count[outcome] for outcome in (*_OUTCOMES, "not built")),
+        ]
         print(f"| {name} {importlib.import_module(name).__version__} | {' | '.join(map(str, cells))} |")
     raise SystemExit(1 if any(count["reported as empty"] for count in counts.values()) else 0)
 

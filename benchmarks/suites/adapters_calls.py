@@ -151,7 +151,7 @@ def _nvfp4(step: Step) -> Arguments:
 
 def _fp8_by_head(step: Step) -> Arguments:
     rows = _pages(step, (width := step.model.head_size) + 16, torch.uint8)
-    scales = tuple(it[..., width : width + 4].view(torch.float32)[..., 0] for it in rows)
+    scales = tuple(row[..., width : width + 4].view(torch.float32)[..., 0] for row in rows)
     caches = {"paged_kv_cache": rows, "kv_cache_sf": scales, "slot_mapping": step.slots}
     return _heads(step, "", "append_key", "append_value") | caches
 
@@ -200,7 +200,7 @@ def _sglang_rotation(step: Step) -> Arguments:
 
 
 def _sglang_caches(step: Step) -> Arguments:
-    return {f"{name}_cache": it.flatten(2).flatten(0, 1) for name, it in zip("kv", _pages(step), strict=True)}
+    return {f"{name}_cache": pages.flatten(2).flatten(0, 1) for name, pages in zip("kv", _pages(step), strict=True)}
 
 
 def _sglang_append(step: Step) -> Arguments:
@@ -246,7 +246,7 @@ def _megatron_kv(step: Step) -> Arguments:
 
 def _liger(step: Step) -> Arguments:
     model, (cos, sin) = step.model, _doubled_planes(step)
-    q, k = (random_bfloat16(1, step.tokens, it, model.head_size) for it in (model.q_heads, model.kv_heads))
+    q, k = (random_bfloat16(1, step.tokens, heads, model.head_size) for heads in (model.q_heads, model.kv_heads))
     return {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "cos": cos[None], "sin": sin[None]}
 
 

@@ -88,7 +88,7 @@ def _steps(model: Model, dtype: torch.dtype, tokens: int) -> dict[str, timing.St
         COMPILED: (lambda: rotate(own_q, own_k, cos_sin, positions, model.style), own_q, own_k),
     }
     for name, (step, *heads) in 2 * list(steps.items()):  # the second call is replayed
-        exact = [normalized(it.double(), norm.weight) if name == NORMED else it.to(torch.float64) for it in heads]
+        exact = [normalized(x.double(), norm.weight) if name == NORMED else x.to(torch.float64) for x in heads]
         plain_rotate(exact[0], exact[1], cos_sin.double(), positions, model.style)
         step()
         compare(name, heads, exact, 4 * torch.finfo(dtype).eps if dtype == torch.float32 else None)
@@ -102,10 +102,12 @@ def _small_model(bench: Bench) -> None:
         model = language_model(SMOLLM2, "cpu").to(DTYPES[dtype])
         contestants = {STOCK: Contestant(model), PATCHED: patched(model, "cpu")}
         if dtype != "fp32":  # which is the yardstick
-            verifier(model, lambda it: [_prefill(prompt[:, :32], it).logits])(PATCHED, contestants[PATCHED])
-        prefills = {name: functools.partial(_prefill, prompt, it) for name, it in contestants.items()}
+            verify = verifier(model, lambda contestant: [_prefill(prompt[:, :32], contestant).logits])
+            verify(PATCHED, contestants[PATCHED])
+        prefills = {name: functools.partial(_prefill, prompt, contestant) for name, contestant in contestants.items()}
         steps = {
-            name: functools.partial(_decode, it, prefills[name]().past_key_values) for name, it in contestants.items()
+            name: functools.partial(_decode, contestant, prefills[name]().past_key_values)
+            for name, contestant in contestants.items()
         }
         for title, work, count in (("prefill", prefills, 1), ("a decoding step", steps, NEW_TOKENS)):
             times = timing.eager_microseconds(work, count, False)

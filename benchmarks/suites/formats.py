@@ -40,7 +40,7 @@ def _peer(module: str, name: str, *arguments: Any, **options: Any) -> timing.Ste
 
 
 def _compare(name: str, results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
-    compare(name, results, [it.double() for it in expected], _ERRORS[dtype])
+    compare(name, results, [exact.double() for exact in expected], _ERRORS[dtype])
 
 
 def _check_cache(
@@ -61,7 +61,7 @@ def _nvfp4(step: Step, backend: str) -> Store:
     shape, width = (step.pages, PAGE_SIZE, step.model.kv_heads), step.model.head_size
     codes = tuple(_bytes(*shape, width // 2) for _ in "kv")
     scales, factor = tuple(_bytes(*shape, width // 16).view(E4M3) for _ in "kv"), torch.tensor(0.01, device="cuda")
-    k_scale, v_scale = (rd.DynamicScales(it, global_scale=factor) for it in scales)
+    k_scale, v_scale = (rd.DynamicScales(part, global_scale=factor) for part in scales)
     cache = rd.KVCache(codes[0].view(FP4), codes[1].view(FP4), layout="nhd", k_scale=k_scale, v_scale=v_scale)
     name = "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping"
     return _kv_store(
@@ -73,18 +73,16 @@ def _fp8_by_head(step: Step, backend: str) -> Store:
     """In FlashInfer's rows: the codes, the scale, and 12 spare bytes."""
     width = step.model.head_size
     rows = tuple(_bytes(step.pages, PAGE_SIZE, step.model.kv_heads, width + 16) for _ in "kv")
-    k, v = (it[..., :width].view(E4M3) for it in rows)
-    k_scale, v_scale = (rd.DynamicScales(it[..., width : width + 4].view(torch.float32)) for it in rows)
-    name, scales = (
-        "fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping",
-        (k_scale.scales[..., 0], v_scale.scales[..., 0]),
-    )
+    k, v = (row[..., :width].view(E4M3) for row in rows)
+    k_scale, v_scale = (rd.DynamicScales(row[..., width : width + 4].view(torch.float32)) for row in rows)
+    name = "fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping"
+    scales = k_scale.scales[..., 0], v_scale.scales[..., 0]
     cache = rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
     return _kv_store(step, backend, cache, lambda *new: _peer("flashinfer.page", name, *new, rows, scales))
 
 
 def _packed_mla(step: Step, backend: str) -> Store:
-    buffer, new = _bytes(step.pages, PAGE_SIZE, 656), [random_bfloat16(step.tokens, it) for it in (RANK, ROPE)]
+    buffer, new = _bytes(step.pages, PAGE_SIZE, 656), [random_bfloat16(step.tokens, width) for width in (RANK, ROPE)]
     cache, unused_scale = rd.MLACache.from_packed(buffer, "fp8_ds_mla"), torch.ones(1, device="cuda")
     ours = functools.partial(rd.append_mla, new[0], new[1], cache, step.slots, backend=backend)
     theirs = _peer("vllm._custom_ops", "concat_and_cache_mla", *new, buffer, step.slots, "fp8_ds_mla", unused_scale)
@@ -92,16 +90,14 @@ def _packed_mla(step: Step, backend: str) -> Store:
 
 
 def _mla_decoding(step: Step, backend: str) -> Store:
-    q_nope, q = (random_bfloat16(step.tokens, MLA_HEADS, it) for it in (RANK, ROPE))
-    latent, k_pe = (random_bfloat16(step.tokens, it) for it in (RANK, ROPE))
+    q_nope, q = (random_bfloat16(step.tokens, MLA_HEADS, width) for width in (RANK, ROPE))
+    latent, k_pe = (random_bfloat16(step.tokens, width) for width in (RANK, ROPE))
     q_out = _bytes(step.tokens, MLA_HEADS, RANK + ROPE).view(E4M3)
-    cache = rd.MLACache(*(_bytes(step.pages, PAGE_SIZE, it).view(E4M3) for it in (RANK, ROPE)))
+    cache = rd.MLACache(*(_bytes(step.pages, PAGE_SIZE, width).view(E4M3) for width in (RANK, ROPE)))
     options: dict[str, Any] = {"q": q, "q_nope": q_nope, "q_out": q_out, "return_k": False, "backend": backend}
     ours = functools.partial(rd.append_mla, latent, k_pe, cache, step.slots, step.table, step.positions, **options)
 
-    # One sequence that owns every page in order, so that a cache position is a slot.
-    pages = torch.arange(step.pages, dtype=torch.int32, device="cuda")
-    paging = pages, pages.new_tensor([0, step.pages]), pages.new_zeros(step.tokens), step.slots.int()
+    paging = step.page_table()
     tensors = q, k_pe, q_nope, latent, None, step.cos_sin, step.positions.int(), (cache.latent, cache.rope)
     options = {"q_nope_out": q_out[..., :RANK], "q_rope_out": q_out[..., RANK:], "page_size": PAGE_SIZE}
     options |= {"is_neox": step.model.style == "half", "enable_pdl": True}
@@ -109,7 +105,7 @@ def _mla_decoding(step: Step, backend: str) -> Store:
 
     def check(name: str) -> None:
         cos, sin = step.cos_sin[step.positions, None].chunk(2, dim=-1)
-        q_pe, keys = (rotated(it.float(), cos, sin, step.model.style) for it in (q, k_pe[:, None]))
+        q_pe, keys = (rotated(heads.float(), cos, sin, step.model.style) for heads in (q, k_pe[:, None]))
         _compare(name, q_out.split([RANK, ROPE], dim=2), (q_nope, q_pe), E4M3)
         _check_cache(cache, step.slots, (latent, keys[:, 0]), E4M3, name)
 
@@ -135,7 +131,7 @@ def formats(bench: Bench) -> None:
 
             layers = [new_store() for _ in range(timing.layer_count(3 * tokens * channels))]
             names = bench.verified(layers[0].calls, verify)
-            times = timing.graph_microseconds({name: [it.calls[name] for it in layers] for name in names})
+            times = timing.graph_microseconds({name: [layer.calls[name] for layer in layers] for name in names})
             columns.setdefault(str(tokens), {}).update({f"{work}: {name}": time for name, time in times.items()})
             ratios += [times[OURS] / time for name, time in times.items() if name != OURS]
         if ratios:
@@ -144,16 +140,14 @@ def formats(bench: Bench) -> None:
 
 
 def _filled_cache(step: Step, dtype: torch.dtype) -> tuple[rd.KVCache, tuple[Tensor, Tensor]]:
-    """And its tokens. int8 has a scale for each token and head."""
+    """A cache and the tokens that it holds. int8 has a scale for each token and head."""
     shape = step.pages, PAGE_SIZE, step.model.kv_heads
     k, v = (torch.empty(*shape, step.model.head_size, dtype=dtype, device="cuda") for _ in "kv")
     k_scale, v_scale = (
         rd.DynamicScales(torch.empty(*shape, 1, device="cuda")) if dtype == torch.int8 else None for _ in "kv"
     )
-    cache, new = (
-        rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale),
-        random_bfloat16(2, step.tokens, *k.shape[2:]),
-    )
+    cache = rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
+    new = random_bfloat16(2, step.tokens, *k.shape[2:])
     rd.append_kv(new[0], new[1], cache, step.slots, backend="torch")
     return cache, (new[0], new[1])
 

@@ -80,7 +80,7 @@ def _mla_layer(step: Step, q_width: int, inplace: bool, dtype: torch.dtype, back
         )
 
     cos, sin = step.cos_sin[step.positions, None].double().chunk(2, dim=-1)
-    q_pe, keys = (rotated(it.double(), cos, sin, step.model.style) for it in (q[..., -ROPE:], k_pe[:, None]))
+    q_pe, keys = (rotated(x.double(), cos, sin, step.model.style) for x in (q[..., -ROPE:], k_pe[:, None]))
     q_out, _ = call()
     stored = joined.view(torch.uint8)[step.slots].view(dtype)
     compare(OURS, (q_out[..., -ROPE:], stored[:, :RANK], stored[:, RANK:]), (q_pe, latent.double(), keys[:, 0]))

@@ -101,7 +101,7 @@ def in_layer(bench: Bench) -> None:
         _report(bench, work, rows)
     compared = {work: rows for work, rows in ratios.items() if work not in _WITHOUT_PEER}
     if compared:
-        mean = geometric_mean(it for rows in compared.values() for row in rows.values() for it in row.values())
+        mean = geometric_mean(ratio for rows in compared.values() for row in rows.values() for ratio in row.values())
         bench.report.target("in a layer, over the best peer, geometric mean", mean, 0.97)
         if bench.chart is not None:
             draw(bench.chart, {f"{work}: time over the best peer": rows for work, rows in compared.items()})
@@ -115,6 +115,4 @@ def _report(bench: Bench, work: str, rows: dict[str, dict[int, float]]) -> None:
     bench.report.table(f"{title}, by token count", columns, decimals=3)
     for counts, limit in _WITHOUT_PEER.get(work, _TARGETS):
         ratios = [row[tokens] for row in rows.values() for tokens in counts]
-        sizes = f"{counts[0]} to {counts[-1]} tokens"
-        beyond = sum(ratio > limit for ratio in ratios)
-        bench.report.target(f"{title}, {sizes}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)
+        bench.report.worst(f"{title}, {counts[0]} to {counts[-1]} tokens", ratios, limit)

@@ -51,7 +51,7 @@ class _Projected(torch.autograd.Function):
 def _step(forward: Forward, inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     outputs = forward(_Projected.apply(leaves[0]), *leaves[1:])
-    return [it.detach() for it in (*outputs, *torch.autograd.grad(outputs, leaves, gradients))]
+    return [result.detach() for result in (*outputs, *torch.autograd.grad(outputs, leaves, gradients))]
 
 
 def measure(backend: str, tokens: int, skipped: set[str]) -> dict[str, float]:
@@ -62,10 +62,10 @@ def measure(backend: str, tokens: int, skipped: set[str]) -> dict[str, float]:
         k = torch.cat([kv[..., :NOPE], rotated(k_pe, cos, sin, _STYLE).expand(-1, -1, HEADS, -1)], dim=-1)
         return torch.cat([q[..., :NOPE], rotated(q[..., NOPE:], cos, sin, _STYLE)], dim=-1), k, kv[..., NOPE:]
 
-    def tensors() -> tuple[list[Tensor], list[Tensor]]:
+    def tensors() -> list[list[Tensor]]:
         inputs = (HEADS, NOPE + ROPE), (HEADS, NOPE + V_WIDTH), (1, ROPE)
         outputs = (HEADS, NOPE + ROPE), (HEADS, NOPE + ROPE), (HEADS, V_WIDTH)
-        return [random_bfloat16(tokens, 1, *it) for it in inputs], [random_bfloat16(tokens, 1, *it) for it in outputs]
+        return [[random_bfloat16(tokens, 1, *head) for head in heads] for heads in (inputs, outputs)]
 
     forwards: dict[str, Forward] = {
         OURS: functools.partial(rd.mla_rope, table=table, layout="sbhd", inplace=True, backend=backend)
@@ -78,10 +78,12 @@ def measure(backend: str, tokens: int, skipped: set[str]) -> dict[str, float]:
         print(f"Skipping {MEGATRON}: {error}")
     for name, forward in forwards.items():
         inputs, gradients = tensors()
-        expected = _step(plain, [it.double() for it in inputs], [it.double() for it in gradients])
+        expected = _step(plain, [x.double() for x in inputs], [x.double() for x in gradients])
         compare(name, _step(forward, inputs, gradients), expected)
     layers = [tensors() for _ in range(16)]
-    steps = {name: [functools.partial(_step, it, *layer) for layer in layers] for name, it in forwards.items()}
+    steps = {
+        name: [functools.partial(_step, forward, *layer) for layer in layers] for name, forward in forwards.items()
+    }
     return timing.graph_microseconds(steps)
 
 

@@ -75,10 +75,10 @@ def _q_and_k(
         q_norm, k_norm = kind.ours(*parameters[:count]), kind.ours(*parameters[count:])
         return rd.rotary_embedding(q, k, table, positions, layout="bshd", q_norm=q_norm, k_norm=k_norm, backend=backend)
 
-    inputs = [*heads, *(parameter for it in heads for parameter in kind.new_parameters(*it.shape[2:]))]
-    gradients = [torch.randn_like(it) for it in heads] if backward else []
+    inputs = [*heads, *(parameter for x in heads for parameter in kind.new_parameters(*x.shape[2:]))]
+    gradients = [torch.randn_like(x) for x in heads] if backward else []
     table_bytes = 0 if table.cos is None else 2 * table.cos.nbytes
-    bytes_moved = (5 if backward else 2) * sum(it.nbytes for it in heads) + (1 + backward) * table_bytes
+    bytes_moved = (5 if backward else 2) * sum(x.nbytes for x in heads) + (1 + backward) * table_bytes
     return TrainingJob(inputs, gradients, reference, {OURS: lambda: ours}, bytes_moved)
 
 
@@ -86,7 +86,7 @@ def _stored(backend: str, op: str) -> TrainingJob:
     """A store of v or of the latent through its norm. The slots are in order, so that the cache is the result."""
     tokens, kind = BATCH * SEQUENCE, NormKind()
     slots = torch.arange(tokens, device="cuda")
-    normed, other = (random_bfloat16(tokens, *it) for it in ([(8, 128)] * 2 if op == "v" else [(512,), (64,)]))
+    normed, other = (random_bfloat16(tokens, *shape) for shape in ([(8, 128)] * 2 if op == "v" else [(512,), (64,)]))
     cached, other_cached = torch.empty_like(normed), torch.empty_like(other)
 
     def ours(x: Tensor, weight: Tensor) -> Sequence[Tensor]:
@@ -122,10 +122,7 @@ def norms(bench: Bench) -> None:
             columns["the store alone"] = {name: _over_floor(bench, job)[1] for name, job in stores.items()}
         bench.report.table(f"norm + rotation, {work}, over the floor", columns, decimals=3)
         ratios = [ratio for column in columns.values() for ratio in column.values()]
-        beyond = sum(ratio > limit for ratio in ratios)
-        bench.report.target(
-            f"each norm, {work}, over the floor, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit
-        )
+        bench.report.worst(f"each norm, {work}, over the floor", ratios, limit)
 
 
 def video_norm(bench: Bench) -> None:

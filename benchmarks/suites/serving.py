@@ -55,9 +55,7 @@ def sweep(bench: Bench) -> None:
         columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in SWEPT_TOKENS}
         bench.report.table(f"`{op}`, time over {peer}, by token count", columns, decimals=3)
         ratios = [ratio for row in rows.values() for ratio in row.values()]
-        limit = 1.01 if op == "append_kv" else 1.03
-        beyond = sum(ratio > limit for ratio in ratios)
-        bench.report.target(f"{op} over {peer}, worst of {len(ratios)} ({beyond} beyond)", max(ratios), limit)
+        bench.report.worst(f"{op} over {peer}", ratios, 1.01 if op == "append_kv" else 1.03)
         bench.report.target(f"{op} over {peer}, geometric mean", geometric_mean(ratios), 1)
 
 
