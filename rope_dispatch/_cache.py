@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._base.checks import FLOAT_DTYPES, check_choice, check_tensor, name_of, one_of, wrong_type
-from ._base.options import CacheGroup
+from ._base.options import CacheGroup, Options
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
 from ._compile.pool import UNKNOWN_GEOMETRY, fields_of, pool_beside, pooled, unpooled, written_tensors
@@ -55,7 +55,7 @@ def _can_be_pooled(tensors: list[Tensor]) -> bool:
 
 
 class _Cache:
-    """Tensors with the same pages, as the group of options that eager calls pass on, and that compiled ones do."""
+    """Tensors with the same pages, kept as one `CacheGroup` for eager calls and another for compiled code."""
 
     __slots__ = ("__weakref__", "_compiled_group", "_eager_group", "_given_scales", "_pooled_at")
 
@@ -64,8 +64,8 @@ class _Cache:
         self._given_scales: tuple[Scale, Scale] = k_scale, v_scale
         self._pooled_at: list[object] | None = None
         written = written_tensors(cache)
-        if not all(isinstance(it, Tensor) for it in (k, *written)):  # torch.export also builds trees of placeholders
-            return
+        if not all(isinstance(part, Tensor) for part in (k, *written)):
+            return  # torch.export also builds trees of placeholders
         if torch.compiler.is_dynamo_compiling():
             # Dynamo hides storage offsets, so there is no pool.
             # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
@@ -76,7 +76,7 @@ class _Cache:
             self._compiled_group, self._pooled_at = pooled(cache), _places_of(cache)
 
     def _follow_tensors(self) -> bool:
-        """Pools them again if they have moved, as by `k.data = ...`. Returns whether they had stayed."""
+        """Pools the tensors again if they have moved, as by `k.data = ...`. Returns True if none had moved."""
         cache = self._eager_group
         if self._pooled_at is None or self._pooled_at == _places_of(cache):
             return True
@@ -135,10 +135,10 @@ class _Cache:
             flat = _flat_positions(positions, slots)
             k, v = self.gather(slots.reshape(-1), dtype=dtype, table=table, positions=flat, rotary_offset=rotary_offset)
             return k.view(*slots.shape, *k.shape[1:]), None if v is None else v.view(*slots.shape, *v.shape[1:])
-        options: tuple[Any, ...]
+        options: Any
         options = None if table is None else table._group(), None, rotary_offset, False, False, self._group()
         if dtype is not None:
-            options += None, None, None, None, None, None, name_of(dtype)
+            options = Options(*options, result_dtype=name_of(dtype))  # type: ignore[misc]
         results: tuple[Tensor, Any] = execute(GATHER, None, (slots,), positions, slots, options)
         return results
 
@@ -196,8 +196,15 @@ def _places_of(cache: CacheGroup) -> list[object]:
 
 
 def _mixes_dtypes_in_a_buffer(cache: CacheGroup) -> bool:
-    pairs = itertools.combinations([it for it in cache if isinstance(it, Tensor)], 2)
+    pairs = itertools.combinations([field for field in cache if isinstance(field, Tensor)], 2)
     return any(a.dtype != b.dtype and a.untyped_storage() is b.untyped_storage() for a, b in pairs)
+
+
+def _summary(cache: CacheGroup, first: str, second: str) -> str:
+    shapes = f"{first}={list(cache.k.shape)}, {second}={None if cache.v is None else list(cache.v.shape)}"
+    layout = "" if cache.layout is None else f", layout={cache.layout!r}"
+    dtypes = dict.fromkeys(str(tensor.dtype) for tensor in (cache.k, cache.v) if tensor is not None)
+    return f"{shapes}{layout}, dtype={' and '.join(dtypes)}, device={cache.k.device}"
 
 
 def _flat_positions(positions: Any, slots: Tensor) -> Any:
@@ -269,18 +276,7 @@ class KVCache(_Cache, _KVFields):
         return self._scales()[1]
 
     def __repr__(self) -> str:
-        return (
-            f"KVCache({_shapes(self._views(), 'k', 'v')}, layout={self.layout!r}, {_dtypes_and_device(self._views())})"
-        )
-
-
-def _shapes(cache: CacheGroup, first: str, second: str) -> str:
-    return f"{first}={list(cache.k.shape)}, {second}={None if cache.v is None else list(cache.v.shape)}"
-
-
-def _dtypes_and_device(cache: CacheGroup) -> str:
-    dtypes = dict.fromkeys(str(it.dtype) for it in (cache.k, cache.v) if it is not None)
-    return f"dtype={' and '.join(dtypes)}, device={cache.k.device}"
+        return f"KVCache({_summary(self._views(), 'k', 'v')})"
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -322,7 +318,7 @@ class MLACache(_Cache, _MLAFields):
         if check_tensor("buffer", buffer, [torch.uint8]).ndim not in (2, 3) or buffer.shape[-1] != 656:
             raise ValueError(f"buffer must be [pages, page_size, 656] or [slots, 656], got {list(buffer.shape)}")
         offset = 0 if torch.compiler.is_dynamo_compiling() else int(buffer.storage_offset())
-        if buffer.stride(-1) != 1 or any(it % 4 for it in (offset, *buffer.stride()[:-1])):
+        if buffer.stride(-1) != 1 or any(step % 4 for step in (offset, *buffer.stride()[:-1])):
             raise ValueError(
                 "buffer's rows must be contiguous and start at multiples of 4 bytes, "
                 f"got strides {list(buffer.stride())} and offset {offset}"
@@ -344,7 +340,7 @@ class MLACache(_Cache, _MLAFields):
         return self._scales()[0]
 
     def __repr__(self) -> str:
-        return f"MLACache({_shapes(self._views(), 'latent', 'rope')}, {_dtypes_and_device(self._views())})"
+        return f"MLACache({_summary(self._views(), 'latent', 'rope')})"
 
 
 def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str, ...]) -> None:
@@ -352,7 +348,7 @@ def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str,
 
     def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
         group, scales = cache._eager_group, cache._given_scales
-        leaves = dict(zip(scale_names, scales, strict=False)) if any(it is not None for it in scales) else {}
+        leaves = dict(zip(scale_names, scales, strict=False)) if any(scale is not None for scale in scales) else {}
         return leaves | {names[0]: group.k, names[1]: group.v}, group.layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:

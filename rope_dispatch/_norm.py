@@ -26,7 +26,7 @@ class HeadNorm:
     eps: float = 1e-6
     weight_offset: float = 0.0
     _: KW_ONLY
-    # Norms pickled by earlier releases lack these, and find the defaults on the class.
+    # A stored norm may lack these, and then finds the defaults on the class.
     bias: Tensor | None = None
     centered: bool = False
     across_heads: bool = False

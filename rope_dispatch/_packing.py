@@ -34,7 +34,7 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     bounds, device = cu_seqlens.contiguous(), cu_seqlens.device
-    bad = _are_no_bounds(bounds, total_tokens)
+    bad = _are_bad_bounds(bounds, total_tokens)
     if faults.checked_on_host(device) and has_values(bad) and bad:
         raise _refusal(bounds, total_tokens)
 
@@ -69,8 +69,8 @@ def _out_of_order(bounds: Tensor, total_tokens: int) -> Tensor:
     return bounds != bounds.cummax(0).values.clamp_(0, min(total_tokens, torch.iinfo(bounds.dtype).max))
 
 
-def _are_no_bounds(bounds: Tensor, total_tokens: int) -> Tensor:
-    """Lengths can be in order too. Then they do not start at 0, and add up to no more than the tokens."""
+def _are_bad_bounds(bounds: Tensor, total_tokens: int) -> Tensor:
+    """Also catches lengths that happen to be in order: they start above 0, and add up to at most the tokens."""
     return _out_of_order(bounds, total_tokens).any() | bounds[0].logical_and(bounds.sum() <= total_tokens)
 
 

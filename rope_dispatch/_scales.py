@@ -55,4 +55,4 @@ def _rebuild(leaves: Any, _: object) -> DynamicScales:
     return rebuilt
 
 
-register_reference(DynamicScales, lambda it: ({name: getattr(it, name) for name in _LEAVES}, None), _rebuild)
+register_reference(DynamicScales, lambda scales: ({name: getattr(scales, name) for name in _LEAVES}, None), _rebuild)

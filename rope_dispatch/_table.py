@@ -39,7 +39,7 @@ class RopeTable(ModuleWithSharedParameters):
     # Both are None in a table without rows. They are typed as in the usual table, so that its users need no checks.
     cos: Tensor
     sin: Tensor
-    # Defaults on the class, since tables pickled by earlier releases lack them.
+    # Defaults on the class, since a stored table may lack them.
     _frequencies: Tensor | None = None
     _turns: Tensor | None = None  # set if the kernel computes the angles
     _max_positions = 0  # of such a table
@@ -102,7 +102,7 @@ class RopeTable(ModuleWithSharedParameters):
         return 0 if width == self._front_rotating_width else max(0, width - self.rotary_dim)
 
     def _offset_in(self, *heads: object) -> int:
-        """The same for the tensors of a call. Validation refuses what is no tensor of heads."""
+        """`_offset_for` the heads of a call's q and k. It skips what is not a tensor, which validation refuses."""
         widths = [tensor.shape[-1] for tensor in heads if isinstance(tensor, Tensor) and tensor.ndim]
         if len(widths) == 2 and self._offset_for(widths[0]) != self._offset_for(widths[1]):
             raise ValueError(

@@ -17,7 +17,7 @@ from .driver import Driver, address_of
 from .runtime_compiler import RuntimeCompiler
 
 SOURCES = Path(__file__).parent / "csrc"
-_DEVICE_HEADERS = SHARED_HEADERS + sorted(it for it in (SOURCES / "device").iterdir() if it.suffix in (".h", ".cuh"))
+_DEVICE_HEADERS = SHARED_HEADERS + sorted([*SOURCES.glob("device/*.h"), *SOURCES.glob("device/*.cuh")])
 
 
 class Form(ABC):
@@ -40,7 +40,7 @@ class SpecializedForm(Form):
 
     def kernels(self, tilings: list[Struct]) -> list[int | None]:
         images = in_new_threads(*(functools.partial(compiled, self._compiler, tiling) for tiling in tilings))
-        return [self._driver.load_kernel(image, kernel_name(it)) for image, it in zip(images, tilings, strict=True)]
+        return list(map(self._driver.load_kernel, images, map(kernel_name, tilings)))
 
     def describe(self, status: int) -> str:
         return self._driver.describe(status)

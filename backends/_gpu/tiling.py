@@ -1,4 +1,4 @@
-"""Shares a kind of job out among threads. All that was tuned by measurement is here."""
+"""A tiling is a `Kind` whose work is shared out among threads. All that was tuned by measurement is here."""
 
 import math
 
@@ -21,26 +21,24 @@ _LONG_PREFILL_TOKENS = 1024
 
 
 def tilings_for(kind: Struct) -> list[Struct]:
-    """The kind planned for each width of chunk that it is compiled for, widest first.
+    """The kind's tiling for each width of chunk that it is compiled for, widest first.
 
     Whole vectors serve many tokens, and half vectors few. Single channels serve any address and any stride.
     All are compiled together, so that no later call of the kind compiles.
     """
     vector = _VECTOR_BYTES // ELEMENT_BYTES[kind.dtype]
-    runs = [run for it in _segments(kind) for run in (it.width, it.front_width, it.rotary_offset, it.rotary_width // 2)]
-    formats = (form for it in _segments(kind) for form in (it.source, it.cache))
-    runs += [run for form in formats for run in (form.group_width, form.run_width)]
+    runs = []  # of adjacent channels, none of which a chunk may straddle
+    for shape in _segments(kind):
+        runs += [shape.width, shape.front_width, shape.rotary_offset, shape.rotary_width // 2]
+        runs += [run for form in (shape.source, shape.cache) for run in (form.group_width, form.run_width)]
     widest = math.gcd(vector, *runs)
     return [_tiled(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
 
 
 def most_few_tokens(tiling: Struct) -> int:
     """Up to this many tokens, twice the threads with half the chunk finish sooner than this tiling."""
-    return (
-        int(_FEW_THREADS // tiling.threads_per_token)
-        if moves_whole_vectors(tiling) and not tiling.is_norm_backward
-        else 0
-    )
+    can_halve = moves_whole_vectors(tiling) and not tiling.is_norm_backward
+    return int(_FEW_THREADS // tiling.threads_per_token) if can_halve else 0
 
 
 def tokens_without_pdl(tiling: Struct) -> tuple[int, int]:
@@ -52,7 +50,7 @@ def tokens_without_pdl(tiling: Struct) -> tuple[int, int]:
     """
     if not tiling.position_bytes:  # no serving step
         return 0, 0
-    return _TINY_JOB_CHANNELS // sum(it.heads * it.width for it in _segments(tiling)) + 1, _LONG_PREFILL_TOKENS
+    return _TINY_JOB_CHANNELS // sum(shape.heads * shape.width for shape in _segments(tiling)) + 1, _LONG_PREFILL_TOKENS
 
 
 def moves_whole_vectors(tiling: Struct) -> bool:
@@ -81,7 +79,9 @@ def _tiled(kind: Struct, chunk: int) -> Struct:
     tiling.centers = any(shape.norm.centered for shape in shapes)
     _place_angles(tiling)
     # These backward passes have too few threads at a time to keep memory busy. A plain one is slower with a prefetch.
-    has_few_threads = any(it.norm.centered or it.norm.after_rotation or it.heads_per_team > 1 for it in shapes)
+    has_few_threads = any(
+        shape.norm.centered or shape.norm.after_rotation or shape.heads_per_team > 1 for shape in shapes
+    )
     tiling.prefetches_next_item = tiling.is_norm_backward and has_few_threads
     if moves_whole_vectors(tiling) and not (tiling.is_norm_backward or tiling.reads_cache):
         tiling.lookahead, tiling.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
@@ -93,9 +93,8 @@ def _place_angles(tiling: Struct) -> None:
     """Chooses which threads find a token's angles, and when."""
     has_axes, has_wide_norm = tiling.position_axes > 1, tiling.norm_threads > WARP_LANES
     # Angles that load during a norm save a wait, and take registers that many tokens need for more threads.
-    tiling.loads_angles_first = (
-        not moves_whole_vectors(tiling) or tiling.centers or (tiling.norm_threads > 0 and has_axes)
-    )
+    has_norm_and_axes = tiling.norm_threads > 0 and has_axes
+    tiling.loads_angles_first = not moves_whole_vectors(tiling) or tiling.centers or has_norm_and_axes
     tiling.loads_angles_first |= tiling.request_bytes > 0  # or they would wait for the page table
     loads_many_rows = has_axes and not tiling.computes_angles and moves_whole_vectors(tiling)
     can_share = (
@@ -106,9 +105,7 @@ def _place_angles(tiling: Struct) -> None:
     )
     if can_share and (has_wide_norm or loads_many_rows):
         tiling.shares_angles = tiling.threads_cooperate = True
-        tiling.shares_angles_early = (
-            has_wide_norm and has_axes
-        )  # at the norm's own barrier, which takes fewer registers
+        tiling.shares_angles_early = has_wide_norm and has_axes  # at the norm's barrier, which takes fewer registers
 
 
 def _place_groups(tiling: Struct) -> None:
@@ -214,13 +211,15 @@ def _needs_whole_head(shape: Struct) -> bool:
 
 def holds_whole_heads(tiling: Struct) -> bool:
     """A team finds scales, or a shift's dither, only in its first pass."""
-    return all(it.items <= it.threads_per_team for it in _segments(tiling) if _needs_whole_head(it))
+    return all(shape.items <= shape.threads_per_team for shape in _segments(tiling) if _needs_whole_head(shape))
 
 
 def holds_reordered_heads(tiling: Struct) -> bool:
     """A team that reorders channels in place must read them all before it writes any, and so in its first pass."""
-    reordering = (it for it in _segments(tiling) if tiling.reorders_in_place and it.is_in_place and it.rotating_units)
-    return all(it.items - it.units + it.rotating_units <= it.threads_per_team for it in reordering)
+    reordering = (
+        shape for shape in _segments(tiling) if tiling.reorders_in_place and shape.is_in_place and shape.rotating_units
+    )
+    return all(shape.items - shape.units + shape.rotating_units <= shape.threads_per_team for shape in reordering)
 
 
 def _power_of_two(at_least: int) -> int:

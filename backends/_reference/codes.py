@@ -34,7 +34,7 @@ FP8_FORMATS = {
     torch.float8_e5m2: Format(2, 15, 57344.0, 0x7F),
 }
 FORMATS = FP8_FORMATS | {FP4: Format(1, 1, 6.0, 0, sign_bit=0x8)}
-LARGEST_CODES = {dtype: it.largest for dtype, it in FORMATS.items()} | {torch.int8: 127.0}
+LARGEST_CODES = {dtype: form.largest for dtype, form in FORMATS.items()} | {torch.int8: 127.0}
 
 
 def codes_of(values: Tensor, dtype: torch.dtype) -> Tensor:

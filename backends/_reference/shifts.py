@@ -32,9 +32,8 @@ def dithered(heads: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:
     """fp32 values whose nearest codes are beside those of `heads`."""
     # Each four channels spread over the step, so that no head is rounded all one way, or all far from its values.
     opposite = dither - 0.5 * dither.sign()
-    signed = torch.cat([dither, -dither, opposite, -opposite], -1).tile(-(-heads.shape[-1] // 4))[
-        ..., : heads.shape[-1]
-    ]
+    width = heads.shape[-1]
+    signed = torch.cat([dither, -dither, opposite, -opposite], -1).tile(-(-width // 4))[..., :width]
     if dtype == torch.int8:
         return heads + signed
     binades = (heads.view(torch.int32) & -(2**23)).view(torch.float32)

@@ -152,14 +152,14 @@ def example_value(number: int | torch.SymInt) -> int:
 
 
 def free_symbols(*numbers: int | torch.SymInt) -> set[object]:
-    return {symbol for it in numbers if isinstance(it, torch.SymInt) for symbol in it.node.expr.free_symbols}
+    return {symbol for size in numbers if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
 
 
 def tracked_inputs(fake: Tensor) -> list[Any]:
     """Each graph input's `.fake` and `.source`. Dynamo also tracks the base of each view, but for its guards alone."""
     shape_env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
     tracked = getattr(shape_env, "tracked_fakes", None) or ()
-    return [it for it in tracked if getattr(it.source, "member", None) != "_base"]
+    return [entry for entry in tracked if getattr(entry.source, "member", None) != "_base"]
 
 
 def when_dynamo_has_the_graph(callback: Callable[..., None], *arguments: object) -> None:

@@ -110,7 +110,7 @@ class AscendBackend(Backend):
             if segment.cache is not None:
                 stored.append((segment.cache, encoded(result.runs, segment.cache)))
         if writer is not None and slots is not None:
-            writer.write(job, slots, bad, *(_for_writer(it) for _, it in stored))
+            writer.write(job, slots, bad, *(_for_writer(tokens) for _, tokens in stored))
         elif slots is not None:
             scatter = Scatter(job, slots, bad)
             for sink, tokens in stored:
@@ -127,15 +127,15 @@ def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
 
 
 def _needs_reference(job: Job, rotation: Rotation) -> bool:
-    """The vendor's ops give all heads one angle, and a rotator is bound to one direction."""
-    turns_both_ways = job.is_norm_backward and any(it.norm and it.norm.after_rotation for it in job.segments)
-    return rotation.angles.differ_by_head or turns_both_ways
+    """The vendor's ops give all heads one angle, and turn one way. A norm after the rotation turns both in backward."""
+    has_norm_after = any(segment.norm and segment.norm.after_rotation for segment in job.segments)
+    return rotation.angles.differ_by_head or (job.is_norm_backward and has_norm_after)
 
 
 def _widened(job: Job) -> Job:
     """The job as its rotator sees it. Beside a norm or a sink of another dtype it runs in fp32, to round only once."""
-    converts = any(it.dtype != job.dtype for it in job.written())
-    return replace(job, dtype=torch.float32) if converts or any(it.norm for it in job.segments) else job
+    converts = any(tensor.dtype != job.dtype for tensor in job.written())
+    return replace(job, dtype=torch.float32) if converts or any(segment.norm for segment in job.segments) else job
 
 
 def _for_writer(stored: Stored) -> Tensor:

@@ -92,7 +92,7 @@ class MropeOp(Rotator):
             return "this torch_npu lacks it"
         if self.vendor.chip != Chip.A2_OR_A3:
             return f"it is not for {self.vendor.chip.value}"
-        if any(it.heads * rotation.width > 4096 for it in job.segments if it.rotary_offset is not None):
+        if any(segment.heads * rotation.width > 4096 for segment in job.segments if segment.rotary_offset is not None):
             return "it takes at most 4096 rotating channels a token"  # above that, older CANN divides by zero
         multiple = 64 // job.dtype.itemsize
         return f"rotary_dim must be a multiple of {multiple}" if rotation.width % multiple else None
@@ -172,11 +172,8 @@ class FirstTableOnly(Rotator):
         planes = _table_of(rotation)
         if rotation.negates_sin or planes is None or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"
-        owner = (
-            job.dtype,
-            job.device,
-            *((it.data_ptr(), it.dtype, it.shape, it.stride(), version_of(it)) for it in planes),
-        )
+        stamps = [(plane.data_ptr(), plane.dtype, plane.shape, plane.stride(), version_of(plane)) for plane in planes]
+        owner = job.dtype, job.device, *stamps
         if self._owner is None:
             self._owner, self._planes = owner, planes
             self._table = self._hand_over(torch.cat(planes, dim=1).detach().to(job.dtype))

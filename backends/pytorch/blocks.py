@@ -18,13 +18,14 @@ End = TypeVar("End", Source, Sink)
 
 def token_blocks(job: Job) -> Iterator[Job]:
     """Each block must be run before the next is taken, because a norm's parameter sums are added up here."""
-    count = max(1, _BLOCK_ELEMENTS // max(max(it.heads, it.source.operand.size(2)) * it.width for it in job.segments))
+    token_elements = max(max(segment.heads, segment.source.operand.size(2)) * segment.width for segment in job.segments)
+    count = max(1, _BLOCK_ELEMENTS // token_elements)
     is_move = job.segments[0].layers is not None  # its batch counts the layers, which are taken in turn anyway
     if job.device.type != "cpu" or count >= job.sequence * (1 if is_move else job.batch):
         yield job
         return
     sums = [segment.norm_gradient.parameter_sums for segment in job.segments if segment.norm_gradient is not None]
-    totals = [torch.zeros_like(it[0]) for it in sums]
+    totals = [torch.zeros_like(rows[0]) for rows in sums]
     batches = _runs(job.batch, job.batch if is_move else max(1, count // job.sequence))
     for tokens in itertools.product(batches, _runs(job.sequence, count)):
         yield replace(
@@ -68,7 +69,7 @@ def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
     source, gradient = _end_at(segment.source, tokens), segment.norm_gradient
 
     def sink_at(sink: Sink) -> Sink:
-        if segment.in_place and not sink.by_slot:  # which is told by the tensors' identity
+        if segment.in_place and not sink.by_slot:  # `in_place` tests the tensors' identity, so it must be kept
             return replace(sink, operand=replace(sink.operand, tensor=source.operand.tensor))
         return _end_at(sink, tokens)
 

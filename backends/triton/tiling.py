@@ -145,6 +145,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         programs += segments[-1].programs
     layers = [codes for segment in job.segments for codes, _, _ in segment.layers or ()]
     computes = rotation is not None and isinstance(rotation.angles, ComputedAngles)
+    writes_fp32 = any(tensor.dtype == torch.float32 for tensor in job.written())
     tiling = Tiling(
         tuple(segments),
         programs,
@@ -154,7 +155,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         is_move=bool(layers),
         is_shift=rotation is not None and rotation.is_shift,
         aligned=all(map(_is_aligned, members(arguments, Strided)))
-        and all(it.data_ptr() % alignment_bytes(it) == 0 for it in layers),
+        and all(codes.data_ptr() % alignment_bytes(codes) == 0 for codes in layers),
         has_batch=job.has_batch,
         has_slots=job.slots is not None,
         has_page_table=job.page_table is not None,
@@ -163,7 +164,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
         negates_sin=rotation is not None and rotation.negates_sin,
         computes_angles=computes,
-        approximates_angles=computes and capability > 0 and all(it.dtype != torch.float32 for it in job.written()),
+        approximates_angles=computes and capability > 0 and not writes_fp32,
         has_float_positions=rotation is not None and rotation.has_float_positions,
         has_angles_by_head=rotation is not None and rotation.angles.differ_by_head,
         overlaps_launches=capability >= 90,
@@ -203,7 +204,7 @@ def token_block_size(segment: Segment) -> int:
 
 def _thread_count(job: Job) -> int:
     elements_per_thread = 16 if job.is_norm_backward else 32
-    return min(_MOST_THREADS, max(_THREADS, *(token_block_size(it) // elements_per_thread for it in job.segments)))
+    return min(_MOST_THREADS, max(_THREADS, max(map(token_block_size, job.segments), default=0) // elements_per_thread))
 
 
 def _encoding_of(end: Source | Sink | None, capability: int) -> Encoding:
@@ -235,7 +236,7 @@ def _encoding_of(end: Source | Sink | None, capability: int) -> Encoding:
 
 
 def _group_count(segment: Segment) -> int:
-    return next((it.group_scales.groups for it in segment.ends if it.group_scales is not None), 1)
+    return next((end.group_scales.groups for end in segment.ends if end.group_scales is not None), 1)
 
 
 def whole_head_columns(job: Job, segment: Segment) -> int:
@@ -247,11 +248,8 @@ def whole_head_columns(job: Job, segment: Segment) -> int:
 
 
 def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, capability: int) -> SegmentTiling:
-    (output, cache), groups, head_columns = (
-        job.sinks_of(segment),
-        _group_count(segment),
-        whole_head_columns(job, segment),
-    )
+    output, cache = job.sinks_of(segment)
+    groups, head_columns = _group_count(segment), whole_head_columns(job, segment)
     offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
     writes_rest = (output is not None and not segment.keeps_rest) or (cache is not None and not head_columns)

@@ -24,7 +24,7 @@ def check_overwritable(tensors: Mapping[str, Tensor], written: Iterable[str]) ->
                 f"{name} cannot record a gradient, as with PyTorch's out=, but {learned[0]} requires grad; "
                 f"leave {name} out, or call under torch.no_grad()"
             )
-        if not learned or torch.compiler.is_compiling():  # tracing meets the others before anything runs
+        if not learned or torch.compiler.is_compiling():  # the compiler refuses the rest before any write
             continue
         if is_unwritable_view(tensor):
             kind = "an output of split, chunk or unbind, or a view made under no_grad or in a custom Function"

@@ -21,10 +21,11 @@ def check_rotary_dim(rotary_dim: object, cos: Tensor) -> None:
 
 
 def refuse_doubled_columns(cos: Tensor, sin: Tensor, token_dims: tuple[int, ...], kind: object = None) -> bool:
-    """Returns whether the question is settled for calls of this size. With a `kind`, a pass holds for its later calls.
+    """Raises if the columns are doubled. Returns False if it could not tell, so that a later call must look again.
 
     Args:
         token_dims: The dimensions of cos and sin that count tokens.
+        kind: A key for calls like this one. Once one of them has passed, the later ones are not read.
     """
     if is_traced() or may_be_transformed() or not (has_address(cos) and devices.has_values(cos)):
         return False

@@ -20,13 +20,15 @@ class _Term(NamedTuple):
     high: int
 
 
-# The stride in bytes, and the last index, of each dimension. An element's own bytes are one more.
+# The stride in bytes, and the last index, of each dimension. The bytes within an element count as one more dimension.
 _Steps = tuple[tuple[int, int], ...]
 
 
 def overlapping_pairs(tensors: Sequence[Tensor], written: Container[int]) -> list[tuple[int, int]]:
-    """The places of each two tensors that share a byte, where at least one of those places is in `written`."""
-    extents = sorted((it.data_ptr(), place, _byte_steps(it)) for place, it in enumerate(tensors) if it.numel() > 0)
+    """The indices of each pair of tensors that share a byte, and of which at least one is in `written`."""
+    extents = sorted(
+        (tensor.data_ptr(), place, _byte_steps(tensor)) for place, tensor in enumerate(tensors) if tensor.numel()
+    )
     pairs = []
     for index, (start, place, steps) in enumerate(extents):
         last = start + _reach(steps)

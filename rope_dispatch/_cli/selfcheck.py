@@ -44,9 +44,8 @@ class _Trial:
             offset + (torch.stack([2 * pair, 2 * pair + 1]) if interleaved else torch.stack([pair, pair + len(pair)]))
             for interleaved in STYLES[self.table.style]
         )
-        rows = (
-            self.positions.cpu()[:, None] if self.table.axes is None else self.positions.cpu()[list(self.table.axes)].T
-        )
+        positions = self.positions.cpu()
+        rows = positions[:, None] if self.table.axes is None else positions[list(self.table.axes)].T
         if self.table.cos is None and (frequencies := self.table.frequencies) is not None:
             turns = torch.exp(1j * (rows.double() * frequencies.cpu())).unsqueeze(1)
         else:
@@ -54,6 +53,10 @@ class _Trial:
         if inverse:
             reads, writes, turns = writes, reads, turns.conj()
         return writes, torch.complex(source[..., reads[0]], source[..., reads[1]]) * turns
+
+    def rotated(self, source: Tensor) -> Tensor:
+        writes, pairs = self.turned(source)
+        return source.index_copy(2, writes.flatten(), torch.cat([pairs.real, pairs.imag], dim=2))
 
     def rotation_error(self, result: Tensor, source: Tensor, offset: int = 0, inverse: bool = False) -> float:
         result, source = result.cpu().double(), source.cpu().double()
@@ -136,16 +139,13 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
     """With M-RoPE, and a store to each fp8 format."""
     trial.table.axes = [pair % 3 for pair in range(trial.rotary_dim // 2)]
     trial.positions = torch.stack([trial.distinct(_POSITIONS) for _ in range(3)])
-    k, v, weight = (
-        trial.random(_TOKENS, 2, trial.rotary_dim),
-        trial.random(_TOKENS, 2, 32),
-        trial.random(trial.rotary_dim),
-    )
+    k, v = trial.random(_TOKENS, 2, trial.rotary_dim), trial.random(_TOKENS, 2, 32)
+    weight = trial.random(trial.rotary_dim)
     exact = torch.nn.functional.rms_norm(k.cpu().double(), weight.shape, weight.cpu().double(), 1e-6)
     slots, scale, errors = trial.distinct(_SLOTS), torch.tensor([0.1, 0.13], device=trial.device), []
     for fp8 in FP8_FORMATS:
-        tensors = [torch.zeros(_SLOTS, *it.shape[1:], dtype=torch.uint8, device=trial.device) for it in (k, v)]
-        cache = KVCache(*(it.view(fp8) for it in tensors), k_scale=scale, v_scale=scale)
+        tensors = [torch.zeros(_SLOTS, *new.shape[1:], dtype=torch.uint8, device=trial.device) for new in (k, v)]
+        cache = KVCache(*(codes.view(fp8) for codes in tensors), k_scale=scale, v_scale=scale)
         _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight), backend=backend)
         errors.append(trial.rotation_error(keys, exact))
         for codes, new in zip(tensors, (keys, v), strict=True):
@@ -166,16 +166,11 @@ def _normed_and_gradients(trial: _Trial, backend: str, is_plain: bool) -> list[f
     if not is_plain:
         norm = HeadNorm(inputs[1], bias=inputs[2], centered=True, across_heads=True, after_rotation=True)
     output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm, backend=backend)
-
-    def rotated(heads: Tensor) -> Tensor:
-        writes, turned = trial.turned(heads)
-        return heads.index_copy(2, writes.flatten(), torch.cat([turned.real, turned.imag], dim=2))
-
-    wide = [it.detach().cpu().double().requires_grad_() for it in inputs]
+    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
     if is_plain:
-        exact = rotated(torch.nn.functional.rms_norm(wide[0], shapes[1], wide[1], norm.eps))
+        exact = trial.rotated(torch.nn.functional.rms_norm(wide[0], shapes[1], wide[1], norm.eps))
     else:
-        exact = torch.nn.functional.layer_norm(rotated(wide[0]), shapes[1], wide[1], wide[2], norm.eps)
+        exact = torch.nn.functional.layer_norm(trial.rotated(wide[0]), shapes[1], wide[1], wide[2], norm.eps)
     results = output.detach(), *torch.autograd.grad(output, inputs, incoming)
     pairs = zip(results, (exact.detach(), *torch.autograd.grad(exact, wide, incoming.cpu().double())), strict=True)
     return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
@@ -224,8 +219,7 @@ def _cache_formats(trial: _Trial, backend: str) -> list[float]:
         move_tokens(cache, slots, others, table=trial.table, shift=-trial.positions)
         keys, values = cache.gather(others, dtype=trial.dtype)
     trial.positions = torch.zeros_like(trial.positions)
-    writes, pairs = trial.turned(k.cpu().double())
-    unturned = k.cpu().double().index_copy(2, writes.flatten(), torch.cat([pairs.real, pairs.imag], dim=2))
+    unturned = trial.rotated(k.cpu().double())
     return [
         _closeness_error(q_out.view(torch.uint8).cpu().view(q_out.dtype), rotated, 0.07, 2e-3),
         _closeness_error(keys, unturned, 0.01, 0.05),  # two roundings, to steps of about 4 / 127
@@ -259,7 +253,7 @@ def fp32_bound(op: str) -> int:
 def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float | None:
     """In ulp, over every style and a full, a partial and an odd rotation. None if the backend declines them all."""
     errors = []
-    # Each pairing costs Triton a compilation, so each dtype takes its own third of them.
+    # Triton compiles for each pair of a style and a width, so each dtype takes a different third of the pairs.
     for place, style in enumerate(STYLES, start=list(DTYPES.values()).index(dtype)):
         try:
             errors += OPS[op](_Trial(device, dtype, style, _ROTARY_DIMS[place % len(_ROTARY_DIMS)]), backend)

@@ -1,7 +1,7 @@
 """For fake kernels: whether the graph being compiled could write a cache in another layer's place.
 
-`pool.py` explains the fault. A fake kernel runs twice: in Dynamo, which knows only the inputs read so far,
-and in AOTAutograd, which knows them all but has new fake tensors for them.
+All of this works around the fault of torch 2.9 to 2.16 that `pool.py` explains. A fake kernel runs twice: in Dynamo,
+which knows only the inputs read so far, and in AOTAutograd, which knows them all but has new fake tensors for them.
 """
 
 import itertools
@@ -24,14 +24,14 @@ from ..backends._torch.internals import (
 
 
 def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -> None:
-    """Keeps the graph for this one layer, by reading the layer's symbolic fingerprint."""
+    """Makes the graph serve this layer alone: reading the symbolic fingerprint makes Dynamo guard on its value."""
     inputs = _inputs(caches[0])
     if not inputs or any(_may_overlap(aliases) for cache in caches for aliases in _aliases(inputs, cache)):
         int(fingerprint)
 
 
 def guard_offsets_of_aliases(caches: Sequence[Tensor]) -> None:
-    """The offsets of the other inputs in a cache's buffer are baked in too, and a later call may pass other ones."""
+    """Guards the offsets of the other inputs in a cache's buffer, which torch also bakes in without a guard."""
     if not torch.compiler.is_exporting():
         when_dynamo_has_the_graph(_guard_offsets, caches)
 
@@ -66,11 +66,12 @@ def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
     )
     for cache in caches:
         storage, offset = cache.untyped_storage(), cache.storage_offset()
-        sources = [it for it in _inputs(cache) if it.untyped_storage() is storage]
+        sources = [tensor for tensor in _inputs(cache) if tensor.untyped_storage() is storage]
         if not sources or (len(sources) == 1 and sources[0] is cache):
             continue
-        is_picked_by_an_int = free_symbols(offset) - free_symbols(*(size for it in sources for size in it.shape))
-        is_misplaced = is_picked_by_an_int or any(it.storage_offset() != 0 for it in sources)
+        sizes = (size for source in sources for size in source.shape)
+        is_picked_by_an_int = free_symbols(offset) - free_symbols(*sizes)
+        is_misplaced = is_picked_by_an_int or any(source.storage_offset() != 0 for source in sources)
         if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, caches):
             raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
@@ -114,24 +115,26 @@ def _may_overlap(aliases: list[Tensor]) -> bool:
     """No less cautious than AOTAutograd, for which only contiguous tensors are sure to lie apart."""
     if len(aliases) < 2:
         return False
-    if any(free_symbols(it.storage_offset(), *it.shape, *it.stride()) or not it.is_contiguous() for it in aliases):
-        return True
-    spans = sorted((example_value(it.storage_offset()) * it.element_size(), _bytes(it)) for it in aliases)
+    for alias in aliases:
+        if free_symbols(alias.storage_offset(), *alias.shape, *alias.stride()) or not alias.is_contiguous():
+            return True
+    spans = sorted((example_value(alias.storage_offset()) * alias.element_size(), _bytes(alias)) for alias in aliases)
     return any(start + size > next_start for (start, size), (next_start, _) in itertools.pairwise(spans))
 
 
 def _covered_bytes(aliases: list[Tensor], cache_bytes: int) -> int:
-    """Counts the smallest inputs that could hold the cache. Those of one shape at different offsets are layers."""
-    layer_bytes = min((_bytes(it) for it in aliases if _bytes(it) >= cache_bytes), default=0)
+    """The bytes of the layers that the graph gets: its smallest inputs that could hold the cache, of one shape."""
+    layer_bytes = min((_bytes(alias) for alias in aliases if _bytes(alias) >= cache_bytes), default=0)
     offsets = defaultdict(set)
-    for it in aliases:
-        if _bytes(it) == layer_bytes:
-            offsets[tuple(map(example_value, (*it.shape, *it.stride())))].add(example_value(it.storage_offset()))
+    for alias in aliases:
+        if _bytes(alias) == layer_bytes:
+            geometry = tuple(map(example_value, (*alias.shape, *alias.stride())))
+            offsets[geometry].add(example_value(alias.storage_offset()))
     return layer_bytes * max(map(len, offsets.values()), default=0)
 
 
 def _layer_bytes(cache: Tensor, caches: Sequence[Tensor]) -> int:
-    return sum(_bytes(it) for it in caches if it.untyped_storage() is cache.untyped_storage())
+    return sum(_bytes(other) for other in caches if other.untyped_storage() is cache.untyped_storage())
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -139,5 +142,5 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _inputs(fake: Tensor) -> list[Tensor]:
-    fakes = (it.fake for it in tracked_inputs(fake))
-    return list({id(it): it for it in fakes if isinstance(it, Tensor) and has_storage(it)}.values())
+    fakes = (tracked.fake for tracked in tracked_inputs(fake))
+    return list({id(tensor): tensor for tensor in fakes if isinstance(tensor, Tensor) and has_storage(tensor)}.values())

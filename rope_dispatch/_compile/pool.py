@@ -29,8 +29,7 @@ UNKNOWN_GEOMETRY = ""
 
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
-
-# The fields that a store writes. A pool stands in the first of them that lies in it, and is known by that one's place.
+# The fields that a store writes. A pool replaces the first of them that lies in it, and has that field's index.
 WRITTEN_FIELDS = "k", "v", "k_scales", "v_scales"
 # The fields that a geometry describes, in its order. The last ones may be left out.
 _DESCRIBED_FIELDS = "k", "v", "k_scale", "v_scale", "k_scales", "v_scales"
@@ -67,7 +66,7 @@ def pooled(cache: CacheGroup) -> CacheGroup:
     if are_plain:
         for tensor in written.values():
             mark_static_address(tensor)
-        if all(it.nbytes == it.untyped_storage().nbytes() for it in written.values()):
+        if all(tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in written.values()):
             return cache
 
     for tensor in written.values():
@@ -77,7 +76,8 @@ def pooled(cache: CacheGroup) -> CacheGroup:
         return cache._replace(geometry=_fingerprint(geometry, cache.k.device))
     pools = dict.fromkeys(places)
     for name in (WRITTEN_FIELDS[place] for place in set(places.values())):
-        dtypes = {it.dtype for it in written.values() if it.untyped_storage() is written[name].untyped_storage()}
+        storage = written[name].untyped_storage()
+        dtypes = {tensor.dtype for tensor in written.values() if tensor.untyped_storage() is storage}
         pools[name] = _pool_of(written[name], as_bytes=len(dtypes) > 1 or torch.float8_e8m0fnu in dtypes)
     fields.update(pools, geometry=geometry)
     return CacheGroup(**fields)

@@ -1,1 +1,1 @@
-"""How a cache is laid out: its operands, its slots, and the form in which compiled code gets it."""
+"""How a cache is laid out: its tensors as a job's sinks, and its slots."""

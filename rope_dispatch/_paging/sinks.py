@@ -31,7 +31,7 @@ _MLA_LAYOUT: _Layout = "[pages, page_size, width] or [slots, width]", {3: (0, 1,
 
 
 def default_layout(k: object) -> str:
-    """With other sizes, an append finds that the heads of an "hnd" cache do not fit."""
+    """Only equal middle sizes are ambiguous: with others, an append to an "hnd" cache finds the wrong head count."""
     if isinstance(k, Tensor) and k.ndim == 4 and k.shape[1] == k.shape[2] and k.shape[1] > 1:
         raise ValueError(
             f"layout is needed, since the cache {list(k.shape)} has as many heads as rows in a page; pass "
