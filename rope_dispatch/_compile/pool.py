@@ -46,7 +46,7 @@ def written_tensors(cache: CacheGroup) -> list[Tensor]:
 
 
 def has_e8m0(cache: CacheGroup) -> bool:
-    """Inductor (2.13) cannot compile an op that writes such a tensor, so the graph gets its pool, as bytes."""
+    """Inductor (2.9 and 2.13) cannot compile an op that writes such a tensor, so the graph gets its pool, as bytes."""
     return any(tensor.dtype == torch.float8_e8m0fnu for tensor in written_tensors(cache))
 
 
@@ -107,7 +107,7 @@ def pool_beside(buffer: Tensor) -> Tensor:
 
 
 def _without_stale_base(field: Any) -> Any:
-    """A view that got other memory, as by `k.data = ...`, keeps its base, and the compiler would write that."""
+    """A view that got other memory, as by `k.data = ...`, keeps its base, which torch 2.9 and 2.13 would write."""
     base = base_of(field) if isinstance(field, Tensor) else None
     return field if base is None or base.untyped_storage() is field.untyped_storage() else field.detach()
 
@@ -124,7 +124,7 @@ def _fingerprint(geometry: str, device: torch.device) -> Tensor:
 
 
 def _pool_of(view: Tensor, as_bytes: bool) -> Tensor:
-    """A buffer has one pool whatever its views' dtypes: a graph may not write inputs that overlap in two dtypes."""
+    """A buffer has one pool: AOTAutograd (2.9 and 2.13) refuses to write inputs that overlap in two dtypes."""
     storage = view.untyped_storage()
     key = storage_id(storage), storage.nbytes(), view.is_inference()
     if (pool := _pools.get(key)) is None:
