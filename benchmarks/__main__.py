@@ -6,6 +6,7 @@ import torch
 from .bench import Bench
 from .suites import (
     adapters,
+    autograd,
     cpu,
     diffusion,
     formats,
@@ -40,6 +41,7 @@ SUITES = {
         training.mla,
         megatron.megatron,
         host.host,
+        host.moves,
         adapters.adapters,
         generation.generation,
         model_training.model_training,
@@ -47,6 +49,7 @@ SUITES = {
         model_training.compiled_models,
         diffusion.diffusion,
         startup.startup,
+        autograd.autograd,
         cpu.cpu,
     )
 }
@@ -66,9 +69,9 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="for example torch.compile")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="where in_layer draws its chart")
     options = parser.parse_args()
-    needs_gpu = options.suites != ["cpu"]
+    needs_gpu = not set(options.suites) <= {"autograd", "cpu"}
     if needs_gpu and not torch.cuda.is_available():
-        raise SystemExit("every suite but cpu needs a GPU, and PyTorch finds none")
+        raise SystemExit("every suite but autograd and cpu needs a GPU, and PyTorch finds none")
 
     model = Model(options.heads[0], options.heads[1], options.head_size, options.style)
     if needs_gpu:

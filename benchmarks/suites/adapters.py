@@ -46,6 +46,9 @@ def adapters(bench: Bench) -> None:
             steps = {name: _step(adapter, function, arguments) for name, function in functions.items()}
             for name, time in timing.eager_microseconds(steps, calls=50, waits=False).items():
                 host.setdefault(name, {})[adapter.label] = time
+            if len(timing.kernels(steps[OURS], 1)) == 1:
+                ratio = host[OURS][adapter.label] / host[ORIGINAL][adapter.label]
+                bench.report.target(f"{adapter.label}, host time over the original", ratio, 1.3)
     counts = [str(it) for it in sorted(TOKENS)]
     print(f"\n| GPU µs by token count, ours / the original's | {' | '.join(counts)} |\n|---|{'--:|' * len(counts)}")
     for label, cells in gpu.items():

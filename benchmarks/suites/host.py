@@ -2,14 +2,17 @@
 
 import functools
 
+import rope_dispatch as rd
+
 from .. import contestants, timing
 from ..bench import Bench
 from ..contestants import FLASHINFER, OURS, SGLANG
-from ..verify import verify_serving
+from ..verify import compare, verify_serving
 from ..workloads import Layer, Step
 from .serving import OPS, entries
 
 OURS_ON_TRITON = f"{OURS} on triton"
+MOVED_LAYERS = 32
 _LIMITS = {"rotary_embedding": 1.1, "append_kv": 1.0}
 
 
@@ -34,3 +37,28 @@ def host(bench: Bench) -> None:
     if bench.backend != "triton" and (flashinfer := columns["`rotary_embedding`"].get(FLASHINFER)):
         for op, times in columns.items():
             bench.report.target(f"{op} host time, over FlashInfer's rotation", times[OURS] / flashinfer, 1)
+
+
+def moves(bench: Bench) -> None:
+    step = Step(bench.model, 1)
+    layers = [Layer(step) for _ in range(MOVED_LAYERS)]
+    caches, destination = [layer.cache for layer in layers], step.slots ^ 1
+
+    def appends() -> None:
+        for layer in layers:
+            rd.append_kv(layer.k, layer.v, layer.cache, step.slots)
+
+    steps: dict[str, timing.Step] = {
+        "an append to each": appends,
+        "a move": functools.partial(rd.move_tokens, caches, step.slots, destination),
+        "a shift in place": functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=-1),
+    }
+    with rd.use_backend(bench.backend):
+        for name in ("an append to each", "a move", "a move"):  # the second move is replayed
+            steps[name]()
+        for layer in layers:
+            compare(OURS, layer.cache.gather(destination), (layer.k.double(), layer.v.double()))
+        times = timing.eager_microseconds(steps, calls=20, waits=False)
+    bench.report.table(f"one token in {MOVED_LAYERS} layers", {"host µs": times})
+    for name in ("a move", "a shift in place"):
+        bench.report.target(f"{name}, host time over an append to each", times[name] / times["an append to each"], 1.5)

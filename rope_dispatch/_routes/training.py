@@ -14,6 +14,7 @@ from ..backends._torch.internals import base_of
 from ..backends.base import Outputs
 
 _GROUPS = tuple(Options._fields.index(name) for name in ("table", "q_norm", "k_norm"))  # as `backward_groups` has them
+_REST = len(_GROUPS)  # the positions and the activations follow those groups
 
 
 def run(call: Call, checked: Checked, apply: Apply) -> Outputs:
@@ -92,7 +93,7 @@ class _Recorded(torch.autograd.Function):
             outputs = *placeholders, *outputs[len(placeholders) :]
 
         rest = positions, *activations
-        saved = [rest[field] if group == 3 else options[_GROUPS[group]][field] for group, field in plan.saved_places]
+        saved = [(rest if group == _REST else options[_GROUPS[group]])[field] for group, field in plan.saved_places]
         if plan.clones_saved:
             saved = [tensor.clone() if tensor.is_inference() else tensor for tensor in saved]
         ctx.save_for_backward(*saved)

@@ -9,6 +9,7 @@ from rope_dispatch.compat import flashinfer
 from rope_dispatch.compat._shared import constants
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
+from .conftest import forgo_replays
 from .test_table import check_call
 
 ROTATION, QUANTIZATION = "flashinfer.apply_rope_pos_ids-0", "flashinfer.rope_quantize_fp8-0"
@@ -16,6 +17,7 @@ ROTATION, QUANTIZATION = "flashinfer.apply_rope_pos_ids-0", "flashinfer.rope_qua
 
 @pytest.fixture(autouse=True)
 def _none_kept(monkeypatch):
+    forgo_replays(monkeypatch)
     monkeypatch.setattr(constants, "_kept", {})
     monkeypatch.setattr(constants, "_room_bytes", constants._room_bytes)
 

@@ -4,13 +4,15 @@ import pytest
 import torch
 
 from rope_dispatch import compat
-from rope_dispatch.compat._shared import constants
+from rope_dispatch._ops import run as running
+from rope_dispatch.compat._shared import constants, replay
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu
 from ..support.covering import only_in_full
 from ..support.harness import Snapshot
 from .cases import Dense
+from .conftest import forgo_replays
 from .table import ROWS, bound, tensors_in
 
 LEARNING = [name for name in ROWS if name.startswith(("flash_attn.", "megatron.", "liger."))]
@@ -92,10 +94,15 @@ def test_compiled(target, name, request):
 @on_gpus
 @pytest.mark.parametrize("name", ROWS)
 def test_in_a_cuda_graph(target, name, monkeypatch):
-    """The first graph has to make the call's constants itself. The second finds those of an eager call."""
+    """The first graph has to make the call's constants itself. The others find those of an eager call."""
     check_call(target, name, 6)  # compiles the kernel
+    forgo_replays(monkeypatch)
     monkeypatch.setattr(constants, "_kept", {})
-    for _ in range(2):
+    for turn in range(3):
+        if turn == 2:  # the last graph captures the adapter's replay, where it has one
+            monkeypatch.setattr(replay, "run", running)
+            for _ in range(3):
+                check_call(target, name, 6)
         case = ROWS[name].build(target, 6)
         function, arguments = bound(ROWS[name].adapter, case)
         before, graph = Snapshot(*tensors_in(arguments)), torch.cuda.CUDAGraph()

@@ -12,6 +12,7 @@ from rope_dispatch.compat.vllm import _formats, concat_and_cache_mla, reshape_an
 from ..support import oracle
 from ..support.harness import DTYPES, Part, Snapshot, as_array
 from .cases_engines import fused_qk_norm_rope
+from .conftest import forgo_replays
 from .helpers import assert_refused, assert_rotated, cos_sin_cache, exact_rotation, fused_qkv, twice
 
 
@@ -190,6 +191,7 @@ def test_only_gfx94x_uses_fnuz(monkeypatch, hip, architecture, expected):
 
 
 def test_bytes_on_gfx94x(target, monkeypatch):
+    forgo_replays(monkeypatch)
     monkeypatch.setattr(_formats, "_uses_fnuz", lambda device: True)
     check_flash(target, "separate", "fp8", torch.uint8, torch.float8_e4m3fnuz)
     with pytest.raises(NotImplementedError, match="gfx94x"):
