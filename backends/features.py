@@ -45,7 +45,7 @@ def features_of(job: Job) -> set[str]:
 
 
 def _other_features(job: Job) -> Iterator[str]:
-    if len({it.cache.operand.tensor.dtype for it in job.segments if it.cache is not None}) > 1:
+    if len({segment.cache.operand.tensor.dtype for segment in job.segments if segment.cache is not None}) > 1:
         yield "caches of two dtypes"
     for segment in job.segments:
         if segment.norm is not None and segment.norm.weight is None:

@@ -46,8 +46,9 @@ def exceeded_count(job: Job) -> str | None:
     tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
     if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
         return "the tokens, the slots or the table's rows number 2^31 or more"
-    if any(max(it.heads, it.source.operand.size(2), _joint_width(it)) > _MAX_WIDTH for it in job.segments):
-        return f"it takes at most {_MAX_WIDTH} channels in one token"
+    for segment in job.segments:
+        if max(segment.heads, segment.source.operand.size(2), _joint_width(segment)) > _MAX_WIDTH:
+            return f"it takes at most {_MAX_WIDTH} channels in one token"
     return None
 
 
@@ -69,10 +70,11 @@ def kind_of(job: Job) -> Struct:
         kind.page_bytes, kind.start_bytes = table.pages.element_size(), table.starts.element_size()
     if rotation is not None:
         _set_rotation(kind, rotation)
-        kind.needs_fp32_angles = kind.computes_angles and any(it.dtype == torch.float32 for it in job.written())
+        kind.needs_fp32_angles = kind.computes_angles and any(tensor.dtype == torch.float32 for tensor in job.written())
 
     # A segment without a parameter takes another's dtype. A member that all segments share is a constant.
-    parameter_dtype = next((it.dtype for seg in job.segments if seg.norm for it in seg.norm.parameters), job.dtype)
+    parameters = [tensor for segment in job.segments if segment.norm for tensor in segment.norm.parameters]
+    parameter_dtype = parameters[0].dtype if parameters else job.dtype
     for shape in kind.segments:
         shape.heads_per_team = shape.output.heads_per_scale = shape.cache.heads_per_scale = 1
     for shape, segment in zip(kind.segments, job.segments, strict=False):
@@ -91,10 +93,10 @@ def kind_of(job: Job) -> Struct:
         shape.dithers = kind.is_shift and shape.rotary_width > 0 and segment.sinks[0].operand.tensor.dtype in DITHERED
 
     shapes, segments = kind.segments[: kind.segment_count], job.segments
-    _set_formats([it.output for it in shapes], [job.sinks_of(it)[0] for it in segments], job.dtype)
-    _set_formats([it.cache for it in shapes], [job.sinks_of(it)[1] for it in segments], job.dtype)
+    _set_formats([shape.output for shape in shapes], [job.sinks_of(segment)[0] for segment in segments], job.dtype)
+    _set_formats([shape.cache for shape in shapes], [job.sinks_of(segment)[1] for segment in segments], job.dtype)
     if job.reads_cache:
-        _set_formats([it.source for it in shapes], [it.source for it in segments], job.dtype)
+        _set_formats([shape.source for shape in shapes], [segment.source for segment in segments], job.dtype)
     return kind
 
 

@@ -228,7 +228,9 @@ def arguments_of(
     segments = tuple(map(operands, job.segments))
     slots = indices(job.slots)
     if (pages := job.page_table) is not None:
-        lists = (IndexList(pointer(it, 0), it.stride(0), length(it)) for it in (pages.pages, pages.starts))
+        lists = (
+            IndexList(pointer(listed, 0), listed.stride(0), length(listed)) for listed in (pages.pages, pages.starts)
+        )
         slots = PageTable(slots, indices(pages.requests), *lists)
     if job.reads_cache:  # a move's table of layers takes the empty tensor's place at the launch
         layers = () if job.slots is None else torch.empty(0, dtype=torch.int64, device="cpu")

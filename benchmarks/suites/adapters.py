@@ -36,7 +36,7 @@ def adapters(bench: Bench) -> None:
             for tokens in TOKENS:
                 times = _gpu_times(adapter, functions, Step(adapter.model(bench.model), tokens))
                 gpu.setdefault(adapter.label, {})[str(tokens)] = " / ".join(
-                    f"{it:.{2 if it < 10 else 1}f}" for it in times.values()
+                    f"{time:.{2 if time < 10 else 1}f}" for time in times.values()
                 )
                 ratios[tokens] = times[OURS] / times[ORIGINAL]
             if adapter.limit is not None:
@@ -49,16 +49,16 @@ def adapters(bench: Bench) -> None:
             if len(timing.kernels(steps[OURS], 1)) == 1:
                 ratio = host[OURS][adapter.label] / host[ORIGINAL][adapter.label]
                 bench.report.target(f"{adapter.label}, host time over the original", ratio, 1.3)
-    counts = [str(it) for it in sorted(TOKENS)]
+    counts = [str(tokens) for tokens in sorted(TOKENS)]
     print(f"\n| GPU µs by token count, ours / the original's | {' | '.join(counts)} |\n|---|{'--:|' * len(counts)}")
     for label, cells in gpu.items():
-        print(f"| {label} | {' | '.join(cells[it] for it in counts)} |")
+        print(f"| {label} | {' | '.join(cells[count] for count in counts)} |")
     bench.report.table("host µs per eager one-token call", host, decimals=1)
 
 
 def _prepared(bench: Bench) -> list[tuple[Adapter, Functions]]:
     """Importing the peers takes about as long as compiling Megatron's kernels, so other processes do that meanwhile."""
-    slow = [place for place, it in enumerate(ADAPTERS) if it.ours is megatron]
+    slow = [place for place, adapter in enumerate(ADAPTERS) if adapter.ours is megatron]
     with (
         ProcessPoolExecutor(len(slow), multiprocessing.get_context("spawn")) as processes,
         ThreadPoolExecutor(1) as thread,
@@ -93,10 +93,10 @@ def _gpu_times(adapter: Adapter, functions: Functions, step: Step) -> dict[str, 
     first = adapter.arguments(step)  # also makes what the layers share, before `_verify` sets its seed
     _step(adapter, functions[ORIGINAL], first)()  # autotuning repeats its writes in place
     _verify(adapter, functions, step)
-    own_bytes = sum(it.nbytes for it in _tensors(first) if it.shape != step.cos_sin.shape)
+    own_bytes = sum(tensor.nbytes for tensor in _tensors(first) if tensor.shape != step.cos_sin.shape)
     layers = [adapter.arguments(step) for _ in range(min(32, timing.layer_count(own_bytes)))]
     return timing.graph_microseconds(
-        {name: [_step(adapter, it, one) for one in layers] for name, it in functions.items()}
+        {name: [_step(adapter, function, one) for one in layers] for name, function in functions.items()}
     )
 
 
@@ -105,12 +105,14 @@ def _step(adapter: Adapter, function: Callable[..., Any], arguments: Arguments) 
         return functools.partial(function, **arguments)
     with torch.no_grad():
         copies = {name: arguments[name].clone() for name in adapter.learned}
-        incoming = [torch.randn_like(it) for it in _tensors(function(**arguments | copies))]
+        incoming = [torch.randn_like(output) for output in _tensors(function(**arguments | copies))]
 
     def both_passes() -> list[Tensor]:
         leaves = {name: arguments[name].detach().requires_grad_() for name in adapter.learned}
         outputs = _tensors(function(**arguments | leaves))
-        return [it.detach() for it in (*outputs, *torch.autograd.grad(outputs, list(leaves.values()), incoming))]
+        return [
+            tensor.detach() for tensor in (*outputs, *torch.autograd.grad(outputs, list(leaves.values()), incoming))
+        ]
 
     return both_passes
 

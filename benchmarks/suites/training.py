@@ -36,7 +36,9 @@ def _measure(
             print(f"\n{name} overwrites its inputs or its incoming gradients.")
 
     forwards = {name: make() for name, make in bench.verified(job.contestants, verify).items()}
-    steps = {name: functools.partial(job.step, it, job.inputs, job.gradients) for name, it in forwards.items()}
+    steps = {
+        name: functools.partial(job.step, forward, job.inputs, job.gradients) for name, forward in forwards.items()
+    }
     kernels = {name: timing.kernel_microseconds(step) for name, step in steps.items()}
     columns = {
         "kernel µs": kernels | {FLOOR: job.bytes_moved / bench.bandwidth},

@@ -185,8 +185,8 @@ def _check_fit(name: str, new: Operand | None, cache_name: str, sink: Sink | Non
     check_device(cache_name, cache.tensor, name, new.tensor.device)
     if new.size(2) != cache.size(2) or new.width != cache.width:
         came, fits = (
-            f"{it.size(2)} heads of {it.width}" if cache.has_head_axis else f"{it.width} channels"
-            for it in (new, cache)
+            f"{side.size(2)} heads of {side.width}" if cache.has_head_axis else f"{side.width} channels"
+            for side in (new, cache)
         )
         raise ValueError(f"{name} must have {fits} to fit {cache_name} {list(cache.tensor.shape)}, got {came}")
 

@@ -25,7 +25,7 @@ def _validate(call: Call) -> Checked:
     options = call.options
     assert options.cache is not None
     cache = unpooled(options.cache)
-    parts, (tensors, names) = [it for it in sinks_of(cache) if it is not None], named_tensors(cache)
+    parts, (tensors, names) = [sink for sink in sinks_of(cache) if sink is not None], named_tensors(cache)
     grid = SlotGrid("slots", call.slots, cache.k.device)
     slots, rotation = grid.slots(call.slots), optional_rotation(grid, call)
     keys, offset = None, 0
@@ -33,12 +33,12 @@ def _validate(call: Call) -> Checked:
         keys = rotated_part(cache)
         offset = check_offset(options.rotary_offset, rotation, {names[keys]: parts[keys].operand})
 
-    own_dtypes = [it.operand.tensor.dtype for it in parts]
-    dtypes = [it if it in FLOAT_DTYPES else torch.bfloat16 for it in own_dtypes]
+    own_dtypes = [part.operand.tensor.dtype for part in parts]
+    dtypes = [own if own in FLOAT_DTYPES else torch.bfloat16 for own in own_dtypes]
     if options.result_dtype is not None:
         dtypes = [getattr(torch, options.result_dtype)] * len(parts)
     has_heads = parts[0].operand.has_head_axis
-    heads = [[it.operand.size(2), it.operand.width] if has_heads else [it.operand.width] for it in parts]
+    heads = [[part.operand.size(2), part.operand.width] if has_heads else [part.operand.width] for part in parts]
     axes = *slots.axes[:2], slots.tensor.ndim if has_heads else ABSENT
 
     def allocate(slots: Tensor) -> Outputs:
