@@ -72,7 +72,7 @@ class TokenGrid:
             if not has_indices:
                 raise ValueError(
                     f"layout is needed unless positions is a tensor, since a guess could rotate {name} {shape} "
-                    f"along the wrong axis; pass {one_of([repr(known) for known in LAYOUTS if len(known) == len(shape)])}"
+                    f"along the wrong axis; pass {one_of([repr(fit) for fit in LAYOUTS if len(fit) == len(shape)])}"
                 )
             layout = DEFAULT_LAYOUTS[len(shape)]
         self.layout = check_choice("layout", layout, LAYOUTS)
