@@ -17,12 +17,14 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from rope_dispatch._config.formulas.scaling import EXTENDED_LENGTH, FRACTION, TRAINED_LENGTH
-from rope_dispatch._config.models.families import FAMILIES, OUTSIDE_TRANSFORMERS, Model
+from rope_dispatch._config.models.families import FAMILIES, Model
 from rope_dispatch._config.models.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
 from rope_dispatch._config.refusals.key_names import looks_rotary
 
 OUTPUT = Path(__file__).resolve().parents[1] / "rope_dispatch/_config/models/defaults.py"
 SIZES = ("hidden_size", "num_attention_heads", EXTENDED_LENGTH)
+# The types that transformers lacks, and the type whose class it loads them with, if any.
+OUTSIDE_TRANSFORMERS = {"chatglm": None, "kimi_k2": "deepseek_v3"}
 _ODD_THETA = 12345.0  # no model's default, so it shows which values follow a config's rope_theta
 _ROTATES = re.compile(r"class \w*(Rotary|RoPE|Rope)|[= ] apply_rot|\.apply_rot|AutoModel\w*\.from")
 _LANGUAGE_MODELS = (

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 from .cache_files import cache_folder, publish, read_published
-from .compilers import compiler_in, environment, plain_compilers
+from .compilers import compiler_in, overriding, plain_compilers
 from .plain_paths import check_room, is_plain, plain_alias, temporary_folder
 
 LOCK_PATIENCE_SECONDS = 180.0
@@ -215,17 +215,6 @@ def _runtime_flags(toolchain: Toolchain, scratch: Path) -> list[str]:
     return ["-L."]  # ninja runs in `scratch`
 
 
-@contextlib.contextmanager
-def _plain_folders(cpp_extension: ModuleType) -> Iterator[None]:
-    settings = vars(cpp_extension)
-    folders = {name: settings[name] for name in _TORCH_FOLDERS if settings.get(name)}
-    try:
-        settings.update({name: plain_alias(folder) for name, folder in folders.items()})
-        yield
-    finally:
-        settings.update(folders)
-
-
 def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
@@ -236,7 +225,9 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
     # After an attempt that failed or was interrupted, `load_inline` would give the module another name.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)
     variables = dict(toolchain.environment) | _path_with_ninja() | plain_compilers()
-    with environment(variables | {"TMPDIR": str(temporary_folder())}), _plain_folders(cpp_extension):
+    settings = vars(cpp_extension)
+    folders = {folder: plain_alias(settings[folder]) for folder in _TORCH_FOLDERS if settings.get(folder)}
+    with overriding(os.environ, variables | {"TMPDIR": str(temporary_folder())}), overriding(settings, folders):
         extension: ModuleType = cpp_extension.load_inline(
             name,
             cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],

@@ -4,7 +4,8 @@ import contextlib
 import os
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
 
 from .plain_paths import plain_alias
 
@@ -28,13 +29,13 @@ def plain_compilers() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Sets the variables within the block."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
+def overriding(settings: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Within the block, `settings`, such as `os.environ`, has these values."""
+    before = {name: settings[name] for name in values if name in settings}
     try:
-        os.environ.update(variables)
+        settings.update(values)
         yield
     finally:
-        for name in variables.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update(before)
+        for name in values.keys() - before.keys():
+            settings.pop(name, None)
+        settings.update(before)

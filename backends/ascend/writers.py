@@ -17,12 +17,6 @@ def has_writable_format(job: Job) -> bool:
     return is_pair and all(sink.group_scales is None and sink.operand.run_dim == ABSENT for sink in sinks)
 
 
-def _caches(job: Job) -> list[Tensor]:
-    """Both, as [pages, page_size, heads, width]. The ops move all codes as int8, which more chips know."""
-    caches = [segment.cache.operand.element_view() for segment in job.segments if segment.cache is not None]
-    return [cache.view(torch.int8) if cache.dtype == torch.uint8 else cache for cache in caches]
-
-
 class Writer(ABC):
     name: str
     takes = "contiguous caches in the nhd layout"
@@ -45,7 +39,9 @@ class Writer(ABC):
         self._scatter(keys, values, self._targets(job), _distinct_slots(job, slots, skip))
 
     def _targets(self, job: Job) -> list[Tensor]:
-        return _caches(job)
+        """Both caches, as [pages, page_size, heads, width]. The ops move all codes as int8, which more chips know."""
+        caches = [segment.cache.operand.element_view() for segment in job.segments if segment.cache is not None]
+        return [cache.view(torch.int8) if cache.dtype == torch.uint8 else cache for cache in caches]
 
     @abstractmethod
     def _limit(self, caches: list[Tensor]) -> str | None: ...
@@ -105,7 +101,7 @@ class ReshapeAndCacheJoined(ReshapeAndCache):
     takes = "one contiguous cache whose rows hold both parts, as MLA's joined cache does"
 
     def _targets(self, job: Job) -> list[Tensor]:
-        first, second = _caches(job)
+        first, second = super()._targets(job)
         width = first.shape[3]
         if (
             first.untyped_storage() is second.untyped_storage()

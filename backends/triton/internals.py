@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.cache import FileCacheManager
 
 from .._build.cache_files import cache_folder, checksum
-from .._build.compilers import environment, plain_compilers
+from .._build.compilers import overriding, plain_compilers
 from .._build.plain_paths import temporary_folder
 
 Result = TypeVar("Result")
@@ -100,7 +100,7 @@ def _with_a_cache(build: Callable[[], Result]) -> Result:
 
 @contextlib.contextmanager
 def _our_settings(cache: str) -> Iterator[None]:
-    with triton.knobs.cache.scope(), environment(plain_compilers()):
+    with triton.knobs.cache.scope(), overriding(os.environ, plain_compilers()):
         triton.knobs.cache.dir = cache
         if triton.knobs.cache.manager_class is None:
             triton.knobs.cache.manager_class = _CheckedCache

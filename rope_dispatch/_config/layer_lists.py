@@ -1,6 +1,5 @@
 """Reads the lists that give each layer its own theta, fraction or scaling, or that turn its rotation off."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base.checks import check_choice, check_int, one_of
@@ -87,8 +86,7 @@ def _check_mask(layers: _Layers, key: str, mask: list[object], model: Model) -> 
     if any(value not in (0, 1) for value in mask):
         if layers.layer_type is not None:
             raise ValueError(f"{name} must have a 1 for each layer that rotates, and a 0 for each other")
-        warn_caller(f"{name} turns the rotation off in some layers; do not apply this table there")
-        return
+        return _warn_of_skipped(name, "some layers")
     if not any(mask):
         raise ValueError(f"{name} has a 0 for every layer: this model does not rotate")
     indices = layers.indices(len(mask))
@@ -96,11 +94,11 @@ def _check_mask(layers: _Layers, key: str, mask: list[object], model: Model) -> 
     if skipped and skipped == indices:
         raise ValueError(f"{name} shows that the {layers.layer_type} layers do not rotate; use no table in them")
     if skipped and key not in model.idle_keys:
-        _warn_of_skipped(name, skipped)
+        _warn_of_skipped(name, f"layers {skipped}")
 
 
-def _warn_of_skipped(name: str, layers: Sequence[int]) -> None:
-    warn_caller(f"{name} turns the rotation off in layers {layers}; do not apply this table there")
+def _warn_of_skipped(name: str, layers: str) -> None:
+    warn_caller(f"{name} turns the rotation off in {layers}; do not apply this table there")
 
 
 def _common_number(layers: _Layers, key: str) -> float:
@@ -118,7 +116,7 @@ def _common_number(layers: _Layers, key: str) -> float:
     if len(distinct) > 1:
         raise layers.difference_error(key)
     if skipped := [index for index in indices if not numbers[index]]:
-        _warn_of_skipped(name, skipped)
+        _warn_of_skipped(name, f"layers {skipped}")
     return distinct.pop()
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING
 
 import rope_dispatch as rd
-from rope_dispatch._config.models.families import OUTSIDE_TRANSFORMERS
+from scripts.generate_model_defaults import OUTSIDE_TRANSFORMERS
 
 # transformers' frequencies are fp32 powers, good to 1e-6, and YaRN's fp32 ramp adds up to factor * 2^-24.
 FREQUENCY_ERROR = 1e-5

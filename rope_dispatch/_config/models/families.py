@@ -204,9 +204,6 @@ _TYPES_OF_EACH_FAMILY = (
 )
 FAMILIES = {name: family for family, names in _TYPES_OF_EACH_FAMILY for name in names.split()}
 
-# The types that transformers lacks, and the type whose class it loads them with, if any.
-OUTSIDE_TRANSFORMERS = {"chatglm": None, "kimi_k2": "deepseek_v3"}
-
 _TWO_ANGLES = "its M-RoPE turns the two channels of a pair by different angles; for text alone, call RopeTable.build"
 TYPES_WITH_OTHER_ANGLES = {
     "clvp_encoder": "its code sets the rotated width from projection_dim; call RopeTable.build",
