@@ -133,7 +133,7 @@ def mark_static_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def constant_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+def constant_while_compiling(function: Callable[..., bool]) -> Callable[..., bool]:
     """As `torch.compiler.assume_constant_result`."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -10,7 +10,7 @@ from ..._base.checks import check_choice, check_tensor, name_of, wrong_type
 from ..._base.options import CacheGroup
 from ..._base.tracing import is_traced
 from ...backends._torch.devices import has_values
-from ...backends._torch.internals import mark_static_while_compiling
+from ...backends._torch.internals import constant_while_compiling, mark_static_while_compiling
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import check_numbers, first_tokens, not_implemented, token_count
 from .._shared.replay import replayed
@@ -106,6 +106,7 @@ def _tensor_or_number(name: str, scale: Any) -> tuple[Tensor | None, float]:
     return None, float(scale)
 
 
+@constant_while_compiling  # Dynamo cannot trace storages
 def _lie_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | None, kv_layout: str) -> bool:
     """Whether the scales are the four bytes after each head's codes in K (if `which` is 0) or V (if 1)."""
     rows = paged_views("paged_kv_cache", first, second, kv_layout)[which]
@@ -116,11 +117,6 @@ def _lie_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | Non
         and bool(4 * scales.storage_offset() == rows.storage_offset() + rows.shape[3] - _ROW_TAIL)
         and all(scales.shape[dim] == 1 or 4 * scales.stride(dim) == rows.stride(dim) for dim in range(3))
     )
-
-
-# Dynamo cannot trace storages, so this has it call the function on the real tensors.
-# It is what `torch.compiler.assume_constant_result` does, without importing Dynamo.
-vars(_lie_in_rows)["_dynamo_marked_constant"] = True
 
 
 def _new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
