@@ -11,6 +11,7 @@ from rope_dispatch.compat import flashinfer
 from rope_dispatch.compat._shared import constants
 
 from ..api.test_threads import printed_late
+from ..compat.conftest import forgo_replays
 from ..support.processes import run_python
 
 pytestmark = pytest.mark.gpu
@@ -19,6 +20,7 @@ NATIVE = "hip" if torch.version.hip else "cuda"
 
 @pytest.fixture(autouse=True)
 def _nothing_kept(monkeypatch):
+    forgo_replays(monkeypatch)
     monkeypatch.setattr(constants, "_kept", {})
     monkeypatch.setattr(faults, "_flags", {})
 
