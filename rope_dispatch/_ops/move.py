@@ -3,6 +3,8 @@
 A move to other slots first copies the tokens to scratch memory, so that none is written before all are read.
 """
 
+from __future__ import annotations  # torch 2.9 cannot compile a `|` in the signature of an inner function
+
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
