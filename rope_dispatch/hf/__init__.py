@@ -1,5 +1,6 @@
 """Routes the q/k norm and rotation of a transformers or diffusers model through rope_dispatch. Imports neither."""
 
+from . import _old_pickles, _pickles  # noqa: F401  (importing them registers what pickles need)
 from ._patch import Patch, patch
 
 __all__ = ["Patch", "patch"]

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from .._base.checks import check_flag, wrong_type
-from ._calls import processor_of
-from ._routing import AttentionSwitch
+from ._common.variant import UnprovenError
+from ._install.attention import AttentionSwitch
+from ._install.switch import Switch, switch_of
+from ._probes.rotary import rotary_modules
+from ._read.names import processor_of
 from ._survey import Survey
-from ._switch import Switch, switch_of
-from ._tables import rotary_modules
-from ._variant import UnprovenError
 
 
 class Patch:
@@ -28,15 +28,12 @@ class Patch:
         self.patched: list[str] = []
         self.fused: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._modules: list[object] = []  # or their attention processors, and the rotary modules
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fused": []} | state)  # the oldest pickles lack it
+        self._switched: list[object] = []  # attention modules or their processors, and rotary modules
 
     def undo(self) -> None:
         """Give the patched modules their own norms and rotation back. A second call does nothing."""
-        while self._modules:
-            instance = self._modules.pop()
+        while self._switched:
+            instance = self._switched.pop()
             if switch := switch_of(instance):
                 switch.remove(instance)
 
@@ -77,13 +74,13 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
                 handle.patched.append(label)
                 if isinstance(chosen, AttentionSwitch) and chosen.fuses(module):
                     handle.fused.append(label)
-        switches = {id(rotary): (rotary, marking) for rotary, marking in survey.markings()} | switches
+        switches = {id(rotary): (rotary, switch) for rotary, switch in survey.rotary_switches()} | switches
         if len(handle.patched) + len(handle.skipped) == count:
             unseen = "it makes rotary angles, but no code that applies them was recognised"
             handle.skipped |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}
     for instance, chosen in switches.values():
         chosen.install(instance)
-        handle._modules.append(instance)
+        handle._switched.append(instance)
     return handle
 
 
@@ -104,4 +101,4 @@ def _components(model: Any) -> dict[str, nn.Module]:
     components = getattr(model, "components", None)
     if not isinstance(components, Mapping):
         raise wrong_type("model", model, "a torch.nn.Module or a diffusers pipeline")
-    return {name: it for name, it in components.items() if isinstance(it, nn.Module)}
+    return {name: component for name, component in components.items() if isinstance(component, nn.Module)}

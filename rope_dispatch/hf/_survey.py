@@ -7,16 +7,18 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..backends._torch.internals import own_parameters
-from ._callers import is_never_given_tables
-from ._calls import RotatingMethod, processor_of, processor_rotates, rotating_methods
-from ._flow import Flow, Method
-from ._handling import method_that_changes_cos
-from ._marking import marking_of
-from ._norm_probe import NormKind, may_be_a_norm, outline, recognise_norm
-from ._routing import AttentionSwitch
-from ._switch import Switch
-from ._tables import equal_columns, trace_tables
-from ._variant import REPEATED_COLUMNS, UnprovenError
+from ._common.norm_kind import NormKind
+from ._common.variant import REPEATED_COLUMNS, UnprovenError
+from ._install.attention import AttentionSwitch
+from ._install.rotary import rotary_switch
+from ._install.switch import Switch
+from ._probes.methods import RotatingMethod, rotating_methods
+from ._probes.norm import may_be_a_norm, outline, recognise_norm
+from ._probes.rotary import equal_columns, trace_tables
+from ._read.callers import is_never_given_tables
+from ._read.flow import Flow, Method
+from ._read.names import processor_of, processor_rotates
+from ._read.table_changes import method_that_changes_cos
 
 Result = TypeVar("Result")
 
@@ -47,15 +49,15 @@ class Survey:
                 yield name, module, module if processor is None else processor
 
     def switch_for(self, name: str, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
-        """None if the module does not rotate. A wrapper from after an earlier patch reaches this one too."""
+        """None if the module does not rotate. With `was_patched`, a wrapper of its method is known to reach ours."""
         cls = type(instance)
         if instance is not module and self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
         if not (methods := self._module_methods(cls) if instance is module else self._processor_methods(cls)):
             return None
-        norms = self._norms(module, methods) if self._fuse_norms else None
+        norms = self._norms(module, methods) if self._fuse_norms else {}
         # Like layers get one subclass, so that the compiler sees them as alike.
-        key = cls, tuple((attribute, id(kind)) for attribute, kind in (norms or {}).items())
+        key = cls, tuple((attribute, id(kind)) for attribute, kind in norms.items())
         if key not in self._switches:
             self._switches[key] = AttentionSwitch(cls, methods, norms, self._keep_dtype)
         if not was_patched:
@@ -65,9 +67,9 @@ class Survey:
                 self._check_tables(name, call.name, columns)
         return self._switches[key]
 
-    def markings(self) -> list[tuple[nn.Module, Switch]]:
+    def rotary_switches(self) -> list[tuple[nn.Module, Switch]]:
         """For the rotary modules of the layers that have a switch."""
-        return [(rotary, marking) for rotary in self._rotary_modules if (marking := marking_of(rotary)) is not None]
+        return [(rotary, switch) for rotary in self._rotary_modules if (switch := rotary_switch(rotary)) is not None]
 
     def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
         processor = processor_of(module)
@@ -82,8 +84,8 @@ class Survey:
         fused: dict[str, NormKind] = {}
         for method in (rotating.source for rotating in methods.values() if rotating.source is not None):
             members = {name: getattr(module, name, None) for name in sorted(self._called_attributes(method))}
-            kinds = {name: kind for name, it in members.items() if (kind := self._kind(it)) is not None}
-            absent = {name for name, it in members.items() if it is None or type(it) is nn.Identity}
+            kinds = {name: kind for name, member in members.items() if (kind := self._kind(member)) is not None}
+            absent = {name for name, member in members.items() if member is None or type(member) is nn.Identity}
             if kinds and (flow := self._flow(method, frozenset(kinds.keys() | absent))).is_complete:
                 fused |= {name: kind for name, kind in kinds.items() if name in flow.norm_attributes}
         return fused

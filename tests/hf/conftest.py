@@ -4,23 +4,24 @@ from unittest import mock
 import pytest
 
 import rope_dispatch as rd
-from rope_dispatch.hf import _calls, _rotator, _site_probe
+from rope_dispatch.hf._probes import methods, processors
+from rope_dispatch.hf._run import launch
 
 
 @pytest.fixture
 def routed(monkeypatch):
     """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them."""
     spy = mock.Mock(wraps=rd.apply_cos_sin)
-    monkeypatch.setattr(_rotator, "apply_cos_sin", spy)
+    monkeypatch.setattr(launch, "apply_cos_sin", spy)
     return spy
 
 
-_recognise, _conventions_of = functools.cache(_calls.recognise), functools.cache(_site_probe._conventions_of)
+_recognise, _conventions_of = functools.cache(methods.recognise), functools.cache(processors._conventions_of)
 
 
 @pytest.fixture(autouse=True)
 def _probe_each_function_once(request, monkeypatch):
     """The probes take most of a tiny model's test. Only two files' tests change what a function computes."""
     if not request.module.__name__.endswith(("test_recognition", "test_changes")):
-        monkeypatch.setattr(_calls, "recognise", _recognise)
-        monkeypatch.setattr(_site_probe, "_conventions_of", _conventions_of)
+        monkeypatch.setattr(methods, "recognise", _recognise)
+        monkeypatch.setattr(processors, "_conventions_of", _conventions_of)

@@ -9,7 +9,7 @@ from benchmarks import timing
 from benchmarks.bench import Bench
 from benchmarks.model_contestants import CEILING, PATCHED, QWEN3, STOCK
 from benchmarks.suites import diffusion, generation, model_training
-from rope_dispatch.hf import _rotator
+from rope_dispatch.hf._run import launch
 
 from . import diffusion_models
 
@@ -63,7 +63,7 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
         is_spared = options["q_norm"] is None or (suite is generation.generation and q.shape[2] > 1)
         return apply_cos_sin(q, k, cos, sin if is_spared else -sin, **options)
 
-    monkeypatch.setattr(_rotator, "apply_cos_sin", wrong_beside_a_norm)
+    monkeypatch.setattr(launch, "apply_cos_sin", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))
 

@@ -13,7 +13,7 @@ def test_fully_shard(family, patches_first, tmp_path):
 import copy, os, sys, torch, rope_dispatch as rd
 from unittest import mock
 from torch.distributed.fsdp import fully_shard
-from rope_dispatch.hf import _rotator
+from rope_dispatch.hf._run import launch
 from tests.hf.models import *
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -27,7 +27,7 @@ handle = handle or rd.hf.patch(twin)
 assert handle.fused == ATTENTIONS
 expected = output_and_gradients(model, ids)
 for fused in (LAYERS, 0):
-    with mock.patch.object(_rotator, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
+    with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
         output, *gradients = output_and_gradients(twin, ids)
     assert_same([output, *(it.full_tensor() for it in gradients)], expected)
     assert fused_calls(routed) == fused

@@ -109,7 +109,7 @@ def test_a_norm_across_sharded_heads_runs_itself(tmp_path):
 import copy, os, sys, torch, rope_dispatch as rd
 from unittest import mock
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from rope_dispatch.hf import _rotator
+from rope_dispatch.hf._run import launch
 from tests.hf.models import assert_same, fused_calls
 from tests.hf.test_norm_kinds import Split, Weightless, inputs_of
 
@@ -120,7 +120,7 @@ layer = Split(Weightless)
 x, tables = inputs_of(layer)
 expected = layer(x, tables)
 assert rd.hf.patch(layer).fused == [""]
-with mock.patch.object(_rotator, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
+with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
     found = layer(distribute_tensor(x, mesh, [Shard(2)]), [distribute_tensor(it, mesh, [Replicate()]) for it in tables])
 assert_same([it.full_tensor() for it in found], expected)
 assert (routed.call_count, fused_calls(routed)) == (1, 0)

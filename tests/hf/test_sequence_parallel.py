@@ -14,7 +14,7 @@ from diffusers.models.embeddings import apply_rotary_emb
 from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
-from rope_dispatch.hf import _rotator
+from rope_dispatch.hf._run import launch
 
 from ..support.processes import finish, start_python
 from .diffusion_models import diffusion_model
@@ -90,7 +90,7 @@ def main(rank, store):
 
 @contextlib.contextmanager
 def counted(calls):
-    with mock.patch.object(_rotator, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
+    with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
         yield
     assert fused_calls(routed) == calls
 

@@ -1,0 +1,1 @@
+"""What the other folders share: the results of probes, and ways to look into functions."""

@@ -1,0 +1,205 @@
+"""What a probed function relies on. Its probe holds only while all of that stays as it was."""
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
+from contextvars import ContextVar
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from ...backends._torch.internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
+from .functions import code_objects, loaded_globals
+from .variant import UnprovenError
+
+ABSENT = object()
+# A function of these packages may be replaced, but its inner workings are taken to mean what they always do.
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops"}
+_FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
+# What a call of an object may run without naming it.
+_IMPLICIT_NAMES = frozenset(("__call__", "__wrapped__", "forward", "backward", "setup_context", *HOOK_ATTRIBUTES))
+_HUB_KERNELS = "_ACTIVE_KERNEL_FUNCS"  # `kernels` sets it in each layer's call, and `CallSite` checks the layer
+_MOST_DEPENDENCIES = 4096
+
+
+class Dependencies:
+    """Attributes of functions, files, classes and other objects, with the values that they had.
+
+    It errs on the side of too many: each name in a function is looked for on each object that the function reaches.
+
+    Attributes:
+        names: All the names in the code that was followed.
+    """
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._owners: list[object] = []
+        self._attributes: list[str] = []
+        self._values: list[object] = []
+        # An object's own names, and those that it must not gain.
+        self._lacked: list[tuple[KeysView[str], frozenset[str]]] = []
+        self._watched: set[tuple[int, str]] = set()
+        self._followed: dict[tuple[int, frozenset[str]], object] = {}  # holding an object keeps its id its own
+        self._files: dict[int, object] = {}
+
+    def hold(self) -> bool:
+        """Whether all is as it was. This runs in every layer of every step, so the long loop is left to C."""
+        for present, lacked in self._lacked:
+            if not present.isdisjoint(lacked):
+                return False
+        try:
+            return list(map(getattr, self._owners, self._attributes, itertools.repeat(ABSENT))) == self._values
+        except Exception:  # a new value, such as a tensor, may refuse to be compared
+            return False
+
+    def watch(self, owner: object, attribute: str) -> object:
+        """Returns the attribute's value, without following it."""
+        try:
+            value = getattr(owner, attribute, ABSENT)
+        except (ValueError, RuntimeError):  # an empty cell, or a tensor that does not count its changes
+            raise UnprovenError("depends on a value whose changes cannot be seen") from None
+        if (id(owner), attribute) not in self._watched:
+            self._watched.add((id(owner), attribute))
+            self._expect(owner, attribute, value)
+        return value
+
+    def watch_class(self, cls: type, names: Collection[str]) -> None:
+        """Watches for a property that would hide one of an instance's attributes, without slow failed look-ups."""
+        for owner in cls.__mro__[:-1]:
+            self._lacked.append((vars(owner).keys(), frozenset(names) - vars(owner).keys()))
+        for name in filter(functools.partial(hasattr, cls), names):
+            self.watch(cls, name)
+
+    def watch_definition(self, function: FunctionType) -> None:
+        """The parts of a function that can be replaced while it stays the same object."""
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, attribute) is not None:  # new defaults change no call that worked without them
+                self.watch(function, attribute)
+
+    def watch_global(self, function: FunctionType, name: str) -> object:
+        if id(scope := function.__globals__) not in self._files:
+            self._files[id(scope)] = file = _File()
+            file.__dict__ = scope
+        return self.watch(self._files[id(scope)], name)
+
+    def follow_class(self, cls: type, names: frozenset[str] = frozenset()) -> frozenset[str]:
+        """All that a call of an instance, or of these methods, may reach through the class. Returns the names used."""
+        while True:
+            self.follow(cls, names)
+            if self.names <= names:
+                return names
+            names |= self.names
+
+    def follow(self, value: object, names: frozenset[str] = frozenset()) -> None:
+        """All that a use of `value` may rely on, in code that has these names."""
+        key = id(value), frozenset() if isinstance(value, FunctionType) else names
+        if key in self._followed:
+            return
+        self._followed[key] = value
+        for part in self._parts_of(value, names):
+            self.follow(part, names)
+
+    def _parts_of(self, value: object, names: frozenset[str]) -> Iterable[object]:
+        match value:
+            case FunctionType():
+                self._follow_function(value)
+            case MethodType():
+                return value.__func__, value.__self__
+            case property():
+                return [value.fget]
+            case functools.partial():
+                return value.func, value.args, value.keywords
+            case tuple():
+                return value
+            case list() | set() | dict():
+                copy = dict(value) if isinstance(value, dict) else value.copy()
+                self._expect(SimpleNamespace(contents=value), "contents", copy)
+                return list(copy.values() if isinstance(copy, dict) else copy)
+            case Tensor():
+                self.watch(value, VERSION_ATTRIBUTE)
+            case ContextVar() if value.name != _HUB_KERNELS:
+                return [self.watch(_CallResult(value.get, ABSENT), "result")]
+            case type():
+                return list(self._members_of_class(value, names | _IMPLICIT_NAMES))
+            case ModuleType():
+                return [self.watch(value, name) for name in vars(value).keys() & names]
+            case _:
+                return self._members_of_object(value, names)
+        return ()
+
+    def _members_of_object(self, value: object, names: frozenset[str]) -> list[object]:
+        cls = type(value)
+        names = _IMPLICIT_NAMES | (names if _is_trusted(cls.__module__) else self.follow_class(cls, names))
+        own = {name for owner in cls.__mro__ for name in vars(owner).get("__slots__", ())} & names
+        if isinstance(state := getattr(value, "__dict__", None), dict):
+            own |= state.keys() & names
+            self._lacked.append((state.keys(), names - own))
+        return [self.watch(value, name) for name in own]
+
+    def _members_of_class(self, cls: type, names: frozenset[str]) -> Iterator[object]:
+        for name in names - {"__dict__"}:
+            owners = [owner for owner in cls.__mro__[:-1] if name in vars(owner)]
+            if owners:
+                yield self.watch(cls, name)
+            if "super" in names:  # it reaches overridden members
+                yield from (self.watch(owner, name) for owner in owners)
+
+    def _follow_function(self, function: FunctionType) -> None:
+        scope = function.__globals__
+        if _is_trusted(scope.get("__name__", "")):
+            self.follow(getattr(function, "__wrapped__", None))  # a model's own, under `torch.no_grad` and the like
+            return
+        self.watch_definition(function)
+        codes = list(code_objects(function.__code__))
+        # A string may be the name in a `getattr`.
+        strings = (text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+        names = frozenset(itertools.chain(strings, *(code.co_names for code in codes)))
+        self.names |= names
+        reached = [self.watch_global(function, name) for name in loaded_globals(function)]
+        reached += [self.watch(cell, "cell_contents") for cell in function.__closure__ or ()]
+        reached += [self.watch(function, name) for name in vars(function) if not name.startswith("__")]
+        imported = (sys.modules.get(path) for name in names for path in (name, f"{scope.get('__package__')}.{name}"))
+        for value in (*reached, *imported, function.__defaults__, function.__kwdefaults__):
+            self.follow(value, names)
+        for name in names & _TENSOR_METHODS:
+            self.follow(self.watch(Tensor, name))
+        for name in filter(str.isupper, names) if names & {"environ", "getenv"} else ():
+            self.watch(_CallResult(os.environ.get, name), "result")
+
+    def _expect(self, owner: object, attribute: str, value: object) -> None:
+        if len(self._values) == _MOST_DEPENDENCIES:
+            raise UnprovenError(f"depends on more than {_MOST_DEPENDENCIES} values that others could change")
+        self._owners.append(owner)
+        self._attributes.append(attribute)
+        self._values.append(value)
+
+
+class _File:
+    """Shows a function's live globals as attributes."""
+
+
+class _CallResult:
+    """Shows a call's result as an attribute."""
+
+    def __init__(self, function: Callable[[Any], object], argument: object) -> None:
+        self._function, self._argument = function, argument
+
+    @property
+    def result(self) -> object:
+        return self._function(self._argument)
+
+
+_TENSOR_METHODS = {name for name in dir(Tensor) if not name.startswith("__") and callable(getattr(Tensor, name, None))}
+
+
+def _is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in _TRUSTED_PACKAGES and module not in _FOLLOWED_MODULES
+
+
+def dependencies_of(function: object) -> Dependencies:
+    dependencies = Dependencies()
+    dependencies.follow(function)
+    return dependencies

@@ -1,0 +1,94 @@
+"""The subclass for an attention module or an attention processor. It runs their own methods, compiled again."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._common.dependencies import Dependencies
+from .._common.functions import copied, decorator_chain
+from .._common.norm_kind import NormKind
+from .._common.variant import UnprovenError
+from .._probes.methods import RotatingMethod
+from .._read.flow import Flow, Method
+from .._read.rewrite import HELPER, conditions_of, rewritten
+from .._run.call_site import CallSite
+from .._run.fusion import Fusion
+from .switch import Replacement, Switch
+
+
+class AttentionSwitch(Switch):
+    """`norms` has the norms to fuse, by their attributes on the attention module."""
+
+    def __init__(
+        self, base: type, methods: Mapping[str, RotatingMethod], norms: dict[str, NormKind], keep_dtype: bool
+    ) -> None:
+        self.norms, self.keep_dtype = norms, keep_dtype
+        self._fusions: list[Fusion] = []
+        replacements = {name: self._replacement(base, name, method, norms) for name, method in methods.items()}
+        super().__init__(base, replacements)
+
+    def fuses(self, attention: nn.Module) -> bool:
+        return any(fusion.is_allowed(attention, sharded=True) for fusion in self._fusions)
+
+    def _replacement(self, base: type, name: str, method: RotatingMethod, norms: dict[str, NormKind]) -> Replacement:
+        plain, sites = getattr(base, name), [CallSite(call, self.keep_dtype) for call in method.calls]
+        dependencies = _dependencies_of_copies(plain)
+        if (source := method.source) is None:
+            return Replacement(_without_source(plain, sites), dependencies)
+        is_processor = source.owner_place == 1
+        unfused = copied(plain, _rewritten(source, frozenset())[1], {HELPER: Fusion({}, sites)})
+        flow, code = _rewritten(source, frozenset(norms))
+        try:
+            fusion = Fusion(norms if flow.norm_attributes else {}, sites, conditions_of(flow))
+        except UnprovenError:  # a norm relies on something that cannot be watched
+            fusion = Fusion({}, sites)
+        if fusion.kinds and not is_processor:
+            dependencies.watch_class(base, fusion.kinds)
+        fused = copied(plain, code, {HELPER: fusion})
+        self._fusions.append(fusion)
+
+        def eager(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            attention = instance
+            if is_processor:
+                attention = args[0] if args else None
+                sites[0].look_ahead(attention, (*args, *kwargs.values()))
+            fuses = isinstance(attention, nn.Module) and fusion.is_allowed(attention)
+            return (fused if fuses else unfused)(instance, *args, **kwargs)
+
+        has_a_choice = is_processor or fusion.kinds
+        return Replacement(eager if has_a_choice else unfused, dependencies, unfused if self.keep_dtype else None)
+
+
+@functools.lru_cache(maxsize=64)
+def _rewritten(method: Method, norms: frozenset[str]) -> tuple[Flow, CodeType]:
+    flow = method.flow(norms)
+    return flow, rewritten(method.function, flow)
+
+
+def _dependencies_of_copies(method: Any) -> Dependencies:
+    """A copy shares the method's globals and closure, but not its code or what its decorators wrap."""
+    dependencies = Dependencies()
+    for function, cell in decorator_chain(method):
+        dependencies.watch_definition(function)
+        if cell is not None:
+            dependencies.watch(cell, "cell_contents")
+    if dependencies.watch_global(function, "torch") is torch:  # rewritten code joins tensors by itself
+        dependencies.watch(torch, "cat")
+    return dependencies
+
+
+def _without_source(plain: Any, sites: Sequence[CallSite]) -> Callable[..., Any]:
+    """Runs the method's own code on each call's globals, with call sites under the rotation functions' names."""
+    scope = decorator_chain(plain)[-1][0].__globals__
+
+    def eager(module: object, /, *args: Any, **kwargs: Any) -> Any:
+        bound = {
+            site.name: functools.partial(site, None, module, scope[site.name]) for site in sites if site.name in scope
+        }
+        return copied(plain, scope=scope | bound)(module, *args, **kwargs)
+
+    return eager

@@ -1,0 +1,202 @@
+"""Switches single objects to a subclass with other methods, and back.
+
+A subclass binds to whichever instance it is called on, so copies and `DataParallel` replicas use
+their own weights, and it needs no state while a model runs, so a checkpoint may be recomputed anywhere.
+If someone replaces a method, on the base or through the subclass, their method is the one that runs.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from ...backends._torch.internals import constant_while_compiling
+from .._common.dependencies import ABSENT, Dependencies
+from .._common.variant import UnprovenError
+
+_SWITCH = "_rope_dispatch_switch"
+
+
+class Replacement(NamedTuple):
+    """What runs in a method's place, for as long as `dependencies` hold."""
+
+    eager: Callable[..., Any]
+    dependencies: Dependencies
+    compiled: Callable[..., Any] | None = None  # None gives the compiler the method itself
+
+
+class Switch:
+    """Makes a subclass of `base` in which some methods have replacements, and moves instances in and out of it."""
+
+    def __init__(self, base: type, replacements: Mapping[str, Replacement]) -> None:
+        self.base = base
+        self.methods = {name: _SwitchedMethod(self, name, replacement) for name, replacement in replacements.items()}
+        # Sharding and device-map policies go by a class's name.
+        members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        members |= {**self.methods, "__reduce_ex__": _reduce, _SWITCH: self}
+        members |= {method.alias: method.function for method in self.methods.values()}
+        if "__call__" in members:
+            members["__call__"] = _call_through_switch(base)
+        self.subclass: type = _metaclass_for(self)(base.__name__, (base,), members)
+
+    def __call__(self) -> Any:
+        """A blank instance of the subclass, for `copy` and `pickle` to fill."""
+        return object.__new__(self.subclass)
+
+    def check_reaches(self, instance: object) -> None:
+        for name, method in self.methods.items():
+            if name != "__call__" and name in vars(instance) and not _saved_methods(instance, method.plain):
+                raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
+
+    def install(self, instance: object) -> None:
+        _set_class(instance, self.subclass)
+        for method in self.methods.values():
+            _rebind(instance, method.plain, method.function)
+
+    def remove(self, instance: object) -> None:
+        _set_class(instance, self._without_subclass(type(instance)))
+        for method in self.methods.values():
+            _rebind(instance, method.function, method.plain)
+
+    def _without_subclass(self, cls: type) -> Any:
+        """FSDP and parametrisations derive classes of their own from a module's, and those must stay."""
+        if cls is self.subclass:
+            return self.base
+        if not issubclass(cls, self.subclass):
+            return cls
+        return type(cls.__name__, tuple(map(self._without_subclass, cls.__bases__)), dict(vars(cls)))
+
+
+def switch_of(instance: object) -> Switch | None:
+    return getattr(type(instance), _SWITCH, None)
+
+
+class _SwitchedMethod:
+    """The subclass's descriptor for one method. Each look-up gives `function`, or whatever has replaced `plain`.
+
+    Choosing at the look-up means that a saved bound method keeps its meaning, as it would without the patch.
+
+    Attributes:
+        plain: The base's method, as it was probed.
+        function: Computes what `plain` does, by the replacement if possible.
+        alias: The subclass's name for `function`. Some releases of Dynamo can bind a function only by looking it up.
+    """
+
+    def __init__(self, switch: Switch, name: str, replacement: Replacement) -> None:
+        self._switch, self._name, self.replacement = switch, name, replacement
+        self.alias = f"{_SWITCH}_{name}"
+        self.plain = plain = getattr(switch.base, name)
+        compiled = replacement.compiled
+        held_when_compiled = constant_while_compiling(lambda: replacement.dependencies.hold())
+
+        @functools.wraps(plain)
+        def function(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                if compiled is not None and isinstance(instance, switch.subclass) and held_when_compiled():
+                    return compiled(instance, *args, **kwargs)
+                return plain(instance, *args, **kwargs)
+            # Someone may have saved this, and still call it after an undo or another patch.
+            current = getattr(type(instance), _SWITCH, None)
+            method = None if current is None else current.methods.get(name)
+            if method is None or method.plain is not plain or not method.replacement.dependencies.hold():
+                return plain(instance, *args, **kwargs)
+            return method.replacement.eager(instance, *args, **kwargs)
+
+        self.function: Any = function
+
+    def __get__(self, instance: object, owner: Any = None) -> Any:
+        if instance is None:
+            return getattr(super(self._switch.subclass, owner), self._name)
+        if getattr(self._switch.base, self._name) is self.plain:
+            return getattr(instance, self.alias)
+        return getattr(super(self._switch.subclass, instance), self._name)
+
+
+def _call_through_switch(base: type) -> FunctionType:
+    """Dynamo calls an object only if its `__call__` is a function."""
+
+    def __call__(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return instance._rope_dispatch_switch.methods["__call__"].__get__(instance)(*args, **kwargs)
+
+    __call__.__wrapped__ = _LiveCall(base)  # type: ignore[attr-defined]
+    return __call__  # type: ignore[return-value]
+
+
+class _LiveCall:
+    """diffusers passes a processor only the arguments that its signature names, so that must follow the base's."""
+
+    def __init__(self, base: type) -> None:
+        self._base = base
+
+    @property
+    def __wrapped__(self) -> object:
+        return self._base.__call__
+
+
+def _metaclass_for(switch: Switch) -> type:
+    """Makes the subclass pass for its base, to those who take it for the model's own class."""
+    base, meta = switch.base, type(switch.base)
+    displaced: dict[str, list[object]] = {}  # the base's own members, before each change through the subclass
+
+    def is_subclass(cls: type) -> bool:
+        return cls is vars(switch).get("subclass")
+
+    def set_member(cls: type, name: str, value: object) -> None:
+        if not is_subclass(cls):
+            meta.__setattr__(cls, name, value)
+        elif value is vars(cls).get(name, ABSENT) and displaced.get(name):  # a mock puts back what it found
+            delete_member(cls, name)
+        else:
+            displaced.setdefault(name, []).append(vars(base).get(name, ABSENT))
+            setattr(base, name, value)
+
+    def delete_member(cls: type, name: str) -> None:
+        if not is_subclass(cls):
+            meta.__delattr__(cls, name)
+        elif displaced.get(name) and (earlier := displaced[name].pop()) is not ABSENT:
+            setattr(base, name, earlier)
+        else:
+            delattr(base, name)
+
+    def get_member(cls: type, name: str) -> object:
+        member: object = meta.__getattribute__(cls, name)
+        return base.__call__ if name == "__call__" and member is vars(switch.subclass)[name] else member
+
+    def equals(cls: type, other: object) -> bool:
+        return other is cls or (other is base and is_subclass(cls))
+
+    members: dict[str, Any] = {"__setattr__": set_member, "__delattr__": delete_member, "__eq__": equals}
+    if "__call__" in switch.methods:  # diffusers looks a processor's class up in registries, as for skipping layers
+        members |= {"__getattribute__": get_member, "__hash__": lambda cls: hash(base)}
+    else:  # FSDP keeps a derived class for each hash, and would swap patched and unpatched modules' classes
+        members["__hash__"] = meta.__hash__
+    return type(meta.__name__, (meta,), members)
+
+
+def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
+    """pickle would find the subclass by its name, which leads to the base. So the switch makes the new instance."""
+    switch = switch_of(instance)
+    assert switch is not None
+    state = instance.__getstate__() if isinstance(instance, nn.Module) or hasattr(instance, "__getstate__") else None
+    return switch, (), vars(instance) if state is None else state
+
+
+def _set_class(instance: object, cls: type) -> None:
+    instance.__class__ = cls
+    # torch 2.11's compiler checks a module's class again only after its __dict__ has been written.
+    vars(instance)[_SWITCH] = None
+    del vars(instance)[_SWITCH]
+
+
+def _rebind(instance: object, old: object, new: Callable[..., Any]) -> None:
+    for attribute in _saved_methods(instance, old):
+        vars(instance)[attribute] = MethodType(new, instance)
+
+
+def _saved_methods(instance: object, function: object) -> list[str]:
+    """The attributes in which wrappers keep a bound method, as accelerate does in `_old_forward`."""
+    methods = ((name, value) for name, value in vars(instance).items() if isinstance(value, MethodType))
+    return [name for name, method in methods if method.__func__ is function and method.__self__ is instance]

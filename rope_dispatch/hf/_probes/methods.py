@@ -1,0 +1,67 @@
+"""Finds the methods of a class that rotate, and probes the functions that they call to do it."""
+
+import ast
+import contextlib
+from types import FunctionType
+from typing import NamedTuple
+
+from .._common.dependencies import dependencies_of
+from .._common.functions import decorator_chain, instructions_of
+from .._common.variant import UnprovenError
+from .._read.files import syntax_of
+from .._read.flow import Method
+from .._read.names import rotation_calls
+from .._read.syntax import own_nodes
+from .._run.call_site import ProvenCall
+from .processors import proven_calls
+from .rotation import recognise
+
+
+class RotatingMethod(NamedTuple):
+    calls: list[ProvenCall]  # with a source, one for each call in it, in order
+    source: Method | None  # None if it cannot be read, or does not show the calls
+
+
+def rotating_methods(cls: type, is_processor: bool) -> dict[str, RotatingMethod]:
+    """By their names. Empty for a class that does not rotate. Raises `UnprovenError` for one that does otherwise."""
+    return {"__call__": _call_of_processor(cls)} if is_processor else _methods_of_module(cls)
+
+
+def _methods_of_module(cls: type) -> dict[str, RotatingMethod]:
+    called, proven = rotation_calls(cls), {}
+    for name, function in {name: function for names in called.values() for name, function in names.items()}.items():
+        try:
+            variant = recognise(function)
+            proven[name] = ProvenCall(name, function, dependencies_of(function), {None: variant})
+        except UnprovenError as reason:
+            raise UnprovenError(f"{name} {reason}") from None
+    return {
+        method: _method_of_module(decorator_chain(getattr(cls, method))[-1][0], [proven[name] for name in names])
+        for method, names in called.items()
+    }
+
+
+def _method_of_module(function: FunctionType, calls: list[ProvenCall]) -> RotatingMethod:
+    by_name = {call.name: call for call in calls if call.name not in function.__code__.co_varnames}
+    with contextlib.suppress(UnprovenError):
+        called = [node.func for node in own_nodes(syntax_of(function)) if isinstance(node, ast.Call)]
+        direct = [by_name[name.id] for name in called if isinstance(name, ast.Name) and name.id in by_name]
+        if direct and function.__code__.co_argcount:
+            return RotatingMethod(direct, _source(function, 0, direct))
+    steps = instructions_of(function)
+    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or step.argval == "globals" for step in steps):
+        raise UnprovenError(f"{function.__qualname__} changes its globals, and its source does not show its rotation")
+    return RotatingMethod(calls, None)
+
+
+def _call_of_processor(cls: type) -> RotatingMethod:
+    function = decorator_chain(cls.__call__)[-1][0]
+    calls = proven_calls(function, syntax_of(function))
+    if not calls or function.__code__.co_argcount < 2:
+        raise UnprovenError(f"{function.__qualname__} rotates, but not by a call of a function that can be replaced")
+    return RotatingMethod(calls, _source(function, 1, calls))
+
+
+def _source(function: FunctionType, owner_place: int, calls: list[ProvenCall]) -> Method:
+    counts = {call.name: call.activations for call in calls}
+    return Method(function, function.__code__, owner_place, tuple(counts.items()))

@@ -1,0 +1,116 @@
+"""Finds, in an attention method's source, the norms and rotations whose results may be left uncomputed."""
+
+import ast
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from . import syntax as syntax
+from .files import syntax_of
+from .follower import Event
+from .norm_flow import NormFollower, is_private
+from .result_flow import ResultFollower, is_safe
+from .syntax import Vocabulary
+
+
+class Flow(NamedTuple):
+    """Which calls of a method may give a deferred result."""
+
+    vocabulary: Vocabulary
+    norms_before: frozenset[ast.Call] = frozenset()  # nothing but a rotation reads their results
+    norms_after: frozenset[ast.Call] = frozenset()  # only they read a rotation's results
+    rotations: frozenset[ast.Call] = frozenset()  # those that may wait
+    names: frozenset[str] = frozenset()  # the local variables that may hold a waiting result
+    is_complete: bool = False  # whether each tensor that is rotated has such a norm
+    rotates_slices: bool = False
+    may_overwrite: bool = False  # whether a path that does not rotate a norm's result writes in place
+    unless: ast.If | None = None  # all this holds only while the module's settings make this test false
+
+    @property
+    def norm_attributes(self) -> set[str]:
+        return {str(self.vocabulary.norm_attribute(call)) for call in self.norms_before | self.norms_after}
+
+
+class Method(NamedTuple):
+    """A method that rotates, and whose source can be read."""
+
+    function: Any  # under its decorators
+    code: CodeType  # the function's, so that no cache outlives a change of it
+    owner_place: int  # which of its parameters is the attention module
+    rotations: tuple[tuple[str, int], ...]  # as in `Vocabulary`
+
+    def called_attributes(self) -> set[str]:
+        """The attention module's attributes that it calls on one argument, as it would a norm."""
+        owner, nodes = self.function.__code__.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
+        return {attribute for node in nodes if (attribute := syntax.called_attribute(node, owner))}
+
+    def flow(self, norms: frozenset[str]) -> Flow:
+        """A module's rotations wait only where that may save a launch or a copy, since it costs the host time."""
+        code, is_processor = self.code, self.owner_place == 1
+        has_torch = self.function.__globals__.get("torch") is torch and "torch" not in code.co_varnames
+        owner = code.co_varnames[self.owner_place]
+        vocabulary = Vocabulary(owner, dict(self.rotations), norms, "torch" if has_torch else None)
+        flow = _flow_of(syntax_of(self.function), vocabulary, set(code.co_cellvars), is_processor)
+        return flow if is_processor or flow.norm_attributes else Flow(vocabulary)
+
+
+def _flow_of(method: ast.FunctionDef, vocabulary: Vocabulary, captured: set[str], waits: bool) -> Flow:
+    nodes = list(syntax.own_nodes(method))
+    names = syntax.of_type(ast.Name, nodes)
+    stored = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
+    if vocabulary.owner in stored or {name.id for name in names} & {"locals", "vars", "eval", "exec"}:
+        return Flow(vocabulary)
+    shared = captured.union(*(node.names for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)))
+    rotations = list(filter(vocabulary.is_rotation, nodes))
+
+    # OLMoE clips q and k between the norm and the rotation, but only if its config says so.
+    branches = [branch for branch in syntax.of_type(ast.If, nodes) if vocabulary.is_setting(branch.test)]
+    attempts = (_norms_before(method, vocabulary, shared, rotations, skipped) for skipped in (None, *branches))
+    flow = next(filter(None, attempts), Flow(vocabulary))
+    results = _results(method, vocabulary, shared, rotations, flow.unless)
+    if not flow.norms_before:
+        flow = flow._replace(norms_after=results.norms_after, is_complete=results.is_complete)
+    come_singly = sum(vocabulary.rotated_count(call) == 1 for call in rotations) > 1
+    if waits or come_singly or flow.norms_after or flow.rotates_slices:
+        flow = flow._replace(rotations=results.rotations, names=flow.names | results.names)
+    return flow
+
+
+def _norms_before(
+    method: ast.FunctionDef, vocabulary: Vocabulary, shared: set[str], rotations: list[ast.Call], skipped: ast.If | None
+) -> Flow | None:
+    calls, names, events = set(), set(), set()
+    needed: set[ast.AST] = {heads for call in rotations for heads in call.args[: vocabulary.rotated_count(call)]}
+    reached: set[ast.AST] = set()
+    for call in filter(vocabulary.norm_attribute, syntax.of_type(ast.Call, syntax.own_nodes(method))):
+        follower = NormFollower(call, vocabulary, skipped)
+        paths = follower.paths_through(method)
+        if (seen := {event for path in paths for event in path.events}) & {Event.ROTATED, Event.SLICE_ROTATED}:
+            if follower.names & shared or not all(map(is_private, paths)):
+                return None
+            calls.add(call)
+            names |= follower.names
+            events |= seen
+            needed |= follower.joined_to
+            reached |= follower.reached
+    flow = Flow(vocabulary, frozenset(calls), names=frozenset(names), is_complete=needed <= reached, unless=skipped)
+    rotates_slices, may_overwrite = Event.SLICE_ROTATED in events, Event.INPUT_OVERWRITTEN in events
+    return flow._replace(rotates_slices=rotates_slices, may_overwrite=may_overwrite) if calls else None
+
+
+def _results(
+    method: ast.FunctionDef, vocabulary: Vocabulary, shared: set[str], rotations: list[ast.Call], skipped: ast.If | None
+) -> Flow:
+    waiting, norms, names, is_complete = set(), set(), set(), bool(rotations)
+    for rotation in rotations:
+        places = range(vocabulary.rotated_count(rotation))
+        results = [ResultFollower(rotation, place, vocabulary, skipped) for place in places]
+        are_safe = [all(map(is_safe, result.paths_through(method))) and result.is_held for result in results]
+        may_wait = all(are_safe) and not any(result.names & shared for result in results)
+        is_complete &= may_wait and all(result.norm_calls for result in results)
+        if may_wait:
+            waiting.add(rotation)
+            norms |= {call for result in results for call in result.norm_calls}
+            names |= {name for result in results for name in result.names}
+    return Flow(vocabulary, frozenset(), frozenset(norms), frozenset(waiting), frozenset(names), is_complete)

@@ -1,0 +1,77 @@
+"""Finds code that may rotate, by the names that it uses. Only a probe can show what it computes."""
+
+import dis
+import inspect
+import re
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ...backends._torch.internals import own_modules
+from .._common.functions import argument_names, code_objects, loaded_globals, methods_of, parameters_of
+from .._common.variant import UnprovenError
+
+TABLE_NAME = re.compile(r"rotary|(?<![a-z])rope|freqs", re.IGNORECASE)
+_ROTATION_NAME = re.compile(r"apply\w*_(rotary|rope)", re.IGNORECASE)
+# Names that show a rotation which we have no way to serve, such as timm's.
+_ROTATION_HINT = re.compile(r"apply\w*_rot|rotate_(half|every|queries|interleaved)|rope_(apply|rotate)", re.IGNORECASE)
+
+# The rotation functions that each method calls, by their global names.
+Calls = dict[str, dict[str, Callable[..., Any]]]
+
+
+def rotation_calls(cls: type) -> Calls:
+    """Empty for a class that does not rotate. Raises `UnprovenError` for one that does, but out of reach."""
+    calls: Calls = {}
+    out_of_reach = []
+    for label, method, function in methods_of(cls):
+        name, functions = label.rpartition(".")[2], _global_rotations(function)
+        if functions and isinstance(method, FunctionType) and inspect.getattr_static(cls, name) is method:
+            calls[name] = functions
+        elif functions or any(map(names_a_rotation, function.__code__.co_names)):
+            out_of_reach.append(label)
+    if out_of_reach and not calls:
+        raise UnprovenError(f"{out_of_reach[0]} rotates, but not by a function of its file that can be replaced")
+    return calls
+
+
+def names_a_rotation(name: str) -> bool:
+    return bool(_ROTATION_NAME.search(name) or _ROTATION_HINT.search(name))
+
+
+def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
+    scope = function.__globals__
+    candidates = {
+        name: scope[name]
+        for code in code_objects(function.__code__)
+        for name in code.co_names
+        if isinstance(scope.get(name), FunctionType | nn.Module)
+        or (_ROTATION_NAME.search(name) and callable(scope.get(name)))
+    }
+    rotations = {
+        name: value
+        for name, value in candidates.items()
+        if _ROTATION_NAME.search(name) or {"cos", "sin"} <= set(parameters_of(value))
+    }
+    loaded = loaded_globals(function) if rotations else set()  # co_names lists attributes too
+    return {name: value for name, value in rotations.items() if name in loaded}
+
+
+def processor_of(module: nn.Module) -> object | None:
+    processor = vars(module).get("processor", own_modules(module).get("processor"))
+    return processor if callable(processor) and isinstance(type(processor).__call__, FunctionType) else None
+
+
+def processor_rotates(cls: type) -> bool:
+    """Whether a processor's class names a rotation, or does anything with a table of angles."""
+    code = inspect.unwrap(cls.__call__).__code__
+    names = {name for part in code_objects(code) for name in (*part.co_names, *part.co_varnames)}
+    return any(map(names_a_rotation, names)) or any(TABLE_NAME.search(name) for name in _loaded_parameters(code))
+
+
+def _loaded_parameters(code: CodeType) -> set[str]:
+    loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname or "DEREF" in step.opname)
+    loaded = {name for names in loads for name in (names if isinstance(names, tuple) else (names,))}
+    return loaded & set(argument_names(code))

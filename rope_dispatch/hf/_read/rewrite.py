@@ -1,0 +1,200 @@
+"""Compiles an attention method again, so that its norms and rotations wait until their results are needed.
+
+    q = self.q_norm(x).transpose(1, 2)       q = helper.defer("q_norm", self.q_norm, x).transpose(1, 2)
+    if tables is not None:                   if tables is not None:
+        q = rotate(q, tables)                    q = helper.sites[0](pending, self, rotate, q, tables)
+    return attend(q)                         pending.settle()
+                                             return attend(helper.computed(q))
+
+Every expression that could hand a deferred result to other code computes it first, so none leaves the method.
+"""
+
+import ast
+import copy
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from . import syntax as syntax
+from .files import compiled_as, syntax_of
+from .flow import Flow
+
+HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets its `Fusion` by
+_PENDING = "_rope_dispatch_pending"  # the local variable that holds the call's `Pending`
+
+
+def rewritten(function: FunctionType, flow: Flow) -> CodeType:
+    """The i-th call of a rotation function becomes `helper.sites[i](pending, owner, function, ...)`."""
+    copies: dict[int, Any] = {}
+    method = copy.deepcopy(syntax_of(function), copies)
+    before, after, rotations = (
+        frozenset(copies[id(call)] for call in calls) for calls in (flow.norms_before, flow.norms_after, flow.rotations)
+    )
+    flow = flow._replace(norms_before=before, norms_after=after, rotations=rotations)
+    method.body = _Rewriter(method, flow).body()
+    method.args.kwonlyargs.append(ast.arg(HELPER))
+    method.args.kw_defaults.append(None)
+    return compiled_as(function, method)
+
+
+def conditions_of(flow: Flow) -> list[Callable[[Any], object]]:
+    """The tests of an attention module that must be false for the flow to hold."""
+    if flow.unless is None:
+        return []
+    return [eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {})]
+
+
+def _load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def _member(owner: str, name: str) -> ast.Attribute:
+    return ast.Attribute(_load(owner), name, ast.Load())
+
+
+def _call(owner: str, name: str, *args: ast.expr) -> ast.Call:
+    call = ast.Call(_member(owner, name), list(args), [])
+    return ast.copy_location(call, args[0]) if args else call
+
+
+def _assign(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+class _Rewriter(ast.NodeTransformer):
+    """`visit` gives an expression whose value is never deferred. `_lazy` gives one whose value may be."""
+
+    def __init__(self, method: ast.FunctionDef, flow: Flow) -> None:
+        self._method, self._vocabulary, self._flow = method, flow.vocabulary, flow
+        self._sites = list(filter(flow.vocabulary.is_rotation, syntax.own_nodes(method)))
+        self._has_pending = bool(flow.rotations or flow.rotates_slices or flow.may_overwrite)
+        rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
+        self._watches_norms = self._has_pending and (flow.may_overwrite or rotates_in_place)
+        self._has_rotated = False
+
+    def body(self) -> list[ast.stmt]:
+        start = ast.copy_location(_assign(_PENDING, _call(HELPER, "pending")), self._method.body[0])
+        return [*([start] if self._has_pending else []), *self._block(self._method.body)]
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        block: list[ast.stmt] = []
+        for statement in statements:
+            if self._has_rotated and not self._lets_rotations_wait(statement):
+                block.append(ast.copy_location(ast.Expr(_call(_PENDING, "settle")), statement))
+            if self._flow.may_overwrite and self._writes_in_place(statement):
+                block.append(ast.copy_location(ast.Expr(_call(_PENDING, "settle_norms")), statement))
+            block.append(ast.copy_location(self._statement(statement), statement))
+        return block
+
+    def _lets_rotations_wait(self, statement: ast.stmt) -> bool:
+        is_simple = isinstance(statement, ast.If | ast.Assign | ast.FunctionDef | ast.Import | ast.ImportFrom)
+        return is_simple and not self._writes_in_place(statement)
+
+    def _writes_in_place(self, statement: ast.stmt) -> bool:
+        """A rotation in place does not count, since `Pending.assign` handles that write."""
+        own_part = statement.test if isinstance(statement, ast.If) else statement
+        return self._in_place(statement) is None and syntax.may_write_in_place(own_part)
+
+    def _in_place(self, statement: ast.stmt) -> tuple[str, ast.expr, ast.Call] | None:
+        write = self._vocabulary.rotation_in_place(statement)
+        return write if write is not None and self._has_pending and write[0] in self._flow.names else None
+
+    def _statement(self, statement: ast.stmt) -> ast.stmt:
+        if isinstance(statement, ast.If):
+            statement.test = self.visit(statement.test)
+            statement.body, statement.orelse = self._block(statement.body), self._block(statement.orelse)
+        elif (write := self._in_place(statement)) is not None:
+            name, index, rotation = write
+            indices = ast.Subscript(_member(HELPER, "indices"), self.visit(index), ast.Load())
+            waits = rotation in self._flow.rotations
+            assigned = _call(_PENDING, "assign", _load(name), indices, self._rotation(rotation))
+            return _assign(name, assigned if waits else _call(HELPER, "computed", assigned))
+        elif isinstance(statement, ast.Assign) and (pairs := syntax.assignments(statement)) is not None:
+            values = [self._lazy(value) if name in self._flow.names else self.visit(value) for name, value in pairs]
+            is_single = isinstance(statement.targets[0], ast.Name)
+            statement.value = values[0] if is_single else ast.Tuple(values, ast.Load())
+        elif isinstance(statement, ast.Assign) and self._unpacks_waiting_results(statement):
+            statement.value = self._rotation(statement.value)  # type: ignore[arg-type]
+        else:
+            return self.visit(statement)  # type: ignore[no-any-return]
+        return statement
+
+    def _unpacks_waiting_results(self, statement: ast.Assign) -> bool:
+        is_unpacking = isinstance(statement.targets[0], ast.Tuple) and self._vocabulary.rotation_targets(statement)
+        return bool(is_unpacking) and statement.value in self._flow.rotations
+
+    def visit(self, node: ast.AST) -> Any:
+        if syntax.is_scope(node):
+            return node
+        if isinstance(node, ast.expr) and self._may_be_deferred(node):
+            return ast.copy_location(_call(HELPER, "computed", self._lazy(node)), node)
+        return super().visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if node.attr in syntax.METADATA and isinstance(node.ctx, ast.Load):
+            node.value = self._lazy(node.value)
+            return node
+        return self.generic_visit(node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Name) or node.target.id not in self._flow.names:
+            return node
+        compute = _assign(node.target.id, _call(HELPER, "computed", _load(node.target.id)))
+        return ast.If(ast.Constant(True), [ast.copy_location(compute, node), node], [])
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        if not self._vocabulary.is_rotation(node):
+            return self.generic_visit(node)
+        return _call(_PENDING, "now", self._rotation(node)) if self._has_pending else self._rotation(node)
+
+    def _rotation(self, node: ast.Call) -> ast.Call:
+        self._has_rotated |= node in self._flow.rotations
+        node.args = [self._lazy(argument) for argument in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        pending = _load(_PENDING) if self._has_pending else ast.Constant(None)
+        node.args[:0] = pending, _load(self._vocabulary.owner), node.func
+        node.func = ast.Subscript(_member(HELPER, "sites"), ast.Constant(self._sites.index(node)), ast.Load())
+        return node
+
+    def _may_be_deferred(self, node: ast.expr) -> bool:
+        flow = self._flow
+        if isinstance(node, ast.Name):
+            return node.id in flow.names and isinstance(node.ctx, ast.Load)
+        if isinstance(node, ast.IfExp):
+            return self._may_be_deferred(node.body) or self._may_be_deferred(node.orelse)
+        if (parts := self._vocabulary.joined(node)) is not None:
+            return any(map(self._may_be_deferred, parts))
+        if self._vocabulary.is_rotation(node):
+            return node in flow.rotations and self._vocabulary.rotated_count(node) == 1
+        base = syntax.rearranged(node) or syntax.sliced(node)
+        return node in flow.norms_before | flow.norms_after or (base is not None and self._may_be_deferred(base))
+
+    def _lazy(self, node: ast.expr) -> ast.expr:
+        if not self._may_be_deferred(node):
+            return self.visit(node)  # type: ignore[no-any-return]
+        if isinstance(node, ast.IfExp):
+            node.test, node.body, node.orelse = self.visit(node.test), self._lazy(node.body), self._lazy(node.orelse)
+        elif isinstance(node, ast.Subscript):
+            node.value, node.slice = self._lazy(node.value), self.visit(node.slice)
+        elif isinstance(node, ast.Call):
+            return self._lazy_call(node)
+        return node
+
+    def _lazy_call(self, node: ast.Call) -> ast.expr:
+        if not isinstance(node.func, ast.Attribute):
+            return self._rotation(node)
+        if node in self._flow.norms_before:
+            node.args = [ast.Constant(node.func.attr), node.func, self.visit(node.args[0])]
+            node.func = _member(HELPER, "defer")
+            return _call(_PENDING, "watch", node) if self._watches_norms else node
+        if node in self._flow.norms_after:
+            node.args = [ast.Constant(node.func.attr), node.func, self._lazy(node.args[0])]
+            node.func = _member(HELPER, "after_rotation")
+        elif (parts := self._vocabulary.joined(node)) is not None:
+            node.args[0] = ast.List([self._lazy(part) for part in parts], ast.Load())
+            node.func = _member(HELPER, "cat")
+        else:
+            node.func.value, node.args = self._lazy(node.func.value), list(map(self.visit, node.args))
+            node.keywords = list(map(self.visit, node.keywords))
+        return node

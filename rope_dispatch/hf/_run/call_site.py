@@ -1,0 +1,87 @@
+"""What a patched method calls in place of one call of its rotation function."""
+
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ..._base.tracing import is_traced, may_be_transformed
+from ...backends._torch.devices import is_capturing
+from ...backends._torch.internals import pytree
+from ...backends._torch.notices import warn_caller
+from .._common.dependencies import Dependencies
+from .._common.variant import Variant
+from .deferred import Deferred, computed
+from .dtypes import narrowed
+from .named_call import NamedCall
+from .packed_call import Convention, PackedCall
+from .pending import Pending
+
+
+class ProvenCall(NamedTuple):
+    """A call of a rotation function, and what the probes saw of that function."""
+
+    name: str
+    function: Callable[..., Any] | CodeType  # its code, if the method defines it anew at each call
+    dependencies: Dependencies
+    variants: Mapping[Convention | None, Variant]  # the key is None if parameters' names tell their roles
+
+    @property
+    def activations(self) -> int:
+        variant = list(self.variants.values())[-1]
+        return 1 if variant.parameters.k is None else 2
+
+
+class CallSite:
+    """Leaves to the function any call that no probe has covered, and every call once the function has changed."""
+
+    def __init__(self, call: ProvenCall, keep_dtype: bool) -> None:
+        self.name, self._function, self._dependencies = call.name, call.function, call.dependencies
+        self._keep_dtype, self._has_reported = keep_dtype, None in call.variants
+        self._is_module = isinstance(call.function, nn.Module)
+        self._calls = [
+            NamedCall(variant, keep_dtype) if convention is None else PackedCall(convention, variant, keep_dtype)
+            for convention, variant in call.variants.items()
+        ]
+
+    def __call__(
+        self, pending: Pending | None, attention: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """With `pending`, the results may be deferred."""
+        # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
+        if not is_compiling() and self._is_as_probed(attention, function):
+            for call in self._calls:
+                if (rotated := call.rotate(pending, attention, args, kwargs)) is not None:
+                    return rotated
+            if not self._has_reported:
+                self._report_unserved(args)
+        rotated = function(*[computed(argument) for argument in args], **kwargs)
+        return narrowed(rotated) if self._keep_dtype else rotated
+
+    def look_ahead(self, attention: object, arguments: Iterable[Any]) -> None:
+        """Starts the check of doubled tables before the projections, which keep the GPU busy while the host waits."""
+        for pair in arguments:
+            if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is Tensor and pair[0].is_cuda:
+                any(isinstance(call, PackedCall) and call.look_ahead(attention, *pair) for call in self._calls)
+                return
+
+    def _is_as_probed(self, attention: object, function: object) -> bool:
+        # With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward.
+        for own in vars(attention).get("_kernel_funcs", {}).values() if self._is_module else ():
+            if "forward" in vars(own) and getattr(own.forward, "__func__", None) is not type(own).forward:
+                return False
+        is_same = function is self._function or getattr(function, "__code__", None) == self._function
+        return is_same and self._dependencies.hold()
+
+    def _report_unserved(self, args: tuple[Any, ...]) -> None:
+        """`patch` cannot see a processor's tables, so it may have listed this module as patched."""
+        tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor | Deferred)]
+        if tensors and not (is_capturing(tensors[0].device) or is_traced() or may_be_transformed()):
+            self._has_reported = True
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+            warn_caller(
+                f"rope_dispatch leaves a call of {self.name} to the model, since it cannot serve its "
+                f"tables; the call's shapes are {shapes}"
+            )
