@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._base.checks import check_flag, wrong_type
-from ._common.variant import UnprovenError
+from ._common.findings import UnprovenError
 from ._install.attention import AttentionSwitch
 from ._install.switch import Switch, switch_of
 from ._probes.rotary import rotary_modules

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ._common.variant import UnprovenError
+from ._common.findings import UnprovenError
 from ._install.attention import AttentionSwitch
 from ._install.rotary import RotarySwitch, rotary_switch
 from ._probes.methods import rotating_methods

@@ -1,26 +1,23 @@
 """Decides, module by module, what can be patched."""
 
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from ..backends._torch.internals import own_parameters
-from ._common.norm_kind import NormKind
-from ._common.variant import REPEATED_COLUMNS, UnprovenError
+from ._common.findings import REPEATED_COLUMNS, NormKind, UnprovenError
 from ._install.attention import AttentionSwitch
 from ._install.rotary import rotary_switch
 from ._install.switch import Switch
 from ._probes.methods import RotatingMethod, rotating_methods
 from ._probes.norm import may_be_a_norm, outline, recognise_norm
 from ._probes.rotary import equal_columns, trace_tables
-from ._read.callers import is_never_given_tables
-from ._read.flow import Flow, Method
+from ._read.flow import Method
 from ._read.names import processor_of, processor_rotates
-from ._read.table_changes import method_that_changes_cos
+from ._read.table_flow import is_never_given_tables, method_that_changes_cos
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 
 class Survey:
@@ -28,14 +25,8 @@ class Survey:
 
     def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
-        self._module_methods = _once(functools.partial(rotating_methods, is_processor=False))
-        self._processor_methods = _once(functools.partial(rotating_methods, is_processor=True))
-        self._called_attributes: Callable[[Method], set[str]] = functools.cache(Method.called_attributes)
-        self._flow: Callable[[Method, frozenset[str]], Flow] = functools.cache(Method.flow)
-        self._is_never_given_tables: Callable[..., bool] = functools.cache(is_never_given_tables)
-        self._equal_columns = _once(equal_columns)
-        self._method_that_changes_cos = _once(method_that_changes_cos)
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
+        self._outcomes: dict[object, Any] = {}
         self._kinds: dict[object, NormKind | None] = {}
         self._switches: dict[object, AttentionSwitch] = {}
         self._rotary_modules: dict[nn.Module, None] = {}
@@ -53,7 +44,7 @@ class Survey:
         cls = type(instance)
         if instance is not module and self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
-        if not (methods := self._module_methods(cls) if instance is module else self._processor_methods(cls)):
+        if not (methods := self._once(rotating_methods, cls, instance is not module)):
             return None
         norms = self._norms(module, methods) if self._fuse_norms else {}
         # Like layers get one subclass, so that the compiler sees them as alike.
@@ -77,16 +68,18 @@ class Survey:
             return None
         parent, _, attribute = name.rpartition(".")
         owner = type(self._model.get_submodule(parent))
-        return None if name and self._is_never_given_tables(owner, attribute, type(module)) else processor
+        return None if name and self._once(is_never_given_tables, owner, attribute, type(module)) else processor
 
     def _norms(self, module: nn.Module, methods: dict[str, RotatingMethod]) -> dict[str, NormKind]:
         """The norms beside a method's rotations: those of all the rotated tensors, or none."""
         fused: dict[str, NormKind] = {}
         for method in (rotating.source for rotating in methods.values() if rotating.source is not None):
-            members = {name: getattr(module, name, None) for name in sorted(self._called_attributes(method))}
+            members = {
+                name: getattr(module, name, None) for name in sorted(self._once(Method.called_attributes, method))
+            }
             kinds = {name: kind for name, member in members.items() if (kind := self._kind(member)) is not None}
             absent = {name for name, member in members.items() if member is None or type(member) is nn.Identity}
-            if kinds and (flow := self._flow(method, frozenset(kinds.keys() | absent))).is_complete:
+            if kinds and (flow := self._once(Method.flow, method, frozenset(kinds.keys() | absent))).is_complete:
                 fused |= {name: kind for name, kind in kinds.items() if name in flow.norm_attributes}
         return fused
 
@@ -104,31 +97,23 @@ class Survey:
             raise UnprovenError(f"{need}, and no rotary module that makes them was found")
         for source, rotary in sources.items():
             try:
-                kinds = self._equal_columns(rotary)
+                kinds = self._once(equal_columns, rotary)
             except UnprovenError as reason:
                 raise UnprovenError(f"{need}, and {source} {reason}") from None
             if columns not in kinds:
                 raise UnprovenError(f"{need}, and those from {source} can differ")
         for owner in path:
-            if method := self._method_that_changes_cos(owner):
+            if method := self._once(method_that_changes_cos, owner):
                 raise UnprovenError(f"{need}, and {method} changes them")
         self._rotary_modules |= dict.fromkeys(sources.values())
 
-
-def _once(probe: Callable[[Any], Result]) -> Callable[[Any], Result]:
-    """Like `functools.cache`, but it remembers a refusal too."""
-
-    @functools.cache
-    def outcome(subject: Any) -> Result | UnprovenError:
-        try:
-            return probe(subject)
-        except UnprovenError as reason:
-            return reason
-
-    def remembered(subject: Any) -> Result:
-        result = outcome(subject)
-        if isinstance(result, UnprovenError):
-            raise UnprovenError(*result.args)
-        return result
-
-    return remembered
+    def _once(self, probe: Callable[..., Answer], *args: object) -> Answer:
+        """Remembers what a probe returns, or its refusal."""
+        if (key := (probe, args)) not in self._outcomes:
+            try:
+                self._outcomes[key] = probe(*args)
+            except UnprovenError as reason:
+                self._outcomes[key] = reason
+        if isinstance(outcome := self._outcomes[key], UnprovenError):
+            raise UnprovenError(*outcome.args)
+        return cast(Answer, outcome)

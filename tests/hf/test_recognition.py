@@ -147,6 +147,22 @@ def test_a_helper_module_that_changes_the_tables():
     assert_skipped(model, "Damper.forward changes them")
 
 
+def test_a_change_of_the_tables_that_no_source_shows_is_found_when_it_runs(routed):
+    scope = {"Stack": modeling_llama.LlamaModel, "__name__": __name__}
+    source = """class Damped(Stack):
+        def forward(self, x):
+            cos, sin = self.rotary_emb(x, x.new_ones(1, 5).cumsum(1))
+            cos = cos.cumsum(-1)
+            return self.layers[0].self_attn(x, (cos, sin), None)[0]"""
+    exec(source, scope)
+    model, x = scope["Damped"](causal_lm().config), torch.randn(2, 5, 64)
+    expected = model(x)
+    assert len(rd.hf.patch(model).patched) == LAYERS
+    routed.reset_mock()
+    assert torch.equal(model(x), expected)
+    assert not routed.called
+
+
 def apply_rot_embed_cat(x, emb):
     sin, cos = emb.chunk(2, -1)
     return x * cos + x.flip(-1) * sin

@@ -103,3 +103,29 @@ def test_a_new_option_is_declined_until_a_backend_lists_it(name):
     segment = Segment(1, 2, Source(source), (NewSink(output, is_negated=True),))
     job = Job(torch.device("cpu"), torch.float32, 1, 1, (segment,))
     assert load_backend(name).declines(job) == "it does not serve NewSink.is_negated"
+
+
+# Within `hf/` too, a part may import those in earlier rows, and no other.
+HF_LAYERS = [
+    {"_common"},
+    {"_read", "_run"},
+    {"_probes"},
+    {"_install"},
+    {"_survey", "_pickles"},
+    {"_patch", "_old_pickles"},
+    {"__init__"},
+]
+
+
+def test_each_phase_of_the_patch_imports_only_from_those_below_it():
+    row = {part: place for place, parts in enumerate(HF_LAYERS) for part in parts}
+    modules = {module: tree for module, tree in SOURCES.items() if module.startswith("hf.")}
+    assert {module.split(".")[1] for module in modules} == row.keys()
+    imports = {
+        (module.split(".")[1], name.split(".")[2])
+        for module, tree in modules.items()
+        for name in names_imported(module, tree)
+        if name.startswith("rope_dispatch.hf.")
+    }
+    assert ("_install", "_run") in imports
+    assert {(part, used) for part, used in imports if part != used and row[used] >= row[part]} == set()

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from ...backends._torch.internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
+from .findings import UnprovenError
 from .functions import code_objects, loaded_globals
-from .variant import UnprovenError
 
 ABSENT = object()
 # A function of these packages may be replaced, but its inner workings are taken to mean what they always do.

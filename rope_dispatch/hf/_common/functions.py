@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .variant import UnprovenError
+from .findings import UnprovenError
 
 
 def loaded_globals(function: FunctionType) -> set[str]:

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from .._common.dependencies import Dependencies
+from .._common.findings import NormKind, UnprovenError
 from .._common.functions import copied, decorator_chain
-from .._common.norm_kind import NormKind
-from .._common.variant import UnprovenError
 from .._probes.methods import RotatingMethod
 from .._read.flow import Flow, Method
 from .._read.rewrite import HELPER, conditions_of, rewritten
@@ -28,22 +27,22 @@ class AttentionSwitch(Switch):
     ) -> None:
         self.norms, self.keep_dtype = norms, keep_dtype
         self._fusions: list[Fusion] = []
-        replacements = {name: self._replacement(base, name, method, norms) for name, method in methods.items()}
+        replacements = {name: self._replacement(base, name, method) for name, method in methods.items()}
         super().__init__(base, replacements)
 
     def fuses(self, attention: nn.Module) -> bool:
         return any(fusion.is_allowed(attention, sharded=True) for fusion in self._fusions)
 
-    def _replacement(self, base: type, name: str, method: RotatingMethod, norms: dict[str, NormKind]) -> Replacement:
+    def _replacement(self, base: type, name: str, method: RotatingMethod) -> Replacement:
         plain, sites = getattr(base, name), [CallSite(call, self.keep_dtype) for call in method.calls]
         dependencies = _dependencies_of_copies(plain)
         if (source := method.source) is None:
             return Replacement(_without_source(plain, sites), dependencies)
         is_processor = source.owner_place == 1
         unfused = copied(plain, _rewritten(source, frozenset())[1], {HELPER: Fusion({}, sites)})
-        flow, code = _rewritten(source, frozenset(norms))
+        flow, code = _rewritten(source, frozenset(self.norms))
         try:
-            fusion = Fusion(norms if flow.norm_attributes else {}, sites, conditions_of(flow))
+            fusion = Fusion(self.norms if flow.norm_attributes else {}, sites, conditions_of(flow))
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
         if fusion.kinds and not is_processor:
@@ -86,9 +85,8 @@ def _without_source(plain: Any, sites: Sequence[CallSite]) -> Callable[..., Any]
     scope = decorator_chain(plain)[-1][0].__globals__
 
     def eager(module: object, /, *args: Any, **kwargs: Any) -> Any:
-        bound = {
-            site.name: functools.partial(site, None, module, scope[site.name]) for site in sites if site.name in scope
-        }
+        present = (site for site in sites if site.name in scope)
+        bound = {site.name: functools.partial(site, None, module, scope[site.name]) for site in present}
         return copied(plain, scope=scope | bound)(module, *args, **kwargs)
 
     return eager

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._base.tracing import is_traced
 from ...backends._torch.internals import own_buffers, own_modules, own_parameters
 from .._common.dependencies import Dependencies
-from .._common.variant import UnprovenError
+from .._common.findings import UnprovenError
 from .._probes.rotary import equal_columns, rotary_specimen
 from .._run.table_memory import is_free_to_read, memory_of
 from .switch import Replacement, Switch

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from ...backends._torch.internals import constant_while_compiling
 from .._common.dependencies import ABSENT, Dependencies
-from .._common.variant import UnprovenError
+from .._common.findings import UnprovenError
 
 _SWITCH = "_rope_dispatch_switch"
 

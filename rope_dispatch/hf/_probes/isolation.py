@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._dispatch import use_backend
-from .._common.variant import UnprovenError
+from .._common.findings import UnprovenError
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from types import FunctionType
 from typing import NamedTuple
 
 from .._common.dependencies import dependencies_of
+from .._common.findings import UnprovenError
 from .._common.functions import decorator_chain, instructions_of
-from .._common.variant import UnprovenError
 from .._read.files import syntax_of
 from .._read.flow import Method
 from .._read.names import rotation_calls
@@ -18,7 +18,7 @@ from .rotation import recognise
 
 
 class RotatingMethod(NamedTuple):
-    calls: list[ProvenCall]  # with a source, one for each call in it, in order
+    calls: list[ProvenCall]  # in the order of the source, if there is one
     source: Method | None  # None if it cannot be read, or does not show the calls
 
 
@@ -35,13 +35,11 @@ def _methods_of_module(cls: type) -> dict[str, RotatingMethod]:
             proven[name] = ProvenCall(name, function, dependencies_of(function), {None: variant})
         except UnprovenError as reason:
             raise UnprovenError(f"{name} {reason}") from None
-    return {
-        method: _method_of_module(decorator_chain(getattr(cls, method))[-1][0], [proven[name] for name in names])
-        for method, names in called.items()
-    }
+    return {method: _method_of_module(cls, method, [proven[name] for name in called[method]]) for method in called}
 
 
-def _method_of_module(function: FunctionType, calls: list[ProvenCall]) -> RotatingMethod:
+def _method_of_module(cls: type, method: str, calls: list[ProvenCall]) -> RotatingMethod:
+    function = decorator_chain(getattr(cls, method))[-1][0]
     by_name = {call.name: call for call in calls if call.name not in function.__code__.co_varnames}
     with contextlib.suppress(UnprovenError):
         called = [node.func for node in own_nodes(syntax_of(function)) if isinstance(node, ast.Call)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._common.dependencies import dependencies_of
-from .._common.variant import UnprovenError, Variant
+from .._common.findings import UnprovenError, Variant
 from .._read.names import names_a_rotation
 from .._read.syntax import assignments, own_nodes
 from .._run.call_site import ProvenCall

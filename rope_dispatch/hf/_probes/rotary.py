@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends._torch.internals import own_buffers, own_modules, unshare_members
-from .._common.variant import REPEATED_COLUMNS, UnprovenError, twin_columns
+from .._common.findings import REPEATED_COLUMNS, UnprovenError, twin_columns
 from .isolation import isolated, seeded
 
 _ROTARY_NAME = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._base.checks import STYLES
+from .._common.findings import Columns, LayoutKey, Parameters, UnprovenError, Variant
 from .._common.functions import parameters_of
-from .._common.variant import Columns, LayoutKey, Parameters, UnprovenError, Variant
 from .._run.named_call import NamedCall
 from .isolation import isolated, seeded
 

@@ -6,8 +6,8 @@ import functools
 import linecache
 from types import CodeType, FunctionType
 
+from .._common.findings import UnprovenError
 from .._common.functions import code_objects
-from .._common.variant import UnprovenError
 
 
 def syntax_of(function: FunctionType) -> ast.FunctionDef:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from ...backends._torch.internals import own_modules
+from .._common.findings import UnprovenError
 from .._common.functions import argument_names, code_objects, loaded_globals, methods_of, parameters_of
-from .._common.variant import UnprovenError
 
 TABLE_NAME = re.compile(r"rotary|(?<![a-z])rope|freqs", re.IGNORECASE)
 _ROTATION_NAME = re.compile(r"apply\w*_(rotary|rope)", re.IGNORECASE)
@@ -43,20 +43,16 @@ def names_a_rotation(name: str) -> bool:
 
 def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
     scope = function.__globals__
-    candidates = {
-        name: scope[name]
-        for code in code_objects(function.__code__)
-        for name in code.co_names
-        if isinstance(scope.get(name), FunctionType | nn.Module)
-        or (_ROTATION_NAME.search(name) and callable(scope.get(name)))
-    }
-    rotations = {
-        name: value
-        for name, value in candidates.items()
-        if _ROTATION_NAME.search(name) or {"cos", "sin"} <= set(parameters_of(value))
-    }
+    names = (name for code in code_objects(function.__code__) for name in code.co_names)
+    rotations = {name: scope[name] for name in names if _may_rotate(name, scope.get(name))}
     loaded = loaded_globals(function) if rotations else set()  # co_names lists attributes too
     return {name: value for name, value in rotations.items() if name in loaded}
+
+
+def _may_rotate(name: str, value: object) -> bool:
+    if _ROTATION_NAME.search(name):
+        return callable(value)
+    return isinstance(value, FunctionType | nn.Module) and {"cos", "sin"} <= parameters_of(value).keys()
 
 
 def processor_of(module: nn.Module) -> object | None:

@@ -1,6 +1,6 @@
 """Compiles an attention method again, so that its norms and rotations wait until their results are needed.
 
-    q = self.q_norm(x).transpose(1, 2)       q = helper.defer("q_norm", self.q_norm, x).transpose(1, 2)
+    q = self.q_norm(x).transpose(1, 2)       q = helper.defer("q_norm", self.q_norm, x, 1, 2)
     if tables is not None:                   if tables is not None:
         q = rotate(q, tables)                    q = helper.sites[0](pending, self, rotate, q, tables)
     return attend(q)                         pending.settle()
@@ -184,8 +184,11 @@ class _Rewriter(ast.NodeTransformer):
     def _lazy_call(self, node: ast.Call) -> ast.expr:
         if not isinstance(node.func, ast.Attribute):
             return self._rotation(node)
-        if node in self._flow.norms_before:
-            node.args = [ast.Constant(node.func.attr), node.func, self.visit(node.args[0])]
+        # The usual transposition goes to `defer` too, which saves a deferred result for each of q and k.
+        norm, axes = (base, node.args) if (base := syntax.transposed(node)) in self._flow.norms_before else (node, [])
+        if norm in self._flow.norms_before:
+            assert isinstance(norm, ast.Call) and isinstance(norm.func, ast.Attribute)
+            node.args = [ast.Constant(norm.func.attr), norm.func, self.visit(norm.args[0]), *axes]
             node.func = _member(HELPER, "defer")
             return _call(_PENDING, "watch", node) if self._watches_norms else node
         if node in self._flow.norms_after:

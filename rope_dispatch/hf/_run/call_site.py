@@ -12,9 +12,9 @@ from ...backends._torch.devices import is_capturing
 from ...backends._torch.internals import pytree
 from ...backends._torch.notices import warn_caller
 from .._common.dependencies import Dependencies
-from .._common.variant import Variant
+from .._common.findings import Variant
 from .deferred import Deferred, computed
-from .dtypes import narrowed
+from .launch import narrowed
 from .named_call import NamedCall
 from .packed_call import Convention, PackedCall
 from .pending import Pending

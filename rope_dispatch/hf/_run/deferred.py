@@ -65,13 +65,11 @@ class Deferred:
         return self.value().transpose(first, second)
 
     def _reshaped(self, method: str, *args: Any) -> Any:
-        # Our results have their inputs' strides, where the model's own may be contiguous.
-        if method == "view" and args and not isinstance(args[0], torch.dtype):
-            method = "reshape"
         return getattr(self.value(), method)(*args)
 
     def view(self, *args: Any) -> Any:
-        return self._reshaped("view", *args)
+        # Our results have their inputs' strides, where the model's own may be contiguous, so a view could fail.
+        return self.value().view(*args) if not args or isinstance(args[0], torch.dtype) else self.reshape(*args)
 
     def reshape(self, *args: Any) -> Any:
         return self._reshaped("reshape", *args)
@@ -87,6 +85,7 @@ class Deferred:
 
 
 Heads = Tensor | Deferred
+HEADS = Deferred, Tensor  # `isinstance` is three times as fast with a tuple
 
 
 class Normed(Deferred):
@@ -108,7 +107,7 @@ class Normed(Deferred):
         compute: Callable[[], Tensor],
         base: "Normed | None" = None,
     ) -> None:
-        # A decoding step makes four of these in each layer, so this does without the base's constructor.
+        # Each layer makes two or more of these in a step, so this does without the base's constructor.
         self.shape, self.dtype, self.device = heads.shape, dtype, heads.device
         self._compute, self._grad_mode, self._value = compute, torch.is_grad_enabled(), None
         self.heads, self.norm, self.head_axis = heads, norm, head_axis
@@ -132,10 +131,7 @@ class Normed(Deferred):
 
     def _reshaped(self, method: str, *args: Any) -> Any:
         """The norm still waits if each row stays whole, or is split into heads, which makes it a norm across them."""
-        if not args or isinstance(args[0], torch.dtype):
-            return super()._reshaped(method, *args)
-        # The norm's input may have strides that its result would not have, so `view` could fail on it.
-        heads = self.heads.unflatten(*args) if method == "unflatten" else self.heads.reshape(*args)
+        heads = getattr(self.heads, method)(*args)
         norm, old, new = self.norm, self.shape, heads.shape
         if self.head_axis is None and new[-1:] == old[-1:]:
             axis = None

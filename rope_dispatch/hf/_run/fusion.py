@@ -1,8 +1,8 @@
 """Decides, at each call of an attention method, whether its norms may run inside the rotation."""
 
-import weakref
-from collections.abc import Callable, ItemsView, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,25 +20,11 @@ from ...backends._torch.internals import (
     without_dispatch_modes,
 )
 from .._common.dependencies import ABSENT, Dependencies
-from .._common.norm_kind import OF_EVERY_MODULE, NormKind
+from .._common.findings import OF_EVERY_MODULE, NormKind
 from . import joins
 from .deferred import KeptNorm, Normed, computed
-from .dtypes import autocast_dtype
+from .launch import autocast_dtype
 from .pending import Pending, inputs_of
-
-
-class _ProvenNorm(NamedTuple):
-    attribute: str
-    kind: NormKind
-    parameter_names: list[str]
-    settings: ItemsView[str, Any]
-    lacked: frozenset[str]  # the attributes that its code could read, and that the probed instance did not have
-
-    @staticmethod
-    def of(attribute: str, kind: NormKind, names_in_code: set[str]) -> "_ProvenNorm":
-        settings = dict(kind.settings)
-        lacked = frozenset({*names_in_code, "forward"} - {kind.eps, *settings, *OF_EVERY_MODULE})
-        return _ProvenNorm(attribute, kind, kind.parameter_names, settings.items(), lacked)
 
 
 class _Indices:
@@ -72,10 +58,13 @@ class Fusion:
         for cls, names in {(kind.cls, (kind.eps, *kind.parameter_names)) for kind in kinds.values()}:
             self._dependencies.follow_class(cls)
             self._dependencies.watch_class(cls, names)
-        self._proven = [_ProvenNorm.of(attribute, kind, self._dependencies.names) for attribute, kind in kinds.items()]
-        self._kept: dict[str, MutableMapping[nn.Module, KeptNorm]] = {
-            name: weakref.WeakKeyDictionary() for name in kinds
-        }
+        self._proven = []
+        for attribute, kind in kinds.items():
+            settings = dict(kind.settings)
+            # The attributes that the norm's code could read, and that the probed instance did not have.
+            lacked = {*self._dependencies.names, "forward"} - {kind.eps, *settings, *OF_EVERY_MODULE}
+            self._proven.append((attribute, kind, kind.parameter_names, settings.items(), lacked))
+        self._kept = {attribute: WeakKeyDictionary[nn.Module, KeptNorm]() for attribute in kinds}
         self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
     def is_allowed(self, attention: nn.Module, sharded: bool = False) -> bool:
@@ -93,30 +82,33 @@ class Fusion:
                 return False
             state, parameters = vars(norm), own_parameters(norm)
             for name in parameter_names:
-                parameter = parameters.get(name)
-                if not (
-                    type(parameter) in PLAIN_TENSORS or (sharded and parameter is not None and is_dtensor(parameter))
-                ):
+                parameter: Any = parameters.get(name)
+                if type(parameter) not in PLAIN_TENSORS and not (sharded and is_dtensor(parameter)):
                     return False
             if len(parameters) != len(parameter_names) + len(kind.unset) or own_buffers(norm) or own_modules(norm):
                 return False
             if kind.unset and any(parameters.get(name, ABSENT) is not None for name in kind.unset):
                 return False
-            if type(state.get(kind.eps)) is not float or not lacked.isdisjoint(state):
+            if type(state.get(kind.eps)) is not float or not state.keys().isdisjoint(lacked):
                 return False
-            if settings and not _has_settings(state, settings):
+            try:
+                if settings and not settings <= state.items():
+                    return False
+            except (RuntimeError, ValueError):  # a setting has become a tensor or an array
                 return False
         return self._dependencies.hold()
 
-    def defer(self, attribute: str, module: Any, heads: Any) -> Any:
-        """`module(heads)`, left for the rotation if possible."""
-        if type(heads) is not Tensor or is_dynamo_compiling():
-            return module(heads)
-        if (found := self._norm_of(attribute, module, heads, heads.dtype)) is None:
-            return module(heads)
+    def defer(self, attribute: str, module: Any, heads: Any, *axes: int) -> Any:
+        """`module(heads)`, left for the rotation if possible. `axes` are two of the first three, to transpose."""
+        is_plain = type(heads) is Tensor and not is_dynamo_compiling()
+        if not is_plain or (found := self._norm_of(attribute, module, heads, heads.dtype)) is None:
+            return module(heads).transpose(*axes) if axes else module(heads)
         norm, head_axis, dtype = found
-        # The method may have left autocast by the time that the result is needed.
-        return Normed(heads, norm, head_axis, dtype, lambda: module(heads).to(dtype))
+        # The cast is for a method that has left autocast by the time that the result is needed.
+        if axes and head_axis is None and heads.ndim > 3:
+            return Normed(heads.transpose(*axes), norm, None, dtype, lambda: module(heads).to(dtype).transpose(*axes))
+        normed = Normed(heads, norm, head_axis, dtype, lambda: module(heads).to(dtype))
+        return normed.transpose(*axes) if axes else normed
 
     def after_rotation(self, attribute: str, module: Any, rotated: Any) -> Any:
         """`module(rotated)`, added to that rotation if it is still waiting."""
@@ -139,8 +131,9 @@ class Fusion:
         kind = self.kinds.get(attribute)
         if kind is None or dtype not in FLOAT_DTYPES:
             return None
-        parameters: dict[Any, Tensor] = own_parameters(module)
-        weight, bias, eps = parameters.get(kind.weight), parameters.get(kind.bias), vars(module)[kind.eps]
+        parameters, eps = own_parameters(module), vars(module)[kind.eps]
+        weight = None if kind.weight is None else parameters[kind.weight]
+        bias = None if kind.bias is None else parameters[kind.bias]
         sizes, device = tuple(heads.shape), heads.device
         shape = kind.shape or sizes[-1:]
         if not shape or sizes[-len(shape) :] != shape:
@@ -156,9 +149,8 @@ class Fusion:
             return None
         norm = self._kept[attribute].get(module)
         if norm is None or norm.weight is not weight or norm.bias is not bias or norm.eps != eps:
-            norm = KeptNorm(
-                weight, eps, kind.weight_offset, bias=bias, centered=kind.centered, across_heads=kind.across_heads
-            )
+            centered, across_heads = kind.centered, kind.across_heads
+            norm = KeptNorm(weight, eps, kind.weight_offset, bias=bias, centered=centered, across_heads=across_heads)
             # A tensor that stands in for a parameter, as in `functional_call`, would keep its graph alive.
             if Tensor not in (type(weight), type(bias)):
                 self._kept[attribute][module] = norm
@@ -174,10 +166,3 @@ class Fusion:
             with torch.no_grad(), without_dispatch_modes():  # a recomputed checkpoint must see the same ops
                 self._dtypes[key] = module(torch.ones((1, 1, 1, *shape)[-4:], dtype=dtype, device=device)).dtype
         return self._dtypes[key]
-
-
-def _has_settings(state: dict[str, Any], settings: ItemsView[str, Any]) -> bool:
-    try:
-        return settings <= state.items()
-    except (RuntimeError, ValueError):  # a setting has become a tensor or an array
-        return False

@@ -1,6 +1,6 @@
 """Turns a call of a probed rotation function into a call of `apply_cos_sin`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,8 @@ from ..._api import apply_cos_sin
 from ..._base.checks import FLOAT_DTYPES
 from ..._base.tracing import needs_grad
 from ..._norm import HeadNorm
-from .._common.variant import Columns, Variant, one_column_a_pair
+from .._common.findings import Columns, Variant, one_column_a_pair
 from .deferred import Heads, differ_only_along
-from .dtypes import autocast_dtype
 
 
 class LaunchSpec(NamedTuple):
@@ -111,3 +110,22 @@ def _share_tokens(layout: str, q: Heads, k: Heads | None, cos: Tensor) -> bool:
     if cos.shape[-2] != q.shape[0 if layout == "thd" else layout.index("s")]:
         return False
     return cos.ndim == 2 or cos.shape[0] == q.shape[0] or cos.shape[0] == 1
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that projections have on the device, if autocast decides it."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def narrowed(rotated: Any) -> Any:
+    """For `keep_dtype`: a tensor, or several, back in the dtype that a norm's weight or a table widened them from."""
+    if isinstance(rotated, tuple):
+        return tuple([narrowed(heads) for heads in rotated])
+    if not isinstance(rotated, Tensor) or rotated.dtype != torch.float32:
+        return rotated
+    return rotated.to(narrowed_dtype(rotated.dtype, rotated.device))
+
+
+def narrowed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return (autocast_dtype(device) or dtype) if dtype == torch.float32 else dtype

@@ -6,10 +6,9 @@ from torch import Tensor
 
 from ..._base.tracing import may_be_transformed
 from ...backends._torch.internals import in_tracer_or_dispatch_mode
-from .._common.variant import REPEATED_COLUMNS, Variant
-from .deferred import Deferred, Heads, Normed
-from .dtypes import narrowed
-from .launch import LaunchSpec, launch_spec
+from .._common.findings import REPEATED_COLUMNS, Variant
+from .deferred import HEADS, Deferred, Heads, Normed
+from .launch import LaunchSpec, launch_spec, narrowed
 from .pending import Pending
 from .table_memory import memory_of
 
@@ -26,9 +25,9 @@ class NamedCall:
             (q, k, cos, sin), dim = args, self._unsqueeze_dim
         else:
             q, k, cos, sin, dim = self._bind(args, kwargs)
-        if not (isinstance(cos, Tensor) and isinstance(sin, Tensor) and isinstance(q, Heads)):
+        if not (isinstance(cos, Tensor) and isinstance(sin, Tensor) and isinstance(q, HEADS)):
             return None
-        if not (k is None or isinstance(k, Heads)) or (spec := self._spec(attention, q, k, cos, sin, dim)) is None:
+        if not (k is None or isinstance(k, HEADS)) or (spec := self._spec(attention, q, k, cos, sin, dim)) is None:
             return None
         if pending is not None and (k is not None or self._variant.parameters.k is None):
             q = pending.rotate(spec, (cos, sin), q)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._base.tracing import is_traced, may_be_transformed
 from ...backends._torch.devices import is_capturing
-from .._common.variant import REPEATED_COLUMNS, Variant
-from .deferred import Deferred, Heads, Joined, Normed, computed
+from .._common.findings import REPEATED_COLUMNS, Variant
+from .deferred import HEADS, Deferred, Heads, Joined, Normed, computed
 from .joins import cat_rotated
 from .launch import LaunchSpec, are_usable_tables, launch_spec
 from .packed_tables import PackedTables, Planes, packed_tables
@@ -60,7 +60,7 @@ class PackedCall:
         if (tables := self._cos_and_sin(given)) is None:
             return None
         q, k = args[0], args[1] if count == 2 else None
-        if not isinstance(q, Heads) or (count == 2 and not isinstance(k, Heads)) or (is_headless and q.ndim != 3):
+        if not isinstance(q, HEADS) or (count == 2 and not isinstance(k, HEADS)) or (is_headless and q.ndim != 3):
             return None
         dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
         if self._variant.promotes and tables[0].dtype is not dtype:

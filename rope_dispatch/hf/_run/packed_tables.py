@@ -10,7 +10,7 @@ from ..._base.tracing import is_traced
 from ...backends import faults
 from ...backends._torch.devices import has_values, is_capturing
 from ...backends._torch.internals import in_backward, outermost_called_module
-from .._common.variant import REPEATED_COLUMNS, Columns, one_column_a_pair
+from .._common.findings import REPEATED_COLUMNS, Columns, one_column_a_pair
 from .table_memory import compare_columns, memory_of
 
 Planes = tuple[Tensor, Tensor]

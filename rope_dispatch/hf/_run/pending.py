@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .deferred import Deferred, Heads, KeptNorm, Normed, NormedSlice, computed, differ_only_along
-from .dtypes import narrowed_dtype
-from .launch import LaunchSpec
+from .launch import LaunchSpec, narrowed_dtype
 from .packed_tables import PackedTables, Planes
 
 

@@ -15,7 +15,7 @@ from ..._base.tracing import has_address
 from ...backends import faults
 from ...backends._torch import devices
 from ...backends._torch.internals import in_backward, in_tracer_or_dispatch_mode, version_of, without_dispatch_modes
-from .._common.variant import Columns, twin_columns
+from .._common.findings import Columns, twin_columns
 
 _MEMORY = "_rope_dispatch_memory"
 

@@ -1,8 +1,10 @@
-"""What a model's rotation function computes, and how it is called."""
+"""What the probes find: what a model's rotation function or norm computes, and how it is called."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}  # the attributes that are no setting of a norm
 
 # Where cos and sin hold the angle of pair j, out of P pairs:
 #   "single"      column j of P
@@ -66,3 +68,22 @@ def one_column_a_pair(columns: Columns, cos: Tensor, sin: Tensor) -> tuple[Tenso
         return cos[..., ::2], sin[..., ::2]
     pairs = cos.shape[-1] // 2
     return cos[..., :pairs], sin[..., :pairs]
+
+
+class NormKind(NamedTuple):
+    """A module that computes a `HeadNorm`. `weight`, `eps` and `bias` are the names of its attributes."""
+
+    cls: type[nn.Module]
+    weight: str | None
+    eps: str
+    weight_offset: float
+    settings: tuple[tuple[str, Any], ...]  # its other attributes, as they were when it was probed
+    bias: str | None = None
+    centered: bool = False
+    across_heads: bool = False  # whether the means cover both axes of `shape`
+    shape: tuple[int, ...] = ()  # the last axes of its input, if it fixes them
+    unset: tuple[str, ...] = ()  # its parameters that were None
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [name for name in (self.weight, self.bias) if name is not None]

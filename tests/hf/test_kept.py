@@ -1,0 +1,142 @@
+"""What a patched layer keeps between calls, and that it never goes stale."""
+
+import copy
+import gc
+import io
+import pickletools
+import weakref
+import zipfile
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import rope_dispatch as rd
+from rope_dispatch.hf._run import named_call, packed_call
+
+from .diffusion_models import diffusion_model, run
+from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
+
+
+def norms_of_calls(routed):
+    return [call.kwargs[name] for call in routed.call_args_list for name in ("q_norm", "k_norm")]
+
+
+@pytest.mark.targets("cpu-cpu", "torch-deferred")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", ["qwen3", "olmo2", "hunyuan"])
+def test_a_pass_makes_one_spec_and_a_later_pass_no_norm(target, family, mode, routed, monkeypatch):
+    twin, specs = patched_twin(causal_lm(family)), mock.Mock(wraps=named_call.launch_spec)
+    monkeypatch.setattr(named_call, "launch_spec", specs)
+    routed.reset_mock()
+    with mode(), rd.use_backend(target.backend):
+        for length in (7, 1):
+            twin(tokens(length=length))
+    norms = norms_of_calls(routed)
+    assert (specs.call_count, fused_calls(routed)) == (2, 2 * LAYERS)
+    assert norms[: 2 * LAYERS] == norms[2 * LAYERS :]  # norms compare by identity
+
+
+@pytest.mark.targets("torch-deferred")
+def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, monkeypatch):
+    (model, inputs), specs = diffusion_model("flux"), mock.Mock(wraps=packed_call.launch_spec)
+    monkeypatch.setattr(packed_call, "launch_spec", specs)
+    counts = []
+    for _ in range(2):
+        twin = copy.deepcopy(model)
+        rd.hf.patch(twin)
+        specs.reset_mock()
+        with rd.use_backend(target.backend):
+            assert_same([run(twin, inputs)], [run(model, inputs)])
+        counts.append(specs.call_count)
+        for blocks in (model.transformer_blocks, model.single_transformer_blocks):
+            blocks.append(copy.deepcopy(blocks[0]))
+    assert counts[0] == counts[1] > 0
+
+
+K_NORMS = {"qwen3": "k_norm", "hunyuan": "key_layernorm"}
+NORM_CHANGES = {
+    "weight": lambda norm: setattr(norm, "weight", nn.Parameter(norm.weight.detach().flip(0))),
+    "an equal weight": lambda norm: setattr(norm, "weight", nn.Parameter(norm.weight.detach())),
+    "weight's data": lambda norm: setattr(norm.weight, "data", norm.weight.detach().flip(0)),
+    "weight's shape": lambda norm: setattr(norm.weight, "data", norm.weight.detach()[:1]),
+    "weight's dtype": lambda norm: setattr(norm.weight, "data", norm.weight.detach().half()),
+    "frozen weight": lambda norm: norm.weight.requires_grad_(False),
+    "eps": lambda norm: setattr(norm, "variance_epsilon", 0.5),
+    "a hook": lambda norm: norm.register_forward_hook(lambda module, args, result: 2 * result),
+}
+
+
+@pytest.mark.parametrize("change", NORM_CHANGES)
+@pytest.mark.parametrize("family", ["qwen3", "hunyuan"])
+def test_a_norm_that_changes_after_a_call(family, change):
+    model, ids = causal_lm(family), tokens()
+    twin = patched_twin(model)
+    twin(ids)
+    for changed in (model, twin):
+        NORM_CHANGES[change](changed.model.layers[0].self_attn.get_submodule(K_NORMS[family]))
+    found, expected = (output_and_gradients(one, ids) for one in (twin, model))
+    assert [tensor.dtype for tensor in found] == [tensor.dtype for tensor in expected]
+    assert_same(*([tensor for tensor in tensors if tensor.dtype == torch.float32] for tensors in (found, expected)))
+
+
+def test_a_bias_that_is_replaced_after_a_call():
+    model, ids, bias = causal_lm("phi"), tokens(), torch.randn(16)
+    twin = patched_twin(model)
+    twin(ids)
+    for changed in (model, twin):
+        changed.model.layers[0].self_attn.q_layernorm.bias = nn.Parameter(bias.clone())
+    assert_same([twin(ids).logits], [model(ids).logits])
+
+
+def test_no_weight_is_kept_alive():
+    original, name = patched_twin(causal_lm("qwen3")), "model.layers.0.self_attn.q_norm.weight"
+    twin, stand_in = copy.deepcopy(original), 2 * original.get_parameter(name)
+    twin(tokens())
+    torch.func.functional_call(original, {name: stand_in}, tokens())
+    references = weakref.ref(twin.get_parameter(name)), weakref.ref(stand_in)
+    del twin, stand_in
+    gc.collect()
+    assert [reference() is None for reference in references] == [True, True]
+
+
+@pytest.mark.targets("cpu-cpu", "torch-deferred")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_tables_that_served_inference_then_serve_training(target, mode):
+    def results(stack):
+        output = stack.model.layers[0].self_attn(x, tables, None)[0]
+        return [output, *torch.autograd.grad(output.sin().sum(), [x, *learned])]
+
+    model, x = causal_lm("qwen3"), torch.randn(2, 5, 64, requires_grad=True)
+    twin, tables = patched_twin(model), model.model.rotary_emb(x, torch.arange(5)[None])
+    with rd.use_backend(target.backend):
+        with mode():
+            twin.model.layers[0].self_attn(x, tables, None)
+        for learned in ([], [tables[0]]):
+            tables[0].requires_grad_(bool(learned))
+            assert_same(results(twin), results(model))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_trace_reads_the_tables_that_it_is_given(mode):
+    def attend(stack, *tables):
+        return stack.model.layers[0].self_attn(x, tables, None)[0]
+
+    model, x = causal_lm(), torch.randn(2, 5, 64)
+    twin, (first, second) = patched_twin(model), (model.model.rotary_emb(x, tokens(1, 5)) for _ in range(2))
+    with mode():
+        attend(twin, *first)
+        traced = make_fx(lambda cos, sin: attend(twin, cos, sin))(*first)
+        assert_same([traced(*second)], [attend(model, *second)])
+
+
+def test_a_pickle_names_only_the_two_loaders():
+    model, file = diffusion_model("flux")[0], io.BytesIO()
+    rd.hf.patch(model)
+    torch.save([model, patched_twin(causal_lm("qwen3"))], file)
+    with zipfile.ZipFile(file) as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    names = {name for code, name, _ in pickletools.genops(pickled) if code.name == "GLOBAL" and "rope_disp" in name}
+    assert names == {"rope_dispatch.hf._pickles load_attention", "rope_dispatch.hf._pickles load_rotary"}
