@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 import rope_dispatch as rd
 
+from .report import Report
+
 STOCK, PATCHED, LIGER, CEILING = "stock", "rope_dispatch.hf.patch", "Liger", "no norm or rotation (the ceiling)"
 QWEN3: dict[str, Any] = {
     "model_type": "qwen3",
@@ -23,8 +25,32 @@ QWEN3: dict[str, Any] = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "vocab_size": 4096,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
+LLAMA: dict[str, Any] = {
+    "model_type": "llama",
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+REAL_MODELS = {"Qwen3-0.6B": QWEN3, "Llama-3.2-1B": LLAMA}
 _QK_NORMS = ("q_norm", "k_norm", "norm_q", "norm_k", "norm_added_q", "norm_added_k")
 
 
@@ -33,9 +59,28 @@ class Contestant(NamedTuple):
     setting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
 
+class Target(NamedTuple):
+    """The most time that the patched model may take, as a multiple of another contestant's."""
+
+    over: str
+    limit: float
+
+    def check(self, report: Report, what: str, times: dict[str, float]) -> None:
+        other = "the ceiling" if self.over == CEILING else self.over
+        report.target(f"{what}, patched time over {other}", times[PATCHED] / times[self.over], self.limit)
+
+
+def ratios(times: dict[str, float]) -> dict[str, dict[str, float]]:
+    """The columns of a table that compare each contestant with the stock model, and with the ceiling if it ran."""
+    columns = {"speed-up": {name: times[STOCK] / time for name, time in times.items()}}
+    if CEILING in times:
+        columns["time over the ceiling"] = {name: time / times[CEILING] for name, time in times.items()}
+    return columns
+
+
 def language_model(sizes: dict[str, Any], device: str) -> Any:
     transformers = importlib.import_module("transformers")
-    config = transformers.AutoConfig.for_model(**sizes, eos_token_id=None)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(sizes), eos_token_id=None)
     torch.manual_seed(0)
     with torch.device(device):
         return with_random_norms(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval())

@@ -15,13 +15,18 @@ from ..model_contestants import (
     PATCHED,
     STOCK,
     Contestant,
+    Target,
     patched,
+    ratios,
     verifier,
     with_random_norms,
     without_norms,
 )
 
 DEVICE = "cuda"
+# Where the host sets even the ceiling's pace, the gain over the stock model depends on the host.
+SLOW_HOST_TARGET = Target(CEILING, 1.05)
+_HOST_BOUND = 0.8  # the share of the ceiling's step that a slow host spends queueing it
 Inputs = dict[str, Tensor]
 
 
@@ -56,18 +61,18 @@ def diffusion(bench: Bench) -> None:
             model, inputs = make(importlib.import_module("diffusers"))
         _cast_as_from_pretrained_does(with_random_norms(model).eval())
         contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend)}
-        verifier(model, lambda it, inputs=inputs: [_denoise(inputs, it)])(PATCHED, contestants[PATCHED])  # type: ignore[misc]
+        verifier(model, functools.partial(_denoise, inputs))(PATCHED, contestants[PATCHED])
         contestants[CEILING] = Contestant(without_norms(model))
         getattr(contestants[CEILING].model, rotary).forward = lambda *args: None
 
-        steps = {name: functools.partial(_denoise, inputs, it) for name, it in contestants.items()}
+        steps = {name: functools.partial(_denoise, inputs, contestant) for name, contestant in contestants.items()}
         times = timing.eager_microseconds(steps, calls=4, waits=True)
-        columns = {
-            "ms": {name: time / 1e3 for name, time in times.items()},
-            "speed-up": {name: times[STOCK] / time for name, time in times.items()},
-        }
-        bench.report.table(title, columns)
-        bench.report.target(f"{title}, patched time over stock", times[PATCHED] / times[STOCK], 1 / speedup)
+        queueing = timing.eager_microseconds({CEILING: steps[CEILING]}, calls=1, waits=False)[CEILING]
+        bench.report.table(title, {"ms": {name: time / 1e3 for name, time in times.items()}} | ratios(times))
+        if queueing > _HOST_BOUND * times[CEILING]:
+            SLOW_HOST_TARGET.check(bench.report, f"{title}, on a slow host", times)
+        else:
+            Target(STOCK, 1 / speedup).check(bench.report, title, times)
 
 
 def _cast_as_from_pretrained_does(model: Any) -> None:
@@ -78,9 +83,9 @@ def _cast_as_from_pretrained_does(model: Any) -> None:
             weight.data = weight.data.bfloat16()
 
 
-def _denoise(inputs: Inputs, contestant: Contestant) -> Tensor:
+def _denoise(inputs: Inputs, contestant: Contestant) -> tuple[Tensor]:
     dtype = contestant.model.proj_out.weight.dtype
-    cast = {name: it.to(dtype) if name.endswith(("states", "projections")) else it for name, it in inputs.items()}
+    cast = inputs | {name: inputs[name].to(dtype) for name in inputs if name.endswith(("states", "projections"))}
     with contestant.setting(), torch.no_grad():
-        output: Tensor = contestant.model(**cast, return_dict=False)[0]
+        output: tuple[Tensor] = contestant.model(**cast, return_dict=False)
     return output

@@ -1,6 +1,7 @@
 """A training step of transformers models, eager and compiled: the forward pass, the loss and the backward pass."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,27 +11,37 @@ from torch import Tensor
 from .. import timing
 from ..bench import Bench
 from ..model_contestants import (
+    CEILING,
+    LLAMA,
     PATCHED,
     QWEN3,
+    REAL_MODELS,
     STOCK,
     Contestant,
+    Target,
     language_contestants,
     language_model,
     patched,
+    ratios,
     verifier,
 )
 
-_GEMMA3 = QWEN3 | {
+_GEMMA3 = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 8,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
+    "vocab_size": 4096,
 }
-# Each model's sizes, the speed-up to reach, and the share of the stock model's peak memory to stay under.
-MODELS: dict[str, tuple[dict[str, Any], float, float]] = {
-    "Qwen3-0.6B": (QWEN3, 1.65, 0.85),
-    "Gemma 3": (_GEMMA3, 1.42, 1),
+# Each model's sizes, its target, and the GiB of the stock model's peak memory to save.
+Models = dict[str, tuple[dict[str, Any], Target, float]]
+MODELS: Models = {
+    "Qwen3-0.6B": (QWEN3, Target(CEILING, 1.05), 4.9),
+    "Llama-3.2-1B": (LLAMA, Target(CEILING, 1.05), 0),
+    "Gemma 3": (_GEMMA3, Target(STOCK, 1 / 1.42), 0),
 }
 _OLMO2 = {
     "model_type": "olmo2",
@@ -41,12 +52,12 @@ _OLMO2 = {
     "num_key_value_heads": 16,
     "vocab_size": 4096,
 }
-OLMO_MODELS: dict[str, tuple[dict[str, Any], float, float]] = {
-    "OLMo 2 (hidden 2048, MLP 8192, 16 heads)": (_OLMO2, 1.35, 1),
-}
+OLMO_MODELS: Models = {"OLMo 2 (hidden 2048, MLP 8192, 16 heads)": (_OLMO2, Target(STOCK, 1 / 1.35), 0)}
+LORA_MODELS, LORA_TARGET = REAL_MODELS, Target(CEILING, 1.10)
 COMPILED_MODEL = QWEN3 | {"num_hidden_layers": 4}
 DEVICE = "cuda"
 BATCH, SEQUENCE = 8, 2048
+LORA_SEQUENCE, LORA_RANK = 512, 16
 _NOISE = 1.01  # the same compiled graph, timed twice, differs by less than this
 
 
@@ -59,19 +70,38 @@ def olmo_training(bench: Bench) -> None:
     _compare_steps(bench, OLMO_MODELS)
 
 
-def _compare_steps(bench: Bench, models: dict[str, tuple[dict[str, Any], float, float]]) -> None:
-    for title, (sizes, speedup, memory) in models.items():
+def lora_training(bench: Bench) -> None:
+    """One short sequence and frozen weights, so the host's time decides."""
+    peft = importlib.import_module("peft")
+    for title, sizes in LORA_MODELS.items():
+        # Adapters that start at zero would have no gradients to check.
+        projections = [f"{name}_proj" for name in "qkvo"]
+        config = peft.LoraConfig(r=LORA_RANK, target_modules=projections, init_lora_weights=False)
+        model = peft.get_peft_model(language_model(sizes, DEVICE), config).get_base_model().train()
+        steps = _verified_steps(bench, model, torch.randint(sizes["vocab_size"], (1, LORA_SEQUENCE), device=DEVICE))
+        for step in steps.values():
+            step()
+        times = timing.eager_microseconds(steps, calls=2, waits=True)
+        bench.report.table(f"LoRA step, {title}, 1 x {LORA_SEQUENCE}", _columns(times))
+        LORA_TARGET.check(bench.report, f"{title}, LoRA", times)
+
+
+def _verified_steps(bench: Bench, model: Any, ids: Tensor) -> dict[str, timing.Step]:
+    verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
+    contestants = language_contestants(model, bench.backend, verify)
+    return {name: _step_of(ids, contestant) for name, contestant in contestants.items()}
+
+
+def _compare_steps(bench: Bench, models: Models) -> None:
+    for title, (sizes, target, saving) in models.items():
         model = language_model(sizes, DEVICE).train()
-        ids = torch.randint(sizes["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
-        verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
-        contestants = language_contestants(model, bench.backend, verify)
-        steps = {name: functools.partial(_step, ids, it) for name, it in contestants.items()}
+        steps = _verified_steps(bench, model, torch.randint(sizes["vocab_size"], (BATCH, SEQUENCE), device=DEVICE))
         weights = sum(weight.nbytes for weight in model.parameters())
         peaks = {name: (weights + timing.peak_bytes(step)) / 2**30 for name, step in steps.items()}
         times = timing.eager_microseconds(steps, calls=1, waits=True)
         bench.report.table(f"training step, {title}, {BATCH} x {SEQUENCE}", _columns(times) | {"peak GiB": peaks})
-        bench.report.target(f"{title}, training, patched time over stock", times[PATCHED] / times[STOCK], 1 / speedup)
-        bench.report.target(f"{title}, training, patched memory over stock", peaks[PATCHED] / peaks[STOCK], memory)
+        target.check(bench.report, f"{title}, training", times)
+        bench.report.target(f"{title}, training, patched GiB less stock", peaks[PATCHED] - peaks[STOCK], 0 - saving)
 
 
 def compiled_models(bench: Bench) -> None:
@@ -87,36 +117,40 @@ def compiled_models(bench: Bench) -> None:
         return lambda: torch.autograd.grad(layer(hidden, position_embeddings=tables), inputs, hidden)
 
     def model_step(contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
-        return functools.partial(_step, ids, contestant._replace(model=torch.compile(contestant.model)))
+        return _step_of(ids, contestant._replace(model=torch.compile(contestant.model)))
 
     for title, make in {"one layer": layer_step, f"{COMPILED_MODEL['num_hidden_layers']} layers": model_step}.items():
-        steps = {name: make(it) for name, it in contestants.items()}
+        steps = {name: make(contestant) for name, contestant in contestants.items()}
         for ours, theirs in zip(*(steps[name]() for name in (PATCHED, STOCK)), strict=True):
             if not (ours - theirs).norm() <= 0.02 * theirs.norm():
                 raise SystemExit(f"{PATCHED} gives wrong gradients under torch.compile")
         times = timing.eager_microseconds(steps, calls=10, waits=True)
         bench.report.table(f"compiled training step, {title} of Qwen3-0.6B", _columns(times))
-        bench.report.target(f"{title}, compiled, patched time over stock", times[PATCHED] / times[STOCK], _NOISE)
+        Target(STOCK, _NOISE).check(bench.report, f"{title}, compiled", times)
 
 
 def _columns(times: dict[str, float]) -> dict[str, dict[str, float]]:
-    return {
-        "ms": {name: time / 1e3 for name, time in times.items()},
-        "speed-up": {name: times[STOCK] / time for name, time in times.items()},
-    }
+    return {"ms": {name: time / 1e3 for name, time in times.items()}} | ratios(times)
 
 
-def _step(ids: Tensor, contestant: Contestant) -> tuple[Tensor, ...]:
-    with contestant.setting():
-        loss = contestant.model(ids, labels=ids, use_cache=False).loss
-        return torch.autograd.grad(loss, list(contestant.model.parameters()))
+def _step_of(ids: Tensor, contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
+    weights = list(_trained(contestant).values())  # found once, as walking the modules would add to every time
+
+    def step() -> tuple[Tensor, ...]:
+        with contestant.setting():
+            return torch.autograd.grad(contestant.model(ids, labels=ids, use_cache=False).loss, weights)
+
+    return step
+
+
+def _trained(contestant: Contestant) -> dict[str, Tensor]:
+    return {name: weight for name, weight in contestant.model.named_parameters() if weight.requires_grad}
 
 
 def _logits_and_gradients(ids: Tensor, contestant: Contestant) -> tuple[Tensor, Tensor]:
-    """The gradients are those of the q and k norms' weights."""
-    named = zip(contestant.model.named_parameters(), _step(ids, contestant), strict=True)
-    gradients = torch.cat(
-        [gradient for (name, _), gradient in named if name.endswith(("q_norm.weight", "k_norm.weight"))]
-    )
+    """The gradients are those of the q and k norms, or of their projections if no such norm is trained."""
+    named = dict(zip(_trained(contestant), _step_of(ids, contestant)(), strict=True))
+    part = "norm" if any(".q_norm." in name for name in named) else "proj"
+    gradients = torch.cat([named[name].flatten() for name in named if f".q_{part}." in name or f".k_{part}." in name])
     with contestant.setting(), torch.no_grad():
         return contestant.model(ids, use_cache=False).logits, gradients

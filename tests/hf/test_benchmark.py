@@ -7,22 +7,27 @@ import pytest
 import rope_dispatch as rd
 from benchmarks import timing
 from benchmarks.bench import Bench
-from benchmarks.model_contestants import CEILING, PATCHED, QWEN3, STOCK
+from benchmarks.model_contestants import CEILING, LLAMA, PATCHED, QWEN3, STOCK, language_model
 from benchmarks.suites import diffusion, generation, model_training
 from rope_dispatch.hf._run import launch
 
 from . import diffusion_models
 
-TINY = QWEN3 | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
+_SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "vocab_size": 64}
+TINY = {"Qwen3-0.6B": QWEN3 | _SMALL, "Llama-3.2-1B": LLAMA | _SMALL}
+TIMES = {STOCK: 1.2e6, PATCHED: 1.2e6, CEILING: 1e6}
 
 
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
-    def run_once(steps, **options):
-        return {name: (step(), 1e6)[1] for name, step in steps.items()}
+    def run_once(steps, calls, waits):
+        return {name: (step(), TIMES[name] if waits else TIMES[name] / 2)[1] for name, step in steps.items()}
 
-    monkeypatch.setattr(generation, "MODELS", {"tiny": (TINY, 1.35)})
-    monkeypatch.setattr(model_training, "MODELS", {"tiny": (TINY, 1.65, 1)})
+    monkeypatch.setattr(generation, "MODELS", TINY)
+    monkeypatch.setattr(model_training, "LORA_MODELS", TINY)
+    monkeypatch.setattr(model_training, "LORA_SEQUENCE", 16)
+    models = {title: (sizes, model_training.MODELS[title][1], 0) for title, sizes in TINY.items()}
+    monkeypatch.setattr(model_training, "MODELS", models)
     ((olmo, *targets),) = model_training.OLMO_MODELS.values()
     small = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 64, "vocab_size": 64}
     monkeypatch.setattr(model_training, "OLMO_MODELS", {"tiny": (olmo | small, *targets)})
@@ -39,10 +44,16 @@ def wan_row(bench):
         diffusion.diffusion(bench)
 
 
-SUITES = pytest.mark.parametrize(
-    "suite",
-    [generation.generation, model_training.model_training, model_training.olmo_training, diffusion.diffusion, wan_row],
-)
+# Each suite, and the targets that it misses when the patch gains nothing.
+TARGETS = {
+    generation.generation: [f"{title}, `generate`, patched time over the ceiling" for title in TINY],
+    model_training.model_training: [f"{title}, training, patched time over the ceiling" for title in TINY],
+    model_training.lora_training: [f"{title}, LoRA, patched time over the ceiling" for title in TINY],
+    model_training.olmo_training: ["tiny, training, patched time over stock"],
+    diffusion.diffusion: ["tiny, patched time over stock"],
+    wan_row: ["tiny, patched time over stock"],
+}
+SUITES = pytest.mark.parametrize("suite", TARGETS)
 
 
 @SUITES
@@ -50,9 +61,21 @@ def test_it_reports_each_contestant_and_the_target(suite, capsys):
     bench = Bench(None, [], "torch", set())
     suite(bench)
     rows = {line.split(" | ")[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert all(" | 1.00 |" in rows[f"| {name}"] for name in (STOCK, PATCHED, CEILING))
-    (missed,) = bench.report.missed
-    assert missed.endswith("patched time over stock")
+    assert all(" | 1.00 | 1.20 |" in rows[f"| {name}"] for name in (STOCK, PATCHED))
+    assert " | 1.20 | 1.00 |" in rows[f"| {CEILING}"]
+    assert bench.report.missed == TARGETS[suite]
+
+
+def test_a_slow_host_is_held_to_the_ceiling(monkeypatch):
+    monkeypatch.setattr(timing, "eager_microseconds", lambda steps, **options: TIMES)
+    bench = Bench(None, [], "torch", set())
+    diffusion.diffusion(bench)
+    assert bench.report.missed == ["tiny, on a slow host, patched time over the ceiling"]
+
+
+@pytest.mark.parametrize(("sizes", "parameters"), [(QWEN3, 596_049_920), (LLAMA, 1_235_814_400)])
+def test_the_models_have_their_published_sizes(sizes, parameters):
+    assert language_model(sizes, "meta").num_parameters() == parameters
 
 
 @SUITES
@@ -66,9 +89,3 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
     monkeypatch.setattr(launch, "apply_cos_sin", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))
-
-
-def test_a_model_without_q_and_k_norms_is_timed_too(monkeypatch, capsys):
-    monkeypatch.setattr(generation, "MODELS", {"tiny": (TINY | {"model_type": "llama"}, 1.2)})
-    generation.generation(Bench(None, [], "cpu", set()))
-    assert f"| {PATCHED} |" in capsys.readouterr().out
