@@ -14,7 +14,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rope_dispatch as rd
-from rope_dispatch.hf._run import named_call, packed_call
+from rope_dispatch.hf._run import call_site, named_call, packed_call, packed_tables
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
@@ -54,6 +54,24 @@ def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, monkeypatch
         for blocks in (model.transformer_blocks, model.single_transformer_blocks):
             blocks.append(copy.deepcopy(blocks[0]))
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.targets("torch-deferred")
+def test_looking_ahead_packs_the_tables_once_in_each_pass(target, monkeypatch):
+    def look_ahead(site, attention, arguments):  # the real one looks only at a GPU's tables
+        assert site._calls[0].look_ahead(attention, *inputs["image_rotary_emb"])
+        counts.append(packings.call_count)
+
+    (model, inputs), packings, counts = diffusion_model("cogvideox"), mock.Mock(wraps=packed_tables.PackedTables), []
+    twin = copy.deepcopy(model)
+    rd.hf.patch(twin)
+    monkeypatch.setattr(packed_tables, "PackedTables", packings)
+    monkeypatch.setattr(call_site.CallSite, "look_ahead", look_ahead)
+    with rd.use_backend(target.backend):
+        for _ in range(2):
+            assert_same([run(twin, inputs)], [run(model, inputs)])
+            inputs["image_rotary_emb"][1].data.neg_()
+    assert (counts, packings.call_count) == ([1, 1, 2, 2], 2)
 
 
 K_NORMS = {"qwen3": "k_norm", "hunyuan": "key_layernorm"}

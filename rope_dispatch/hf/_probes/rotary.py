@@ -76,10 +76,11 @@ def rotary_specimen(rotary: nn.Module) -> nn.Module:
 
 def rotary_modules(model: nn.Module) -> list[str]:
     """The names of the modules that are named for RoPE."""
-    modules = ((name, module) for name, module in model.named_modules() if not isinstance(module, _CONTAINERS))
-    return [
-        name for name, module in modules if _ROTARY_NAME.search(f"{name.rpartition('.')[2]} {type(module).__name__}")
-    ]
+    return [name for name, module in model.named_modules() if _is_named_for_rope(name.rpartition(".")[2], module)]
+
+
+def _is_named_for_rope(name: str, module: nn.Module) -> bool:
+    return not isinstance(module, _CONTAINERS) and _ROTARY_NAME.search(f"{name} {type(module).__name__}") is not None
 
 
 def _rotary_children(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -93,8 +94,7 @@ def _rotary_children(owner: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _is_rotary(name: str, module: nn.Module) -> bool:
     if isinstance(module, _CONTAINERS) or any(isinstance(inner, nn.Linear) for inner in module.modules()):
         return False
-    has_frequencies = any(buffer.endswith("inv_freq") for buffer in own_buffers(module))
-    return has_frequencies or _ROTARY_NAME.search(f"{name} {type(module).__name__}") is not None
+    return _is_named_for_rope(name, module) or any(buffer.endswith("inv_freq") for buffer in own_buffers(module))
 
 
 def _copy_on_cpu(module: nn.Module) -> nn.Module:

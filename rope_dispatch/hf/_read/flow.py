@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import syntax as syntax
+from . import syntax
 from .files import syntax_of
 from .follower import Event
 from .norm_flow import NormFollower, is_private
@@ -42,7 +42,7 @@ class Method(NamedTuple):
 
     def called_attributes(self) -> set[str]:
         """The attention module's attributes that it calls on one argument, as it would a norm."""
-        owner, nodes = self.function.__code__.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
+        owner, nodes = self.code.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
         return {attribute for node in nodes if (attribute := syntax.called_attribute(node, owner))}
 
     def flow(self, norms: frozenset[str]) -> Flow:

@@ -4,7 +4,7 @@ import ast
 import enum
 from typing import NamedTuple
 
-from . import syntax as syntax
+from . import syntax
 from .syntax import Vocabulary
 
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from . import syntax as syntax
+from . import syntax
 from .follower import Event, Follower, Held, Path, State
 from .syntax import Vocabulary
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from . import syntax as syntax
+from . import syntax
 from .follower import Event, Follower, Held, Path, State
 from .syntax import Vocabulary
 
@@ -65,8 +65,7 @@ class ResultFollower(Follower):
 
     def _bind(self, assigned: dict[str, Held]) -> None:
         # In `a, b = x, norm(x)`, a gets the result that the norm has just taken over.
-        if State.SPENT in assigned.values() or (
-            self._path.events - {Event.READ} and sum(map(bool, assigned.values())) > 1
-        ):
+        is_aliased = self._path.events - {Event.READ} and sum(map(bool, assigned.values())) > 1
+        if is_aliased or State.SPENT in assigned.values():
             self._note(Event.READ_WHEN_SPENT)
         super()._bind(assigned)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from . import syntax as syntax
+from . import syntax
 from .files import compiled_as, syntax_of
 from .flow import Flow
 
