@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
 from rope_dispatch.hf._run import call_site, named_call, packed_call, packed_tables
@@ -138,16 +138,22 @@ def test_tables_that_served_inference_then_serve_training(target, mode):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_trace_reads_the_tables_that_it_is_given(mode):
-    def attend(stack, *tables):
-        return stack.model.layers[0].self_attn(x, tables, None)[0]
+def test_a_dispatch_mode_sees_the_same_ops_at_each_call(mode):
+    """A selective checkpoint needs that when it is recomputed."""
 
-    model, x = causal_lm(), torch.randn(2, 5, 64)
-    twin, (first, second) = patched_twin(model), (model.model.rotary_emb(x, tokens(1, 5)) for _ in range(2))
-    with mode():
-        attend(twin, *first)
-        traced = make_fx(lambda cos, sin: attend(twin, cos, sin))(*first)
-        assert_same([traced(*second)], [attend(model, *second)])
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops[-1].append(op)
+            return op(*args, **(kwargs or {}))
+
+    twin, x, ops = patched_twin(causal_lm("qwen3")), torch.randn(2, 5, 64), []
+    tables = twin.model.rotary_emb(x, tokens(1, 5))
+    for _ in range(2):
+        ops.append([])
+        with mode(), Recorder():
+            twin.model.layers[0].self_attn(x, tables, None)
+    assert torch.ops.rope_dispatch.apply_cos_sin.default in ops[0]
+    assert ops[0] == ops[1]
 
 
 def test_a_pickle_names_only_the_two_loaders():
