@@ -45,6 +45,7 @@ SUITES = {
         adapters.adapters,
         generation.generation,
         model_training.model_training,
+        model_training.lora_training,
         model_training.olmo_training,
         model_training.compiled_models,
         diffusion.diffusion,
