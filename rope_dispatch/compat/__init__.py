@@ -1,5 +1,5 @@
 """Other libraries' calls, with their own signatures, on any device. None of those libraries is imported."""
 
-from . import flash_attn, flashinfer, liger, megatron, sglang, vllm
+from . import _old_pickles, flash_attn, flashinfer, liger, megatron, sglang, vllm  # noqa: F401
 
 __all__ = ["flash_attn", "flashinfer", "liger", "megatron", "sglang", "vllm"]

@@ -110,3 +110,20 @@ def test_an_exported_program(expected):
     program = torch.export.load(FOLDER / "step.pt2")
     torch.testing.assert_close(program.module()(*load("step_inputs")), expected["step"])
     assert [type(value) for value in program.example_inputs[0][2:]] == [rd.KVCache, rd.KVCache, rd.HeadNorm]
+
+
+@pytest.mark.parametrize(
+    ("module", "adapter"),
+    [
+        ("_flashinfer_formats", rd.compat.flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping),
+        ("_flashinfer_fp8", rd.compat.flashinfer.rope_quantize_fp8),
+        ("_flashinfer_page", rd.compat.flashinfer.append_paged_kv_cache),
+        ("_flashinfer_rope", rd.compat.flashinfer.apply_rope_pos_ids),
+        ("_flashinfer_video", rd.compat.flashinfer.fused_qk_rmsnorm_rope),
+        ("_sglang_stores", rd.compat.sglang.store_cache),
+        ("vllm", rd.compat.vllm.rotary_embedding),
+    ],
+)
+def test_an_adapter_that_a_model_held(module, adapter):
+    assert pickle.loads(f"crope_dispatch.compat.{module}\n{adapter.__name__}\n.".encode()) is adapter
+    assert pickle.loads(pickle.dumps(adapter)) is adapter
