@@ -11,7 +11,16 @@ from ._base.checks import FLOAT_DTYPES, check_choice, check_tensor, name_of, one
 from ._base.options import CacheGroup, Options
 from ._base.pytree import register_reference
 from ._base.tracing import has_address
-from ._compile.pool import UNKNOWN_GEOMETRY, fields_of, pool_beside, pooled, unpooled, written_tensors
+from ._compile.pool import (
+    PACKED_GEOMETRY,
+    UNKNOWN_GEOMETRY,
+    fields_of,
+    packed_views,
+    pool_beside,
+    pooled,
+    unpooled,
+    written_tensors,
+)
 from ._ops import GATHER
 from ._ops.common import rotated_part
 from ._paging.sinks import check_scaled, default_layout, kv_sinks, mla_sinks, sinks_of
@@ -323,9 +332,14 @@ class MLACache(_Cache, _MLAFields):
                 "buffer's rows must be contiguous and start at multiples of 4 bytes, "
                 f"got strides {list(buffer.stride())} and offset {offset}"
             )
-        scales = DynamicScales(buffer[..., 512:528].view(torch.float32), min_scale=1e-4, power_of_two=True)
+        codes, scales, rope = packed_views(buffer)
         _pool = pool_beside(buffer) if _can_be_pooled([buffer]) else None  # held until the cache finds it
-        return cls(buffer[..., :512].view(torch.float8_e4m3fn), buffer[..., 528:].view(torch.bfloat16), scale=scales)
+        cache = cls(codes, rope, scale=DynamicScales(scales, min_scale=1e-4, power_of_two=True))
+        if torch.compiler.is_dynamo_compiling():
+            mark_static_while_compiling(buffer)
+            as_bytes: dict[str, Any] = {"k": buffer, "v": None, "k_scales": None, "geometry": PACKED_GEOMETRY}
+            cache._compiled_group = CacheGroup(**fields_of(cache._eager_group) | as_bytes)
+        return cache
 
     @property
     def latent(self) -> Tensor:  # type: ignore[override]

@@ -139,6 +139,13 @@ def constant_while_compiling(function: Callable[..., bool]) -> Callable[..., boo
     return function
 
 
+def node_being_lowered() -> torch.fx.Node | None:
+    """In a fake kernel that Inductor calls: the op's node in the final graph."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    node = None if inductor is None else getattr(inductor.V.graph, "current_node", None)
+    return node if isinstance(node, torch.fx.Node) else None
+
+
 def mark_static_while_compiling(tensor: Tensor) -> None:
     torch._dynamo.mark_static(tensor)
 

@@ -21,6 +21,7 @@ from ..backends._torch.internals import (
     tracked_inputs,
     when_dynamo_has_the_graph,
 )
+from .copied_caches import break_before_misplaced_copies, refuse_misplaced_copies
 
 
 def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -> None:
@@ -75,6 +76,7 @@ def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
         if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, caches):
             raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
+    break_before_misplaced_copies(caches, _inputs(caches[0]), _may_overlap)
 
 
 def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
@@ -89,6 +91,8 @@ def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
     if is_shared and storage.nbytes() >= 2 * _layer_bytes(caches[0], caches):
         raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
+    break_before_misplaced_copies(caches, _inputs(caches[0]), _may_overlap)
+    refuse_misplaced_copies()
     guard_offsets_of_aliases(caches)
 
 

@@ -26,6 +26,8 @@ from ..backends._torch.internals import base_of, mark_static, mark_static_addres
 
 # The geometry of a cache that was wrapped inside compiled code, where Dynamo hides its offsets.
 UNKNOWN_GEOMETRY = ""
+# The same for packed rows. The graph gets their bytes as k, and the op takes the views.
+PACKED_GEOMETRY = "fp8_ds_mla"
 
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
@@ -89,12 +91,20 @@ def unpooled(cache: CacheGroup) -> CacheGroup:
         return cache
     fields = fields_of(cache)
     fields["geometry"] = None
-    if isinstance(cache.geometry, str):
+    if isinstance(cache.geometry, str) and cache.geometry == PACKED_GEOMETRY:
+        fields["k"], fields["k_scales"], fields["v"] = packed_views(cache.k)
+    elif isinstance(cache.geometry, str):
         pools = cache.k, cache.k if cache.v is None else cache.v, cache.k_scales, cache.v_scales
         for place, description in enumerate(cache.geometry.split(";")):
             if description:
                 fields[_DESCRIBED_FIELDS[place]] = _view(pools, description, place % 2)
     return CacheGroup(**fields)
+
+
+def packed_views(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, the scales and the rope."""
+    codes, scales, rope = rows[..., :512], rows[..., 512:528], rows[..., 528:]
+    return codes.view(torch.float8_e4m3fn), scales.view(torch.float32), rope.view(torch.bfloat16)
 
 
 def pool_beside(buffer: Tensor) -> Tensor:

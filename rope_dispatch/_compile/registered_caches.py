@@ -20,9 +20,10 @@ from ..backends._reference.indexing import paged_slots
 from ..backends._torch.internals import FakeTensor
 from ..backends.base import Outputs
 from .arguments import arguments_of, call_of, empty_results, values_of
+from .copied_caches import refuse_misplaced_copies
 from .graph_inputs import guard_offsets_of_aliases, pin_if_inputs_overlap, refuse_unknown_offsets
 from .library import register
-from .pool import UNKNOWN_GEOMETRY, has_e8m0, unpooled, written_tensors
+from .pool import PACKED_GEOMETRY, UNKNOWN_GEOMETRY, has_e8m0, unpooled, written_tensors
 from .schemas import SCHEMAS
 
 OPS = {op.name: op for op in (APPEND_KV, APPEND_MLA, GATHER)}
@@ -47,11 +48,12 @@ def out_of_pool(cache: CacheGroup, fingerprint: object) -> CacheGroup:
     """On fake tensors, this also keeps the graph from being reused for another layer by mistake."""
     views = unpooled(cache)
     written = written_tensors(views)
-    if cache.geometry == UNKNOWN_GEOMETRY:
-        refuse_unknown_offsets(written)
+    if cache.geometry in (UNKNOWN_GEOMETRY, PACKED_GEOMETRY):
+        refuse_unknown_offsets(written_tensors(cache))
         if has_e8m0(views) and not torch.compiler.is_exporting():
             raise NotImplementedError("a cache with e8m0 scales must be wrapped outside the compiled code")
     if isinstance(views.k, FakeTensor):
+        refuse_misplaced_copies()
         guard_offsets_of_aliases(written)
     if isinstance(fingerprint, torch.SymInt):
         pin_if_inputs_overlap(written, fingerprint)

@@ -4,6 +4,7 @@ The layers of a pool share their buffers, and an op may be given a buffer to wri
 of them, and `places` has each layer's index into it for each of `WRITTEN_FIELDS`, or -1.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from .._ops.common import table_of
 from .._ops.run import run_without_grad
 from ..backends.base import Outputs
 from ..backends.job import ComputedAngles
+from .copied_caches import MISPLACES_COPIES
 from .library import register
 from .pool import WRITTEN_FIELDS
 from .registered_caches import out_of_pool
@@ -28,7 +30,17 @@ _FORMAT_FIELDS = "layout", "k_min_scale", "v_min_scale", "k_power_of_two", "v_po
 
 
 def run(call: Call, checked: Checked) -> Outputs:
-    source, destination, caches = call.activations
+    caches = call.activations[2]
+    if MISPLACES_COPIES and any(isinstance(cache.geometry, Tensor) for cache in caches):
+        for cache in caches:  # Inductor would copy all but one of the slices that an op writes in a buffer
+            _move([cache], call, checked)
+    else:
+        _move(caches, call, checked)
+    return ()
+
+
+def _move(caches: Sequence[CacheGroup], call: Call, checked: Checked) -> None:
+    source, destination = call.activations[:2]
     buffers: list[Tensor] = []
     places = [_place(getattr(cache, name), buffers) for cache in caches for name in WRITTEN_FIELDS]
     scales = [getattr(cache, name) for cache in caches for name in _SCALE_FIELDS]
@@ -47,7 +59,6 @@ def run(call: Call, checked: Checked) -> Outputs:
             table = angles.cos, angles.sin, style, None, None
     layers = buffers, places, scales, _SEPARATOR.join(geometries), fingerprints
     _REGISTERED(*layers, *formats, source, destination, *shifts, checked.rotary_offset, *table, call.order)
-    return ()
 
 
 def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:

@@ -139,14 +139,38 @@ def test_a_packed_cache_that_is_wrapped_inside_compiled_code(target):
         rd.append_mla(latent, k_pe, cache, slots)
         return cache.gather(slots)
 
-    buffers = [torch.zeros(6, 4, 656, dtype=torch.uint8, device=target.device) for _ in range(2)]
-    arguments = target.guarded([5, 512]), target.guarded([5, 64]), target.slots(5, below=SLOTS)
-    if torch.__version__ < "2.10":  # its Inductor loses the views' dtypes
-        with pytest.raises(Exception, match="must have dtype"):
-            compiled(step)(buffers[0], *arguments)
-        return
-    assert_same(compiled(step)(buffers[0], *arguments), step(buffers[1], *arguments), [], [])
-    assert torch.equal(*buffers)
+    buffer = torch.randint(1, 100, (6, 4, 656), dtype=torch.uint8).to(target.device)
+    twin, arguments = buffer.clone(), (target.guarded([5, 512]), target.guarded([5, 64]), target.slots(5, below=SLOTS))
+    assert_same(compiled(step)(buffer, *arguments), step(twin, *arguments), [], [])
+    assert torch.equal(buffer, twin)
+
+
+def _store_in_halves(buffer, new, slots):
+    rd.append_kv(new, new, rd.KVCache(buffer[0].view(torch.bfloat16), buffer[1].view(torch.bfloat16)), slots)
+
+
+def _store_beside_scales(buffer, new, slots):
+    scales = rd.DynamicScales(buffer[0, ..., 28:].view(torch.float32))
+    rd.append_kv(new, None, rd.KVCache(buffer[0, ..., :16].view(torch.int8), None, k_scale=scales), slots)
+
+
+def _store_by_an_adapter(buffer, new, slots):
+    k_cache, v_cache = (buffer[half].flatten(1).view(torch.bfloat16) for half in range(2))
+    rd.compat.sglang.store_cache(new.flatten(1), new.flatten(1), k_cache, v_cache, slots)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("step", [_store_in_halves, _store_beside_scales, _store_by_an_adapter])
+def test_a_slice_viewed_in_a_wider_dtype_inside_compiled_code_keeps_its_other_slots(target, step):
+    buffer = torch.randint(1, 100, (2, SLOTS, 2, 32), dtype=torch.uint8).to(target.device)
+    twin, arguments = buffer.clone(), (target.guarded([5, 2, 16]), target.slots(5, below=SLOTS))
+    if torch.__version__ < "2.13":
+        with pytest.raises(Exception, match="outside the compiled code"):
+            compiled(step)(buffer, *arguments)
+        torch.compiler.reset()
+    torch.compile(step)(buffer, *arguments)
+    step(twin, *arguments)
+    assert torch.equal(buffer, twin)
 
 
 def test_attention_may_read_a_packed_buffer_in_the_same_graph(target, seen):

@@ -146,6 +146,53 @@ def test_one_cache_beside_each_layers_values_in_turn(target, pool):
             assert torch.equal(fast(cache, layers[at][1], new, slots), 2 * layers[at][1])
 
 
+def _append_to_each(caches, new, slots):
+    for cache in caches:
+        rd.append_kv(new, -new, cache if isinstance(cache, rd.KVCache) else rd.KVCache(*cache), slots)
+
+
+def _store_through_views(layers, new, slots):
+    for k, v in layers:
+        rd.compat.sglang.store_cache(new.flatten(1), -new.flatten(1), k.view(SLOTS, -1), v.view(SLOTS, -1), slots)
+
+
+def _move(caches, new, slots):
+    rd.move_tokens(caches, slots, slots ^ 1)
+
+
+def _append_between_reads(caches, new, slots):
+    earlier = caches[0].k * 2
+    _append_to_each(caches, new, slots)
+    return (earlier + caches[0].k).sum()
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("step", "pool", "layers", "is_wrapped"),
+    [
+        (_append_to_each, "halves", slice(1), False),
+        (_store_through_views, "halves", slice(1), False),
+        (_store_through_views, "two pools", slice(1, 2), False),
+        (_move, "two pools", slice(2), True),
+        (_append_between_reads, "two pools", slice(1, 2), True),
+    ],
+)
+def test_a_cache_that_inductor_would_copy_keeps_its_other_slots(target, step, pool, layers, is_wrapped):
+    def run(function):
+        torch.manual_seed(1)
+        make = POOLS.get(pool, lambda new: [new(2, *LAYER).unbind()])
+        chosen = make(lambda *shape: torch.randn(shape, device=target.device))[layers]
+        caches = [rd.KVCache(k, v) for k, v in chosen] if is_wrapped else chosen
+        function(caches, torch.randn(2, HEADS, WIDTH, device=target.device), target.tensor([1, 4]))
+        return [whole_buffer(tensor) for tensor in chosen[0]]
+
+    if step is _append_between_reads and torch.__version__ < "2.13":
+        with pytest.raises(Exception, match="makes Inductor copy a cache"):
+            run(torch.compile(step))
+    else:
+        torch.testing.assert_close(run(torch.compile(step)), run(step), atol=0, rtol=0)
+
+
 def test_an_mla_cache_beside_its_own_latent(target):
     def step(cache, latents, new, slots):
         rd.append_mla(new, new, cache, slots)

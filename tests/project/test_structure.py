@@ -26,7 +26,7 @@ LAYERS = [
     {"backends.cpu", "backends.cuda", "backends.hip", "backends.triton", "backends.ascend"},
     {"_base"},
     {"_dispatch", "_config"},
-    {"_compile.library"},
+    {"_compile.library", "_compile.copied_caches"},
     {"_compile.pool", "_compile.graph_inputs", "_compile.index_ops", "_compile.saved_copy"},
     {"_paging"},
     {"_ops"},
