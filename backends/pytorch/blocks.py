@@ -20,13 +20,13 @@ def token_blocks(job: Job) -> Iterator[Job]:
     """Each block must be run before the next is taken, because a norm's parameter sums are added up here."""
     token_elements = max(max(segment.heads, segment.source.operand.size(2)) * segment.width for segment in job.segments)
     count = max(1, _BLOCK_ELEMENTS // token_elements)
-    is_move = job.segments[0].layers is not None  # its batch counts the layers, which are taken in turn anyway
-    if job.device.type != "cpu" or count >= job.sequence * (1 if is_move else job.batch):
+    # A move's batch counts the layers, which are taken in turn anyway.
+    if job.device.type != "cpu" or count >= job.sequence * (1 if job.is_move else job.batch):
         yield job
         return
     sums = [segment.norm_gradient.parameter_sums for segment in job.segments if segment.norm_gradient is not None]
     totals = [torch.zeros_like(rows[0]) for rows in sums]
-    batches = _runs(job.batch, job.batch if is_move else max(1, count // job.sequence))
+    batches = _runs(job.batch, job.batch if job.is_move else max(1, count // job.sequence))
     for tokens in itertools.product(batches, _runs(job.sequence, count)):
         yield replace(
             job,

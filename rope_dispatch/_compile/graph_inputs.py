@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..backends._torch.internals import (
     UnsupportedFakeTensorException,
+    base_of,
     example_value,
     free_symbols,
     guard_storage_offset,
@@ -21,7 +22,7 @@ from ..backends._torch.internals import (
     tracked_inputs,
     when_dynamo_has_the_graph,
 )
-from .copied_caches import break_before_misplaced_copies, refuse_misplaced_copies
+from .copied_caches import MISPLACES_COPIES, refuse_misplaced_copies
 
 
 def pin_if_inputs_overlap(caches: Sequence[Tensor], fingerprint: torch.SymInt) -> None:
@@ -66,8 +67,7 @@ def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
         "in another layer's place; wrap it outside the compiled code"
     )
     for cache in caches:
-        storage, offset = cache.untyped_storage(), cache.storage_offset()
-        sources = [tensor for tensor in _inputs(cache) if tensor.untyped_storage() is storage]
+        storage, offset, sources = cache.untyped_storage(), cache.storage_offset(), _sources(cache)
         if not sources or (len(sources) == 1 and sources[0] is cache):
             continue
         sizes = (size for source in sources for size in source.shape)
@@ -76,7 +76,7 @@ def refuse_unknown_offsets(caches: Sequence[Tensor]) -> None:
         if is_misplaced and storage.nbytes() >= 2 * _layer_bytes(cache, caches):
             raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
-    break_before_misplaced_copies(caches, _inputs(caches[0]), _may_overlap)
+    _refuse_slices_to_be_copied(caches)
 
 
 def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
@@ -91,9 +91,36 @@ def refuse_bare_layers(caches: Sequence[Tensor]) -> None:
     if is_shared and storage.nbytes() >= 2 * _layer_bytes(caches[0], caches):
         raise NotImplementedError(advice)  # Dynamo makes this a graph break where one is allowed
     _refuse_overlapping_inputs(caches, advice)
-    break_before_misplaced_copies(caches, _inputs(caches[0]), _may_overlap)
+    _refuse_slices_to_be_copied(caches)
     refuse_misplaced_copies()
     guard_offsets_of_aliases(caches)
+
+
+def _refuse_slices_to_be_copied(caches: Sequence[Tensor]) -> None:
+    """The cases of `copied_caches.py` that show in Dynamo, which makes the error a graph break where one is allowed."""
+    if not MISPLACES_COPIES:
+        return
+    for cache in caches:
+        storage, sources = cache.untyped_storage(), _sources(cache)
+        # Inputs that overlap become views of one, which an op may write twice. Two others it may not.
+        are_apart = len(sources) > 1 and not _may_overlap(sources)
+        is_written_twice = are_apart and sum(other.untyped_storage() is storage for other in caches) > 1
+        if is_written_twice or _is_misplaced_view(cache, sources):
+            raise NotImplementedError(
+                "torch before 2.13 would corrupt this cache, as its tensors are slices of a buffer; "
+                "wrap them in a KVCache or an MLACache outside the compiled code"
+            )
+
+
+def _is_misplaced_view(cache: Tensor, sources: list[Tensor]) -> bool:
+    """Whether the graph takes it from a slice: one that came in, or one that it views in a dtype of another size."""
+    if any(source is cache for source in sources):
+        return False
+    view = cache if (base := base_of(cache)) is None else base  # a view in another dtype is its own base
+    return any(
+        source.storage_offset() != 0 or (source.element_size() != cache.element_size() and view.storage_offset() != 0)
+        for source in sources
+    )
 
 
 def _refuse_overlapping_inputs(caches: Sequence[Tensor], advice: str) -> None:
@@ -143,6 +170,11 @@ def _layer_bytes(cache: Tensor, caches: Sequence[Tensor]) -> int:
 
 def _bytes(tensor: Tensor) -> int:
     return example_value(tensor.numel()) * tensor.element_size()
+
+
+def _sources(cache: Tensor) -> list[Tensor]:
+    """The inputs in the cache's own buffer."""
+    return [tensor for tensor in _inputs(cache) if tensor.untyped_storage() is cache.untyped_storage()]
 
 
 def _inputs(fake: Tensor) -> list[Tensor]:

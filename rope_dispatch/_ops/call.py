@@ -29,8 +29,9 @@ class Call(NamedTuple):
     slots: Any
     options: Options
     explains: bool = False  # it returns the choice of backend, and runs nothing
-    # If it is launched as it is, and may be replayed, it hands this its backend and its jobs.
-    observer: Callable[[Backend, tuple[Job, ...]], None] | None = None
+    # An observer's list, whose last entry is this call's. If it is launched as it is, and may be replayed, that entry
+    # becomes its backend and its jobs.
+    launches: list[tuple[Backend, tuple[Job, ...]] | None] | None = None
 
 
 class Checked(NamedTuple):

@@ -69,7 +69,8 @@ def run_checked(call: Call, checked: Checked) -> Any:
     jobs = [_job_of(checked, outputs)] if checked.jobs is None else checked.jobs(*outputs)
     if call.explains:
         return resolve(call.order, device, jobs[-1] if jobs else None)
-    check_order(call.order)
+    if not jobs:
+        check_order(call.order)  # `choose` does that for a job
     # All are chosen first, so that a refusal leaves every layer of a move as it was.
     backends = [load_backend(choose(call.order, device, job)) for job in jobs]
     is_settled = call.op.check_values is None or call.op.check_values(call, checked)
@@ -78,8 +79,8 @@ def run_checked(call: Call, checked: Checked) -> Any:
     _launch(backends, jobs)
     if is_settled and len(set(backends)) == 1 and not (checks_every_call() or is_traced()):
         remember(backends[0], key_of(call), Prepared(tuple(jobs), outputs, checked.allocate))
-        if call.observer is not None:
-            call.observer(backends[0], tuple(jobs))
+        if call.launches is not None:
+            call.launches[-1] = backends[0], tuple(jobs)
     return outputs
 
 

@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
     order: object
     explains: bool = False
-    new_observer: Callable[[], Any] | None = None  # called once for each call of an op
+    launches: list[Any] | None = None  # gains an entry at each call of an op
 
 
 def execute(
@@ -57,8 +57,11 @@ def execute(
         if outputs is not None:
             return outputs
     if isinstance(order, Request):
-        observer = order.new_observer and order.new_observer()
-        return _route(Call(op, order.order, activations, positions, slots, named(options), order.explains, observer))
+        if order.launches is not None:
+            order.launches.append(None)
+        return _route(
+            Call(op, order.order, activations, positions, slots, named(options), order.explains, order.launches)
+        )
     return _apply(op, order, activations, positions, slots, options)
 
 

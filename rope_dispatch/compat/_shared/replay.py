@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -76,38 +77,30 @@ def replayed(*with_tokens: str) -> Callable[[Adapter], Adapter]:
 
 
 def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
-    spelling, order, activations = key[:3]
-    launches: list[list[tuple[Backend, tuple[Job, ...]]]] = []  # for each call of an op
-
-    def new_observer() -> Callable[[Backend, tuple[Job, ...]], None]:
-        launches.append(own := [])
-        return lambda *launch: own.append(launch)
-
-    override.order = Request(order, new_observer=new_observer)  # type: ignore[assignment]
+    spelling, order, activations, _, _, options = key
+    launches: list[tuple[Backend, tuple[Job, ...]] | None] = []
+    override.order = Request(order, launches=launches)  # type: ignore[assignment]
     try:
         result = call()
     finally:
         override.order = order
     run.remember_route(key, lambda *_: _CALL)
-    if len(launches) == 1 and launches[0] and _share_a_device(key):
-        backend, (job,) = launches[0][0]
+    if len(launches) == 1 and launches[0] is not None and _are_on(activations[0].device, options):
+        backend, (job,) = launches[0]
         results = result if isinstance(result, tuple) else (result,)
         spelling.result_count = len(result) if isinstance(result, tuple) else None
-        if (allocate := _allocator(results, activations, job)) is not None:
-            run.remember(backend, key, Prepared((job,), (*results, *_constants_of(job)), allocate))
+        kept = [tensor for tensor in job.tensors() if constants.is_kept(tensor)]
+        if (allocate := _allocator(results, activations, job, kept)) is not None:
+            run.remember(backend, key, Prepared((job,), (*results, *kept), allocate))
     return result
 
 
-def _share_a_device(key: CallKey) -> bool:
+def _are_on(device: torch.device, options: tuple[Any, ...]) -> bool:
     """An adapter may read the value of a scale that is on the host."""
-    return all(value.device == key[2][0].device for value in key[5] if isinstance(value, Tensor))
+    return all(value.device == device for value in options if isinstance(value, Tensor))
 
 
-def _constants_of(job: Job) -> list[Tensor]:
-    return [tensor for tensor in job.tensors() if constants.is_kept(tensor)]
-
-
-def _allocator(results: Outputs, activations: Outputs, job: Job) -> Callable[..., Outputs] | None:
+def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tensor]) -> Callable[..., Outputs] | None:
     """Makes the results and the job's constants. None unless each result is an activation, or is new and filled."""
     filled = {(tensor.data_ptr(), tensor.nbytes) for tensor in job.written()}
     given = {tensor.untyped_storage().data_ptr() for tensor in activations if tensor is not None}
@@ -122,7 +115,6 @@ def _allocator(results: Outputs, activations: Outputs, job: Job) -> Callable[...
         if not (is_new and is_filled and len(result) == job.sequence):
             return None
         sources.append((result.shape[1:], result.dtype))
-    kept = _constants_of(job)
 
     def allocate(*activations: Any) -> Outputs:
         leader = activations[0]
