@@ -205,8 +205,11 @@ class NormGradient:
     """
 
     input: Operand  # what the forward pass read
-    # Contiguous [groups, parameters * summed rows * width], all to be written. The groups add up to the gradients.
-    parameter_sums: Tensor
+    groups: int  # of tokens, which a kernel serves side by side
+    # Contiguous, and in their parameters' shapes and dtypes. A frozen norm has none of these three.
+    of_weight: Tensor | None
+    of_bias: Tensor | None
+    partial_sums: Tensor | None  # for the kernel's own use: contiguous fp32 [groups, parameters * summed rows * width]
 
 
 @dataclass(slots=True, eq=False)
@@ -227,6 +230,11 @@ class Segment:
     @property
     def ends(self) -> tuple[Source | Sink, ...]:
         return self.source, *self.sinks
+
+    @property
+    def parameter_gradients(self) -> list[Tensor]:
+        gradient = self.norm_gradient
+        return [] if gradient is None else [own for own in (gradient.of_weight, gradient.of_bias) if own is not None]
 
     @property
     def output(self) -> Sink | None:

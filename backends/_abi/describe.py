@@ -13,6 +13,7 @@ from ..job import (
     ComputedAngles,
     Job,
     Norm,
+    NormGradient,
     Operand,
     Rotation,
     Segment,
@@ -185,6 +186,9 @@ class Description:
         for segment_struct, codings, segment in zip(struct.segments, struct.codings, job.segments, strict=False):
             self._set_segment(segment_struct, segment, struct.tokens, job.sinks_of(segment)[1])
             self._set_codings(codings, segment.source, job.sinks_of(segment)[1])
+        for gradients, segment in zip(struct.gradients, job.segments, strict=False):
+            if segment.norm_gradient is not None:
+                self._set_gradients(gradients, segment.norm_gradient)
         if job.is_move:
             struct.layers.stride = len(job.segments) * 3 * torch.int64.itemsize
 
@@ -233,9 +237,15 @@ class Description:
             struct.eps, struct.weight_offset = norm.eps, norm.weight_offset
         if (gradient := segment.norm_gradient) is not None:
             self._set_channels(struct.second_input, gradient.input)
-            self._set_vector(struct.parameter_sums, gradient.parameter_sums)
-            struct.groups = len(gradient.parameter_sums)
-            struct.tokens_per_group = -(-tokens // struct.groups)
+            struct.groups, struct.tokens_per_group = gradient.groups, -(-tokens // gradient.groups)
+            if gradient.partial_sums is not None:
+                self._set_vector(struct.partial_sums, gradient.partial_sums)
+
+    def _set_gradients(self, struct: Struct, gradient: NormGradient) -> None:
+        for own, tensor in ((struct.of_weight, gradient.of_weight), (struct.of_bias, gradient.of_bias)):
+            if tensor is not None:
+                own.length = tensor.numel()
+                self._point(own, tensor)
 
     def _set_indices(self, struct: Struct, operand: Operand) -> None:
         itemsize = operand.tensor.element_size()

@@ -1,6 +1,5 @@
 """A norm and its backward pass, on [batch, sequence, head, channel] tensors."""
 
-import torch
 from torch import Tensor
 
 from ..job import Norm, arithmetic_dtype
@@ -11,8 +10,8 @@ def normalized(heads: Tensor, norm: Norm) -> Tensor:
     return result if norm.bias is None else result + _by_head(norm.bias, result)
 
 
-def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """From the result's gradient to that of the heads, and to one row of `NormGradient.parameter_sums`."""
+def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, list[Tensor]]:
+    """From the result's gradient to that of the heads, and unless the norm is frozen to those of its parameters."""
     unit, inverse_std = _standardized(heads, norm)
     gradient = gradient.to(unit.dtype)
     weighted = _weighted(gradient, norm)
@@ -20,10 +19,12 @@ def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, Tens
     if norm.centered:
         weighted = weighted - _mean(weighted, norm)
 
-    terms = [] if norm.weight is None or norm.is_frozen else [gradient * unit]
-    terms += [] if norm.bias is None or norm.is_frozen else [gradient]
-    dims = (0, 1, 2) if norm.summed_rows(*heads.shape[2:]) == 1 else (0, 1)
-    sums = torch.cat([term.sum(dims).reshape(-1) for term in terms]) if terms else unit.new_empty(0)
+    sums = []
+    for parameter, factor in ((norm.weight, unit), (norm.bias, None)):
+        if parameter is not None and not norm.is_frozen:
+            terms = gradient if factor is None else gradient * factor
+            dims = (0, 1, 2) if parameter.numel() == heads.shape[3] else (0, 1)
+            sums.append(terms.sum(dims).reshape(parameter.shape))
     return inverse_std * (weighted - unit * along_unit), sums
 
 

@@ -21,7 +21,7 @@ class Result(NamedTuple):
     """A segment's heads, not yet rounded, as runs of adjacent channels. Each is [batch, sequence, head, channel]."""
 
     runs: list[Tensor]
-    parameter_sums: Tensor | None = None
+    parameter_gradients: Sequence[Tensor] = ()
 
 
 def no_rotation(runs: list[Tensor], transposed: bool) -> list[Tensor]:
@@ -39,7 +39,7 @@ def compute(segments: Sequence[Segment], rotary_width: int, rotate: Rotate) -> l
         for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating], False), strict=True):
             parts[1] = rotated
     for place, segment in enumerate(segments):
-        results[place] = Result(runs[place], results[place].parameter_sums)
+        results[place] = Result(runs[place], results[place].parameter_gradients)
         if not _norm_comes_first(segment):
             results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
     return results

@@ -16,8 +16,8 @@ def write_dense(segment: Segment, result: Result) -> None:
             if run.shape[3] and (place == 1 or not segment.keeps_rest):
                 channels.narrow(3, first, run.shape[3]).copy_(run)
             first += run.shape[3]
-    if segment.norm_gradient is not None and result.parameter_sums is not None:
-        segment.norm_gradient.parameter_sums.zero_()[0].copy_(result.parameter_sums)
+    for target, gradient in zip(segment.parameter_gradients, result.parameter_gradients, strict=True):
+        target.copy_(gradient)
 
 
 def write_stored(sink: Sink, stored: Stored) -> None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from ..job import Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
+from ..job import Job, Operand, Rotation, Segment, Sink, Source, StoredAngles, arithmetic_dtype
 
 _BLOCK_ELEMENTS = 2**19
 
@@ -17,18 +18,17 @@ End = TypeVar("End", Source, Sink)
 
 
 def token_blocks(job: Job) -> Iterator[Job]:
-    """Each block must be run before the next is taken, because a norm's parameter sums are added up here."""
+    """Each block must be run before the next is taken, because the parameters' gradients are added up here."""
     token_elements = max(max(segment.heads, segment.source.operand.size(2)) * segment.width for segment in job.segments)
     count = max(1, _BLOCK_ELEMENTS // token_elements)
     # A move's batch counts the layers, which are taken in turn anyway.
     if job.device.type != "cpu" or count >= job.sequence * (1 if job.is_move else job.batch):
         yield job
         return
-    sums = [segment.norm_gradient.parameter_sums for segment in job.segments if segment.norm_gradient is not None]
-    totals = [torch.zeros_like(rows[0]) for rows in sums]
+    totals = [torch.zeros_like(own, dtype=arithmetic_dtype(job.dtype)) for own in _parameter_gradients(job)]
     batches = _runs(job.batch, job.batch if job.is_move else max(1, count // job.sequence))
     for tokens in itertools.product(batches, _runs(job.sequence, count)):
-        yield replace(
+        block = replace(
             job,
             batch=len(tokens[0]),
             sequence=len(tokens[1]),
@@ -37,10 +37,15 @@ def token_blocks(job: Job) -> Iterator[Job]:
             slots=None if job.slots is None else _operand_at(job.slots, tokens),
             source_slots=None if job.source_slots is None else _operand_at(job.source_slots, tokens),
         )
-        for total, rows in zip(totals, sums, strict=True):
-            total += rows[0]
-    for total, rows in zip(totals, sums, strict=True):
-        rows[0] = total
+        yield block
+        for total, part in zip(totals, _parameter_gradients(block), strict=True):
+            total += part
+    for target, total in zip(_parameter_gradients(job), totals, strict=True):
+        target.copy_(total)
+
+
+def _parameter_gradients(job: Job) -> list[Tensor]:
+    return [gradient for segment in job.segments for gradient in segment.parameter_gradients]
 
 
 def _runs(size: int, length: int) -> list[range]:
@@ -74,7 +79,11 @@ def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
         return _end_at(sink, tokens)
 
     if gradient is not None:
-        gradient = replace(gradient, input=_operand_at(gradient.input, tokens))
+        of_weight, of_bias = (
+            None if own is None else torch.empty_like(own, dtype=arithmetic_dtype(source.operand.tensor.dtype))
+            for own in (gradient.of_weight, gradient.of_bias)
+        )
+        gradient = replace(gradient, input=_operand_at(gradient.input, tokens), of_weight=of_weight, of_bias=of_bias)
     if source.front is not None:
         source = replace(source, front=_operand_at(source.front, tokens))
     return replace(segment, source=source, sinks=tuple(map(sink_at, segment.sinks)), norm_gradient=gradient)

@@ -91,8 +91,10 @@ class NormConstants(NamedTuple):
 
 class Gradient(NamedTuple):
     input: Strided
-    parameter_sums: Any
     groups: Any
+    of_weight: Any
+    of_bias: Any
+    partial_sums: Any
 
 
 class Operands(NamedTuple):
@@ -184,8 +186,10 @@ def arguments_of(
         return () if tensor is None else Strided(pointer(tensor, 0), 0, 0, *parameter_strides(tensor, width))
 
     def norm_gradient(gradient: NormGradient) -> Gradient:
-        sums = gradient.parameter_sums
-        return Gradient(strided(gradient.input), pointer(sums, 0) if sums.numel() else (), len(sums))
+        sums = gradient.of_weight, gradient.of_bias, gradient.partial_sums
+        return Gradient(
+            strided(gradient.input), gradient.groups, *(() if own is None else pointer(own, 0) for own in sums)
+        )
 
     def scale_of(end: Source | Sink | None) -> Any:
         if end is None or (scale := end.scale) is None:

@@ -1,6 +1,7 @@
 """Launches the kernel on one device, or in Triton's interpreter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -55,9 +56,7 @@ class TritonLauncher:
         """Compiles the job's kernel if need be."""
         tiling, arguments = describe(job, self._faults, self._capability, INTERPRETED)
         if INTERPRETED:
-            return Loaded(
-                tiling, arguments, lambda count, *values: _interpret(kernel_for(tiling)[count, 1, 1], *values, tiling)
-            )
+            return Loaded(tiling, arguments, self._build(tiling, arguments))
         key = variant(tiling, arguments)
         if key not in self._launches and key not in self._refusals:
             try:
@@ -70,6 +69,20 @@ class TritonLauncher:
         return Loaded(tiling, arguments, self._launches[key])
 
     def _build(self, tiling: Tiling, arguments: Arguments) -> RawLaunch:
+        launch, summing_programs = self._build_kernel(tiling, arguments), tiling.summing_programs
+        if not summing_programs:
+            return launch
+        add_up = self._build_kernel(replace(tiling, adds_up=True), arguments)
+
+        def launch_both(count: int, *values: object) -> None:
+            launch(count, *values)
+            add_up(summing_programs, *values)
+
+        return launch_both
+
+    def _build_kernel(self, tiling: Tiling, arguments: Arguments) -> RawLaunch:
+        if INTERPRETED:
+            return lambda count, *values: _interpret(kernel_for(tiling)[count, 1, 1], *values, tiling)
         with torch.cuda.device(self._device):
             launch = internals.load(compile_kernel(tiling, arguments, self._target))
             index, current_stream = torch.cuda.current_device(), raw_stream_getter()

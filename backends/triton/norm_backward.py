@@ -1,7 +1,7 @@
 """The backward pass of a norm and a rotation. `norm_backward.cuh` in `_gpu` has the formulas.
 
 A program serves one group of tokens, and writes its share of the parameters' gradients to a row of its
-own. No atomic is used, so every run adds in the same order.
+own. A second launch adds the rows up. No atomic is used, so every run adds in the same order.
 """
 
 import triton
@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .access import channel_pointers, head_pointers, load_pairs, split_token, store
 from .angles import find_angles, find_position, rotate
-from .arguments import Indices, Operands, Sizes, Table
+from .arguments import Gradient, Indices, Operands, Sizes, Table
 from .norm import load_weight_pairs, load_weights, mean_of
 
 
@@ -172,12 +172,48 @@ def _serve_group(
             weight_sums, bias_sums = _added(weight_sums, terms[0]), _added(bias_sums, terms[1])
 
         columns: tl.constexpr = summed_heads * segment.width  # of one parameter
-        if segment.has_weight and not segment.is_frozen:
-            start = group.to(tl.int64) * (2 * columns if segment.has_bias else columns)
-            _store_sums(operands.gradient.parameter_sums + start, weight_sums, lanes, segment, tiling)
-        if segment.has_bias and not segment.is_frozen:
-            start = (2 * group.to(tl.int64) + 1 if segment.has_weight else group.to(tl.int64)) * columns
-            _store_sums(operands.gradient.parameter_sums + start, bias_sums, lanes, segment, tiling)
+        start = group.to(tl.int64) * (2 * columns if segment.has_weight and segment.has_bias else columns)
+        if segment.weight_length > 0:
+            _store_sums(operands.gradient.partial_sums + start, weight_sums, lanes, segment, tiling)
+            start += columns
+        if segment.bias_length > 0:
+            _store_sums(operands.gradient.partial_sums + start, bias_sums, lanes, segment, tiling)
+
+
+@triton.jit
+def _add_up(
+    target: "tl.tensor",
+    partial: "tl.tensor",
+    groups: "tl.tensor",
+    length: tl.constexpr,
+    columns: tl.constexpr,
+    stride: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """`partial` is at the first of the parameter's `columns`. Heads that share it may each have their own."""
+    block: tl.constexpr = tiling.summed_columns
+    column = tl.program_id(0) // len(tiling.segments) * block + tl.arange(0, block)[None, :]
+    totals = tl.full((256, block), 0, tl.float32)
+    for first_column in range(0, columns, length):
+        first_group = groups * 0
+        while first_group < groups:
+            group = first_group + tl.arange(0, 256)[:, None]
+            totals += tl.load(partial + group * stride + first_column + column, (group < groups) & (column < length), 0)
+            first_group += 256
+    store(target + column, tl.sum(totals, 0)[None, :], column < length, tiling)
+
+
+@triton.jit
+def _serve_sums(gradient: "Gradient", index: tl.constexpr, tiling: tl.constexpr) -> None:
+    segment: tl.constexpr = tiling.segments[index]
+    columns: tl.constexpr = (segment.heads if segment.has_sums_by_head else 1) * segment.width
+    stride: tl.constexpr = 2 * columns if segment.has_weight and segment.has_bias else columns
+    groups = gradient.groups.to(tl.int64)
+    if segment.weight_length > 0:
+        _add_up(gradient.of_weight, gradient.partial_sums, groups, segment.weight_length, columns, stride, tiling)
+    if segment.bias_length > 0:
+        partial = gradient.partial_sums + (stride - columns)
+        _add_up(gradient.of_bias, partial, groups, segment.bias_length, columns, stride, tiling)
 
 
 @triton.jit
@@ -194,7 +230,11 @@ def norm_backward_kernel(
         gdc_launch_dependents()
     group = tl.program_id(0)
     for i in tl.static_range(len(segments)):
-        groups = segments[i].gradient.groups.to(tl.int32)
-        if (group >= 0) & (group < groups):
-            _serve_group(group, segments[i], table, sizes, faults, i, tiling)
-        group -= groups
+        if tiling.adds_up:
+            if group % len(segments) == i:
+                _serve_sums(segments[i].gradient, i, tiling)
+        else:
+            groups = segments[i].gradient.groups.to(tl.int32)
+            if (group >= 0) & (group < groups):
+                _serve_group(group, segments[i], table, sizes, faults, i, tiling)
+            group -= groups

@@ -102,7 +102,8 @@ class SegmentTiling:
     has_bias: bool
     differs_by_head: bool  # the weight or the bias does
     has_sums_by_head: bool  # in a backward pass
-    is_frozen: bool
+    weight_length: int  # there, of the weight's gradient, or 0 if it has none
+    bias_length: int
     centered: bool
     across_heads: bool
     after_rotation: bool
@@ -131,6 +132,17 @@ class Tiling:
     has_angles_by_head: bool
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
+    adds_up: bool = False  # the second launch of a norm's backward pass
+
+    @property
+    def summed_columns(self) -> int:
+        """Of the partial sums, by one program."""
+        return 8
+
+    @property
+    def summing_programs(self) -> int:
+        longest = max(max(segment.weight_length, segment.bias_length) for segment in self.segments)
+        return len(self.segments) * -(-longest // self.summed_columns)
 
     def programs_for(self, tokens: int) -> int:
         return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
@@ -271,7 +283,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     head_block = min(rows, _SUMMED_HEADS_AT_ONCE) if segment.source.sums_heads else 1
     if segment.source.sums_heads:  # more would take registers, and so bandwidth, from every segment
         rows = max(1, rows // (2 * head_block))
-    if segment.norm_gradient is not None:  # it holds a whole head
+    if (gradient := segment.norm_gradient) is not None:  # it holds a whole head
         copy_block = _columns(rest)
     else:
         copy_block = min(_columns(max(offset, rest - offset)), _columns(2 * elements // rows))
@@ -310,7 +322,8 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         has_bias=norm is not None and norm.bias is not None,
         differs_by_head=norm is not None and norm.differs_by_head(segment.width),
         has_sums_by_head=has_sums_by_head,
-        is_frozen=norm is not None and norm.is_frozen,
+        weight_length=0 if gradient is None or gradient.of_weight is None else gradient.of_weight.numel(),
+        bias_length=0 if gradient is None or gradient.of_bias is None else gradient.of_bias.numel(),
         centered=norm is not None and norm.centered,
         across_heads=_is_across_heads(segment),
         after_rotation=norm is not None and norm.after_rotation,

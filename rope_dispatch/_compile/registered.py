@@ -11,19 +11,17 @@ from torch import Tensor
 
 from .._base.options import named
 from .._base.tracing import needs_grad
-from .._ops import APPLY_COS_SIN, MLA_ROPE, MLA_ROPE_BACKWARD, NORM_BACKWARD, ROTARY_EMBEDDING, composite
+from .._ops import APPLY_COS_SIN, MLA_ROPE, MLA_ROPE_BACKWARD, NORM_GRADIENTS, ROTARY_EMBEDDING, composite
 from .._ops.call import OWN_ANGLES, Call, Checked, Forward, Op
 from .._ops.common import table_of
 from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_results, learned_names
-from .._ops.parameter_sums import sums_shapes
 from .._ops.run import run_without_grad
 from ..backends.base import Outputs
-from ..backends.job import arithmetic_dtype
 from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, values_of
 from .library import LIBRARY, register
 from .schemas import SCHEMAS
 
-OPS = {op.name: op for op in (ROTARY_EMBEDDING, APPLY_COS_SIN, NORM_BACKWARD, MLA_ROPE, MLA_ROPE_BACKWARD)}
+OPS = {op.name: op for op in (ROTARY_EMBEDDING, APPLY_COS_SIN, NORM_GRADIENTS, MLA_ROPE, MLA_ROPE_BACKWARD)}
 
 
 def run(call: Call, checked: Checked) -> Outputs:
@@ -86,19 +84,6 @@ def _argument_gradients(ctx: Any, result_gradients: Outputs) -> Outputs:
     return tuple(by_name.get(name) for name in PARAMETER_NAMES[ctx.op_name])
 
 
-def _with_one_row_of_sums(call: Call) -> Outputs:
-    """The count of rows would make the compiler guard on the token count."""
-    q, k, *sums = run_without_grad(call)
-    return q, k, *(None if rows is None else rows.sum(0, keepdim=True) for rows in sums)
-
-
-def _empty_with_one_row_of_sums(call: Call) -> Outputs:
-    checked, (q, k) = call.op.validate(call), call.activations[:2]
-    shapes = sums_shapes(checked.norms, checked.operands)
-    sums = {name: q.new_empty(1, shape.columns, dtype=arithmetic_dtype(q.dtype)) for name, shape in shapes.items()}
-    return torch.empty_like(q), None if k is None else torch.empty_like(k), sums["q"], sums.get("k")
-
-
 def _register(op: Op) -> Any:
     result_count = len(op.results) - (op.view_result is not None)
 
@@ -123,10 +108,9 @@ def _register(op: Op) -> Any:
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
 
-    if op is NORM_BACKWARD:
-        return register(SCHEMAS[op.name], kernel(_with_one_row_of_sums), kernel(_empty_with_one_row_of_sums))
     registered = register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results))
-    torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
+    if op.gradient is not None:
+        torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
     return registered
 
 

@@ -24,15 +24,15 @@ SCHEMAS = {
         "bool? q_after_rotation=None, Tensor? k_bias=None, bool? k_centered=None, bool? k_across_heads=None, "
         "bool? k_after_rotation=None) -> (Tensor, Tensor)"
     ),
-    "norm_backward": (
-        "norm_backward(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, Tensor? cos, Tensor? sin, "
+    "norm_gradients": (
+        "norm_gradients(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, Tensor? cos, Tensor? sin, "
         "Tensor? positions, SymInt first_position, str style, str layout, int rotary_offset, bool inverse, "
         "str? backend, Tensor? axis_masks=None, Tensor? q_weight=None, float? q_eps=None, "
         "float? q_weight_offset=None, Tensor? k_weight=None, float? k_eps=None, float? k_weight_offset=None, "
         "Tensor? q_bias=None, bool? q_centered=None, bool? q_across_heads=None, bool? q_after_rotation=None, "
         "Tensor? k_bias=None, bool? k_centered=None, bool? k_across_heads=None, bool? k_after_rotation=None, "
         "Tensor? turns=None, int? max_positions=None, float? attention_factor=None, bool? q_is_frozen=None, "
-        "bool? k_is_frozen=None) -> (Tensor, Tensor, Tensor, Tensor)"
+        "bool? k_is_frozen=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     "mla_rope": (
         "mla_rope(Tensor q, Tensor kv, Tensor k_pe, Tensor? cos, Tensor? sin, Tensor? positions, "
@@ -96,4 +96,4 @@ SPELLINGS = {
     "append_mla": {"cache_latent": "cache_k", "cache_rope": "cache_v", "scale": "cache_k_scale"},
 }
 # By op: the `first_position` that says that cos and sin are each token's own.
-OWN_ANGLES_POSITIONS = {"apply_cos_sin": 0, "norm_backward": -1}
+OWN_ANGLES_POSITIONS = {"apply_cos_sin": 0, "norm_gradients": -1}

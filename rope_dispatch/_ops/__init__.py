@@ -8,7 +8,8 @@ from .append import APPEND_KV, APPEND_MLA
 from .gather import GATHER
 from .mla import MLA_ROPE, MLA_ROPE_BACKWARD
 from .move import MOVE
-from .rotary import APPLY_COS_SIN, NORM_BACKWARD, ROTARY_EMBEDDING
+from .norm_gradients import NORM_GRADIENTS
+from .rotary import APPLY_COS_SIN, ROTARY_EMBEDDING
 
 __all__ = [
     "APPEND_KV",
@@ -18,6 +19,6 @@ __all__ = [
     "MLA_ROPE",
     "MLA_ROPE_BACKWARD",
     "MOVE",
-    "NORM_BACKWARD",
+    "NORM_GRADIENTS",
     "ROTARY_EMBEDDING",
 ]

@@ -20,6 +20,7 @@ from .._base.checks import (
     is_int,
     wrong_type,
 )
+from .._base.doubled import check_rotary_dim
 from .._base.options import CacheGroup, Options, TableGroup, labelled
 from ..backends.features import FP8
 from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, Sink, Source, StoredAngles
@@ -48,6 +49,34 @@ def table_of(options: Options) -> TableGroup:
 
 def table_tensors(call: Call) -> dict[str, Any]:
     return {"positions": call.positions} | labelled("table", TableGroup, call.options.table)
+
+
+def q_and_k(grid: TokenGrid, q: object, k: object) -> dict[str, Operand]:
+    return {"q": grid.heads("q", q)} if k is None else {"q": grid.heads("q", q), "k": grid.heads("k", k)}
+
+
+def rotation_of(
+    grid: TokenGrid, call: Call, has_table: bool, rotated: dict[str, Operand]
+) -> tuple[Rotation, dict[str, Any]]:
+    """The rotation, and its tensors by name."""
+    if has_table:
+        return table_rotation(grid, call.options, call.positions), table_tensors(call)
+    given = table_of(call.options)
+    plane = grid.angles("cos", given.cos)
+    cos, sin = plane.tensor, grid.angles("sin", given.sin).tensor
+    check_alike("sin", sin, "cos", cos)
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
+    for name, operand in rotated.items():
+        if plane.size(2) != 1 and plane.size(2) != operand.size(2):
+            raise ValueError(
+                f"cos must have 1 head, or the {operand.size(2)} heads of {name}, "
+                f"got {list(cos.shape)} in layout {grid.layout!r}"
+            )
+    check_choice("style", given.style, STYLES)
+    if given.rotary_dim is not None:
+        check_rotary_dim(given.rotary_dim, cos)
+    return rotation_by(StoredAngles(cos, sin, plane.axes), 0, call.options), {"cos": cos, "sin": sin}
 
 
 def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotation:

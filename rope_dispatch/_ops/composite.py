@@ -35,9 +35,9 @@ def _value_of(output: Tensor, segments: list[Segment], results: list[steps.Resul
     """An op lists the segments that write one output in the order of their channels."""
     runs, operand = [], None
     for segment, result in zip(segments, results, strict=True):
-        gradient = segment.norm_gradient
-        if gradient is not None and gradient.parameter_sums is output and result.parameter_sums is not None:
-            return result.parameter_sums[None]
+        for target, gradient in zip(segment.parameter_gradients, result.parameter_gradients, strict=True):
+            if target is output:
+                return gradient.to(output.dtype)
         for sink in segment.sinks:
             if sink.operand.tensor is output:
                 operand = sink.operand

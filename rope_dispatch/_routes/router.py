@@ -21,6 +21,7 @@ from .._base.access import check_overwritable
 from .._base.checks import is_dtensor
 from .._base.options import named
 from .._base.tracing import active_transform, has_subclass, is_traced, needs_grad
+from .._compile import old_programs as old_programs  # registers an op
 from .._compile import registered, registered_caches, registered_move
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
 from .._ops import MOVE, composite, run

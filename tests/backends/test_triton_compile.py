@@ -1,6 +1,7 @@
 """The Triton kernel, compiled ahead of time for GPUs that this machine need not have."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -126,6 +127,7 @@ def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
     rd.append_mla(k[:, 0], v[:, 0, :48], None, None, computed, positions, q=q, q_nope=v, q_norm=rd.HeadNorm(None))
     rd.apply_cos_sin(q, k, v[..., :32], v[..., :32], layout="thd", k_norm=rd.HeadNorm(weight, after_rotation=True))
     inputs = q.requires_grad_(), k.requires_grad_()
+    weight.requires_grad_()
     for q_norm, k_norm in ((layer_norm, rd.HeadNorm(None, after_rotation=True)), (rd.HeadNorm(weight), None)):
         outputs = rd.rotary_embedding(*inputs, computed, positions.long(), q_norm=q_norm, k_norm=k_norm)
         torch.autograd.grad(outputs, inputs, outputs)
@@ -133,6 +135,8 @@ def test_the_other_kinds_of_norm_and_of_angles_compile(jobs, gpu):
     for job in jobs:
         tiling, arguments = describe(job, torch.zeros(2, dtype=torch.int32), 90 * (gpu == "sm_90"), interpreted=False)
         assert compile_kernel(tiling, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+        if tiling.summing_programs:
+            assert compile_kernel(replace(tiling, adds_up=True), arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
 
 
 @pytest.mark.slow

@@ -112,6 +112,8 @@ RELEASED_SCHEMAS = [
     "Tensor? cos, Tensor? sin, str? style, Tensor? turns, int? max_positions, str? backend) -> ()",
     "find_slots(Tensor positions, Tensor? page_table, Tensor? rows, SymInt page_count, SymInt page_size, "
     "SymInt slot_count, SymInt? window, SymInt sinks=0) -> Tensor",
+    f"norm_gradients(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ANY_ROTATION}, {_AXES}, "
+    f"{_EVERY_NORM}, {_COMPUTED}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 ]
 
 
@@ -143,6 +145,7 @@ def samples(target):
     masks, by_axis = target.table(8, axes=[0, 1, 1, 0])._axis_masks, target.positions(2, 2, 5)
     norm, no_norm = (random(24).requires_grad_(), 1e-6, 1.0), (None, None, None)
     fixed_norm, mla_caches = (random(24), 1e-6, 0.0), (random(3, 4, 16), random(3, 4, 8), None, None)
+    norm_gradients = [(q.detach(), None, random(2, 4, 5, 24), None, *rotation(True), None, *fixed_norm)]
     return {
         "rotary_embedding": [
             (q, k, *rotation()),
@@ -150,7 +153,8 @@ def samples(target):
             (q, k, *rotation(positions=by_axis), masks, *no_norm, *norm),
             (q, None, *rotation(), None, *norm),
         ],
-        "norm_backward": [(q.detach(), None, random(2, 4, 5, 24), None, *rotation(True), None, *fixed_norm)],
+        "norm_backward": norm_gradients,
+        "norm_gradients": norm_gradients,
         "append_mla": [
             (
                 random(2, 5, 16),
@@ -226,6 +230,7 @@ def test_opcheck_with_the_later_parameters(target):
     for op, arguments, options in [
         (OPS.rotary_embedding, learned, rotary | {"q_bias": random(4, 24).requires_grad_()}),
         (OPS.norm_backward, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
+        (OPS.norm_gradients, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
         (OPS.append_kv, (k, k, q, None, None, None), rotation | no_cache | k_norm | {"rotary_offset": 0}),
         (
             OPS.append_kv,
@@ -245,6 +250,25 @@ def test_opcheck_with_the_later_parameters(target):
         ),
     ]:
         assert set(torch.library.opcheck(op.default, tuple(arguments), options).values()) == {"SUCCESS"}
+
+
+def test_a_stored_backward_pass_gets_a_row_of_unrounded_sums_for_each_norm():
+    q, k, q_gradient, k_gradient = (torch.randn(5, heads, 8).bfloat16() for heads in (4, 2, 4, 2))
+    parameters = {"q_weight": torch.randn(8), "q_bias": torch.randn(32), "k_weight": torch.randn(8)}
+    table, eps = (
+        rd.RopeTable.build(8, 5),
+        {"q_eps": 1e-6, "q_weight_offset": 0.0, "k_eps": 1e-6, "k_weight_offset": 0.0},
+    )
+    rotation = table.cos, table.sin, None, 0, "half", "thd", 0, True, None
+    narrow = {name: parameter.bfloat16() for name, parameter in parameters.items()}
+    *_, q_sums, k_sums = OPS.norm_backward(q, k, q_gradient, k_gradient, *rotation, **narrow, **eps)
+
+    weights = [narrow["q_weight"].repeat(4), narrow["q_bias"], narrow["k_weight"]]
+    weights = [weight.float().requires_grad_() for weight in weights]
+    norms = {"q_norm": rd.HeadNorm(weights[0], bias=weights[1]), "k_norm": rd.HeadNorm(weights[2])}
+    outputs = rd.rotary_embedding(q.float(), k.float(), table, layout="thd", **norms)
+    expected = torch.autograd.grad(outputs, weights, (q_gradient.float(), k_gradient.float()))
+    torch.testing.assert_close((q_sums, k_sums), (torch.cat(expected[:2])[None], expected[2][None]))
 
 
 def test_every_registered_op_is_listed():

@@ -138,4 +138,4 @@ def test_only_the_learned_parameters_are_summed(target, learned):
         outputs = rd.rotary_embedding(q, None, table, positions, q_norm=norm, backend=target.backend)[:1]
         check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
     (segment,) = launch.call_args.args[1][0].segments
-    assert (segment.norm_gradient.parameter_sums.numel() > 0) == bool(learned)
+    assert (segment.norm_gradient.partial_sums is not None) == bool(learned)

@@ -161,20 +161,20 @@ def test_each_backward_is_one_launch(backend):
 
 
 @kernels
-def test_a_norms_backward_is_one_launch_of_ours_and_the_same_on_every_run(backend):
-    inputs = [random(*shape).requires_grad_() for shape in ((4, 999, 8, 128), (4, 999, 2, 128), (128,), (128,))]
-    norms, table = (
-        {"q_norm": rd.HeadNorm(inputs[2]), "k_norm": rd.HeadNorm(inputs[3])},
-        rd.RopeTable.build(128, 999).cuda(),
-    )
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_a_norms_backward_takes_one_more_launch_for_its_sums_and_is_the_same_on_every_run(backend, is_learned):
+    inputs = [random(4, 999, heads, 128).requires_grad_() for heads in (8, 2)]
+    parameters = [random(128), random(8, 128).float(), random(128)]
+    inputs += [parameter.requires_grad_() for parameter in parameters if is_learned]
+    norms = {"q_norm": rd.HeadNorm(parameters[0], bias=parameters[1]), "k_norm": rd.HeadNorm(parameters[2])}
+    table = rd.RopeTable.build(128, 999).cuda()
     outputs = rd.rotary_embedding(*inputs[:2], table, layout="bshd", backend=backend, **norms)
     gradients = [torch.randn_like(output) for output in outputs]
     backward = functools.partial(torch.autograd.grad, outputs, inputs, gradients, retain_graph=True)
     first = backward()
     assert all(all(map(torch.equal, first, backward())) for _ in range(20))
     launched = kernels_launched(backward)
-    assert "norm_backward_kernel" in launched[0]
-    assert not any("rope_kernel" in kernel or "norm_backward" in kernel for kernel in launched[1:])
+    assert ["norm_backward_kernel" in kernel for kernel in launched] == [True] * (1 + is_learned)
 
 
 @kernels

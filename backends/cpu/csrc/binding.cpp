@@ -51,6 +51,7 @@ class CpuLaunch {
       for (uint32_t i = 0; i < kind_.segment_count; ++i) {
         share_out(job.segments[i].groups, 1 + tokens_per_thread_ / job.segments[i].tokens_per_group,
                   [&](uint32_t begin, uint32_t end) { serve_norm_backward(kind_, job, i, begin, end); });
+        add_up_parameter_sums(kind_.segments[i].norm, job.segments[i], job.gradients[i]);
       }
       return true;
     }

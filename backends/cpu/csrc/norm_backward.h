@@ -16,7 +16,7 @@ inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segme
   Values input(shape.heads, shape.width), gradient(shape.heads, shape.width);
   const Span whole{0, shape.width};
   for (uint32_t group = first_group; group < end_group; ++group) {
-    float* sums = reinterpret_cast<float*>(segment.parameter_sums.data + group * segment.parameter_sums.stride);
+    float* sums = reinterpret_cast<float*>(segment.partial_sums.data + group * segment.partial_sums.stride);
     std::fill_n(sums, norm.sums_count(), 0.0f);
     const uint32_t first = group * segment.tokens_per_group;
     for (uint32_t number = first; number < std::min(job.tokens, first + segment.tokens_per_group); ++number) {
@@ -34,6 +34,28 @@ inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segme
       }
       gradient.write(heads_of(segment.output.operand, token, kind.dtype, shape.heads), whole);
     }
+  }
+}
+
+// Adds the groups' rows up. Heads that share a parameter may each have columns of their own.
+inline void add_up_parameter_sums(const NormKind& norm, const Segment& segment, const ParameterGradients& gradients) {
+  const char* partial = segment.partial_sums.data;
+  const int64_t stride = segment.partial_sums.stride, bytes = stride / (norm.has_weight && norm.has_bias ? 2 : 1);
+  for (const auto& [gradient, dtype] :
+       {std::pair{gradients.of_weight, norm.weight_dtype}, std::pair{gradients.of_bias, norm.bias_dtype}}) {
+    const size_t length = gradient.length;
+    if (length == 0) continue;
+    Values totals(1, length);
+    float* __restrict total = totals[0];
+    std::fill_n(total, length, 0.0f);
+    for (uint32_t group = 0; group < segment.groups; ++group) {
+      const float* row = reinterpret_cast<const float*>(partial + group * stride);
+      for (size_t first = 0; first < bytes / sizeof(float); first += length) {
+        for (size_t i = 0; i < length; ++i) total[i] += row[first + i];
+      }
+    }
+    totals.write({gradient.data, dtype, 1, 0, element_bytes(dtype)}, {0, gradient.length});
+    partial += bytes;
   }
 }
 

@@ -24,10 +24,12 @@ using uint64_t = unsigned long;
 static_assert(sizeof(int64_t) == 8);
 
 constexpr int kMaxSegments = 4;
+constexpr int kMaxNormedSegments = 2;  // in a backward pass
 constexpr int kBlockThreads = 128;
 constexpr int kMaxBlockThreads = 512;  // where a norm spans more than a warp
 constexpr int kWarpLanes = 32;         // every GPU's warp has at least this many
 constexpr int kVectorBytes = 16;
+constexpr int kSummedColumns = 8;  // of the partial sums, by one block
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE5M2, kInt8, kE2M1, kE8M0 };
 
@@ -121,9 +123,19 @@ struct Segment {
   float eps, weight_offset;
   Operand second_input;  // the channels in front of the source's, or in a backward pass the forward pass's input
 
-  // For a norm's backward pass. One block serves each group of tokens, and writes one row of `parameter_sums`.
-  Vector parameter_sums;
+  // For a norm's backward pass. One block serves each group of tokens, and writes one row of `partial_sums`.
+  Vector partial_sums;
   uint32_t groups, tokens_per_group;
+};
+
+// What a segment's partial sums add up to. The length is 0 if there is no such parameter, or if the norm is frozen.
+struct ParameterGradient {
+  char* data;
+  uint32_t length;
+};
+
+struct ParameterGradients {
+  ParameterGradient of_weight, of_bias;
 };
 
 // What only some caches need, for each end of a segment. Kept apart, so that other kernels read no further.
@@ -178,6 +190,8 @@ struct Job {
   Vector layers;  // for each, the `LayerOffsets` of the segments
   SegmentCodings codings[kMaxSegments];
   PageTable page_table;
+  ParameterGradients gradients[kMaxNormedSegments];
+  bool adds_up;  // set for the second launch of a norm's backward pass on a GPU
 };
 
 }  // namespace rope

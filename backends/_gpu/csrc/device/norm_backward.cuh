@@ -11,6 +11,7 @@
 
 #include "angles.cuh"
 #include "norm.cuh"
+#include "parameter_sums.cuh"
 
 namespace rope {
 
@@ -174,7 +175,7 @@ struct NormBackward {
       serve_item(exists(team), token_of(team), team % shape.teams, number, sums);
     }
     if (shape.norm.is_frozen) return;
-    float* row = reinterpret_cast<float*>(segment.parameter_sums.data + blockIdx.x * segment.parameter_sums.stride);
+    float* row = reinterpret_cast<float*>(segment.partial_sums.data + blockIdx.x * segment.partial_sums.stride);
     if (shape.norm.has_weight) {
       write_sums(first_team, first_item, sums.of_weight, row);
       row += (has_sums_by_team() ? shape.heads : shape.heads_per_team) * shape.width;
@@ -195,15 +196,18 @@ struct NormBackward {
   }
 };
 
-// The job has q's segment, k's, or both.
+// The job has q's segment, k's, or both. One kernel serves both launches, so that only one is compiled.
 template <int kChunk, int kMostThreads>
 ROPE_DEVICE void serve_norm_backward(const Kind& kind, const Job& job) {
   SegmentKind shape = kind.segments[0];
   if (kind.segment_count > 1 && blockIdx.y == 1) shape = kind.segments[1];
   const Segment& segment = job.segments[blockIdx.y];
-  if (blockIdx.x >= segment.groups) return;
   wait_for_previous_kernel(true);
-  NormBackward<kChunk, kMostThreads>{kind, job, shape, segment}.serve_group();
+  if (job.adds_up) {
+    if (!shape.norm.is_frozen) serve_parameter_sums<kMostThreads>(kind, shape.norm, segment, job.gradients[blockIdx.y]);
+  } else if (blockIdx.x < segment.groups) {
+    NormBackward<kChunk, kMostThreads>{kind, job, shape, segment}.serve_group();
+  }
 }
 
 }  // namespace rope

@@ -30,6 +30,13 @@ int call(void* function, Parameters... parameters) {
   return reinterpret_cast<int (*)(Parameters...)>(function)(parameters...);
 }
 
+uint32_t longest_gradient(const Job& job) {
+  uint32_t longest = 0;
+  for (const auto& [of_weight, of_bias] : job.gradients)
+    longest = std::max({longest, of_weight.length, of_bias.length});
+  return longest;
+}
+
 int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* stream) {
   const Functions& functions = launch.functions;
   if (void* context = nullptr; functions.get_context && call(functions.get_context, &context) == 0 && !context) {
@@ -38,7 +45,9 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
   const Kind& kind = kernel.kind;
   const uint32_t threads = kind.block_threads;
   uint32_t x, y;
-  if (kind.is_norm_backward) {
+  if (job.adds_up) {
+    x = (longest_gradient(job) + kSummedColumns - 1) / kSummedColumns, y = kind.segment_count;
+  } else if (kind.is_norm_backward) {
     x = std::max(job.segments[0].groups, job.segments[1].groups), y = kind.segment_count;
   } else {
     const uint32_t tokens = std::max(job.tokens, 1u);  // the trial at start-up has none
@@ -86,7 +95,9 @@ class NativeLaunch {
     void* stream = nullptr;
     TORCH_CHECK(call(launch_.functions.current_stream, int32_t{device.index()}, &stream) == 0, "no stream on ", device);
     PyThreadState* const python = PyEval_SaveThread();  // a launch blocks while the device's queue is full
-    const int status = launch_kernel(launch_, kernel, job, stream);
+    int status = launch_kernel(launch_, kernel, job, stream);
+    job.adds_up = status == 0 && longest_gradient(job) > 0;
+    if (job.adds_up) status = launch_kernel(launch_, kernel, job, stream);
     PyEval_RestoreThread(python);
     if (status == 0) return;
     const Owned cause = owned(PyObject_CallFunction(describe_status_.get(), "i", status));
