@@ -1,6 +1,6 @@
 """The public ops. They run on every decoding step, so they only pack their arguments as `Options`."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -14,11 +14,12 @@ from ._ops.call import OWN_ANGLES
 from ._routes import execute
 from ._table import RopeTable
 
+K = TypeVar("K", Tensor, None, Tensor | None)  # k's result is None only if k is
 
-@overload
+
 def rotary_embedding(
     q: Tensor,
-    k: Tensor,
+    k: K,
     table: RopeTable,
     positions: Tensor | int | None = None,
     *,
@@ -31,44 +32,7 @@ def rotary_embedding(
     k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]: ...
-
-
-@overload
-def rotary_embedding(
-    q: Tensor,
-    k: Tensor | None,
-    table: RopeTable,
-    positions: Tensor | int | None = None,
-    *,
-    layout: str | None = None,
-    rotary_offset: int | None = None,
-    inverse: bool = False,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    k_out: Tensor | None = None,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> tuple[Tensor, Tensor | None]: ...
-
-
-def rotary_embedding(
-    q: Tensor,
-    k: Tensor | None,
-    table: RopeTable,
-    positions: Tensor | int | None = None,
-    *,
-    layout: str | None = None,
-    rotary_offset: int | None = None,
-    inverse: bool = False,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    k_out: Tensor | None = None,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> Any:
+) -> tuple[Tensor, K]:
     """Rotate each head of q and k by its token's position, and return `(q, k)`.
 
     Args:
@@ -96,13 +60,12 @@ def rotary_embedding(
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
     tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
-    return execute(ROTARY_EMBEDDING, backend, tensors, positions, None, options)
+    return execute(ROTARY_EMBEDDING, backend, tensors, positions, None, options)  # type: ignore[no-any-return]
 
 
-@overload
 def apply_cos_sin(
     q: Tensor,
-    k: Tensor,
+    k: K,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -116,46 +79,7 @@ def apply_cos_sin(
     k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]: ...
-
-
-@overload
-def apply_cos_sin(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    layout: str,
-    style: str = "half",
-    rotary_dim: int | None = None,
-    rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    k_out: Tensor | None = None,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> tuple[Tensor, Tensor | None]: ...
-
-
-def apply_cos_sin(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    layout: str,
-    style: str = "half",
-    rotary_dim: int | None = None,
-    rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    k_out: Tensor | None = None,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> Any:
+) -> tuple[Tensor, K]:
     """Like `rotary_embedding`, but with each token's own cos and sin in place of a table and positions.
 
     Args:
@@ -171,7 +95,7 @@ def apply_cos_sin(
     if q_norm is not None or k_norm is not None:
         options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
     tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
-    return execute(APPLY_COS_SIN, backend, tensors, OWN_ANGLES, None, options)
+    return execute(APPLY_COS_SIN, backend, tensors, OWN_ANGLES, None, options)  # type: ignore[no-any-return]
 
 
 @overload

@@ -25,7 +25,12 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 # Tracers, transforms and modes.
 
+in_functorch = torch._C._are_functorch_transforms_active
+in_autocast = torch._C._is_any_autocast_enabled
+# These three leave all that could change what kind of tensor an op makes.
 without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+without_functorch = torch._C._DisableFuncTorch
 hidden_from_dynamo = _disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo lazily
 
 
@@ -33,16 +38,8 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_functorch() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def in_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled()
 
 
 def in_tracer_or_dispatch_mode() -> bool:
@@ -72,20 +69,18 @@ def argument_names(op: Any) -> list[str]:
 
 # Tensors.
 
+VERSION_ATTRIBUTE = "_version"
+has_storage = torch._C._has_storage
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
+
 
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-VERSION_ATTRIBUTE = "_version"
-
-
 def version_of(tensor: Tensor) -> int:
     return tensor._version
-
-
-def has_storage(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -95,14 +90,6 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Autograd passes a gradient that it knows to be zero, such as that of `sgn`, as a tensor with no memory."""
     return tensor._is_zerotensor()
-
-
-def is_functorch_wrapper(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def is_batch_of_gradients(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def is_unwritable_view(tensor: Tensor) -> bool:
@@ -254,10 +241,7 @@ def has_global_hooks() -> bool:
     return bool(forward or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks)
 
 
-# With `without_dispatch_modes`, these leave all that could change what kind of tensor an op makes.
-
-without_function_modes = torch._C.DisableTorchFunction
-without_functorch = torch._C._DisableFuncTorch
+# Autograd.
 
 
 def saved_results(node: Any) -> list[Any]:

@@ -11,13 +11,7 @@ from .._paging.sinks import named_tensors, sinks_of
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Segment, Sink
 from .call import Call, Checked, Op
-from .common import (
-    check_offset,
-    optional_rotation,
-    rotated_part,
-    table_tensors,
-    widest_dtype,
-)
+from .common import check_offset, optional_rotation, rotated_part, table_tensors, widest_dtype
 from .tokens import SlotGrid
 
 
@@ -62,10 +56,4 @@ def _validate(call: Call) -> Checked:
     return Checked(grid, {}, rotation, offset, others, [], allocate, segments, {}, None, changed, slots, dtype)
 
 
-GATHER = Op(
-    "gather",
-    ("slots",),
-    _validate,
-    (("k",), ("v",)),
-    is_inference=True,
-)
+GATHER = Op("gather", ("slots",), _validate, (("k",), ("v",)), is_inference=True)
