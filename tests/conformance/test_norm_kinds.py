@@ -139,3 +139,15 @@ def test_only_the_learned_parameters_are_summed(target, learned):
         check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
     (segment,) = launch.call_args.args[1][0].segments
     assert (segment.norm_gradient.partial_sums is not None) == bool(learned)
+
+
+@pytest.mark.parametrize("tokens", [0, 300])
+def test_each_parameter_is_summed_into_its_own_shape_and_dtype(target, tokens):
+    """With 16 heads, each token of k is a group, so there are more rows of partial sums than are loaded at once."""
+    q, k = (target.guarded([tokens, heads, 12]).requires_grad_() for heads in (3, 16))
+    shapes = ([12], torch.bfloat16), ([3, 12], torch.float32), ([12], torch.float16)
+    q_weight, q_bias, k_bias = (target.guarded(*shape).requires_grad_() for shape in shapes)
+    norms = rd.HeadNorm(q_weight, bias=q_bias, across_heads=True), rd.HeadNorm(None, bias=k_bias)
+    table, positions = target.table(8), target.positions(tokens)
+    outputs = rd.rotary_embedding(q, k, table, positions, q_norm=norms[0], k_norm=norms[1], backend=target.backend)
+    check_gradients(target, outputs, [q, k], norms, like(target, outputs), "thd", table, positions)
