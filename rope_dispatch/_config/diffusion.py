@@ -6,7 +6,7 @@ from .formulas.mrope import interleaved_axes, read_sections
 from .formulas.scaling import Spectrum
 from .limits import MAX_POSITIONS
 from .models.diffusion_families import FAMILIES, REFUSED, Family
-from .refusals.key_names import any_word, is_harmless, words
+from .refusals.key_names import any_word, is_harmless
 from .refusals.switches import turns_rotation_on
 from .spec import TableSpec
 
@@ -15,10 +15,10 @@ _WIDTH_KEYS = tuple(dict.fromkeys(family.width_keys[0] for family in FAMILIES.va
 # Every listed class that has one of these keys, and no key for theta, fixes theta at 10000.
 _KEYS_THAT_IMPLY_THETA = ("axes_dims_rope", "axes_dim_rope")
 _HEAD_KEYS = ("attention_head_dim", "head_dim")
-_ROTARY = any_word("m?rope|rotary|theta|ntk|yarn|^scale_factor$")
-_STRETCH = any_word("scal[a-z]*|factor|ratio")
+_may_change_angles = any_word("m?rope|rotary|theta|ntk|yarn|^scale_factor$")
+_names_a_stretch = any_word("scal[a-z]*|factor|ratio")
 # These choose positions, or belong to another part of the model.
-_IDLE = any_word("time_theta|layer3d_rope|ca_rope|index_rope|max_pos|skip_len|unified_3d_mrope|fps")
+_is_idle = any_word("time_theta|layer3d_rope|ca_rope|index_rope|max_pos|skip_len|unified_3d_mrope|fps")
 _PLAIN_KINDS = ("default", "rope", "rope3d", "3d_rope")
 
 
@@ -131,7 +131,7 @@ def _length(config: ConfigFields, family: Family, stored: bool) -> int:
 def _check_unread_keys(config: ConfigFields, family: Family, theta: float) -> None:
     unread = config.without(*family.defaults, *family.width_keys, str(family.theta))
     for key in filter(unread.is_on, unread):
-        if _ROTARY.search(words(key)) and not _leaves_the_angles(key, config.get(key), family, theta):
+        if _may_change_angles(key) and not _leaves_the_angles(key, config.get(key), family, theta):
             raise ValueError(
                 f"{config.name(key)} may change the angles, but this model's table is not known to depend on it; "
                 f"remove the key if the model's code does not read it, add a missing {_CLASS}, or call RopeTable.axial"
@@ -142,11 +142,11 @@ def _leaves_the_angles(key: str, value: object, family: Family, theta: float) ->
     if isinstance(value, dict):
         entries = ((name, item) for name, item in value.items() if not is_off(item))
         return all(_leaves_the_angles(*entry, family, theta) for entry in entries)
-    if is_harmless(key) or _IDLE.search(words(key)) or turns_rotation_on(key, value) or value in _PLAIN_KINDS:
+    if is_harmless(key) or _is_idle(key) or turns_rotation_on(key, value) or value in _PLAIN_KINDS:
         return True
     if key.startswith("mrope_"):
         return family.sections_key is not None
-    return value == theta if key in ("rope_theta", "theta") else bool(_STRETCH.search(words(key))) and _is_one(value)
+    return value == theta if key in ("rope_theta", "theta") else _names_a_stretch(key) and _is_one(value)
 
 
 def _is_one(value: object) -> bool:

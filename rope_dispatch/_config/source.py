@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,10 +17,12 @@ from . import limits
 from .fields import ConfigFields
 from .limits import check_limit
 from .models.spellings import ALL_SPELLINGS
-from .refusals.key_names import is_not_about_the_model, looks_positional
+from .refusals.key_names import looks_positional
 
 _SHAPING_KEYS = {"model_type", "type", "factor", *(key for keys in ALL_SPELLINGS.values() for key in keys)}
 _TOO_LARGE = 10**limits.MAX_DIGITS
+# Such a key can hold a table of labels or of modules, far larger than the rest of the config.
+_SKIPPED = re.compile(r"id2\w+|\w+(2|_to_)id|vocab(ulary)?(_map)?|(quant(ization)?|compression)_config|quantization")
 
 
 def read_config(source: object) -> ConfigFields:
@@ -115,7 +118,7 @@ class _BoundedCopy:
         for key, value in zip(map(str, values), values.values(), strict=True):
             check_limit(f"a key of {name}", len(key), limits.MAX_KEY_LENGTH, "characters")
             self._count(characters=len(name) + len(key))
-            if id(value) not in ancestors and not is_not_about_the_model(key):
+            if id(value) not in ancestors and not _SKIPPED.fullmatch(key):
                 result[key] = self._of_value(f"{name}.{key}", value, ancestors)
         return result
 

@@ -4,11 +4,11 @@ from .._base.checks import one_of
 from .fields import ConfigFields
 from .models.lookup import MODELS, TEXT_MODELS
 from .models.spellings import HEAD_COUNT_SPELLINGS, HEAD_SPELLINGS
-from .refusals.key_names import any_word, is_another_part, looks_positional, words
+from .refusals.key_names import any_word, is_another_part, looks_positional
 
-_TEXT_KEY = any_word("text|llm|lm|language")
-_LANGUAGE_MODEL_KEY = any_word("llm|language")  # a "text" or "lm" part may be a mere encoder or head
-_ATTENTION_KEY = any_word("attn|attention")
+_names_text = any_word("text|llm|lm|language")
+_names_a_language_model = any_word("llm|language")  # a "text" or "lm" part may be a mere encoder or head
+_names_attention = any_word("attn|attention")
 _TOWER_SIZES = ("patch_size", "image_size", "num_mel_bins")
 
 
@@ -26,7 +26,7 @@ def find_text_model(config: ConfigFields) -> ConfigFields:
 
 def is_tower(key: str, part: ConfigFields) -> bool:
     """Whether the dict `part`, found under `key`, describes something other than a text model or its wrapper."""
-    if "text_config" not in part and _TEXT_KEY.search(words(key)):
+    if "text_config" not in part and _names_text(key):
         return False
     return is_another_part(key) or ("vocab_size" not in part and any(size in part for size in _TOWER_SIZES))
 
@@ -42,7 +42,7 @@ def _candidates(config: ConfigFields) -> list[ConfigFields]:
     may_be_the_model = _states_heads(config) or str(config.get("model_type")) in MODELS
     found = []
     for key, part in _parts(config).items():
-        if is_tower(key, part) or (may_be_the_model and not _LANGUAGE_MODEL_KEY.search(words(key))):
+        if is_tower(key, part) or (may_be_the_model and not _names_a_language_model(key)):
             continue
         typed = part.over(model_type)
         found += _candidates(typed) or ([typed] if _is_text_model(key, part) else [])
@@ -56,11 +56,11 @@ def _parts(config: ConfigFields) -> dict[str, ConfigFields]:
 def _is_text_model(key: str, part: ConfigFields) -> bool:
     if _is_listed(part):
         return True
-    if _TEXT_KEY.search(words(key)) and "model_type" in part:
+    if _names_text(key) and "model_type" in part:
         return True
     # The settings of one kind of attention give heads too, and so does a small head on top of a model.
-    has_tokens = "vocab_size" in part or _TEXT_KEY.search(words(key)) or any(map(looks_positional, part))
-    return _states_heads(part) and bool(has_tokens) and not _ATTENTION_KEY.search(words(key))
+    has_tokens = "vocab_size" in part or _names_text(key) or any(map(looks_positional, part))
+    return _states_heads(part) and bool(has_tokens) and not _names_attention(key)
 
 
 def _is_listed(config: ConfigFields) -> bool:

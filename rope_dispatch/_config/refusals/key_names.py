@@ -1,6 +1,7 @@
 """What the name of a key, or of its value, tells about it in a config of any model."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 
 
@@ -10,21 +11,20 @@ def words(key: str) -> str:
     return re.sub(r"[^a-z\d]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", key).lower()).strip("_")
 
 
-def any_word(*patterns: str) -> re.Pattern[str]:
-    """Finds one of `patterns` as whole words of a snake-case name."""
-    return re.compile(f"(?:^|_)(?:{'|'.join(patterns)})(?:_|$)")
+def any_word(*patterns: str) -> Callable[[str], bool]:
+    """A test of whether a key has one of `patterns` as whole words, once it is in snake case."""
+    pattern = re.compile(f"(?:^|_)(?:{'|'.join(patterns)})(?:_|$)")
+    return lambda key: bool(pattern.search(words(key)))
 
 
-_OTHER_PART = any_word(
+# Such a key belongs to something other than the text model's attention, such as a vision tower.
+is_another_part = any_word(
     r"[a-z\d]*vision|visual|vit|siglip\d?|image|img|video|patch|pixel",
     r"audio|speech|sound|acoustics?|whisper|asr|tts|talker|[a-z\d]+2wav|codec|vocoder|depth_decoder|code_predictor",
     "vq|vqvae|vae|dit|projector|adapt[eo]r|aligner|perceiver|resampler|qformer|indexer|index|draft|eagle",
 )
-_NOT_ABOUT_THE_MODEL = re.compile(
-    r"id2\w+|\w+(2|_to_)id|vocab(ulary)?(_map)?|(quant(ization)?|compression)_config|quantization"
-)
 _ROTARY = r"(?![a-z\d]*(?:prope|europe|trope))[a-z\d]*rope[a-z\d]*|rotary"
-_POSITIONAL = any_word(
+looks_positional = any_word(
     _ROTARY,
     r"rotat(?:e|ions?)|theta|alibi|nope|fope|xpos|pe",
     r"pos(?:ition(?:al|s)?)?_(?:emb|enc|scal|interp|bias|factor|ratio|offset|shift|type)[a-z]*",
@@ -34,13 +34,13 @@ _POSITIONAL = any_word(
     r"(?:extra|inter)polat(?:e|ion)_(?:factor|scale|ratio)|condense_ratio|base_seqlen|dual_chunk|dca|self_extend",
     r"long_context|(?:context|ctx|length)_(?:exten|scal|extrapol)[a-z]*|extend(?:ed)?_context",
 )
-_ROTARY_WORD = any_word(_ROTARY)
+looks_rotary = any_word(_ROTARY)
 # Positions that a model adds to its input or to its scores. It may rotate as well.
-_ADDED = any_word(r"pos(?:ition(?:al|s)?)?_(?:emb|enc|bias)[a-z]*|rel_pos|relative_attention")
-_NOT_ONLY_ADDED = any_word(_ROTARY, "scal[a-z]*|factor|ratio|base|theta|interp[a-z]*|compress|xpos|fope|alibi")
+_may_add_positions = any_word(r"pos(?:ition(?:al|s)?)?_(?:emb|enc|bias)[a-z]*|rel_pos|relative_attention")
+_may_change_angles = any_word(_ROTARY, "scal[a-z]*|factor|ratio|base|theta|interp[a-z]*|compress|xpos|fope|alibi")
 _POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk")
 # These match a pattern above, but give a size, say how the model computes the same angles, or rotate to quantise.
-_HARMLESS = any_word(
+is_harmless = any_word(
     r"^max_pos\w+|max_(?:seq_)?len(?:gth)?|nope_(?:head_)?dim|alibi_bias_max|dropout",
     "(?:before|after|pre|post)_(?:rope|rotary)|(?:rope|rotary)_(?:before|after)",
     "flash|fast_rope|fused|fusion|triton|liger|kernel|impl|fp32|fp64|float32|float64|bf16|precision|dtype|cached?",
@@ -48,33 +48,11 @@ _HARMLESS = any_word(
 )
 
 
-def is_not_about_the_model(key: str) -> bool:
-    """Such a key can hold a table of labels or of modules, far larger than the rest of the config."""
-    return bool(_NOT_ABOUT_THE_MODEL.fullmatch(key))
-
-
-def is_another_part(key: str) -> bool:
-    """Whether `key` belongs to something other than the text model's attention, such as a vision tower."""
-    return bool(_OTHER_PART.search(words(key)))
-
-
-def looks_positional(key: str) -> bool:
-    return bool(_POSITIONAL.search(words(key)))
-
-
-def looks_rotary(key: str) -> bool:
-    return bool(_ROTARY_WORD.search(words(key)))
-
-
 def adds_positions(key: str) -> bool:
-    return bool(_ADDED.search(words(key))) and not _NOT_ONLY_ADDED.search(words(key))
+    return _may_add_positions(key) and not _may_change_angles(key)
 
 
 def names_a_position_scheme(value: object) -> bool:
     """For a key whose name gives nothing away, as in `"attention_bias_kind": "alibi"`."""
     items = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(item, str) and item.lower() in _POSITIONAL_VALUES for item in items)
-
-
-def is_harmless(key: str) -> bool:
-    return bool(_HARMLESS.search(words(key)))

@@ -12,8 +12,8 @@ from .switches import turns_rotation_on
 
 _THETA_KEYS = (*THETA_SPELLINGS, *SLIDING_THETA_SPELLINGS, "base")
 _WIDTH_KEYS = (*WIDTH_SPELLINGS, "qk_rope_head_dim", "attn_rotary_emb")
-_INTERLEAVES = any_word("interleaved?|traditional")
-_STRETCH = any_word("scal[a-z]*|mscale|factor|ratio|alpha|multiplier|compress")
+_names_interleaving = any_word("interleaved?|traditional")
+_names_a_stretch = any_word("scal[a-z]*|mscale|factor|ratio|alpha|multiplier|compress")
 _PLAIN_KINDS = ("default", "no_scaling", "origin", "original", "standard", "rope", "rotary", "1d")
 _KINDS_THAT_INTERLEAVE = {
     **dict.fromkeys(("rope_gptj", "gptj", "interleaved"), True),
@@ -40,12 +40,12 @@ def is_reflected(key: str, value: Any, reading: Reading) -> bool:
         return is_on is not False and (is_off(value) or value.lower() in (*_PLAIN_KINDS, *_features(reading)))
     if is_on is not None:
         return is_on
-    is_flag = name.startswith(("use_", "enable_", "apply_", "is_")) or _INTERLEAVES.search(name)
+    is_flag = name.startswith(("use_", "enable_", "apply_", "is_")) or _names_interleaving(key)
     if isinstance(value, bool) or (isinstance(value, int) and is_flag):
         return _is_flag_reflected(name, bool(value), reading)
     if isinstance(value, numbers.Real):
         return _is_number_reflected(key, value, reading)
-    return is_off(value) or (isinstance(value, list) and bool(_STRETCH.search(name)) and value == [1] * len(value))
+    return is_off(value) or (isinstance(value, list) and _names_a_stretch(key) and value == [1] * len(value))
 
 
 def _features(reading: Reading) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ def _features(reading: Reading) -> tuple[str, ...]:
 
 
 def _is_flag_reflected(name: str, value: bool, reading: Reading) -> bool:
-    if "mrope" not in name and (_INTERLEAVES.search(name) or "neox" in name):
+    if "mrope" not in name and (_names_interleaving(name) or "neox" in name):
         return _agrees_with_style(not value if "neox" in name else value, reading)
     if name in ("use_scaled_rope", "use_rope_scaling"):
         return value == (rope_type(reading.scaling) != "default")
@@ -85,7 +85,7 @@ def _is_number_reflected(key: str, value: Any, reading: Reading) -> bool:
     for name, neutral in NEUTRAL_VALUES.items():
         if name != "factor" and key.endswith(name):
             return bool(value == scaling.with_defaults({name: neutral}).get(name))
-    if not _STRETCH.search(words(key)):
+    if not _names_a_stretch(key):
         return is_off(value)
     factor = scaling.get("factor")
     if key == "position_interpolation_scale" and rope_type(scaling) == "linear" and 0 < value < 1:

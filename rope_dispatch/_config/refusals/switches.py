@@ -21,7 +21,7 @@ _AXIAL = re.compile(
     r"|rope_dim_list"
 )
 _DIFFUSERS_KEYS = ("_class_name", "_diffusers_version", "_use_default_values")
-_PICTURE = any_word(
+_describes_a_picture = any_word(
     r"^(?:in|out|input|output|num|n|latent|z)_(?:channels?|chans?)$|^(?:in|out)_dim$",
     r"^(?:input|sample|grid|latent|tubelet|crop)_(?:size|shape)$|^(?:\w*_)?(?:height|resolution|frames|fps)$",
     r"^(?:image|img|video|frame)_(?:size|shape|width|len(?:gth)?)|^(?:all_)?patch_(?:size|shape|spatial|temporal)|^vae",
@@ -64,7 +64,7 @@ def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
     # Many models of images keep their axes in their code. A multimodal text model has a type and a vocabulary.
     has_tokens = any(key.endswith("vocab_size") for key in keys)
     if not (has_tokens and "model_type" in config):
-        yield from (key for key in keys if _PICTURE.search(words(key)))
+        yield from filter(_describes_a_picture, keys)
     if not shows_rotation(config) or ("_class_name" in config and not has_tokens):
         yield from filter(config.is_on, _DIFFUSERS_KEYS)
 

@@ -29,13 +29,13 @@ _HEADS_OF_LAYER_TYPES = ("global_head_dim", "swa_head_dim", "sliding_head_dim")
 # These wrappers rotate something other than the text by their own `rope_parameters`.
 _ROTATING_WRAPPERS = ("molmo3", "musicflamingo")
 _SCALING_SWITCH = re.compile(r"(?:use|enable)_(?:rope_|rotary_)?(scal|yarn|xpos)\w*|(?:rope|rotary)_(scal)ing_type")
-_SKIPS_LAYERS = any_word("nope|no_rope|rope_layers?|rope_layer_ids")
+_skips_layers = any_word("nope|no_rope|rope_layers?|rope_layer_ids")
 # Keys that leave the table right, and what the caller's own code must do about each.
 _CALLERS_WORK = {
     any_word("log_?n"): "scale q for a sequence past the trained length",
     any_word("dual_chunk|dca|self_extend", r"pos(?:ition(?:al|s)?)?_(?:offset|shift)"): "make the model's positions",
     any_word("(?:rope|rotary)_(?:value|v)|value_(?:rope|rotary)"): "rotate v too",
-    _SKIPS_LAYERS: "skip the layers that do not rotate",
+    _skips_layers: "skip the layers that do not rotate",
 }
 _META_SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, TRAINED_LENGTH: 8192}
 
@@ -151,10 +151,10 @@ def _children(part: ConfigFields, key: str, text: ConfigFields) -> Iterator[Conf
 
 
 def _callers_work(key: str, value: object, reading: Reading) -> str | None:
-    name = "nope" if isinstance(value, list) and ("nope" in value or "no_rope" in value) else words(key)
-    if turns_rotation_on(key, value) is False or (reading.layer_type and _SKIPS_LAYERS.search(name)):
+    name = "nope" if isinstance(value, list) and ("nope" in value or "no_rope" in value) else key
+    if turns_rotation_on(key, value) is False or (reading.layer_type and _skips_layers(name)):
         return None  # the layers that were asked for may be among those that do not rotate
-    return next((work for pattern, work in _CALLERS_WORK.items() if pattern.search(name)), None)
+    return next((work for matches, work in _CALLERS_WORK.items() if matches(name)), None)
 
 
 def _refusal(part: ConfigFields, key: str, text: ConfigFields) -> ValueError:
