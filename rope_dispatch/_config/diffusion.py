@@ -1,9 +1,13 @@
 """What the config of a diffusion model says about its rotation."""
 
-from .fields import ConfigFields, check_count, check_number, is_off
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from .fields import ConfigFields, check_number, is_off
 from .formulas.axial import axial_frequencies, axis_of_each_pair, check_widths
 from .formulas.mrope import interleaved_axes, read_sections
-from .formulas.scaling import Spectrum
+from .formulas.scaling import EXTENDED_LENGTH, Spectrum
 from .limits import MAX_POSITIONS
 from .models.diffusion_families import FAMILIES, REFUSED, Family
 from .refusals.key_names import any_word, is_harmless
@@ -11,7 +15,7 @@ from .refusals.switches import turns_rotation_on
 from .spec import TableSpec
 
 _CLASS = "_class_name"
-_WIDTH_KEYS = tuple(dict.fromkeys(family.width_keys[0] for family in FAMILIES.values() if family.split is None))
+_WIDTH_KEYS = tuple(dict.fromkeys(next(iter(family.sizes)) for family in FAMILIES.values() if family.split is None))
 # Every listed class that has one of these keys, and no key for theta, fixes theta at 10000.
 _KEYS_THAT_IMPLY_THETA = ("axes_dims_rope", "axes_dim_rope")
 _HEAD_KEYS = ("attention_head_dim", "head_dim")
@@ -29,20 +33,21 @@ def diffusion_spec(
     if (family := _family_of(config, style)) is None:
         return None
     given = config.only(*config)  # diffusers saves a null for a default that it works out later
-    if family.sections_key and family.sections_key not in given:
-        given = given.updated(config.first_as(family.sections_key, ["rope_scaling.mrope_section"]))
-    fields = given.with_defaults(family.defaults, f"the model's default for {config.path}")
-    if family.switch and not fields.flag(family.switch, False):
-        raise ValueError(f"{config.name(family.switch)} is not true: this model does not rotate")
-    theta = fields.number(family.theta) if isinstance(family.theta, str) else family.theta
+    for key in family.sections:
+        given = given.updated(config.first_as(key, [key, "rope_scaling.mrope_section"]))
+    defaults = {key: value for field in family if isinstance(field, Mapping) for key, value in field.items()}
+    fields = given.with_defaults(defaults, f"the model's default for {config.path}")
+    for key in family.switch:
+        if not fields.flag(key, False):
+            raise ValueError(f"{config.name(key)} is not true: this model does not rotate")
+    theta = fields.number(*family.theta) if isinstance(family.theta, dict) else family.theta
     widths = _widths(fields, family)
-    frequencies = axial_frequencies(widths, _thetas(fields, family, widths, theta))
-    frequencies *= frequencies.new_tensor(_speeds(fields, family, len(widths)))[axis_of_each_pair(widths)]
+    frequencies = _frequencies(fields, family, widths, theta)
     axes = axis_of_each_pair(widths) if len(widths) > 1 or family.split is None else None
-    if family.sections_key:
-        axes = list(interleaved_axes(read_sections(fields, family.sections_key), len(frequencies)))
-    length = _length(fields, family, stored) if max_positions is None else check_count("max_positions", max_positions)
-    _check_unread_keys(config, family, theta)
+    for key in family.sections:
+        axes = list(interleaved_axes(read_sections(fields, key), len(frequencies)))
+    length = max_positions or _default_length(fields, family, stored)
+    _check_unread_keys(config.without(*defaults), family, theta)
     return TableSpec(Spectrum(frequencies), length, family.style if style is None else style, axes, len(widths))
 
 
@@ -69,7 +74,8 @@ def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
         raise ValueError(f"{config.name(keys[0])} and {config.name(keys[1])} both state the axes; {remedy}")
     key, head_key = keys[0], config.first_key(*_HEAD_KEYS)
     theta_key = config.first_key("rope_theta", "theta")
-    family = Family({}, (key,), theta=theta_key or 10000.0, length="axes_lens" if "axes_lens" in config else None)
+    length = {"axes_lens": None} if "axes_lens" in config else None
+    family = Family({key: None}, theta={theta_key: None} if theta_key else 10000.0, length=length)
     # CogView4 and ERNIE-Image mean other things by `rope_axes_dim`.
     if head_key is None and key == "rope_axes_dim":
         raise ValueError(f"{config.name(key)} means different things in different models; {remedy}")
@@ -81,31 +87,29 @@ def _unlisted_family(config: ConfigFields, keys: list[str]) -> Family:
 
 
 def _widths(config: ConfigFields, family: Family) -> list[int]:
-    key = family.width_keys[0]
+    key = next(iter(family.sizes))
     if family.split is None:
         widths = config.counts(key)
     else:
-        sizes = (config.fraction(key, 1) if "ratio" in key else config.integer(key) for key in family.width_keys)
+        sizes = (config.fraction(key, 1) if "ratio" in key else config.integer(key) for key in family.sizes)
         widths = list(family.split(*sizes))
     check_widths(config.name(key), widths)
     return widths
 
 
-def _thetas(config: ConfigFields, family: Family, widths: list[int], theta: float) -> list[float]:
-    stretches = _factor_of_each_axis(config, family.stretch_key, len(widths))
-    return [theta * stretch ** (width / max(width - 2, 1)) for stretch, width in zip(stretches, widths, strict=True)]
+def _frequencies(config: ConfigFields, family: Family, widths: list[int], theta: float) -> Tensor:
+    stretches = _factor_of_each_axis(config, family.stretches, len(widths))
+    thetas = [theta * stretch ** (width / max(width - 2, 1)) for stretch, width in zip(stretches, widths, strict=True)]
+    # The radians by which each axis's fastest pair turns at each position.
+    speeds = [family.unit / divisor for divisor in _factor_of_each_axis(config, family.divisors, len(widths))]
+    for key in family.time_scale:
+        speeds[0] *= config.number(key)
+    frequencies = axial_frequencies(widths, thetas)
+    return frequencies * frequencies.new_tensor(speeds)[axis_of_each_pair(widths)]
 
 
-def _speeds(config: ConfigFields, family: Family, axes: int) -> list[float]:
-    """The radians by which each axis's fastest pair turns at each position."""
-    speeds = [family.unit / divisor for divisor in _factor_of_each_axis(config, family.divisors_key, axes)]
-    if family.time_scale_key:
-        speeds[0] *= config.number(family.time_scale_key)
-    return speeds
-
-
-def _factor_of_each_axis(config: ConfigFields, key: str | None, axes: int) -> list[float]:
-    if key is None:
+def _factor_of_each_axis(config: ConfigFields, keys: Iterable[str], axes: int) -> list[float]:
+    if (key := config.first_key(*keys)) is None:
         return [1.0] * axes
     factors = [check_number(name, value) for name, value in config.items(key)]
     if len(factors) != axes or max(factors) > MAX_POSITIONS:
@@ -113,24 +117,22 @@ def _factor_of_each_axis(config: ConfigFields, key: str | None, axes: int) -> li
     return factors
 
 
-def _length(config: ConfigFields, family: Family, stored: bool) -> int:
-    if not isinstance(key := family.length, str):
-        if key is None and "max_position_embeddings" in config:
-            return config.integer("max_position_embeddings")
-        if key is None and stored:
-            raise ValueError(
-                f"{config.path} does not state the length of its axes; pass max_positions, or stored=False"
-            )
-        return key or MAX_POSITIONS
-    lengths = config.items(key) if config.has_list(key) else [(config.name(key), config.get(key))]
-    if not lengths:
-        raise ValueError(f"{config.name(key)} is empty; pass max_positions")
-    return max(check_count(name, length) for name, length in lengths)
+def _default_length(config: ConfigFields, family: Family, stored: bool) -> int:
+    if isinstance(family.length, dict):
+        (key,) = family.length
+        lengths = config.counts(key, minimum=1) if config.has_list(key) else [config.integer(key)]
+        if not lengths:
+            raise ValueError(f"{config.name(key)} is empty; pass max_positions")
+        return max(lengths)
+    if family.length is None and EXTENDED_LENGTH in config:
+        return config.integer(EXTENDED_LENGTH)
+    if family.length is None and stored:
+        raise ValueError(f"{config.path} does not state the length of its axes; pass max_positions, or stored=False")
+    return family.length or MAX_POSITIONS
 
 
 def _check_unread_keys(config: ConfigFields, family: Family, theta: float) -> None:
-    unread = config.without(*family.defaults, *family.width_keys, str(family.theta))
-    for key in filter(unread.is_on, unread):
+    for key in filter(config.is_on, config):
         if _may_change_angles(key) and not _leaves_the_angles(key, config.get(key), family, theta):
             raise ValueError(
                 f"{config.name(key)} may change the angles, but this model's table is not known to depend on it; "
@@ -145,9 +147,8 @@ def _leaves_the_angles(key: str, value: object, family: Family, theta: float) ->
     if is_harmless(key) or _is_idle(key) or turns_rotation_on(key, value) or value in _PLAIN_KINDS:
         return True
     if key.startswith("mrope_"):
-        return family.sections_key is not None
-    return value == theta if key in ("rope_theta", "theta") else _names_a_stretch(key) and _is_one(value)
-
-
-def _is_one(value: object) -> bool:
-    return value is not True and all(item == 1 for item in (value if isinstance(value, list) else [value]))
+        return bool(family.sections)
+    if key in ("rope_theta", "theta"):
+        return value == theta
+    factors = value if isinstance(value, list) else [value]
+    return _names_a_stretch(key) and value is not True and all(factor == 1 for factor in factors)

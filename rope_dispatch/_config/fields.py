@@ -150,8 +150,8 @@ class ConfigFields:
             raise wrong_type(self.name(key), values, "a list")
         return [(f"{self.name(key)}[{index}]", value) for index, value in enumerate(values)]
 
-    def counts(self, key: str) -> list[int]:
-        return [check_count(name, value, minimum=0) for name, value in self.items(key)]
+    def counts(self, key: str, minimum: int = 0) -> list[int]:
+        return [check_count(name, value, minimum) for name, value in self.items(key)]
 
     def child(self, key: str) -> "ConfigFields":
         value = self._read(key, {})

@@ -2,7 +2,7 @@
 
 import math
 
-from .fields import ConfigFields, check_count
+from .fields import ConfigFields
 from .formulas.scaling import CONTAINERS, EXTENDED_LENGTH, TRAINED_LENGTH, layer_types, rope_type
 from .limits import MAX_COUNT
 from .models.families import Model
@@ -15,9 +15,7 @@ _STRETCHED_PAST = {
 }
 
 
-def choose_length(config: ConfigFields, model: Model, scaling: ConfigFields, max_positions: object) -> int:
-    if max_positions is not None:
-        return check_count("max_positions", max_positions)
+def default_length(config: ConfigFields, model: Model, scaling: ConfigFields) -> int:
     if EXTENDED_LENGTH not in config:
         raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
     length = config.integer(EXTENDED_LENGTH)

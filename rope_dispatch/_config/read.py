@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from .._base.checks import check_flag, is_int, wrong_type
 from .diffusion import diffusion_spec
-from .fields import ConfigFields
+from .fields import ConfigFields, check_count
 from .formulas.mrope import mrope_axes
 from .formulas.scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
 from .layer_lists import read_layer_lists, without_scaling
 from .layers import rope_parameters, with_layer_overrides
-from .lengths import choose_length
+from .lengths import default_length
 from .limits import check_width
 from .models.families import Model
 from .models.lookup import listed_model, missing_style_error, unlisted_model
@@ -27,6 +27,8 @@ def configured_spec(
 ) -> TableSpec:
     if layer_type is not None and not isinstance(layer_type, str):
         raise wrong_type("layer_type", layer_type, "a string or None")
+    if max_positions is not None:
+        max_positions = check_count("max_positions", max_positions)
     root = read_config(source)
     spec = diffusion_spec(root, max_positions, style, check_flag("stored", stored))
     return spec or _text_spec(root, layer_type, max_positions, style)
@@ -52,7 +54,7 @@ def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | 
     if is_deepseek_yarn(scaling):
         model = replace(model, scales_softmax=True)
     width = _rotated_width(config, model, scaling)
-    base = Unscaled(width, scaling.number("rope_theta"), choose_length(config, model, scaling, max_positions))
+    base = Unscaled(width, scaling.number("rope_theta"), max_positions or default_length(config, model, scaling))
     if style is None:
         style = model.style if model.style_flag is None or config.flag(model.style_flag, True) else "half"
 
