@@ -7,8 +7,7 @@ from .diffusion import diffusion_spec
 from .fields import ConfigFields, check_count
 from .formulas.mrope import mrope_axes
 from .formulas.scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
-from .layer_lists import read_layer_lists, without_scaling
-from .layers import rope_parameters, with_layer_overrides
+from .layers import layer_scaling, with_layer_overrides
 from .lengths import default_length
 from .limits import check_width
 from .models.families import Model
@@ -47,10 +46,7 @@ def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | 
     defaults = {key: value for key, value in model.defaults.items() if key != "rope_parameters"}
     config = with_common_names(stated, model).with_defaults(defaults, f"the model's default for {stated.path}")
     config = with_layer_overrides(config, layer_type)
-    lists = read_layer_lists(config, model, layer_type)
-    scaling = rope_parameters(config.updated(lists.values), model, layer_type).updated(lists.values)
-    if not lists.scaled:
-        scaling = without_scaling(scaling)
+    scaling = layer_scaling(config, model, layer_type)
     if is_deepseek_yarn(scaling):
         model = replace(model, scales_softmax=True)
     width = _rotated_width(config, model, scaling)

@@ -30,7 +30,7 @@ class Model:
     scales_softmax: bool = False  # by YaRN's mscale_all_dim
     mrope: Mrope | None = None
     layers: Mapping[str, Layer] = field(default_factory=dict)
-    rotates: Callable[[ConfigFields, str], bool] | None = None  # whether any layer of a type does
+    rotates: Callable[[ConfigFields, str], bool] = lambda config, layer_type: True  # whether any layer of a type does
     rotates_end: bool = False  # of each head
     front_indexer_style: str | None = None  # the style of an indexer that rotates the front of its heads all the same
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where to look for a top-level key

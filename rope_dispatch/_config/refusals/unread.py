@@ -8,8 +8,7 @@ from typing import NamedTuple
 from ...backends._torch.notices import warn_caller
 from ..fields import ConfigFields, is_off
 from ..formulas.scaling import CONTAINERS, FRACTION, TRAINED_LENGTH, rope_type
-from ..layer_lists import LAYER_LISTS
-from ..layers import KEYS_THAT_SHAPE_A_TABLE
+from ..layers import KEYS_THAT_SHAPE_A_TABLE, LAYER_LISTS
 from ..lengths import check_length_is_unstretched
 from ..models.spellings import OTHER_HEAD_SPELLINGS
 from ..text_model import is_tower
