@@ -12,12 +12,11 @@ from ._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.arguments import axial_spec, built_spec, check_axes
 from ._config.fields import check_number
-from ._config.formulas.angles import checked_frequencies, cos_and_sin, fixed_point_turns
-from ._config.formulas.axial import restarts_on_each_axis
+from ._config.formulas.angles import TableSpec, checked_frequencies, cos_and_sin, fixed_point_turns
+from ._config.formulas.axes import restarts_on_each_axis
 from ._config.formulas.scaling import Spectrum
 from ._config.limits import MAX_POSITIONS, check_length
 from ._config.read import configured_spec
-from ._config.spec import TableSpec
 
 
 class RopeTable(ModuleWithSharedParameters):

@@ -4,26 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base.checks import check_int, wrong_type
-from .fields import ConfigFields, check_count, check_number
-from .formulas.axial import axial_frequencies, axis_of_each_pair, check_widths
-from .formulas.mrope import mrope_axes
+from .fields import check_count, check_number
+from .formulas.angles import TableSpec
+from .formulas.axes import axial_frequencies, axis_of_each_pair, check_widths, mrope_axes
 from .formulas.scaling import Spectrum, Unscaled, scale
-from .limits import MAX_AXES, check_limit, check_width
+from .limits import MAX_AXES, check_even_width, check_limit
 from .source import bounded_fields
-from .spec import TableSpec
 
 
 def built_spec(
     rotary_dim: object, max_positions: object, theta: object, scaling: object, style: str, axes: object
 ) -> TableSpec:
-    width = check_width("rotary_dim", check_int("rotary_dim", rotary_dim, minimum=2))
+    width = check_even_width("rotary_dim", check_int("rotary_dim", rotary_dim, minimum=2))
     length = check_count("max_positions", max_positions)
-    if width % 2:
-        raise ValueError(f"rotary_dim must be even, got {width}")
     parameters = bounded_fields("scaling", {} if scaling is None else scaling)
-    base = Unscaled(width, _choose_theta(theta, parameters), length)
-    chosen_axes = _choose_axes(axes, parameters, width // 2)
-    return TableSpec(scale(base, parameters), length, style, chosen_axes)
+    given_theta = 10000.0 if theta is None else check_number("theta", theta)
+    base = Unscaled(width, parameters.number("rope_theta", given_theta), length)
+    if theta is not None and base.theta != given_theta:
+        raise ValueError(f"theta is {given_theta}, but {parameters.name('rope_theta')} is {base.theta}; pass only one")
+    given_axes, implied_axes = check_axes(axes, width // 2), mrope_axes(parameters, width // 2)
+    if given_axes and implied_axes and given_axes != implied_axes:
+        raise ValueError(f"axes differs from the axes of {parameters.name('mrope_section')}; pass only one")
+    return TableSpec(scale(base, parameters), length, style, given_axes or implied_axes)
 
 
 def axial_spec(widths: object, max_positions: object, theta: object, style: str) -> TableSpec:
@@ -53,18 +55,3 @@ def check_axes(axes: Any, pairs: int) -> tuple[int, ...] | None:
     if max(checked) >= MAX_AXES:
         raise ValueError(f"axes must be below {MAX_AXES}, got {max(checked)}")
     return checked
-
-
-def _choose_theta(theta: object, scaling: ConfigFields) -> float:
-    given = 10000.0 if theta is None else check_number("theta", theta)
-    chosen = scaling.number("rope_theta", given)
-    if theta is not None and chosen != given:
-        raise ValueError(f"theta is {given}, but {scaling.name('rope_theta')} is {chosen}; pass only one")
-    return chosen
-
-
-def _choose_axes(axes: object, scaling: ConfigFields, pairs: int) -> tuple[int, ...] | None:
-    given, implied = check_axes(axes, pairs), mrope_axes(scaling, pairs)
-    if given and implied and given != implied:
-        raise ValueError(f"axes differs from the axes of {scaling.name('mrope_section')}; pass only one")
-    return given or implied

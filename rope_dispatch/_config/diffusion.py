@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from .fields import ConfigFields, check_number, is_off
-from .formulas.axial import axial_frequencies, axis_of_each_pair, check_widths
-from .formulas.mrope import interleaved_axes, read_sections
+from .formulas.angles import TableSpec
+from .formulas.axes import axial_frequencies, axis_of_each_pair, check_widths, interleaved_axes, read_sections
 from .formulas.scaling import EXTENDED_LENGTH, Spectrum
 from .limits import MAX_POSITIONS
 from .models.diffusion_families import FAMILIES, REFUSED, Family
 from .refusals.key_names import any_word, is_harmless
 from .refusals.switches import turns_rotation_on
-from .spec import TableSpec
 
 _CLASS = "_class_name"
 _WIDTH_KEYS = tuple(dict.fromkeys(next(iter(family.sizes)) for family in FAMILIES.values() if family.split is None))
@@ -45,7 +44,7 @@ def diffusion_spec(
     frequencies = _frequencies(fields, family, widths, theta)
     axes = axis_of_each_pair(widths) if len(widths) > 1 or family.split is None else None
     for key in family.sections:
-        axes = list(interleaved_axes(read_sections(fields, key), len(frequencies)))
+        axes = interleaved_axes(read_sections(fields, key), len(frequencies))
     length = max_positions or _default_length(fields, family, stored)
     _check_unread_keys(config.without(*defaults), family, theta)
     return TableSpec(Spectrum(frequencies), length, family.style if style is None else style, axes, len(widths))
@@ -105,7 +104,7 @@ def _frequencies(config: ConfigFields, family: Family, widths: list[int], theta:
     for key in family.time_scale:
         speeds[0] *= config.number(key)
     frequencies = axial_frequencies(widths, thetas)
-    return frequencies * frequencies.new_tensor(speeds)[axis_of_each_pair(widths)]
+    return frequencies * frequencies.new_tensor(speeds)[list(axis_of_each_pair(widths))]
 
 
 def _factor_of_each_axis(config: ConfigFields, keys: Iterable[str], axes: int) -> list[float]:

@@ -27,6 +27,12 @@ def check_width(name: str, width: int) -> int:
     return check_limit(name, width, MAX_WIDTH, "rotated channels")
 
 
+def check_even_width(name: str, width: int) -> int:
+    if width % 2 or not width:
+        raise ValueError(f"{name} must be even and positive, got {width}")
+    return check_width(name, width)
+
+
 def check_length(width: int, max_positions: int, stored: bool) -> None:
     if not check_flag("stored", stored) and max_positions > MAX_POSITIONS:
         raise ValueError(f"max_positions must be below 2^31, got {max_positions}")

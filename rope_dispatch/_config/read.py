@@ -5,11 +5,12 @@ from dataclasses import replace
 from .._base.checks import check_flag, is_int, wrong_type
 from .diffusion import diffusion_spec
 from .fields import ConfigFields, check_count
-from .formulas.mrope import mrope_axes
+from .formulas.angles import TableSpec
+from .formulas.axes import mrope_axes
 from .formulas.scaling import FRACTION, Unscaled, is_deepseek_yarn, rope_type, scale
 from .layers import layer_scaling, with_layer_overrides
 from .lengths import default_length
-from .limits import check_width
+from .limits import check_even_width, check_width
 from .models.families import Model
 from .models.lookup import listed_model, missing_style_error, unlisted_model
 from .models.spellings import with_common_names, with_stretches_translated
@@ -17,7 +18,6 @@ from .refusals.reflected import Reading
 from .refusals.switches import check_one_axis, check_rotates, check_type_rotates
 from .refusals.unread import check_unread_keys
 from .source import read_config
-from .spec import TableSpec
 from .text_model import find_text_model
 
 
@@ -99,7 +99,7 @@ def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) ->
             )
         fraction = 1
     if fraction == 1 or rope_type(scaling) == "proportional":
-        return _check_even(name, head)
+        return check_even_width(name, head)
     if head * fraction < 2:
         raise ValueError(f"{scaling.name(FRACTION)}, {fraction}, leaves no pair of a head of {head} to rotate")
     return check_width(name, int(head * fraction))
@@ -108,7 +108,7 @@ def _rotated_width(config: ConfigFields, model: Model, scaling: ConfigFields) ->
 def _stated_width(config: ConfigFields, key: str) -> int:
     if config.get(key) == 0:
         raise ValueError(f"{config.name(key)} is 0: this model does not rotate")
-    width = _check_even(config.name(key), config.integer(key))
+    width = check_even_width(config.name(key), config.integer(key))
     # MLA's rotated channels come on top of whatever the config calls a head.
     if key == "rotary_dim" and ("head_dim" in config or "hidden_size" in config):
         _, head = _head_width(config)
@@ -129,9 +129,3 @@ def _known_head_width(config: ConfigFields) -> int | None:
     """None where the config gives the rotated width alone."""
     keys = ["head_dim"] if "head_dim" in config else ["hidden_size", "num_attention_heads"]
     return _head_width(config)[1] if all(is_int(config.get(key)) and config.get(key) > 0 for key in keys) else None
-
-
-def _check_even(name: str, width: int) -> int:
-    if width % 2 or not width:
-        raise ValueError(f"{name} must be even and positive, got {width}")
-    return check_width(name, width)

@@ -1,6 +1,8 @@
-"""From frequencies to what a kernel reads: rows of cos and sin, or turns in fixed point."""
+"""From a table's description to what a kernel reads: rows of cos and sin, or turns in fixed point."""
 
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +14,19 @@ from .scaling import Spectrum
 _ANGLES_PER_STEP = 2**20  # bounds the float64 scratch memory of a build
 _TURN = Fraction("6.283185307179586476925286766559005768394338798750")
 _MAX_FREQUENCY = 2.0**60  # its whole turns must fit an int64
+
+
+class TableSpec(NamedTuple):
+    """What the readers of configs and of arguments hand to `RopeTable`."""
+
+    spectrum: Spectrum
+    max_positions: int
+    style: str
+    axes: Sequence[int] | None = None
+    axial_count: int = 0  # the axes of an axial table, with those that own no channels
+    rotates_end: bool = False
+    front_rotating_width: int = 0  # heads of this width rotate their first channels all the same
+    refused_heads: tuple[int, str] | None = None  # a width that has no default offset, and the message for it
 
 
 def cos_and_sin(spectrum: Spectrum, max_positions: int) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..fields import ConfigFields
-from ..formulas.mrope import Mrope
+from ..formulas.axes import Mrope
 
 
 @dataclass(frozen=True)

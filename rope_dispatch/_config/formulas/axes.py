@@ -1,9 +1,18 @@
-"""From an `mrope_section` to the position axis that each pair reads."""
+"""The position axis that each pair reads.
 
+M-RoPE divides one series of frequencies among the axes. In axial RoPE, each axis's start again from the highest.
+"""
+
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
 
 from ...backends._torch.notices import warn_caller
 from ..fields import ConfigFields
+from ..limits import MAX_AXES, check_width
+from .scaling import Unscaled
 
 _TIME, _HEIGHT, _WIDTH = range(3)
 _KEY = "mrope_section"
@@ -35,7 +44,7 @@ def mrope_axes(scaling: ConfigFields, pairs: int, model: Mrope | None = None) ->
     if sum(sections) != pairs:
         raise ValueError(misfit)
     if form == "chunked":
-        return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+        return axis_of_each_pair([2 * count for count in sections])
     height, width, time = sections
     if height != width:
         raise ValueError(f"{name} must start with equal sections for height and width, got {sections}")
@@ -67,3 +76,28 @@ def read_sections(config: ConfigFields, key: str) -> list[int]:
     if len(sections := config.counts(key)) != 3:
         raise ValueError(f"{config.name(key)} must have 3 entries, one for each position axis, got {len(sections)}")
     return sections
+
+
+def check_widths(name: str, widths: Sequence[int]) -> None:
+    if len(widths) > MAX_AXES or not any(widths) or any(width % 2 for width in widths):
+        raise ValueError(
+            f"{name} must give each axis an even count of channels, but gives {list(widths[: MAX_AXES + 1])}; "
+            f"the widths must be 1 to {MAX_AXES} even counts, and not all 0"
+        )
+    check_width(name, sum(widths))
+
+
+def axial_frequencies(widths: Sequence[int], thetas: Sequence[float]) -> Tensor:
+    return torch.cat([Unscaled(width, theta, 1).frequencies for width, theta in zip(widths, thetas, strict=True)])
+
+
+def axis_of_each_pair(widths: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis, width in enumerate(widths) for _ in range(width // 2))
+
+
+def restarts_on_each_axis(frequencies: Tensor | None, axes: tuple[int, ...] | None) -> bool | None:
+    """True for an axial table. Otherwise None, as in a `TableGroup`."""
+    if frequencies is None or axes is None or frequencies.is_meta:
+        return None
+    firsts = [float(frequencies[axes.index(axis)]) for axis in set(axes)]
+    return (len(firsts) > 1 and len(set(firsts)) == 1) or None
