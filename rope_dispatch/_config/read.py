@@ -12,10 +12,10 @@ from .layers import layer_scaling, with_layer_overrides
 from .lengths import default_length
 from .limits import check_even_width, check_width
 from .models.families import Model
-from .models.lookup import listed_model, missing_style_error, unlisted_model
+from .models.lookup import model_of
 from .models.spellings import with_common_names, with_stretches_translated
 from .refusals.reflected import Reading
-from .refusals.switches import check_one_axis, check_rotates, check_type_rotates
+from .refusals.switches import check_model, shows_rotation
 from .refusals.unread import check_unread_keys
 from .source import read_config
 from .text_model import find_text_model
@@ -35,12 +35,8 @@ def configured_spec(
 
 def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | None, style: str | None) -> TableSpec:
     stated = find_text_model(root)
-    model = listed_model(stated) or unlisted_model(stated)
-    check_one_axis(stated, model)
-    check_rotates(stated, model)
-    if style is None and not model.listed:
-        raise missing_style_error(stated)
-    check_type_rotates(stated)
+    model = model_of(stated)
+    check_model(stated, model, style)
 
     stated = with_stretches_translated(stated, model)
     defaults = {key: value for key, value in model.defaults.items() if key != "rope_parameters"}
@@ -55,7 +51,8 @@ def _text_spec(root: ConfigFields, layer_type: str | None, max_positions: int | 
         style = model.style if model.style_flag is None or config.flag(model.style_flag, True) else "half"
 
     axes, spectrum = mrope_axes(scaling, len(base.pairs), model.mrope), scale(base, scaling)
-    check_unread_keys(root, stated, Reading(model, layer_type, base, _known_head_width(config), scaling, style))
+    head, is_known_to_rotate = _known_head_width(config), model.listed or shows_rotation(stated)
+    check_unread_keys(root, Reading(stated, model, layer_type, base, head, scaling, style, is_known_to_rotate))
     if model.turns_backwards:
         spectrum = spectrum._replace(frequencies=-spectrum.frequencies)
     if not model.scales_softmax:

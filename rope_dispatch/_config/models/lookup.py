@@ -1,6 +1,6 @@
 """From a config's `model_type` to what the config leaves unsaid."""
 
-import difflib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ..fields import ConfigFields
@@ -25,17 +25,17 @@ TEXT_MODELS = {name.partition("_text")[0]: name for name in MODELS if "_text" in
 _TYPES_OF_OWN_CODE = {"deepseek_vl_v2": "deepseek_v2"}
 
 
-def listed_model(config: ConfigFields) -> Model | None:
+def model_of(config: ConfigFields) -> Model:
     name = config.text("model_type", "")
     if name == "chatglm" and "position_encoding_2d" in config:  # the first ChatGLM shares only its type with the others
-        return None
+        return _unlisted_model(config)
     has_omnigens_keys = "time_step_dim" in config and "rope_base" in config
     if has_omnigens_keys or config.get("_class_name") == "OmniGenTransformer2DModel":
         return OMNIGEN
     model = MODELS.get(TEXT_MODELS.get(name) or _TYPES_OF_OWN_CODE.get(name, name))
     if model and model.rotates_end and _turns_latent_attention_off(config):
         return Model(model.defaults, spellings={"head_dim": ()}, idle_keys=("qk_rope_head_dim",))
-    return model
+    return model or _unlisted_model(config)
 
 
 def _turns_latent_attention_off(config: ConfigFields) -> bool:
@@ -43,14 +43,13 @@ def _turns_latent_attention_off(config: ConfigFields) -> bool:
     return config.get("use_mla") is False or config.get("qk_rope_head_dim") == config.get("qk_nope_head_dim") == 0
 
 
-def unlisted_model(config: ConfigFields) -> Model:
+def _unlisted_model(config: ConfigFields) -> Model:
     """Takes each key of a config to mean what it means in the listed models, and assumes no size."""
-    is_latent = "qk_rope_head_dim" in config or config.is_on("kv_lora_rank")
     if _turns_latent_attention_off(config):
         family = Model(fraction=1, idle_keys=("qk_rope_head_dim",))
     elif config.is_on("compress_rope_theta"):
         family = DEEPSEEK_V4
-    elif is_latent:
+    elif "qk_rope_head_dim" in config or config.is_on("kv_lora_rank"):
         family = MLA
     elif any(key in config for key in WIDTH_SPELLINGS):
         family = Model(width_key="rotary_dim")
@@ -64,23 +63,12 @@ def unlisted_model(config: ConfigFields) -> Model:
     return replace(family, listed=False, defaults={"rope_theta": 1e4}, spellings=ALL_SPELLINGS, layers=layers)
 
 
-def _layers_with_own_theta(config: ConfigFields) -> dict[str, Layer]:
+def _layers_with_own_theta(config: ConfigFields) -> Mapping[str, Layer]:
     if "rope_local_base_freq" in config:
-        return dict(GEMMA3.layers)
+        return GEMMA3.layers
     if "global_rope_theta" in config:
-        return dict(MODERNBERT.layers)
+        return MODERNBERT.layers
     for key in SLIDING_THETA_SPELLINGS:
         if config.is_on(key) and config.get(key) != config.get("rope_theta"):
             return sliding_layers(key, scaled=True)
     return {}
-
-
-def missing_style_error(config: ConfigFields) -> ValueError:
-    name = config.text("model_type", "")
-    problem = f"{name!r} is not a listed model type" if name else "is missing"
-    for near in difflib.get_close_matches(name.lower(), {*MODELS, *TEXT_MODELS} - {name}, n=1, cutoff=0.8):
-        problem += f" (the nearest is {near!r})"
-    return ValueError(
-        f"{config.name('model_type')} {problem}, and nothing else in a config says which channels pair up; "
-        "pass style='half', 'interleaved' or 'interleaved_to_half'"
-    )

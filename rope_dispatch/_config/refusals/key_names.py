@@ -1,4 +1,4 @@
-"""What the name of a key, or of its value, tells about it in a config of any model."""
+"""What the name of a key tells about it in a config of any model."""
 
 import re
 from collections.abc import Callable
@@ -38,7 +38,6 @@ looks_rotary = any_word(_ROTARY)
 # Positions that a model adds to its input or to its scores. It may rotate as well.
 _may_add_positions = any_word(r"pos(?:ition(?:al|s)?)?_(?:emb|enc|bias)[a-z]*|rel_pos|relative_attention")
 _may_change_angles = any_word(_ROTARY, "scal[a-z]*|factor|ratio|base|theta|interp[a-z]*|compress|xpos|fope|alibi")
-_POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk")
 # These match a pattern above, but give a size, say how the model computes the same angles, or rotate to quantise.
 is_harmless = any_word(
     r"^max_pos\w+|max_(?:seq_)?len(?:gth)?|nope_(?:head_)?dim|alibi_bias_max|dropout",
@@ -50,9 +49,3 @@ is_harmless = any_word(
 
 def adds_positions(key: str) -> bool:
     return _may_add_positions(key) and not _may_change_angles(key)
-
-
-def names_a_position_scheme(value: object) -> bool:
-    """For a key whose name gives nothing away, as in `"attention_bias_kind": "alibi"`."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, str) and item.lower() in _POSITIONAL_VALUES for item in items)

@@ -24,12 +24,14 @@ _KINDS_THAT_INTERLEAVE = {
 class Reading(NamedTuple):
     """What the table is built from."""
 
+    text: ConfigFields  # the text model's config
     model: Model
     layer_type: str | None
     base: Unscaled
     head: int | None
     scaling: ConfigFields
     style: str
+    is_known_to_rotate: bool
 
 
 def is_reflected(key: str, value: Any, reading: Reading) -> bool:

@@ -1,11 +1,13 @@
-"""Refuses the configs of models that do not rotate, or that rotate by more than a token's position."""
+"""Refuses the configs of models that do not rotate, rotate by more than a token's position, or have no known style."""
 
+import difflib
 import re
 from collections.abc import Iterator
 
 from ..fields import ConfigFields
 from ..models.defaults import TYPES_WITHOUT_ROTATION
 from ..models.families import TYPES_WITH_OTHER_ANGLES, Model
+from ..models.lookup import MODELS, TEXT_MODELS
 from .key_names import any_word, is_another_part, looks_rotary, words
 
 _EMBEDDING = r"(?:emb(?:ed(?:ding)?)?|enc(?:oding)?)s?"
@@ -44,17 +46,30 @@ def turns_rotation_on(key: str, value: object) -> bool | None:
     return None
 
 
-def check_one_axis(config: ConfigFields, model: Model) -> None:
-    if model.listed:  # a listed model is known to have one axis
-        return
-    if key := next(_keys_of_an_axial_model(config), None):
+def check_model(config: ConfigFields, model: Model, style: str | None) -> None:
+    name, label = config.text("model_type", ""), config.name("model_type")
+    if not model.listed and (key := next(_keys_of_an_axial_model(config), None)):  # a listed model has one axis
         raise ValueError(
             f"{config.name(key)} shows that this is not a model with one position for each token, and from_config "
             "does not know its axes; call RopeTable.axial, pass the model's cos and sin to apply_cos_sin, "
             "or remove the key if the model has one axis"
         )
-    if reason := TYPES_WITH_OTHER_ANGLES.get(config.get("model_type")):
-        raise ValueError(f"{config.name('model_type')} is {config.get('model_type')!r}: {reason}")
+    if not model.listed and name in TYPES_WITH_OTHER_ANGLES:
+        raise ValueError(f"{label} is {name!r}: {TYPES_WITH_OTHER_ANGLES[name]}")
+    _check_rotates(config, model)
+    if style is None and not model.listed:
+        problem = f"{name!r} is not a listed model type" if name else "is missing"
+        for near in difflib.get_close_matches(name.lower(), {*MODELS, *TEXT_MODELS} - {name}, n=1, cutoff=0.8):
+            problem += f" (the nearest is {near!r})"
+        raise ValueError(
+            f"{label} {problem}, and nothing else in a config says which channels pair up; "
+            "pass style='half', 'interleaved' or 'interleaved_to_half'"
+        )
+    if name in TYPES_WITHOUT_ROTATION and not _is_turned_on(config):
+        raise ValueError(
+            f"{label} is {name!r}: in transformers, this model does not rotate by a token's position; "
+            "if yours has its own code, and does, add use_rope=True to the config"
+        )
 
 
 def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
@@ -69,7 +84,7 @@ def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
         yield from filter(config.is_on, _DIFFUSERS_KEYS)
 
 
-def check_rotates(config: ConfigFields, model: Model) -> None:
+def _check_rotates(config: ConfigFields, model: Model) -> None:
     if config.is_on("alibi") and not config.has_dict("alibi"):
         raise ValueError(f"{config.name('alibi')} is true: this model does not rotate")
     is_disputed = _is_turned_on(config)
@@ -87,14 +102,6 @@ def check_rotates(config: ConfigFields, model: Model) -> None:
         )
     if model.switch and model.switch not in config:
         raise ValueError(f"{config.name(model.switch)} is not 'rope': this model does not rotate")
-
-
-def check_type_rotates(config: ConfigFields) -> None:
-    if config.get("model_type") in TYPES_WITHOUT_ROTATION and not _is_turned_on(config):
-        raise ValueError(
-            f"{config.name('model_type')} is {config.get('model_type')!r}: in transformers, this model does not rotate "
-            "by a token's position; if yours has its own code, and does, add use_rope=True to the config"
-        )
 
 
 def shows_rotation(config: ConfigFields) -> bool:

@@ -3,30 +3,22 @@
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from ...backends._torch.notices import warn_caller
-from ..fields import ConfigFields, is_off
+from ..fields import ConfigFields
 from ..formulas.scaling import CONTAINERS, FRACTION, TRAINED_LENGTH, rope_type
 from ..layers import KEYS_THAT_SHAPE_A_TABLE, LAYER_LISTS
 from ..lengths import check_length_is_unstretched
 from ..models.spellings import OTHER_HEAD_SPELLINGS
 from ..text_model import is_tower
-from .key_names import (
-    adds_positions,
-    any_word,
-    is_another_part,
-    is_harmless,
-    looks_positional,
-    names_a_position_scheme,
-    words,
-)
+from .key_names import adds_positions, any_word, is_another_part, is_harmless, looks_positional, words
 from .reflected import Reading, is_reflected
-from .switches import shows_rotation, turns_rotation_on
+from .switches import turns_rotation_on
 
 _HEADS_OF_LAYER_TYPES = ("global_head_dim", "swa_head_dim", "sliding_head_dim")
 # These wrappers rotate something other than the text by their own `rope_parameters`.
 _ROTATING_WRAPPERS = ("molmo3", "musicflamingo")
+_POSITIONAL_VALUES = ("alibi", "nope", "no_rope", "xpos", "yarn", "ntk")
 _SCALING_SWITCH = re.compile(r"(?:use|enable)_(?:rope_|rotary_)?(scal|yarn|xpos)\w*|(?:rope|rotary)_(scal)ing_type")
 _skips_layers = any_word("nope|no_rope|rope_layers?|rope_layer_ids")
 # Keys that leave the table right, and what the caller's own code must do about each.
@@ -39,19 +31,19 @@ _CALLERS_WORK = {
 _META_SCALING = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, TRAINED_LENGTH: 8192}
 
 
-def check_unread_keys(root: ConfigFields, text: ConfigFields, reading: Reading) -> None:
+def check_unread_keys(root: ConfigFields, reading: Reading) -> None:
+    text = reading.text
     if text.is_null("rope_theta") and not reading.scaling.name("rope_theta").startswith(text.path):
         raise ValueError(f"{text.name('rope_theta')} is null, which may mean no rotation; state the model's theta")
     unread = text.without(*_keys_that_are_read(text, reading))
     if reading.model.width_key is None:
         _check_head_widths(unread, reading)
-    walk = _Walk(text, reading, reading.model.listed or shows_rotation(text))
     layers = text.child("per_layer_config")
     parts = [unread, *(layers.child(index).without(*KEYS_THAT_SHAPE_A_TABLE) for index in layers)]
     if root.path != text.path:
         parts.append(root.without(*(CONTAINERS if root.get("model_type") in _ROTATING_WRAPPERS else ())))
     notes: dict[str, str] = {}  # warned of at the end, so that a refusal comes without warnings
-    for part, key in (found for top in parts for found in walk.unreflected(top)):
+    for part, key in (found for top in parts for found in _unreflected(top, reading, is_positional=False)):
         if (work := _callers_work(key, part.get(key), reading)) is None:
             raise _refusal(part, key, text)
         notes.setdefault(work, part.name(key))
@@ -90,50 +82,49 @@ def _check_head_widths(text: ConfigFields, reading: Reading) -> None:
             raise ValueError(f"{text.name(key)} is {text.get(key)}, but other keys give {reading.head}; {remedy}")
 
 
-class _Walk(NamedTuple):
-    text: ConfigFields
-    reading: Reading
-    is_known_to_rotate: bool
-
-    def unreflected(self, part: ConfigFields, is_positional: bool = False) -> Iterator[tuple[ConfigFields, str]]:
-        """With `is_positional`, `part` is the dict of a positional key, and all of its own keys count."""
-        off_scalings = _scalings_that_are_off(part)
-        for key in part:
-            value = part.get(key)
-            if not (is_positional or looks_positional(key) or names_a_position_scheme(value)):
-                for child in _children(part, key, self.text):
-                    yield from self.unreflected(child)
-            elif is_another_part(key) or self._is_copy(part, key):
-                continue
-            elif part.has_dict(key) and not _callers_work(key, value, self.reading):
-                yield from self.unreflected(part.child(key), True) if part.is_on(key) else ()
-            elif not (self._is_idle(key, value, off_scalings) or is_reflected(key, value, self.reading)):
-                yield part, key
-
-    def _is_idle(self, key: str, value: object, off_scalings: set[str]) -> bool:
-        if value == "absolute":  # many configs copy this from BERT; `check_rotates` refused those that mean it
-            return True
-        if self.is_known_to_rotate and adds_positions(key) and not isinstance(value, str):
-            return True
-        is_of_a_scaling_that_is_off = any(stem in words(key) for stem in off_scalings)
-        return is_harmless(key) or (is_of_a_scaling_that_is_off and not _SCALING_SWITCH.fullmatch(words(key)))
-
-    def _is_copy(self, part: ConfigFields, key: str) -> bool:
-        """Whether a key outside the text model repeats the model's own, perhaps in an older spelling."""
-        if part.path != self.text.path and key in self.text and part.get(key) == self.text.get(key):
-            return True
-        if key not in CONTAINERS or not part.has_dict(key):
-            return False
-        scaling, used = part.child(key), self.reading.scaling
-        kind = scaling.get("rope_type") or scaling.get("type") or "default"
-        same_values = all(scaling.get(name) == used.get(name) for name in scaling.without("rope_type", "type"))
-        return same_values and ("default" if kind == "mrope" else kind) == rope_type(used)
+def _unreflected(part: ConfigFields, reading: Reading, is_positional: bool) -> Iterator[tuple[ConfigFields, str]]:
+    """With `is_positional`, `part` is the dict of a positional key, and all of its own keys count."""
+    switches = (_SCALING_SWITCH.fullmatch(words(key)) for key in part if not part.is_on(key))
+    off_scalings = {switch[1] or switch[2] for switch in switches if switch}
+    for key in part:
+        value = part.get(key)
+        if not (is_positional or looks_positional(key) or _names_a_position_scheme(value)):
+            for child in _children(part, key, reading.text):
+                yield from _unreflected(child, reading, is_positional=False)
+        elif is_another_part(key) or _is_copy(part, key, reading):
+            continue
+        elif part.has_dict(key) and not _callers_work(key, value, reading):
+            yield from _unreflected(part.child(key), reading, is_positional=True) if part.is_on(key) else ()
+        elif not (_is_idle(key, value, reading, off_scalings) or is_reflected(key, value, reading)):
+            yield part, key
 
 
-def _scalings_that_are_off(part: ConfigFields) -> set[str]:
-    """The stems of the keys that a switch such as `use_yarn: false` leaves without effect."""
-    switches = (_SCALING_SWITCH.fullmatch(words(key)) for key in part if is_off(part.get(key)))
-    return {switch[1] or switch[2] for switch in switches if switch}
+def _names_a_position_scheme(value: object) -> bool:
+    """For a key whose name gives nothing away, as in `"attention_bias_kind": "alibi"`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, str) and item.lower() in _POSITIONAL_VALUES for item in items)
+
+
+def _is_idle(key: str, value: object, reading: Reading, off_scalings: set[str]) -> bool:
+    """`off_scalings` has the stems of the keys that a switch such as `use_yarn: false` leaves without effect."""
+    if value == "absolute":  # many configs copy this from BERT; `check_model` refused those that mean it
+        return True
+    if reading.is_known_to_rotate and adds_positions(key) and not isinstance(value, str):
+        return True
+    is_of_a_scaling_that_is_off = any(stem in words(key) for stem in off_scalings)
+    return is_harmless(key) or (is_of_a_scaling_that_is_off and not _SCALING_SWITCH.fullmatch(words(key)))
+
+
+def _is_copy(part: ConfigFields, key: str, reading: Reading) -> bool:
+    """Whether a key outside the text model repeats the model's own, perhaps in an older spelling."""
+    if part.path != reading.text.path and part.get(key) == reading.text.get(key):
+        return True
+    if key not in CONTAINERS or not part.has_dict(key):
+        return False
+    scaling, used = part.child(key), reading.scaling
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    same_values = all(scaling.get(name) == used.get(name) for name in scaling.without("rope_type", "type"))
+    return same_values and ("default" if kind == "mrope" else kind) == rope_type(used)
 
 
 def _children(part: ConfigFields, key: str, text: ConfigFields) -> Iterator[ConfigFields]:
