@@ -86,6 +86,10 @@ class ConfigFields:
                 return ConfigFields(self.path, {key: holder.entries[leaf]})
         return self.only()
 
+    def renamed(self, **new_keys: str) -> "ConfigFields":
+        moved = {new: self.entries[old] for old, new in new_keys.items() if old in self}
+        return ConfigFields(self.path, {**self.without(*new_keys).entries, **moved})
+
     def replaced(self, old_key: str, key: str, value: object) -> "ConfigFields":
         """Holds `value` under `key` in place of `old_key`. Errors go on naming the old key."""
         return ConfigFields(self.path, {**self.without(old_key).entries, key: _Entry(self.name(old_key), value)})

@@ -20,7 +20,14 @@ def default_length(config: ConfigFields, model: Model, scaling: ConfigFields) ->
         raise ValueError(f"{config.name(EXTENDED_LENGTH)} has no value; pass max_positions")
     length = config.integer(EXTENDED_LENGTH)
     if rope_type(scaling) == "longrope":
-        _check_one_set_of_factors(scaling, length)
+        short = scaling.integer(TRAINED_LENGTH)
+        differ = any(scaling.get(f"short_{key}") != scaling.get(f"long_{key}") for key in ("factor", "mscale"))
+        if length > short and differ:
+            raise ValueError(
+                f"LongRoPE has short factors for sequences of up to {short} tokens, and long factors for those of up "
+                f"to {length}, and a table holds one set; pass max_positions={short} for the short factors, or the "
+                f"longest sequence that you will run, up to max_positions={length}, for the long ones"
+            )
     # Every type of layer meets the same sequences, so an unscaled one's table is extended too.
     containers = [config.child(key) for key in CONTAINERS]
     of_layers = [container.child(key) for container in containers for key in layer_types(container)]
@@ -41,17 +48,6 @@ def _extended_length(scaling: ConfigFields, length: int) -> int:
         return length
     extended = min(scaling.number("factor", 1) * trained, MAX_COUNT)
     return max(length, math.ceil(extended)) if trained <= length else length
-
-
-def _check_one_set_of_factors(scaling: ConfigFields, length: int) -> None:
-    trained = scaling.integer(TRAINED_LENGTH)
-    differ = any(scaling.get(f"short_{key}") != scaling.get(f"long_{key}") for key in ("factor", "mscale"))
-    if length > trained and differ:
-        raise ValueError(
-            f"LongRoPE has short factors for sequences of up to {trained} tokens, and long factors for those of up to "
-            f"{length}, and a table holds one set; pass max_positions={trained} for the short factors, or the longest "
-            f"sequence that you will run, up to max_positions={length}, for the long ones"
-        )
 
 
 def check_length_is_unstretched(config: ConfigFields, scaling: ConfigFields, length: int) -> list[str]:

@@ -54,13 +54,11 @@ def _parts(config: ConfigFields) -> dict[str, ConfigFields]:
 
 
 def _is_text_model(key: str, part: ConfigFields) -> bool:
-    if _is_listed(part):
-        return True
-    if _names_text(key) and "model_type" in part:
+    if _is_listed(part) or (_names_text(key) and "model_type" in part):
         return True
     # The settings of one kind of attention give heads too, and so does a small head on top of a model.
     has_tokens = "vocab_size" in part or _names_text(key) or any(map(looks_positional, part))
-    return _states_heads(part) and bool(has_tokens) and not _names_attention(key)
+    return _states_heads(part) and has_tokens and not _names_attention(key)
 
 
 def _is_listed(config: ConfigFields) -> bool:

@@ -72,9 +72,6 @@ def _unless_sliding(config: ConfigFields, layer_type: str) -> bool:
     return layer_type != "sliding_attention" or "layer_types" in config
 
 
-_HALF = Model()
-_INTERLEAVED = Model(style="interleaved")
-_PARTIAL = Model(fraction=1)
 _SKIPS_LAYERS = Model({"no_rope_layer_interval": 4}, idle_keys=("no_rope_layers", "no_rope_layer_interval"))
 _GPTJ = Model(
     style="interleaved",
@@ -94,9 +91,7 @@ _DBRX = Model(
         "max_position_embeddings": ("max_position_embeddings", "max_seq_len"),
     }
 )
-_BAMBA = Model(fraction=1, spellings={"partial_rotary_factor": ()}, idle_keys=("partial_rotary_factor",))
 _QWEN2_VL = Model(mrope=Mrope("chunked", (16, 24, 24)))
-_QWEN3_VL = Model(mrope=Mrope("interleaved", (24, 20, 20)))
 _GLM4V = Model(style="interleaved", fraction=1, mrope=Mrope("chunked", (8, 12, 12)))
 
 MLA = Model(style="interleaved_to_half", width_key="qk_rope_head_dim", scales_softmax=True, rotates_end=True)
@@ -139,7 +134,7 @@ OMNIGEN = Model(
 
 _TYPES_OF_EACH_FAMILY = (
     (
-        _HALF,
+        Model(),
         """apertus apertus1p5_text arcee aria_text beam bitnet cwm diffllama doge dory dots1 emu3_text_model falcon_h1
         flex_olmo gemma gemma2 gemma4_text gemma4_unified_text gpt_oss granite granite_swa granitemoe granitemoe_swa
         granitemoeshared hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax jais2 lfm2 lfm2_moe lfm3
@@ -147,19 +142,18 @@ _TYPES_OF_EACH_FAMILY = (
         phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss starcoder2 vaultgemma""",
     ),
     (
-        _PARTIAL,
-        """glm4_moe laguna mellum nemotron persimmon phi qwen3_next recurrent_gemma solar_open
-        stablelm zaya""",
+        Model(fraction=1),
+        "glm4_moe laguna mellum nemotron persimmon phi qwen3_next recurrent_gemma solar_open stablelm zaya",
     ),
     (Model(idle_keys=("rope_interleaved",)), "llama"),  # nanotron's key, from before the weights were converted
-    (replace(_PARTIAL, idle_keys=("rotary_dim",)), "minimax_m3_vl_text"),
+    (Model(fraction=1, idle_keys=("rotary_dim",)), "minimax_m3_vl_text"),
     (Model(rotates=_if_sliding), "afmoe kolibri1_1 lara_mini"),
     (Model(rotates=_if_it_has_a_window), "flint"),
     (Model(rotates=_if_sliding_or_none_has_a_window), "exaone4 exaone_moe kolibri1"),
     (replace(_SKIPS_LAYERS, rotates=_unless_sliding), "smollm3"),
     (_NEOX, "gpt_neox gpt_neox_japanese"),
     (_DBRX, "dbrx"),
-    (_BAMBA, "bamba"),
+    (Model(fraction=1, spellings={"partial_rotary_factor": ()}, idle_keys=("partial_rotary_factor",)), "bamba"),
     (GEMMA3, "gemma3_text gemma3n_text"),
     (MODERNBERT, "modernbert modernbert-decoder"),
     (Model(layers=sliding_layers("rope_theta", scaled=False)), "olmo3"),
@@ -171,10 +165,10 @@ _TYPES_OF_EACH_FAMILY = (
     (Model(fraction=1, longrope_alias="yarn"), "phi3 phi4_multimodal"),
     (Model(turns_backwards=True), "nanochat"),
     # Interleaved pairs.
-    (_INTERLEAVED, "cohere ergo ernie4_5 ernie4_5_moe helium"),
-    (replace(_PARTIAL, style="interleaved"), "glm glm4"),
-    (replace(_INTERLEAVED, rotates=_if_it_has_a_window), "cohere2"),
-    (replace(_INTERLEAVED, rotates=_if_it_has_a_window_or_is_dense), "cohere2_moe"),
+    (Model(style="interleaved"), "cohere ergo ernie4_5 ernie4_5_moe helium"),
+    (Model(fraction=1, style="interleaved"), "glm glm4"),
+    (Model(style="interleaved", rotates=_if_it_has_a_window), "cohere2"),
+    (Model(style="interleaved", rotates=_if_it_has_a_window_or_is_dense), "cohere2_moe"),
     (replace(_SKIPS_LAYERS, style="interleaved", rotates=_if_chunked), "llama4_text"),
     (_GPTJ, "codegen gptj"),
     (CHATGLM, "chatglm"),
@@ -189,7 +183,7 @@ _TYPES_OF_EACH_FAMILY = (
     # M-RoPE.
     (_QWEN2_VL, "paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text qwen2_5_omni_talker"),
     (
-        _QWEN3_VL,
+        Model(mrope=Mrope("interleaved", (24, 20, 20))),
         """cohere_compass_text cosmos3_edge_text qwen3_vl_text qwen3_vl_moe_text qwen3_omni_moe_text
         qwen3_omni_moe_talker_text""",
     ),

@@ -39,7 +39,7 @@ ALL_SPELLINGS = {
     ),
     **_SIZE_SPELLINGS,
 }
-_GPT_OSS_YARN = {"factor": "rope_scaling_factor", "beta_fast": "rope_ntk_beta", "beta_slow": "rope_ntk_alpha"}
+_GPT_OSS_YARN = {"rope_scaling_factor": "factor", "rope_ntk_beta": "beta_fast", "rope_ntk_alpha": "beta_slow"}
 _DEEPSEEK_YARN = {"rope_type": "deepseek_yarn", "factor": 40, TRAINED_LENGTH: 4096, "mscale": 1, "mscale_all_dim": 1}
 _RATIO_OF_CHATGLM2 = 16
 _LEAST_RATIO_OF_CHATGLM3 = 50
@@ -56,7 +56,10 @@ def with_common_names(config: ConfigFields, model: Model) -> ConfigFields:
 
 def with_stretches_translated(config: ConfigFields, model: Model) -> ConfigFields:
     """Replaces the keys that stretch the context by `rope_theta` or `rope_scaling`, unless the config has those."""
-    config = config.without(*(key for key in CONTAINERS if _is_turned_off(config, key)))
+    for key in CONTAINERS:
+        is_neutral = config.get(key) == 1.0 and config.get(key) is not True
+        if is_neutral or (key in config and not config.is_on(key)):
+            config = config.without(key)
     if "rope_parameters" in config:
         return config
     if model.theta_ratio_key and config.is_on(model.theta_ratio_key) and "rope_theta" not in config:
@@ -67,15 +70,17 @@ def with_stretches_translated(config: ConfigFields, model: Model) -> ConfigField
         return config.replaced("yarn", "rope_scaling", _mistral_yarn(config.child("yarn"), model))
     if "initial_context_length" in config and config.is_on("rope_scaling_factor"):
         return _with_gpt_oss_yarn(config)
-    if not model.listed and config.has_dict("rotary") and config.child("rotary").get("type") == "dynamic":
-        return _with_internlm_rotary(config)
-    if not model.listed and model.scales_softmax and "dim" in config:
-        _refuse_deepseeks_own_format(config)
+    if model.listed:
+        return config
+    if config.has_dict("rotary") and config.child("rotary").get("type") == "dynamic":  # InternLM
+        rotary = config.child("rotary").renamed(base="rope_theta", scaling_factor="factor")
+        return config.replaced("rotary", "rope_scaling", rotary.with_defaults({"factor": 1}))
+    if model.scales_softmax and "dim" in config and ("inter_dim" in config or not config.first_key(*THETA_SPELLINGS)):
+        raise ValueError(
+            f"{config.path} is in DeepSeek's own format, which leaves theta and YaRN to the model's code; pass the "
+            f"model's config.json, or add that file's rope_scaling, which for DeepSeek-V3 is {_DEEPSEEK_YARN}"
+        )
     return config
-
-
-def _is_turned_off(config: ConfigFields, key: str) -> bool:
-    return key in config and (not config.is_on(key) or config.get(key) == 1.0) and config.get(key) is not True
 
 
 def _with_chatglm_ratio(config: ConfigFields, key: str, theta: float) -> ConfigFields:
@@ -100,31 +105,13 @@ def _with_chatglm_ratio(config: ConfigFields, key: str, theta: float) -> ConfigF
 
 
 def _with_gpt_oss_yarn(config: ConfigFields) -> ConfigFields:
-    yarn = ConfigFields.of(config.path, {"rope_type": "yarn", "truncate": False})
-    for common, own in (*_GPT_OSS_YARN.items(), (TRAINED_LENGTH, "initial_context_length")):
-        yarn = yarn.updated(config.first_as(common, [own]))
-    plain = config.without(*_GPT_OSS_YARN.values())
+    names = _GPT_OSS_YARN | {"initial_context_length": TRAINED_LENGTH}
+    yarn = config.only(*names).renamed(**names).with_defaults({"rope_type": "yarn", "truncate": False})
+    plain = config.without(*_GPT_OSS_YARN)
     return plain.replaced("rope_scaling", "rope_scaling", yarn) if yarn.number("factor") > 1 else plain
 
 
-def _refuse_deepseeks_own_format(config: ConfigFields) -> None:
-    if "inter_dim" in config or not any(key in config for key in THETA_SPELLINGS):
-        raise ValueError(
-            f"{config.path} is in DeepSeek's own format, which leaves theta and YaRN to the model's code; pass the "
-            f"model's config.json, or add that file's rope_scaling, which for DeepSeek-V3 is {_DEEPSEEK_YARN}"
-        )
-
-
 def _mistral_yarn(yarn: ConfigFields, model: Model) -> ConfigFields:
-    for own, common in (("beta", "beta_fast"), ("alpha", "beta_slow"), ("apply_scale", "apply_yarn_scaling")):
-        yarn = yarn.first_as(common, [own]).over(yarn.without(own))
     # With latent attention, Mistral's models put the magnitude factor in the softmax, as DeepSeek's do.
     implied = {"rope_type": "yarn", **({"mscale": 1, "mscale_all_dim": 1} if model.scales_softmax else {})}
-    return yarn.with_defaults(implied)
-
-
-def _with_internlm_rotary(config: ConfigFields) -> ConfigFields:
-    rotary = config.child("rotary")
-    scaling = rotary.without("base", "scaling_factor").updated(rotary.first_as("rope_theta", ["base"]))
-    scaling = scaling.updated(rotary.first_as("factor", ["scaling_factor"]))
-    return config.replaced("rotary", "rope_scaling", scaling.with_defaults({"factor": 1}))
+    return yarn.renamed(beta="beta_fast", alpha="beta_slow", apply_scale="apply_yarn_scaling").with_defaults(implied)
