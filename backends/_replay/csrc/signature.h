@@ -33,8 +33,8 @@ class Signature {
     TORCH_CHECK(PyTuple_Check(activations) && PyTuple_Check(options) && PyTuple_GET_SIZE(options) > 0, "not a call");
     const c10::TensorImpl* leader = plain_tensor(PyTuple_GET_ITEM(activations, 0));
     if (leader == nullptr || !is_ordinary(*leader)) return false;
-    // The one subclass of tuple is options.PagedSlots.
-    const bool has_page_table = PyTuple_Check(slots) && !PyTuple_CheckExact(slots) && PyTuple_GET_SIZE(slots) == 4;
+    // Only a page table is a subclass of tuple: options.PagedSlots, or an adapter's.
+    const bool has_page_table = PyTuple_Check(slots) && !PyTuple_CheckExact(slots) && PyTuple_GET_SIZE(slots) >= 4;
     const c10::TensorImpl* slot_tensor = plain_tensor(has_page_table ? PyTuple_GET_ITEM(slots, 0) : slots);
     const bool is_packed = slot_tensor == nullptr ? leader->dim() <= 3 : slot_tensor->dim() == 1;
     if (is_packed && leader->dim() > 0) packed_tokens = leader->sizes()[0];
@@ -101,10 +101,17 @@ class Signature {
     return tensor == nullptr ? add_scalar(object) : add_tensor(tensor, token_axis);
   }
 
+  // An adapter's may end in a fifth tensor, with an entry for each request. Its length counts relative to kv_indptr's.
   bool add_page_table(PyObject* slots) {
-    words_.push_back(kPageTable);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); ++i) {
-      if (!add(PyTuple_GET_ITEM(slots, i), i < 2 ? TokenAxis::kLast : TokenAxis::kAnyLength)) return false;
+    const Py_ssize_t count = PyTuple_GET_SIZE(slots);
+    words_.push_back(kPageTable | count << 8);
+    const size_t kv_indptr = arguments.size() + 3;
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      c10::TensorImpl* tensor = plain_tensor(PyTuple_GET_ITEM(slots, i));
+      if (tensor == nullptr || !add_tensor(tensor, i < 2 ? TokenAxis::kLast : TokenAxis::kAnyLength)) return false;
+      // A launch takes a list's length from the first argument that is the same tensor.
+      if (i >= 2) words_.push_back(std::find(arguments.begin(), arguments.end(), tensor) - arguments.begin());
+      if (i >= 4) words_.push_back(tensor->numel() - arguments[kv_indptr]->numel());
     }
     return true;
   }
