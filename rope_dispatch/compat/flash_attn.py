@@ -16,6 +16,7 @@ from ..backends._torch.internals import version_of
 from ._shared import bridge
 from ._shared.arguments import check_positive, flag, sequence_count, shape_of, without_gradient
 from ._shared.overwrite import autograd_forbids_writing, overwrite
+from ._shared.replay import replayed
 
 __all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
 
@@ -25,6 +26,7 @@ _K_NAMES = {"q": "qkv", "cos": "cos_k", "sin": "sin_k", "table.cos": "cos_k", "t
 _KV_NAMES = _NAMES | {"q": "kv"}
 
 
+@replayed("x", first_position="seqlen_offsets")
 def apply_rotary_emb(
     x: Tensor,
     cos: Tensor,
@@ -64,6 +66,7 @@ def apply_rotary_emb(
     return _rotate(x, inplace, False, *rotation)
 
 
+@replayed("qkv", first_position="seqlen_offsets")
 def apply_rotary_emb_qkv_(
     qkv: Tensor,
     cos: Tensor,
@@ -98,6 +101,7 @@ def apply_rotary_emb_qkv_(
     return overwrite(_rotate_qkv, qkv, num_heads_q, positions, _style(interleaved), *planes)
 
 
+@replayed("kv", first_position="seqlen_offsets")
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:

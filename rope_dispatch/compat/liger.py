@@ -9,10 +9,12 @@ from .._ops.call import OWN_ANGLES
 from .._routes import execute
 from ._shared import bridge
 from ._shared.arguments import require_tensor, shape_of, without_gradient
+from ._shared.replay import replayed
 
 __all__ = ["liger_rotary_pos_emb"]
 
 
+@replayed("q", "k")
 def liger_rotary_pos_emb(
     q: Tensor,
     k: Tensor,

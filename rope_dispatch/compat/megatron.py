@@ -15,6 +15,7 @@ from ._shared import bridge
 from ._shared.arguments import flag, not_implemented, require_tensor, sequence_count, shape_of, without_gradient
 from ._shared.gradients import is_plain_eager, save_arguments, saved_arguments
 from ._shared.overwrite import overwrite
+from ._shared.replay import replayed
 
 __all__ = ["fused_apply_mla_rope_for_kv", "fused_apply_mla_rope_for_q"]
 
@@ -22,6 +23,7 @@ _Q_NAMES = {"q": "t", "table.cos": "cos", "table.sin": "sin"}
 _KV_NAMES = _Q_NAMES | {"q": "kv", "k_pe": "k_pos_emb"}
 
 
+@replayed("t")
 def fused_apply_mla_rope_for_q(
     t: Tensor,
     cos: Tensor,

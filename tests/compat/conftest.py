@@ -18,4 +18,4 @@ def _on_the_targets_backend(request):
 
 def forgo_replays(monkeypatch):
     """For a test that changes what an adapter takes to be fixed, so that no earlier test's plan answers."""
-    monkeypatch.setattr(replay, "run", SimpleNamespace(replayed=lambda *key: None, remember_route=lambda *plan: None))
+    monkeypatch.setattr(replay, "run", SimpleNamespace(replays=()))

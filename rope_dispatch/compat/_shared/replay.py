@@ -6,18 +6,18 @@ launch, on views of its arguments, on constants and on new results, later calls 
 
 import functools
 import inspect
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling  # noqa: F401
 
+from ..._base.tracing import needs_grad
 from ..._dispatch import override
 from ..._ops import run
 from ..._routes import Request
-from ...backends._torch.internals import in_forward_ad
+from ...backends._torch.internals import in_forward_ad  # noqa: F401
 from ...backends.base import Backend, CallKey, Outputs, Prepared
 from ...backends.job import Job
 from . import constants
@@ -26,58 +26,82 @@ Adapter = TypeVar("Adapter", bound=Callable[..., Any])
 # The results of the two plans that launch nothing.
 _OBSERVE, _CALL = "observe the adapter", "call the adapter"
 
+# A wrapper has its adapter's own parameters, as sorting `*args` and `**kwargs` into a key costs as much as the replay.
+_WRAPPER = """
+def wrap(_function, _op):
+    def {name}{parameters}:
+        if is_dynamo_compiling() or in_forward_ad() or not run.replays:
+            return _function({arguments})
+        _key = _op, override.order, ({activations},), {positions}, {slots}, ({options},)
+        _outputs = run.replays[0].replay(*_key)
+        if type(_outputs) is tuple:
+            return _outputs[_op.results]
+        return _without_launch(_key, _outputs, functools.partial(_function, {arguments}))
+    return {name}
+"""
 
-class _Spelling:
-    """One way to pass an adapter's arguments, by place and by keyword. It is the op of their signatures."""
 
-    def __init__(self, names: Sequence[str], with_tokens: Sequence[str]) -> None:
-        places = [names.index(name) for name in with_tokens if name in names]
-        others = [place for place in range(len(names)) if place not in places]
-        # The values end in a None. Picking that twice makes a tuple of any pick, and no signature counts it.
-        self.activations = operator.itemgetter(*places, -1, -1)
-        self.options = operator.itemgetter(*others, -1, -1)
-        self.result_count: int | None = None  # for an adapter that returns a tuple
+class _Op:
+    """Stands for one adapter in its signatures."""
+
+    results: int | slice = 0  # where the adapter's result lies among a replay's outputs, which end in its constants
 
 
-def replayed(*with_tokens: str) -> Callable[[Adapter], Adapter]:
+class _PageTable(tuple[Tensor, ...]):
+    """`signature.h` knows a page table by its being a subclass of tuple. This is quicker to make than `PagedSlots`."""
+
+
+def replayed(
+    *with_tokens: str, first_position: str | None = None, grid: str | None = None, page_table: tuple[str, ...] = ()
+) -> Callable[[Adapter], Adapter]:
     """For an adapter that writes tensors only through our ops, and that reads no values on their device.
 
     Args:
         with_tokens: The parameters whose first dimension follows the token count. The first must have just that count.
+            If it has over three dimensions, the tokens are not packed, and each shape has its own plan.
+        first_position: The parameter that the op gets as its positions if it is an int. One plan serves every int.
+        grid: A tensor that decides instead whether the tokens are packed, as they are if it has one dimension.
+        page_table: The parameters in the order of `PagedSlots`, and then any with an entry for each request.
     """
 
     def decorate(function: Adapter) -> Adapter:
-        parameters, spellings = tuple(inspect.signature(function).parameters), dict[tuple[Any, ...], _Spelling]()
-
-        def adapter(*arguments: Any, **keywords: Any) -> Any:
-            if is_dynamo_compiling() or in_forward_ad():
-                return function(*arguments, **keywords)
-            if (spelling := spellings.get(form := (len(arguments), *keywords))) is None:
-                result = function(*arguments, **keywords)  # Python refuses a wrong spelling
-                spellings.setdefault(form, _Spelling((*parameters[: len(arguments)], *keywords), with_tokens))
-                return result
-            values = *arguments, *keywords.values(), None
-            key = spelling, override.order, spelling.activations(values), None, None, spelling.options(values)
-            outputs = run.replayed(*key)
-            if type(outputs) is tuple:
-                count = spelling.result_count
-                return outputs[0] if count is None else outputs[:count]
-            if outputs is _OBSERVE:
-                return _observed(key, functools.partial(function, *arguments, **keywords))
-            result = function(*arguments, **keywords)
-            if outputs is None:
-                run.remember_route(key, lambda *_: _OBSERVE)
-            return result
-
-        # Dynamo limits how often one code object is compiled.
-        adapter.__code__ = adapter.__code__.replace(co_name=function.__name__)
-        return cast(Adapter, functools.update_wrapper(adapter, function))
+        parameters = inspect.signature(function).parameters
+        bare = [inspect.Parameter(name, parameter.kind) for name, parameter in parameters.items()]
+        placed = *with_tokens, first_position, grid, *page_table
+        source = _WRAPPER.format(
+            name=function.__name__,
+            parameters=inspect.Signature(bare),
+            arguments=", ".join(f"{name}={name}" for name in parameters),
+            activations=", ".join(with_tokens),
+            positions=first_position,
+            slots=f"_PageTable(({', '.join(page_table)}))" if page_table else grid,
+            options=", ".join(name for name in parameters if name not in placed),
+        )
+        defined: dict[str, Any] = {}
+        exec(compile(source, f"<replayed {function.__name__}>", "exec"), globals(), defined)
+        wrapper = defined["wrap"](function, _Op())
+        wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return cast(Adapter, functools.update_wrapper(wrapper, function))
 
     return decorate
 
 
+def _without_launch(key: CallKey, outputs: Any, call: Callable[[], Any]) -> Any:
+    """Serves a call for which the first replayer launched nothing, and gave these `outputs`."""
+    if outputs is None and len(run.replays) > 1 and type(outputs := run.replayed(*key)) is tuple:
+        return outputs[key[0].results]
+    if outputs is _OBSERVE:
+        return _observed(key, call)
+    result = call()
+    if outputs is None:
+        # An adapter's own autograd Function makes a launch that looks like any other.
+        step = _CALL if needs_grad(value for value in key[2] if isinstance(value, Tensor)) else _OBSERVE
+        run.remember_route(key, lambda *_: step)
+    return result
+
+
 def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
-    spelling, order, activations, _, _, options = key
+    op, order, activations, _, _, options = key
     launches: list[tuple[Backend, tuple[Job, ...]] | None] = []
     override.order = Request(order, launches=launches)  # type: ignore[assignment]
     try:
@@ -87,8 +111,7 @@ def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
     run.remember_route(key, lambda *_: _CALL)
     if len(launches) == 1 and launches[0] is not None and _are_on(activations[0].device, options):
         backend, (job,) = launches[0]
-        results = result if isinstance(result, tuple) else (result,)
-        spelling.result_count = len(result) if isinstance(result, tuple) else None
+        results, op.results = (result, slice(len(result))) if isinstance(result, tuple) else ((result,), 0)
         kept = [tensor for tensor in job.tensors() if constants.is_kept(tensor)]
         if (allocate := _allocator(results, activations, job, kept)) is not None:
             run.remember(backend, key, Prepared((job,), (*results, *kept), allocate))
@@ -102,27 +125,34 @@ def _are_on(device: torch.device, options: tuple[Any, ...]) -> bool:
 
 def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tensor]) -> Callable[..., Outputs] | None:
     """Makes the results and the job's constants. None unless each result is an activation, or is new and filled."""
-    filled = {(tensor.data_ptr(), tensor.nbytes) for tensor in job.written()}
-    given = {tensor.untyped_storage().data_ptr() for tensor in activations if tensor is not None}
-    sources: list[Any] = []  # for each result: its place among the activations, or its sizes after the first and dtype
-    for result in results:
-        places = [place for place, activation in enumerate(activations) if activation is result]
-        if result is None or len(places) == 1:
-            sources.append(-1 if result is None else places[0])
+    given, new = [], []
+    for at, result in enumerate(results):
+        if result is None:
             continue
-        is_new = result.untyped_storage().data_ptr() not in given and result.is_contiguous()
-        is_filled = result.numel() == 0 or (result.data_ptr(), result.nbytes) in filled
-        if not (is_new and is_filled and len(result) == job.sequence):
+        places = [place for place, activation in enumerate(activations) if activation is result]
+        if len(places) == 1:
+            given.append((at, places[0]))
+        elif _is_new_and_filled(result, activations, job):
+            new.append((at, tuple(result.shape[1:]), result.stride(), result.dtype))
+        else:
             return None
-        sources.append((result.shape[1:], result.dtype))
+    blank = [None] * len(results) + kept
 
     def allocate(*activations: Any) -> Outputs:
-        leader = activations[0]
-        tokens = len(leader)
-        made = [
-            activations[source] if type(source) is int else leader.new_empty((tokens, *source[0]), dtype=source[1])
-            for source in sources
-        ]
-        return *made, *kept
+        outputs, leader = blank.copy(), activations[0]
+        for at, place in given:
+            outputs[at] = activations[place]
+        for at, sizes, strides, dtype in new:
+            outputs[at] = leader.new_empty_strided((leader.shape[0], *sizes), strides, dtype=dtype)
+        return tuple(outputs)
 
     return allocate
+
+
+def _is_new_and_filled(result: Tensor, activations: tuple[Any, ...], job: Job) -> bool:
+    """Its first dimension must also be the leader's, and be outermost, so that its strides suit any token count."""
+    storages = {tensor.untyped_storage().data_ptr() for tensor in activations if tensor is not None}
+    if result.untyped_storage().data_ptr() in storages or len(result) != len(activations[0]):
+        return False
+    is_filled = (result.data_ptr(), result.nbytes) in {(tensor.data_ptr(), tensor.nbytes) for tensor in job.written()}
+    return result.numel() == 0 or (is_filled and (len(result) == 1 or len(result) * result.stride(0) == result.numel()))

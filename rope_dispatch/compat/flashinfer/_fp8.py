@@ -28,6 +28,7 @@ _APPEND_KV = private_ops.op_of(
 _APPEND_MLA = private_ops.op_of(
     _APPEND, _Q_ROPE, _Q_NOPE, SegmentSpec("k_rope", rotates=True, cache=1), SegmentSpec("k_nope", cache=0)
 )
+_INPUTS = "pos_ids", "q_rope", "k_rope", "q_nope", "k_nope"
 _OUTPUTS = "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out"
 _APPEND_NAMES = bridge.JOINED_TABLE_NAMES | {
     "k": "k_rope with k_nope",
@@ -38,7 +39,7 @@ _APPEND_NAMES = bridge.JOINED_TABLE_NAMES | {
 _DTYPE_NAMES = {dtype: name_of(dtype) for dtype in FP8}
 
 
-@replayed("pos_ids", "q_rope", "k_rope", "q_nope", "k_nope", "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out")
+@replayed(*_INPUTS, *_OUTPUTS)
 def rope_quantize_fp8(
     q_rope: Tensor,
     k_rope: Tensor,
@@ -81,7 +82,7 @@ def rope_quantize_fp8(
     return results  # type: ignore[no-any-return]
 
 
-@replayed("pos_ids", "q_rope", "k_rope", "q_nope", "k_nope", "q_rope_out", "k_rope_out", "q_nope_out", "k_nope_out")
+@replayed(*_INPUTS, *_OUTPUTS)
 def mla_rope_quantize_fp8(
     q_rope: Tensor,
     k_rope: Tensor,
@@ -105,6 +106,7 @@ def mla_rope_quantize_fp8(
     return rope_quantize_fp8(*tensors, cos_sin_cache, pos_ids, *options, *outputs)
 
 
+@replayed(*_INPUTS, "v", "q_rope_out", "q_nope_out", page_table=PagedSlots._fields)
 def rope_quantize_fp8_append_paged_kv_cache(
     q_rope: Tensor,
     k_rope: Tensor,

@@ -12,6 +12,7 @@ from ..._packing import packed_positions
 from ...backends.features import FP8
 from .._shared import bridge, byte_stores, compiled
 from .._shared.arguments import check_needs_no_scale, sequence_count, shape_of
+from .._shared.replay import replayed
 
 KV_NAMES = {
     "k": "append_key",
@@ -32,6 +33,7 @@ _PACKING_NAMES = {"cu_seqlens": "append_indptr", "total_tokens": "nnz"}
 LAYOUTS = {"NHD": "nhd", "HND": "hnd"}
 
 
+@replayed("append_key", "append_value", page_table=(*PagedSlots._fields, "kv_last_page_len"))
 def append_paged_kv_cache(
     append_key: Tensor,
     append_value: Tensor,
@@ -61,6 +63,7 @@ def append_paged_kv_cache(
     store(append_key, append_value, batch_indices, positions, *caches, *page_table, kv_layout)
 
 
+@replayed("append_ckv", "append_kpe", page_table=(*PagedSlots._fields, "kv_last_page_len"))
 def append_paged_mla_kv_cache(
     append_ckv: Tensor,
     append_kpe: Tensor,

@@ -14,6 +14,7 @@ from ..._routes import execute
 from .._shared import bridge, compiled, constants, private_ops
 from .._shared.arguments import check_numbers, check_positive, flag, norm_weights, shape_of, split_qkv
 from .._shared.private_ops import SegmentSpec
+from .._shared.replay import replayed
 
 _OP = private_ops.op_of(
     "fused_qk_rmsnorm_rope", SegmentSpec("q", rotates=True), SegmentSpec("k", rotates=True), SegmentSpec("v")
@@ -26,6 +27,7 @@ _SIZES = *_GRID, *_WIDTHS, "num_heads_q", "num_heads_k", "num_heads_v", "head_di
 _NUMBERS = "base", "factor", "low", "high", "attention_factor", "eps", "output_quant_scale", "v_quant_scale"
 
 
+@replayed("qkv", *_OUTPUTS, grid="qkv")
 def fused_qk_rmsnorm_rope(
     qkv: Tensor,
     q_weight: Tensor,

@@ -1,6 +1,5 @@
 """Calls of `sglang.kernels.ops`: those of `attention` and `diffusion` here, and those of `kvcache` in `_stores.py`."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +55,7 @@ class FusedSetKVBufferArg:
     cache_loc: Tensor
 
 
-@replayed("positions", "query", "key")
+@replayed("query", "key", grid="positions")
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor | None]:
@@ -139,8 +138,9 @@ def apply_rope_with_cos_sin_cache_inplace(
     if not hasattr(fused_args, "cache_loc"):  # SGLang's own class serves too
         raise wrong_type("fused_args", fused_args, "a FusedSetKVBufferArg or None")
     tensors = fused_args.value, fused_args.k_buffer, fused_args.v_buffer, cos_sin_cache, positions, fused_args.cache_loc
-    store = functools.partial(apply_rope_inplace_with_kvcache, is_neox=is_neox, rope_dim=rope_dim)
-    bridge.in_callers_names(_FUSED_NAMES, store, q, k, *tensors)
+    bridge.in_callers_names(
+        _FUSED_NAMES, lambda: apply_rope_inplace_with_kvcache(q, k, *tensors, is_neox=is_neox, rope_dim=rope_dim)
+    )
 
 
 @replayed("positions", "q", "k")

@@ -64,7 +64,7 @@ _FUSED_MLA_NAMES = (
 )
 
 
-@replayed("positions", "query", "key")
+@replayed("query", "key", grid="positions")
 def rotary_embedding(
     positions: Tensor,
     query: Tensor,
