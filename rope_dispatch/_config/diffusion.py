@@ -39,7 +39,7 @@ def diffusion_spec(
     for key in family.switch:
         if not fields.flag(key, False):
             raise ValueError(f"{config.name(key)} is not true: this model does not rotate")
-    theta = fields.number(*family.theta) if isinstance(family.theta, dict) else family.theta
+    theta = fields.number(next(iter(family.theta))) if isinstance(family.theta, dict) else family.theta
     widths = _widths(fields, family)
     frequencies = _frequencies(fields, family, widths, theta)
     axes = axis_of_each_pair(widths) if len(widths) > 1 or family.split is None else None
