@@ -34,9 +34,15 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     bounds, device = cu_seqlens.contiguous(), cu_seqlens.device
-    bad = _are_bad_bounds(bounds, total_tokens)
+    out_of_order = bounds != bounds.cummax(0).values.clamp_(0, min(total_tokens, torch.iinfo(bounds.dtype).max))
+    # Lengths may happen to be in order, but they start above 0, and add up to at most the tokens.
+    bad = out_of_order.any() | bounds[0].logical_and(bounds.sum() <= total_tokens)
     if faults.checked_on_host(device) and has_values(bad) and bad:
-        raise _refusal(bounds, total_tokens)
+        place = int(out_of_order.byte().argmax())
+        raise ValueError(
+            f"cu_seqlens must rise from 0 to at most total_tokens = {total_tokens} (cumulative lengths), "
+            f"got {int(bounds[place])} at index {place}; from lengths, make it with F.pad(lengths.cumsum(0), (1, 0))"
+        )
 
     positions = torch.arange(total_tokens, device=device)
     if len(bounds) == 1:
@@ -63,20 +69,3 @@ _packed_positions = registered_when_traced(
     _unpack,
     _fake_unpack,
 )
-
-
-def _out_of_order(bounds: Tensor, total_tokens: int) -> Tensor:
-    return bounds != bounds.cummax(0).values.clamp_(0, min(total_tokens, torch.iinfo(bounds.dtype).max))
-
-
-def _are_bad_bounds(bounds: Tensor, total_tokens: int) -> Tensor:
-    """Also catches lengths that happen to be in order: they start above 0, and add up to at most the tokens."""
-    return _out_of_order(bounds, total_tokens).any() | bounds[0].logical_and(bounds.sum() <= total_tokens)
-
-
-def _refusal(bounds: Tensor, total_tokens: int) -> ValueError:
-    place = int(_out_of_order(bounds, total_tokens).byte().argmax())
-    return ValueError(
-        f"cu_seqlens must rise from 0 to at most total_tokens = {total_tokens} (cumulative lengths), "
-        f"got {int(bounds[place])} at index {place}; from lengths, make it with F.pad(lengths.cumsum(0), (1, 0))"
-    )
