@@ -12,15 +12,14 @@ from .. import features
 from .._reference import steps
 from .._reference.angles import TokenAngles
 from .._reference.indexing import checked_slots, either, token_angles
-from .._reference.quantization import Stored, encoded
+from .._reference.quantization import encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
 from .._torch import devices
 from ..base import Backend
-from ..job import Job, Rotation
+from ..job import ABSENT, ROWS, Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
 from .rotators import ROTATORS, Rotator, pairs_adjacent
-from .trial import trial_jobs
 from .vendor import Vendor
 from .writers import WRITERS, Writer, has_writable_format
 
@@ -58,7 +57,7 @@ class AscendBackend(Backend):
         vendor = Vendor()
         self._writers = [writer(vendor) for writer in WRITERS]
         self._rotators = [rotator(vendor) for rotator in ROTATORS]
-        for job in trial_jobs(device):
+        for job in _trial_jobs(device):
             is_safe = job.rotation is None or vendor.has_public_rotation()  # the private op would keep our table
             if is_safe and self.declines(job) is None:
                 self.run(job)
@@ -110,11 +109,27 @@ class AscendBackend(Backend):
             if segment.cache is not None:
                 stored.append((segment.cache, encoded(result.runs, segment.cache)))
         if writer is not None and slots is not None:
-            writer.write(job, slots, bad, *(_for_writer(tokens) for _, tokens in stored))
+            writer.write(job, slots, bad, [tokens for _, tokens in stored])
         elif slots is not None:
             scatter = Scatter(job, slots, bad)
             for sink, tokens in stored:
                 scatter.store(sink, tokens)
+
+
+def _trial_jobs(device: torch.device) -> tuple[Job, Job]:
+    """A rotation and an append, of one token, on memory of their own."""
+    width, dtype = 128, torch.float16  # every chip rotates these
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    token = Operand(zeros(1, 1, width), (ABSENT, 0, 1))
+    rotation = Rotation(StoredAngles(zeros(1, width // 2), zeros(1, width // 2)), 0, False, False, False)
+    rotating = Segment(1, width, Source(token), (Sink(token),), rotary_offset=0)
+    caches = [Sink(Operand(zeros(1, 16, 1, width), (0, 1, 2)), by_slot=True) for _ in "kv"]
+    stored = tuple(Segment(1, width, Source(token), (cache,)) for cache in caches)
+    slots = Operand(torch.zeros(1, dtype=torch.int64, device=device), ROWS)
+    return Job(device, dtype, 1, 1, (rotating,), rotation), Job(device, dtype, 1, 1, stored, slots=slots)
 
 
 def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
@@ -136,12 +151,6 @@ def _widened(job: Job) -> Job:
     """The job as its rotator sees it. Beside a norm or a sink of another dtype it runs in fp32, to round only once."""
     converts = any(tensor.dtype != job.dtype for tensor in job.written())
     return replace(job, dtype=torch.float32) if converts or any(segment.norm for segment in job.segments) else job
-
-
-def _for_writer(stored: Stored) -> Tensor:
-    """The contiguous [tokens, heads, width] that a writer takes."""
-    tokens = stored.elements.flatten(0, 1).contiguous()
-    return tokens.view(torch.int8) if tokens.dtype == torch.uint8 else tokens
 
 
 def _vendor_rotation(

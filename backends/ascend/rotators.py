@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,23 +9,15 @@ from torch import Tensor
 from .._reference.indexing import table_rows, token_angles
 from .._torch.internals import version_of
 from ..job import Job, Operand, Rotation, StoredAngles
-from .vendor import Chip, Vendor
+from .vendor import Chip, Vendor, VendorOp, joined
 
 # Rotates each of some contiguous [tokens, heads, rotary_dim] tensors into new ones.
 Rotate = Callable[[list[Tensor]], list[Tensor]]
+# A `Rotate`, and the tokens with a bad position, which rotate by some row in range.
+Bound = tuple[Rotate, Tensor | None]
 
 
-class Bound(NamedTuple):
-    rotate: Rotate
-    bad: Tensor | None  # tokens with a bad position; they rotate by some row in range
-
-
-class Rotator(ABC):
-    name: str
-
-    def __init__(self, vendor: Vendor) -> None:
-        self.vendor = vendor
-
+class Rotator(VendorOp, ABC):
     @abstractmethod
     def declines(self, job: Job, rotation: Rotation) -> str | None: ...
 
@@ -69,19 +60,10 @@ def _table_of(rotation: Rotation) -> tuple[Tensor, Tensor] | None:
 
 def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:
     """The table in the vendor's form, if it is already stored that way."""
-    if (planes := _table_of(rotation)) is None:
+    if (planes := _table_of(rotation)) is None or rotation.negates_sin or rotation.axis_masks is not None:
         return None
-    (cos, sin), width = planes, rotation.width
-    if (
-        cos.dtype == job.dtype
-        and not rotation.negates_sin
-        and rotation.axis_masks is None
-        and cos.stride() == sin.stride() == (width, 1)
-        and cos.untyped_storage() is sin.untyped_storage()
-        and sin.storage_offset() == cos.storage_offset() + width // 2
-    ):
-        return cos.as_strided((rotation.rows, width), (width, 1))
-    return None
+    table = joined(*planes)
+    return table if table is not None and table.dtype == job.dtype and table.stride() == (rotation.width, 1) else None
 
 
 class MropeOp(Rotator):
@@ -112,7 +94,7 @@ class MropeOp(Rotator):
             results = self.vendor.ops.npu_mrope(rows, q.flatten(1), k.flatten(1), table, rotation.width, **options)
             return [result.view(tensor.shape) for result, tensor in zip(results, tensors, strict=False)]
 
-        return Bound(rotate, bad)
+        return rotate, bad
 
 
 class RotaryMul(Rotator):
@@ -146,7 +128,7 @@ class RotaryMul(Rotator):
             multiply = self.vendor.ops.npu_rotary_mul
             return [multiply(x[None], cos, sin, _mode(rotation))[0].mul_(scale.view(-1, 1, 1)) for x in tensors]
 
-        return Bound(rotate, bad)
+        return rotate, bad
 
 
 class FirstTableOnly(Rotator):
@@ -200,7 +182,7 @@ class FirstTableOnly(Rotator):
                 self.vendor.ops._npu_rotary_embedding(rows, *arguments)
             return results
 
-        return Bound(rotate, bad)
+        return rotate, bad
 
 
 ROTATORS = (MropeOp, RotaryMul, FirstTableOnly)

@@ -5,6 +5,7 @@ import importlib
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._torch.internals import argument_names
 
@@ -42,3 +43,23 @@ class Vendor:
 
     def has_public_rotation(self) -> bool:
         return self.has("npu_mrope") or self.has("npu_rotary_mul")
+
+
+class VendorOp:
+    name: str
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+
+
+def joined(first: Tensor, second: Tensor) -> Tensor | None:
+    """One view of both, if each row of `second` follows that of `first` in memory. Some ops take only that form."""
+    width = first.shape[-1]
+    if (
+        first.untyped_storage() is second.untyped_storage()
+        and second.storage_offset() == first.storage_offset() + width
+        and first.stride(-1) == second.stride(-1) == 1
+        and all(size == 1 or first.stride(dim) == second.stride(dim) for dim, size in enumerate(first.shape))
+    ):
+        return first.as_strided((*first.shape[:-1], width + second.shape[-1]), first.stride())
+    return None

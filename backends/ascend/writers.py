@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._reference.indexing import Slots
+from .._reference.quantization import Stored
 from ..job import ABSENT, Job
-from .vendor import Chip, Vendor
+from .vendor import Chip, VendorOp, joined
 
 
 def has_writable_format(job: Job) -> bool:
@@ -17,12 +18,8 @@ def has_writable_format(job: Job) -> bool:
     return is_pair and all(sink.group_scales is None and sink.operand.run_dim == ABSENT for sink in sinks)
 
 
-class Writer(ABC):
-    name: str
+class Writer(VendorOp, ABC):
     takes = "contiguous caches in the nhd layout"
-
-    def __init__(self, vendor: Vendor) -> None:
-        self.vendor = vendor
 
     def declines(self, job: Job) -> str | None:
         caches = self._targets(job)
@@ -34,20 +31,24 @@ class Writer(ABC):
             return "there are more tokens than slots"
         return self._limit(caches)
 
-    def write(self, job: Job, slots: Slots, skip: Tensor | None, keys: Tensor, values: Tensor) -> None:
-        """`keys` and `values` are contiguous [tokens, heads, width]."""
+    def write(self, job: Job, slots: Slots, skip: Tensor | None, stored: list[Stored]) -> None:
+        keys, values = (_as_int8(tokens.elements.flatten(0, 1).contiguous()) for tokens in stored)
         self._scatter(keys, values, self._targets(job), _distinct_slots(job, slots, skip))
 
     def _targets(self, job: Job) -> list[Tensor]:
-        """Both caches, as [pages, page_size, heads, width]. The ops move all codes as int8, which more chips know."""
-        caches = [segment.cache.operand.element_view() for segment in job.segments if segment.cache is not None]
-        return [cache.view(torch.int8) if cache.dtype == torch.uint8 else cache for cache in caches]
+        """Both caches, as [pages, page_size, heads, width]."""
+        return [_as_int8(segment.cache.operand.element_view()) for segment in job.segments if segment.cache is not None]
 
     @abstractmethod
     def _limit(self, caches: list[Tensor]) -> str | None: ...
 
     @abstractmethod
     def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None: ...
+
+
+def _as_int8(tensor: Tensor) -> Tensor:
+    """The ops move all codes as int8, which more chips know. A float tensor stays as it is."""
+    return tensor.view(torch.int8) if tensor.dtype == torch.uint8 else tensor
 
 
 def _distinct_slots(job: Job, found: Slots, skip: Tensor | None) -> Tensor:
@@ -101,19 +102,8 @@ class ReshapeAndCacheJoined(ReshapeAndCache):
     takes = "one contiguous cache whose rows hold both parts, as MLA's joined cache does"
 
     def _targets(self, job: Job) -> list[Tensor]:
-        first, second = super()._targets(job)
-        width = first.shape[3]
-        if (
-            first.untyped_storage() is second.untyped_storage()
-            and second.storage_offset() == first.storage_offset() + width
-            and first.stride(3) == second.stride(3) == 1
-            and all(
-                size == 1 or a == b
-                for size, a, b in zip(first.shape[:3], first.stride(), second.stride(), strict=False)
-            )
-        ):
-            return [first.as_strided((*first.shape[:3], width + second.shape[3]), first.stride())]
-        return []
+        cache = joined(*super()._targets(job))
+        return [] if cache is None else [cache]
 
     def _scatter(self, keys: Tensor, values: Tensor, caches: list[Tensor], slots: Tensor) -> None:
         self.vendor.ops._npu_reshape_and_cache_siso(torch.cat([keys, values], dim=2), caches[0], slots.int())
