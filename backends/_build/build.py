@@ -61,7 +61,8 @@ def load_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
         _load_versioned_runtime(toolchain)
         extension = _import(library) or _build_once(toolchain, sources, library)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
-        log = _without_command_lines(str(error))
+        # The command lines are far longer than the compiler's complaint, and would bury it.
+        log = "\n".join(line for line in str(error).splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
         if "cannot find -lcudart" in log:
             log += (
                 f"\nThere is no CUDA runtime in {toolchain.compiler.parents[1]}. Install it there, or if that nvcc "
@@ -69,11 +70,6 @@ def load_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
             )
         raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
     return extension
-
-
-def _without_command_lines(log: str) -> str:
-    """They are far longer than the compiler's complaint, and would bury it."""
-    return "\n".join(line for line in log.splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
 
 
 def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:

@@ -23,11 +23,6 @@ def _devices() -> list[torch.device]:
     return [*(torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())), torch.device("cpu")]
 
 
-def _device_title(device: torch.device) -> str:
-    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return f"{device} ({platform.machine() if get_name is None else get_name(device)})"
-
-
 def _installed_version(distribution: str) -> str:
     try:
         return importlib.metadata.version(distribution)
@@ -48,7 +43,8 @@ def info() -> int:
     for name, value in facts.items():
         print(f"{name}: {value}")
     for device in _devices():
-        print(f"\n{_device_title(device)}")
+        get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+        print(f"\n{device} ({platform.machine() if get_name is None else get_name(device)})")
         for name in BACKENDS:
             reason = auto_rejection(name, device)
             details = load_backend(name).details(device) if reason is None else None

@@ -75,18 +75,14 @@ def resolve_device(device: Device) -> torch.device:
 
 def auto_rejection(name: str, device: torch.device) -> str | None:
     """Why "auto" cannot use the backend on the device, or None."""
-    return _off_platform(name, device) or _unavailable(name, device)
-
-
-def _unavailable(name: str, device: torch.device) -> str | None:
-    return load_backend(name).unavailable(device)
+    return _off_platform(name, device) or load_backend(name).unavailable(device)
 
 
 def resolve(order: object, device: torch.device, job: Job | None) -> Resolution:
     names = _requested(order)
     rejected: dict[str, str] = {}
     for name in names or BACKENDS:
-        reason = _unavailable(name, device) if names else auto_rejection(name, device)
+        reason = load_backend(name).unavailable(device) if names else auto_rejection(name, device)
         if reason is None and job is not None:
             reason = load_backend(name).declines(job)
         if reason is None:
@@ -105,7 +101,7 @@ def choose(order: object, device: torch.device, job: Job | None) -> str:
         for name, reason in resolution.rejected.items():
             if _off_platform(name, device):
                 continue
-            if not _unavailable(name, device):  # it works, and only declined this call
+            if not load_backend(name).unavailable(device):  # it works, and only declined this call
                 break
             if (name, platform) not in _warned:
                 broken[name] = reason

@@ -1,7 +1,6 @@
 """The frequencies and the amplitude of each `rope_type`, in float64."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -134,22 +133,19 @@ def _one_per_pair(base: Unscaled, scaling: ConfigFields, key: str) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-class _Formula(NamedTuple):
-    compute: Callable[[Unscaled, ConfigFields], Spectrum]
-    keys: tuple[str, ...] = ()
-
-
 _YARN_KEYS = ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+# Each type's formula, and its own keys.
 _FORMULAS = {
-    "default": _Formula(_default),
-    "linear": _Formula(_linear, ("factor",)),
-    "dynamic": _Formula(_dynamic, ("alpha", *_YARN_KEYS)),  # Hunyuan's checkpoints carry YaRN's keys, unused
-    "yarn": _Formula(_yarn, (*_YARN_KEYS, "attention_factor", "truncate", "apply_yarn_scaling")),
-    "llama3": _Formula(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
-    "longrope": _Formula(
-        _longrope, ("factor", "attention_factor", "short_factor", "long_factor", "short_mscale", "long_mscale")
+    "default": (_default, ()),
+    "linear": (_linear, ("factor",)),
+    "dynamic": (_dynamic, ("alpha", *_YARN_KEYS)),  # Hunyuan's checkpoints carry YaRN's keys, unused
+    "yarn": (_yarn, (*_YARN_KEYS, "attention_factor", "truncate", "apply_yarn_scaling")),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "longrope": (
+        _longrope,
+        ("factor", "attention_factor", "short_factor", "long_factor", "short_mscale", "long_mscale"),
     ),
-    "proportional": _Formula(_proportional, ("factor",)),
+    "proportional": (_proportional, ("factor",)),
 }
 _LEGACY_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn", "none": "default"}
 _KEYS_OF_EVERY_TYPE = (
@@ -182,24 +178,25 @@ def layer_types(scaling: ConfigFields) -> list[str]:
 
 def scale(base: Unscaled, scaling: ConfigFields) -> Spectrum:
     name = rope_type(scaling)
+    formula, keys = _FORMULAS[name]
     if nested := layer_types(scaling):
         raise ValueError(f"{scaling.path} must be the parameters of one layer type, such as its {one_of(nested)}")
-    for key in scaling.without(*_FORMULAS[name].keys, *_KEYS_OF_EVERY_TYPE):
+    for key in scaling.without(*keys, *_KEYS_OF_EVERY_TYPE):
         is_idle = key == "mscale_all_dim" and name == "default"  # it weights the logarithm of a factor of 1
         if not (is_idle or is_off(scaling.get(key)) or scaling.get(key) == NEUTRAL_VALUES.get(key)):
-            raise _foreign_key(scaling, key, name)
-    spectrum = _FORMULAS[name].compute(base, scaling)
+            raise _foreign_key(scaling, key, name, keys)
+    spectrum = formula(base, scaling)
     if not (spectrum.frequencies * base.max_positions).isfinite().all():
         raise ValueError(f"the angles overflow: theta, {base.theta}, or a factor in {scaling.path} is too small")
     return spectrum
 
 
-def _foreign_key(scaling: ConfigFields, key: str, name: str) -> ValueError:
+def _foreign_key(scaling: ConfigFields, key: str, name: str, keys: tuple[str, ...]) -> ValueError:
     if key == "factor" and name == "default":
         example = {"rope_type": "linear", "factor": scaling.get(key)}
         remedy = f"state the scaling's rope_type, as in {example}"
     elif key == "attn_factor":
         remedy = "transformers skips it and vLLM multiplies YaRN's gain by it, so state the gain as attention_factor"
     else:
-        remedy = f"its keys are {one_of(('rope_theta', *_FORMULAS[name].keys))}, so correct the key or the rope_type"
+        remedy = f"its keys are {one_of(('rope_theta', *keys))}, so correct the key or the rope_type"
     return ValueError(f"{scaling.name(key)} is not a key of rope_type {name!r}; {remedy}, or else remove the key")
