@@ -214,8 +214,8 @@ def _rope_parameters(config: ConfigFields, model: Model, layer_type: str | None)
 def _containers(config: ConfigFields, model: Model) -> tuple[ConfigFields, ConfigFields | None]:
     """The parameters that no layer type owns, and those that are keyed by layer type."""
     legacy, current = config.child("rope_scaling"), config.child("rope_parameters")
-    if "rope_parameters" not in config:
-        default = ConfigFields.of("the model's default rope_parameters", model.defaults.get("rope_parameters", {}))
+    if "rope_parameters" not in config and "rope_parameters" in model.defaults:
+        default = ConfigFields.of("the model's default rope_parameters", model.defaults["rope_parameters"])
         current = default if layer_types(default) or not legacy.entries else current
     if layer_types(legacy):
         return legacy.only(), legacy

@@ -50,7 +50,8 @@ def _candidates(config: ConfigFields) -> list[ConfigFields]:
 
 
 def _parts(config: ConfigFields) -> dict[str, ConfigFields]:
-    return {key: config.child(key) for key in config.without("per_layer_config") if config.has_dict(key)}
+    keys = config.without("per_layer_config", "model_type")  # a part inherits the type, so it would hold itself
+    return {key: config.child(key) for key in keys if config.has_dict(key)}
 
 
 def _is_text_model(key: str, part: ConfigFields) -> bool:

@@ -170,6 +170,7 @@ def test_an_unknown_key_is_refused_with_its_path():
         ({"model_type": "Qwen2"}, ValueError, "the nearest is 'qwen2'"),
         ({"model_type": None}, ValueError, "config.model_type is missing"),
         ({"model_type": ["llama"]}, TypeError, "config.model_type must be a string"),
+        ({"model_type": {"name": "llama"}}, TypeError, "config.model_type must be a string"),
         ({"text_config": "llama"}, TypeError, "config.text_config must be a dict"),
         ({"text_config": {"head_dim": "64"}}, TypeError, "config.text_config.head_dim must be an int"),
         ({"head_dim": 63}, ValueError, "config.head_dim must be even"),
@@ -221,6 +222,7 @@ def test_a_malformed_config_names_its_key(values, error, message):
         (LLAMA | {"layer_types": [1]}, FULL, TypeError, r"config.layer_types\[0\] must be a string"),
         ({"max_position_embeddings": 8}, {"style": "half"}, ValueError, "config.hidden_size is needed"),
         ({"model_type": "gemma3"}, {}, ValueError, "pass layer_type='full_attention' or 'sliding_attention'"),
+        ({"model_type": "qwen2_vl", "head_dim": 64}, {}, ValueError, "default for config.rope_parameters.mrope_sec"),
         (GEMMA4, {}, ValueError, "pass layer_type='full_attention' or 'sliding_attention'"),
         ({"model_type": "deepseek_v4"}, FULL, ValueError, "layer_type must be 'main' or 'compress'"),
         (
