@@ -16,6 +16,7 @@ from .findings import UnprovenError
 from .functions import code_objects, loaded_globals
 
 ABSENT = object()
+_DEFAULTS = itertools.repeat(ABSENT)
 # A function of these packages may be replaced, but its inner workings are taken to mean what they always do.
 _TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops"}
 _FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
@@ -51,7 +52,7 @@ class Dependencies:
             if not present.isdisjoint(lacked):
                 return False
         try:
-            return list(map(getattr, self._owners, self._attributes, itertools.repeat(ABSENT))) == self._values
+            return list(map(getattr, self._owners, self._attributes, _DEFAULTS)) == self._values
         except Exception:  # a new value, such as a tensor, may refuse to be compared
             return False
 

@@ -13,7 +13,7 @@ from .._common.findings import NormKind, UnprovenError
 from .._common.functions import copied, decorator_chain
 from .._probes.methods import RotatingMethod
 from .._read.flow import Flow, Method
-from .._read.rewrite import HELPER, conditions_of, rewritten
+from .._read.rewrite import HELPER, condition_of, rewritten
 from .._run.call_site import CallSite
 from .._run.fusion import Fusion
 from .switch import Replacement, Switch
@@ -37,29 +37,29 @@ class AttentionSwitch(Switch):
         plain, sites = getattr(base, name), [CallSite(call, self.keep_dtype) for call in method.calls]
         dependencies = _dependencies_of_copies(plain)
         if (source := method.source) is None:
-            return Replacement(_without_source(plain, sites), dependencies)
+            return Replacement(functools.partial(_without_source, plain, sites), dependencies)
         is_processor = source.owner_place == 1
         unfused = copied(plain, _rewritten(source, frozenset())[1], {HELPER: Fusion({}, sites)})
         flow, code = _rewritten(source, frozenset(self.norms))
         try:
-            fusion = Fusion(self.norms if flow.norm_attributes else {}, sites, conditions_of(flow))
+            fusion = Fusion(self.norms if flow.norm_attributes else {}, sites, condition_of(flow))
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
-        if fusion.kinds and not is_processor:
-            dependencies.watch_class(base, fusion.kinds)
+        if fusion.norms and not is_processor:
+            dependencies.watch_class(base, fusion.norms)
         fused = copied(plain, code, {HELPER: fusion})
         self._fusions.append(fusion)
 
-        def eager(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            attention = instance
-            if is_processor:
-                attention = args[0] if args else None
-                sites[0].look_ahead(attention, (*args, *kwargs.values()))
-            fuses = isinstance(attention, nn.Module) and fusion.is_allowed(attention)
-            return (fused if fuses else unfused)(instance, *args, **kwargs)
+        def for_module(attention: nn.Module, args: object, kwargs: object) -> Callable[..., Any]:
+            return fused if fusion.is_allowed(attention) else unfused
 
-        has_a_choice = is_processor or fusion.kinds
-        return Replacement(eager if has_a_choice else unfused, dependencies, unfused if self.keep_dtype else None)
+        def for_processor(processor: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+            attention = args[0] if args else None
+            sites[0].look_ahead(attention, (*args, *kwargs.values()))
+            return fused if isinstance(attention, nn.Module) and fusion.is_allowed(attention) else unfused
+
+        choose = for_processor if is_processor else for_module if fusion.norms else lambda *call: unfused
+        return Replacement(choose, dependencies, unfused if self.keep_dtype else None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -80,13 +80,9 @@ def _dependencies_of_copies(method: Any) -> Dependencies:
     return dependencies
 
 
-def _without_source(plain: Any, sites: Sequence[CallSite]) -> Callable[..., Any]:
-    """Runs the method's own code on each call's globals, with call sites under the rotation functions' names."""
+def _without_source(plain: Any, sites: Sequence[CallSite], module: object, *_: object) -> Callable[..., Any]:
+    """The method's own code on a copy of its globals, with call sites under the rotation functions' names."""
     scope = decorator_chain(plain)[-1][0].__globals__
-
-    def eager(module: object, /, *args: Any, **kwargs: Any) -> Any:
-        present = (site for site in sites if site.name in scope)
-        bound = {site.name: functools.partial(site, None, module, scope[site.name]) for site in present}
-        return copied(plain, scope=scope | bound)(module, *args, **kwargs)
-
-    return eager
+    present = (site for site in sites if site.name in scope)
+    bound = {site.name: functools.partial(site, None, module, scope[site.name]) for site in present}
+    return copied(plain, scope=scope | bound)

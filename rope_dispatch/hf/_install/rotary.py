@@ -1,7 +1,6 @@
 """The subclass for a rotary module. It notes that its tables repeat their columns, so no layer checks them."""
 
 import contextlib
-from collections.abc import Set
 from typing import Any
 
 import torch
@@ -25,19 +24,20 @@ class RotarySwitch(Switch):
         base, self.specimen = type(rotary), rotary_specimen(rotary)
         repeats, plain = dict.fromkeys(equal_columns(self.specimen), True), base.forward
         dependencies = Dependencies()
-        names = dependencies.follow_class(base)
+        # An instance's own forward runs outside the subclass's.
+        names = dependencies.follow_class(base) - {"forward", "training"}
         settings = _settings(rotary, names)
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             tables = plain(module, *args, **kwargs)
-            is_pair = type(tables) is tuple and len(tables) == 2 and all(isinstance(one, Tensor) for one in tables)
+            is_pair = type(tables) is tuple and len(tables) == 2 and all(map(torch.is_tensor, tables))
             if not is_pair or is_free_to_read(tables[0]) or is_traced() or _settings(module, names) != settings:
                 return tables
             cos, sin = map(_with_version, tables)
             memory_of(cos, sin).repeats.update(repeats)
             return cos, sin
 
-        super().__init__(base, {"forward": Replacement(forward, dependencies)})
+        super().__init__(base, {"forward": Replacement(lambda *call: forward, dependencies)})
 
 
 def rotary_switch(rotary: nn.Module) -> RotarySwitch | None:
@@ -54,20 +54,22 @@ def _with_version(table: Tensor) -> Tensor:
         return table.new_empty(0).set_(table.untyped_storage(), table.storage_offset(), table.shape, table.stride())
 
 
-def _settings(value: object, names: Set[str], depth: int = 3) -> object:
+def _settings(value: Any, names: frozenset[str], depth: int = 3) -> object:
     """The state that could change which columns are equal. That leaves out the values of tensors and floats."""
-    if isinstance(value, Tensor):
-        return value.shape
-    if isinstance(value, float):
-        return float
-    if depth and isinstance(value, list | tuple):
-        return [_settings(entry, names, depth - 1) for entry in value]
-    if depth and isinstance(value, dict):
-        return {key: _settings(entry, names, depth - 1) for key, entry in value.items()}
-    if not depth or not hasattr(value, "__dict__") or (callable(value) and not isinstance(value, nn.Module)):
+    cls = type(value)  # `isinstance` would go through a config's slow `__getattribute__`
+    if cls is int or cls is str:
         return value
-    state = vars(value)
-    if isinstance(value, nn.Module):  # an instance's own forward runs outside the subclass's
+    if issubclass(cls, float):
+        return float
+    if issubclass(cls, Tensor):
+        return value.shape
+    if depth and issubclass(cls, (list, tuple)):
+        return [_settings(entry, names, depth - 1) for entry in value]
+    if depth and issubclass(cls, dict):
+        return {key: _settings(entry, names, depth - 1) for key, entry in value.items()}
+    is_module = issubclass(cls, nn.Module)
+    if not depth or (callable(value) and not is_module) or (state := getattr(value, "__dict__", None)) is None:
+        return value
+    if is_module:
         state = state | own_buffers(value) | own_parameters(value) | own_modules(value)
-        names = names - {"forward", "training"}
-    return {name: _settings(state[name], names, depth - 1) for name in state.keys() & names}
+    return {name: _settings(state[name], names, depth - 1) for name in names.intersection(state)}

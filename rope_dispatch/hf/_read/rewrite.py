@@ -1,6 +1,6 @@
 """Compiles an attention method again, so that its norms and rotations wait until their results are needed.
 
-    q = self.q_norm(x).transpose(1, 2)       q = helper.defer("q_norm", self.q_norm, x, 1, 2)
+    q = self.q_norm(x).transpose(1, 2)       q = helper.norms["q_norm"].defer(self.q_norm, x, 1, 2)
     if tables is not None:                   if tables is not None:
         q = rotate(q, tables)                    q = helper.sites[0](pending, self, rotate, q, tables)
     return attend(q)                         pending.settle()
@@ -37,11 +37,9 @@ def rewritten(function: FunctionType, flow: Flow) -> CodeType:
     return compiled_as(function, method)
 
 
-def conditions_of(flow: Flow) -> list[Callable[[Any], object]]:
-    """The tests of an attention module that must be false for the flow to hold."""
-    if flow.unless is None:
-        return []
-    return [eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {})]
+def condition_of(flow: Flow) -> Callable[[Any], object] | None:
+    """The test of an attention module that must be false for the flow to hold."""
+    return flow.unless and eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {})
 
 
 def _load(name: str) -> ast.Name:
@@ -50,6 +48,10 @@ def _load(name: str) -> ast.Name:
 
 def _member(owner: str, name: str) -> ast.Attribute:
     return ast.Attribute(_load(owner), name, ast.Load())
+
+
+def _entry(table: str, key: str | int) -> ast.Subscript:
+    return ast.Subscript(_member(HELPER, table), ast.Constant(key), ast.Load())
 
 
 def _call(owner: str, name: str, *args: ast.expr) -> ast.Call:
@@ -105,7 +107,7 @@ class _Rewriter(ast.NodeTransformer):
             statement.body, statement.orelse = self._block(statement.body), self._block(statement.orelse)
         elif (write := self._in_place(statement)) is not None:
             name, index, rotation = write
-            indices = ast.Subscript(_member(HELPER, "indices"), self.visit(index), ast.Load())
+            indices = ast.Subscript(_load(HELPER), self.visit(index), ast.Load())
             waits = rotation in self._flow.rotations
             assigned = _call(_PENDING, "assign", _load(name), indices, self._rotation(rotation))
             return _assign(name, assigned if waits else _call(HELPER, "computed", assigned))
@@ -154,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         pending = _load(_PENDING) if self._has_pending else ast.Constant(None)
         node.args[:0] = pending, _load(self._vocabulary.owner), node.func
-        node.func = ast.Subscript(_member(HELPER, "sites"), ast.Constant(self._sites.index(node)), ast.Load())
+        node.func = _entry("sites", self._sites.index(node))
         return node
 
     def _may_be_deferred(self, node: ast.expr) -> bool:
@@ -188,12 +190,12 @@ class _Rewriter(ast.NodeTransformer):
         norm, axes = (base, node.args) if (base := syntax.transposed(node)) in self._flow.norms_before else (node, [])
         if norm in self._flow.norms_before:
             assert isinstance(norm, ast.Call) and isinstance(norm.func, ast.Attribute)
-            node.args = [ast.Constant(norm.func.attr), norm.func, self.visit(norm.args[0]), *axes]
-            node.func = _member(HELPER, "defer")
+            node.args = [norm.func, self.visit(norm.args[0]), *axes]
+            node.func = ast.Attribute(_entry("norms", norm.func.attr), "defer", ast.Load())
             return _call(_PENDING, "watch", node) if self._watches_norms else node
         if node in self._flow.norms_after:
-            node.args = [ast.Constant(node.func.attr), node.func, self._lazy(node.args[0])]
-            node.func = _member(HELPER, "after_rotation")
+            node.args = [node.func, self._lazy(node.args[0])]
+            node.func = ast.Attribute(_entry("norms", node.func.attr), "after_rotation", ast.Load())
         elif (parts := self._vocabulary.joined(node)) is not None:
             node.args[0] = ast.List([self._lazy(part) for part in parts], ast.Load())
             node.func = _member(HELPER, "cat")

@@ -19,7 +19,7 @@ from ...backends._torch.internals import (
     own_parameters,
     without_dispatch_modes,
 )
-from .._common.dependencies import ABSENT, Dependencies
+from .._common.dependencies import Dependencies
 from .._common.findings import OF_EVERY_MODULE, NormKind
 from . import joins
 from .deferred import KeptNorm, Normed, computed
@@ -27,45 +27,33 @@ from .launch import autocast_dtype
 from .pending import Pending, inputs_of
 
 
-class _Indices:
-    """Turns the index of a subscript into a value that a function can take."""
-
-    def __getitem__(self, index: Any) -> Any:
-        return index
-
-
 class Fusion:
     """What a rewritten method calls.
 
     Args:
         kinds: Each norm by its attribute on the attention module.
-        conditions: Tests of the attention module. While one is true, the method does more with the norms' results.
+        unless: A test of the attention module. While it is true, the method does more with the norms' results.
     """
 
     computed = staticmethod(computed)
     cat = staticmethod(joins.cat)
     pending = Pending
-    indices = _Indices()
 
     def __init__(
         self,
         kinds: Mapping[str, NormKind],
-        sites: Sequence[Callable[..., Any]] = (),
-        conditions: Sequence[Callable[[Any], object]] = (),
+        sites: Sequence[Callable[..., Any]],
+        unless: Callable[[Any], object] | None = None,
     ) -> None:
-        self.kinds, self.sites, self._conditions = kinds, sites, conditions
-        self._dependencies = Dependencies()
+        self.sites, self._unless, self._dependencies = sites, unless, Dependencies()
         for cls, names in {(kind.cls, (kind.eps, *kind.parameter_names)) for kind in kinds.values()}:
             self._dependencies.follow_class(cls)
             self._dependencies.watch_class(cls, names)
-        self._proven = []
-        for attribute, kind in kinds.items():
-            settings = dict(kind.settings)
-            # The attributes that the norm's code could read, and that the probed instance did not have.
-            lacked = {*self._dependencies.names, "forward"} - {kind.eps, *settings, *OF_EVERY_MODULE}
-            self._proven.append((attribute, kind, kind.parameter_names, settings.items(), lacked))
-        self._kept = {attribute: WeakKeyDictionary[nn.Module, KeptNorm]() for attribute in kinds}
-        self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
+        self.norms = {attribute: FusedNorm(kind, self._dependencies.names) for attribute, kind in kinds.items()}
+
+    def __getitem__(self, index: Any) -> Any:
+        """Turns the index of a subscript into a value that a function can take."""
+        return index
 
     def is_allowed(self, attention: nn.Module, sharded: bool = False) -> bool:
         """Whether each norm is still what was probed, and no hook or wrapper would miss its call.
@@ -73,35 +61,63 @@ class Fusion:
         Args:
             sharded: Accept weights that are DTensors now. FSDP makes them whole for the forward pass.
         """
-        if not self._proven or has_global_hooks() or (self._conditions and self._meets_a_condition(attention)):
+        if not self.norms or has_global_hooks():
             return False
-        modules, members = own_modules(attention), vars(attention)
-        for attribute, kind, parameter_names, settings, lacked in self._proven:
-            norm = modules.get(attribute)
-            if type(norm) is not kind.cls or attribute in members or has_hooks_or_is_compiled(norm):
+        modules, members = own_modules(attention), attention.__dict__
+        try:
+            if self._unless is not None and self._unless(attention):
                 return False
-            state, parameters = vars(norm), own_parameters(norm)
-            for name in parameter_names:
-                parameter: Any = parameters.get(name)
-                if type(parameter) not in PLAIN_TENSORS and not (sharded and is_dtensor(parameter)):
+            for attribute, norm in self.norms.items():
+                module: Any = modules.get(attribute)
+                if type(module) is not norm.cls or attribute in members:
                     return False
-            if len(parameters) != len(parameter_names) + len(kind.unset) or own_buffers(norm) or own_modules(norm):
-                return False
-            if kind.unset and any(parameters.get(name, ABSENT) is not None for name in kind.unset):
-                return False
-            if type(state.get(kind.eps)) is not float or not state.keys().isdisjoint(lacked):
-                return False
-            try:
-                if settings and not settings <= state.items():
+                if norm.pattern != module.__dict__ and not norm.accepts(module, sharded):
                     return False
-            except (RuntimeError, ValueError):  # a setting has become a tensor or an array
-                return False
+        except (AttributeError, TypeError, RuntimeError, ValueError):  # a setting is absent, or has become a tensor
+            return False
         return self._dependencies.hold()
 
-    def defer(self, attribute: str, module: Any, heads: Any, *axes: int) -> Any:
+
+class FusedNorm:
+    """One of an attention module's norms.
+
+    Args:
+        names: All the names in the norm's code.
+
+    Attributes:
+        pattern: Equals the `__dict__` of a module only if `accepts` would, so most calls need just one comparison.
+    """
+
+    def __init__(self, kind: NormKind, names: set[str]) -> None:
+        self.cls, self._kind, self._settings = kind.cls, kind, dict(kind.settings)
+        self.pattern: dict[str, object] | None = None
+        # The attributes that the norm's code could read, and that the probed instance did not have.
+        self._lacked = {*names, "forward"} - {kind.eps, *self._settings, *OF_EVERY_MODULE}
+        self._weight, self._bias, self._eps, self._shape = kind.weight, kind.bias, kind.eps, kind.shape
+        self._kept = WeakKeyDictionary[nn.Module, KeptNorm]()
+        self._dtypes: dict[tuple[object, ...], torch.dtype | None] = {}
+
+    def accepts(self, module: nn.Module, sharded: bool) -> bool:
+        """Whether a module of the probed class is in the probed state. Each test here must show in `pattern`."""
+        state, parameters, kind = vars(module), own_parameters(module), self._kind
+        if has_hooks_or_is_compiled(module) or own_buffers(module) or own_modules(module):
+            return False
+        if type(state.get(kind.eps)) is not float or not state.keys().isdisjoint(self._lacked):
+            return False
+        if not self._settings.items() <= state.items() or parameters.keys() != {*kind.parameter_names, *kind.unset}:
+            return False
+        if any(parameters[name] is not None for name in kind.unset):
+            return False
+        others = [parameters[name] for name in kind.parameter_names if type(parameters[name]) not in PLAIN_TENSORS]
+        if others:
+            return sharded and all(map(is_dtensor, others))
+        self.pattern = _pattern_of(state) | self._settings
+        return True
+
+    def defer(self, module: Any, heads: Any, *axes: int) -> Any:
         """`module(heads)`, left for the rotation if possible. `axes` are two of the first three, to transpose."""
         is_plain = type(heads) is Tensor and not is_dynamo_compiling()
-        if not is_plain or (found := self._norm_of(attribute, module, heads, heads.dtype)) is None:
+        if not is_plain or (found := self._norm_of(module, heads, heads.dtype)) is None:
             return module(heads).transpose(*axes) if axes else module(heads)
         norm, head_axis, dtype = found
         # The cast is for a method that has left autocast by the time that the result is needed.
@@ -110,59 +126,66 @@ class Fusion:
         normed = Normed(heads, norm, head_axis, dtype, lambda: module(heads).to(dtype))
         return normed.transpose(*axes) if axes else normed
 
-    def after_rotation(self, attribute: str, module: Any, rotated: Any) -> Any:
+    def after_rotation(self, module: Any, rotated: Any) -> Any:
         """`module(rotated)`, added to that rotation if it is still waiting."""
         if (inputs := inputs_of(rotated)) and type(inputs.argument) is Tensor and inputs.norm is None:
-            found = self._norm_of(attribute, module, inputs.heads, inputs.spec.dtype)
+            found = self._norm_of(module, inputs.heads, inputs.spec.dtype)
             if found is not None and found[1] in (None, inputs.spec.layout.index("h")):
                 return rotated.replaced(norm=found[0].behind_rotation, spec=inputs.spec._replace(dtype=found[2]))
         return module(computed(rotated))
 
-    def _meets_a_condition(self, attention: nn.Module) -> bool:
-        try:
-            return any(condition(attention) for condition in self._conditions)
-        except (AttributeError, TypeError):  # the method may test it only where it makes sense
-            return True
-
     def _norm_of(
-        self, attribute: str, module: Any, heads: Tensor, dtype: torch.dtype
+        self, module: Any, heads: Tensor, dtype: torch.dtype
     ) -> tuple[KeptNorm, int | None, torch.dtype] | None:
         """What the module does to such heads in `dtype`: the norm, the axis it takes for heads, its result's dtype."""
-        kind = self.kinds.get(attribute)
-        if kind is None or dtype not in FLOAT_DTYPES:
+        sizes, device = heads.shape, heads.device
+        shape = self._shape or sizes[-1:]
+        if dtype not in FLOAT_DTYPES or not shape or sizes[-len(shape) :] != shape:
             return None
-        parameters, eps = own_parameters(module), vars(module)[kind.eps]
-        weight = None if kind.weight is None else parameters[kind.weight]
-        bias = None if kind.bias is None else parameters[kind.bias]
-        sizes, device = tuple(heads.shape), heads.device
-        shape = kind.shape or sizes[-1:]
-        if not shape or sizes[-len(shape) :] != shape:
-            return None
+        parameters, eps = own_parameters(module), module.__dict__[self._eps]
+        weight = None if self._weight is None else parameters[self._weight]
+        bias = None if self._bias is None else parameters[self._bias]
         may_promote = in_autocast()
         for parameter in (weight, bias):
             if parameter is not None:
-                if parameter.shape != shape or parameter.device != device or parameter.dtype not in FLOAT_DTYPES:
+                if parameter.shape != shape or parameter.device != device:
                     return None
                 may_promote |= parameter.dtype is not dtype
-        result = self._result_dtype(attribute, module, shape, dtype, device) if may_promote else dtype
-        if result is not dtype and torch.promote_types(result, dtype) != result:
+        if may_promote and (dtype := self._result_dtype(module, shape, dtype, device)) is None:
             return None
-        norm = self._kept[attribute].get(module)
+        norm = self._kept.get(module)
         if norm is None or norm.weight is not weight or norm.bias is not bias or norm.eps != eps:
-            centered, across_heads = kind.centered, kind.across_heads
-            norm = KeptNorm(weight, eps, kind.weight_offset, bias=bias, centered=centered, across_heads=across_heads)
+            offset, centered, across_heads = self._kind.weight_offset, self._kind.centered, self._kind.across_heads
+            norm = KeptNorm(weight, eps, offset, bias=bias, centered=centered, across_heads=across_heads)
             # A tensor that stands in for a parameter, as in `functional_call`, would keep its graph alive.
             if Tensor not in (type(weight), type(bias)):
-                self._kept[attribute][module] = norm
-        return norm, len(sizes) - 2 if len(shape) == 2 else None, result
+                self._kept[module] = norm
+        return norm, len(sizes) - 2 if len(shape) == 2 else None, dtype
 
-    def _result_dtype(
-        self, attribute: str, module: nn.Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.dtype:
-        """Each model promotes in its own way, and each device's autocast too, so the norm is asked once."""
+    def _result_dtype(self, module: nn.Module, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        """None if the norm narrows. Each model and each device's autocast promotes in its own way, so it is asked."""
         dtypes = [parameter.dtype for parameter in own_parameters(module).values() if parameter is not None]
-        key = attribute, dtype, device.type, autocast_dtype(device), *dtypes
-        if key not in self._dtypes:
+        if (key := (dtype, device.type, autocast_dtype(device), *dtypes)) not in self._dtypes:
+            if not set(dtypes).issubset(FLOAT_DTYPES):
+                return None
             with torch.no_grad(), without_dispatch_modes():  # a recomputed checkpoint must see the same ops
-                self._dtypes[key] = module(torch.ones((1, 1, 1, *shape)[-4:], dtype=dtype, device=device)).dtype
+                result = module(torch.ones((1, 1, 1, *shape)[-4:], dtype=dtype, device=device)).dtype
+                self._dtypes[key] = result if torch.promote_types(result, dtype) == result else None
         return self._dtypes[key]
+
+
+def _pattern_of(value: object, depth: int = 2) -> Any:
+    """Equals whatever has the value's keys and types. It keeps none of the value's contents alive."""
+    if isinstance(value, dict) and depth:
+        return {key: _pattern_of(entry, depth - 1) for key, entry in value.items()}
+    if isinstance(value, set) and not value:
+        return set()
+    return value if value is None or isinstance(value, bool) else _OfType(type(value))
+
+
+class _OfType:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self._cls
