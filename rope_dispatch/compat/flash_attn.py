@@ -272,9 +272,8 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
 def _rotate(
     x: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    table, layout = bridge.stored_table(cos, sin, style), "bshd" if x.ndim == 4 else "thd"
-    output: Tensor = bridge.rotate(_NAMES, x, None, table, positions, layout, inplace, inverse=inverse)[0]
-    return output
+    table, layout = (cos, sin, style), "bshd" if x.ndim == 4 else "thd"
+    return bridge.rotate(_NAMES, x, None, table, positions, layout, inplace=inplace, inverse=inverse)[0]
 
 
 def _rotate_qkv(
@@ -285,18 +284,17 @@ def _rotate_qkv(
         q, k = qkv.select(2, 0), qkv.select(2, 1)
     else:
         q, k = qkv.narrow(2, 0, q_heads), qkv.narrow(2, q_heads, (qkv.shape[2] - q_heads) // 2)
-    table, has_k_table = bridge.stored_table(planes[0], planes[1], style), len(planes) == 4
+    table, has_k_table = (*planes[:2], style), len(planes) == 4
     bridge.rotate(_QKV_NAMES, q, None if has_k_table else k, table, positions, "bshd", inplace=True, inverse=inverse)
     if has_k_table:
-        table = bridge.stored_table(planes[2], planes[3], style)
-        bridge.rotate(_K_NAMES, k, None, table, positions, "bshd", inplace=True, inverse=inverse)
+        bridge.rotate(_K_NAMES, k, None, (*planes[2:], style), positions, "bshd", inplace=True, inverse=inverse)
     return qkv
 
 
 def _rotate_kv(
     kv: Tensor, inplace: bool, inverse: bool, positions: Tensor | int, style: str, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    kv, table = kv if inplace else kv.clone(), bridge.stored_table(cos, sin, style)
+    kv, table = kv if inplace else kv.clone(), (cos, sin, style)
     bridge.rotate(_KV_NAMES, kv.select(2, 0), None, table, positions, "bshd", inplace=True, inverse=inverse)
     return kv
 
@@ -338,9 +336,7 @@ def _packed_positions(x: Tensor, cu_seqlens: Tensor, offsets: int | Tensor) -> T
 
 
 def _check_int_offset(offset: int) -> int:
-    if type(offset) is not int:
-        offset = check_int("seqlen_offsets", offset)
-    if offset < 0:
+    if (offset := check_int("seqlen_offsets", offset)) < 0:
         raise IndexError(f"seqlen_offsets must be at least 0, got {offset}")
     return offset
 

@@ -3,10 +3,9 @@
 from torch import Tensor
 
 from .._base.checks import check_int
-from .._base.options import Options, own_angles
+from .._base.options import own_angles
 from .._ops import APPLY_COS_SIN
 from .._ops.call import OWN_ANGLES
-from .._routes import execute
 from ._shared import bridge
 from ._shared.arguments import require_tensor, shape_of, without_gradient
 from ._shared.replay import replayed
@@ -61,7 +60,5 @@ def _plane(plane: Tensor, pairs: int, unsqueeze_dim: int) -> Tensor:
 
 
 def _rotate(names: bridge.Names, q: Tensor, k: Tensor | None, table: bridge.Group) -> tuple[Tensor, Tensor]:
-    outputs: tuple[Tensor, Tensor] = bridge.in_callers_names(
-        names, execute, APPLY_COS_SIN, None, (q, k), OWN_ANGLES, None, Options(table, "bhsd")
-    )
+    outputs: tuple[Tensor, Tensor] = bridge.run(names, APPLY_COS_SIN, (q, k), table, OWN_ANGLES, layout="bhsd")
     return outputs

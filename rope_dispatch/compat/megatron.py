@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_int
-from .._base.options import Options
+from .._base.options import Options, TableGroup
 from .._base.tracing import needs_grad
 from .._ops.mla import MLA_ROPE, MLA_ROPE_BACKWARD
 from .._packing import packed_positions
@@ -86,11 +86,8 @@ def fused_apply_mla_rope_for_kv(
 
 def _key_and_value(kv: Tensor, k_pe: Tensor, width: int, positions: Tensor | int, *table: Any) -> tuple[Tensor, Tensor]:
     # The op needs a q. A call with an empty tensor is never replayed, so it gets one uninitialised head.
-    tensors, options = (
-        (kv.new_empty(*kv.shape[:-2], 1, width), kv, k_pe),
-        Options(bridge.stored_table(*table), _layout(kv)),
-    )
-    _, key, value = bridge.in_callers_names(_KV_NAMES, execute, MLA_ROPE, None, tensors, positions, None, options)
+    q = kv.new_empty(*kv.shape[:-2], 1, width)
+    _, key, value = bridge.run(_KV_NAMES, MLA_ROPE, (q, kv, k_pe), table, positions, layout=_layout(kv))
     return key, value
 
 
@@ -106,14 +103,14 @@ class _KeyAndValue(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
         positions, *table = saved_arguments(ctx)
-        options = Options(bridge.stored_table(*table), _layout(key), inverse=True)
+        options = Options(TableGroup(*table), _layout(key), inverse=True)
         _, kv, k_pe = execute(MLA_ROPE_BACKWARD, ctx.order, (key[..., :1, :], key, value), positions, None, options)
         return kv, k_pe.view(ctx.k_pe_shape), None, None, *[None] * len(table)
 
 
 def _rotate(t: Tensor, inplace: bool, inverse: bool, offset: int, positions: Tensor | int, *table: Any) -> Tensor:
-    output: Tensor = bridge.rotate(_Q_NAMES, t, None, table, positions, _layout(t), inplace, offset, inverse)[0]
-    return output
+    options: dict[str, Any] = {"rotary_offset": offset, "inverse": inverse, "inplace": inplace}
+    return bridge.rotate(_Q_NAMES, t, None, table, positions, _layout(t), **options)[0]
 
 
 def _layout(heads: Tensor) -> str:
@@ -125,7 +122,7 @@ def _table(cos: Tensor, sin: Tensor, emb_dim: int, rotary_interleaved: bool) -> 
         raise not_implemented("rotary_interleaved", rotary_interleaved, "Megatron's kernels refuse it too")
     if check_int("emb_dim", emb_dim, minimum=2) % 2:
         raise ValueError(f"emb_dim must be even, got {emb_dim}")
-    return bridge.stored_table(_plane("cos", cos, emb_dim), _plane("sin", sin, emb_dim), "interleaved_to_half")
+    return _plane("cos", cos, emb_dim), _plane("sin", sin, emb_dim), "interleaved_to_half"
 
 
 def _plane(name: str, plane: Tensor, emb_dim: int) -> Tensor:
@@ -147,8 +144,7 @@ def _positions(name: str, bounds: Tensor, heads_name: str, heads: Tensor, rank: 
     if check_int("cp_rank", rank, minimum=0) >= check_int("cp_size", ranks, minimum=1):
         raise ValueError(f"cp_rank must be below cp_size = {ranks}, got {rank}")
     own_bounds, names = bounds if ranks == 1 else bounds // ranks, {"cu_seqlens": f"{name} // cp_size"}
-    unpacked: tuple[Tensor, Tensor] = bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
-    places, rows = unpacked
+    places, rows = bridge.in_callers_names(names, packed_positions, own_bounds, heads.shape[0])
     if ranks == 1 or count == 0:
         return places
     lengths = (own_bounds[1:] - own_bounds[:-1]).long()[rows]

@@ -1,27 +1,27 @@
 """The peers' ways to pass tables, heads and norms, as views that our ops take. Nothing here copies."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._base.checks import INDEX_DTYPES, check_device, check_int, check_real, check_tensor, wrong_type
-from .bridge import Group, stored_table
+from .bridge import Group
 
 _NEED_A_SCALE = torch.int8, torch.float4_e2m1fn_x2
 _TOKEN_AXES = {1: "tokens", 2: "batch, sequence"}
-
-
-def shape_of(name: str, value: object) -> torch.Size:
-    if not isinstance(value, Tensor):
-        raise wrong_type(name, value, "a tensor")
-    return value.shape
 
 
 def require_tensor(name: str, value: object) -> None:
     """For an argument where our ops would accept more: None for no k or no weight, or an int for a first position."""
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a tensor")
+
+
+def shape_of(name: str, value: Tensor) -> torch.Size:
+    require_tensor(name, value)
+    return value.shape
 
 
 def flag(name: str, value: object) -> bool:
@@ -31,11 +31,9 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_numbers(names: tuple[str, ...], numbers: tuple[object, ...]) -> None:
-    """Checks types alone, which is cheap enough for every call. A tensor is refused, as reading it would stall."""
-    for place, number in enumerate(numbers):
-        if not isinstance(number, (int, float)):
-            check_real(names[place], number, -math.inf)
+def check_number(name: str, value: Any) -> float:
+    """Checks the type alone, as a compiler may not know the value. A tensor is refused, as reading it would stall."""
+    return float(value) if isinstance(value, (int, float)) else check_real(name, value, -math.inf)
 
 
 def check_positive(name: str, value: object) -> float:
@@ -62,13 +60,12 @@ def joined_table(cos_sin_cache: Tensor, is_neox: bool) -> Group:
         raise TypeError(f"cos_sin_cache must have a floating-point dtype, got {cos_sin_cache.dtype}")
     pairs = shape[1] // 2
     cos, sin = cos_sin_cache.split_with_sizes((pairs, pairs), 1)
-    return stored_table(cos, sin, "half" if flag("is_neox", is_neox) else "interleaved")
+    return cos, sin, "half" if flag("is_neox", is_neox) else "interleaved"
 
 
 def split_heads(name: str, tensor: Tensor, head_size: int, token_dims: int = 1) -> Tensor:
     """Splitting one dimension is a view whatever the strides, so a write always reaches the caller's memory."""
-    if type(head_size) is not int or head_size < 1:
-        head_size = check_int("head_size", head_size, minimum=1)
+    head_size = check_int("head_size", head_size, minimum=1)
     shape = shape_of(name, tensor)
     head_dims = len(shape) - token_dims
     if head_dims == 1 and shape[-1] % head_size == 0:
@@ -85,21 +82,20 @@ def split_heads(name: str, tensor: Tensor, head_size: int, token_dims: int = 1) 
 def split_qkv(qkv: Tensor, head_counts: tuple[int, int, int], head_dim: int) -> tuple[Tensor, ...]:
     """The heads of q, k and v, which lie side by side in the last dimension."""
     for name, count in zip(("num_heads_q", "num_heads_k", "num_heads_v"), head_counts, strict=True):
-        if type(count) is not int or count < 0:
-            check_int(name, count, minimum=0)
+        check_int(name, count, minimum=0)
     heads = sum(head_counts)
     if qkv.shape[-1] != heads * check_int("head_dim", head_dim, minimum=1):
         raise ValueError(f"qkv must end in {heads} heads of {head_dim} channels, got {list(qkv.shape)}")
     return torch.unflatten(qkv, -1, (heads, head_dim)).split_with_sizes(head_counts, -2)
 
 
-def norm_weights(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The peers' norms are for inference, so their weights are detached unless an activation requires grad."""
+def rms_norms(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor, eps: float) -> dict[str, Any]:
+    """As options. The peers' norms are for inference, so their weights get a gradient only if an activation does."""
     require_tensor("q_weight", q_weight)
     require_tensor("k_weight", k_weight)
     if torch.is_grad_enabled() and not any(getattr(heads, "requires_grad", False) for heads in activations):
-        return without_gradient(q_weight), without_gradient(k_weight)
-    return q_weight, k_weight
+        q_weight, k_weight = without_gradient(q_weight), without_gradient(k_weight)
+    return {"q_norm": (q_weight, eps, 0.0), "k_norm": (k_weight, eps, 0.0)}
 
 
 def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:
@@ -111,19 +107,17 @@ def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:
         )
 
 
-def token_count(slot_mapping: Tensor) -> int:
-    shape = shape_of("slot_mapping", slot_mapping)
-    if len(shape) != 1:
+def first_tokens(slot_mapping: Tensor, **tensors: Tensor) -> list[Tensor]:
+    """Each tensor's rows that have a slot. Engines pad activations for their CUDA graphs, but do not pad the slots."""
+    if len(shape := shape_of("slot_mapping", slot_mapping)) != 1:
         raise ValueError(f"slot_mapping must be [tokens], got {list(shape)}")
-    return shape[0]
-
-
-def first_tokens(name: str, tensor: Tensor, count: int) -> Tensor:
-    """The first `count` rows. Engines pad activations for their CUDA graphs, but do not pad the slots."""
-    shape = shape_of(name, tensor)
-    if not shape or shape[0] < count:
-        raise ValueError(f"{name} must have a row for each of the {count} entries of slot_mapping, got {list(shape)}")
-    return tensor if shape[0] == count else tensor[:count]
+    count = shape[0]
+    for name, tensor in tensors.items():
+        if not (rows := shape_of(name, tensor)) or rows[0] < count:
+            raise ValueError(
+                f"{name} must have a row for each of the {count} entries of slot_mapping, got {list(rows)}"
+            )
+    return [tensor if tensor.shape[0] == count else tensor[:count] for tensor in tensors.values()]
 
 
 def sequence_count(name: str, bounds: Tensor, like_name: str, like: Tensor) -> int:

@@ -1,11 +1,16 @@
-"""Copies one-byte elements into a cache unchanged. Our ops read only floats, so the bytes pose as floats."""
+"""Stores with no scale. One-byte elements move unchanged, and as our ops read only floats, the bytes pose as floats."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..._base.options import CacheGroup
+from ..._ops import APPEND_KV, APPEND_MLA
 from ...backends._torch.devices import has_values
+from . import bridge
+from .arguments import check_needs_no_scale
 
 
 def are_bytes(*tensors: object) -> bool:
@@ -15,22 +20,27 @@ def are_bytes(*tensors: object) -> bool:
     return is_one_byte and all(isinstance(tensor, Tensor) and tensor.dtype is dtype for tensor in tensors)
 
 
-def store_bytes(
-    store: Callable[..., object], first: Tensor, second: Tensor, first_cache: Tensor, second_cache: Tensor
+def store(
+    names: bridge.Names, slots: object, tensors: Sequence[Tensor], as_bytes: bool, layout: str | None = None
 ) -> None:
-    """Calls `store` with the four tensors as fp32 words if they can be viewed so, and else as fp16 and int8."""
-    tensors = first, second, first_cache, second_cache
+    """`tensors` are two sources, and then their caches. These are K and V in the `layout`, or else latent and rope."""
+
+    def append(first: Tensor, second: Tensor, first_cache: Tensor, second_cache: Tensor) -> None:
+        op, sources = (APPEND_KV, (first, second, None)) if layout else (APPEND_MLA, (first, second, None, None))
+        bridge.run(names, op, sources, slots=slots, cache=CacheGroup(first_cache, second_cache, layout))
+
+    if not as_bytes:
+        check_needs_no_scale(names["cache.k" if layout else "cache.latent"], tensors[2], tensors[0])
+        check_needs_no_scale(names["cache.v" if layout else "cache.rope"], tensors[3], tensors[1])
+        return append(*tensors)
     if (words := _as_words(tensors)) is not None:
-        try:
-            store(*words)
-            return
-        except ValueError:  # its sizes count words; the store below raises again with the caller's sizes
-            pass
-    first, second, first_cache, second_cache = (tensor.view(torch.int8) for tensor in tensors)
-    store(first.half(), second.half(), first_cache, second_cache)  # fp16 holds every int8
+        with contextlib.suppress(ValueError):  # its sizes count words; the append below raises with the caller's
+            return append(*words)
+    first, second, *caches = (tensor.view(torch.int8) for tensor in tensors)
+    append(first.half(), second.half(), *caches)  # fp16 holds every int8
 
 
-def _as_words(tensors: tuple[Tensor, ...]) -> list[Tensor] | None:
+def _as_words(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """No backend converts fp32, so every bit survives, even in a word that reads as NaN."""
     try:
         return [tensor.view(torch.float32) for tensor in tensors] if has_values(tensors[0]) else None

@@ -6,26 +6,30 @@ Inductor also loses the offsets of other views that an op writes, so an op retur
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._base.checks import check_device, check_tensor
 from ..._compile.graph_inputs import refuse_bare_layers
 from ..._compile.library import register
-from ..._dispatch import override
+from ..._dispatch import override, use_backend
 from ...backends._torch.internals import mark_static_while_compiling
 
 LIBRARY = torch.library.Library("rope_dispatch_compat", "DEF")
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
-def register_call(name: str, parameters: str, kernel: Callable[..., Any], results: str = "()") -> Any:
-    """Defines an op, and returns a function that calls it on the backend that `use_backend` chose.
+def as_op(
+    name: str, parameters: str, results: str = "()", when: Callable[[], bool] = is_compiling
+) -> Callable[[Kernel], Kernel]:
+    """Makes a function the kernel of an op, and calls it through that op `when` a tracer needs to see one.
 
-    `kernel` takes the parameters and then a backend. On fake tensors it must only validate.
-    The parameters that the schema marks as written must be caches, each K followed by its V if it has one.
+    On fake tensors the function must only validate. The parameters that the schema marks as written must be caches,
+    each K followed by its V if it has one. Keywords are an output or None for each result. The op passes it none, and
+    its results are copied to them.
     """
     places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
     pairs = [places[first : first + 2] for first in range(0, len(places), 2)]
@@ -33,30 +37,42 @@ def register_call(name: str, parameters: str, kernel: Callable[..., Any], result
     def caches(arguments: tuple[Any, ...], places: list[int]) -> list[Tensor]:
         return [arguments[place] for place in places if isinstance(arguments[place], Tensor)]
 
-    def fake(*arguments: Any) -> Any:
-        for pair in pairs:
-            if tensors := caches(arguments, pair):
-                refuse_bare_layers(tensors)
-        return kernel(*arguments)
+    def decorate(kernel: Kernel) -> Kernel:
+        def on_backend(*arguments: Any) -> Any:
+            if (backend := arguments[-1]) is None:
+                return kernel(*arguments[:-1])
+            with use_backend(backend):
+                return kernel(*arguments[:-1])
 
-    op = register(f"{name}({parameters}, str? backend) -> {results}", kernel, fake, LIBRARY)
+        def fake(*arguments: Any) -> Any:
+            for pair in pairs:
+                if tensors := caches(arguments, pair):
+                    refuse_bare_layers(tensors)
+            return on_backend(*arguments)
 
-    def call(*arguments: Any) -> Any:
-        # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
-        if is_dynamo_compiling():
-            for cache in caches(arguments, places):
-                mark_static_while_compiling(cache)
-        return op(*arguments, override.order)
+        op = register(f"{name}({parameters}, str? backend) -> {results}", on_backend, fake, LIBRARY)
 
-    return call
+        def call(*arguments: Any, **outputs: Any) -> Any:
+            if not when():
+                return kernel(*arguments, **outputs)
+            # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
+            if is_dynamo_compiling():
+                for cache in caches(arguments, places):
+                    mark_static_while_compiling(cache)
+            new = op(*arguments, override.order)
+            return copied_to(new, **outputs) if outputs else new
+
+        return cast(Kernel, call)
+
+    return decorate
 
 
-def copied_to(names: tuple[str, ...], outputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """Copies each of an op's results to the caller's output for it, if there is one, and returns what holds it."""
-    for name, output, result in zip(names, outputs, results, strict=True):
+def copied_to(results: tuple[Tensor, ...], **outputs: Any) -> tuple[Any, ...]:
+    """Copies each result to the caller's output for it, if there is one, and returns what holds it."""
+    for (name, output), result in zip(outputs.items(), results, strict=True):
         if output is not None:
             check_output(name, output, result, result.dtype)
-    pairs = zip(outputs, results, strict=True)
+    pairs = zip(outputs.values(), results, strict=True)
     return tuple(result if output is None else output.copy_(result) for output, result in pairs)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.checks import check_real
 from ..._base.options import TableGroup
 from ..._config.formulas.angles import checked_frequencies, fixed_point_turns
 from ...backends._torch import devices
@@ -60,12 +59,11 @@ def uploaded(values: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
-def scale(name: str, value: object, like: Tensor, multiplies: bool = False) -> Tensor | None:
+def scale(name: str, value: float, like: Tensor, multiplies: bool = False) -> Tensor | None:
     """The divisor that our ops take for a peer's scale, or None for 1."""
-    number = value if type(value) is float else check_real(name, value, 0)
-    if not 2.0**-126 <= number <= 2.0**126:
+    if not 2.0**-126 <= value <= 2.0**126:
         raise ValueError(f"{name} must be positive, from 2^-126 to 2^126, got {value}")
-    return None if number == 1 else constant(_scalar, like, 1 / number if multiplies else number)
+    return None if value == 1 else constant(_scalar, like, 1 / value if multiplies else value)
 
 
 def _scalar(device: torch.device, value: float) -> Tensor:

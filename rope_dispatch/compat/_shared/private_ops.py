@@ -1,6 +1,6 @@
 """Ops for calls that no public op does in one launch: up to four tensors, each with an output or a cache of its own.
 
-They are for inference, and no compiler sees them. Their callers hide them behind `compiled.register_call`.
+They are for inference, and no compiler sees them. Their callers hide them behind `compiled.as_op`.
 """
 
 import functools

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling  # noqa: F401
+from torch.compiler import is_dynamo_compiling  # noqa: F401 (`_WRAPPER` uses it)
 
 from ..._base.tracing import needs_grad
 from ..._dispatch import override
 from ..._ops import run
 from ..._routes import Request
-from ...backends._torch.internals import in_forward_ad  # noqa: F401
+from ...backends._torch.internals import in_forward_ad  # noqa: F401 (`_WRAPPER` uses it)
 from ...backends.base import Backend, CallKey, Outputs, Prepared
 from ...backends.job import Job
 from . import constants
@@ -36,6 +36,8 @@ def wrap(_function, _op):
         _outputs = run.replays[0].replay(*_key)
         if type(_outputs) is tuple:
             return _outputs[_op.results]
+        if _outputs is _CALL:
+            return _function({arguments})
         return _without_launch(_key, _outputs, functools.partial(_function, {arguments}))
     return {name}
 """

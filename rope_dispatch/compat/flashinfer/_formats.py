@@ -1,7 +1,5 @@
 """FlashInfer's appends that find a scale for each head, or for each 16 channels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -9,10 +7,11 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._base.checks import check_choice, check_tensor, name_of, wrong_type
 from ..._base.options import CacheGroup
 from ..._base.tracing import is_traced
+from ..._ops import APPEND_KV
 from ...backends._torch.devices import has_values
 from ...backends._torch.internals import constant_while_compiling, mark_static_while_compiling
 from .._shared import bridge, compiled, constants
-from .._shared.arguments import check_numbers, first_tokens, not_implemented, token_count
+from .._shared.arguments import check_number, first_tokens, not_implemented
 from .._shared.replay import replayed
 from ._page import KV_NAMES, LAYOUTS, one_or_two, paged_views
 
@@ -28,6 +27,10 @@ _FP8_TYPES = {"e4m3": _E4M3, "float8_e4m3fn": _E4M3, "e5m2": _E5M2, "float8_e5m2
 _MIN_SCALE = 1e-12
 _NVFP4_GROUP = 16
 _ROW_TAIL = 16  # the bytes after an fp8 head's codes, of which its scale takes the first four
+_TOKENS_AND_CACHES = (
+    "Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, "
+    "Tensor(b!)? paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf"
+)
 
 
 @replayed("slot_mapping", "append_key", "append_value")
@@ -57,8 +60,7 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     check_choice("kv_layout", kv_layout, LAYOUTS)
     caches = *one_or_two("paged_kv_cache", paged_kv_cache), *one_or_two("kv_cache_sf", kv_cache_sf)
     scales = *_tensor_or_number("k_scale", k_scale), *_tensor_or_number("v_scale", v_scale)
-    store = _compiled_store_nvfp4 if is_traced() else _store_nvfp4
-    store(append_key, append_value, slot_mapping, *caches, *scales, kv_layout)
+    _store_nvfp4(append_key, append_value, slot_mapping, *caches, *scales, kv_layout)
 
 
 @replayed("slot_mapping", "append_key", "append_value")
@@ -96,14 +98,11 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
         None if _lie_in_rows(k_scales, 0, *caches, kv_layout) else k_scales,
         None if _lie_in_rows(v_scales, 1, *caches, kv_layout) else v_scales,
     )
-    _compiled_store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)
+    _store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)
 
 
-def _tensor_or_number(name: str, scale: Any) -> tuple[Tensor | None, float]:
-    if isinstance(scale, Tensor):
-        return scale, 1.0
-    check_numbers((name,), (scale,))
-    return None, float(scale)
+def _tensor_or_number(name: str, scale: float | Tensor) -> tuple[Tensor | None, float]:
+    return (scale, 1.0) if isinstance(scale, Tensor) else (None, check_number(name, scale))
 
 
 @constant_while_compiling  # Dynamo cannot trace storages
@@ -119,11 +118,6 @@ def _lie_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | Non
     )
 
 
-def _new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
-    count = token_count(slot_mapping)
-    return first_tokens("append_key", key, count), first_tokens("append_value", value, count)
-
-
 def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
     k, v = paged_views("paged_kv_cache", first, second, kv_layout)
     if k.dtype is not torch.uint8 or v.dtype is not torch.uint8:
@@ -131,30 +125,16 @@ def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[T
     return k, v
 
 
-def _cache(
-    k: Tensor,
-    v: Tensor,
-    kv_layout: str,
-    k_scales: Tensor,
-    v_scales: Tensor,
-    k_global: Tensor | None = None,
-    v_global: Tensor | None = None,
-) -> CacheGroup:
-    return CacheGroup(
-        k,
-        v,
-        LAYOUTS[kv_layout],
-        k_scale=k_global,
-        v_scale=v_global,
-        k_scales=k_scales,
-        v_scales=v_scales,
-        k_min_scale=_MIN_SCALE,
-        v_min_scale=_MIN_SCALE,
-        k_power_of_two=False,
-        v_power_of_two=False,
-    )
+def _store(key: Tensor, value: Tensor, slot_mapping: Tensor, cache: CacheGroup) -> None:
+    cache = cache._replace(k_min_scale=_MIN_SCALE, v_min_scale=_MIN_SCALE, k_power_of_two=False, v_power_of_two=False)
+    bridge.run(_NAMES, APPEND_KV, (key, value, None), slots=slot_mapping, cache=cache)
 
 
+@compiled.as_op(
+    "nvfp4_append",
+    f"{_TOKENS_AND_CACHES}, Tensor? k_scale, float k_number, Tensor? v_scale, float v_number, str kv_layout",
+    when=is_traced,
+)
 def _store_nvfp4(
     key: Tensor,
     value: Tensor,
@@ -168,22 +148,21 @@ def _store_nvfp4(
     v_scale: Tensor | None,
     v_number: float,
     kv_layout: str,
-    backend: str | None = None,
 ) -> None:
-    key, value = _new_tokens(key, value, slot_mapping)
+    key, value = first_tokens(slot_mapping, append_key=key, append_value=value)
     k, v = _byte_pages(first_cache, second_cache, kv_layout)
-    group_scales = paged_views("kv_cache_sf", first_scales, second_scales, kv_layout)
-    for codes, scales in zip((k, v), group_scales, strict=True):
+    k_scales, v_scales = paged_views("kv_cache_sf", first_scales, second_scales, kv_layout)
+    for codes, scales in (k, k_scales), (v, v_scales):
         if scales.dtype is not _E4M3:
             raise TypeError(f"kv_cache_sf must have dtype {_E4M3}, got {scales.dtype}")
         if scales.shape[3] * _NVFP4_GROUP != 2 * codes.shape[3]:
             raise ValueError(
                 f"kv_cache_sf must have a scale for each 8 bytes of paged_kv_cache, got {list(scales.shape)}"
             )
-    factors = _global_scale("k_scale", k_scale, k_number, key), _global_scale("v_scale", v_scale, v_number, key)
-    fp4 = torch.float4_e2m1fn_x2
-    cache = _cache(k.view(fp4), v.view(fp4), kv_layout, *group_scales, *factors)
-    bridge.append_kv(_NAMES, backend, key, value, cache, slot_mapping)
+    k_scale = _global_scale("k_scale", k_scale, k_number, key)
+    v_scale = _global_scale("v_scale", v_scale, v_number, key)
+    k, v = k.view(torch.float4_e2m1fn_x2), v.view(torch.float4_e2m1fn_x2)
+    _store(key, value, slot_mapping, CacheGroup(k, v, LAYOUTS[kv_layout], None, k_scale, v_scale, k_scales, v_scales))
 
 
 def _global_scale(name: str, scale: Tensor | None, number: float, key: Tensor) -> Tensor | None:
@@ -197,6 +176,7 @@ def _global_scale(name: str, scale: Tensor | None, number: float, key: Tensor) -
     return scale if scale.ndim < 2 else scale.view(())
 
 
+@compiled.as_op("fp8_token_head_append", f"{_TOKENS_AND_CACHES}, str kv_layout, str kv_data_type")
 def _store_fp8(
     key: Tensor,
     value: Tensor,
@@ -207,13 +187,12 @@ def _store_fp8(
     v_scales: Tensor | None,
     kv_layout: str,
     fp8: str,
-    backend: str | None = None,
 ) -> None:
-    key, value = _new_tokens(key, value, slot_mapping)
+    key, value = first_tokens(slot_mapping, append_key=key, append_value=value)
     k_rows, v_rows = _byte_pages(first_cache, second_cache, kv_layout)
     k, k_scales = _codes_and_scales("append_key", key, k_rows, k_scales, _FP8_TYPES[fp8])
     v, v_scales = _codes_and_scales("append_value", value, v_rows, v_scales, _FP8_TYPES[fp8])
-    bridge.append_kv(_NAMES, backend, key, value, _cache(k, v, kv_layout, k_scales, v_scales), slot_mapping)
+    _store(key, value, slot_mapping, CacheGroup(k, v, LAYOUTS[kv_layout], k_scales=k_scales, v_scales=v_scales))
 
 
 def _codes_and_scales(
@@ -226,17 +205,3 @@ def _codes_and_scales(
     if scales.dtype is not torch.float32:
         raise TypeError(f"kv_cache_sf must have dtype torch.float32, got {scales.dtype}")
     return rows[..., :width].view(dtype), scales.unsqueeze(-1)
-
-
-_TOKENS_AND_CACHES = (
-    "Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, "
-    "Tensor(b!)? paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf"
-)
-_compiled_store_nvfp4 = compiled.register_call(
-    "nvfp4_append",
-    f"{_TOKENS_AND_CACHES}, Tensor? k_scale, float k_number, Tensor? v_scale, float v_number, str kv_layout",
-    _store_nvfp4,
-)
-_compiled_store_fp8 = compiled.register_call(
-    "fp8_token_head_append", f"{_TOKENS_AND_CACHES}, str kv_layout, str kv_data_type", _store_fp8
-)

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from ..._base.checks import check_alike, check_choice, name_of, one_of
-from ..._base.options import CacheGroup, Options, PagedSlots
+from ..._base.options import CacheGroup, PagedSlots
 from ..._base.tracing import has_address, is_traced
-from ..._routes import execute
 from ...backends._torch.devices import has_values
 from ...backends.features import FP8
 from .._shared import bridge, compiled, constants, private_ops
-from .._shared.arguments import check_numbers, flag, joined_table, require_tensor, shape_of
+from .._shared.arguments import check_number, flag, joined_table, require_tensor, shape_of
 from .._shared.private_ops import SegmentSpec
 from .._shared.replay import replayed
 from ._page import LAYOUTS, check_mla_pages, one_or_two
@@ -36,7 +35,8 @@ _APPEND_NAMES = bridge.JOINED_TABLE_NAMES | {
     **dict.fromkeys(("cache.k", "cache.latent"), "paged_kv_cache[0]"),
     **dict.fromkeys(("cache.v", "cache.rope"), "paged_kv_cache[1]"),
 }
-_DTYPE_NAMES = {dtype: name_of(dtype) for dtype in FP8}
+_HEADS = "Tensor q_rope, Tensor k_rope, Tensor? q_nope, Tensor? k_nope"
+_OPTIONS = "bool is_neox, str quantize_dtype, float quant_scale_q, float quant_scale_kv"
 
 
 @replayed(*_INPUTS, *_OUTPUTS)
@@ -74,12 +74,8 @@ def rope_quantize_fp8(
     outputs = q_rope_out, k_rope_out, q_nope_out, k_nope_out
     options = _options(is_neox, quantize_dtype, outputs, quant_scale_q, quant_scale_kv)
     arguments = q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids, *options
-    results: Any
-    if is_traced():
-        results = compiled.copied_to(_OUTPUTS, outputs, _compiled_quantize(*arguments))
-    else:
-        results = _quantize(*arguments, None, outputs)
-    return results  # type: ignore[no-any-return]
+    given: dict[str, Any] = dict(zip(_OUTPUTS, outputs, strict=True))
+    return _quantize(*arguments, **given)
 
 
 @replayed(*_INPUTS, *_OUTPUTS)
@@ -146,12 +142,7 @@ def rope_quantize_fp8_append_paged_kv_cache(
     options = _options(is_neox, quantize_dtype, outputs, quant_scale_q, quant_scale_kv)
     paging = positions, batch_indices, kv_indices, kv_indptr, page_size, kv_layout
     arguments = q_rope, k_rope, q_nope, k_nope, v, cos_sin_cache, pos_ids, first, second, *paging, *options
-    results: Any
-    if is_traced():
-        results = compiled.copied_to(_OUTPUTS[::2], outputs, _compiled_append(*arguments))
-    else:
-        results = _append(*arguments, None, outputs)
-    return results  # type: ignore[no-any-return]
+    return _append(*arguments, q_rope_out=q_rope_out, q_nope_out=q_nope_out)
 
 
 def _options(
@@ -162,11 +153,16 @@ def _options(
             dtype = output.dtype
     if dtype is not None and dtype not in FP8:
         raise TypeError(f"quantize_dtype, or else the outputs' dtype, must be {one_of(FP8)}, got {dtype}")
-    check_numbers(("quant_scale_q", "quant_scale_kv"), (q_scale, kv_scale))
-    name = _DTYPE_NAMES[torch.float8_e4m3fn if dtype is None else dtype]
-    return flag("is_neox", is_neox), name, float(q_scale), float(kv_scale)
+    scales = check_number("quant_scale_q", q_scale), check_number("quant_scale_kv", kv_scale)
+    return flag("is_neox", is_neox), name_of(torch.float8_e4m3fn if dtype is None else dtype), *scales
 
 
+@compiled.as_op(
+    "rope_quantize_fp8",
+    f"{_HEADS}, Tensor cos_sin_cache, Tensor pos_ids, {_OPTIONS}",
+    "(Tensor, Tensor, Tensor, Tensor)",
+    when=is_traced,
+)
 def _quantize(
     q_rope: Tensor,
     k_rope: Tensor,
@@ -178,21 +174,25 @@ def _quantize(
     dtype: str,
     q_factor: float,
     kv_factor: float,
-    backend: str | None,
-    outputs: tuple[Any, ...] = (None,) * 4,
-) -> tuple[Tensor, ...]:
-    table = _table(cos_sin_cache, is_neox, pos_ids)
+    **given: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    table, outputs = _table(cos_sin_cache, is_neox, pos_ids), [given.get(name) for name in _OUTPUTS]
     q_nope, k_nope = _nope("q", q_rope, q_nope, cos_sin_cache), _nope("k", k_rope, k_nope, cos_sin_cache)
     scales = _scales(q_rope, q_factor, kv_factor)
     written = *outputs[:2], None if q_nope is None else outputs[2], None if k_nope is None else outputs[3]
     tensors = q_rope, k_rope, q_nope, k_nope, *written, *scales, *scales
-    options = Options(table, "thd", result_dtype=dtype)
-    q, k, q_rest, k_rest = bridge.in_callers_names(
-        bridge.JOINED_TABLE_NAMES, execute, _QUANTIZE, backend, tensors, pos_ids, None, options
-    )
+    q, k, q_rest, k_rest = bridge.run(bridge.JOINED_TABLE_NAMES, _QUANTIZE, tensors, table, pos_ids, result_dtype=dtype)
     return q, k, _or_no_channels(q_rest, outputs[2], q), _or_no_channels(k_rest, outputs[3], k)
 
 
+@compiled.as_op(
+    _APPEND,
+    f"{_HEADS}, Tensor? v, Tensor cos_sin_cache, Tensor pos_ids, Tensor(a!) first_cache, Tensor(b!) second_cache, "
+    "Tensor positions, Tensor batch_indices, Tensor kv_indices, Tensor kv_indptr, SymInt page_size, str kv_layout, "
+    f"{_OPTIONS}",
+    "(Tensor, Tensor)",
+    when=is_traced,
+)
 def _append(
     q_rope: Tensor,
     k_rope: Tensor,
@@ -213,12 +213,12 @@ def _append(
     dtype: str,
     q_factor: float,
     kv_factor: float,
-    backend: str | None,
-    outputs: tuple[Any, ...] = (None, None),
+    q_rope_out: Tensor | None = None,
+    q_nope_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     table, shape = _table(cos_sin_cache, is_neox, pos_ids), first_cache.shape
     q_nope, k_nope = _nope("q", q_rope, q_nope, cos_sin_cache), _nope("k", k_rope, k_nope, cos_sin_cache)
-    if _DTYPE_NAMES.get(first_cache.dtype) != dtype or second_cache.dtype is not first_cache.dtype:
+    if name_of(first_cache.dtype) != dtype or second_cache.dtype is not first_cache.dtype:
         raise TypeError(f"paged_kv_cache must have dtype {dtype}, got {first_cache.dtype} and {second_cache.dtype}")
     q_scale, kv_scale = _scales(q_rope, q_factor, kv_factor)
     if k_rope.ndim == 2:
@@ -234,12 +234,11 @@ def _append(
         cache = CacheGroup(first_cache, second_cache, LAYOUTS[kv_layout], k_scale=kv_scale, v_scale=kv_scale)
     if page_size != rows:
         raise ValueError(f"page_size must be the {rows} of paged_kv_cache {list(shape)}, got {page_size}")
-    written = outputs[0], None if q_nope is None else outputs[1], None, None
+    written = q_rope_out, None if q_nope is None else q_nope_out, None, None
     tensors = q_rope, q_nope, *stored, *written, q_scale, q_scale, None, None
-    options = Options(table, "thd", cache=cache, result_dtype=dtype)
     slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
-    q, rest, _, _ = bridge.in_callers_names(_APPEND_NAMES, execute, op, backend, tensors, pos_ids, slots, options)
-    return q, _or_no_channels(rest, outputs[1], q)
+    q, rest, _, _ = bridge.run(_APPEND_NAMES, op, tensors, table, pos_ids, slots, cache=cache, result_dtype=dtype)
+    return q, _or_no_channels(rest, q_nope_out, q)
 
 
 def _table(cos_sin_cache: Tensor, is_neox: bool, pos_ids: Tensor) -> bridge.Group:
@@ -285,21 +284,3 @@ def _joined(rope: Tensor, nope: Tensor | None) -> Tensor:
         and nope.storage_offset() == rope.storage_offset() + width * strides[-1]
     )
     return rope.as_strided((*leading, width + nope.shape[-1]), strides) if are_adjacent else torch.cat([rope, nope], -1)
-
-
-_HEADS = "Tensor q_rope, Tensor k_rope, Tensor? q_nope, Tensor? k_nope"
-_OPTIONS = "bool is_neox, str quantize_dtype, float quant_scale_q, float quant_scale_kv"
-_compiled_quantize = compiled.register_call(
-    "rope_quantize_fp8",
-    f"{_HEADS}, Tensor cos_sin_cache, Tensor pos_ids, {_OPTIONS}",
-    _quantize,
-    "(Tensor, Tensor, Tensor, Tensor)",
-)
-_compiled_append = compiled.register_call(
-    _APPEND,
-    f"{_HEADS}, Tensor? v, Tensor cos_sin_cache, Tensor pos_ids, Tensor(a!) first_cache, Tensor(b!) second_cache, "
-    "Tensor positions, Tensor batch_indices, Tensor kv_indices, Tensor kv_indptr, SymInt page_size, str kv_layout, "
-    f"{_OPTIONS}",
-    _append,
-    "(Tensor, Tensor)",
-)

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._base.checks import INDEX_DTYPES, check_choice, check_int, check_tensor, wrong_type
-from ..._base.options import CacheGroup, PagedSlots
+from ..._base.options import PagedSlots
 from ..._packing import packed_positions
 from ...backends.features import FP8
 from .._shared import bridge, byte_stores, compiled
-from .._shared.arguments import check_needs_no_scale, sequence_count, shape_of
+from .._shared.arguments import sequence_count, shape_of
 from .._shared.replay import replayed
 
 KV_NAMES = {
@@ -30,10 +29,12 @@ _MLA_NAMES = {
     "append_mla": "append_paged_mla_kv_cache",
 }
 _PACKING_NAMES = {"cu_seqlens": "append_indptr", "total_tokens": "nnz"}
+_PAGE_TABLE = *PagedSlots._fields, "kv_last_page_len"
+_LISTS = "Tensor kv_indices, Tensor kv_indptr, Tensor kv_last_page_len"
 LAYOUTS = {"NHD": "nhd", "HND": "hnd"}
 
 
-@replayed("append_key", "append_value", page_table=(*PagedSlots._fields, "kv_last_page_len"))
+@replayed("append_key", "append_value", page_table=_PAGE_TABLE)
 def append_paged_kv_cache(
     append_key: Tensor,
     append_value: Tensor,
@@ -58,12 +59,11 @@ def append_paged_kv_cache(
     """
     check_choice("kv_layout", kv_layout, LAYOUTS)
     caches = one_or_two("paged_kv_cache", paged_kv_cache)
-    store = _compiled_store if is_compiling() else _store
     page_table = kv_indices, kv_indptr, kv_last_page_len
-    store(append_key, append_value, batch_indices, positions, *caches, *page_table, kv_layout)
+    _store_kv(append_key, append_value, batch_indices, positions, *caches, *page_table, kv_layout)
 
 
-@replayed("append_ckv", "append_kpe", page_table=(*PagedSlots._fields, "kv_last_page_len"))
+@replayed("append_ckv", "append_kpe", page_table=_PAGE_TABLE)
 def append_paged_mla_kv_cache(
     append_ckv: Tensor,
     append_kpe: Tensor,
@@ -81,9 +81,8 @@ def append_paged_mla_kv_cache(
         append_ckv, append_kpe: `[T, rank]` and `[T, rope_dim]`.
         ckv_cache, kpe_cache: `[pages, page_size, rank]` and `[pages, page_size, rope_dim]`. Both are needed.
     """
-    store = _compiled_store_mla if is_compiling() else _store_mla
     page_table = kv_indices, kv_indptr, kv_last_page_len
-    store(append_ckv, append_kpe, batch_indices, positions, ckv_cache, kpe_cache, *page_table)
+    _store_mla(append_ckv, append_kpe, batch_indices, positions, ckv_cache, kpe_cache, *page_table)
 
 
 def get_batch_indices_positions(
@@ -110,8 +109,7 @@ def get_batch_indices_positions(
     if positions is not None:
         compiled.check_output("positions", positions, places, torch.int32)
     results = requests.int(), torch.where(requests < 0, 0 if positions is None else positions, places.int())
-    batch_indices, positions = compiled.copied_to(("batch_indices", "positions"), (batch_indices, positions), results)
-    return batch_indices, positions
+    return compiled.copied_to(results, batch_indices=batch_indices, positions=positions)
 
 
 def one_or_two(name: str, cache: object) -> tuple[Tensor, Tensor | None]:
@@ -140,53 +138,29 @@ def paged_views(name: str, first: Tensor, second: Tensor | None, kv_layout: str)
     return (first, second) if dims == 4 else (first.unsqueeze(row_dim), second.unsqueeze(row_dim))
 
 
-def _store(
-    key: Tensor,
-    value: Tensor,
-    batch_indices: Tensor,
-    positions: Tensor,
-    first_cache: Tensor,
-    second_cache: Tensor | None,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    kv_last_page_len: Tensor,
-    kv_layout: str,
-    backend: str | None = None,
+@compiled.as_op(
+    "append_paged_kv_cache",
+    "Tensor append_key, Tensor append_value, Tensor batch_indices, Tensor positions, Tensor(a!) paged_kv_cache, "
+    f"Tensor(b!)? paged_v_cache, {_LISTS}, str kv_layout",
+)
+def _store_kv(
+    key: Tensor, value: Tensor, requests: Tensor, positions: Tensor, first: Tensor, second: Tensor | None, *rest: Any
 ) -> None:
-    cache_k, cache_v = paged_views("paged_kv_cache", first_cache, second_cache, kv_layout)
-    _check_request_count(kv_indptr, kv_last_page_len)
-    slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
-
-    def store(k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor) -> None:
-        bridge.append_kv(_APPEND_NAMES, backend, k, v, CacheGroup(k_pages, v_pages, LAYOUTS[kv_layout]), slots)
-
-    check_needs_no_scale("paged_kv_cache's K", cache_k, key)
-    check_needs_no_scale("paged_kv_cache's V", cache_v, value)
-    _store_any_dtype(store, key, value, cache_k, cache_v)
+    *lists, kv_layout = rest
+    caches = paged_views("paged_kv_cache", first, second, kv_layout)
+    _store(_APPEND_NAMES, _slots(positions, requests, *lists), key, value, caches, LAYOUTS[kv_layout])
 
 
+@compiled.as_op(
+    "append_paged_mla_kv_cache",
+    "Tensor append_ckv, Tensor append_kpe, Tensor batch_indices, Tensor positions, Tensor(a!) ckv_cache, "
+    f"Tensor(b!) kpe_cache, {_LISTS}",
+)
 def _store_mla(
-    ckv: Tensor,
-    kpe: Tensor,
-    batch_indices: Tensor,
-    positions: Tensor,
-    ckv_cache: Any,
-    kpe_cache: Any,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    kv_last_page_len: Tensor,
-    backend: str | None = None,
+    ckv: Tensor, kpe: Tensor, requests: Tensor, positions: Tensor, ckv_cache: Any, kpe_cache: Any, *lists: Tensor
 ) -> None:
     check_mla_pages(("ckv_cache", "kpe_cache"), ckv_cache, kpe_cache)
-    _check_request_count(kv_indptr, kv_last_page_len)
-    slots = PagedSlots(positions, batch_indices, kv_indices, kv_indptr)
-
-    def store(latent: Tensor, k_pe: Tensor, latent_pages: Tensor, rope_pages: Tensor) -> None:
-        bridge.append_mla(_MLA_NAMES, backend, latent, k_pe, CacheGroup(latent_pages, rope_pages), slots)
-
-    check_needs_no_scale("ckv_cache", ckv_cache, ckv)
-    check_needs_no_scale("kpe_cache", kpe_cache, kpe)
-    _store_any_dtype(store, ckv, kpe, ckv_cache, kpe_cache)
+    _store(_MLA_NAMES, _slots(positions, requests, *lists), ckv, kpe, (ckv_cache, kpe_cache), None)
 
 
 def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor) -> None:
@@ -198,38 +172,24 @@ def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor
         )
 
 
-def _store_any_dtype(store: Any, first: Tensor, second: Tensor, *caches: Tensor) -> None:
-    if getattr(first, "dtype", None) not in FP8:
-        store(first, second, *caches)
-    elif byte_stores.are_bytes(first, second, *caches):
-        byte_stores.store_bytes(store, first, second, *caches)
-    else:  # our ops read no fp8, and fp16 holds every fp8 number
-        store(first.half(), second.half() if getattr(second, "dtype", None) in FP8 else second, *caches)
+def _store(
+    names: bridge.Names, slots: PagedSlots, first: Tensor, second: Tensor, caches: tuple[Any, ...], layout: str | None
+) -> None:
+    is_fp8 = getattr(first, "dtype", None) in FP8
+    as_bytes = is_fp8 and byte_stores.are_bytes(first, second, *caches)
+    if is_fp8 and not as_bytes:  # our ops read no fp8, and fp16 holds every fp8 number
+        first, second = first.half(), second.half() if getattr(second, "dtype", None) in FP8 else second
+    byte_stores.store(names, slots, (first, second, *caches), as_bytes, layout)
 
 
-def _check_request_count(kv_indptr: Tensor, kv_last_page_len: Tensor) -> None:
-    bounds, lengths = (
-        shape_of("kv_indptr", kv_indptr),
-        shape_of("kv_last_page_len", kv_last_page_len),
-    )
+def _slots(
+    positions: Tensor, batch_indices: Tensor, kv_indices: Tensor, kv_indptr: Tensor, kv_last_page_len: Tensor
+) -> PagedSlots:
+    bounds, lengths = shape_of("kv_indptr", kv_indptr), shape_of("kv_last_page_len", kv_last_page_len)
     if len(lengths) != 1:
         raise ValueError(f"kv_last_page_len must have one dimension, got {list(lengths)}")
     if len(bounds) == 1 and bounds[0] != lengths[0] + 1:
         raise ValueError(
             f"kv_indptr must have {lengths[0] + 1} entries, one more than kv_last_page_len, got {bounds[0]}"
         )
-
-
-_PAGE_TABLE = "Tensor kv_indices, Tensor kv_indptr, Tensor kv_last_page_len"
-_compiled_store = compiled.register_call(
-    "append_paged_kv_cache",
-    "Tensor append_key, Tensor append_value, Tensor batch_indices, Tensor positions, Tensor(a!) paged_kv_cache, "
-    f"Tensor(b!)? paged_v_cache, {_PAGE_TABLE}, str kv_layout",
-    _store,
-)
-_compiled_store_mla = compiled.register_call(
-    "append_paged_mla_kv_cache",
-    "Tensor append_ckv, Tensor append_kpe, Tensor batch_indices, Tensor positions, Tensor(a!) ckv_cache, "
-    f"Tensor(b!) kpe_cache, {_PAGE_TABLE}",
-    _store_mla,
-)
+    return PagedSlots(positions, batch_indices, kv_indices, kv_indptr)

@@ -12,7 +12,7 @@ from ..._compile.library import register
 from ..._packing import packed_positions
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import (
-    check_numbers,
+    check_number,
     check_positive,
     flag,
     joined_table,
@@ -203,9 +203,7 @@ def _rotate_by_table(
 ) -> tuple[Tensor, Tensor]:
     require_tensor("positions", positions)
     q, k = split_heads("query", query, head_size), split_heads("key", key, head_size)
-    table = joined_table(cos_sin_cache, is_neox)
-    outputs: tuple[Tensor, Tensor] = bridge.rotate(_CACHE_NAMES, q, k, table, positions, "thd", inplace)
-    return outputs
+    return bridge.rotate(_CACHE_NAMES, q, k, joined_table(cos_sin_cache, is_neox), positions, inplace=inplace)
 
 
 def _rotate(
@@ -218,22 +216,17 @@ def _rotate(
     width = shape[2] if rotary_dim is None else check_int("rotary_dim", rotary_dim)
     if width < 2 or width % 2 or width > shape[2]:
         raise ValueError(f"rotary_dim must be even, and from 2 to q's {shape[2]} channels, got {width}")
-    check_numbers(_NUMBERS, numbers)
-    if is_traced():
-        turns = _compiled_turns(positions, width, [float(number) for number in numbers])
-    else:
-        turns = constants.constant(_turns, q, width, *numbers)
+    floats = [check_number(name, number) for name, number in zip(_NUMBERS, numbers, strict=False)]
+    turns = _compiled_turns(positions, width, floats) if is_traced() else constants.constant(_turns, q, width, *numbers)
     table = constants.computed_table(turns, flag("interleave", interleave))
-    outputs: tuple[Tensor, Tensor] = bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace)
-    return outputs
+    return bridge.rotate(_NAMES, q, k, table, positions, inplace=inplace)
 
 
 def _ragged(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
     tokens = shape[0] if (shape := shape_of("q", q)) else 0
     sequence_count("indptr", indptr, "q", q)
     check_device("offsets", check_tensor("offsets", offsets, INDEX_DTYPES), "q", q.device)
-    positions: Tensor = bridge.in_callers_names(_RAGGED_NAMES, packed_positions, indptr, tokens, offsets)[0]
-    return positions
+    return bridge.in_callers_names(_RAGGED_NAMES, packed_positions, indptr, tokens, offsets)[0]
 
 
 def _turns(device: torch.device, width: int, *numbers: float) -> Tensor:

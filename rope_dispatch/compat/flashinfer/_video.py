@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 
 from ..._base.checks import check_int, check_real, name_of
-from ..._base.options import Options
+from ..._base.options import NormGroup
 from ..._base.tracing import is_traced
-from ..._routes import execute
 from .._shared import bridge, compiled, constants, private_ops
-from .._shared.arguments import check_numbers, check_positive, flag, norm_weights, shape_of, split_qkv
+from .._shared.arguments import (
+    check_number,
+    check_positive,
+    flag,
+    require_tensor,
+    shape_of,
+    split_qkv,
+    without_gradient,
+)
 from .._shared.private_ops import SegmentSpec
 from .._shared.replay import replayed
 
@@ -76,22 +83,21 @@ def fused_qk_rmsnorm_rope(
     sizes = ppf, pph, ppw, num_frame_channels, num_height_channels, num_width_channels
     sizes += num_heads_q, num_heads_k, num_heads_v, head_dim  # type: ignore[assignment]
     numbers = base, factor, low, high, attention_factor, eps, output_quant_scale, v_quant_scale
-    check_numbers(_NUMBERS, numbers)
-    flags = (
-        flag("interleave", interleave),
-        flag("is_qk_norm", is_qk_norm),
-        flag("output_fp8", output_fp8),
-    )
-    weights = norm_weights((qkv,), q_weight, k_weight)
-    arguments = qkv, *weights, sizes, [float(number) for number in numbers], *flags
-    results: Any
-    if is_traced():
-        results = compiled.copied_to(_OUTPUTS, (q_out, k_out, v_out), _compiled_run(*arguments))
-    else:
-        results = _run(*arguments, None, (q_out, k_out, v_out))
-    return results  # type: ignore[no-any-return]
+    floats = [check_number(name, number) for name, number in zip(_NUMBERS, numbers, strict=True)]
+    flags = flag("interleave", interleave), flag("is_qk_norm", is_qk_norm), flag("output_fp8", output_fp8)
+    require_tensor("q_weight", q_weight)
+    require_tensor("k_weight", k_weight)
+    weights = without_gradient(q_weight), without_gradient(k_weight)  # the call is for inference
+    return _run(qkv, *weights, sizes, floats, *flags, q_out=q_out, k_out=k_out, v_out=v_out)
 
 
+@compiled.as_op(
+    "fused_qk_rmsnorm_rope",
+    "Tensor qkv, Tensor q_weight, Tensor k_weight, int[] sizes, float[] numbers, bool interleave, bool is_qk_norm, "
+    "bool output_fp8",
+    "(Tensor, Tensor, Tensor)",
+    when=is_traced,
+)
 def _run(
     qkv: Tensor,
     q_weight: Tensor,
@@ -101,12 +107,10 @@ def _run(
     interleave: bool,
     is_normed: bool,
     is_fp8: bool,
-    backend: str | None,
-    given: tuple[Any, ...] = (None, None, None),
-) -> tuple[Tensor, ...]:
+    **given: Tensor | None,
+) -> tuple[Any, ...]:
     for name, size in zip(_SIZES, sizes, strict=True):
-        if type(size) is not int or size < 1:
-            check_int(name, size, minimum=0 if name in _WIDTHS else 1)
+        check_int(name, size, minimum=0 if name in _WIDTHS else 1)
     grid, widths, (q_heads, k_heads, v_heads, head_dim) = sizes[:3], sizes[3:6], sizes[6:]
     base, factor, low, high, amplitude, eps, qk_factor, v_factor = numbers
     shape, patches = shape_of("qkv", qkv), math.prod(grid)
@@ -123,18 +127,18 @@ def _run(
     sources = split_qkv(by_batch(qkv), (q_heads, k_heads, v_heads), head_dim)
     dtype = torch.float8_e4m3fn if is_fp8 else qkv.dtype
     outputs = tuple(
-        _output(name, output, (*shape[:-1], heads, head_dim), dtype, qkv)
-        for name, output, heads in zip(_OUTPUTS, given, (q_heads, k_heads, v_heads), strict=True)
+        _output(name, given.get(name), (*shape[:-1], heads, head_dim), dtype, qkv)
+        for name, heads in zip(_OUTPUTS, (q_heads, k_heads, v_heads), strict=True)
     )
     qk_scale = constants.scale("output_quant_scale", qk_factor, qkv, multiplies=True) if is_fp8 else None
     v_scale = constants.scale("v_quant_scale", v_factor, qkv, multiplies=True) if is_fp8 else None
     turns = constants.constant(_turns, qkv, base, factor, low, high, *widths)
-    q_norm, k_norm = bridge.norms_across_heads(q_weight, k_weight, eps) if is_normed else (None, None)
+    weights = {"q_norm": q_weight, "k_norm": k_weight} if is_normed else {}
+    norms: dict[str, Any] = {name: NormGroup(weight, eps, 0.0, across_heads=True) for name, weight in weights.items()}
     table = constants.computed_table(turns, interleave, constants.constant(_axis_masks, qkv, *widths), amplitude)
-    options = Options(table, "bshd", q_norm=q_norm, k_norm=k_norm, result_dtype=name_of(dtype))
     tensors = *sources, *map(by_batch, outputs), qk_scale, qk_scale, v_scale
     positions = constants.constant(_positions, qkv, *grid)
-    bridge.in_callers_names(_NAMES, execute, _OP, backend, tensors, positions, None, options)
+    bridge.run(_NAMES, _OP, tensors, table, positions, layout="bshd", result_dtype=name_of(dtype), **norms)
     return outputs
 
 
@@ -166,12 +170,3 @@ def _positions(device: torch.device, *grid: int) -> Tensor:
     """Each patch's position along each axis, as `[axes, 1, patches]`."""
     axes = torch.meshgrid(*(torch.arange(size, dtype=torch.int32, device=device) for size in grid), indexing="ij")
     return torch.stack(axes).view(len(grid), 1, -1)
-
-
-_compiled_run = compiled.register_call(
-    "fused_qk_rmsnorm_rope",
-    "Tensor qkv, Tensor q_weight, Tensor k_weight, int[] sizes, float[] numbers, bool interleave, bool is_qk_norm, "
-    "bool output_fp8",
-    _run,
-    "(Tensor, Tensor, Tensor)",
-)

@@ -1,21 +1,20 @@
 """Calls of `sglang.kernels.ops`: those of `attention` and `diffusion` here, and those of `kvcache` in `_stores.py`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._base.checks import FLOAT_DTYPES, check_device, check_int, check_tensor, wrong_type
 from ..._base.options import CacheGroup
+from ..._ops import APPEND_KV, ROTARY_EMBEDDING
 from .. import vllm
 from .._shared import bridge, compiled
 from .._shared.arguments import (
     check_needs_no_scale,
     joined_table,
-    norm_weights,
     not_implemented,
     require_tensor,
+    rms_norms,
     shape_of,
     split_heads,
 )
@@ -80,10 +79,10 @@ def apply_rope_inplace(
     table = _table(cos_sin_cache, is_neox, rope_dim)
     require_tensor("positions", positions)
     if _can_share_a_launch(q, k, cos_sin_cache):
-        bridge.rotate(_NAMES, q, k, table, positions, "thd", inplace=True)
+        bridge.rotate(_NAMES, q, k, table, positions, inplace=True)
     else:
-        bridge.rotate(_NAMES_FOR_K_ALONE, k, None, table, positions, "thd", inplace=True)
-        bridge.rotate(_NAMES, q, None, table, positions, "thd", inplace=True)
+        bridge.rotate(_NAMES_FOR_K_ALONE, k, None, table, positions, inplace=True)
+        bridge.rotate(_NAMES, q, None, table, positions, inplace=True)
 
 
 @replayed("positions", "q", "k", "v", "out_loc")
@@ -109,17 +108,10 @@ def apply_rope_inplace_with_kvcache(
         q, k, cos_sin_cache, positions, is_neox, rope_dim: As in `apply_rope_inplace`.
     """
     cos, sin, style = table = _table(cos_sin_cache, is_neox, rope_dim)
-    together = _can_share_a_launch(q, k, cos_sin_cache)
-    arguments = q if together else None, k, v, k_cache, v_cache, cos, sin, style, positions, out_loc
-    if is_compiling():  # Inductor loses the offsets of views that a custom op mutates
-        new_q, new_k = _compiled_store(*arguments)
-        k.copy_(new_k)
-        if together:
-            q.copy_(new_q)
-    else:
-        _store(*arguments, None, True)
-    if not together:
-        bridge.rotate(_NAMES, q, None, table, positions, "thd", inplace=True)
+    fused_q = q if _can_share_a_launch(q, k, cos_sin_cache) else None
+    _store(fused_q, k, v, k_cache, v_cache, cos, sin, style, positions, out_loc, q_out=fused_q, k_out=k)
+    if fused_q is None:
+        bridge.rotate(_NAMES, q, None, table, positions, inplace=True)
 
 
 def apply_rope_with_cos_sin_cache_inplace(
@@ -164,9 +156,10 @@ def qk_norm_rope(
     head_dim = check_int("head_dim", head_dim, minimum=1)
     queries, keys = split_heads("q", q, head_dim), split_heads("k", k, head_dim)
     require_tensor("positions", positions)
-    weights, table = norm_weights((q, k), q_weight, k_weight), joined_table(cos_sin_cache, True)
+    norms, table = rms_norms((q, k), q_weight, k_weight, eps), joined_table(cos_sin_cache, True)
     output = q.new_empty(q.shape)
-    bridge.normalize_and_rotate(_NORM_NAMES, queries, keys, weights, eps, table, positions, output.view_as(queries))
+    tensors = queries, keys, output.view_as(queries), None
+    bridge.run(_NORM_NAMES, ROTARY_EMBEDDING, tensors, table, positions, inplace=True, **norms)
     return output
 
 
@@ -203,8 +196,8 @@ def fused_inplace_qknorm_rope(
         raise ValueError(f"head_dim must be 0 or the width of q {list(q.shape)}, got {head_dim}")
     require_tensor("k", k)
     require_tensor("positions", positions)
-    weights, table = norm_weights((q, k), q_weight, k_weight), _table(cos_sin_cache, is_neox, rope_dim)
-    bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps, table, positions)
+    norms = rms_norms((q, k), q_weight, k_weight, eps)
+    bridge.rotate(_NORM_NAMES, q, k, _table(cos_sin_cache, is_neox, rope_dim), positions, inplace=True, **norms)
 
 
 def _table(cos_sin_cache: Tensor, is_neox: bool, rope_dim: int) -> bridge.Group:
@@ -226,6 +219,12 @@ def _can_share_a_launch(q: Tensor, k: Tensor, cos_sin_cache: Tensor) -> bool:
     return False
 
 
+@compiled.as_op(
+    "apply_rope_with_kvcache",
+    "Tensor? q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cos, Tensor sin, str style, "
+    "Tensor positions, Tensor out_loc",
+    "(Tensor, Tensor)",
+)
 def _store(
     q: Tensor | None,
     k: Tensor,
@@ -237,9 +236,9 @@ def _store(
     style: str,
     positions: Tensor,
     out_loc: Tensor,
-    backend: str | None,
-    inplace: bool,
-) -> Any:
+    **outputs: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Any `outputs` are q and k themselves."""
     shape = k.shape
     if len(shape) != 3 or shape[2] == 0:
         raise ValueError(f"k must be [tokens, heads, head_dim], got {list(shape)}")
@@ -248,19 +247,6 @@ def _store(
     v_cache = split_heads("v_cache", v_cache, shape[2])
     check_needs_no_scale("k_cache", k_cache, k)
     check_needs_no_scale("v_cache", v_cache, v)
-    cache, table = CacheGroup(k_cache, v_cache, "nhd"), bridge.stored_table(cos, sin, style)
-    return bridge.append_kv(_NAMES, backend, k, v, cache, out_loc, q, table, positions, inplace)
-
-
-def _store_out_of_place(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k = _store(*arguments, inplace=False)  # type: ignore[misc]
+    cache, table = CacheGroup(k_cache, v_cache, "nhd"), (cos, sin, style)
+    q, k = bridge.run(_NAMES, APPEND_KV, (k, v, q), table, positions, out_loc, inplace=bool(outputs), cache=cache)
     return k.new_empty(0) if q is None else q, k
-
-
-_compiled_store = compiled.register_call(
-    "apply_rope_with_kvcache",
-    "Tensor? q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cos, Tensor sin, str style, "
-    "Tensor positions, Tensor out_loc",
-    _store_out_of_place,
-    "(Tensor, Tensor)",
-)

@@ -2,12 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._base.checks import INDEX_DTYPES, check_int, check_tensor
-from ..._base.options import CacheGroup
-from .._shared import bridge, byte_stores, compiled
-from .._shared.arguments import check_needs_no_scale, shape_of
+from .._shared import byte_stores, compiled
+from .._shared.arguments import shape_of
 from .._shared.replay import replayed
 
 _KV_NAMES = {
@@ -56,8 +54,7 @@ def store_cache(
     _check_rows("k", k, "row_bytes", row_bytes)
     _check_rows("v", v, "v_row_bytes", v_row_bytes)
     slots = _without_reserved("indices", indices, reserved_skip_index)
-    store = _compiled_store_kv if is_compiling() else _store_kv
-    store(k, v, k_cache, v_cache, slots, check_int("size_limit", size_limit))
+    _store_kv(k, v, k_cache, v_cache, slots, check_int("size_limit", size_limit))
 
 
 @replayed("loc", "cache_k_nope", "cache_k_rope")
@@ -77,8 +74,7 @@ def set_mla_kv_buffer(
         cache_k_nope, cache_k_rope: `[T, channels]` or `[T, 1, channels]`.
         loc, num_warps, reserved_skip_index: As `store_cache`'s indices, num_split and reserved_skip_index.
     """
-    slots = _without_reserved("loc", loc, reserved_skip_index)
-    (_compiled_store_mla if is_compiling() else _store_mla)(kv_buffer, slots, cache_k_nope, cache_k_rope)
+    _store_mla(kv_buffer, _without_reserved("loc", loc, reserved_skip_index), cache_k_nope, cache_k_rope)
 
 
 def _check_rows(name: str, rows: Tensor, size_name: str, size: int) -> None:
@@ -96,18 +92,24 @@ def _without_reserved(name: str, slots: Tensor, reserved: int) -> Tensor:
     return torch.threshold(slots, 0, -1) if reserved == 0 else slots.masked_fill(slots == reserved, -1)
 
 
-def _store_kv(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, size_limit: int, backend: str | None = None
-) -> None:
+# These two replay on their own, for the calls that first take a launch to drop the reserved slot.
+@compiled.as_op(
+    "store_cache", "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit"
+)
+@replayed("slots", "k", "v")
+def _store_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, size_limit: int) -> None:
     keys, values = shape_of("k_cache", k_cache), shape_of("v_cache", v_cache)
     if len(keys) != 2 or len(values) != 2:
         raise ValueError(f"k_cache and v_cache must be [slots, width], got {list(keys)} and {list(values)}")
     if 0 < size_limit < keys[0]:
         k_cache, v_cache = k_cache[:size_limit], v_cache[:size_limit]
-    _copy_rows(_KV_NAMES, backend, slots, k, v, k_cache, v_cache)
+    tensors = k, v, k_cache, v_cache
+    byte_stores.store(_KV_NAMES, slots, tensors, as_bytes=byte_stores.are_bytes(*tensors))
 
 
-def _store_mla(kv_buffer: Tensor, slots: Tensor, nope: Tensor, rope: Tensor, backend: str | None = None) -> None:
+@compiled.as_op("set_mla_kv_buffer", "Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope")
+@replayed("slots", "nope", "rope")
+def _store_mla(kv_buffer: Tensor, slots: Tensor, nope: Tensor, rope: Tensor) -> None:
     shape = shape_of("kv_buffer", kv_buffer)
     widths = shape_of("cache_k_nope", nope)[-1:] + shape_of("cache_k_rope", rope)[-1:]
     if not 2 <= len(shape) <= 4 or (len(shape) > 2 and shape[-2] != 1) or len(widths) < 2 or shape[-1] < sum(widths):
@@ -119,29 +121,5 @@ def _store_mla(kv_buffer: Tensor, slots: Tensor, nope: Tensor, rope: Tensor, bac
     if widths[1] == 0:  # a model without RoPE; each part of a cache needs a channel
         widths = torch.Size((widths[0] - widths[0] // 2, widths[0] // 2))
         nope, rope = nope.split_with_sizes(widths, -1)
-    rows = rows if shape[-1] == sum(widths) else rows[..., : sum(widths)]
-    _copy_rows(_MLA_NAMES, backend, slots, nope, rope, *rows.split_with_sizes(widths, -1))
-
-
-def _copy_rows(names: bridge.Names, backend: str | None, slots: Tensor, *tensors: Tensor) -> None:
-    """`tensors` are the four arguments of `store`."""
-
-    def store(first: Tensor, second: Tensor, first_cache: Tensor, second_cache: Tensor) -> None:
-        bridge.append_mla(names, backend, first, second, CacheGroup(first_cache, second_cache), slots)
-
-    if byte_stores.are_bytes(*tensors):
-        byte_stores.store_bytes(store, *tensors)
-    else:
-        check_needs_no_scale(names["cache.latent"], tensors[2], tensors[0])
-        check_needs_no_scale(names["cache.rope"], tensors[3], tensors[1])
-        store(*tensors)
-
-
-_compiled_store_kv = compiled.register_call(
-    "store_cache",
-    "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit",
-    _store_kv,
-)
-_compiled_store_mla = compiled.register_call(
-    "set_mla_kv_buffer", "Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope", _store_mla
-)
+    tensors = nope, rope, *rows[..., : sum(widths)].split_with_sizes(widths, -1)
+    byte_stores.store(_MLA_NAMES, slots, tensors, as_bytes=byte_stores.are_bytes(*tensors))

@@ -3,21 +3,20 @@
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._base.checks import wrong_type
 from ..._base.options import CacheGroup
+from ..._ops import APPEND_KV, APPEND_MLA
 from .._shared import bridge, compiled
 from .._shared.arguments import (
     first_tokens,
     flag,
     joined_table,
-    norm_weights,
     not_implemented,
+    rms_norms,
     shape_of,
     split_heads,
     split_qkv,
-    token_count,
 )
 from .._shared.replay import replayed
 from . import _formats
@@ -92,7 +91,9 @@ def rotary_embedding(
     k = None if key is None else split_heads("key", key, head_size, token_dims)
     table, layout = joined_table(cos_sin_cache, is_neox), "thd" if token_dims == 1 else "bshd"
     inverse = flag("inverse", inverse)
-    bridge.rotate(_ROTARY_NAMES, q, k, table, positions, layout, True, rope_dim_offset, inverse)
+    bridge.rotate(
+        _ROTARY_NAMES, q, k, table, positions, layout, rotary_offset=rope_dim_offset, inverse=inverse, inplace=True
+    )
 
 
 @replayed("qkv", "position_ids")
@@ -122,14 +123,14 @@ def fused_qk_norm_rope(
     if len(shape := shape_of("qkv", qkv)) != 2:
         raise ValueError(f"qkv must be [tokens, heads * head_dim], got {list(shape)}")
     q, k, _ = split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
-    weights = norm_weights((qkv,), q_weight, k_weight)
-    if cos_sin_cache is None and position_ids is None:
-        return bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps)
+    norms = rms_norms((qkv,), q_weight, k_weight, eps)
+    if cos_sin_cache is None and position_ids is None:  # only an append may have no table, and it needs no cache
+        bridge.run(_NORM_NAMES, APPEND_KV, (k, None, q), inplace=True, **norms)
+        return
     if cos_sin_cache is None or not isinstance(position_ids, Tensor):  # our op takes an int too
         name, value = ("cos_sin_cache", None) if cos_sin_cache is None else ("position_ids", position_ids)
         raise wrong_type(name, value, "a tensor, unless cos_sin_cache and position_ids are both None")
-    table = joined_table(cos_sin_cache, is_neox)
-    bridge.normalize_and_rotate(_NORM_NAMES, q, k, weights, eps, table, position_ids)
+    bridge.rotate(_NORM_NAMES, q, k, joined_table(cos_sin_cache, is_neox), position_ids, inplace=True, **norms)
 
 
 @replayed("slot_mapping", "key", "value")
@@ -154,8 +155,7 @@ def reshape_and_cache_flash(
         k_scale, v_scale: fp32, with one entry or one for each head. Only an fp8 cache reads them.
     """
     scales = (k_scale, v_scale) if _formats.takes_scale(kv_cache_dtype) else (None, None)
-    store = _compiled_store_flash if is_compiling() else _store_flash
-    store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
+    _store_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
 
 @replayed("slot_mapping", "key", "value")
@@ -180,8 +180,7 @@ def reshape_and_cache(
     if flag("interleaved_v", interleaved_v):
         raise not_implemented("interleaved_v", interleaved_v, "no strides describe AITER's shuffled V")
     scales = (k_scale, v_scale) if _formats.takes_scale(kv_cache_dtype) else (None, None)
-    store = _compiled_store_paged if is_compiling() else _store_paged
-    store(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
+    _store_paged(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, *scales)
 
 
 @replayed("slot_mapping", "kv_c", "k_pe")
@@ -205,8 +204,7 @@ def concat_and_cache_mla(
         skip_scale: Take the scale to be 1.
     """
     divides = _formats.takes_scale(kv_cache_dtype, True) and not flag("skip_scale", skip_scale)
-    store = _compiled_store_mla if is_compiling() else _store_mla
-    store(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale if divides else None)
+    _store_mla(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale if divides else None)
 
 
 @replayed("slot_mapping", "positions", "q_pe", "k_pe", "kv_c")
@@ -231,19 +229,20 @@ def concat_and_cache_mla_rope_fused(
         slot_mapping: A token with a negative slot is rotated, but not stored.
         kv_cache, kv_cache_dtype, kv_cache_scale: As in `concat_and_cache_mla`.
     """
-    tokens = token_count(slot_mapping)
-    q_pe, k_pe = first_tokens("q_pe", q_pe, tokens), first_tokens("k_pe", k_pe, tokens)
-    positions, kv_c = first_tokens("positions", positions, tokens), first_tokens("kv_c", kv_c, tokens)
+    q_pe, k_pe, positions, kv_c = first_tokens(slot_mapping, q_pe=q_pe, k_pe=k_pe, positions=positions, kv_c=kv_c)
     scale = kv_cache_scale if _formats.takes_scale(kv_cache_dtype, True) else None
     is_neox = flag("is_neox", is_neox)
     arguments = positions, q_pe, k_pe, kv_c, cos_sin_cache, is_neox, slot_mapping, kv_cache, kv_cache_dtype, scale
-    if is_compiling():
-        compiled.copied_to(("q_pe", "k_pe"), (q_pe, k_pe), _compiled_rotate_and_store_mla(*arguments))
-    else:
-        _rotate_and_store_mla(*arguments, None, True)
+    _rotate_and_store_mla(*arguments, q_out=q_pe, k_out=k_pe)
 
 
-def _store_flash(
+_STORE_PARAMETERS = (
+    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
+    "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale"
+)
+
+
+def _store(
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
@@ -252,17 +251,20 @@ def _store_flash(
     kv_cache_dtype: str,
     k_scale: Tensor | None,
     v_scale: Tensor | None,
-    backend: str | None = None,
     layout: str = "nhd",
 ) -> None:
     key_cache = _formats.typed_cache("key_cache", key_cache, kv_cache_dtype)
     value_cache = _formats.typed_cache("value_cache", value_cache, kv_cache_dtype)
-    tokens, names = token_count(slot_mapping), _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
-    key, value = first_tokens("key", key, tokens), first_tokens("value", value, tokens)
+    key, value = first_tokens(slot_mapping, key=key, value=value)
     cache = CacheGroup(key_cache, value_cache, layout, k_scale=k_scale, v_scale=v_scale)
-    bridge.append_kv(names, backend, key, value, cache, slot_mapping)
+    names = _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
+    bridge.run(names, APPEND_KV, (key, value, None), slots=slot_mapping, cache=cache)
 
 
+_store_flash = compiled.as_op("reshape_and_cache_flash", _STORE_PARAMETERS)(_store)
+
+
+@compiled.as_op("reshape_and_cache", _STORE_PARAMETERS)
 def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> None:
     keys, values = shape_of("key_cache", key_cache), shape_of("value_cache", value_cache)
     if len(keys) != 5 or len(values) != 4:
@@ -272,24 +274,27 @@ def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Ten
         )
     # V's transposed strides make the launch move K one element at a time too.
     # That still beats a launch for each, up to 2048 tokens.
-    _store_flash(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
+    _store(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
 
 
+@compiled.as_op(
+    "concat_and_cache_mla",
+    "Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor? scale",
+)
 def _store_mla(
-    kv_c: Tensor,
-    k_pe: Tensor,
-    kv_cache: Tensor,
-    slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    scale: Tensor | None,
-    backend: str | None = None,
+    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor | None
 ) -> None:
-    tokens = token_count(slot_mapping)
-    kv_c, k_pe = first_tokens("kv_c", kv_c, tokens), first_tokens("k_pe", k_pe, tokens)
+    kv_c, k_pe = first_tokens(slot_mapping, kv_c=kv_c, k_pe=k_pe)
     cache, rope = _formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
-    bridge.append_mla(_MLA_NAMES, backend, kv_c, rope, cache, slot_mapping)
+    bridge.run(_MLA_NAMES, APPEND_MLA, (kv_c, rope, None, None), slots=slot_mapping, cache=cache)
 
 
+@compiled.as_op(
+    "concat_and_cache_mla_rope_fused",
+    "Tensor positions, Tensor q_pe, Tensor k_pe, Tensor kv_c, Tensor cos_sin_cache, bool is_neox, "
+    "Tensor slot_mapping, Tensor(a!) kv_cache, str kv_cache_dtype, Tensor? scale",
+    "(Tensor, Tensor)",
+)
 def _rotate_and_store_mla(
     positions: Tensor,
     q_pe: Tensor,
@@ -297,35 +302,15 @@ def _rotate_and_store_mla(
     kv_c: Tensor,
     cos_sin_cache: Tensor,
     is_neox: bool,
-    slot_mapping: Tensor,
+    slots: Tensor,
     kv_cache: Tensor,
     kv_cache_dtype: str,
     scale: Tensor | None,
-    backend: str | None,
-    inplace: bool = False,
+    **outputs: Tensor,
 ) -> Any:
-    table = joined_table(cos_sin_cache, is_neox)
+    """Any `outputs` are q_pe and k_pe themselves."""
+    table, tensors = joined_table(cos_sin_cache, is_neox), (kv_c, k_pe, q_pe, None)
     cache, _ = _formats.mla_cache(kv_cache, kv_cache_dtype, scale, kv_c, k_pe)
-    return bridge.append_mla(
-        _FUSED_MLA_NAMES, backend, kv_c, k_pe, cache, slot_mapping, q_pe, table, positions, inplace
+    return bridge.run(
+        _FUSED_MLA_NAMES, APPEND_MLA, tensors, table, positions, slots, inplace=bool(outputs), cache=cache
     )
-
-
-_STORE_PARAMETERS = (
-    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
-    "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale"
-)
-_compiled_store_flash = compiled.register_call("reshape_and_cache_flash", _STORE_PARAMETERS, _store_flash)
-_compiled_store_paged = compiled.register_call("reshape_and_cache", _STORE_PARAMETERS, _store_paged)
-_compiled_store_mla = compiled.register_call(
-    "concat_and_cache_mla",
-    "Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor? scale",
-    _store_mla,
-)
-_compiled_rotate_and_store_mla = compiled.register_call(
-    "concat_and_cache_mla_rope_fused",
-    "Tensor positions, Tensor q_pe, Tensor k_pe, Tensor kv_c, Tensor cos_sin_cache, bool is_neox, "
-    "Tensor slot_mapping, Tensor(a!) kv_cache, str kv_cache_dtype, Tensor? scale",
-    _rotate_and_store_mla,
-    "(Tensor, Tensor)",
-)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._base.checks import check_tensor, one_of, wrong_type
 from ..._base.options import CacheGroup
+from .._shared.arguments import require_tensor
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -30,8 +31,7 @@ def takes_scale(kv_cache_dtype: str, is_mla: bool = False) -> bool:
 
 def typed_cache(name: str, cache: Tensor, kv_cache_dtype: str) -> Tensor:
     """vLLM allocates fp8 caches as bytes. One that already has an fp8 dtype keeps it."""
-    if not isinstance(cache, Tensor):
-        raise wrong_type(name, cache, "a tensor")
+    require_tensor(name, cache)
     dtype, formats = cache.dtype, _FP8.get(kv_cache_dtype)
     if formats is None:
         if dtype.itemsize == 1:
