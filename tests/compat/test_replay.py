@@ -21,7 +21,7 @@ pytestmark = pytest.mark.targets(*NATIVE)
 
 _FP8_APPEND = "flashinfer.rope_quantize_fp8_append_paged_kv_cache"
 # These rows take a second launch or a copy, or have an empty tensor, which no signature holds.
-NOT_ONE_LAUNCH = {
+NOT_REPLAYED = {
     "flash_attn.apply_rotary_emb-0",
     "flash_attn.apply_rotary_emb-1",
     "flash_attn.apply_rotary_emb_qkv_-0",
@@ -30,7 +30,8 @@ NOT_ONE_LAUNCH = {
     "vllm.concat_and_cache_mla-4",
     "sglang.apply_rope_inplace-1",
     "sglang.apply_rope_inplace_with_kvcache-2",
-    *(f"sglang.{name}-{row}" for name in ("store_cache", "set_mla_kv_buffer") for row in (0, 2, 3)),
+    "sglang.store_cache-3",
+    "sglang.set_mla_kv_buffer-3",
     "megatron.fused_apply_mla_rope_for_q-0",
     "megatron.fused_apply_mla_rope_for_q-2",
     "liger.liger_rotary_pos_emb-3",
@@ -41,6 +42,8 @@ JOINED = {f"{_FP8_APPEND}-0", f"{_FP8_APPEND}-4"}
 UNPACKED = *LEARNING, *(name for name in ROWS if "fused_qk_rmsnorm_rope" in name)
 PAGED = "flashinfer.append_paged_kv_cache-0", "flashinfer.append_paged_mla_kv_cache-0", f"{_FP8_APPEND}-1"
 CALLS_TO_SETTLE = 3
+# These drop the reserved slot, and then call a function that is replayed, which settles one call later.
+NESTED = {f"sglang.{name}-{row}" for name in ("store_cache", "set_mla_kv_buffer") for row in (0, 2)}
 
 
 @contextlib.contextmanager
@@ -50,7 +53,7 @@ def only_replays():
 
 
 def settle(target, name):
-    for _ in range(CALLS_TO_SETTLE):
+    for _ in range(CALLS_TO_SETTLE + (name in NESTED)):
         check_call(target, name, 6)
 
 
@@ -63,11 +66,11 @@ def test_later_calls_are_right_and_skip_the_adapter(target, name):
     ):
         check_call(target, name, 6)
         check_call(target, name, 6 if name in UNPACKED else 4)
-    assert adapter.called == (name in NOT_ONE_LAUNCH | JOINED)
-    assert not validate.called or name in NOT_ONE_LAUNCH
+    assert adapter.called == (name in NOT_REPLAYED | JOINED)
+    assert not validate.called or name in NOT_REPLAYED
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNING if name not in NOT_ONE_LAUNCH])
+@pytest.mark.parametrize("name", [name for name in LEARNING if name not in NOT_REPLAYED])
 def test_a_call_that_needs_a_gradient_is_recorded_every_time(target, name):
     settle(target, name)
     for _ in range(CALLS_TO_SETTLE + 1):
