@@ -133,7 +133,7 @@ def test_numpy_integers_are_ints():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: rd.RopeTable.build(7, 8), ValueError, "rotary_dim must be even, got 7"),
+        (lambda: rd.RopeTable.build(7, 8), ValueError, "rotary_dim must be even and positive, got 7"),
         (lambda: rd.RopeTable.build(8.0, 8), TypeError, "rotary_dim must be an int"),
         (lambda: rd.RopeTable.build(8, 0), ValueError, "max_positions must be at least 1"),
         (lambda: rd.RopeTable.build(128, 2**24 + 1), ValueError, "set max_positions"),
