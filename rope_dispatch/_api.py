@@ -1,9 +1,10 @@
 """The public ops. They run on every decoding step, so they only pack their arguments as `Options`."""
 
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from typing_extensions import TypeVar
 
 from ._base.checks import check_flag, wrong_type
 from ._base.options import own_angles
@@ -14,12 +15,12 @@ from ._ops.call import OWN_ANGLES
 from ._routes import execute
 from ._table import RopeTable
 
-K = TypeVar("K", Tensor, None, Tensor | None)  # k's result is None only if k is
+Given = TypeVar("Given", Tensor, None, Tensor | None, default=None)  # its result is None only if it is
 
 
 def rotary_embedding(
     q: Tensor,
-    k: K,
+    k: Given,
     table: RopeTable,
     positions: Tensor | int | None = None,
     *,
@@ -32,7 +33,7 @@ def rotary_embedding(
     k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, K]:
+) -> tuple[Tensor, Given]:
     """Rotate each head of q and k by its token's position, and return `(q, k)`.
 
     Args:
@@ -65,7 +66,7 @@ def rotary_embedding(
 
 def apply_cos_sin(
     q: Tensor,
-    k: K,
+    k: Given,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -79,7 +80,7 @@ def apply_cos_sin(
     k_out: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, K]:
+) -> tuple[Tensor, Given]:
     """Like `rotary_embedding`, but with each token's own cos and sin in place of a table and positions.
 
     Args:
@@ -99,7 +100,7 @@ def apply_cos_sin(
 
 
 @overload
-def append_kv(
+def append_kv(  # type: ignore[overload-overlap]
     k: Tensor,
     v: Tensor | None,
     cache: KVCache | None,
@@ -107,7 +108,7 @@ def append_kv(
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
-    q: Tensor,
+    q: Given = ...,
     layout: str | None = None,
     rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
@@ -118,7 +119,7 @@ def append_kv(
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]: ...
+) -> tuple[Given, Tensor]: ...
 
 
 @overload
@@ -130,30 +131,7 @@ def append_kv(
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
-    q: Tensor | None = None,
-    layout: str | None = None,
-    rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    v_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
-    return_k: Literal[True] = True,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> tuple[Tensor | None, Tensor]: ...
-
-
-@overload
-def append_kv(
-    k: Tensor,
-    v: Tensor | None,
-    cache: KVCache | None,
-    slots: Tensor | None,
-    table: RopeTable | None = None,
-    positions: Tensor | None = None,
-    *,
-    q: Tensor | None = None,
+    q: Given = ...,
     layout: str | None = None,
     rotary_offset: int | None = None,
     q_norm: HeadNorm | None = None,
@@ -164,7 +142,7 @@ def append_kv(
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor | None, Tensor | None]: ...
+) -> tuple[Given, Tensor | None]: ...
 
 
 def append_kv(
@@ -258,7 +236,7 @@ def mla_rope(
 
 
 @overload
-def append_mla(
+def append_mla(  # type: ignore[overload-overlap]
     latent: Tensor,
     k_pe: Tensor | None,
     cache: MLACache | None,
@@ -266,7 +244,7 @@ def append_mla(
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
-    q: Tensor,
+    q: Given = ...,
     layout: str | None = None,
     q_nope: Tensor | None = None,
     q_norm: HeadNorm | None = None,
@@ -276,7 +254,7 @@ def append_mla(
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]: ...
+) -> tuple[Given, Tensor]: ...
 
 
 @overload
@@ -288,29 +266,7 @@ def append_mla(
     table: RopeTable | None = None,
     positions: Tensor | None = None,
     *,
-    q: Tensor | None = None,
-    layout: str | None = None,
-    q_nope: Tensor | None = None,
-    q_norm: HeadNorm | None = None,
-    latent_norm: HeadNorm | None = None,
-    q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
-    return_k: Literal[True] = True,
-    inplace: bool = False,
-    backend: str | None = None,
-) -> tuple[Tensor | None, Tensor]: ...
-
-
-@overload
-def append_mla(
-    latent: Tensor,
-    k_pe: Tensor | None,
-    cache: MLACache | None,
-    slots: Tensor | None,
-    table: RopeTable | None = None,
-    positions: Tensor | None = None,
-    *,
-    q: Tensor | None = None,
+    q: Given = ...,
     layout: str | None = None,
     q_nope: Tensor | None = None,
     q_norm: HeadNorm | None = None,
@@ -320,7 +276,7 @@ def append_mla(
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor | None, Tensor | None]: ...
+) -> tuple[Given, Tensor | None]: ...
 
 
 def append_mla(
