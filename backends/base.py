@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .faults import Fault
 from .features import features_of
 from .job import Job
 
@@ -67,11 +66,3 @@ class Backend(ABC):
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         """Keep a plan for later calls like this one, which has just been validated and run."""
         return None
-
-    def has_faults(self) -> bool:
-        """Whether this backend itself holds a fault already. It does not wait for the device."""
-        return False
-
-    def take_faults(self) -> Fault:
-        """Wait for the device, then return and clear the faults held by this backend itself."""
-        return Fault(0)

@@ -1,6 +1,9 @@
 """Bad indices met on an accelerator, where they cannot be raised at once."""
 
+import ctypes
 import enum
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +31,34 @@ class Fault(enum.IntFlag):
         return f"rope_dispatch met {found}"
 
 
-_flags: dict[torch.device, Tensor] = {}
+class KernelFlags:
+    """Zeroed int32 words in pinned host memory, which kernels on `devices` set. The host reads them without waiting."""
+
+    FAULTS = Fault.POSITION, Fault.SLOT  # one for each word
+    BYTES = 4 * len(FAULTS)
+
+    def __init__(self, address: int, devices: Collection[torch.device], memory: Any = None) -> None:
+        self.address, self._devices, self.memory = address, devices, memory  # `memory` owns the words, if anything does
+        self._words = (ctypes.c_int32 * len(self.FAULTS)).from_address(address)
+        self._either = ctypes.c_int64.from_address(address)
+        _kernel_flags.append(self)
+
+    def any_is_set(self) -> bool:
+        return bool(self._either.value)
+
+    def take(self) -> Fault:
+        for device in list(self._devices):
+            synchronize(device)
+        found = Fault(0)
+        for place, fault in enumerate(self.FAULTS):
+            if self._words[place]:
+                self._words[place] = 0
+                found |= fault
+        return found
+
+
+_kernel_flags: list[KernelFlags] = []
+_flags: dict[torch.device, Tensor] = {}  # for the backends that are written in tensor ops
 _host_copies: dict[torch.device, Tensor] = {}  # of the flags, as they were at the last `send_to_host`
 
 
@@ -56,7 +86,8 @@ def send_to_host(device: torch.device) -> None:
 
 
 def has_reached_host() -> bool:
-    return any(copy.tolist() for copy in list(_host_copies.values()))
+    is_copied = any(copy.tolist() for copy in list(_host_copies.values()))
+    return is_copied or any(flags.any_is_set() for flags in _kernel_flags)
 
 
 def flags_on(device: torch.device) -> Tensor:
@@ -66,7 +97,10 @@ def flags_on(device: torch.device) -> Tensor:
 
 
 def take_recorded() -> Fault:
+    """Waits for the devices, and clears their records."""
     found = Fault(0)
+    for words in _kernel_flags:
+        found |= words.take()
     for device, flags in list(_flags.items()):
         synchronize(device)
         if raised := int(flags):

@@ -1,6 +1,5 @@
 """The backend that `cuda` and `hip` both are. Each supplies its vendor's driver and compilers."""
 
-import ctypes
 import os
 from abc import abstractmethod
 from collections.abc import Callable
@@ -9,18 +8,17 @@ from types import ModuleType
 
 import torch
 
-from .. import faults, features
+from .. import features
 from .._abi.describe import exceeded_count
-from .._abi.flags import Flags
 from .._abi.layers import launch_arguments
 from .._abi.places import Places
 from .._abi.structs import HEADERS
 from .._build.build import BuildError, Toolchain, host_toolchain
 from .._build.starts import Starts
 from .._replay.compiled import load_replaying_extension, remember
-from .._torch import devices
 from .._torch.notices import warn_caller
 from ..base import Backend, CallKey, Prepared, Replayer
+from ..faults import KernelFlags
 from ..job import Job, Segment
 from .driver import Driver, DriverError
 from .forms import SOURCES, Form, GeneralForm, SpecializedForm
@@ -38,7 +36,7 @@ class NativeBackend(Backend):
         self._starts = Starts(self._start, _FAILURES)
         self._launchers = self._starts.started
         self._extension: ModuleType | None = None
-        self._flags: Flags | None = None
+        self._flags: KernelFlags | None = None
 
     @abstractmethod
     def driver(self, device: torch.device) -> Driver: ...
@@ -59,7 +57,7 @@ class NativeBackend(Backend):
             self._extension = load_replaying_extension(host_toolchain("kernel launcher"), sources)
         extension, driver = self._extension, self.driver(device)
         if self._flags is None:
-            self._flags = Flags(driver.pinned_zeros(Flags.WORDS * ctypes.sizeof(ctypes.c_int32)))
+            self._flags = KernelFlags(driver.pinned_zeros(KernelFlags.BYTES), self._launchers)
         address = self._flags.address
 
         def launcher_of(make_form: Callable[[], Form]) -> Launcher | str:
@@ -104,14 +102,6 @@ class NativeBackend(Backend):
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         return remember(self.extension, call, prepared, self._launchers[prepared.jobs[0].device].parts)
-
-    def has_faults(self) -> bool:
-        return self._flags is not None and self._flags.any_is_set()
-
-    def take_faults(self) -> faults.Fault:
-        for device in list(self._launchers):
-            devices.synchronize(device)
-        return faults.Fault(0) if self._flags is None else self._flags.take()
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

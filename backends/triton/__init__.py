@@ -1,18 +1,18 @@
 """The `triton` backend, for NVIDIA and AMD GPUs. It needs no CUDA or ROCm toolkit."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
 from torch.torch_version import TorchVersion
 
-from .. import faults, features
+from .. import features
 from .._abi import layers
-from .._abi.flags import Flags
 from .._abi.places import Places
 from .._build.starts import Starts
 from .._replay.compiled import remember
-from .._torch import devices
 from ..base import Backend, CallKey, Prepared, Replayer
+from ..faults import KernelFlags
 from ..job import Job
 from .replay import launch_parts, load_extension
 from .tiling import program_count, token_block_size, whole_head_columns
@@ -37,8 +37,6 @@ class TritonBackend(Backend):
     def __init__(self) -> None:
         self._starts = Starts(self._start, (Exception,))  # a broken Triton fails in many ways
         self._launchers = self._starts.started
-        self._flags: Flags | None = None
-        self._flag_words: torch.Tensor | None = None
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type == "cuda" and not torch.cuda.is_available():
@@ -56,23 +54,20 @@ class TritonBackend(Backend):
 
         if device.type != "cuda" and not (launcher.INTERPRETED and device.type == "cpu"):
             raise RuntimeError(f"it needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1, and the device is {device}")
-        if self._flag_words is None:
-            with torch.inference_mode(False):
-                words = torch.zeros(Flags.WORDS, dtype=torch.int32, device="cpu", pin_memory=not launcher.INTERPRETED)
-            self._flag_words, self._flags = words, Flags(words.data_ptr())
         try:
-            started = launcher.TritonLauncher(device, self._flag_words)
+            started = launcher.TritonLauncher(device, self.flags.memory)
         except Exception as error:  # no C compiler, no driver, or a release whose launcher has changed
             raise RuntimeError(f"Triton {triton.__version__} cannot launch a kernel here: {error!r}") from error
         if not launcher.INTERPRETED:
             load_extension()  # here, so that `warmup` builds it
         return started
 
-    @property
-    def flags(self) -> Flags:
-        if self._flags is None:
-            raise RuntimeError("the backend is used before unavailable() has started it")
-        return self._flags
+    @functools.cached_property
+    def flags(self) -> KernelFlags:
+        with torch.inference_mode(False):
+            pins = torch.cuda.is_available()  # the interpreter may have no GPU
+            words = torch.zeros(len(KernelFlags.FAULTS), dtype=torch.int32, device="cpu", pin_memory=pins)
+        return KernelFlags(words.data_ptr(), self._launchers, words)
 
     def exceeded_limit(self, job: Job) -> str | None:
         if reason := _too_large(job):
@@ -103,14 +98,6 @@ class TritonBackend(Backend):
 
         extension = None if INTERPRETED else load_extension()
         return None if extension is None else remember(extension, call, prepared, parts)
-
-    def has_faults(self) -> bool:
-        return self._flags is not None and self._flags.any_is_set()
-
-    def take_faults(self) -> faults.Fault:
-        for device in list(self._launchers):
-            devices.synchronize(device)
-        return faults.Fault(0) if self._flags is None else self._flags.take()
 
 
 def _too_large(job: Job) -> str | None:

@@ -10,11 +10,11 @@ from types import ModuleType
 
 from torch import Tensor
 
-from .._abi.flags import Flags
 from .._abi.places import Places
 from .._build import build
 from .._replay.compiled import load_replaying_extension
 from .._torch.notices import warn_caller
+from ..faults import KernelFlags
 from ..job import Job
 from .arguments import Sizes, arguments_of
 from .tiling import Tiling, program_count
@@ -33,7 +33,9 @@ def load_extension() -> ModuleType | None:
         return None
 
 
-def launch_parts(job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch, flags: Flags) -> tuple[object, ...]:
+def launch_parts(
+    job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch, flags: KernelFlags
+) -> tuple[object, ...]:
     """What `TritonLaunch` in `csrc/binding.cpp` is made from: a function, a pattern, and the written tensors' places.
 
     In the pattern, `slice(argument, bytes)` stands for an address, and `slice(argument, None)` for a length.

@@ -10,7 +10,6 @@ from ..backends import faults
 from ..backends._reference.indexing import paged_slots
 from ..backends._torch import devices
 from ..backends.job import Job, Operand, PageTable, Rotation
-from .registry import loaded_backends
 
 
 def check_indices() -> None:
@@ -20,16 +19,12 @@ def check_indices() -> None:
 
 def raise_earlier_faults(device: torch.device) -> None:
     """Stops a call if the host can already see a fault. Only then does it wait, so a capture leaves the record."""
-    is_known = faults.has_reached_host() or any(backend.has_faults() for backend in loaded_backends())
-    if is_known and not devices.is_capturing(device):
+    if faults.has_reached_host() and not devices.is_capturing(device):
         _raise_recorded(" in an earlier call, so this one did nothing")
 
 
 def _raise_recorded(when: str) -> None:
-    found = faults.take_recorded()
-    for backend in loaded_backends():
-        found |= backend.take_faults()
-    if found:
+    if found := faults.take_recorded():
         hint = "" if checks_every_call() else "; set ROPE_DISPATCH_CHECK=1 to stop at the call that does it"
         raise IndexError(found.describe() + when + hint)
 

@@ -33,10 +33,6 @@ def load_backend(name: str) -> Backend:
     return _loaded[name]
 
 
-def loaded_backends() -> list[Backend]:
-    return list(_loaded.values())
-
-
 def platform_of(device: torch.device) -> str:
     if device.type == "cuda":
         return "AMD" if torch.version.hip else "NVIDIA"

@@ -6,7 +6,6 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
-from rope_dispatch.backends._abi.flags import Flags
 from rope_dispatch.backends._replay.compiled import remember
 from rope_dispatch.backends.triton import TritonBackend, replay
 from rope_dispatch.backends.triton.arguments import arguments_of, members
@@ -24,8 +23,7 @@ class Recorder(TritonBackend):
 
     def __init__(self):
         super().__init__()
-        self.launches, self.validated, self.words = [], 0, torch.zeros(Flags.WORDS, dtype=torch.int32)
-        self._flags = Flags(self.words.data_ptr())
+        self.launches, self.validated, self.words = [], 0, self.flags.memory
 
     def unavailable(self, device):
         return None
