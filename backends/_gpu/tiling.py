@@ -15,7 +15,7 @@ _FEW_THREADS = 90_000
 _LOOKAHEAD_THREADS = 140_000
 _CACHED_THREADS = 1_000_000  # their sources take 32 MB, which is about what stays in an H100's L2
 _THREADS_PER_SUM = WARP_LANES
-_BYTES_IN_TURN = 128
+_HEADS_IN_TURN = 4
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
 
@@ -133,8 +133,7 @@ def _take_heads_in_turn(tiling: Struct) -> None:
     # A second turn would need another barrier for these.
     uses_shared_memory = tiling.dither_threads > WARP_LANES or (tiling.scale_threads and not tiling.group_lanes)
     if tiling.is_shift and moves_whole_vectors(tiling) and not uses_shared_memory:
-        unit_bytes = 2 * tiling.chunk * max(ELEMENT_BYTES[shape.cache.dtype] for shape in _segments(tiling))
-        tiling.heads_in_turn = math.gcd(_BYTES_IN_TURN // unit_bytes, *(shape.heads for shape in _segments(tiling)))
+        tiling.heads_in_turn = math.gcd(_HEADS_IN_TURN, *(shape.heads for shape in _segments(tiling)))
     for shape in _segments(tiling):
         shape.teams //= tiling.heads_in_turn
 
