@@ -72,7 +72,7 @@ class TritonLauncher:
         launch, summing_programs = self._build_kernel(tiling, arguments), tiling.summing_programs
         if not summing_programs:
             return launch
-        add_up = self._build_kernel(replace(tiling, adds_up=True), arguments)
+        add_up = self._build_kernel(replace(tiling, adds_up=True, overlaps_launches=False), arguments)
 
         def launch_both(count: int, *values: object) -> None:
             launch(count, *values)

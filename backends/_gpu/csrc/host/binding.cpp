@@ -56,7 +56,8 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
   }
   const void* parameters[] = {&job, &kind};  // only the general form has the second
   const auto [begin, end] = launch.tokens_without_pdl;
-  if (functions.launch_with_pdl == nullptr || (begin <= job.tokens && job.tokens < end)) {
+  // The sums' blocks would start at once, and hold their registers for the whole of the backward pass.
+  if (functions.launch_with_pdl == nullptr || job.adds_up || (begin <= job.tokens && job.tokens < end)) {
     return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);
   }
   LaunchAttribute pdl;
