@@ -35,12 +35,15 @@ def _picked(block: "tl.tensor", columns: "tl.tensor", is_wanted: "tl.tensor") ->
 @triton.jit
 def pairs_of(values: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
     """The two members of each rotating pair."""
-    width: tl.constexpr = segment.width // segment.groups
-    pair = tl.arange(0, segment.pair_block)[None, :]
-    first = segment.rotary_offset + (2 * pair if tiling.reads_interleaved else pair)
-    second = first + (1 if tiling.reads_interleaved else segment.pairs)
-    x = _picked(values, first // width * segment.group_block + first % width, pair < segment.pairs)
-    y = _picked(values, second // width * segment.group_block + second % width, pair < segment.pairs)
+    if segment.pairs_fill_block and not tiling.reads_interleaved:  # a gather would go through shared memory
+        x, y = tl.split(tl.permute(tl.reshape(values, (segment.rows, 2, segment.pairs)), (0, 2, 1)))
+    else:
+        width: tl.constexpr = segment.width // segment.groups
+        pair = tl.arange(0, segment.pair_block)[None, :]
+        first = segment.rotary_offset + (2 * pair if tiling.reads_interleaved else pair)
+        second = first + (1 if tiling.reads_interleaved else segment.pairs)
+        x = _picked(values, first // width * segment.group_block + first % width, pair < segment.pairs)
+        y = _picked(values, second // width * segment.group_block + second % width, pair < segment.pairs)
     return x, y
 
 
@@ -49,6 +52,8 @@ def with_pairs(
     values: "tl.tensor", x: "tl.tensor", y: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr
 ) -> "tl.tensor":
     """The head with these as its rotated channels."""
+    if segment.pairs_fill_block and not tiling.writes_interleaved:
+        return tl.reshape(tl.permute(tl.join(x, y), (0, 2, 1)), values.shape)
     place = head_elements(segment, 1)[0] - segment.rotary_offset
     rotates = (place >= 0) & (place < 2 * segment.pairs)
     width: tl.constexpr = 2 * segment.pair_block

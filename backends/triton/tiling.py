@@ -96,6 +96,7 @@ class SegmentTiling:
     groups: int
     groups_block: int
     group_block: int
+    pairs_fill_block: bool
     is_copy: bool
     has_norm: bool
     has_weight: bool
@@ -133,11 +134,7 @@ class Tiling:
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
     adds_up: bool = False  # the second launch of a norm's backward pass
-
-    @property
-    def summed_columns(self) -> int:
-        """Of the partial sums, by one program."""
-        return 8
+    summed_columns: int = 8  # there, by one program
 
     @property
     def summing_programs(self) -> int:
@@ -316,6 +313,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         groups=groups,
         groups_block=_power_of_two(groups),
         group_block=_columns(segment.width // groups),
+        pairs_fill_block=head_columns == 2 * pairs == 2 * _columns(pairs),
         is_copy=job.reads_cache and segment.is_copy,
         has_norm=norm is not None,
         has_weight=norm is not None and norm.weight is not None,
