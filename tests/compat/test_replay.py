@@ -13,6 +13,7 @@ from rope_dispatch.compat._shared import bridge
 
 from ..api.test_replay import NATIVE
 from ..support.harness import Snapshot
+from .cases import PAGE_SIZE
 from .helpers import assert_refused, assert_rotated, exact_rotation
 from .table import ROWS, tensors_in
 from .test_table import LEARNING, assert_outcomes, check_call, check_gradients
@@ -226,3 +227,15 @@ def test_a_replay_still_refuses_in_the_callers_names(target):
     with pytest.raises(ValueError, match="query is written, but overlaps key"):
         vllm.rotary_embedding(positions, query, query, size, cache, True)
     assert torch.equal(query, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter", "valid"),
+    [(f"{_FP8_APPEND}-1", "page_size", PAGE_SIZE), ("sglang.store_cache-1", "row_bytes", 0)],
+)
+def test_a_tensor_in_place_of_a_number_is_read_at_every_call(target, name, parameter, valid):
+    arguments = ROWS[name].build(target, 6).arguments | {parameter: target.tensor(valid)}
+    for _ in range(CALLS_TO_SETTLE):
+        ROWS[name].adapter(**arguments)
+    arguments[parameter] += 1
+    assert_refused(ValueError, f"{parameter} must be", ROWS[name].adapter, arguments)

@@ -46,7 +46,9 @@ def wrap(_function, _op):
 class _Op:
     """Stands for one adapter in its signatures."""
 
-    results: int | slice = 0  # where the adapter's result lies among a replay's outputs, which end in its constants
+    def __init__(self, options: list[inspect.Parameter]) -> None:
+        self.takes_tensor = ["Tensor" in str(option.annotation) for option in options]
+        self.results: int | slice = 0  # where the result lies among a replay's outputs, which end in its constants
 
 
 class _PageTable(tuple[Tensor, ...]):
@@ -70,6 +72,7 @@ def replayed(
         parameters = inspect.signature(function).parameters
         bare = [inspect.Parameter(name, parameter.kind) for name, parameter in parameters.items()]
         placed = *with_tokens, first_position, grid, *page_table
+        options = [parameter for name, parameter in parameters.items() if name not in placed]
         source = _WRAPPER.format(
             name=function.__name__,
             parameters=inspect.Signature(bare),
@@ -77,11 +80,11 @@ def replayed(
             activations=", ".join(with_tokens),
             positions=first_position,
             slots=f"_PageTable(({', '.join(page_table)}))" if page_table else grid,
-            options=", ".join(name for name in parameters if name not in placed),
+            options=", ".join(option.name for option in options),
         )
         defined: dict[str, Any] = {}
         exec(compile(source, f"<replayed {function.__name__}>", "exec"), globals(), defined)
-        wrapper = defined["wrap"](function, _Op())
+        wrapper = defined["wrap"](function, _Op(options))
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return cast(Adapter, functools.update_wrapper(wrapper, function))
 
@@ -111,7 +114,7 @@ def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
     finally:
         override.order = order
     run.remember_route(key, lambda *_: _CALL)
-    if len(launches) == 1 and launches[0] is not None and _are_on(activations[0].device, options):
+    if len(launches) == 1 and launches[0] is not None and not _may_read_values(op, options, activations[0].device):
         backend, (job,) = launches[0]
         results, op.results = (result, slice(len(result))) if isinstance(result, tuple) else ((result,), 0)
         kept = [tensor for tensor in job.tensors() if constants.is_kept(tensor)]
@@ -120,9 +123,10 @@ def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
     return result
 
 
-def _are_on(device: torch.device, options: tuple[Any, ...]) -> bool:
-    """An adapter may read the value of a scale that is on the host."""
-    return all(value.device == device for value in options if isinstance(value, Tensor))
+def _may_read_values(op: _Op, options: tuple[Any, ...], device: torch.device) -> bool:
+    """An adapter may read a scale that is on the host, or a tensor that was passed for a number."""
+    pairs = zip(options, op.takes_tensor, strict=True)
+    return any(isinstance(value, Tensor) and (value.device != device or not is_taken) for value, is_taken in pairs)
 
 
 def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tensor]) -> Callable[..., Outputs] | None:
