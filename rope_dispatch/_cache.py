@@ -33,19 +33,14 @@ from .backends._torch.internals import guard_by_call, mark_static_while_compilin
 
 Scale = Tensor | DynamicScales | None
 _SCALE_FORMS = "as an fp32 tensor or a DynamicScales"
-_SCALE_FIELDS = "scale", "scales", "min_scale", "power_of_two"  # as `scale_fields` gives them
-# Format 2 stores a pooled cache as a tuple of these.
-_STORED_ORDER = ("k", "v", "layout", "geometry", *(f"{part}_{name}" for name in _SCALE_FIELDS for part in "kv"))
 
 
 def _group_of(
     k: Any, v: Any, layout: Any, k_scale: Any = None, v_scale: Any = None, geometry: Any = None
 ) -> CacheGroup:
-    fields = {"k": k, "v": v, "layout": layout, "geometry": geometry}
-    for part, scale in (("k", k_scale), ("v", v_scale)):
-        for name, value in zip(_SCALE_FIELDS, scale_fields(scale), strict=True):
-            fields[f"{part}_{name}"] = value
-    return CacheGroup(**fields)
+    # The group holds each field of K's scale beside the same field of V's.
+    pairs = zip(scale_fields(k_scale), scale_fields(v_scale), strict=True)
+    return CacheGroup(k, v, layout, geometry, *[field for pair in pairs for field in pair])
 
 
 def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
@@ -112,9 +107,6 @@ class _Cache:
 
     def _views(self) -> CacheGroup:
         return unpooled(self._group())
-
-    def _scales(self) -> tuple[Scale, Scale]:
-        return _scales_in(self._views()) if torch.compiler.is_compiling() else self._given_scales
 
     def gather(
         self,
@@ -188,15 +180,21 @@ class _Cache:
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         """Not by the constructor: format 2 has int8 and fp4 tensors without a scale, which is then 1."""
         if "pooled" in state:
-            stored = state["pooled"]
-            by_name = stored if isinstance(stored, dict) else dict(zip(_STORED_ORDER, stored, strict=True))
-            cache = unpooled(CacheGroup(**by_name))
+            stored = state["pooled"]  # a tuple in format 2
+            cache = unpooled(CacheGroup(**stored) if isinstance(stored, dict) else CacheGroup(*stored))
         elif "latent" in state:
             cache = _group_of(state["latent"], state["rope"], None, state.get("scale"))
         else:
             cache = _group_of(**state)
         sinks_of(cache)
         self._refer_to(cache.k, cache.v, cache.layout, *_scales_in(cache))
+
+    def __repr__(self: Any) -> str:
+        cache, (first, second) = self._views(), self.__match_args__  # the names of the two tensors
+        shapes = f"{first}={list(cache.k.shape)}, {second}={None if cache.v is None else list(cache.v.shape)}"
+        layout = "" if cache.layout is None else f", layout={cache.layout!r}"
+        dtypes = dict.fromkeys(str(tensor.dtype) for tensor in (cache.k, cache.v) if tensor is not None)
+        return f"{type(self).__name__}({shapes}{layout}, dtype={' and '.join(dtypes)}, device={cache.k.device})"
 
 
 def _places_of(cache: CacheGroup) -> list[object]:
@@ -209,11 +207,15 @@ def _mixes_dtypes_in_a_buffer(cache: CacheGroup) -> bool:
     return any(a.dtype != b.dtype and a.untyped_storage() is b.untyped_storage() for a, b in pairs)
 
 
-def _summary(cache: CacheGroup, first: str, second: str) -> str:
-    shapes = f"{first}={list(cache.k.shape)}, {second}={None if cache.v is None else list(cache.v.shape)}"
-    layout = "" if cache.layout is None else f", layout={cache.layout!r}"
-    dtypes = dict.fromkeys(str(tensor.dtype) for tensor in (cache.k, cache.v) if tensor is not None)
-    return f"{shapes}{layout}, dtype={' and '.join(dtypes)}, device={cache.k.device}"
+def _tensor_property(field: str) -> Any:
+    return property(lambda cache: getattr(cache._views(), field))
+
+
+def _scale_property(place: int) -> Any:
+    def scale(cache: _Cache) -> Scale:
+        return (_scales_in(cache._views()) if torch.compiler.is_compiling() else cache._given_scales)[place]
+
+    return property(scale)
 
 
 def _flat_positions(positions: Any, slots: Tensor) -> Any:
@@ -254,6 +256,10 @@ class KVCache(_Cache, _KVFields):
     """
 
     __slots__ = ()
+    k: Tensor = _tensor_property("k")
+    v: Tensor = _tensor_property("v")
+    k_scale: Scale = _scale_property(0)
+    v_scale: Scale = _scale_property(1)
 
     def __init__(
         self, k: Tensor, v: Tensor | None, *, layout: str | None = None, k_scale: Scale = None, v_scale: Scale = None
@@ -265,27 +271,8 @@ class KVCache(_Cache, _KVFields):
         self._refer_to(k, v, layout, k_scale, v_scale)
 
     @property
-    def k(self) -> Tensor:  # type: ignore[override]
-        return self._views().k
-
-    @property
-    def v(self) -> Tensor:  # type: ignore[override]
-        return cast(Tensor, self._views().v)
-
-    @property
     def layout(self) -> str:  # type: ignore[override]
         return cast(str, self._group().layout)
-
-    @property
-    def k_scale(self) -> Scale:  # type: ignore[override]
-        return self._scales()[0]
-
-    @property
-    def v_scale(self) -> Scale:  # type: ignore[override]
-        return self._scales()[1]
-
-    def __repr__(self) -> str:
-        return f"KVCache({_summary(self._views(), 'k', 'v')})"
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -308,6 +295,9 @@ class MLACache(_Cache, _MLAFields):
     """
 
     __slots__ = ()
+    latent: Tensor = _tensor_property("k")
+    rope: Tensor = _tensor_property("v")
+    scale: Scale = _scale_property(0)
 
     def __init__(self, latent: Tensor, rope: Tensor | None, *, scale: Scale = None) -> None:
         latents, keys = mla_sinks(_group_of(latent, rope, None, scale))
@@ -340,21 +330,6 @@ class MLACache(_Cache, _MLAFields):
             as_bytes: dict[str, Any] = {"k": buffer, "v": None, "k_scales": None, "geometry": PACKED_GEOMETRY}
             cache._compiled_group = CacheGroup(**fields_of(cache._eager_group) | as_bytes)
         return cache
-
-    @property
-    def latent(self) -> Tensor:  # type: ignore[override]
-        return self._views().k
-
-    @property
-    def rope(self) -> Tensor:  # type: ignore[override]
-        return cast(Tensor, self._views().v)
-
-    @property
-    def scale(self) -> Scale:  # type: ignore[override]
-        return self._scales()[0]
-
-    def __repr__(self) -> str:
-        return f"MLACache({_summary(self._views(), 'latent', 'rope')})"
 
 
 def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str, ...]) -> None:
