@@ -1,5 +1,6 @@
 """Measures one backend on the user's own hardware, against complex arithmetic in float64 on the CPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -72,28 +73,28 @@ def _copy_error(result: Tensor, source: Tensor, channels: slice = slice(None)) -
     return 0.0 if torch.equal(result.cpu()[..., channels], source.cpu()[..., channels]) else torch.inf
 
 
-def _rotary_embedding(trial: _Trial, backend: str) -> list[float]:
+def _rotary_embedding(trial: _Trial) -> list[float]:
     q, k, _ = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
     sources = q.clone(), k.clone()
-    fresh = rotary_embedding(q, k, trial.table, trial.positions, backend=backend)
-    rotary_embedding(q, k, trial.table, trial.positions, inplace=True, backend=backend)
+    fresh = rotary_embedding(q, k, trial.table, trial.positions)
+    rotary_embedding(q, k, trial.table, trial.positions, inplace=True)
     return list(map(trial.rotation_error, (*fresh, q, k), sources * 2))
 
 
-def _apply_cos_sin(trial: _Trial, backend: str) -> list[float]:
+def _apply_cos_sin(trial: _Trial) -> list[float]:
     sources = trial.random(_TOKENS, 8, 128), trial.random(_TOKENS, 2, 128)
     cos, sin = trial.table.cos[trial.positions], trial.table.sin[trial.positions]
-    results = apply_cos_sin(*sources, cos, sin, layout="thd", style=trial.table.style, backend=backend)
+    results = apply_cos_sin(*sources, cos, sin, layout="thd", style=trial.table.style)
     return list(map(trial.rotation_error, results, sources))
 
 
-def _gradients(trial: _Trial, backend: str) -> list[float]:
+def _gradients(trial: _Trial) -> list[float]:
     width = 128 + trial.rotary_dim
     inputs = [trial.random(_TOKENS, *head).requires_grad_() for head in ((5, width), (3, 256), (1, trial.rotary_dim))]
     q, k, v = (trial.random(_TOKENS, *head) for head in ((5, width), (3, width), (3, 128)))
     k = (k * 8).round()  # so that its sum over the heads is exact in any order
-    rotated, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, backend=backend)
-    outputs = mla_rope(inputs[0], inputs[1], inputs[2], trial.table, trial.positions, backend=backend)
+    rotated, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions)
+    outputs = mla_rope(inputs[0], inputs[1], inputs[2], trial.table, trial.positions)
     q_gradient, kv_gradient, k_pe_gradient = torch.autograd.grad(outputs, inputs, (q, k, v))
     return [
         trial.rotation_error(torch.autograd.grad(rotated, inputs[0], q)[0], q, inverse=True),
@@ -103,12 +104,12 @@ def _gradients(trial: _Trial, backend: str) -> list[float]:
     ]
 
 
-def _append_kv(trial: _Trial, backend: str) -> list[float]:
+def _append_kv(trial: _Trial) -> list[float]:
     q, k, v = trial.random(_TOKENS, 12, 128).split([8, 2, 2], dim=1)
     cache = KVCache(*(trial.random(_SLOTS // 16, 16, 2, 128) for _ in "kv"))
     before = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
     slots = trial.distinct(_SLOTS)
-    rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=q)
     after = torch.stack([cache.k.cpu(), cache.v.cpu()]).flatten(1, 2)
     stored_k, stored_v = after[:, slots.cpu()]
     before[:, slots.cpu()] = after[:, slots.cpu()]
@@ -116,26 +117,26 @@ def _append_kv(trial: _Trial, backend: str) -> list[float]:
     return [*errors, _copy_error(stored_v, v), _copy_error(after, before)]
 
 
-def _mla_rope(trial: _Trial, backend: str) -> list[float]:
+def _mla_rope(trial: _Trial) -> list[float]:
     q, kv = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 3, 256)
     k_pe = trial.random(_TOKENS, 1, trial.rotary_dim)
-    q_out, k, v = mla_rope(q, kv, k_pe, trial.table, trial.positions, backend=backend)
+    q_out, k, v = mla_rope(q, kv, k_pe, trial.table, trial.positions)
     unrotated_k = torch.cat([kv[..., :128], k_pe.expand(-1, 3, -1)], dim=-1)
     error = functools.partial(trial.rotation_error, offset=128)
     return [error(q_out, q), error(k, unrotated_k), _copy_error(v, kv[..., 128:])]
 
 
-def _append_mla(trial: _Trial, backend: str) -> list[float]:
+def _append_mla(trial: _Trial) -> list[float]:
     q, k_pe = trial.random(_TOKENS, 5, 128 + trial.rotary_dim), trial.random(_TOKENS, 1, trial.rotary_dim)
     latent, joined = trial.random(_TOKENS, 512), trial.random(_SLOTS, 512 + trial.rotary_dim)
     cache, slots = MLACache(joined[:, :512], joined[:, 512:]), trial.distinct(_SLOTS)
-    q_out, _ = append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, backend=backend)
+    q_out, _ = append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q)
     stored = joined.cpu()[slots.cpu()]
     errors = trial.rotation_error(q_out, q, offset=128), trial.rotation_error(stored[:, None, 512:], k_pe)
     return [*errors, _copy_error(stored[:, :512], latent)]
 
 
-def _with_norm(trial: _Trial, backend: str) -> list[float]:
+def _with_norm(trial: _Trial) -> list[float]:
     """With M-RoPE, and a store to each fp8 format."""
     trial.table.axes = [pair % 3 for pair in range(trial.rotary_dim // 2)]
     trial.positions = torch.stack([trial.distinct(_POSITIONS) for _ in range(3)])
@@ -146,7 +147,7 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
     for fp8 in FP8_FORMATS:
         tensors = [torch.zeros(_SLOTS, *new.shape[1:], dtype=torch.uint8, device=trial.device) for new in (k, v)]
         cache = KVCache(*(codes.view(fp8) for codes in tensors), k_scale=scale, v_scale=scale)
-        _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight), backend=backend)
+        _, keys = append_kv(k, v, cache, slots, trial.table, trial.positions, k_norm=HeadNorm(weight))
         errors.append(trial.rotation_error(keys, exact))
         for codes, new in zip(tensors, (keys, v), strict=True):
             stored = codes.cpu().view(fp8).float()[slots.cpu()] * scale.cpu()[:, None]
@@ -155,7 +156,7 @@ def _with_norm(trial: _Trial, backend: str) -> list[float]:
     return errors
 
 
-def _normed_and_gradients(trial: _Trial, backend: str, is_plain: bool) -> list[float]:
+def _normed_and_gradients(trial: _Trial, is_plain: bool) -> list[float]:
     """The reference is PyTorch's own norm and a complex product, with its own gradients.
 
     The norm is an RMSNorm for each head, or else a LayerNorm across heads after the rotation.
@@ -165,7 +166,7 @@ def _normed_and_gradients(trial: _Trial, backend: str, is_plain: bool) -> list[f
     norm = HeadNorm(inputs[1])
     if not is_plain:
         norm = HeadNorm(inputs[1], bias=inputs[2], centered=True, across_heads=True, after_rotation=True)
-    output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm, backend=backend)
+    output, _ = rotary_embedding(inputs[0], None, trial.table, trial.positions, q_norm=norm)
     wide = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
     if is_plain:
         exact = trial.rotated(torch.nn.functional.rms_norm(wide[0], shapes[1], wide[1], norm.eps))
@@ -176,7 +177,7 @@ def _normed_and_gradients(trial: _Trial, backend: str, is_plain: bool) -> list[f
     return [_closeness_error(result, wanted, torch.finfo(trial.dtype).eps, 1e-4) for result, wanted in pairs]
 
 
-def _computed_angles(trial: _Trial, backend: str) -> list[float]:
+def _computed_angles(trial: _Trial) -> list[float]:
     """With int positions into the millions, and then with float positions on two axes."""
     q, style, errors = trial.random(_TOKENS, 3, 128), trial.table.style, []
     whole = trial.positions * 32749
@@ -185,17 +186,17 @@ def _computed_angles(trial: _Trial, backend: str) -> list[float]:
         (RopeTable.axial([2, trial.rotary_dim - 2], 1, style=style, stored=False), torch.stack([whole, -whole]) / 1e4),
     ):
         trial.table, trial.positions = table.to(trial.device), positions
-        errors.append(trial.rotation_error(rotary_embedding(q, None, table, positions, backend=backend)[0], q))
+        errors.append(trial.rotation_error(rotary_embedding(q, None, table, positions)[0], q))
     return errors
 
 
-def _outputs(trial: _Trial, backend: str) -> list[float]:
+def _outputs(trial: _Trial) -> list[float]:
     """`q_nope`, a given output, a norm of the latent, and a k that only the cache gets."""
     q, nope, out = (trial.random(_TOKENS, 5, width) for width in (trial.rotary_dim, 128, 128 + trial.rotary_dim))
     latent, k_pe = trial.random(_TOKENS, 128), trial.random(_TOKENS, 1, trial.rotary_dim)
     cache, slots = MLACache(trial.random(_SLOTS, 128), trial.random(_SLOTS, trial.rotary_dim)), trial.distinct(_SLOTS)
     options: dict[str, Any] = {"q_nope": nope, "q_out": out, "latent_norm": HeadNorm(None), "return_k": False}
-    append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, backend=backend, **options)
+    append_mla(latent, k_pe, cache, slots, trial.table, trial.positions, q=q, **options)
     exact = torch.nn.functional.rms_norm(latent.cpu().double(), [128], eps=1e-6)
     return [
         trial.rotation_error(out, torch.cat([nope, q], dim=2), offset=128),
@@ -204,7 +205,7 @@ def _outputs(trial: _Trial, backend: str) -> list[float]:
     ]
 
 
-def _cache_formats(trial: _Trial, backend: str) -> list[float]:
+def _cache_formats(trial: _Trial) -> list[float]:
     """int8 keys and NVFP4 values, with q in fp8. They are stored, moved with a shift back to position 0, and read."""
 
     def zeros(width: int, dtype: torch.dtype) -> Tensor:
@@ -214,10 +215,9 @@ def _cache_formats(trial: _Trial, backend: str) -> list[float]:
     k_scale, v_scale = DynamicScales(zeros(1, torch.float32)), DynamicScales(zeros(2, torch.float8_e4m3fn))
     cache = KVCache(zeros(128, torch.int8), zeros(16, torch.float4_e2m1fn_x2), k_scale=k_scale, v_scale=v_scale)
     slots, others = trial.distinct(_SLOTS), trial.distinct(_SLOTS)
-    with use_backend(backend):
-        _, rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=k, q_out=q_out)
-        move_tokens(cache, slots, others, table=trial.table, shift=-trial.positions)
-        keys, values = cache.gather(others, dtype=trial.dtype)
+    _, rotated = append_kv(k, v, cache, slots, trial.table, trial.positions, q=k, q_out=q_out)
+    move_tokens(cache, slots, others, table=trial.table, shift=-trial.positions)
+    keys, values = cache.gather(others, dtype=trial.dtype)
     trial.positions = torch.zeros_like(trial.positions)
     unturned = trial.rotated(k.cpu().double())
     return [
@@ -231,14 +231,14 @@ def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute
     return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
 
 
-OPS: dict[str, Callable[[_Trial, str], list[float]]] = {
+OPS: dict[str, Callable[[_Trial], list[float]]] = {
     "rotary_embedding": _rotary_embedding,
     "apply_cos_sin": _apply_cos_sin,
     "append_kv": _append_kv,
     "mla_rope": _mla_rope,
     "append_mla": _append_mla,
     "norm+fp8+mrope": _with_norm,
-    "gradients": lambda trial, backend: _gradients(trial, backend) + _normed_and_gradients(trial, backend, True),
+    "gradients": lambda trial: _gradients(trial) + _normed_and_gradients(trial, is_plain=True),
     "layer_norm": functools.partial(_normed_and_gradients, is_plain=False),
     "computed_angles": _computed_angles,
     "outputs": _outputs,
@@ -255,8 +255,6 @@ def worst_error(op: str, backend: str, device: torch.device, dtype: torch.dtype)
     errors = []
     # Triton compiles for each pair of a style and a width, so each dtype takes a different third of the pairs.
     for place, style in enumerate(STYLES, start=list(DTYPES.values()).index(dtype)):
-        try:
-            errors += OPS[op](_Trial(device, dtype, style, _ROTARY_DIMS[place % len(_ROTARY_DIMS)]), backend)
-        except BackendUnavailableError:
-            continue
+        with use_backend(backend), contextlib.suppress(BackendUnavailableError):
+            errors += OPS[op](_Trial(device, dtype, style, _ROTARY_DIMS[place % len(_ROTARY_DIMS)]))
     return max(errors, default=None)
