@@ -22,30 +22,26 @@ _LEAST_BYTES = 2**14  # each constant is charged at least this, so at most 4096 
 
 def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
     """`make`'s result on `like`'s device. Never write to it. Dynamo must not trace this."""
+    global _room_bytes
     if not devices.has_values(like):
         with without_dispatch_modes():
             sample = make(torch.device("cpu"), *numbers)
         return like.new_empty(sample.shape, dtype=sample.dtype)
-    key = make, like.device, *numbers
-    kept = _kept.get(key)
-    return _new(key) if kept is None else kept
-
-
-def is_kept(tensor: Tensor) -> bool:
-    return any(tensor is kept for kept in tuple(_kept.values()))
-
-
-def _new(key: tuple[Any, ...]) -> Tensor:
-    global _room_bytes
-    make, device, *numbers = key
+    device = like.device
+    key = make, device, *numbers
+    if (kept := _kept.get(key)) is not None:
+        return kept
     # What a capture makes has no values until the graph is replayed, so it serves that graph alone.
     if _room_bytes <= 0 or devices.is_capturing(device):
-        made: Tensor = make(device, *numbers)
-        return made
+        return make(device, *numbers)
     # The copy waits for the current stream alone, and then every stream may read it.
     made = devices.lasting(device, lambda: make(torch.device("cpu"), *numbers).to(device))
     _room_bytes -= max(made.nbytes, _LEAST_BYTES)
     return _kept.setdefault(key, made)
+
+
+def is_kept(tensor: Tensor) -> bool:
+    return any(tensor is kept for kept in tuple(_kept.values()))
 
 
 def uploaded(values: Tensor, device: torch.device) -> Tensor:

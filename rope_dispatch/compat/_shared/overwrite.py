@@ -30,11 +30,11 @@ def overwrite(rotate: Rotate, x: Tensor, *arguments: Any) -> Tensor:
         (_write_while_compiling if is_dynamo_compiling() else _write)(x, result, source)
         return result
     if autograd_forbids_writing(x):
-        result = _Rotation.apply(x, x.shape, _hide, rotate, *arguments)
+        result = _Rotation.apply(x, x.shape, False, rotate, *arguments)
         refuse_bypassing_gradients(x, result)
         return result
     whole = _unreshaped(x)  # the backward pass of a write to a view copies the gradient twice more
-    result = _Rotation.apply(whole, x.shape, _record, rotate, *arguments)
+    result = _Rotation.apply(whole, x.shape, True, rotate, *arguments)
     return result if whole is x else result.view(x.shape)
 
 
@@ -51,29 +51,21 @@ def _unreshaped(x: Tensor) -> Tensor:
     return base if base.is_contiguous() and x.is_contiguous() else x
 
 
-def _record(ctx: Any, x: Tensor) -> Tensor:
-    ctx.mark_dirty(x)
-    return x
-
-
-def _hide(ctx: Any, x: Tensor) -> Tensor:
-    if not needs_new_version(x):
-        return x  # autograd returns a view of it, and a write to that view is hidden too
-    torch.autograd.graph.increment_version(x)
-    return x.detach()
-
-
 class _Rotation(torch.autograd.Function):
-    """Overwrites a tensor, which `rotate` sees in the given shape. `finish` is `_record` or `_hide`."""
+    """Overwrites a tensor, which `rotate` sees in the given shape. Only a recorded write is known to autograd."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, shape: torch.Size, finish: Any, rotate: Rotate, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, shape: torch.Size, is_recorded: bool, rotate: Rotate, *arguments: Any) -> Tensor:
         # `data` has its own version counter. Moving x's would make autograd refuse the other chunks of its base.
         rotate(x.data.view(shape), True, False, *arguments)
         save_arguments(ctx, arguments)
         ctx.rotate, ctx.shape = rotate, shape
-        result: Tensor = finish(ctx, x)
-        return result
+        if is_recorded:
+            ctx.mark_dirty(x)
+        elif needs_new_version(x):
+            torch.autograd.graph.increment_version(x)
+            return x.detach()
+        return x  # if it is not marked, autograd returns a view of it, and a write to that view is hidden too
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
