@@ -11,7 +11,7 @@ from ._base.checks import FLOAT_DTYPES, STYLES, check_choice, check_table, check
 from ._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.arguments import axial_spec, built_spec, check_axes
-from ._config.fields import check_number
+from ._config.fields import check_positive
 from ._config.formulas.angles import TableSpec, checked_frequencies, cos_and_sin, fixed_point_turns
 from ._config.formulas.axes import restarts_on_each_axis
 from ._config.formulas.scaling import Spectrum
@@ -234,7 +234,7 @@ class RopeTable(ModuleWithSharedParameters):
             frequencies: `[rotary_dim / 2]`: the radians that each pair turns at each position.
             attention_factor: Multiplies cos and sin.
         """
-        spectrum = Spectrum(checked_frequencies(frequencies), check_number("attention_factor", attention_factor))
+        spectrum = Spectrum(checked_frequencies(frequencies), check_positive("attention_factor", attention_factor))
         return cls._from_spec(TableSpec(spectrum, MAX_POSITIONS, style, axes), False, frequencies.device)
 
     @classmethod

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base.checks import check_int, wrong_type
-from .fields import check_count, check_number
+from .fields import check_count, check_positive
 from .formulas.angles import TableSpec
 from .formulas.axes import axial_frequencies, axis_of_each_pair, check_widths, mrope_axes
 from .formulas.scaling import Spectrum, Unscaled, scale
@@ -18,7 +18,7 @@ def built_spec(
     width = check_even_width("rotary_dim", check_int("rotary_dim", rotary_dim, minimum=2))
     length = check_count("max_positions", max_positions)
     parameters = bounded_fields("scaling", {} if scaling is None else scaling)
-    given_theta = 10000.0 if theta is None else check_number("theta", theta)
+    given_theta = 10000.0 if theta is None else check_positive("theta", theta)
     base = Unscaled(width, parameters.number("rope_theta", given_theta), length)
     if theta is not None and base.theta != given_theta:
         raise ValueError(f"theta is {given_theta}, but {parameters.name('rope_theta')} is {base.theta}; pass only one")
@@ -34,7 +34,7 @@ def axial_spec(widths: object, max_positions: object, theta: object, style: str)
     check_limit("widths", len(widths), MAX_AXES, "axes")
     checked = [check_int(f"widths[{axis}]", width, minimum=0) for axis, width in enumerate(widths)]
     check_widths("widths", checked)
-    spectrum = Spectrum(axial_frequencies(checked, [check_number("theta", theta)] * len(checked)))
+    spectrum = Spectrum(axial_frequencies(checked, [check_positive("theta", theta)] * len(checked)))
     length = check_count("max_positions", max_positions)
     return TableSpec(spectrum, length, style, axis_of_each_pair(checked), len(checked))
 

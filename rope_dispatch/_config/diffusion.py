@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from .fields import ConfigFields, check_number, is_off
+from .fields import ConfigFields, check_positive, is_off
 from .formulas.angles import TableSpec
 from .formulas.axes import axial_frequencies, axis_of_each_pair, check_widths, interleaved_axes, read_sections
 from .formulas.scaling import EXTENDED_LENGTH, Spectrum
@@ -110,7 +110,7 @@ def _frequencies(config: ConfigFields, family: Family, widths: list[int], theta:
 def _factor_of_each_axis(config: ConfigFields, keys: Iterable[str], axes: int) -> list[float]:
     if (key := config.first_key(*keys)) is None:
         return [1.0] * axes
-    factors = [check_number(name, value) for name, value in config.items(key)]
+    factors = [check_positive(name, value) for name, value in config.items(key)]
     if len(factors) != axes or max(factors) > MAX_POSITIONS:
         raise ValueError(f"{config.name(key)} must have a factor below 2^31 for each of the {axes} axes")
     return factors

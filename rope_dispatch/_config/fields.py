@@ -12,7 +12,7 @@ from .limits import MAX_COUNT
 _OFF_WORDS = ("", "none", "null", "false", "off", "no", "disabled")
 
 
-def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
+def check_positive(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise wrong_type(name, value, "a number")
     number = value if isinstance(value, int) else float(value)  # a huge int has no float
@@ -127,7 +127,7 @@ class ConfigFields:
         return self.get(key) if key in self else default
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
-        return check_number(self.name(key), self._read(key, default), allow_zero=allow_zero)
+        return check_positive(self.name(key), self._read(key, default), allow_zero=allow_zero)
 
     def fraction(self, key: str, default: float) -> float:
         fraction = self.number(key, default, allow_zero=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._base.checks import check_choice, check_int, one_of, wrong_type
 from ..backends._torch.notices import warn_caller
-from .fields import ConfigFields, check_number
+from .fields import ConfigFields, check_positive
 from .formulas.scaling import (
     CONTAINERS,
     EXTENDED_LENGTH,
@@ -138,7 +138,7 @@ def _warn_of_skipped(name: str, layers: str) -> None:
 
 def _common_number(config: ConfigFields, layer_type: str | None, key: str) -> float:
     name = config.name(key)
-    numbers = [check_number(*item, allow_zero=True) for item in config.items(key)]
+    numbers = [check_positive(*item, allow_zero=True) for item in config.items(key)]
     count = len(_type_of_each_layer(config))
     if "num_hidden_layers" in config:
         count = min(count, config.integer("num_hidden_layers"))

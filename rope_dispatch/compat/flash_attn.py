@@ -9,12 +9,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, check_tensor
 from .._base.tracing import is_traced
+from .._config.fields import check_positive
 from .._dispatch import Device
 from .._packing import packed_positions
 from ..backends._torch import devices
 from ..backends._torch.internals import version_of
 from ._shared import bridge
-from ._shared.arguments import check_positive, flag, sequence_count, shape_of, without_gradient
+from ._shared.arguments import flag, sequence_count, shape_of, without_gradient
 from ._shared.overwrite import autograd_forbids_writing, overwrite
 from ._shared.replay import replayed
 

@@ -7,7 +7,7 @@ from .._base.options import own_angles
 from .._ops import APPLY_COS_SIN
 from .._ops.call import OWN_ANGLES
 from ._shared import bridge
-from ._shared.arguments import require_tensor, shape_of, without_gradient
+from ._shared.arguments import check_dims, require_tensor, shape_of, without_gradient
 from ._shared.replay import replayed
 
 __all__ = ["liger_rotary_pos_emb"]
@@ -32,8 +32,7 @@ def liger_rotary_pos_emb(
         unsqueeze_dim: Where cos and sin have an axis of size 1, if they have four. It never changes q's layout.
         rotary_dim: The channels that rotate, j with j + rotary_dim / 2. It defaults to the width of cos.
     """
-    if len(shape := shape_of("q", q)) != 4:
-        raise ValueError(f"q must be [batch, heads, sequence, head_dim], got {list(shape)}")
+    shape = check_dims("q", q, "batch", "heads", "sequence", "head_dim")
     require_tensor("k", k)
     if not (angles := shape_of("cos", cos)) or shape_of("sin", sin) != angles:
         raise ValueError(f"cos and sin must both be [batch, sequence, width], got {list(angles)} and {list(sin.shape)}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._base.checks import check_choice, one_of
-from ..fields import ConfigFields, check_number, is_off
+from ..fields import ConfigFields, check_positive, is_off
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 EXTENDED_LENGTH = "max_position_embeddings"
@@ -125,7 +125,7 @@ def _extension(scaling: ConfigFields) -> float:
 
 
 def _one_per_pair(base: Unscaled, scaling: ConfigFields, key: str) -> Tensor:
-    values = [check_number(name, value) for name, value in scaling.items(key)]
+    values = [check_positive(name, value) for name, value in scaling.items(key)]
     if len(values) != len(base.pairs):
         raise ValueError(
             f"{scaling.name(key)} must have an entry for each of {len(base.pairs)} pairs, got {len(values)}"

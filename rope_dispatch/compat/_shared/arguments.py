@@ -24,6 +24,13 @@ def shape_of(name: str, value: Tensor) -> torch.Size:
     return value.shape
 
 
+def check_dims(name: str, value: Tensor, *dims: str) -> torch.Size:
+    """The shape of a tensor that must have these dimensions."""
+    if len(shape := shape_of(name, value)) != len(dims):
+        raise ValueError(f"{name} must be [{', '.join(dims)}], got {list(shape)}")
+    return shape
+
+
 def flag(name: str, value: object) -> bool:
     """A bool, or an int, since the peers take 0 and 1 too."""
     if not isinstance(value, int):
@@ -34,12 +41,6 @@ def flag(name: str, value: object) -> bool:
 def check_number(name: str, value: Any) -> float:
     """Checks the type alone, as a compiler may not know the value. A tensor is refused, as reading it would stall."""
     return float(value) if isinstance(value, (int, float)) else check_real(name, value, -math.inf)
-
-
-def check_positive(name: str, value: object) -> float:
-    if (number := check_real(name, value, -math.inf)) <= 0:
-        raise ValueError(f"{name} must be positive, got {value}")
-    return number
 
 
 def not_implemented(name: str, value: object, reason: str) -> NotImplementedError:
@@ -109,9 +110,7 @@ def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:
 
 def first_tokens(slot_mapping: Tensor, **tensors: Tensor) -> list[Tensor]:
     """Each tensor's rows that have a slot. Engines pad activations for their CUDA graphs, but do not pad the slots."""
-    if len(shape := shape_of("slot_mapping", slot_mapping)) != 1:
-        raise ValueError(f"slot_mapping must be [tokens], got {list(shape)}")
-    count = shape[0]
+    count = check_dims("slot_mapping", slot_mapping, "tokens")[0]
     for name, tensor in tensors.items():
         if not (rows := shape_of(name, tensor)) or rows[0] < count:
             raise ValueError(

@@ -120,9 +120,7 @@ def _lie_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | Non
 
 def _byte_pages(first: Tensor, second: Tensor | None, kv_layout: str) -> tuple[Tensor, Tensor]:
     k, v = paged_views("paged_kv_cache", first, second, kv_layout)
-    if k.dtype is not torch.uint8 or v.dtype is not torch.uint8:
-        raise TypeError(f"paged_kv_cache must have dtype torch.uint8, got {k.dtype} and {v.dtype}")
-    return k, v
+    return check_tensor("paged_kv_cache", k, [torch.uint8]), check_tensor("paged_kv_cache", v, [torch.uint8])
 
 
 def _store(key: Tensor, value: Tensor, slot_mapping: Tensor, cache: CacheGroup) -> None:
@@ -153,8 +151,7 @@ def _store_nvfp4(
     k, v = _byte_pages(first_cache, second_cache, kv_layout)
     k_scales, v_scales = paged_views("kv_cache_sf", first_scales, second_scales, kv_layout)
     for codes, scales in (k, k_scales), (v, v_scales):
-        if scales.dtype is not _E4M3:
-            raise TypeError(f"kv_cache_sf must have dtype {_E4M3}, got {scales.dtype}")
+        check_tensor("kv_cache_sf", scales, [_E4M3])
         if scales.shape[3] * _NVFP4_GROUP != 2 * codes.shape[3]:
             raise ValueError(
                 f"kv_cache_sf must have a scale for each 8 bytes of paged_kv_cache, got {list(scales.shape)}"
@@ -168,8 +165,7 @@ def _store_nvfp4(
 def _global_scale(name: str, scale: Tensor | None, number: float, key: Tensor) -> Tensor | None:
     if scale is None:
         return constants.scale(name, number, key)
-    if scale.dtype is not torch.float32 or scale.numel() != 1:
-        check_tensor(name, scale, [torch.float32])
+    if check_tensor(name, scale, [torch.float32]).numel() != 1:
         raise ValueError(f"{name} must have one entry, got {list(scale.shape)}")
     if scale.is_cpu and not key.is_cpu:  # reading it stalls no device
         return constants.scale(name, scale.item() if has_values(scale) else 1.0, key)
@@ -200,8 +196,7 @@ def _codes_and_scales(
 ) -> tuple[Tensor, Tensor]:
     if rows.shape[3] != (width := new.shape[-1]) + _ROW_TAIL:
         raise ValueError(f"paged_kv_cache must have {width} + 16 bytes in a head to fit {name}, got {list(rows.shape)}")
+    codes = rows[..., :width].view(dtype)
     if scales is None:
-        return rows[..., :width].view(dtype), rows[..., width : width + 4].view(torch.float32)
-    if scales.dtype is not torch.float32:
-        raise TypeError(f"kv_cache_sf must have dtype torch.float32, got {scales.dtype}")
-    return rows[..., :width].view(dtype), scales.unsqueeze(-1)
+        return codes, rows[..., width : width + 4].view(torch.float32)
+    return codes, check_tensor("kv_cache_sf", scales, [torch.float32]).unsqueeze(-1)

@@ -10,7 +10,7 @@ from ..._base.options import PagedSlots
 from ..._packing import packed_positions
 from ...backends.features import FP8
 from .._shared import bridge, byte_stores, compiled
-from .._shared.arguments import sequence_count, shape_of
+from .._shared.arguments import check_dims, sequence_count, shape_of
 from .._shared.replay import replayed
 
 KV_NAMES = {
@@ -165,11 +165,8 @@ def _store_mla(
 
 def check_mla_pages(names: tuple[str, str], ckv_cache: Tensor, kpe_cache: Tensor) -> None:
     """Our op also takes a flat cache, which it would mistake for one page."""
-    shapes = shape_of(names[0], ckv_cache), shape_of(names[1], kpe_cache)
-    if len(shapes[0]) != 3 or len(shapes[1]) != 3:
-        raise ValueError(
-            f"{names[0]} and {names[1]} must be [pages, page_size, width], got {list(shapes[0])} and {list(shapes[1])}"
-        )
+    check_dims(names[0], ckv_cache, "pages", "page_size", "width")
+    check_dims(names[1], kpe_cache, "pages", "page_size", "width")
 
 
 def _store(
@@ -185,11 +182,8 @@ def _store(
 def _slots(
     positions: Tensor, batch_indices: Tensor, kv_indices: Tensor, kv_indptr: Tensor, kv_last_page_len: Tensor
 ) -> PagedSlots:
-    bounds, lengths = shape_of("kv_indptr", kv_indptr), shape_of("kv_last_page_len", kv_last_page_len)
-    if len(lengths) != 1:
-        raise ValueError(f"kv_last_page_len must have one dimension, got {list(lengths)}")
-    if len(bounds) == 1 and bounds[0] != lengths[0] + 1:
-        raise ValueError(
-            f"kv_indptr must have {lengths[0] + 1} entries, one more than kv_last_page_len, got {bounds[0]}"
-        )
+    bounds = shape_of("kv_indptr", kv_indptr)
+    entries = check_dims("kv_last_page_len", kv_last_page_len, "requests")[0] + 1
+    if len(bounds) == 1 and bounds[0] != entries:
+        raise ValueError(f"kv_indptr must have {entries} entries, one more than kv_last_page_len, got {bounds[0]}")
     return PagedSlots(positions, batch_indices, kv_indices, kv_indptr)

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
 from ..._base.tracing import is_traced
 from ..._compile.library import register
+from ..._config.fields import check_positive
 from ..._packing import packed_positions
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import (
+    check_dims,
     check_number,
-    check_positive,
     flag,
     joined_table,
     require_tensor,
@@ -209,8 +210,7 @@ def _rotate_by_table(
 def _rotate(
     q: Tensor, k: Tensor, positions: Tensor, rotary_dim: int | None, interleave: bool, inplace: bool, numbers: Any
 ) -> tuple[Tensor, Tensor]:
-    if len(shape := shape_of("q", q)) != 3:
-        raise ValueError(f"q must be [tokens, heads, head_dim], got {list(shape)}")
+    shape = check_dims("q", q, "tokens", "heads", "head_dim")
     require_tensor("k", k)
     require_tensor("pos_ids", positions)
     width = shape[2] if rotary_dim is None else check_int("rotary_dim", rotary_dim)

@@ -10,16 +10,9 @@ from torch import Tensor
 from ..._base.checks import check_int, check_real, name_of
 from ..._base.options import NormGroup
 from ..._base.tracing import is_traced
+from ..._config.fields import check_positive
 from .._shared import bridge, compiled, constants, private_ops
-from .._shared.arguments import (
-    check_number,
-    check_positive,
-    flag,
-    require_tensor,
-    shape_of,
-    split_qkv,
-    without_gradient,
-)
+from .._shared.arguments import check_number, flag, require_tensor, shape_of, split_qkv, without_gradient
 from .._shared.private_ops import SegmentSpec
 from .._shared.replay import replayed
 

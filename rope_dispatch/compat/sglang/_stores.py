@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._base.checks import INDEX_DTYPES, check_int, check_tensor
 from .._shared import byte_stores, compiled
-from .._shared.arguments import shape_of
+from .._shared.arguments import check_dims, shape_of
 from .._shared.replay import replayed
 
 _KV_NAMES = {
@@ -78,8 +78,7 @@ def set_mla_kv_buffer(
 
 
 def _check_rows(name: str, rows: Tensor, size_name: str, size: int) -> None:
-    if len(shape := shape_of(name, rows)) != 2:
-        raise ValueError(f"{name} must be [tokens, heads * head_dim], got {list(shape)}")
+    shape = check_dims(name, rows, "tokens", "heads * head_dim")
     if size and size != (held := shape[1] * rows.element_size()):
         raise ValueError(f"{size_name} must be 0 or the {held} bytes in a row of {name}, got {size}")
 
@@ -98,10 +97,9 @@ def _without_reserved(name: str, slots: Tensor, reserved: int) -> Tensor:
 )
 @replayed("slots", "k", "v")
 def _store_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, size_limit: int) -> None:
-    keys, values = shape_of("k_cache", k_cache), shape_of("v_cache", v_cache)
-    if len(keys) != 2 or len(values) != 2:
-        raise ValueError(f"k_cache and v_cache must be [slots, width], got {list(keys)} and {list(values)}")
-    if 0 < size_limit < keys[0]:
+    check_dims("k_cache", k_cache, "slots", "width")
+    check_dims("v_cache", v_cache, "slots", "width")
+    if 0 < size_limit < k_cache.shape[0]:
         k_cache, v_cache = k_cache[:size_limit], v_cache[:size_limit]
     tensors = k, v, k_cache, v_cache
     byte_stores.store(_KV_NAMES, slots, tensors, as_bytes=byte_stores.are_bytes(*tensors))

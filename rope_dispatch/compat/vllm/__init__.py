@@ -9,6 +9,7 @@ from ..._base.options import CacheGroup
 from ..._ops import APPEND_KV, APPEND_MLA
 from .._shared import bridge, compiled
 from .._shared.arguments import (
+    check_dims,
     first_tokens,
     flag,
     joined_table,
@@ -120,8 +121,7 @@ def fused_qk_norm_rope(
         position_ids: `[T]`. With None for both this and `cos_sin_cache`, nothing rotates.
         forced_token_heads_per_warp: Tunes vLLM's kernel, and has no effect here.
     """
-    if len(shape := shape_of("qkv", qkv)) != 2:
-        raise ValueError(f"qkv must be [tokens, heads * head_dim], got {list(shape)}")
+    check_dims("qkv", qkv, "tokens", "heads * head_dim")
     q, k, _ = split_qkv(qkv, (num_heads_q, num_heads_k, num_heads_v), head_dim)
     norms = rms_norms((qkv,), q_weight, k_weight, eps)
     if cos_sin_cache is None and position_ids is None:  # only an append may have no table, and it needs no cache
@@ -266,12 +266,8 @@ _store_flash = compiled.as_op("reshape_and_cache_flash", _STORE_PARAMETERS)(_sto
 
 @compiled.as_op("reshape_and_cache", _STORE_PARAMETERS)
 def _store_paged(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> None:
-    keys, values = shape_of("key_cache", key_cache), shape_of("value_cache", value_cache)
-    if len(keys) != 5 or len(values) != 4:
-        raise ValueError(
-            "key_cache must be [blocks, heads, head_size / x, block_size, x], and value_cache "
-            f"[blocks, heads, head_size, block_size], got {list(keys)} and {list(values)}"
-        )
+    check_dims("key_cache", key_cache, "blocks", "heads", "head_size / x", "block_size", "x")
+    check_dims("value_cache", value_cache, "blocks", "heads", "head_size", "block_size")
     # V's transposed strides make the launch move K one element at a time too.
     # That still beats a launch for each, up to 2048 tokens.
     _store(key, value, key_cache, value_cache.transpose(2, 3), *rest, layout="hnd")  # type: ignore[misc]
