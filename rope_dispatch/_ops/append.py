@@ -170,11 +170,11 @@ def _cache_of(call: Call) -> CacheGroup | None:
 def _fitting_sinks(sinks: Sinks, *parts: tuple[str, Operand | None, str]) -> Sinks:
     """Each part has a new tensor's name, that tensor, and the name of its cache."""
     for place, (name, new, cache_name) in enumerate(parts):
-        _check_fit(name, new, cache_name, sinks[place])
+        check_fit(name, new, cache_name, sinks[place])
     return sinks
 
 
-def _check_fit(name: str, new: Operand | None, cache_name: str, sink: Sink | None) -> None:
+def check_fit(name: str, new: Operand | None, cache_name: str, sink: Sink | None) -> None:
     if new is None and sink is not None:
         raise wrong_type(name, None, f"a tensor, unless {cache_name} is None too")
     if new is not None and sink is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._base.checks import FLOAT_DTYPES, check_tensor
 from ..._dispatch.bad_indices import check_positions_on_host
+from ..._ops.append import check_fit
 from ..._ops.call import Call, Checked, Op
 from ..._ops.common import check_offset, table_rotation, table_tensors, whole_heads
 from ..._ops.norms import check_norms
@@ -61,7 +62,7 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
     check_offset(0, rotation, rotated)
     norms = check_norms(options, operands, rotated)
 
-    sinks: dict[str, Sink] = {}
+    sinks: dict[str, Sink | None] = {}
     written: list[str] = []
     others, slots = table_tensors(call), None
     if options.cache is not None:
@@ -69,9 +70,8 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
         others |= tensors
         for _, spec in present:
             if spec.cache is not None:
-                sinks[spec.name] = _check_fits_cache(
-                    spec.name, operands[spec.name], sinks_of(options.cache)[spec.cache]
-                )
+                sinks[spec.name] = sinks_of(options.cache)[spec.cache]
+                check_fit(spec.name, operands[spec.name], "its cache", sinks[spec.name])
     for place, spec in present:
         if outputs[place] is not None:
             others[f"{spec.name}_out"] = check_output(f"{spec.name}_out", outputs[place], sources[place], dtype)
@@ -98,14 +98,3 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
 def _operand(grid: TokenGrid, name: str, source: object) -> Operand:
     tensor = check_tensor(name, source, FLOAT_DTYPES)
     return grid.heads(name, tensor) if tensor.ndim >= len(grid.layout) else grid.shared_head(name, tensor)
-
-
-def _check_fits_cache(name: str, new: Operand, sink: Sink | None) -> Sink:
-    assert sink is not None
-    cache = sink.operand
-    if (new.size(2), new.width, new.tensor.device) != (cache.size(2), cache.width, cache.tensor.device):
-        raise ValueError(
-            f"{name} must have {cache.size(2)} heads of {cache.width} on {cache.tensor.device} to fit its cache "
-            f"{list(cache.tensor.shape)}, got {list(new.tensor.shape)} on {new.tensor.device}"
-        )
-    return sink
