@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
-from rope_dispatch.hf._run import call_site, named_call, packed_call, packed_tables
+from rope_dispatch.hf._probes.norm import recognise_norm
+from rope_dispatch.hf._run import call_site, fusion, named_call, packed_call, packed_tables
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
@@ -98,6 +99,34 @@ def test_a_norm_that_changes_after_a_call(family, change):
     found, expected = (output_and_gradients(one, ids) for one in (twin, model))
     assert [tensor.dtype for tensor in found] == [tensor.dtype for tensor in expected]
     assert_same(*([tensor for tensor in tensors if tensor.dtype == torch.float32] for tensors in (found, expected)))
+
+
+class MarkedParameter(nn.Parameter):
+    pass
+
+
+UNPROBED_STATES = {
+    "a buffer": lambda norm: norm.register_buffer("scale", torch.ones(1)),
+    "a child": lambda norm: norm.add_module("inner", nn.Identity()),
+    "another parameter": lambda norm: norm.register_parameter("gain", nn.Parameter(torch.ones(1))),
+    "a bias that was None": lambda norm: setattr(norm, "bias", nn.Parameter(torch.ones(16))),
+    "a subclass for the weight": lambda norm: setattr(norm, "weight", MarkedParameter(norm.weight.detach())),
+    "an equal eps that is a tensor": lambda norm: setattr(norm, "eps", torch.tensor(norm.eps, dtype=torch.float64)),
+    "a setting": lambda norm: setattr(norm, "elementwise_affine", False),
+    "a setting that is a tensor": lambda norm: setattr(norm, "elementwise_affine", torch.ones(2)),
+    "a backward pre-hook": lambda norm: norm.register_full_backward_pre_hook(lambda module, gradients: None),
+    "compilation": lambda norm: norm.compile(backend="eager"),
+}
+
+
+@pytest.mark.parametrize("change", UNPROBED_STATES)
+def test_a_norms_pattern_matches_no_state_that_is_refused(change):
+    module = nn.LayerNorm(16, bias=False)
+    attention, fused = nn.ModuleDict({"norm": module}), fusion.Fusion({"norm": recognise_norm(module)}, [])
+    assert fused.is_allowed(attention)
+    assert fused.norms["norm"].pattern == vars(nn.LayerNorm(16, eps=0.5, bias=False))  # so it serves every layer
+    UNPROBED_STATES[change](module)
+    assert not fused.is_allowed(attention)
 
 
 def test_a_bias_that_is_replaced_after_a_call():
