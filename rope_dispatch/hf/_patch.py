@@ -1,6 +1,6 @@
 """`patch`, and the handle that it returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 from .._base.checks import check_flag, wrong_type
 from ._common.findings import UnprovenError
 from ._install.attention import AttentionSwitch
-from ._install.switch import Switch, switch_of
+from ._install.switch import Switch, unswitch
 from ._probes.rotary import rotary_modules
 from ._read.names import processor_of
 from ._survey import Survey
@@ -33,9 +33,7 @@ class Patch:
     def undo(self) -> None:
         """Give the patched modules their own norms and rotation back. A second call does nothing."""
         while self._switched:
-            instance = self._switched.pop()
-            if switch := switch_of(instance):
-                switch.remove(instance)
+            unswitch(self._switched.pop())
 
     def __repr__(self) -> str:
         reasons = "".join(f"; {reason}" for reason in dict.fromkeys(self.skipped.values()))
@@ -57,7 +55,9 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
     """
     options = check_flag("fuse_norms", fuse_norms), check_flag("keep_dtype", keep_dtype)
     components, handle = _components(model), Patch()
-    earlier = _unpatch(components.values())
+    modules = [module for component in components.values() for module in component.modules()]
+    # The probes of an earlier patch may be out of date.
+    earlier = {id(instance) for instance in (*modules, *map(processor_of, modules)) if unswitch(instance)}
     # Installed last, so that a failure leaves no module half patched. Modules may share a processor.
     switches: dict[int, tuple[object, Switch]] = {}
     for prefix, component in components.items():
@@ -82,17 +82,6 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
         chosen.install(instance)
         handle._switched.append(instance)
     return handle
-
-
-def _unpatch(components: Iterable[nn.Module]) -> set[int]:
-    """Removes earlier patches, whose probes may be out of date. Returns the ids of the objects that had one."""
-    modules = [module for component in components for module in component.modules()]
-    found = set()
-    for instance in (*modules, *map(processor_of, modules)):
-        if (switch := switch_of(instance)) is not None:
-            switch.remove(instance)
-            found.add(id(instance))
-    return found
 
 
 def _components(model: Any) -> dict[str, nn.Module]:

@@ -7,7 +7,7 @@ If someone replaces a method, on the base or through the subclass, their method 
 
 import functools
 from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -29,7 +29,7 @@ class Replacement(NamedTuple):
 
 
 class Switch:
-    """Makes a subclass of `base` in which some methods have replacements, and moves instances in and out of it."""
+    """Makes a subclass of `base` in which some methods have replacements, and moves instances into it."""
 
     def __init__(self, base: type, replacements: Mapping[str, Replacement]) -> None:
         self.base = base
@@ -39,7 +39,7 @@ class Switch:
         members |= {**self.methods, "__reduce_ex__": _reduce, _SWITCH: self}
         members |= {method.alias: method.function for method in self.methods.values()}
         if "__call__" in members:
-            members["__call__"] = _call_through_switch(base)
+            members["__call__"] = _call_through_switch(self.methods["__call__"])
         self.subclass: type = _metaclass_for(self)(base.__name__, (base,), members)
 
     def __call__(self) -> Any:
@@ -52,26 +52,27 @@ class Switch:
                 raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
 
     def install(self, instance: object) -> None:
-        _set_class(instance, self.subclass)
-        for method in self.methods.values():
-            _rebind(instance, method.plain, method.function)
+        _move(instance, self.subclass, {method.plain: method.function for method in self.methods.values()})
 
-    def remove(self, instance: object) -> None:
-        _set_class(instance, self._without_subclass(type(instance)))
-        for method in self.methods.values():
-            _rebind(instance, method.function, method.plain)
-
-    def _without_subclass(self, cls: type) -> Any:
+    def without_subclass(self, cls: type) -> Any:
         """FSDP and parametrisations derive classes of their own from a module's, and those must stay."""
         if cls is self.subclass:
             return self.base
         if not issubclass(cls, self.subclass):
             return cls
-        return type(cls.__name__, tuple(map(self._without_subclass, cls.__bases__)), dict(vars(cls)))
+        return type(cls.__name__, tuple(map(self.without_subclass, cls.__bases__)), dict(vars(cls)))
 
 
 def switch_of(instance: object) -> Switch | None:
     return getattr(type(instance), _SWITCH, None)
+
+
+def unswitch(instance: object) -> bool:
+    """Gives the instance its own class back. False if it had no switch."""
+    if (switch := switch_of(instance)) is not None:
+        functions = {method.function: method.plain for method in switch.methods.values()}
+        _move(instance, switch.without_subclass(type(instance)), functions)
+    return switch is not None
 
 
 class _SwitchedMethod:
@@ -114,26 +115,20 @@ class _SwitchedMethod:
             return getattr(instance, self.alias)
         return getattr(super(self._switch.subclass, instance), self._name)
 
+    @property
+    def __wrapped__(self) -> object:
+        """diffusers passes a processor only the arguments that its signature names, so that must follow the base's."""
+        return getattr(self._switch.base, self._name)
 
-def _call_through_switch(base: type) -> FunctionType:
+
+def _call_through_switch(method: _SwitchedMethod) -> Callable[..., Any]:
     """Dynamo calls an object only if its `__call__` is a function."""
 
     def __call__(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         return instance._rope_dispatch_switch.methods["__call__"].__get__(instance)(*args, **kwargs)
 
-    __call__.__wrapped__ = _LiveCall(base)  # type: ignore[attr-defined]
-    return __call__  # type: ignore[return-value]
-
-
-class _LiveCall:
-    """diffusers passes a processor only the arguments that its signature names, so that must follow the base's."""
-
-    def __init__(self, base: type) -> None:
-        self._base = base
-
-    @property
-    def __wrapped__(self) -> object:
-        return self._base.__call__
+    vars(__call__)["__wrapped__"] = method
+    return __call__
 
 
 def _metaclass_for(switch: Switch) -> type:
@@ -178,22 +173,18 @@ def _metaclass_for(switch: Switch) -> type:
 
 def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
     """pickle would find the subclass by its name, which leads to the base. So the switch makes the new instance."""
-    switch = switch_of(instance)
-    assert switch is not None
     state = instance.__getstate__() if isinstance(instance, nn.Module) or hasattr(instance, "__getstate__") else None
-    return switch, (), vars(instance) if state is None else state
+    return switch_of(instance), (), vars(instance) if state is None else state
 
 
-def _set_class(instance: object, cls: type) -> None:
+def _move(instance: object, cls: type, functions: Mapping[object, Callable[..., Any]]) -> None:
+    """Gives the instance another class, and each of its saved methods the function that takes its place."""
     instance.__class__ = cls
     # torch 2.11's compiler checks a module's class again only after its __dict__ has been written.
     vars(instance)[_SWITCH] = None
     del vars(instance)[_SWITCH]
-
-
-def _rebind(instance: object, old: object, new: Callable[..., Any]) -> None:
-    for attribute in _saved_methods(instance, old):
-        vars(instance)[attribute] = MethodType(new, instance)
+    for old, new in functions.items():
+        vars(instance).update(dict.fromkeys(_saved_methods(instance, old), MethodType(new, instance)))
 
 
 def _saved_methods(instance: object, function: object) -> list[str]:
