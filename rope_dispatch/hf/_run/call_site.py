@@ -69,8 +69,8 @@ class CallSite:
 
     def _is_as_probed(self, attention: object, function: object) -> bool:
         # With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward.
-        for own in vars(attention).get("_kernel_funcs", {}).values() if self._is_module else ():
-            if "forward" in vars(own) and getattr(own.forward, "__func__", None) is not type(own).forward:
+        for own in attention.__dict__.get("_kernel_funcs", {}).values() if self._is_module else ():
+            if "forward" in own.__dict__ and getattr(own.forward, "__func__", None) is not type(own).forward:
                 return False
         is_same = function is self._function or getattr(function, "__code__", None) == self._function
         return is_same and self._dependencies.hold()

@@ -122,9 +122,7 @@ def narrowed(rotated: Any) -> Any:
     """For `keep_dtype`: a tensor, or several, back in the dtype that a norm's weight or a table widened them from."""
     if isinstance(rotated, tuple):
         return tuple([narrowed(heads) for heads in rotated])
-    if not isinstance(rotated, Tensor) or rotated.dtype != torch.float32:
-        return rotated
-    return rotated.to(narrowed_dtype(rotated.dtype, rotated.device))
+    return rotated.to(narrowed_dtype(rotated.dtype, rotated.device)) if isinstance(rotated, Tensor) else rotated
 
 
 def narrowed_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

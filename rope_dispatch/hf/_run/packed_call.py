@@ -43,10 +43,7 @@ class PackedCall:
         if has_copies_in_this_pass(cos, id(attention)):
             return True
         tables = self._cos_and_sin((cos, sin))
-        if not tables or may_be_transformed() or not are_usable_tables(self._columns, *tables, cos.device):
-            return False
-        packed_tables(*tables, self._columns, self._idle_axis, torch.float32, cos.device, id(attention))
-        return True
+        return tables is not None and self._packed(id(attention), *tables, torch.float32, cos.device) is not None
 
     def rotate(self, pending: Pending | None, attention: object, args: tuple[Any, ...], literals: object) -> Any:
         """None if the call is left to the model's function."""
@@ -67,11 +64,12 @@ class PackedCall:
             return None
 
         key = id(tables[0]), id(tables[1]), self._columns, self._idle_axis, dtype, q.device
-        _, packed = pending.packed.get(key) or (tables, self._packed(attention, *tables, dtype, q.device))
+        _, packed = pending.packed.get(key) or (tables, self._packed((id(attention), self), *tables, dtype, q.device))
         if packed is None or (planes := packed.planes(q.device)) is None:
             return None
         if is_headless:
-            rotated = self._rotate_headless(pending, planes, q, getattr(attention, "heads", None))
+            heads = getattr(attention, "heads", None)
+            rotated = self._rotate_headless(pending, planes, q, heads if type(heads) is int else 0)
         else:
             rotated = self._rotate_heads(pending, packed, planes, q, k)
         if isinstance(rotated, (Deferred, tuple)):  # it waits
@@ -86,13 +84,13 @@ class PackedCall:
         return (cos, sin) if fits else None
 
     def _packed(
-        self, attention: object, cos: Tensor, sin: Tensor, dtype: torch.dtype, device: torch.device
+        self, reader: object, cos: Tensor, sin: Tensor, dtype: torch.dtype, device: torch.device
     ) -> PackedTables | None:
         # CogView4 makes its tables on the CPU, and leaves it to the rotation function to move them.
         home = cos.device if cos.is_cpu and not is_capturing(device) else device
         if may_be_transformed() or not are_usable_tables(self._columns, cos, sin, home):
             return None
-        return packed_tables(cos, sin, self._columns, self._idle_axis, dtype, device, (id(attention), self))
+        return packed_tables(cos, sin, self._columns, self._idle_axis, dtype, device, reader)
 
     def _spec(self, packed: PackedTables, planes: Planes, q: Heads, k: Heads | None = None) -> LaunchSpec | None:
         """`planes` belong to `packed`, so their id lasts as long as its specs do."""
@@ -113,12 +111,8 @@ class PackedCall:
     def _rotate_each_stream(self, pending: Pending, packed: PackedTables, planes: Planes, joined: Any) -> Any:
         """Each stream has its own norm, so the streams are joined after the rotation and not before it."""
         dim, layout = joined.dim, self._variant.layout_of(len(joined.shape), planes[0], None)
-        if (
-            layout is None
-            or layout[dim] not in "st"
-            or joined.shape[dim] != planes[0].shape[-2]
-            or not joined.is_waiting
-        ):
+        is_along_tokens = layout is not None and layout[dim] in "st"
+        if not is_along_tokens or joined.shape[dim] != planes[0].shape[-2] or not joined.is_waiting:
             return None
         rotated, lengths = [], tuple([stream.shape[dim] for stream in joined.streams])
         for stream, rows in zip(joined.streams, packed.streams(lengths), strict=True):
@@ -127,7 +121,7 @@ class PackedCall:
             rotated.append(pending.rotate(spec, rows, stream))
         return cat_rotated(rotated, dim, joined.shape, are_private=True)
 
-    def _rotate_headless(self, pending: Pending, planes: Planes, q: Any, head_count: object) -> Deferred | None:
+    def _rotate_headless(self, pending: Pending, planes: Planes, q: Any, head_count: int) -> Deferred | None:
         """Splits the channels into heads that each have their own angles, or else takes them as one wide head."""
         q, (cos, sin) = q if isinstance(q, Normed) else computed(q), planes
         shape, pairs = q.shape, cos.shape[-1]
@@ -136,9 +130,7 @@ class PackedCall:
         if cos.ndim == 4:
             cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
         else:
-            count = (
-                head_count if may_split and type(head_count) is int and head_count and pairs % head_count == 0 else 1
-            )
+            count = head_count if may_split and head_count and pairs % head_count == 0 else 1
             cos, sin = cos.unflatten(-1, (count, -1)), sin.unflatten(-1, (count, -1))
         count = cos.shape[-2]
         if shape[-1] % count:
