@@ -35,7 +35,7 @@ class Dependencies:
         names: All the names in the code that was followed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, function: object = None) -> None:
         self.names: set[str] = set()
         self._owners: list[object] = []
         self._attributes: list[str] = []
@@ -45,6 +45,8 @@ class Dependencies:
         self._watched: set[tuple[int, str]] = set()
         self._followed: dict[tuple[int, frozenset[str]], object] = {}  # holding an object keeps its id its own
         self._files: dict[int, object] = {}
+        if function is not None:
+            self.follow(function)
 
     def hold(self) -> bool:
         """Whether all is as it was. This runs in every layer of every step, so the long loop is left to C."""
@@ -198,9 +200,3 @@ _TENSOR_METHODS = {name for name in dir(Tensor) if not name.startswith("__") and
 
 def _is_trusted(module: str) -> bool:
     return module.partition(".")[0] in _TRUSTED_PACKAGES and module not in _FOLLOWED_MODULES
-
-
-def dependencies_of(function: object) -> Dependencies:
-    dependencies = Dependencies()
-    dependencies.follow(function)
-    return dependencies

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from .._common.dependencies import Dependencies
 from .._common.findings import NormKind, UnprovenError
 from .._common.functions import copied, decorator_chain
 from .._probes.methods import RotatingMethod
-from .._read.flow import Flow, Method
-from .._read.rewrite import HELPER, condition_of, rewritten
+from .._read.rewrite import HELPER, rewritten
 from .._run.call_site import CallSite
 from .._run.fusion import Fusion
 from .switch import Replacement, Switch
@@ -39,10 +37,10 @@ class AttentionSwitch(Switch):
         if (source := method.source) is None:
             return Replacement(functools.partial(_without_source, plain, sites), dependencies)
         is_processor = source.owner_place == 1
-        unfused = copied(plain, _rewritten(source, frozenset())[1], {HELPER: Fusion({}, sites)})
-        flow, code = _rewritten(source, frozenset(self.norms))
+        unfused = copied(plain, rewritten(source, frozenset()).code, {HELPER: Fusion({}, sites)})
+        code, defers_norms, unless = rewritten(source, frozenset(self.norms))
         try:
-            fusion = Fusion(self.norms if flow.norm_attributes else {}, sites, condition_of(flow))
+            fusion = Fusion(self.norms if defers_norms else {}, sites, unless)
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
         if fusion.norms and not is_processor:
@@ -62,12 +60,6 @@ class AttentionSwitch(Switch):
         return Replacement(choose, dependencies, unfused if self.keep_dtype else None)
 
 
-@functools.lru_cache(maxsize=64)
-def _rewritten(method: Method, norms: frozenset[str]) -> tuple[Flow, CodeType]:
-    flow = method.flow(norms)
-    return flow, rewritten(method.function, flow)
-
-
 def _dependencies_of_copies(method: Any) -> Dependencies:
     """A copy shares the method's globals and closure, but not its code or what its decorators wrap."""
     dependencies = Dependencies()
@@ -75,7 +67,8 @@ def _dependencies_of_copies(method: Any) -> Dependencies:
         dependencies.watch_definition(function)
         if cell is not None:
             dependencies.watch(cell, "cell_contents")
-    if dependencies.watch_global(function, "torch") is torch:  # rewritten code joins tensors by itself
+    # Rewritten code joins tensors by itself.
+    if "cat" in function.__code__.co_names and dependencies.watch_global(function, "torch") is torch:
         dependencies.watch(torch, "cat")
     return dependencies
 

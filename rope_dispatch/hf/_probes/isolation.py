@@ -33,14 +33,10 @@ class _NoGlobalRandomness(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        if _is_random(getattr(function, "__name__", "")) and options.get("generator") is None and _is_on(options):
+        draws = _is_random(getattr(function, "__name__", "")) and options.get("generator") is None
+        if draws and options.get("training", True) and options.get("p") != 0:  # a dropout may be off
             raise UnprovenError("draws random numbers")
         return function(*args, **options)
-
-
-def _is_on(options: dict[str, Any]) -> bool:
-    """A dropout may be off."""
-    return bool(options.get("training", True) and options.get("p") != 0)
 
 
 @functools.cache

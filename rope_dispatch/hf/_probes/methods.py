@@ -5,7 +5,7 @@ import contextlib
 from types import FunctionType
 from typing import NamedTuple
 
-from .._common.dependencies import dependencies_of
+from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError
 from .._common.functions import decorator_chain, instructions_of
 from .._read.files import syntax_of
@@ -24,15 +24,13 @@ class RotatingMethod(NamedTuple):
 
 def rotating_methods(cls: type, is_processor: bool) -> dict[str, RotatingMethod]:
     """By their names. Empty for a class that does not rotate. Raises `UnprovenError` for one that does otherwise."""
-    return {"__call__": _call_of_processor(cls)} if is_processor else _methods_of_module(cls)
-
-
-def _methods_of_module(cls: type) -> dict[str, RotatingMethod]:
+    if is_processor:
+        return {"__call__": _call_of_processor(cls)}
     called, proven = rotation_calls(cls), {}
     for name, function in {name: function for names in called.values() for name, function in names.items()}.items():
         try:
             variant = recognise(function)
-            proven[name] = ProvenCall(name, function, dependencies_of(function), {None: variant})
+            proven[name] = ProvenCall(name, function, Dependencies(function), {None: variant})
         except UnprovenError as reason:
             raise UnprovenError(f"{name} {reason}") from None
     return {method: _method_of_module(cls, method, [proven[name] for name in called[method]]) for method in called}
@@ -45,7 +43,7 @@ def _method_of_module(cls: type, method: str, calls: list[ProvenCall]) -> Rotati
         called = [node.func for node in own_nodes(syntax_of(function)) if isinstance(node, ast.Call)]
         direct = [by_name[name.id] for name in called if isinstance(name, ast.Name) and name.id in by_name]
         if direct and function.__code__.co_argcount:
-            return RotatingMethod(direct, _source(function, 0, direct))
+            return _with_source(function, 0, direct)
     steps = instructions_of(function)
     if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or step.argval == "globals" for step in steps):
         raise UnprovenError(f"{function.__qualname__} changes its globals, and its source does not show its rotation")
@@ -57,9 +55,9 @@ def _call_of_processor(cls: type) -> RotatingMethod:
     calls = proven_calls(function, syntax_of(function))
     if not calls or function.__code__.co_argcount < 2:
         raise UnprovenError(f"{function.__qualname__} rotates, but not by a call of a function that can be replaced")
-    return RotatingMethod(calls, _source(function, 1, calls))
+    return _with_source(function, 1, calls)
 
 
-def _source(function: FunctionType, owner_place: int, calls: list[ProvenCall]) -> Method:
+def _with_source(function: FunctionType, owner_place: int, calls: list[ProvenCall]) -> RotatingMethod:
     counts = {call.name: call.activations for call in calls}
-    return Method(function, function.__code__, owner_place, tuple(counts.items()))
+    return RotatingMethod(calls, Method(function, function.__code__, owner_place, tuple(counts.items())))

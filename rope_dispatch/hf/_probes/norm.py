@@ -14,8 +14,9 @@ from .._common.findings import OF_EVERY_MODULE, NormKind
 from .isolation import isolated, seeded
 
 _PLAIN_TYPES = (bool, int, float, str, tuple, torch.dtype, type(None))
-# The leading axes of the heads, their scale, and their dtype. At the smallest scale eps decides the result.
-_TRIALS = [
+_Trial = tuple[tuple[int, ...], float, torch.dtype]  # the leading axes of the heads, their scale, and their dtype
+# At the smallest scale eps decides the result.
+_TRIALS: list[_Trial] = [
     ((2, 5, 3), 1.0, torch.float32),
     ((2, 3, 9), 1e-4, torch.float32),
     ((7, 2), 300.0, torch.float32),
@@ -96,13 +97,7 @@ def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
     )
 
 
-def _agrees(
-    kind: NormKind,
-    shape: tuple[int, ...],
-    eps: float,
-    training: bool,
-    trial: tuple[tuple[int, ...], float, torch.dtype],
-) -> bool:
+def _agrees(kind: NormKind, shape: tuple[int, ...], eps: float, training: bool, trial: _Trial) -> bool:
     leading, scale, dtype = trial
     draw = functools.partial(torch.randn, dtype=torch.float32, generator=seeded())
     heads = (scale * draw(*leading[: 4 - len(shape)], *shape)).to(dtype).requires_grad_()

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.dependencies import dependencies_of
+from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError, Variant
 from .._read.names import names_a_rotation
-from .._read.syntax import assignments, own_nodes
+from .._read.syntax import assignments, of_type, own_nodes
 from .._run.call_site import ProvenCall
 from .._run.packed_call import Convention, Packing
 from .rotation import recognise
@@ -28,8 +28,9 @@ def proven_calls(method: FunctionType, definition: ast.FunctionDef) -> list[Prov
     probe = functools.cache(_conventions_of)
     resolve = functools.cache(functools.partial(_resolve, method, definition))
     calls = []
-    for node in own_nodes(definition):
-        if isinstance(node, ast.Call) and names_a_rotation(name := _last_name(node.func)):
+    for node in of_type(ast.Call, own_nodes(definition)):
+        name = node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", "")
+        if names_a_rotation(name):
             try:
                 if not isinstance(node.func, ast.Name):
                     raise UnprovenError("is a method, and not a function that can be replaced")
@@ -37,14 +38,10 @@ def proven_calls(method: FunctionType, definition: ast.FunctionDef) -> list[Prov
                 variants: Any = probe(function, _literals(node))
                 code = getattr(function, "__code__", None)
                 identity = code if code is not None and code in method.__code__.co_consts else function
-                calls.append(ProvenCall(name, identity, dependencies_of(function), variants))
+                calls.append(ProvenCall(name, identity, Dependencies(function), variants))
             except UnprovenError as reason:
                 raise UnprovenError(f"{name} {reason}") from None
     return calls
-
-
-def _last_name(node: ast.expr) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def _literals(call: ast.Call) -> Literals:
@@ -63,8 +60,8 @@ def _resolve(method: FunctionType, definition: ast.FunctionDef, name: str) -> Ca
         for value in (value for target, value in assignments(node) or () if target == name):
             tables = (method.__globals__.get(part.id) for part in ast.walk(value) if isinstance(part, ast.Name))
             found = next((table["cuda"] for table in tables if isinstance(table, dict) and "cuda" in table), None)
-        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-            if isinstance(node, ast.ImportFrom) and (alias.asname or alias.name) == name:
+        if isinstance(node, ast.ImportFrom):
+            for alias in (alias for alias in node.names if (alias.asname or alias.name) == name):
                 with contextlib.suppress(ImportError):
                     path = "." * node.level + (node.module or "")
                     module = importlib.import_module(path, method.__globals__.get("__package__"))

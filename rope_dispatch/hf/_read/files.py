@@ -8,6 +8,7 @@ from types import CodeType, FunctionType
 
 from .._common.findings import UnprovenError
 from .._common.functions import code_objects
+from .syntax import of_type
 
 
 def syntax_of(function: FunctionType) -> ast.FunctionDef:
@@ -16,8 +17,9 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef:
     tree, compiled = _file_of(function)
     if code not in code_objects(compiled):
         raise UnprovenError(f"the source of {function.__qualname__} is missing, or has changed since it was imported")
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and _defines(node, code):
+    for node in of_type(ast.FunctionDef, ast.walk(tree)):
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        if (node.name, first_line) == (code.co_name, code.co_firstlineno):
             return node
     raise UnprovenError(f"{function.__qualname__} is not defined by a def statement")
 
@@ -46,8 +48,3 @@ def _parsed(source: str, filename: str) -> tuple[ast.Module, CodeType]:
     except SyntaxError:  # the file has been edited
         tree = ast.parse("")
     return tree, compile(tree, filename, "exec", dont_inherit=True)
-
-
-def _defines(definition: ast.FunctionDef, code: CodeType) -> bool:
-    first_line = min([definition.lineno, *(decorator.lineno for decorator in definition.decorator_list)])
-    return (definition.name, first_line) == (code.co_name, code.co_firstlineno)

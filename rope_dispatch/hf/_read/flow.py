@@ -10,7 +10,7 @@ from . import syntax
 from .files import syntax_of
 from .follower import Event
 from .norm_flow import NormFollower, is_private
-from .result_flow import ResultFollower, is_safe
+from .result_flow import ResultFollower
 from .syntax import Vocabulary
 
 
@@ -45,13 +45,13 @@ class Method(NamedTuple):
         owner, nodes = self.code.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
         return {attribute for node in nodes if (attribute := syntax.called_attribute(node, owner))}
 
-    def flow(self, norms: frozenset[str]) -> Flow:
+    def flow(self, norms: frozenset[str], definition: ast.FunctionDef | None = None) -> Flow:
         """A module's rotations wait only where that may save a launch or a copy, since it costs the host time."""
         code, is_processor = self.code, self.owner_place == 1
         has_torch = self.function.__globals__.get("torch") is torch and "torch" not in code.co_varnames
         owner = code.co_varnames[self.owner_place]
         vocabulary = Vocabulary(owner, dict(self.rotations), norms, "torch" if has_torch else None)
-        flow = _flow_of(syntax_of(self.function), vocabulary, set(code.co_cellvars), is_processor)
+        flow = _flow_of(definition or syntax_of(self.function), vocabulary, set(code.co_cellvars), is_processor)
         return flow if is_processor or flow.norm_attributes else Flow(vocabulary)
 
 
@@ -106,8 +106,9 @@ def _results(
     for rotation in rotations:
         places = range(vocabulary.rotated_count(rotation))
         results = [ResultFollower(rotation, place, vocabulary, skipped) for place in places]
-        are_safe = [all(map(is_safe, result.paths_through(method))) and result.is_held for result in results]
-        may_wait = all(are_safe) and not any(result.names & shared for result in results)
+        events = {event for result in results for path in result.paths_through(method) for event in path.events}
+        are_private = all(result.is_held and not result.names & shared for result in results)
+        may_wait = are_private and Event.READ_WHEN_SPENT not in events
         is_complete &= may_wait and all(result.norm_calls for result in results)
         if may_wait:
             waiting.add(rotation)

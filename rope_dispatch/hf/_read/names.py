@@ -18,13 +18,10 @@ _ROTATION_NAME = re.compile(r"apply\w*_(rotary|rope)", re.IGNORECASE)
 # Names that show a rotation which we have no way to serve, such as timm's.
 _ROTATION_HINT = re.compile(r"apply\w*_rot|rotate_(half|every|queries|interleaved)|rope_(apply|rotate)", re.IGNORECASE)
 
-# The rotation functions that each method calls, by their global names.
-Calls = dict[str, dict[str, Callable[..., Any]]]
 
-
-def rotation_calls(cls: type) -> Calls:
-    """Empty for a class that does not rotate. Raises `UnprovenError` for one that does, but out of reach."""
-    calls: Calls = {}
+def rotation_calls(cls: type) -> dict[str, dict[str, Callable[..., Any]]]:
+    """Each method's rotation functions, by their global names. Raises `UnprovenError` if all are out of reach."""
+    calls = {}
     out_of_reach = []
     for label, method, function in methods_of(cls):
         name, functions = label.rpartition(".")[2], _global_rotations(function)

@@ -7,10 +7,6 @@ from .follower import Event, Follower, Held, Path, State
 from .syntax import Vocabulary
 
 
-def is_safe(path: Path) -> bool:
-    return Event.READ_WHEN_SPENT not in path.events
-
-
 class ResultFollower(Follower):
     """Follows a result of the rotation's call `origin`.
 
@@ -28,7 +24,8 @@ class ResultFollower(Follower):
         self.is_held = False  # whether the method takes the result in a way that lets it wait
 
     def _step(self, statement: ast.stmt) -> None:
-        targets = self._vocabulary.rotation_targets(statement)
+        write = self._vocabulary.rotation_in_place(statement)
+        targets = self._vocabulary.unpacked_results(statement) if write is None else [write[0]]
         if targets is not None and isinstance(statement, ast.Assign) and statement.value is self._origin:
             self.is_held = True
             self._bind({name: State.FRESH if place == self._place else None for place, name in enumerate(targets)})

@@ -11,35 +11,35 @@ Every expression that could hand a deferred result to other code computes it fir
 
 import ast
 import copy
+import functools
 from collections.abc import Callable
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from . import syntax
 from .files import compiled_as, syntax_of
-from .flow import Flow
+from .flow import Flow, Method
 
 HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets its `Fusion` by
 _PENDING = "_rope_dispatch_pending"  # the local variable that holds the call's `Pending`
 
 
-def rewritten(function: FunctionType, flow: Flow) -> CodeType:
+class Rewritten(NamedTuple):
+    code: CodeType
+    defers_norms: bool
+    unless: Callable[[Any], object] | None  # a test of the attention module, which must be false for the code to hold
+
+
+@functools.lru_cache(maxsize=64)
+def rewritten(method: Method, norms: frozenset[str]) -> Rewritten:
     """The i-th call of a rotation function becomes `helper.sites[i](pending, owner, function, ...)`."""
-    copies: dict[int, Any] = {}
-    method = copy.deepcopy(syntax_of(function), copies)
-    before, after, rotations = (
-        frozenset(copies[id(call)] for call in calls) for calls in (flow.norms_before, flow.norms_after, flow.rotations)
-    )
-    flow = flow._replace(norms_before=before, norms_after=after, rotations=rotations)
-    method.body = _Rewriter(method, flow).body()
-    method.args.kwonlyargs.append(ast.arg(HELPER))
-    method.args.kw_defaults.append(None)
-    return compiled_as(function, method)
-
-
-def condition_of(flow: Flow) -> Callable[[Any], object] | None:
-    """The test of an attention module that must be false for the flow to hold."""
-    return flow.unless and eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {})
+    definition = copy.deepcopy(syntax_of(method.function))
+    flow = method.flow(norms, definition)
+    unless = eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {}) if flow.unless else None
+    definition.body = _Rewriter(definition, flow).body()
+    definition.args.kwonlyargs.append(ast.arg(HELPER))
+    definition.args.kw_defaults.append(None)
+    return Rewritten(compiled_as(method.function, definition), bool(flow.norms_before | flow.norms_after), unless)
 
 
 def _load(name: str) -> ast.Name:
@@ -101,7 +101,7 @@ class _Rewriter(ast.NodeTransformer):
         write = self._vocabulary.rotation_in_place(statement)
         return write if write is not None and self._has_pending and write[0] in self._flow.names else None
 
-    def _statement(self, statement: ast.stmt) -> ast.stmt:
+    def _statement(self, statement: Any) -> Any:
         if isinstance(statement, ast.If):
             statement.test = self.visit(statement.test)
             statement.body, statement.orelse = self._block(statement.body), self._block(statement.orelse)
@@ -115,15 +115,11 @@ class _Rewriter(ast.NodeTransformer):
             values = [self._lazy(value) if name in self._flow.names else self.visit(value) for name, value in pairs]
             is_single = isinstance(statement.targets[0], ast.Name)
             statement.value = values[0] if is_single else ast.Tuple(values, ast.Load())
-        elif isinstance(statement, ast.Assign) and self._unpacks_waiting_results(statement):
-            statement.value = self._rotation(statement.value)  # type: ignore[arg-type]
+        elif self._vocabulary.unpacked_results(statement) and statement.value in self._flow.rotations:
+            statement.value = self._rotation(statement.value)
         else:
-            return self.visit(statement)  # type: ignore[no-any-return]
+            return self.visit(statement)
         return statement
-
-    def _unpacks_waiting_results(self, statement: ast.Assign) -> bool:
-        is_unpacking = isinstance(statement.targets[0], ast.Tuple) and self._vocabulary.rotation_targets(statement)
-        return bool(is_unpacking) and statement.value in self._flow.rotations
 
     def visit(self, node: ast.AST) -> Any:
         if syntax.is_scope(node):

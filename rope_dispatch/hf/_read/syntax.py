@@ -1,6 +1,7 @@
 """The expressions of an attention method that matter to the results of its norms and rotations."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeGuard, TypeVar
 
@@ -8,7 +9,6 @@ Node = TypeVar("Node", bound=ast.AST)
 
 # What code may ask of a norm's result without needing its values.
 METADATA = frozenset(("shape", "ndim", "dtype", "device"))
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class Vocabulary(NamedTuple):
@@ -41,13 +41,12 @@ class Vocabulary(NamedTuple):
                     return name, index, call
         return None
 
-    def rotation_targets(self, statement: ast.AST) -> list[str] | None:
-        """The variables that get the results in `q, k = rotate(q, k, ...)`, or in a rotation in place."""
+    def unpacked_results(self, statement: ast.AST) -> list[str] | None:
+        """The variables that get the results in `q, k = rotate(q, k, ...)`."""
         match statement:
             case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], call) if self.is_rotation(call):
                 return [q, k] if self.rotated_count(call) == 2 and q != k else None
-        write = self.rotation_in_place(statement)
-        return None if write is None else [write[0]]
+        return None
 
     def is_setting(self, node: ast.expr) -> bool:
         """Whether the expression depends on the owner's attributes alone, as `self.config.clip is not None` does."""
@@ -63,24 +62,11 @@ class Vocabulary(NamedTuple):
     def joined(self, node: ast.AST) -> list[ast.expr] | None:
         """The parts of `torch.cat([a, b], dim=1)`."""
         match node:
-            case ast.Call(
-                ast.Attribute(ast.Name(self.torch), "cat"), [ast.List(parts) | ast.Tuple(parts), *rest], named
-            ):
-                dims = [*rest, *(keyword.value for keyword in named if keyword.arg == "dim")]
-                if (
-                    not of_type(ast.Starred, parts)
-                    and len(dims) == len(rest) + len(named) == 1
-                    and _is_integer(dims[0])
-                ):
+            case ast.Call(ast.Attribute(ast.Name(self.torch), "cat"), [ast.List(parts) | ast.Tuple(parts), *rest]):
+                options = ", ".join(map(ast.unparse, (*rest, *node.keywords)))
+                if re.fullmatch(r"(dim=)?-?\d+", options) and not of_type(ast.Starred, parts):
                     return parts
         return None
-
-
-def _is_integer(node: ast.expr) -> bool:
-    match node:
-        case ast.Constant(int()) | ast.UnaryOp(ast.USub(), ast.Constant(int())):
-            return True
-    return False
 
 
 def called_attribute(node: ast.AST, owner: str) -> str | None:
@@ -156,4 +142,4 @@ def of_type(cls: type[Node], nodes: Iterable[ast.AST]) -> list[Node]:
 
 
 def is_scope(node: ast.AST) -> bool:
-    return isinstance(node, _SCOPES)
+    return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef)
