@@ -4,9 +4,11 @@ import copy
 import functools
 import io
 import threading
+import types
 
 import pytest
 import torch
+from transformers.models.phi import modeling_phi
 from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
@@ -136,6 +138,21 @@ def test_a_second_patch_serves_the_new_code(routed, monkeypatch):
     assert pair.check(routed)[1] == 0
     assert len(rd.hf.patch(pair.twin).fused) == LAYERS
     assert pair.check(routed)[1] == 2 * LAYERS
+
+
+def test_a_file_that_gets_another_torch(monkeypatch):
+    def cat(parts, dim):
+        joins_a_head = parts[0].shape[-1] == 8  # and not the halves of its rotated channels
+        return scaled(torch.cat(parts, dim)) if joins_a_head else torch.cat(parts, dim)
+
+    pair, other, file = Pair("phi"), types.ModuleType("torch"), io.BytesIO()
+    vars(other).update(vars(torch), cat=cat)
+    rd.hf.patch(pair.twin)
+    torch.save(pair.twin, file)
+    monkeypatch.setattr(modeling_phi, "torch", other)
+    pair.check()
+    pair.twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    pair.check()
 
 
 @pytest.mark.parametrize("place", SWITCHES)

@@ -36,14 +36,13 @@ class AttentionSwitch(Switch):
         dependencies = _dependencies_of_copies(plain)
         if (source := method.source) is None:
             return Replacement(functools.partial(_without_source, plain, sites), dependencies)
-        is_processor = source.owner_place == 1
         unfused = copied(plain, rewritten(source, frozenset()).code, {HELPER: Fusion({}, sites)})
         code, defers_norms, unless = rewritten(source, frozenset(self.norms))
         try:
             fusion = Fusion(self.norms if defers_norms else {}, sites, unless)
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
-        if fusion.norms and not is_processor:
+        if fusion.norms and not source.is_processor:
             dependencies.watch_class(base, fusion.norms)
         fused = copied(plain, code, {HELPER: fusion})
         self._fusions.append(fusion)
@@ -56,7 +55,7 @@ class AttentionSwitch(Switch):
             sites[0].look_ahead(attention, (*args, *kwargs.values()))
             return fused if isinstance(attention, nn.Module) and fusion.is_allowed(attention) else unfused
 
-        choose = for_processor if is_processor else for_module if fusion.norms else lambda *call: unfused
+        choose = for_processor if source.is_processor else for_module if fusion.norms else lambda *call: unfused
         return Replacement(choose, dependencies, unfused if self.keep_dtype else None)
 
 

@@ -5,13 +5,15 @@ import contextlib
 from types import FunctionType
 from typing import NamedTuple
 
+import torch
+
 from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError
 from .._common.functions import decorator_chain, instructions_of
 from .._read.files import syntax_of
 from .._read.flow import Method
 from .._read.names import rotation_calls
-from .._read.syntax import own_nodes
+from .._read.syntax import Vocabulary, own_nodes
 from .._run.call_site import ProvenCall
 from .processors import proven_calls
 from .rotation import recognise
@@ -43,7 +45,7 @@ def _method_of_module(cls: type, method: str, calls: list[ProvenCall]) -> Rotati
         called = [node.func for node in own_nodes(syntax_of(function)) if isinstance(node, ast.Call)]
         direct = [by_name[name.id] for name in called if isinstance(name, ast.Name) and name.id in by_name]
         if direct and function.__code__.co_argcount:
-            return _with_source(function, 0, direct)
+            return _with_source(function, direct, is_processor=False)
     steps = instructions_of(function)
     if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or step.argval == "globals" for step in steps):
         raise UnprovenError(f"{function.__qualname__} changes its globals, and its source does not show its rotation")
@@ -55,9 +57,14 @@ def _call_of_processor(cls: type) -> RotatingMethod:
     calls = proven_calls(function, syntax_of(function))
     if not calls or function.__code__.co_argcount < 2:
         raise UnprovenError(f"{function.__qualname__} rotates, but not by a call of a function that can be replaced")
-    return _with_source(function, 1, calls)
+    return _with_source(function, calls, is_processor=True)
 
 
-def _with_source(function: FunctionType, owner_place: int, calls: list[ProvenCall]) -> RotatingMethod:
-    counts = {call.name: call.activations for call in calls}
-    return RotatingMethod(calls, Method(function, function.__code__, owner_place, tuple(counts.items())))
+def _with_source(function: FunctionType, calls: list[ProvenCall], is_processor: bool) -> RotatingMethod:
+    variables = function.__code__.co_varnames
+    owner = variables[1 if is_processor else 0]
+    variants = {call.name: list(call.variants.values())[-1] for call in calls}
+    pairs = frozenset(name for name, variant in variants.items() if variant.parameters.k is not None)
+    has_torch = function.__globals__.get("torch") is torch and "torch" not in variables
+    vocabulary = Vocabulary(owner, frozenset(variants), pairs, "torch" if has_torch else None)
+    return RotatingMethod(calls, Method(function, function.__code__, vocabulary, is_processor))

@@ -4,8 +4,6 @@ import ast
 from types import CodeType
 from typing import Any, NamedTuple
 
-import torch
-
 from . import syntax
 from .files import syntax_of
 from .follower import Event
@@ -37,44 +35,36 @@ class Method(NamedTuple):
 
     function: Any  # under its decorators
     code: CodeType  # the function's, so that no cache outlives a change of it
-    owner_place: int  # which of its parameters is the attention module
-    rotations: tuple[tuple[str, int], ...]  # as in `Vocabulary`
+    vocabulary: Vocabulary  # without the norms, which differ from instance to instance
+    is_processor: bool
 
     def called_attributes(self) -> set[str]:
         """The attention module's attributes that it calls on one argument, as it would a norm."""
-        owner, nodes = self.code.co_varnames[self.owner_place], syntax.own_nodes(syntax_of(self.function))
-        return {attribute for node in nodes if (attribute := syntax.called_attribute(node, owner))}
+        nodes = syntax.own_nodes(syntax_of(self.function))
+        return {attribute for node in nodes if (attribute := syntax.called_attribute(node, self.vocabulary.owner))}
 
     def flow(self, norms: frozenset[str], definition: ast.FunctionDef | None = None) -> Flow:
         """A module's rotations wait only where that may save a launch or a copy, since it costs the host time."""
-        code, is_processor = self.code, self.owner_place == 1
-        has_torch = self.function.__globals__.get("torch") is torch and "torch" not in code.co_varnames
-        owner = code.co_varnames[self.owner_place]
-        vocabulary = Vocabulary(owner, dict(self.rotations), norms, "torch" if has_torch else None)
-        flow = _flow_of(definition or syntax_of(self.function), vocabulary, set(code.co_cellvars), is_processor)
-        return flow if is_processor or flow.norm_attributes else Flow(vocabulary)
+        method, vocabulary = definition or syntax_of(self.function), self.vocabulary._replace(norms=norms)
+        nodes = list(syntax.own_nodes(method))
+        names = syntax.of_type(ast.Name, nodes)
+        stored = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
+        if vocabulary.owner in stored or {name.id for name in names} & {"locals", "vars", "eval", "exec"}:
+            return Flow(vocabulary)
+        declared = (node.names for node in nodes if isinstance(node, ast.Global | ast.Nonlocal))
+        shared, rotations = set(self.code.co_cellvars).union(*declared), list(filter(vocabulary.is_rotation, nodes))
 
-
-def _flow_of(method: ast.FunctionDef, vocabulary: Vocabulary, captured: set[str], waits: bool) -> Flow:
-    nodes = list(syntax.own_nodes(method))
-    names = syntax.of_type(ast.Name, nodes)
-    stored = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-    if vocabulary.owner in stored or {name.id for name in names} & {"locals", "vars", "eval", "exec"}:
-        return Flow(vocabulary)
-    shared = captured.union(*(node.names for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)))
-    rotations = list(filter(vocabulary.is_rotation, nodes))
-
-    # OLMoE clips q and k between the norm and the rotation, but only if its config says so.
-    branches = [branch for branch in syntax.of_type(ast.If, nodes) if vocabulary.is_setting(branch.test)]
-    attempts = (_norms_before(method, vocabulary, shared, rotations, skipped) for skipped in (None, *branches))
-    flow = next(filter(None, attempts), Flow(vocabulary))
-    results = _results(method, vocabulary, shared, rotations, flow.unless)
-    if not flow.norms_before:
-        flow = flow._replace(norms_after=results.norms_after, is_complete=results.is_complete)
-    come_singly = sum(vocabulary.rotated_count(call) == 1 for call in rotations) > 1
-    if waits or come_singly or flow.norms_after or flow.rotates_slices:
-        flow = flow._replace(rotations=results.rotations, names=flow.names | results.names)
-    return flow
+        # OLMoE clips q and k between the norm and the rotation, but only if its config says so.
+        branches = [branch for branch in syntax.of_type(ast.If, nodes) if vocabulary.is_setting(branch.test)]
+        attempts = (_norms_before(method, vocabulary, shared, rotations, skipped) for skipped in (None, *branches))
+        flow = next(filter(None, attempts), Flow(vocabulary))
+        results = _results(method, vocabulary, shared, rotations, flow.unless)
+        if not flow.norms_before:
+            flow = flow._replace(norms_after=results.norms_after, is_complete=results.is_complete)
+        come_singly = sum(vocabulary.rotated_count(call) == 1 for call in rotations) > 1
+        if self.is_processor or come_singly or flow.norms_after or flow.rotates_slices:
+            flow = flow._replace(rotations=results.rotations, names=flow.names | results.names)
+        return flow if self.is_processor or flow.norm_attributes else Flow(vocabulary)
 
 
 def _norms_before(

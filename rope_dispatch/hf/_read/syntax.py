@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeGuard, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -15,9 +15,10 @@ class Vocabulary(NamedTuple):
     """What the names in one method stand for."""
 
     owner: str  # the attention module
-    rotations: Mapping[str, int]  # the rotation functions, and how many tensors each rotates
-    norms: frozenset[str]  # the owner's attributes that are norms
+    rotations: frozenset[str]  # the rotation functions
+    pair_rotations: frozenset[str]  # those of them that take both q and k
     torch: str | None  # the torch module
+    norms: frozenset[str] = frozenset()  # the owner's attributes that are norms
 
     def norm_attribute(self, node: ast.AST) -> str | None:
         """For `owner.attribute(x)`, if that is a norm."""
@@ -29,7 +30,7 @@ class Vocabulary(NamedTuple):
 
     def rotated_count(self, rotation: ast.Call) -> int:
         assert isinstance(rotation.func, ast.Name)
-        return self.rotations[rotation.func.id]
+        return 2 if rotation.func.id in self.pair_rotations else 1
 
     def rotation_in_place(self, statement: ast.AST) -> tuple[str, ast.expr, ast.Call] | None:
         """The x, the index and the call of `x[:, n:] = rotate(x[:, n:], ...)`."""

@@ -28,11 +28,6 @@ class ProvenCall(NamedTuple):
     dependencies: Dependencies
     variants: Mapping[Convention | None, Variant]  # the key is None if parameters' names tell their roles
 
-    @property
-    def activations(self) -> int:
-        variant = list(self.variants.values())[-1]
-        return 1 if variant.parameters.k is None else 2
-
 
 class CallSite:
     """Leaves to the function any call that no probe has covered, and every call once the function has changed."""
