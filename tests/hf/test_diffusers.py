@@ -12,7 +12,7 @@ from diffusers.hooks._helpers import AttentionProcessorRegistry
 from diffusers.models.transformers import transformer_flux
 
 import rope_dispatch as rd
-from rope_dispatch.hf._run import packed_tables
+from rope_dispatch.hf._run import packed_call
 
 from .diffusion_models import COUNTS, FAMILIES, diffusion_model, output_and_gradients, run
 from .models import assert_same, fused_calls
@@ -73,8 +73,8 @@ def test_tables_that_a_model_makes_on_the_cpu_follow_its_heads(routed):
 @pytest.mark.parametrize(("family", "tables"), [("flux", 1), ("qwen_image", 2), ("wan", 1)])
 def test_an_accelerator_converts_a_table_once_in_a_pass(target, family, tables, mode, monkeypatch):
     model, inputs = diffusion_model(family, target.device)
-    twin, pack, packings = patched_twin(model), packed_tables.PackedTables, []
-    monkeypatch.setattr(packed_tables, "PackedTables", lambda *args: packings.append(1) or pack(*args))
+    twin, pack, packings = patched_twin(model), packed_call.PackedTables, []
+    monkeypatch.setattr(packed_call, "PackedTables", lambda *args: packings.append(1) or pack(*args))
     with mode(), rd.use_backend(target.backend):
         run(twin, inputs)
     assert len(packings) == tables

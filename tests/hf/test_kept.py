@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
 from rope_dispatch.hf._probes.norm import recognise_norm
-from rope_dispatch.hf._run import call_site, fusion, named_call, packed_call, packed_tables
+from rope_dispatch.hf._run import call_site, fusion, named_call, packed_call
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
@@ -63,10 +63,10 @@ def test_looking_ahead_packs_the_tables_once_in_each_pass(target, monkeypatch):
         assert site._calls[0].look_ahead(attention, *inputs["image_rotary_emb"])
         counts.append(packings.call_count)
 
-    (model, inputs), packings, counts = diffusion_model("cogvideox"), mock.Mock(wraps=packed_tables.PackedTables), []
+    (model, inputs), packings, counts = diffusion_model("cogvideox"), mock.Mock(wraps=packed_call.PackedTables), []
     twin = copy.deepcopy(model)
     rd.hf.patch(twin)
-    monkeypatch.setattr(packed_tables, "PackedTables", packings)
+    monkeypatch.setattr(packed_call, "PackedTables", packings)
     monkeypatch.setattr(call_site.CallSite, "look_ahead", look_ahead)
     with rd.use_backend(target.backend):
         for _ in range(2):

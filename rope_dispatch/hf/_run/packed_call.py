@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from ..._base.tracing import is_traced, may_be_transformed
+from ...backends import faults
 from ...backends._torch.devices import is_capturing
+from ...backends._torch.internals import in_backward, outermost_called_module
 from .._common.findings import REPEATED_COLUMNS, Variant
 from .deferred import HEADS, Deferred, Heads, Joined, Normed, computed
 from .joins import cat_rotated
 from .launch import LaunchSpec, are_usable_tables, launch_spec
-from .packed_tables import PackedTables, Planes, packed_tables
+from .packed_tables import PackedTables, Planes
 from .pending import Pending
-from .table_memory import has_copies_in_this_pass
+from .table_memory import has_copies_in_this_pass, memory_of
 
 Packing = Literal["cos, sin", "(cos, sin)", "complex"]
 
@@ -86,11 +88,22 @@ class PackedCall:
     def _packed(
         self, reader: object, cos: Tensor, sin: Tensor, dtype: torch.dtype, device: torch.device
     ) -> PackedTables | None:
+        """This pass's copy of the tables, for heads on `device`. `reader` is as in `memory_of`."""
         # CogView4 makes its tables on the CPU, and leaves it to the rotation function to move them.
         home = cos.device if cos.is_cpu and not is_capturing(device) else device
         if may_be_transformed() or not are_usable_tables(self._columns, cos, sin, home):
             return None
-        return packed_tables(cos, sin, self._columns, self._idle_axis, dtype, device, reader)
+        form = self._columns, self._idle_axis, dtype
+        # The ops must be the same at every run of a checkpoint or a graph. On the host, sharing would save no wait.
+        if is_traced() or is_capturing(cos.device) or faults.checked_on_host(device):
+            return PackedTables(cos, sin, *form)
+        # Layers that are called one by one, or by two models, are not in one pass.
+        copies, caller = memory_of(cos, sin, reader).copies, id(outermost_called_module())
+        if form not in copies or (copies[form][0] != caller and not in_backward()):
+            with torch.inference_mode(False):  # a later pass may train
+                copies[form] = caller, PackedTables(cos, sin, *form)
+        packed: PackedTables = copies[form][1]
+        return packed
 
     def _spec(self, packed: PackedTables, planes: Planes, q: Heads, k: Heads | None = None) -> LaunchSpec | None:
         """`planes` belong to `packed`, so their id lasts as long as its specs do."""

@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._base.tracing import is_traced
-from ...backends import faults
 from ...backends._torch.devices import has_values, is_capturing
-from ...backends._torch.internals import in_backward, outermost_called_module
 from .._common.findings import REPEATED_COLUMNS, Columns, one_column_a_pair
-from .table_memory import compare_columns, memory_of
+from .table_memory import compare_columns
 
 Planes = tuple[Tensor, Tensor]
 
@@ -21,6 +18,7 @@ class PackedTables:
 
     Doubled tables are a rotation only if each angle fills both of its columns. A pipeline makes its tables where
     no probe can see, so the device compares the columns. The constructor starts that, and `planes` waits for it.
+    `head_axis` is an axis of size 1 to leave out.
 
     Attributes:
         specs: How to launch with the planes, by the call and the shapes of its heads.
@@ -71,31 +69,3 @@ class PackedTables:
             with torch.inference_mode(False):  # a later pass may train
                 self._padded[before, after] = pad(cos, rows, value=1), pad(sin, rows, value=0)
         return self._padded[before, after]
-
-
-def packed_tables(
-    cos: Tensor,
-    sin: Tensor,
-    columns: Columns,
-    head_axis: int | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    reader: object,
-) -> PackedTables:
-    """This pass's copy of the tables, for heads on `device`.
-
-    Args:
-        head_axis: An axis of size 1 to leave out.
-        reader: As in `memory_of`.
-    """
-    # The ops must be the same at every run of a checkpoint or a graph. On the host, sharing would save no wait.
-    if is_traced() or is_capturing(cos.device) or faults.checked_on_host(device):
-        return PackedTables(cos, sin, columns, head_axis, dtype)
-    # Layers that are called one by one, or by two models, are not in one pass.
-    copies, key = memory_of(cos, sin, reader).copies, (columns, head_axis, dtype)
-    caller = id(outermost_called_module())
-    if key not in copies or (copies[key][0] != caller and not in_backward()):
-        with torch.inference_mode(False):  # a later pass may train
-            copies[key] = caller, PackedTables(cos, sin, columns, head_axis, dtype)
-    tables: PackedTables = copies[key][1]
-    return tables
