@@ -27,8 +27,6 @@ class Survey:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
         self._outcomes: dict[object, Any] = {}
-        self._kinds: dict[object, NormKind | None] = {}
-        self._switches: dict[object, AttentionSwitch] = {}
         self._rotary_modules: dict[nn.Module, None] = {}
 
     def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
@@ -49,14 +47,13 @@ class Survey:
         norms = self._norms(module, methods) if self._fuse_norms else {}
         # Like layers get one subclass, so that the compiler sees them as alike.
         key = cls, tuple((attribute, id(kind)) for attribute, kind in norms.items())
-        if key not in self._switches:
-            self._switches[key] = AttentionSwitch(cls, methods, norms, self._keep_dtype)
+        switch = self._once(AttentionSwitch, cls, methods, norms, self._keep_dtype, key=key)
         if not was_patched:
-            self._switches[key].check_reaches(instance)
+            switch.check_reaches(instance)
         for call in (call for method in methods.values() for call in method.calls):
             if None in call.variants and (columns := call.variants[None].columns) in REPEATED_COLUMNS:
                 self._check_tables(name, call.name, columns)
-        return self._switches[key]
+        return switch
 
     def rotary_switches(self) -> list[tuple[nn.Module, Switch]]:
         """For the rotary modules of the layers that have a switch."""
@@ -74,9 +71,7 @@ class Survey:
         """The norms beside a method's rotations: those of all the rotated tensors, or none."""
         fused: dict[str, NormKind] = {}
         for method in (rotating.source for rotating in methods.values() if rotating.source is not None):
-            members = {
-                name: getattr(module, name, None) for name in sorted(self._once(Method.called_attributes, method))
-            }
+            members = {name: getattr(module, name, None) for name in self._once(Method.called_attributes, method)}
             kinds = {name: kind for name, member in members.items() if (kind := self._kind(member)) is not None}
             absent = {name for name, member in members.items() if member is None or type(member) is nn.Identity}
             if kinds and (flow := self._once(Method.flow, method, frozenset(kinds.keys() | absent))).is_complete:
@@ -86,9 +81,7 @@ class Survey:
     def _kind(self, norm: object) -> NormKind | None:
         if not isinstance(norm, nn.Module) or not may_be_a_norm(norm):
             return None
-        if (key := outline(norm)) not in self._kinds:
-            self._kinds[key] = recognise_norm(norm)
-        return self._kinds[key]
+        return self._once(recognise_norm, norm, key=outline(norm))
 
     def _check_tables(self, name: str, function: str, columns: str) -> None:
         need = f"{function} is a rotation only if cos and sin have equal {columns}"
@@ -107,9 +100,9 @@ class Survey:
                 raise UnprovenError(f"{need}, and {method} changes them")
         self._rotary_modules |= dict.fromkeys(sources.values())
 
-    def _once(self, probe: Callable[..., Answer], *args: object) -> Answer:
-        """Remembers what a probe returns, or its refusal."""
-        if (key := (probe, args)) not in self._outcomes:
+    def _once(self, probe: Callable[..., Answer], *args: object, key: object = None) -> Answer:
+        """Remembers what a probe returns, or its refusal, by `key` or else by the arguments."""
+        if (key := (probe, key or args)) not in self._outcomes:
             try:
                 self._outcomes[key] = probe(*args)
             except UnprovenError as reason:

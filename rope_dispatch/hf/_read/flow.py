@@ -38,10 +38,10 @@ class Method(NamedTuple):
     vocabulary: Vocabulary  # without the norms, which differ from instance to instance
     is_processor: bool
 
-    def called_attributes(self) -> set[str]:
+    def called_attributes(self) -> list[str]:
         """The attention module's attributes that it calls on one argument, as it would a norm."""
-        nodes = syntax.own_nodes(syntax_of(self.function))
-        return {attribute for node in nodes if (attribute := syntax.called_attribute(node, self.vocabulary.owner))}
+        owner, nodes = self.vocabulary.owner, syntax.own_nodes(syntax_of(self.function))
+        return sorted({attribute for node in nodes if (attribute := syntax.called_attribute(node, owner))})
 
     def flow(self, norms: frozenset[str], definition: ast.FunctionDef | None = None) -> Flow:
         """A module's rotations wait only where that may save a launch or a copy, since it costs the host time."""
