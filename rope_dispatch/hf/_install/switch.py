@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
 from torch.compiler import is_compiling
 
 from ...backends._torch.internals import constant_while_compiling
@@ -63,13 +62,9 @@ class Switch:
         return type(cls.__name__, tuple(map(self.without_subclass, cls.__bases__)), dict(vars(cls)))
 
 
-def switch_of(instance: object) -> Switch | None:
-    return getattr(type(instance), _SWITCH, None)
-
-
 def unswitch(instance: object) -> bool:
     """Gives the instance its own class back. False if it had no switch."""
-    if (switch := switch_of(instance)) is not None:
+    if (switch := getattr(type(instance), _SWITCH, None)) is not None:
         functions = {method.function: method.plain for method in switch.methods.values()}
         _move(instance, switch.without_subclass(type(instance)), functions)
     return switch is not None
@@ -173,8 +168,8 @@ def _metaclass_for(switch: Switch) -> type:
 
 def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
     """pickle would find the subclass by its name, which leads to the base. So the switch makes the new instance."""
-    state = instance.__getstate__() if isinstance(instance, nn.Module) or hasattr(instance, "__getstate__") else None
-    return switch_of(instance), (), vars(instance) if state is None else state
+    state = instance.__getstate__() if hasattr(instance, "__getstate__") else None
+    return getattr(type(instance), _SWITCH), (), vars(instance) if state is None else state
 
 
 def _move(instance: object, cls: type, functions: Mapping[object, Callable[..., Any]]) -> None:

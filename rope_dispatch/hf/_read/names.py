@@ -4,7 +4,7 @@ import dis
 import inspect
 import re
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -61,10 +61,6 @@ def processor_rotates(cls: type) -> bool:
     """Whether a processor's class names a rotation, or does anything with a table of angles."""
     code = inspect.unwrap(cls.__call__).__code__
     names = {name for part in code_objects(code) for name in (*part.co_names, *part.co_varnames)}
-    return any(map(names_a_rotation, names)) or any(TABLE_NAME.search(name) for name in _loaded_parameters(code))
-
-
-def _loaded_parameters(code: CodeType) -> set[str]:
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname or "DEREF" in step.opname)
-    loaded = {name for names in loads for name in (names if isinstance(names, tuple) else (names,))}
-    return loaded & set(argument_names(code))
+    loaded = {name for load in loads for name in (load if isinstance(load, tuple) else (load,))}
+    return any(map(names_a_rotation, names)) or any(map(TABLE_NAME.search, loaded.intersection(argument_names(code))))

@@ -153,7 +153,7 @@ class Normed(Deferred):
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         first_axis, slices = (self.ndim - len(index) + 1, index[1:]) if index[0] is ... else (0, index)
-        cuts = [(axis, cut) for axis, cut in enumerate(slices, first_axis) if not _is_everything(cut)]
+        cuts = [(axis, cut) for axis, cut in enumerate(slices, first_axis) if cut != slice(None)]
         if len(cuts) != 1 or len(slices) > self.ndim or cuts[0][1].step is not None:
             return super().__getitem__(index)
         ((axis, cut),) = cuts
@@ -205,7 +205,3 @@ def resized(shape: Sequence[int], axis: int, size: int) -> torch.Size:
 
 def differ_only_along(axis: int, shape: torch.Size, other: torch.Size) -> bool:
     return shape == other or (len(shape) == len(other) and resized(shape, axis, other[axis]) == other)
-
-
-def _is_everything(cut: slice) -> bool:
-    return cut.start is None and cut.stop is None and cut.step is None
