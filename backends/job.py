@@ -175,7 +175,13 @@ class Norm:
     centered: bool = False  # m is the mean of x, and not 0
     across_heads: bool = False  # the means are over all of a token's heads, and not over one
     after_rotation: bool = False
-    is_frozen: bool = False  # its backward pass keeps no sums for the parameters
+    frozen_weight: bool = False
+    frozen_bias: bool = False
+
+    @property
+    def learned(self) -> tuple[Tensor | None, Tensor | None]:
+        """The weight and the bias, where a backward pass finds their gradients."""
+        return None if self.frozen_weight else self.weight, None if self.frozen_bias else self.bias
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -206,10 +212,10 @@ class NormGradient:
 
     input: Operand  # what the forward pass read
     groups: int  # of tokens, which a kernel serves side by side
-    # Contiguous, and in their parameters' shapes and dtypes. A frozen norm has none of these three.
+    # Contiguous, and in their parameters' shapes and dtypes. Only a learned parameter has one.
     of_weight: Tensor | None
     of_bias: Tensor | None
-    partial_sums: Tensor | None  # for the kernel's own use: contiguous fp32 [groups, parameters * summed rows * width]
+    partial_sums: Tensor | None  # for the kernel's own use: contiguous fp32 [groups, gradients * summed rows * width]
 
 
 @dataclass(slots=True, eq=False)

@@ -119,7 +119,7 @@ def _set_rotation(kind: Struct, rotation: Rotation) -> None:
 def _set_norm(norm_kind: Struct, norm: Norm, width: int) -> None:
     norm_kind.exists, norm_kind.differs_by_head = True, norm.differs_by_head(width)
     norm_kind.centered, norm_kind.after_rotation = norm.centered, norm.after_rotation
-    norm_kind.is_frozen = norm.is_frozen
+    norm_kind.sums_weight, norm_kind.sums_bias = (parameter is not None for parameter in norm.learned)
     if norm.weight is not None:
         norm_kind.has_weight, norm_kind.weight_dtype = True, _CODES[norm.weight.dtype]
     if norm.bias is not None:

@@ -11,7 +11,7 @@ def normalized(heads: Tensor, norm: Norm) -> Tensor:
 
 
 def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, list[Tensor]]:
-    """From the result's gradient to that of the heads, and unless the norm is frozen to those of its parameters."""
+    """From the result's gradient to that of the heads, and to those of the learned parameters."""
     unit, inverse_std = _standardized(heads, norm)
     gradient = gradient.to(unit.dtype)
     weighted = _weighted(gradient, norm)
@@ -20,8 +20,8 @@ def gradients(gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, list
         weighted = weighted - _mean(weighted, norm)
 
     sums = []
-    for parameter, factor in ((norm.weight, unit), (norm.bias, None)):
-        if parameter is not None and not norm.is_frozen:
+    for parameter, factor in zip(norm.learned, (unit, None), strict=True):
+        if parameter is not None:
             terms = gradient if factor is None else gradient * factor
             dims = (0, 1, 2) if parameter.numel() == heads.shape[3] else (0, 1)
             sums.append(terms.sum(dims).reshape(parameter.shape))

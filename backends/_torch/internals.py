@@ -7,6 +7,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -195,17 +196,9 @@ def _install_call_guard(frame: Any) -> None:
 
 # A module's own members. The public accessors leave out those that are None, and are slow.
 
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
-def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
 
 
 def saved_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -172,7 +172,7 @@ def _serve_group(
             weight_sums, bias_sums = _added(weight_sums, terms[0]), _added(bias_sums, terms[1])
 
         columns: tl.constexpr = summed_heads * segment.width  # of one parameter
-        start = group.to(tl.int64) * (2 * columns if segment.has_weight and segment.has_bias else columns)
+        start = group.to(tl.int64) * (2 * columns if segment.weight_length > 0 and segment.bias_length > 0 else columns)
         if segment.weight_length > 0:
             _store_sums(operands.gradient.partial_sums + start, weight_sums, lanes, segment, tiling)
             start += columns
@@ -207,7 +207,7 @@ def _add_up(
 def _serve_sums(gradient: "Gradient", index: tl.constexpr, tiling: tl.constexpr) -> None:
     segment: tl.constexpr = tiling.segments[index]
     columns: tl.constexpr = (segment.heads if segment.has_sums_by_head else 1) * segment.width
-    stride: tl.constexpr = 2 * columns if segment.has_weight and segment.has_bias else columns
+    stride: tl.constexpr = 2 * columns if segment.weight_length > 0 and segment.bias_length > 0 else columns
     groups = gradient.groups.to(tl.int64)
     if segment.weight_length > 0:
         _add_up(gradient.of_weight, gradient.partial_sums, groups, segment.weight_length, columns, stride, tiling)

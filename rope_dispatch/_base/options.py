@@ -59,7 +59,8 @@ class NormGroup(NamedTuple):
     centered: bool | None = None
     across_heads: bool | None = None
     after_rotation: bool | None = None
-    is_frozen: bool | None = None  # in a backward pass: no parameter needs a gradient
+    frozen_weight: bool | None = None  # in a backward pass: it needs no gradient
+    frozen_bias: bool | None = None
 
 
 class PagedSlots(NamedTuple):

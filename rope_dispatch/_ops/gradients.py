@@ -12,7 +12,7 @@ PARAMETERS = {
     for name in NORMED
     for field in ("weight", "bias")
 }
-_IS_AXIAL, _IS_FROZEN = TableGroup._fields.index("is_axial"), NormGroup._fields.index("is_frozen")
+_IS_AXIAL, _FROZEN = TableGroup._fields.index("is_axial"), NormGroup._fields.index("frozen_weight")
 
 
 def learned_names(call: Call) -> list[str]:
@@ -38,13 +38,8 @@ def backward_groups(options: Options, learned: list[str]) -> list[Any]:
     """The fields of the table, of q's norm and of k's, as the backward pass takes them."""
     assert options.table is not None
     # Saved positions may come back as a copy that is not expanded, which an axial table would refuse.
-    groups: list[Any] = [_with(options.table, _IS_AXIAL, None)]
+    groups: list[Any] = [tuple(None if place == _IS_AXIAL else field for place, field in enumerate(options.table))]
     for name, norm in (("q", options.q_norm), ("k", options.k_norm)):
-        is_frozen = f"{name}_weight" not in learned and f"{name}_bias" not in learned
-        groups.append(None if norm is None else _with(norm, _IS_FROZEN, is_frozen or None))
+        frozen = f"{name}_weight" not in learned or None, f"{name}_bias" not in learned or None
+        groups.append(None if norm is None else (*tuple(norm)[:_FROZEN], *frozen))
     return groups
-
-
-def _with(group: tuple[Any, ...], field: int, value: object) -> tuple[Any, ...]:
-    """`_replace`, in a form that torch.compile traces."""
-    return tuple(value if place == field else member for place, member in enumerate(group))

@@ -58,15 +58,15 @@ def _validate(call: Call) -> Checked:
 
 def _makers(operand: Operand, norm: Norm, groups: int) -> tuple[_Maker, _Maker, _Maker]:
     """Of the weight's gradient, the bias's and the partial sums. They hold none of the caller's tensors."""
-    if norm.is_frozen or not norm.parameters:
+    if (count := sum(parameter is not None for parameter in norm.learned)) == 0:
         return None, None, None
     # With no group, nothing is launched.
     new = functools.partial(torch.empty if groups else torch.zeros, device=operand.tensor.device)
     of_weight, of_bias = (
         None if parameter is None else functools.partial(new, parameter.shape, dtype=parameter.dtype)
-        for parameter in (norm.weight, norm.bias)
+        for parameter in norm.learned
     )
-    columns = len(norm.parameters) * norm.summed_rows(operand.size(2), operand.width) * operand.width
+    columns = count * norm.summed_rows(operand.size(2), operand.width) * operand.width
     return of_weight, of_bias, functools.partial(new, (groups, columns), dtype=torch.float32)
 
 

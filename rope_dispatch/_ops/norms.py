@@ -39,7 +39,8 @@ def _check_norm(name: str, group: NormGroup, operand: Operand, width: int) -> No
         flag("centered", group.centered),
         flag("across_heads", group.across_heads),
         flag("after_rotation", group.after_rotation),
-        bool(group.is_frozen),
+        bool(group.frozen_weight),
+        bool(group.frozen_bias),
     )
 
 

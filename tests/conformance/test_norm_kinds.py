@@ -138,7 +138,9 @@ def test_only_the_learned_parameters_are_summed(target, learned):
         outputs = rd.rotary_embedding(q, None, table, positions, q_norm=norm, backend=target.backend)[:1]
         check_gradients(target, outputs, [q], [norm], [torch.randn_like(q)], "thd", table, positions)
     (segment,) = launch.call_args.args[1][0].segments
-    assert (segment.norm_gradient.partial_sums is not None) == bool(learned)
+    found = segment.norm_gradient
+    assert tuple(name for name in ("weight", "bias") if getattr(found, f"of_{name}") is not None) == learned
+    assert (0 if found.partial_sums is None else found.partial_sums.shape[1]) == 16 * len(learned)
 
 
 @pytest.mark.parametrize("tokens", [0, 300])

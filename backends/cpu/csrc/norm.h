@@ -58,9 +58,7 @@ class Norm {
   }
 
   // The floats in a row of the parameters' sums.
-  size_t sums_count() const {
-    return kind_.is_frozen ? 0 : (kind_.has_weight + kind_.has_bias) * summed_heads() * width_;
-  }
+  size_t sums_count() const { return (kind_.sums_weight + kind_.sums_bias) * summed_heads() * width_; }
 
   // Turns the result's gradient into the input's, and adds to the parameters' sums.
   void backward(Values& input, Values& gradient, float* sums) {
@@ -72,12 +70,11 @@ class Norm {
       const float *weight = weight_[row_of(head)], inverse_std = inverse_stds[head];
       const size_t first_sum = head % summed_heads() * width_, width = width_;
       for (size_t i = 0; i < width; ++i) x[i] *= inverse_std;
-      if (kind_.has_bias && !kind_.is_frozen) add(g, sums + kind_.has_weight * summed_heads() * width + first_sum);
-      if (!kind_.has_weight) continue;
-      if (kind_.is_frozen) {
-        for (size_t i = 0; i < width; ++i) g[i] *= weight[i];
-      } else {
+      if (kind_.sums_bias) add(g, sums + kind_.sums_weight * summed_heads() * width + first_sum);
+      if (kind_.sums_weight) {
         for (size_t i = 0; i < width; ++i) sums[first_sum + i] += g[i] * x[i], g[i] *= weight[i];
+      } else if (kind_.has_weight) {
+        for (size_t i = 0; i < width; ++i) g[i] *= weight[i];
       }
     }
     center(gradient);

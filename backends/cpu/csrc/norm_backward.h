@@ -40,7 +40,7 @@ inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segme
 // Adds the groups' rows up. Heads that share a parameter may each have columns of their own.
 inline void add_up_parameter_sums(const NormKind& norm, const Segment& segment, const ParameterGradients& gradients) {
   const char* partial = segment.partial_sums.data;
-  const int64_t stride = segment.partial_sums.stride, bytes = stride / (norm.has_weight && norm.has_bias ? 2 : 1);
+  const int64_t stride = segment.partial_sums.stride, bytes = stride / (norm.sums_weight && norm.sums_bias ? 2 : 1);
   for (const auto& [gradient, dtype] :
        {std::pair{gradients.of_weight, norm.weight_dtype}, std::pair{gradients.of_bias, norm.bias_dtype}}) {
     const size_t length = gradient.length;

@@ -48,7 +48,8 @@ struct Format {
 };
 
 struct NormKind {
-  bool exists, has_weight, has_bias, differs_by_head, centered, after_rotation, is_frozen;
+  bool exists, has_weight, has_bias, differs_by_head, centered, after_rotation;
+  bool sums_weight, sums_bias;  // a backward pass finds their gradients
   Dtype weight_dtype, bias_dtype;
 };
 

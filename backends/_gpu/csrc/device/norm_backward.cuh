@@ -174,13 +174,12 @@ struct NormBackward {
         prefetch_item(token_of(next), item_at(shape, next % shape.teams, number));
       serve_item(exists(team), token_of(team), team % shape.teams, number, sums);
     }
-    if (shape.norm.is_frozen) return;
     float* row = reinterpret_cast<float*>(segment.partial_sums.data + blockIdx.x * segment.partial_sums.stride);
-    if (shape.norm.has_weight) {
+    if (shape.norm.sums_weight) {
       write_sums(first_team, first_item, sums.of_weight, row);
       row += (has_sums_by_team() ? shape.heads : shape.heads_per_team) * shape.width;
     }
-    if (shape.norm.has_bias) write_sums(first_team, first_item, sums.of_bias, row);
+    if (shape.norm.sums_bias) write_sums(first_team, first_item, sums.of_bias, row);
   }
 
   ROPE_DEVICE void serve_group() const {
@@ -204,7 +203,7 @@ ROPE_DEVICE void serve_norm_backward(const Kind& kind, const Job& job) {
   const Segment& segment = job.segments[blockIdx.y];
   wait_for_previous_kernel(true);
   if (job.adds_up) {
-    if (!shape.norm.is_frozen) serve_parameter_sums<kMostThreads>(kind, shape.norm, segment, job.gradients[blockIdx.y]);
+    serve_parameter_sums<kMostThreads>(kind, shape.norm, segment, job.gradients[blockIdx.y]);
   } else if (blockIdx.x < segment.groups) {
     NormBackward<kChunk, kMostThreads>{kind, job, shape, segment}.serve_group();
   }

@@ -44,14 +44,13 @@ template <int kMostThreads>
 ROPE_DEVICE void serve_parameter_sums(const Kind& kind, const NormKind& norm, const Segment& segment,
                                       const ParameterGradients& gradients) {
   const char* partial = segment.partial_sums.data;
-  const uint32_t bytes = segment.partial_sums.stride / (norm.has_weight && norm.has_bias ? 2 : 1);  // of a parameter
+  const uint32_t bytes = segment.partial_sums.stride / (norm.sums_weight && norm.sums_bias ? 2 : 1);  // of a parameter
   const uint32_t columns = bytes / sizeof(float);
-  if (gradients.of_weight.length) {
+  if (norm.sums_weight) {
     add_up<kMostThreads>(kind, segment, partial, columns, gradients.of_weight, norm.weight_dtype);
     partial += bytes;
   }
-  if (gradients.of_bias.length)
-    add_up<kMostThreads>(kind, segment, partial, columns, gradients.of_bias, norm.bias_dtype);
+  if (norm.sums_bias) add_up<kMostThreads>(kind, segment, partial, columns, gradients.of_bias, norm.bias_dtype);
 }
 
 }  // namespace rope
