@@ -2,16 +2,29 @@ import functools
 from unittest import mock
 
 import pytest
+import torch
 
 import rope_dispatch as rd
 from rope_dispatch.hf._probes import methods, processors
 from rope_dispatch.hf._run import launch
+from rope_dispatch.hf._run.named_call import NamedCall
 
 
 @pytest.fixture
 def routed(monkeypatch):
-    """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them."""
-    spy = mock.Mock(wraps=rd.apply_cos_sin)
+    """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them.
+
+    A replay would not reach it, so each is followed by the call that it stands for, and must have the same results.
+    """
+    spy, replay = mock.Mock(wraps=rd.apply_cos_sin), NamedCall._replay
+
+    def replay_and_compare(call, *arguments):
+        count, results = spy.call_count, replay(call, *arguments)
+        if results is not None and spy.call_count == count:
+            torch.testing.assert_close(results, call._launch(*arguments), rtol=0, atol=0, check_stride=True)
+        return results
+
+    monkeypatch.setattr(NamedCall, "_replay", replay_and_compare)
     monkeypatch.setattr(launch, "apply_cos_sin", spy)
     return spy
 

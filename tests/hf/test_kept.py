@@ -40,6 +40,20 @@ def test_a_pass_makes_one_spec_and_a_later_pass_no_norm(target, family, mode, ro
     assert norms[: 2 * LAYERS] == norms[2 * LAYERS :]  # norms compare by identity
 
 
+@pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "olmo2"])
+def test_a_later_pass_without_gradients_is_replayed_on_its_own_tables(target, family, mode, monkeypatch):
+    model = causal_lm(family).to(target.device)
+    twin, ids = patched_twin(model), tokens(device=target.device)
+    positions = torch.arange(ids.shape[1], device=target.device)[None]
+    with mode(), rd.use_backend(target.backend):
+        for _ in range(2):
+            twin(ids, position_ids=positions)
+        monkeypatch.setattr(named_call, "launch_spec", mock.Mock(side_effect=AssertionError("it was not replayed")))
+        assert_same(*([one(ids.flip(1), position_ids=3 * positions, use_cache=True)[0]] for one in (twin, model)))
+
+
 @pytest.mark.targets("torch-deferred")
 def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, monkeypatch):
     (model, inputs), specs = diffusion_model("flux"), mock.Mock(wraps=packed_call.launch_spec)
@@ -93,9 +107,13 @@ NORM_CHANGES = {
 def test_a_norm_that_changes_after_a_call(family, change):
     model, ids = causal_lm(family), tokens()
     twin = patched_twin(model)
-    twin(ids)
+    for mode in (torch.enable_grad, torch.no_grad, torch.no_grad):
+        with mode():
+            twin(ids)
     for changed in (model, twin):
         NORM_CHANGES[change](changed.model.layers[0].self_attn.get_submodule(K_NORMS[family]))
+    with torch.no_grad():
+        assert_same([twin(ids)[0]], [model(ids)[0]])
     found, expected = (output_and_gradients(one, ids) for one in (twin, model))
     assert [tensor.dtype for tensor in found] == [tensor.dtype for tensor in expected]
     assert_same(*([tensor for tensor in tensors if tensor.dtype == torch.float32] for tensors in (found, expected)))

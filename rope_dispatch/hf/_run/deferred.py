@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._norm import HeadNorm
+from ..._norm import HeadNorm, norm_group
 
 
 class KeptNorm(HeadNorm):
     """A norm module's `HeadNorm`, which lasts from call to call, as do the two that derive from it."""
+
+    @functools.cached_property
+    def group(self) -> tuple[Any, ...] | None:
+        return norm_group("norm", self)
 
     @functools.cached_property
     def over_all_heads(self) -> "KeptNorm":
@@ -121,6 +125,12 @@ class Normed(Deferred):
         if (self.origin or self)._value is None and (self.head_axis is None or layout[self.head_axis] == "h"):
             return self.heads, self.norm
         return None
+
+    def for_signature(self) -> tuple[Any, tuple[Any, ...] | None]:
+        """The heads, and all else that decides their launch. Once the norm has run, there is no such signature."""
+        if (self.origin or self)._value is not None:
+            return self, None
+        return self.heads, (self.norm.group, self.head_axis, self.dtype)
 
     def transpose(self, first: int, second: int) -> Any:
         if len(self.shape) - 1 <= (first if first > second else second):

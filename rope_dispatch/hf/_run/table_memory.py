@@ -16,6 +16,7 @@ from ...backends import faults
 from ...backends._torch import devices
 from ...backends._torch.internals import in_backward, in_tracer_or_dispatch_mode, version_of, without_dispatch_modes
 from .._common.findings import Columns, twin_columns
+from .launch import are_usable_tables
 
 _MEMORY = "_rope_dispatch_memory"
 
@@ -46,6 +47,8 @@ class TableMemory:
 
     def has_repeats(self, cos: Tensor, sin: Tensor, columns: Columns) -> bool:
         """Whether each angle is known to fill both of its pair's columns. Only then is the formula a rotation."""
+        if columns not in self._twins and not (cos.ndim and are_usable_tables(columns, cos, sin, cos.device)):
+            return False
         if self._is_free_to_read:
             if in_tracer_or_dispatch_mode():  # a recomputed checkpoint must see the same ops
                 with without_dispatch_modes():
