@@ -133,7 +133,9 @@ def _take_heads_in_turn(tiling: Struct) -> None:
     # A second turn would need another barrier for these.
     uses_shared_memory = tiling.dither_threads > WARP_LANES or (tiling.scale_threads and not tiling.group_lanes)
     if tiling.is_shift and moves_whole_vectors(tiling) and not uses_shared_memory:
-        tiling.heads_in_turn = math.gcd(_HEADS_IN_TURN, *(shape.heads for shape in _segments(tiling)))
+        has_byte_codes = all(ELEMENT_BYTES[shape.cache.dtype] == 1 for shape in _segments(tiling))
+        most = 2 * _HEADS_IN_TURN if has_byte_codes and not tiling.scale_threads else _HEADS_IN_TURN
+        tiling.heads_in_turn = math.gcd(most, *(shape.heads for shape in _segments(tiling)))
     for shape in _segments(tiling):
         shape.teams //= tiling.heads_in_turn
 
