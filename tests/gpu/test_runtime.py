@@ -424,7 +424,7 @@ def test_a_table_left_on_the_cpu_says_how_to_move_it():
 
 def test_a_learned_table_stays_its_owners_parameter_across_devices():
     owner = torch.nn.Module()
-    owner.cos, owner.sin = (torch.nn.Parameter(torch.ones(4, 2)) for _ in range(2))
+    owner.cos, owner.sin = (torch.nn.Parameter(torch.rand(4, 2)) for _ in range(2))
     owner.table = rd.RopeTable(owner.cos, owner.sin)
     owner.cuda()
     assert owner.table.cos is owner.cos
