@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from ..._base.tracing import may_be_transformed
 from ..._dispatch import override
@@ -43,7 +44,7 @@ class NamedCall:
             q = pending.rotate(spec, (cos, sin), q)
             return q if k is None else (q, pending.rotate(spec, (cos, sin), k))
         # A signature does not show autocast, and a call that records a gradient is more than a launch.
-        replays = run.replays and not (is_grad_enabled() or in_autocast() or in_forward_ad())
+        replays = not (is_dynamo_compiling() or is_grad_enabled() or in_autocast() or in_forward_ad()) and run.replays
         results = (self._replay if replays else self._launch)(memory, q, k, cos, sin, dim)
         rotated = results[0] if k is None and results else results
         return narrowed(rotated) if self._keep_dtype else rotated
