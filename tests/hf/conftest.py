@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch.backends._torch.devices import is_capturing
 from rope_dispatch.hf._probes import methods, processors
 from rope_dispatch.hf._run import launch
 from rope_dispatch.hf._run.named_call import NamedCall
@@ -21,7 +22,9 @@ def routed(monkeypatch):
     def replay_and_compare(call, *arguments):
         count, results = spy.call_count, replay(call, *arguments)
         if results is not None and spy.call_count == count:
-            torch.testing.assert_close(results, call._launch(*arguments), rtol=0, atol=0, check_stride=True)
+            expected = call._launch(*arguments)
+            if not is_capturing(results[0].device):  # a capture has no values yet
+                torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
         return results
 
     monkeypatch.setattr(NamedCall, "_replay", replay_and_compare)
