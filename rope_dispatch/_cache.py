@@ -336,8 +336,8 @@ def _register(cls: type[_Cache], names: tuple[str, str], scale_names: tuple[str,
     """A cache with no scale has just its two tensors as leaves."""
 
     def take_apart(cache: _Cache) -> tuple[dict[str, Any], str | None]:
-        group, scales = cache._eager_group, cache._given_scales
-        leaves = dict(zip(scale_names, scales, strict=False)) if any(scale is not None for scale in scales) else {}
+        group, scales = cache._eager_group, cache._given_scales[: len(scale_names)]
+        leaves = dict(zip(scale_names, scales, strict=True)) if any(scale is not None for scale in scales) else {}
         return leaves | {names[0]: group.k, names[1]: group.v}, group.layout
 
     def rebuild(leaves: Any, layout: str | None) -> _Cache:

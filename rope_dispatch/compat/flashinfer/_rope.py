@@ -216,7 +216,7 @@ def _rotate(
     width = shape[2] if rotary_dim is None else check_int("rotary_dim", rotary_dim)
     if width < 2 or width % 2 or width > shape[2]:
         raise ValueError(f"rotary_dim must be even, and from 2 to q's {shape[2]} channels, got {width}")
-    floats = [check_number(name, number) for name, number in zip(_NUMBERS, numbers, strict=False)]
+    floats = [check_number(_NUMBERS[place], number) for place, number in enumerate(numbers)]
     turns = _compiled_turns(positions, width, floats) if is_traced() else constants.constant(_turns, q, width, *numbers)
     table = constants.computed_table(turns, flag("interleave", interleave))
     return bridge.rotate(_NAMES, q, k, table, positions, inplace=inplace)
