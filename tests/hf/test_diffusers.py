@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+from unittest import mock
 
 import diffusers
 import peft
@@ -228,6 +229,20 @@ def test_a_copy_is_patched_too(duplicate, routed):
     assert fused_calls(routed) == 3
     rd.hf.patch(twin).undo()
     assert all(type(it) is transformer_flux.FluxAttnProcessor for it in twin.attn_processors.values())
+
+
+def test_a_processors_class_makes_instances_and_takes_back_its_own_call(routed):
+    model, inputs = diffusion_model("flux")
+    twin = patched_twin(model)
+    cls, own_call = type(twin.transformer_blocks[0].attn.processor), transformer_flux.FluxAttnProcessor.__call__
+    assert isinstance(cls(), transformer_flux.FluxAttnProcessor)
+    saved = cls.__call__
+    cls.__call__ = mock.Mock()
+    cls.__call__ = saved
+    assert transformer_flux.FluxAttnProcessor.__call__ is own_call
+    routed.reset_mock()
+    assert_same([run(twin, inputs)], [run(model, inputs)])
+    assert fused_calls(routed) == 3
 
 
 def test_diffusers_still_knows_a_processor_that_all_modules_share(routed):

@@ -7,7 +7,7 @@ If someone replaces a method, on the base or through the subclass, their method 
 
 import functools
 from collections.abc import Callable, Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
@@ -130,6 +130,7 @@ def _metaclass_for(switch: Switch) -> type:
     """Makes the subclass pass for its base, to those who take it for the model's own class."""
     base, meta = switch.base, type(switch.base)
     displaced: dict[str, list[object]] = {}  # the base's own members, before each change through the subclass
+    stood_for: dict[object, object] = {}  # the method behind each `stand_in`
 
     def is_subclass(cls: type) -> bool:
         return cls is vars(switch).get("subclass")
@@ -141,7 +142,7 @@ def _metaclass_for(switch: Switch) -> type:
             delete_member(cls, name)
         else:
             displaced.setdefault(name, []).append(vars(base).get(name, ABSENT))
-            setattr(base, name, value)
+            setattr(base, name, stood_for.get(value, value) if isinstance(value, FunctionType) else value)
 
     def delete_member(cls: type, name: str) -> None:
         if not is_subclass(cls):
@@ -151,16 +152,30 @@ def _metaclass_for(switch: Switch) -> type:
         else:
             delattr(base, name)
 
-    def get_member(cls: type, name: str) -> object:
-        member: object = meta.__getattribute__(cls, name)
-        return base.__call__ if name == "__call__" and member is vars(switch.subclass)[name] else member
+    def class_call(cls: type) -> Callable[..., Any]:
+        """Python asks for this both to read the class's `__call__`, which must be the base's, and to make an instance.
+
+        A `__getattribute__` could tell the two apart, but torch 2.16 does not compile past one.
+        """
+        owners = (owner for owner in cls.__mro__ if not is_subclass(owner) and "__call__" in vars(owner))
+        return stand_in(cls, vars(next(owners))["__call__"])
+
+    @functools.cache  # Dynamo guards on its identity
+    def stand_in(cls: type, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_method = args and isinstance(args[0], base)
+            return method(*args, **kwargs) if is_method else meta.__call__(cls, *args, **kwargs)
+
+        stood_for[call] = method
+        return call
 
     def equals(cls: type, other: object) -> bool:
         return other is cls or (other is base and is_subclass(cls))
 
     members: dict[str, Any] = {"__setattr__": set_member, "__delattr__": delete_member, "__eq__": equals}
     if "__call__" in switch.methods:  # diffusers looks a processor's class up in registries, as for skipping layers
-        members |= {"__getattribute__": get_member, "__hash__": lambda cls: hash(base)}
+        members |= {"__call__": property(class_call), "__hash__": lambda cls: hash(base)}
     else:  # FSDP keeps a derived class for each hash, and would swap patched and unpatched modules' classes
         members["__hash__"] = meta.__hash__
     return type(meta.__name__, (meta,), members)
