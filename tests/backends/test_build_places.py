@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import gc
 import importlib.util
 import os
@@ -183,16 +184,23 @@ def test_a_disk_that_fills_up_at_any_step_costs_only_the_cache(cache, monkeypatc
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_a_file_system_without_locks_builds_at_once_after_a_killed_builder(cache, monkeypatch, capsys, number):
-    toolchain, flock = new_toolchain(), mock.Mock(side_effect=OSError(number, os.strerror(number)))
-    monkeypatch.setattr("fcntl.flock", flock)
+    def flock(file, operation):
+        path = Path(os.readlink(f"/proc/self/fd/{file if isinstance(file, int) else file.fileno()}"))
+        if not path.is_relative_to(cache.resolve()):
+            return real_flock(file, operation)
+        refused.append(path)
+        raise OSError(number, os.strerror(number))
+
+    toolchain, real_flock, refused = new_toolchain(), fcntl.flock, []
+    monkeypatch.setattr(fcntl, "flock", flock)
     with mock.patch.object(build, "_build", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         load_extension(toolchain, TINY)
     (folder,) = cache.iterdir()
     (folder / "lock").touch()  # what a killed builder leaves
     capsys.readouterr()
-    flock.reset_mock()
+    refused.clear()
     assert_built_once(toolchain, capsys)
-    assert flock.call_count == 1
+    assert refused.count(folder.resolve() / "lock") == 1  # torch 2.16 also tries one of its own
 
 
 def test_a_full_temporary_folder_is_passed_over(monkeypatch, tmp_path):
