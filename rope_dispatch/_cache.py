@@ -33,14 +33,19 @@ from .backends._torch.internals import guard_by_call, mark_static_while_compilin
 
 Scale = Tensor | DynamicScales | None
 _SCALE_FORMS = "as an fp32 tensor or a DynamicScales"
+_SCALE_FIELDS = "scale", "scales", "min_scale", "power_of_two"  # as `scale_fields` gives them
+# Format 2 stores a pooled cache as a tuple of these.
+_STORED_ORDER = ("k", "v", "layout", "geometry", *(f"{part}_{name}" for name in _SCALE_FIELDS for part in "kv"))
 
 
 def _group_of(
     k: Any, v: Any, layout: Any, k_scale: Any = None, v_scale: Any = None, geometry: Any = None
 ) -> CacheGroup:
-    # The group holds each field of K's scale beside the same field of V's.
-    pairs = zip(scale_fields(k_scale), scale_fields(v_scale), strict=True)
-    return CacheGroup(k, v, layout, geometry, *[field for pair in pairs for field in pair])
+    fields = {"k": k, "v": v, "layout": layout, "geometry": geometry}
+    for part, scale in (("k", k_scale), ("v", v_scale)):
+        for name, value in zip(_SCALE_FIELDS, scale_fields(scale), strict=True):
+            fields[f"{part}_{name}"] = value
+    return CacheGroup(**fields)
 
 
 def _scales_in(cache: CacheGroup) -> tuple[Scale, Scale]:
@@ -180,8 +185,9 @@ class _Cache:
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         """Not by the constructor: format 2 has int8 and fp4 tensors without a scale, which is then 1."""
         if "pooled" in state:
-            stored = state["pooled"]  # a tuple in format 2
-            cache = unpooled(CacheGroup(**stored) if isinstance(stored, dict) else CacheGroup(*stored))
+            stored = state["pooled"]
+            by_name = stored if isinstance(stored, dict) else dict(zip(_STORED_ORDER, stored, strict=True))
+            cache = unpooled(CacheGroup(**by_name))
         elif "latent" in state:
             cache = _group_of(state["latent"], state["rope"], None, state.get("scale"))
         else:
