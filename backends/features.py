@@ -104,6 +104,7 @@ COMMON = frozenset(
         "Source.scale",
         "Source.sums_heads",
         "StoredAngles.axes",
+        "StoredAngles.by_channel",
         "angles for each head",
         "caches of two dtypes",
         "computed angles",

@@ -281,6 +281,9 @@ class StoredAngles:
     cos: Tensor
     sin: Tensor
     axes: tuple[int, int, int] = ROWS  # as in `Operand`; others go with the int position 0
+    # A pair (x, y) has a column for each channel, and becomes (x cos1 - y sin1, y cos2 + x sin2), as in model code that
+    # doubles its angles. The columns lie as those results do. `negates_sin` transposes that map.
+    by_channel: bool = False
 
     @property
     def is_table(self) -> bool:
@@ -292,7 +295,7 @@ class StoredAngles:
 
     @property
     def pairs(self) -> int:
-        return self.cos.shape[-1]
+        return self.cos.shape[-1] // (2 if self.by_channel else 1)
 
     @property
     def rows(self) -> int:
@@ -346,6 +349,10 @@ class Rotation:
     @property
     def has_float_positions(self) -> bool:
         return isinstance(self.positions, Operand) and self.positions.tensor.is_floating_point()
+
+    @property
+    def is_by_channel(self) -> bool:
+        return isinstance(self.angles, StoredAngles) and self.angles.by_channel
 
     @property
     def reorders(self) -> bool:

@@ -105,7 +105,7 @@ def _set_rotation(kind: Struct, rotation: Rotation) -> None:
     angles = rotation.angles
     kind.pairs, kind.has_angles_by_head, kind.negates_sin = angles.pairs, angles.differ_by_head, rotation.negates_sin
     kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
-    kind.is_shift = rotation.is_shift
+    kind.is_shift, kind.has_angles_by_channel = rotation.is_shift, rotation.is_by_channel
     kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
     if isinstance(rotation.positions, Operand):
         kind.position_bytes = rotation.positions.tensor.element_size()

@@ -9,7 +9,7 @@ from ..job import ComputedAngles, Rotation, arithmetic_dtype
 
 
 class TokenAngles:
-    """Each token's cos and sin, [batch or 1, sequence, heads or 1, pairs], in the arithmetic dtype."""
+    """Each token's cos and sin, [batch or 1, sequence, heads or 1, columns], in the arithmetic dtype."""
 
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
         self.rotation, self.bad = rotation, bad
@@ -24,13 +24,25 @@ class TokenAngles:
 
     def _rotate(self, channels: Tensor, transposed: bool) -> Tensor:
         """The rotated channels, not yet rounded."""
-        cos, sin = self.cos, -self.sin if transposed else self.sin
+        sin = -self.sin if transposed else self.sin
+        (x_cos, y_cos), (x_sin, y_sin) = for_both_channels(self.rotation, self.cos, sin, transposed)
         reads, writes = self.rotation.reads_interleaved, self.rotation.writes_interleaved
         if transposed:
             reads, writes = writes, reads
-        x, y = split_pairs(channels.to(cos.dtype), reads)
-        rotated = x * cos - y * sin, x * sin + y * cos
+        x, y = split_pairs(channels.to(sin.dtype), reads)
+        rotated = x * x_cos - y * x_sin, x * y_sin + y * y_cos
         return torch.stack(rotated, dim=-1 if writes else -2).reshape(channels.shape)
+
+
+def for_both_channels(
+    rotation: Rotation, cos: Tensor, sin: Tensor, transposed: bool = False
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The cos of a pair's first result and of its second, and then the same for sin."""
+    if not rotation.is_by_channel:
+        return (cos, cos), (sin, sin)
+    interleaved = rotation.reads_interleaved if rotation.negates_sin else rotation.writes_interleaved
+    sines = split_pairs(sin, interleaved)
+    return split_pairs(cos, interleaved), sines[::-1] if rotation.negates_sin != transposed else sines
 
 
 def split_pairs(channels: Tensor, interleaved: bool) -> tuple[Tensor, ...]:

@@ -42,7 +42,7 @@ def angles_from(rotation: Rotation, first: int, count: int) -> tuple[Tensor, Ten
     if isinstance(angles, ComputedAngles):
         positions = torch.arange(first, first + count, device=angles.turns.device)
         return *computed_cos_and_sin(angles, positions[None, :, None, None]), None
-    cos, sin = [plane.view(angles.pairs)[:, first : first + count] for plane in angles.operands]
+    cos, sin = [plane.view(plane.width)[:, first : first + count] for plane in angles.operands]
     return cos, sin, None
 
 

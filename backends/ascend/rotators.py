@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._reference.angles import for_both_channels
 from .._reference.indexing import table_rows, token_angles
 from .._torch.internals import version_of
 from ..job import Job, Operand, Rotation, StoredAngles
@@ -74,6 +75,8 @@ class MropeOp(Rotator):
             return "this torch_npu lacks it"
         if self.vendor.chip != Chip.A2_OR_A3:
             return f"it is not for {self.vendor.chip.value}"
+        if rotation.is_by_channel:
+            return "it takes one column of cos and sin for each pair"
         if any(segment.heads * rotation.width > 4096 for segment in job.segments if segment.rotary_offset is not None):
             return "it takes at most 4096 rotating channels a token"  # above that, older CANN divides by zero
         multiple = 64 // job.dtype.itemsize
@@ -119,10 +122,10 @@ class RotaryMul(Rotator):
         planes = torch.stack([cos, sin]).float()
         # The op demands values in [-1, 1], which a scaled table exceeds. Powers of two round nothing.
         scale = planes.abs().amax((0, 2), keepdim=True).clamp(min=1).log2().ceil().exp2().to(job.dtype)
-        planes = (planes / scale).clamp(-1, 1).to(job.dtype)
-        wide = torch.stack([planes, planes], dim=3 if pairs_adjacent(rotation) else 2)
+        cos, sin = (planes / scale).clamp(-1, 1).to(job.dtype)
+        wide = (torch.stack(both, 2 if pairs_adjacent(rotation) else 1) for both in for_both_channels(rotation, cos, sin))
         # Tokens go on the sequence axis: the batch axis is limited to 1000.
-        cos, sin = wide.view(2, 1, -1, 1, rotation.width)
+        cos, sin = (plane.view(1, -1, 1, rotation.width) for plane in wide)
 
         def rotate(tensors: list[Tensor]) -> list[Tensor]:
             multiply = self.vendor.ops.npu_rotary_mul
@@ -149,8 +152,8 @@ class FirstTableOnly(Rotator):
             return "this torch_npu lacks it"
         if job.dtype == torch.float32 or not 16 <= rotation.width <= 4096:
             return "it takes float16 and bfloat16, and a rotary_dim from 16 to 4096"
-        if rotation.axis_masks is not None:
-            return "it has no M-RoPE"
+        if rotation.axis_masks is not None or rotation.is_by_channel:
+            return "it has no M-RoPE, and takes one column of cos and sin for each pair"
         planes = _table_of(rotation)
         if rotation.negates_sin or planes is None or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .access import channel_pointers, head_pointers, load_indices
+from .access import channel_pointers, head_pointers, load_indices, load_pairs
 from .arguments import Sizes, Strided, Table
 
 
@@ -53,6 +53,23 @@ def _load_plane(
 
 
 @triton.jit
+def _load_both(
+    plane: "Strided",
+    tokens: "tuple[tl.tensor, ...]",
+    row: "tl.tensor",
+    head: "tl.tensor",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """From a plane with a column for each channel."""
+    interleaved: tl.constexpr = tiling.reads_interleaved if tiling.negates_sin else tiling.writes_interleaved
+    rows = head_pointers(plane, tokens[0], row, head)
+    rows = channel_pointers(rows, plane, tl.full((1, 1), -segment.rotary_offset, tl.int32), tiling)  # as a head's
+    x, y = load_pairs(rows, plane, tokens[2], interleaved, segment, tiling)
+    return x, y
+
+
+@triton.jit
 def _phases(
     turns: "Strided", position: "tl.tensor", pair: "tl.tensor", is_pair: "tl.tensor", tiling: tl.constexpr
 ) -> "tl.tensor":
@@ -98,21 +115,29 @@ def find_angles(
     sizes: "Sizes",
     segment: tl.constexpr,
     tiling: tl.constexpr,
-) -> "tuple[tl.tensor, tl.tensor]":
-    """cos and the signed sin, from what `find_position` found. A bad index makes sin NaN."""
+) -> "tuple[tl.tensor, ...]":
+    """cos and the signed sin of a pair's first result, and then those of its second. A bad index makes sin NaN.
+
+    `found` is from `find_position`.
+    """
     position, is_bad = found
     sign = -1.0 if tiling.negates_sin else 1.0
     if tiling.is_shift:
         position, sign = tl.abs(position), tl.where(position < 0, -1.0, 1.0)
     pair = tl.arange(0, segment.pair_block)[None, :]
-    is_pair = pair < segment.pairs
-    if tiling.computes_angles:
+    is_pair, own_head = pair < segment.pairs, head if tiling.has_angles_by_head else tokens[0] * 0
+    if tiling.has_angles_by_channel:
+        cos, second_cos = _load_both(table.cos, tokens, position, own_head, segment, tiling)
+        sin, second_sin = _load_both(table.sin, tokens, position, own_head, segment, tiling)
+        if tiling.negates_sin:
+            sin, second_sin = second_sin, sin
+    elif tiling.computes_angles:
         for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
             other = _load_position(table, tokens, sizes, axis, tiling)[0]
             position = tl.where(_reads_axis(table, axis, pair, is_pair), other, position)
         cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, tiling), table.amplitude, tiling)
     else:
-        place = (tokens[0], head if tiling.has_angles_by_head else tokens[0] * 0, pair, tokens[2] & is_pair)
+        place = (tokens[0], own_head, pair, tokens[2] & is_pair)
         cos, sin = _load_plane(table.cos, place, position, tiling), _load_plane(table.sin, place, position, tiling)
         for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
             other = _load_position(table, tokens, sizes, axis, tiling)[0]
@@ -124,9 +149,19 @@ def find_angles(
             if amplitude != 1:
                 divisors = tl.broadcast_to(amplitude, cos.shape)
                 cos, sin = tl.math.div_rn(cos, divisors), tl.math.div_rn(sin, divisors)
-    return cos, sin * tl.where(is_bad, float("nan"), sign)
+    if not tiling.has_angles_by_channel:
+        second_cos, second_sin = cos, sin
+    factor = tl.where(is_bad, float("nan"), sign)
+    return cos, sin * factor, second_cos, second_sin * factor
 
 
 @triton.jit
-def rotate(x: "tl.tensor", y: "tl.tensor", cos: "tl.tensor", sin: "tl.tensor") -> "tuple[tl.tensor, tl.tensor]":
-    return x * cos - y * sin, x * sin + y * cos
+def rotate(x: "tl.tensor", y: "tl.tensor", angles: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, tl.tensor]":
+    cos, sin, second_cos, second_sin = angles
+    return x * cos - y * sin, x * second_sin + y * second_cos
+
+
+@triton.jit
+def rotate_back(x: "tl.tensor", y: "tl.tensor", angles: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, tl.tensor]":
+    cos, sin, second_cos, second_sin = angles
+    return rotate(x, y, (cos, -second_sin, second_cos, -sin))

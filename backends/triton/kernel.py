@@ -219,7 +219,7 @@ def _serve(
     if tiling.has_slots:
         shows_nan |= slot >= sizes.slot_count
     if segment.pairs > 0:
-        cos, sin = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, tiling)
+        angles = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, tiling)
 
     cache, is_stored = output, exists
     if segment.has_cache:
@@ -231,7 +231,7 @@ def _serve(
 
     # Normalise and rotate.
     if segment.after_rotation:
-        x, y = rotate(x, y, cos, sin)
+        x, y = rotate(x, y, angles)
         is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
         x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
     mean, inverse_std = tl.full((1, 1), 0, tl.float32), exists
@@ -246,7 +246,7 @@ def _serve(
         if segment.has_bias:
             x, y = x + x_bias, y + y_bias
         if not segment.after_rotation:
-            x, y = rotate(x, y, cos, sin)
+            x, y = rotate(x, y, angles)
 
     norm, own = (head, mean, inverse_std), operands.source
     if segment.stores_whole_heads:

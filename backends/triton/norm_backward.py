@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .access import channel_pointers, head_pointers, load_pairs, split_token, store
-from .angles import find_angles, find_position, rotate
+from .angles import find_angles, find_position, rotate, rotate_back
 from .arguments import Gradient, Indices, Operands, Sizes, Table
 from .norm import load_weight_pairs, load_weights, mean_of
 
@@ -49,12 +49,12 @@ def _serve_rows(
     interleaved: tl.constexpr = tiling.reads_interleaved if segment.after_rotation else tiling.writes_interleaved
     x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, tiling)
     position, is_bad = find_position(table, tokens, sizes, tiling)
-    cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
+    angles = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
     if segment.after_rotation:
-        x, y = rotate(x, y, cos, -sin)
+        x, y = rotate_back(x, y, angles)
         x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
     else:
-        dx, dy = rotate(dx, dy, cos, sin)
+        dx, dy = rotate(dx, dy, angles)
         dx, dy = tl.where(is_pair, dx, 0), tl.where(is_pair, dy, 0)
     wx, wy = dx * x_weight, dy * y_weight
     rest, d_rest = x, dx  # stand-ins
@@ -85,7 +85,7 @@ def _serve_rows(
     x, y = x * inverse_std, y * inverse_std
     wx, wy = inverse_std * (wx - weighted_mean - x * along_unit), inverse_std * (wy - weighted_mean - y * along_unit)
     if segment.after_rotation:
-        wx, wy = rotate(wx, wy, cos, sin)
+        wx, wy = rotate(wx, wy, angles)
     if tiling.writes_interleaved:
         channel = tl.arange(0, 2 * segment.pair_block)[None, :]
         pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, tiling)

@@ -106,9 +106,9 @@ def _serve(
         if tiling.is_shift and sink_form.is_dithered:
             dither = dither_of(values, head_elements(segment, 1), segment)
         if segment.pairs > 0:
-            cos, sin = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
+            angles = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
             x, y = pairs_of(values, segment, tiling)
-            x, y = rotate(x, y, cos, sin)
+            x, y = rotate(x, y, angles)
             values = with_pairs(values, x, y, segment, tiling)
         if segment.needs_barrier:
             tl.debug_barrier()

@@ -131,6 +131,7 @@ class Tiling:
     approximates_angles: bool  # by NVIDIA's own instructions, which are too coarse only for fp32
     has_float_positions: bool
     has_angles_by_head: bool
+    has_angles_by_channel: bool
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
     adds_up: bool = False  # the second launch of a norm's backward pass
@@ -177,6 +178,7 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         approximates_angles=computes and capability > 0 and not writes_fp32,
         has_float_positions=rotation is not None and rotation.has_float_positions,
         has_angles_by_head=rotation is not None and rotation.angles.differ_by_head,
+        has_angles_by_channel=rotation is not None and rotation.is_by_channel,
         overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )

@@ -24,11 +24,12 @@ class TableGroup(NamedTuple):
     # These two only decide what the caller's own call is refused for. No registered op has them.
     is_axial: bool | None = None
     rotary_dim: int | None = None  # if stated, `apply_cos_sin` does not look for doubled columns
+    by_channel: bool | None = None  # for the patch, and only of each token's own angles: see `StoredAngles`
 
 
-def own_angles(cos: Tensor, sin: Tensor, style: str, rotary_dim: int) -> tuple[Any, ...]:
+def own_angles(cos: Tensor, sin: Tensor, style: str, rotary_dim: int, by_channel: bool = False) -> tuple[Any, ...]:
     """The fields of a `TableGroup`, for each token's own cos and sin."""
-    return cos, sin, style, None, None, None, None, None, rotary_dim
+    return cos, sin, style, None, None, None, None, None, rotary_dim, by_channel or None
 
 
 class CacheGroup(NamedTuple):

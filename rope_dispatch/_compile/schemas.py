@@ -22,7 +22,7 @@ SCHEMAS = {
         "float? q_eps=None, float? q_weight_offset=None, Tensor? k_weight=None, float? k_eps=None, "
         "float? k_weight_offset=None, Tensor? q_bias=None, bool? q_centered=None, bool? q_across_heads=None, "
         "bool? q_after_rotation=None, Tensor? k_bias=None, bool? k_centered=None, bool? k_across_heads=None, "
-        "bool? k_after_rotation=None) -> (Tensor, Tensor)"
+        "bool? k_after_rotation=None, bool? by_channel=None) -> (Tensor, Tensor)"
     ),
     "norm_gradients": (
         "norm_gradients(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, Tensor? cos, Tensor? sin, "
@@ -33,7 +33,7 @@ SCHEMAS = {
         "Tensor? k_bias=None, bool? k_centered=None, bool? k_across_heads=None, bool? k_after_rotation=None, "
         "Tensor? turns=None, int? max_positions=None, float? attention_factor=None, bool? q_frozen_weight=None, "
         "bool? q_frozen_bias=None, bool? k_frozen_weight=None, "
-        "bool? k_frozen_bias=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+        "bool? k_frozen_bias=None, bool? by_channel=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     "mla_rope": (
         "mla_rope(Tensor q, Tensor kv, Tensor k_pe, Tensor? cos, Tensor? sin, Tensor? positions, "

@@ -74,9 +74,12 @@ def rotation_of(
                 f"got {list(cos.shape)} in layout {grid.layout!r}"
             )
     check_choice("style", given.style, STYLES)
-    if given.rotary_dim is not None:
+    if given.by_channel and cos.shape[-1] % 2:
+        raise ValueError(f"cos must have a column for each channel of each pair, got {list(cos.shape)}")
+    if given.rotary_dim is not None and not given.by_channel:
         check_rotary_dim(given.rotary_dim, cos)
-    return rotation_by(StoredAngles(cos, sin, plane.axes), 0, call.options), {"cos": cos, "sin": sin}
+    angles = StoredAngles(cos, sin, plane.axes, bool(given.by_channel))
+    return rotation_by(angles, 0, call.options), {"cos": cos, "sin": sin}
 
 
 def table_rotation(grid: TokenGrid, options: Options, positions: Any) -> Rotation:

@@ -15,18 +15,21 @@ class Angles {
         heads_(kind.has_angles_by_head ? kind.segments[0].heads : 1),
         by_pair_(heads_, kind.pairs),
         of_other_axis_(kind.position_axes > 1, kind.pairs),
-        by_channel_(heads_, kind.writes_interleaved ? 2 * kind.pairs : 0),
+        by_channel_(heads_, is_by_channel() ? 2 * kind.pairs : 0),
         reordered_(kind.reads_interleaved != kind.writes_interleaved, 2 * kind.pairs),
-        even_odd_(kind.dtype == Dtype::kBFloat16 && heads_ == 1 && planes().cos.width % kEvenOddLanes == 0 ? 3 : 0,
-                  2 * kind.pairs) {}
+        even_odd_(suits_even_odd() ? 3 : 0, 2 * kind.pairs) {}
 
   void find(Token token) {
     const auto [position, is_backward] = load_distance(kind_, job_, token);
-    find_at(token, position, by_pair_);
+    find_at(token, position, kind_.has_angles_by_channel ? by_channel_ : by_pair_);
     for (uint32_t axis = 1; axis < kind_.position_axes; ++axis) take_axis(token, axis);
     if (kind_.is_shift && !kind_.computes_angles) drop_amplitude();
-    if (kind_.writes_interleaved) spread_over_channels();
-    if (kind_.negates_sin != is_backward) negate_sin();
+    if (kind_.has_angles_by_channel) {
+      arrange_channels();
+    } else if (kind_.writes_interleaved) {
+      spread_over_channels();
+    }
+    if (kind_.negates_sin != is_backward) transpose();
   }
 
   // Rotates the channels from `offset` on, within the order that the job writes. Both are dense, in one float dtype.
@@ -46,9 +49,9 @@ class Angles {
   }
 
   void rotate_back(Values& values, uint32_t offset) {
-    negate_sin();
+    transpose();
     rotate(values.heads(), values.heads(), offset);
-    negate_sin();
+    transpose();
     reorder(values, offset, kind_.reads_interleaved);
   }
 
@@ -59,13 +62,20 @@ class Angles {
     Planes(uint32_t heads, uint32_t width) : cos(heads, width), sin(heads, width) {}
   };
 
-  const Planes& planes() const { return kind_.writes_interleaved ? by_channel_ : by_pair_; }
+  // If so, each channel becomes itself times its cos, plus its partner times its sin.
+  bool is_by_channel() const { return kind_.writes_interleaved || kind_.has_angles_by_channel; }
+  const Planes& planes() const { return is_by_channel() ? by_channel_ : by_pair_; }
+
+  bool suits_even_odd() const {
+    const uint32_t run = kind_.writes_interleaved ? 2 * kind_.pairs : kind_.pairs;
+    return kind_.dtype == Dtype::kBFloat16 && heads_ == 1 && run % kEvenOddLanes == 0;
+  }
 
   void find_at(Token token, uint32_t position, Planes& planes) const {
     const uint32_t pairs = kind_.pairs;
     if (!kind_.computes_angles) {
-      planes.cos.read(row_of_plane(job_.cos, token, position), {0, pairs});
-      planes.sin.read(row_of_plane(job_.sin, token, position), {0, pairs});
+      planes.cos.read(row_of_plane(job_.cos, token, position), {0, planes.cos.width});
+      planes.sin.read(row_of_plane(job_.sin, token, position), {0, planes.sin.width});
       return;
     }
     float* __restrict cos = planes.cos[0];
@@ -102,7 +112,6 @@ class Angles {
     for (size_t pair = 0, pairs = kind_.pairs; pair < pairs; ++pair) cos[pair] /= amplitude, sin[pair] /= amplitude;
   }
 
-  // Each channel then becomes itself times its cos, plus its neighbour times its sin.
   void spread_over_channels() {
     const float *cos = by_pair_.cos[0], *sin = by_pair_.sin[0];
     float* __restrict own = by_channel_.cos[0];
@@ -113,9 +122,30 @@ class Angles {
     }
   }
 
-  void negate_sin() {
-    float* sin = planes().sin[0];
-    for (size_t i = 0, count = size_t{heads_} * planes().sin.width; i < count; ++i) sin[i] = -sin[i];
+  void arrange_channels() {
+    if (kind_.negates_sin) {  // the columns lie in the order that the job reads
+      reorder(by_channel_.cos, 0, kind_.writes_interleaved), reorder(by_channel_.sin, 0, kind_.writes_interleaved);
+    }
+    for_each_pair_of_sines([](float& first, float&) { first = -first; });
+  }
+
+  void transpose() {
+    if (is_by_channel()) return for_each_pair_of_sines([](float& first, float& second) { std::swap(first, second); });
+    float* sin = by_pair_.sin[0];
+    for (size_t i = 0, count = size_t{heads_} * kind_.pairs; i < count; ++i) sin[i] = -sin[i];
+  }
+
+  template <typename Function>
+  void for_each_pair_of_sines(Function function) {
+    const size_t pairs = kind_.pairs;
+    for (uint32_t head = 0; head < heads_; ++head) {
+      float* sin = by_channel_.sin[head];
+      if (kind_.writes_interleaved) {
+        for (size_t pair = 0; pair < pairs; ++pair) function(sin[2 * pair], sin[2 * pair + 1]);
+      } else {
+        for (size_t pair = 0; pair < pairs; ++pair) function(sin[pair], sin[pairs + pair]);
+      }
+    }
   }
 
   void reorder(Values& values, uint32_t offset, bool to_interleaved) {
@@ -152,7 +182,7 @@ class Angles {
   ROPE_DEVICE void rotate_in_steps(const Heads& from, const Heads& to, uint32_t offset, const float* cos,
                                    const float* sin, const NormFactors& factors) const {
     const size_t pairs = kind_.pairs, angles_stride = heads_ > 1 ? planes().cos.width : 0;
-    const bool is_interleaved = kind_.writes_interleaved;
+    const bool is_interleaved = kind_.writes_interleaved, by_channel = kind_.has_angles_by_channel;
     const char* source = from.data + offset * element_bytes(kDtype);
     char* sink = to.data + offset * element_bytes(kDtype);
     const int64_t source_stride = from.head_stride, sink_stride = to.head_stride, to_next_token = from.token_stride;
@@ -164,11 +194,18 @@ class Angles {
         const auto own = load_channels<lanes, kDtype>(source, i);
         return kNormalizes ? own * (load_channels<lanes>(weight, i) * inverse_std) : own;
       };
+      const auto store_by_channel = [&](auto lanes, size_t i, auto own, auto partner) ROPE_INLINED {
+        store<lanes, kDtype>(sink, i, own * load_channels<lanes>(cos, i) + partner * load_channels<lanes>(sin, i));
+      };
       if (is_interleaved) {
         for_each_vector<2, kStep>(2 * pairs, [&](auto lanes, size_t i) ROPE_INLINED {
           const auto own = value(lanes, i);
-          store<lanes, kDtype>(sink, i,
-                               own * load_channels<lanes>(cos, i) + partners(own) * load_channels<lanes>(sin, i));
+          store_by_channel(lanes, i, own, partners(own));
+        });
+      } else if (by_channel) {
+        for_each_vector<1, kStep>(pairs, [&](auto lanes, size_t i) ROPE_INLINED {
+          const auto x = value(lanes, i), y = value(lanes, pairs + i);
+          store_by_channel(lanes, i, x, y), store_by_channel(lanes, pairs + i, y, x);
         });
       } else {
         for_each_vector<1, kStep>(pairs, [&](auto lanes, size_t i) ROPE_INLINED {

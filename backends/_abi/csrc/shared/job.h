@@ -75,6 +75,7 @@ struct Kind {
   Dtype dtype, table_dtype;
   bool is_norm_backward, reads_cache, is_shift, has_batch, reads_interleaved, writes_interleaved, negates_sin;
   bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
+  bool has_angles_by_channel;  // `StoredAngles.by_channel` in job.py
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
   uint32_t position_axes, pairs;
@@ -129,7 +130,7 @@ struct Segment {
   uint32_t groups, tokens_per_group;
 };
 
-// What a segment's partial sums add up to. The length is 0 if there is no such parameter, or if the norm is frozen.
+// What a segment's partial sums add up to. The length is 0 if the parameter is absent or frozen.
 struct ParameterGradient {
   char* data;
   uint32_t length;

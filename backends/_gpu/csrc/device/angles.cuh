@@ -15,10 +15,16 @@ ROPE_DEVICE T choose(bool condition, T yes, T no) {
 template <int kChunk>
 struct Angles {
   float cos[kChunk], sin[kChunk];
+  float second_cos[kChunk] = {}, second_sin[kChunk] = {};  // of a pair's second channel, if that has its own
 
   // `position` is the first axis's.
   ROPE_DEVICE void find(const Kind& kind, const Job& job, Token token, Item item, uint32_t position) {
     if (kind.computes_angles) return compute(kind, job, token, item.unit, position);
+    if (kind.has_angles_by_channel) {
+      load_both(kind, job.cos, row_address(kind, job.cos, token, item.head, position), item.unit, cos, second_cos);
+      load_both(kind, job.sin, row_address(kind, job.sin, token, item.head, position), item.unit, sin, second_sin);
+      return;
+    }
     if constexpr (kChunk == 1) {
       uint32_t own[1];
       find_positions(kind, job, token, item.unit, position, own);
@@ -54,15 +60,17 @@ struct Angles {
   ROPE_DEVICE void rotate(const Kind& kind, bool is_bad, float* values, bool transposed = false) const {
     const bool reads_interleaved = transposed ? kind.writes_interleaved : kind.reads_interleaved;
     const bool writes_interleaved = transposed ? kind.reads_interleaved : kind.writes_interleaved;
-    const float sin_factor = is_bad ? __uint_as_float(kNanBits) : kind.negates_sin != transposed ? -1.0f : 1.0f;
+    const bool by_channel = kind.has_angles_by_channel, turns_back = kind.negates_sin != transposed;
+    const float sin_factor = is_bad ? __uint_as_float(kNanBits) : turns_back ? -1.0f : 1.0f;
     float firsts[kChunk], seconds[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const float x = choose(reads_interleaved, values[2 * i], values[i]);
       const float y = choose(reads_interleaved, values[2 * i + 1], values[kChunk + i]);
-      const float signed_sin = sin[i] * sin_factor;
-      firsts[i] = x * cos[i] - y * signed_sin;
-      seconds[i] = x * signed_sin + y * cos[i];
+      const float sin_of_first = choose(by_channel && turns_back, second_sin[i], sin[i]) * sin_factor;
+      const float sin_of_second = choose(by_channel && !turns_back, second_sin[i], sin[i]) * sin_factor;
+      firsts[i] = x * cos[i] - y * sin_of_first;
+      seconds[i] = x * sin_of_second + y * choose(by_channel, second_cos[i], cos[i]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kChunk; ++i) {
@@ -96,6 +104,21 @@ struct Angles {
     const Dtype dtype = kind.table_dtype;
     load_plane(kind, row_address(kind, job.cos, token, item.head, row), job.cos.channel, dtype, item.unit, cos);
     load_plane(kind, row_address(kind, job.sin, token, item.head, row), job.sin.channel, dtype, item.unit, sin);
+  }
+
+  // From a row with a column for each channel.
+  ROPE_DEVICE static void load_both(const Kind& kind, const Operand& plane, const char* row, uint32_t unit,
+                                    float* firsts, float* seconds) {
+    const bool interleaved = kind.negates_sin ? kind.reads_interleaved : kind.writes_interleaved;
+    const bool are_adjacent = interleaved && !kind.has_pairs_within_chunks;
+    const Places places = are_adjacent ? Places{2 * unit, 2 * unit + 1} : Places{unit, unit + kind.pairs / kChunk};
+    float values[2 * kChunk];
+    Unit<kChunk>::load(row, plane.channel, places, kind.table_dtype).to_floats(kind.table_dtype, values);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      firsts[i] = choose(interleaved, values[2 * i], values[i]);
+      seconds[i] = choose(interleaved, values[2 * i + 1], values[kChunk + i]);
+    }
   }
 
   ROPE_DEVICE static void load_mask(const Kind& kind, const Job& job, uint32_t axis, uint32_t unit, bool* is_set) {
