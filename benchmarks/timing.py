@@ -37,9 +37,9 @@ def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
-def _drift_free_medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def _drift_free_medians(timers: Mapping[str, Callable[[], float]], count: int) -> dict[str, float]:
     """A host's speed drifts by more than the contestants differ, so each time counts against its own round's total."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    rounds = [{name: timers[name]() for name in random.sample(list(timers), len(timers))} for _ in range(count)]
     total = statistics.median(sum(times.values()) for times in rounds)
     return {name: total * statistics.median(times[name] / sum(times.values()) for times in rounds) for name in timers}
 
@@ -94,8 +94,13 @@ def graph_microseconds(contestants: Mapping[str, Sequence[Step]]) -> dict[str, f
     return {name: statistics.median(times[name] for times in captures) for name in contestants}
 
 
-def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool) -> dict[str, float]:
-    """Time per call, back to back: the host's alone, or if it `waits` for the device at the end, wall time."""
+def eager_microseconds(
+    contestants: Mapping[str, Step], calls: int, waits: bool, more_rounds: int = 1
+) -> dict[str, float]:
+    """Time per call, back to back: the host's alone, or if it `waits` for the device at the end, wall time.
+
+    `more_rounds` multiplies the count of rounds.
+    """
 
     def timer(step: Step) -> Callable[[], float]:
         def measure() -> float:
@@ -110,7 +115,7 @@ def eager_microseconds(contestants: Mapping[str, Step], calls: int, waits: bool)
 
         return measure
 
-    return _drift_free_medians({name: timer(step) for name, step in contestants.items()})
+    return _drift_free_medians({name: timer(step) for name, step in contestants.items()}, more_rounds * ROUNDS)
 
 
 def kernels(step: Step, calls: int) -> list[float]:

@@ -39,10 +39,6 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def in_tracer_or_dispatch_mode() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
@@ -198,7 +194,7 @@ def _install_call_guard(frame: Any) -> None:
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
-own_modules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 
 def saved_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -207,26 +203,9 @@ def saved_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
     return metadata
 
 
-def unshare_members(shallow_copy: nn.Module) -> None:
-    """Gives a `copy.copy` of a module containers of its own, so that changing its members spares the original."""
-    names = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
-    vars(shallow_copy).update({name: vars(shallow_copy)[name].copy() for name in names})
-
-
 HOOK_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-
-
-def outermost_called_module() -> object:
-    """Of the modules whose calls this thread is in, or None."""
-    code, frame, outermost = nn.Module._call_impl.__code__, sys._getframe().f_back, None
-    while frame is not None:
-        outermost, frame = frame if frame.f_code is code else outermost, frame.f_back
-    return None if outermost is None else outermost.f_locals.get("self")
-
-
-def has_hooks_or_is_compiled(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or module._compiled_call_impl is not None
+MEMBER_ATTRIBUTES = "_buffers", "_modules"
+CALL_ATTRIBUTES = "forward", "_call_impl", "_compiled_call_impl"  # what a call of a module goes through
 
 
 def has_global_hooks() -> bool:

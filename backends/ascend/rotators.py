@@ -123,7 +123,9 @@ class RotaryMul(Rotator):
         # The op demands values in [-1, 1], which a scaled table exceeds. Powers of two round nothing.
         scale = planes.abs().amax((0, 2), keepdim=True).clamp(min=1).log2().ceil().exp2().to(job.dtype)
         cos, sin = (planes / scale).clamp(-1, 1).to(job.dtype)
-        wide = (torch.stack(both, 2 if pairs_adjacent(rotation) else 1) for both in for_both_channels(rotation, cos, sin))
+        wide = (
+            torch.stack(both, 2 if pairs_adjacent(rotation) else 1) for both in for_both_channels(rotation, cos, sin)
+        )
         # Tokens go on the sequence axis: the batch axis is limited to 1000.
         cos, sin = (plane.view(1, -1, 1, rotation.width) for plane in wide)
 

@@ -66,7 +66,7 @@ def diffusion(bench: Bench) -> None:
         getattr(contestants[CEILING].model, rotary).forward = lambda *args: None
 
         steps = {name: functools.partial(_denoise, inputs, contestant) for name, contestant in contestants.items()}
-        times = timing.eager_microseconds(steps, calls=4, waits=True)
+        times = timing.eager_microseconds(steps, calls=4, waits=True, more_rounds=2)
         queueing = timing.eager_microseconds({CEILING: steps[CEILING]}, calls=1, waits=False)[CEILING]
         bench.report.table(title, {"ms": {name: time / 1e3 for name, time in times.items()}} | ratios(times))
         if queueing > _HOST_BOUND * times[CEILING]:

@@ -21,7 +21,7 @@ from ..model_contestants import (
 MODELS = REAL_MODELS
 TARGET = Target(CEILING, 1.07)
 DEVICE = "cuda"
-PROMPT_TOKENS, NEW_TOKENS = 32, 16
+PROMPT_TOKENS, NEW_TOKENS = 32, 8  # short turns, and many of them, since the host's speed drifts within a second
 
 
 def generation(bench: Bench) -> None:
@@ -32,7 +32,7 @@ def generation(bench: Bench) -> None:
         steps = {name: functools.partial(_generate, prompt, contestant) for name, contestant in contestants.items()}
         for step in steps.values():
             step()
-        times = timing.eager_microseconds(steps, calls=1, waits=True)
+        times = timing.eager_microseconds(steps, calls=1, waits=True, more_rounds=3)
         rates = {name: 1e6 * NEW_TOKENS / time for name, time in times.items()}
         bench.report.table(f"eager `generate`, {title}, batch 1", {"tokens/s": rates} | ratios(times))
         TARGET.check(bench.report, f"{title}, `generate`", times)

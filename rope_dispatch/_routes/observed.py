@@ -4,6 +4,7 @@ A signature's first call runs the function. Its second runs it under observation
 launch, on views of its arguments, on constants and on new results, later calls are that launch alone.
 """
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -63,7 +64,7 @@ def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
         backend, (job,) = launches[0]
         results, op.results = (result, slice(len(result))) if isinstance(result, tuple) else ((result,), 0)
         kept = [tensor for tensor in job.tensors() if op.is_constant(tensor)]
-        if (allocate := _allocator(results, activations, job, kept)) is not None:
+        if (allocate := _allocator(results, key, job, kept)) is not None:
             run.remember(backend, key, Prepared((job,), (*results, *kept), allocate))
     return result
 
@@ -74,9 +75,10 @@ def _may_read_values(op: ObservedOp, options: tuple[Any, ...], device: torch.dev
     return any(tensor.device != device or place in op.numbers for place, tensor in tensors.items())
 
 
-def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tensor]) -> Callable[..., Outputs] | None:
+def _allocator(results: Outputs, key: CallKey, job: Job, kept: list[Tensor]) -> Callable[..., Outputs] | None:
     """Makes the results and the job's constants. None unless each result is an activation, or is new and filled."""
-    given, alike, new = [], [], []
+    _, _, activations, _, slots, _ = key
+    given, alike, fixed, new = [], [], [], []
     for at, result in enumerate(results):
         if result is None:
             continue
@@ -85,8 +87,11 @@ def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tens
             given.append((at, places[0]))
         elif not _is_new_and_filled(result, activations, job):
             return None
-        elif at < len(activations) and (own := activations[at]) is not None and _is_like(result, own):
+        elif at < len(activations) and isinstance(own := activations[at], Tensor) and _is_like(result, own):
             alike.append(at)  # `empty_like` takes half the time
+        elif slots is None and activations[0].ndim > 3:  # the signature holds every size
+            form = {"dtype": result.dtype, "device": result.device}
+            fixed.append((at, functools.partial(torch.empty_strided, result.shape, result.stride(), **form)))
         else:
             new.append((at, tuple(result.shape[1:]), result.stride(), result.dtype))
     blank = [None] * len(results) + kept
@@ -97,6 +102,8 @@ def _allocator(results: Outputs, activations: Outputs, job: Job, kept: list[Tens
             outputs[at] = activations[place]
         for at in alike:
             outputs[at] = torch.empty_like(activations[at])
+        for at, make in fixed:
+            outputs[at] = make()
         for at, sizes, strides, dtype in new:
             outputs[at] = leader.new_empty_strided((leader.shape[0], *sizes), strides, dtype=dtype)
         return tuple(outputs)
@@ -111,7 +118,7 @@ def _is_like(result: Tensor, activation: Tensor) -> bool:
 
 def _is_new_and_filled(result: Tensor, activations: tuple[Any, ...], job: Job) -> bool:
     """Its first dimension must also be the leader's, and be outermost, so that its strides suit any token count."""
-    storages = {tensor.untyped_storage().data_ptr() for tensor in activations if tensor is not None}
+    storages = {tensor.untyped_storage().data_ptr() for tensor in activations if isinstance(tensor, Tensor)}
     if result.untyped_storage().data_ptr() in storages or len(result) != len(activations[0]):
         return False
     is_filled = (result.data_ptr(), result.nbytes) in {(tensor.data_ptr(), tensor.nbytes) for tensor in job.written()}

@@ -8,9 +8,8 @@ from torch import nn
 from .._base.checks import check_flag, wrong_type
 from ._common.findings import UnprovenError
 from ._install.attention import AttentionSwitch
-from ._install.switch import Switch, unswitch
-from ._probes.rotary import rotary_modules
-from ._read.names import processor_of
+from ._install.switch import unswitch
+from ._read.names import processor_of, rotary_modules
 from ._survey import Survey
 
 
@@ -28,7 +27,7 @@ class Patch:
         self.patched: list[str] = []
         self.fused: list[str] = []
         self.skipped: dict[str, str] = {}
-        self._switched: list[object] = []  # attention modules or their processors, and rotary modules
+        self._switched: list[object] = []  # attention modules or their processors
 
     def undo(self) -> None:
         """Give the patched modules their own norms and rotation back. A second call does nothing."""
@@ -59,22 +58,21 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
     # The probes of an earlier patch may be out of date.
     earlier = {id(instance) for instance in (*modules, *map(processor_of, modules)) if unswitch(instance)}
     # Installed last, so that a failure leaves no module half patched. Modules may share a processor.
-    switches: dict[int, tuple[object, Switch]] = {}
+    switches: dict[int, tuple[object, AttentionSwitch]] = {}
     for prefix, component in components.items():
         survey, count = Survey(component, *options), len(handle.patched) + len(handle.skipped)
         for name, module, instance in survey.candidates():
             label = f"{prefix}.{name}".strip(".")
             try:
-                switch = survey.switch_for(name, module, instance, id(instance) in earlier)
+                switch = survey.switch_for(module, instance, id(instance) in earlier)
             except UnprovenError as reason:
                 handle.skipped[label] = str(reason)
                 continue
             if switch is not None:
                 chosen = switches.setdefault(id(instance), (instance, switch))[1]
                 handle.patched.append(label)
-                if isinstance(chosen, AttentionSwitch) and chosen.fuses(module):
+                if chosen.fuses(module):
                     handle.fused.append(label)
-        switches = {id(rotary): (rotary, switch) for rotary, switch in survey.rotary_switches()} | switches
         if len(handle.patched) + len(handle.skipped) == count:
             unseen = "it makes rotary angles, but no code that applies them was recognised"
             handle.skipped |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}

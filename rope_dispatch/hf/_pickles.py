@@ -13,7 +13,6 @@ from torch import nn
 
 from ._common.findings import UnprovenError
 from ._install.attention import AttentionSwitch
-from ._install.rotary import RotarySwitch, rotary_switch
 from ._probes.methods import rotating_methods
 from ._probes.norm import norm_specimen, recognise_norm
 
@@ -30,7 +29,8 @@ def load_attention(base: type, norms: dict[str, nn.Module], keep_dtype: bool) ->
 
 
 def load_rotary(specimen: nn.Module) -> Callable[[], Any]:
-    return rotary_switch(specimen) or functools.partial(object.__new__, type(specimen))
+    """Only stored models call this. Their rotary modules come back in their own classes."""
+    return functools.partial(object.__new__, type(specimen))
 
 
 def _reduce_attention(switch: AttentionSwitch) -> tuple[Any, ...]:
@@ -38,9 +38,4 @@ def _reduce_attention(switch: AttentionSwitch) -> tuple[Any, ...]:
     return load_attention, (switch.base, norms, switch.keep_dtype)
 
 
-def _reduce_rotary(switch: RotarySwitch) -> tuple[Any, ...]:
-    return load_rotary, (switch.specimen,)
-
-
 copyreg.pickle(AttentionSwitch, _reduce_attention)
-copyreg.pickle(RotarySwitch, _reduce_rotary)

@@ -6,28 +6,24 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ..backends._torch.internals import own_parameters
-from ._common.findings import REPEATED_COLUMNS, NormKind, UnprovenError
+from ._common.findings import NormKind, UnprovenError
 from ._install.attention import AttentionSwitch
-from ._install.rotary import rotary_switch
-from ._install.switch import Switch
 from ._probes.methods import RotatingMethod, rotating_methods
 from ._probes.norm import may_be_a_norm, outline, recognise_norm
-from ._probes.rotary import equal_columns, trace_tables
 from ._read.flow import Method
 from ._read.names import processor_of, processor_rotates
-from ._read.table_flow import is_never_given_tables, method_that_changes_cos
+from ._read.table_flow import is_never_given_tables
 
 Answer = TypeVar("Answer")
 
 
 class Survey:
-    """Probes each class, norm and rotary module of one model once. `switch_for` raises `UnprovenError`."""
+    """Probes each class and norm of one model once. `switch_for` raises `UnprovenError`."""
 
     def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
         self._outcomes: dict[object, Any] = {}
-        self._rotary_modules: dict[nn.Module, None] = {}
 
     def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
         """Each module, with what would rotate for it: its attention processor, or the module itself."""
@@ -37,7 +33,7 @@ class Survey:
                 processor = self._rotating_processor(name, module)
                 yield name, module, module if processor is None else processor
 
-    def switch_for(self, name: str, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
+    def switch_for(self, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
         """None if the module does not rotate. With `was_patched`, a wrapper of its method is known to reach ours."""
         cls = type(instance)
         if instance is not module and self._learned_angles:
@@ -50,14 +46,7 @@ class Survey:
         switch = self._once(AttentionSwitch, cls, methods, norms, self._keep_dtype, key=key)
         if not was_patched:
             switch.check_reaches(instance)
-        for call in (call for method in methods.values() for call in method.calls):
-            if None in call.variants and (columns := call.variants[None].columns) in REPEATED_COLUMNS:
-                self._check_tables(name, call.name, columns)
         return switch
-
-    def rotary_switches(self) -> list[tuple[nn.Module, Switch]]:
-        """For the rotary modules of the layers that have a switch."""
-        return [(rotary, switch) for rotary in self._rotary_modules if (switch := rotary_switch(rotary)) is not None]
 
     def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
         processor = processor_of(module)
@@ -82,23 +71,6 @@ class Survey:
         if not isinstance(norm, nn.Module) or not may_be_a_norm(norm):
             return None
         return self._once(recognise_norm, norm, key=outline(norm))
-
-    def _check_tables(self, name: str, function: str, columns: str) -> None:
-        need = f"{function} is a rotation only if cos and sin have equal {columns}"
-        sources, path = trace_tables(self._model, name)
-        if not sources:
-            raise UnprovenError(f"{need}, and no rotary module that makes them was found")
-        for source, rotary in sources.items():
-            try:
-                kinds = self._once(equal_columns, rotary)
-            except UnprovenError as reason:
-                raise UnprovenError(f"{need}, and {source} {reason}") from None
-            if columns not in kinds:
-                raise UnprovenError(f"{need}, and those from {source} can differ")
-        for owner in path:
-            if method := self._once(method_that_changes_cos, owner):
-                raise UnprovenError(f"{need}, and {method} changes them")
-        self._rotary_modules |= dict.fromkeys(sources.values())
 
     def _once(self, probe: Callable[..., Answer], *args: object, key: object = None) -> Answer:
         """Remembers what a probe returns, or its refusal, by `key` or else by the arguments."""

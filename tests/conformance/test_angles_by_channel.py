@@ -53,7 +53,9 @@ def check(target, dtype, style, kind, pairs, offset, table_heads, table_dtype, s
 
     exact = [tensor.detach().cpu().double().requires_grad_() for tensor in (q, k, *weights)]
     planes = cos.cpu().double(), sin.cpu().double()
-    wanted = [model_code(x, *planes, style, offset, norm) for x, norm in zip(exact[:2], norms_of(exact[2:]), strict=True)]
+    wanted = [
+        model_code(x, *planes, style, offset, norm) for x, norm in zip(exact[:2], norms_of(exact[2:]), strict=True)
+    ]
     wanted += torch.autograd.grad(wanted, exact, [gradient.cpu().double() for gradient in gradients])
     before = Snapshot(q, k, cos, sin)
     for _ in range(2):  # the second is a replay

@@ -170,6 +170,17 @@ def _hide_the_weight(models, patch):
     patch.setattr(own_class(models[0].norm), "weight", weight, raising=False)
 
 
+def _intercept_the_weight(models, patch):
+    def get(norm, name):
+        return scaled(norm._parameters[name]) if name == "weight" else object.__getattribute__(norm, name)
+
+    patch.setattr(own_class(models[0].norm), "__getattribute__", get)
+
+
+def _compile_the_norms_class(models, patch):
+    patch.setattr(own_class(models[0].norm), "_compiled_call_impl", wrapped(nn.Module._call_impl))
+
+
 def _rotation(parts):
     """The `kernels` package wraps it in a module."""
     function = getattr(parts.file, parts.rotation_name)
@@ -206,6 +217,12 @@ FOR_ALL = {
     "attention function, in the file": _in_file(lambda parts: parts.attend_name, wrapped),
     "norm, on the class": _on_class("norm", "forward", own_class, wrapped),
     "norm, its __call__": _on_class("norm", "__call__", own_class, wrapped),
+    "norm, what its __call__ runs": _on_class("norm", "_call_impl", own_class, wrapped),
+    "norm, that on the instance": _for_each(
+        lambda parts, patch: patch.setitem(vars(parts.norm), "_call_impl", wrapped(parts.norm._call_impl))
+    ),
+    "norm, its compiled call on the class": _compile_the_norms_class,
+    "norm, its weight by __getattribute__": _intercept_the_weight,
     "norm, on the instance": _on_instance("norm", wrapped),
     "norm, its code": _swap_code(lambda parts: own_class(parts.norm).forward),
     "norm, what it calls in torch": _replace_what_the_norm_calls,

@@ -4,31 +4,40 @@ from unittest import mock
 import pytest
 import torch
 
-import rope_dispatch as rd
+from rope_dispatch._base.options import named
+from rope_dispatch._dispatch import override
+from rope_dispatch._ops import run
 from rope_dispatch.backends._torch.devices import is_capturing
 from rope_dispatch.hf._probes import methods, processors
 from rope_dispatch.hf._run import launch
-from rope_dispatch.hf._run.named_call import NamedCall
+from rope_dispatch.hf._run.call_site import CallSite
 
 
 @pytest.fixture
 def routed(monkeypatch):
-    """Records the calls that reach `apply_cos_sin`. `patch`'s own probes are among them.
+    """Records each launch as a call of `(q, k, cos, sin, q_norm=, k_norm=, results=)`. The probes' are among them.
 
-    A replay would not reach it, so each is followed by the call that it stands for, and must have the same results.
+    A replay would not be seen, so each is followed by the call that it stands for, and must have the same results.
     """
-    spy, replay = mock.Mock(wraps=rd.apply_cos_sin), NamedCall._replay
+    spy, execute, call = mock.Mock(), launch.execute, CallSite.call
 
-    def replay_and_compare(call, *arguments):
-        count, results = spy.call_count, replay(call, *arguments)
-        if results is not None and spy.call_count == count:
-            expected = call._launch(*arguments)
-            if not is_capturing(results[0].device):  # a capture has no values yet
-                torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
+    def record(op, backend, tensors, positions, slots, options):
+        results, groups = execute(op, backend, tensors, positions, slots, options), named(options)
+        spy(*tensors[:2], *groups.table[:2], q_norm=groups.q_norm, k_norm=groups.k_norm, results=results)
         return results
 
-    monkeypatch.setattr(NamedCall, "_replay", replay_and_compare)
-    monkeypatch.setattr(launch, "apply_cos_sin", spy)
+    def call_and_compare(site, pending, norms, attention, function, /, *args, **kwargs):
+        count, results = spy.call_count, call(site, pending, norms, attention, function, *args, **kwargs)
+        if spy.call_count == count and not (pending or kwargs or torch.is_grad_enabled()) and run.replays:
+            key = site._op, override.order, args, None, None, norms.signature(attention) if norms else (None,)
+            if site._is_as_probed(attention, function) and type(run.replayed(*key)) is tuple:
+                expected = site._rotate(True, None, norms, attention, function, args, {})
+                if not is_capturing(args[0].device):  # a capture has no values yet
+                    torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
+        return results
+
+    monkeypatch.setattr(CallSite, "call", call_and_compare)
+    monkeypatch.setattr(launch, "execute", record)
     return spy
 
 

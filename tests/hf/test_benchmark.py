@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 
-import rope_dispatch as rd
 from benchmarks import timing
 from benchmarks.bench import Bench
 from benchmarks.model_contestants import CEILING, LLAMA, PATCHED, QWEN3, STOCK, language_model
@@ -80,12 +79,12 @@ def test_the_models_have_their_published_sizes(sizes, parameters):
 
 @SUITES
 def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
-    apply_cos_sin = rd.apply_cos_sin
+    execute = launch.LaunchSpec.launch
 
-    def wrong_beside_a_norm(q, k, cos, sin, **options):
-        is_spared = options["q_norm"] is None or (suite is generation.generation and q.shape[2] > 1)
-        return apply_cos_sin(q, k, cos, sin if is_spared else -sin, **options)
+    def wrong_beside_a_norm(spec, planes, q, k, q_norm, *rest):
+        is_spared = q_norm is None or (suite is generation.generation and q.shape[2] > 1)
+        return execute(spec, planes if is_spared else (planes[0], -planes[1]), q, k, q_norm, *rest)
 
-    monkeypatch.setattr(launch, "apply_cos_sin", wrong_beside_a_norm)
+    monkeypatch.setattr(launch.LaunchSpec, "launch", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))

@@ -14,10 +14,6 @@ from .models import causal_lm, patched_twin, tokens
 
 
 class Caller(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rotary_emb = causal_lm().model.rotary_emb
-
     def forward(self, *args, **kwargs):
         return apply_rotary_pos_emb(*args, **kwargs)
 
@@ -31,7 +27,7 @@ def caller(routed):
 
 
 def arguments(q=(2, 4, 5, 16), k=(2, 2, 5, 16), table=(2, 5, 8)):
-    return [torch.randn(q), torch.randn(k), *(torch.randn(table).tile(2) for _ in "cs")]
+    return [torch.randn(q), torch.randn(k), *(torch.randn(*table[:-1], 2 * table[-1]) for _ in "cs")]
 
 
 @pytest.mark.parametrize("records", [True, False])
@@ -114,16 +110,6 @@ def test_a_used_cos_can_be_saved_and_used_again(caller):
         torch.save(cos, file)
         cos = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         torch.testing.assert_close(caller(q, k, cos, sin), expected)
-
-
-@torch.no_grad()
-def test_the_layers_of_a_step_share_their_slices(routed):
-    model = patched_twin(causal_lm())
-    routed.reset_mock()
-    model(tokens(1, 1))
-    first, second = (call.args for call in routed.call_args_list)
-    assert first[2] is second[2]
-    assert first[3] is second[3]
 
 
 @pytest.mark.targets("cpu-cpu", "torch-deferred")

@@ -1,5 +1,6 @@
 """A patched model computes what its unpatched twin does, whatever is done to the two of them, and when."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -20,7 +21,6 @@ from .changes import CHANGES, SWITCHES, Parts, own_class, scaled
 from .models import LAYERS, assert_same, causal_lm, fused_calls, patched_twin, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:rope_dispatch leaves a call")
-# A call on the CPU reads the tables itself. On an accelerator, it may rely on their maker or on an earlier layer.
 on_host_and_device = pytest.mark.targets("cpu-cpu", "torch-deferred", "cuda-gpu", "hip-gpu")
 CASES = [(family, name) for family, changes in CHANGES.items() for name in changes]
 
@@ -78,7 +78,7 @@ def test_a_change_after_the_patch(target, family, name, routed):
 
 
 @pytest.mark.slow
-@pytest.mark.targets("torch-deferred")  # the path that trusts the most
+@pytest.mark.targets("torch-deferred")
 @pytest.mark.parametrize("case", only_in_full(CASES, but=CASES[::11]), ids="-".join)
 def test_a_change_before_the_patch(target, case, routed):
     family, name = case
@@ -212,6 +212,27 @@ def test_tables_that_are_used_again_with_new_values(target, family, is_rotation,
             assert_same([attend(pair.twin, place)], [attend(pair.stock, place)])
             for table, new in zip(tables, tables_from(7 * step), strict=True):
                 WRITES[write](table, new if is_rotation else scaled(new))
+
+
+@on_host_and_device
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", ["qwen3", "flux"])
+def test_tables_that_are_written_unseen_between_two_layers(target, family, mode, routed):
+    def write(module, args, kwargs):
+        for table in kwargs["image_rotary_emb" if family == "flux" else "position_embeddings"]:
+            table.data.copy_(scaled(table))
+
+    pair = patched_pair(family, target.device)
+    with mode(), rd.use_backend(target.backend), contextlib.ExitStack() as hooks:
+        before = [pair.twin(**pair.inputs)[0] for _ in range(3)][-1]
+        for model in (pair.twin, pair.stock):
+            last = model.single_transformer_blocks[0] if family == "flux" else model.model.layers[-1]
+            hooks.enter_context(last.register_forward_pre_hook(write, with_kwargs=True))
+        routed.reset_mock()
+        found = pair.twin(**pair.inputs)[0]
+        assert_same([found], [pair.stock(**pair.inputs)[0]])
+    assert not torch.allclose(found, before, rtol=0, atol=1e-3)
+    assert fused_calls(routed) == (3 if family == "flux" else LAYERS)
 
 
 @pytest.mark.targets("torch-deferred", "cuda-gpu", "hip-gpu")

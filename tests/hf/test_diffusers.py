@@ -1,6 +1,5 @@
 """A patched diffusion model computes what its unpatched twin does, through the processors that it came with."""
 
-import contextlib
 import copy
 import inspect
 from unittest import mock
@@ -13,7 +12,6 @@ from diffusers.hooks._helpers import AttentionProcessorRegistry
 from diffusers.models.transformers import transformer_flux
 
 import rope_dispatch as rd
-from rope_dispatch.hf._run import packed_call
 
 from .diffusion_models import COUNTS, FAMILIES, diffusion_model, output_and_gradients, run
 from .models import assert_same, fused_calls
@@ -69,40 +67,34 @@ def test_tables_that_a_model_makes_on_the_cpu_follow_its_heads(routed):
     assert all(table.is_meta for call in routed.call_args_list for table in call.args[2:])
 
 
-@pytest.mark.targets("torch-deferred", "cuda-gpu", "hip-gpu")
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize(("family", "tables"), [("flux", 1), ("qwen_image", 2), ("wan", 1)])
-def test_an_accelerator_converts_a_table_once_in_a_pass(target, family, tables, mode, monkeypatch):
-    model, inputs = diffusion_model(family, target.device)
-    twin, pack, packings = patched_twin(model), packed_call.PackedTables, []
-    monkeypatch.setattr(packed_call, "PackedTables", lambda *args: packings.append(1) or pack(*args))
-    with mode(), rd.use_backend(target.backend):
-        run(twin, inputs)
-    assert len(packings) == tables
-
-
-@pytest.mark.targets("cpu-cpu", "cuda-gpu", "hip-gpu")
+@pytest.mark.targets("cpu-cpu", "torch-deferred", "cuda-gpu", "hip-gpu")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_table_that_changes_in_place_is_read_again(target, mode, routed):
-    with mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with mode(), rd.use_backend(target.backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         model, inputs = diffusion_model("cogvideox", target.device)
         twin, (cos, sin) = patched_twin(model), inputs["image_rotary_emb"]
-        for change, calls in ((lambda: None, 2), (sin.neg_, 2), (cos[:, ::2].zero_, 0)):  # the last is no rotation
+        for change in (lambda: None, sin.neg_, cos[:, ::2].zero_):  # the last is no rotation
             change()
             routed.reset_mock()
-            with (
-                contextlib.nullcontext()
-                if calls
-                else pytest.warns(RuntimeWarning, match="leaves a call of apply_rotary")
-            ):
-                assert_same([run(twin, inputs)], [run(model, inputs)])
-            assert routed.call_count == calls
+            assert_same([run(twin, inputs)], [run(model, inputs)])
+            assert routed.call_count == 2
+
+
+def test_tables_that_cannot_be_served_are_reported_once(routed):
+    model, inputs = diffusion_model("cogvideox")
+    twin = patched_twin(model)
+    inputs["image_rotary_emb"] = tuple(table[:1] for table in inputs["image_rotary_emb"])  # one row for all tokens
+    routed.reset_mock()
+    with pytest.warns(RuntimeWarning, match="leaves a call of apply_rotary"):
+        run(twin, inputs)
+    assert_same([run(twin, inputs)], [run(model, inputs)])
+    assert not routed.called
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "calls"), [("cogvideox", 0), ("qwen_image", 4)])
+@pytest.mark.parametrize(("family", "calls"), [("cogvideox", 2), ("qwen_image", 4)])
 @torch.no_grad()
-def test_in_a_graph_capture_doubled_tables_cannot_be_checked(family, calls, routed):
+def test_a_captured_model_is_fused(family, calls, routed):
     model, inputs = diffusion_model(family, "cuda")
     twin, graph = patched_twin(model), torch.cuda.CUDAGraph()
     inputs.pop("encoder_hidden_states_mask", None)
@@ -151,19 +143,16 @@ def test_a_hook_on_a_layer_norm_or_one_across_heads(family, calls, routed):
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["flux", "qwen_image", "hunyuan_video", "wan", "cogvideox", "ltx"])
 def test_attention_reads_the_very_tensors_that_we_wrote(family, routed, monkeypatch):
-    def rotate(*args, **options):
-        written.extend(rd.apply_cos_sin(*args, **options))
-        return written[-2:]
-
     def attend(query, key, value, *args, **options):
         read.extend((query, key))
         return attention(query, key, value, *args, **options)
 
     model, inputs = diffusion_model(family)
-    twin, written, read, attention = patched_twin(model), [], [], torch.nn.functional.scaled_dot_product_attention
-    routed.side_effect = rotate
+    twin, read, attention = patched_twin(model), [], torch.nn.functional.scaled_dot_product_attention
+    routed.reset_mock()
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
     run(twin, inputs)
+    written = [result for call in routed.call_args_list for result in call.kwargs["results"]]
     assert len(written) == 2 * COUNTS[FAMILIES[family]][1]
     assert {it.untyped_storage().data_ptr() for it in written} <= {it.untyped_storage().data_ptr() for it in read}
 

@@ -15,34 +15,35 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
 from rope_dispatch.hf._probes.norm import recognise_norm
-from rope_dispatch.hf._run import call_site, fusion, named_call, packed_call
+from rope_dispatch.hf._run import fusion, launch, named_call
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
 
 
-def norms_of_calls(routed):
-    return [call.kwargs[name] for call in routed.call_args_list for name in ("q_norm", "k_norm")]
+@pytest.fixture
+def specs(monkeypatch):
+    spy = mock.Mock(wraps=launch._spec_of)
+    monkeypatch.setattr(launch, "_spec_of", spy)
+    return spy
 
 
 @pytest.mark.targets("cpu-cpu", "torch-deferred")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("family", ["qwen3", "olmo2", "hunyuan"])
-def test_a_pass_makes_one_spec_and_a_later_pass_no_norm(target, family, mode, routed, monkeypatch):
-    twin, specs = patched_twin(causal_lm(family)), mock.Mock(wraps=named_call.launch_spec)
-    monkeypatch.setattr(named_call, "launch_spec", specs)
-    routed.reset_mock()
+def test_each_shape_takes_one_spec_and_each_module_one_norm(target, family, mode, routed, specs, monkeypatch):
+    twin, norms = patched_twin(causal_lm(family)), mock.Mock(wraps=fusion.KeptNorm)
+    monkeypatch.setattr(fusion, "KeptNorm", norms)
+    routed.reset_mock(), specs.reset_mock()
     with mode(), rd.use_backend(target.backend):
-        for length in (7, 1):
+        for length in (7, 1, 7):
             twin(tokens(length=length))
-    norms = norms_of_calls(routed)
-    assert (specs.call_count, fused_calls(routed)) == (2, 2 * LAYERS)
-    assert norms[: 2 * LAYERS] == norms[2 * LAYERS :]  # norms compare by identity
+    assert (specs.call_count, norms.call_count, fused_calls(routed)) == (2, 2 * LAYERS, 3 * LAYERS)
 
 
 @pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt_oss"])
 def test_a_later_pass_without_gradients_is_replayed_on_its_own_tables(target, family, mode, monkeypatch):
     model = causal_lm(family).to(target.device)
     twin, ids = patched_twin(model), tokens(device=target.device)
@@ -50,15 +51,15 @@ def test_a_later_pass_without_gradients_is_replayed_on_its_own_tables(target, fa
     with mode(), rd.use_backend(target.backend):
         for _ in range(2):
             twin(ids, position_ids=positions)
-        monkeypatch.setattr(named_call, "launch_spec", mock.Mock(side_effect=AssertionError("it was not replayed")))
+        monkeypatch.setattr(
+            named_call.NamedCall, "rotate", mock.Mock(side_effect=AssertionError("it was not replayed"))
+        )
         assert_same(*([one(ids.flip(1), position_ids=3 * positions, use_cache=True)[0]] for one in (twin, model)))
 
 
 @pytest.mark.targets("torch-deferred")
-def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, monkeypatch):
-    (model, inputs), specs = diffusion_model("flux"), mock.Mock(wraps=packed_call.launch_spec)
-    monkeypatch.setattr(packed_call, "launch_spec", specs)
-    counts = []
+def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, specs):
+    (model, inputs), counts = diffusion_model("flux"), []
     for _ in range(2):
         twin = copy.deepcopy(model)
         rd.hf.patch(twin)
@@ -69,24 +70,6 @@ def test_more_blocks_of_a_diffusion_model_make_no_more_specs(target, monkeypatch
         for blocks in (model.transformer_blocks, model.single_transformer_blocks):
             blocks.append(copy.deepcopy(blocks[0]))
     assert counts[0] == counts[1] > 0
-
-
-@pytest.mark.targets("torch-deferred")
-def test_looking_ahead_packs_the_tables_once_in_each_pass(target, monkeypatch):
-    def look_ahead(site, attention, arguments):  # the real one looks only at a GPU's tables
-        assert site._calls[0].look_ahead(attention, *inputs["image_rotary_emb"])
-        counts.append(packings.call_count)
-
-    (model, inputs), packings, counts = diffusion_model("cogvideox"), mock.Mock(wraps=packed_call.PackedTables), []
-    twin = copy.deepcopy(model)
-    rd.hf.patch(twin)
-    monkeypatch.setattr(packed_call, "PackedTables", packings)
-    monkeypatch.setattr(call_site.CallSite, "look_ahead", look_ahead)
-    with rd.use_backend(target.backend):
-        for _ in range(2):
-            assert_same([run(twin, inputs)], [run(model, inputs)])
-            inputs["image_rotary_emb"][1].data.neg_()
-    assert (counts, packings.call_count) == ([1, 1, 2, 2], 2)
 
 
 K_NORMS = {"qwen3": "k_norm", "hunyuan": "key_layernorm"}
@@ -138,13 +121,12 @@ UNPROBED_STATES = {
 
 
 @pytest.mark.parametrize("change", UNPROBED_STATES)
-def test_a_norms_pattern_matches_no_state_that_is_refused(change):
+def test_a_norm_in_a_state_that_was_not_probed_is_not_fused(change):
     module = nn.LayerNorm(16, bias=False)
     attention, fused = nn.ModuleDict({"norm": module}), fusion.Fusion({"norm": recognise_norm(module)}, [])
-    assert fused.is_allowed(attention)
-    assert fused.norms["norm"].pattern == vars(nn.LayerNorm(16, eps=0.5, bias=False))  # so it serves every layer
+    assert fused.fuses(attention)
     UNPROBED_STATES[change](module)
-    assert not fused.is_allowed(attention)
+    assert not fused.fuses(attention)
 
 
 def test_a_bias_that_is_replaced_after_a_call():
@@ -203,11 +185,11 @@ def test_a_dispatch_mode_sees_the_same_ops_at_each_call(mode):
     assert ops[0] == ops[1]
 
 
-def test_a_pickle_names_only_the_two_loaders():
+def test_a_pickle_names_only_its_loader():
     model, file = diffusion_model("flux")[0], io.BytesIO()
     rd.hf.patch(model)
     torch.save([model, patched_twin(causal_lm("qwen3"))], file)
     with zipfile.ZipFile(file) as archive:
         (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
     names = {name for code, name, _ in pickletools.genops(pickled) if code.name == "GLOBAL" and "rope_disp" in name}
-    assert names == {"rope_dispatch.hf._pickles load_attention", "rope_dispatch.hf._pickles load_rotary"}
+    assert names == {"rope_dispatch.hf._pickles load_attention"}

@@ -47,25 +47,20 @@ def test_a_hook_unfuses_its_layer_of_a_loaded_copy(family, routed):
 
 @each_way
 def test_nothing_is_copied_from_the_projections_to_attention(family, routed):
-    def rotate(*args, **options):
-        addresses["read"].append(args[0].data_ptr())
-        results = rd.apply_cos_sin(*args, **options)
-        addresses["written"].append([it.data_ptr() for it in results])
-        return results
-
     def attend(module, q, k, v, *args, **kwargs):
         addresses["attended"].append([q.data_ptr(), k.data_ptr()])
         return q.transpose(1, 2), None
 
     transformers.AttentionInterface.register("records_addresses", attend)
     model = patched_twin(causal_lm(family, attn_implementation="records_addresses"))
-    addresses = {name: [] for name in ("projected", "read", "written", "attended")}
+    addresses = {"projected": [], "attended": []}
     for layer in model.model.layers:
         layer.self_attn.q_proj.register_forward_hook(lambda *args: addresses["projected"].append(args[2].data_ptr()))
-    routed.side_effect = rotate
+    routed.reset_mock()
     model(tokens(), use_cache=False)
-    assert len(addresses["read"]) == LAYERS
-    assert (addresses["read"], addresses["written"]) == (addresses["projected"], addresses["attended"])
+    assert routed.call_count == LAYERS
+    assert [call.args[0].data_ptr() for call in routed.call_args_list] == addresses["projected"]
+    assert [[it.data_ptr() for it in call.kwargs["results"]] for call in routed.call_args_list] == addresses["attended"]
 
 
 @each_way
@@ -95,11 +90,11 @@ def test_olmoe_is_fused_only_while_it_does_not_clip(routed):
 def test_a_bias_that_is_added_later_is_seen(routed):
     model = causal_lm("phi")
     for layer in model.model.layers:
-        layer.self_attn.k_layernorm.bias = None
+        layer.self_attn.q_layernorm.bias = None
     twin, bias = patched_twin(model), torch.randn(16)
     check(twin, model, routed, LAYERS)
     for it in (model, twin):
-        it.model.layers[0].self_attn.k_layernorm.bias = nn.Parameter(bias.clone())
+        it.model.layers[0].self_attn.q_layernorm.bias = nn.Parameter(bias.clone())
     check(twin, model, routed, LAYERS - 1)
 
 
@@ -110,7 +105,7 @@ import copy, os, sys, torch, rope_dispatch as rd
 from unittest import mock
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from rope_dispatch.hf._run import launch
-from tests.hf.models import assert_same, fused_calls
+from tests.hf.models import assert_same
 from tests.hf.test_norm_kinds import Split, Weightless, inputs_of
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -120,10 +115,10 @@ layer = Split(Weightless)
 x, tables = inputs_of(layer)
 expected = layer(x, tables)
 assert rd.hf.patch(layer).fused == [""]
-with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
+with mock.patch.object(launch, "execute", wraps=launch.execute) as execute:
     found = layer(distribute_tensor(x, mesh, [Shard(2)]), [distribute_tensor(it, mesh, [Replicate()]) for it in tables])
 assert_same([it.full_tensor() for it in found], expected)
-assert (routed.call_count, fused_calls(routed)) == (1, 0)
+assert [call.args[-1][-2:] for call in execute.call_args_list] == [(None, None)]  # no norms
 """)
 
 

@@ -91,34 +91,29 @@ def test_a_changed_helper_changes_the_variant(monkeypatch, routed):
     assert calls_in_a_forward(twin, routed) == LAYERS
 
 
-@pytest.mark.parametrize("state", ["loaded", "meta", "zeroed"])
-def test_hunyuan_vl_has_unequal_halves(state):
-    with torch.device("meta" if state == "meta" else "cpu"):
-        model = multimodal_text_model("HunYuanVL", [2, 2, 2, 2])
-    if state == "zeroed":
-        model.rotary_emb.inv_freq.zero_()
-    assert_skipped(model, "those from rotary_emb can differ")
+def assert_served(model, run, routed):
+    expected, handle = run(model), rd.hf.patch(model)
+    assert handle.patched and not handle.skipped
+    routed.reset_mock()
+    assert_same([run(model)], [expected])
+    assert routed.call_count == len(handle.patched)
 
 
-def test_a_hook_that_changes_the_tables():
-    model = causal_lm()
+def test_hunyuan_vl_gives_a_pairs_channels_different_angles(routed):
+    model, ids, positions = multimodal_text_model("HunYuanVL", [2, 2, 2, 2]), tokens(), torch.randint(50, (4, 2, 7))
+    assert not torch.equal(*model.rotary_emb(torch.ones(1), positions)[0].chunk(2, -1))
+    assert_served(model, lambda model: model(ids, position_ids=positions)[0], routed)
+
+
+def test_a_hook_that_changes_the_tables(routed):
+    model, ids = causal_lm(), tokens()
     model.model.rotary_emb.register_forward_hook(lambda module, args, tables: (tables[0].cumsum(-1), tables[1]))
-    assert_skipped(model, "those from model.rotary_emb can differ")
+    assert_served(model, lambda model: model(ids).logits, routed)
 
 
-def test_a_rotary_module_that_cannot_be_probed():
-    model = causal_lm()
-    forward = model.model.rotary_emb.forward
-    model.model.rotary_emb.forward = lambda *args, **kwargs: forward(*args, **kwargs)
-    assert_skipped(model, "model.rotary_emb has had its forward replaced")
-    model.model.rotary_emb = torch.nn.Identity()
-    assert_skipped(model, "model.rotary_emb does not make cos and sin")
-    model.model.rotary_emb = torch.nn.Embedding(8, 16)
-    assert_skipped(model, "model.rotary_emb has parameters")
-
-
-def test_a_layer_without_its_model():
-    assert_skipped(causal_lm().model.layers[0], "no rotary module", count=1)
+def test_a_layer_without_its_model(routed):
+    x, tables = torch.randn(2, 5, 64), tuple(torch.randn(2, 2, 5, 16))
+    assert_served(causal_lm().model.layers[0], lambda layer: layer(x, position_embeddings=tables), routed)
 
 
 def test_prefix_tokens_and_rotation_in_a_method():
@@ -128,39 +123,14 @@ def test_prefix_tokens_and_rotation_in_a_method():
     assert_skipped(roformer, "RoFormerSelfAttention.forward rotates, but")
 
 
-def test_tables_that_change_on_their_way_to_the_layers():
+@torch.no_grad()
+def test_tables_that_gain_a_learned_row_on_their_way_to_the_layers(routed):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": LAYERS}
-    drops_out = transformers.LasrEncoder(transformers.LasrEncoderConfig(dropout_positions=0.1, **sizes))
-    assert_skipped(drops_out, "LasrEncoder.forward changes them")
-    adds_a_learned_row = transformers.MLCDVisionModel(transformers.MLCDVisionConfig(**sizes))
-    assert_skipped(adds_a_learned_row, "changes them")
-
-
-def test_a_helper_module_that_changes_the_tables():
-    class Damper(torch.nn.Module):
-        def forward(self, cos, sin):
-            cos = cos.cumsum(-1)
-            return cos, sin
-
-    model = causal_lm()
-    model.model.damper = Damper()
-    assert_skipped(model, "Damper.forward changes them")
-
-
-def test_a_change_of_the_tables_that_no_source_shows_is_found_when_it_runs(routed):
-    scope = {"Stack": modeling_llama.LlamaModel, "__name__": __name__}
-    source = """class Damped(Stack):
-        def forward(self, x):
-            cos, sin = self.rotary_emb(x, x.new_ones(1, 5).cumsum(1))
-            cos = cos.cumsum(-1)
-            return self.layers[0].self_attn(x, (cos, sin), None)[0]"""
-    exec(source, scope)
-    model, x = scope["Damped"](causal_lm().config), torch.randn(2, 5, 64)
-    expected = model(x)
-    assert len(rd.hf.patch(model).patched) == LAYERS
-    routed.reset_mock()
-    assert torch.equal(model(x), expected)
-    assert not routed.called
+    model, pixels = (
+        transformers.MLCDVisionModel(transformers.MLCDVisionConfig(image_size=28, **sizes)),
+        torch.randn(1, 3, 28, 28),
+    )
+    assert_served(model.eval(), lambda model: model(pixels)[0], routed)
 
 
 def apply_rot_embed_cat(x, emb):

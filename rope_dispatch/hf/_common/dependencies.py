@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...backends._torch.internals import HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
+from ...backends._torch.internals import CALL_ATTRIBUTES, HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
 from .findings import UnprovenError
 from .functions import code_objects, loaded_globals
 
@@ -21,7 +21,9 @@ _DEFAULTS = itertools.repeat(ABSENT)
 _TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops"}
 _FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
 # What a call of an object may run without naming it.
-_IMPLICIT_NAMES = frozenset(("__call__", "__wrapped__", "forward", "backward", "setup_context", *HOOK_ATTRIBUTES))
+_IMPLICIT_NAMES = frozenset(
+    ("__call__", "__wrapped__", "backward", "setup_context", *CALL_ATTRIBUTES, *HOOK_ATTRIBUTES)
+)
 _HUB_KERNELS = "_ACTIVE_KERNEL_FUNCS"  # `kernels` sets it in each layer's call, and `CallSite` checks the layer
 _MOST_DEPENDENCIES = 4096
 
@@ -73,8 +75,8 @@ class Dependencies:
         """Watches for a property that would hide one of an instance's attributes, without slow failed look-ups."""
         for owner in cls.__mro__[:-1]:
             self._lacked.append((vars(owner).keys(), frozenset(names) - vars(owner).keys()))
-        for name in filter(functools.partial(hasattr, cls), names):
-            self.watch(cls, name)
+            for name in vars(owner).keys() & names:
+                self.watch(owner, name)
 
     def watch_definition(self, function: FunctionType) -> None:
         """The parts of a function that can be replaced while it stays the same object."""

@@ -1,20 +1,19 @@
 """What the probes find: what a model's rotation function or norm computes, and how it is called."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}  # the attributes that are no setting of a norm
 
-# Where cos and sin hold the angle of pair j, out of P pairs:
-#   "single"      column j of P
-#   "first half"  column j of 2P; the others are not read
-#   "halves"      columns j and j + P, one for each channel of the pair
-#   "neighbours"  columns 2j and 2j + 1, likewise
-#   "complex"     column j of one table, cos + i sin
-Columns = Literal["single", "first half", "halves", "neighbours", "complex"]
-# These are a rotation only if a pair's two columns are equal.
-REPEATED_COLUMNS = ("halves", "neighbours")
+# The columns of cos and sin that a function reads for pair j, out of P pairs:
+#   "each channel"  one of 2P for each of the pair's channels. Models make the two equal, but nothing relies on that
+#   "single"        column j of P
+#   "first half"    column j of 2P
+#   "even and odd"  column 2j of cos, and column 2j + 1 of sin
+#   "complex"       column j of one table, cos + i sin
+Columns = Literal["each channel", "single", "first half", "even and odd", "complex"]
 
 # What tells a call's layout: `unsqueeze_dim`, q's rank, and cos's leading axes, which are "bs", "1s" or "s".
 LayoutKey = tuple[int | None, int, str]
@@ -46,28 +45,10 @@ class Variant(NamedTuple):
     takes_q_alone: bool = False
     ignores_position_ids: bool = False
 
-    def layout_of(self, q_rank: int, cos: Tensor, unsqueeze_dim: int | None) -> str | None:
-        if cos.ndim not in (2, 3):
+    def layout_of(self, q_rank: int, table: Sequence[int], unsqueeze_dim: int | None) -> str | None:
+        if len(table) not in (2, 3):
             return None
-        return self.layouts.get((unsqueeze_dim, q_rank, "s" if cos.ndim == 2 else "1s" if cos.shape[0] == 1 else "bs"))
-
-
-def twin_columns(table: Tensor, columns: str) -> tuple[Tensor, Tensor]:
-    """The two views that are equal if the table has these repeated columns."""
-    first, second = table.chunk(2, -1) if columns == "halves" else (table[..., ::2], table[..., 1::2])
-    return first, second
-
-
-def one_column_a_pair(columns: Columns, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Views, as `apply_cos_sin` takes them."""
-    if columns == "single":
-        return cos, sin
-    if columns == "complex":
-        return cos.real, sin.imag
-    if columns == "neighbours":
-        return cos[..., ::2], sin[..., ::2]
-    pairs = cos.shape[-1] // 2
-    return cos[..., :pairs], sin[..., :pairs]
+        return self.layouts.get((unsqueeze_dim, q_rank, "s" if len(table) == 2 else "1s" if table[0] == 1 else "bs"))
 
 
 class NormKind(NamedTuple):

@@ -29,7 +29,7 @@ class AttentionSwitch(Switch):
         super().__init__(base, replacements)
 
     def fuses(self, attention: nn.Module) -> bool:
-        return any(fusion.is_allowed(attention, sharded=True) for fusion in self._fusions)
+        return any(fusion.fuses(attention) for fusion in self._fusions)
 
     def _replacement(self, base: type, name: str, method: RotatingMethod) -> Replacement:
         plain, sites = getattr(base, name), [CallSite(call, self.keep_dtype) for call in method.calls]
@@ -37,9 +37,9 @@ class AttentionSwitch(Switch):
         if (source := method.source) is None:
             return Replacement(functools.partial(_without_source, plain, sites), dependencies)
         unfused = copied(plain, rewritten(source, frozenset()).code, {HELPER: Fusion({}, sites)})
-        code, defers_norms, unless = rewritten(source, frozenset(self.norms))
+        code, defers_norms, unless, site_norms = rewritten(source, frozenset(self.norms))
         try:
-            fusion = Fusion(self.norms if defers_norms else {}, sites, unless)
+            fusion = Fusion(self.norms if defers_norms else {}, sites, unless, site_norms)
         except UnprovenError:  # a norm relies on something that cannot be watched
             fusion = Fusion({}, sites)
         if fusion.norms and not source.is_processor:
@@ -47,12 +47,11 @@ class AttentionSwitch(Switch):
         fused = copied(plain, code, {HELPER: fusion})
         self._fusions.append(fusion)
 
-        def for_module(attention: nn.Module, args: object, kwargs: object) -> Callable[..., Any]:
+        def for_module(attention: nn.Module, args: object) -> Callable[..., Any]:
             return fused if fusion.is_allowed(attention) else unfused
 
-        def for_processor(processor: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        def for_processor(processor: object, args: tuple[Any, ...]) -> Callable[..., Any]:
             attention = args[0] if args else None
-            sites[0].look_ahead(attention, (*args, *kwargs.values()))
             return fused if isinstance(attention, nn.Module) and fusion.is_allowed(attention) else unfused
 
         choose = for_processor if source.is_processor else for_module if fusion.norms else lambda *call: unfused
@@ -72,9 +71,9 @@ def _dependencies_of_copies(method: Any) -> Dependencies:
     return dependencies
 
 
-def _without_source(plain: Any, sites: Sequence[CallSite], module: object, *_: object) -> Callable[..., Any]:
+def _without_source(plain: Any, sites: Sequence[CallSite], module: object, args: object) -> Callable[..., Any]:
     """The method's own code on a copy of its globals, with call sites under the rotation functions' names."""
     scope = decorator_chain(plain)[-1][0].__globals__
     present = (site for site in sites if site.name in scope)
-    bound = {site.name: functools.partial(site, None, module, scope[site.name]) for site in present}
+    bound = {site.name: functools.partial(site.call, None, None, module, scope[site.name]) for site in present}
     return copied(plain, scope=scope | bound)

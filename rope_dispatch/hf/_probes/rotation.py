@@ -170,18 +170,11 @@ def _activation(generator: torch.Generator, case: _Case, heads: int, dtype: torc
 
 
 def _tables(generator: torch.Generator, variant: Variant, case: _Case) -> dict[str, Tensor]:
+    """No two entries are alike, so that a result shows which columns the function reads."""
     names = variant.parameters
     sizes = {"b": case.batch, "1": 1, "s": case.table_sequence}
-    shape = (*(sizes[axis] for axis in case.table_axes), case.pairs)
+    columns = case.pairs if variant.columns in ("single", "complex") else 2 * case.pairs
+    cos, sin = (_uniform(generator, *(sizes[axis] for axis in case.table_axes), columns) for _ in "cs")
     if names.sin is None:
-        return {names.cos: torch.complex(_uniform(generator, *shape), _uniform(generator, *shape))}
-
-    def table() -> Tensor:
-        values = _uniform(generator, *shape)
-        if variant.columns == "neighbours":
-            return values.repeat_interleave(2, dim=-1)
-        if variant.columns == "single":
-            return values
-        return torch.cat([values, values if variant.columns == "halves" else _uniform(generator, *shape)], dim=-1)
-
-    return {name: table().to(case.table_dtype) for name in (names.cos, names.sin)}
+        return {names.cos: torch.complex(cos, sin)}
+    return {names.cos: cos.to(case.table_dtype), names.sin: sin.to(case.table_dtype)}

@@ -17,6 +17,7 @@ TABLE_NAME = re.compile(r"rotary|(?<![a-z])rope|freqs", re.IGNORECASE)
 _ROTATION_NAME = re.compile(r"apply\w*_(rotary|rope)", re.IGNORECASE)
 # Names that show a rotation which we have no way to serve, such as timm's.
 _ROTATION_HINT = re.compile(r"apply\w*_rot|rotate_(half|every|queries|interleaved)|rope_(apply|rotate)", re.IGNORECASE)
+_ROTARY_MODULE = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")
 
 
 def rotation_calls(cls: type) -> dict[str, dict[str, Callable[..., Any]]]:
@@ -50,6 +51,13 @@ def _may_rotate(name: str, value: object) -> bool:
     if _ROTATION_NAME.search(name):
         return callable(value)
     return isinstance(value, FunctionType | nn.Module) and {"cos", "sin"} <= parameters_of(value).keys()
+
+
+def rotary_modules(model: nn.Module) -> list[str]:
+    """The names of the modules that are named for RoPE."""
+    named = ((name, type(module)) for name, module in model.named_modules())
+    own = ((name, cls) for name, cls in named if not issubclass(cls, nn.ModuleList | nn.ModuleDict))
+    return [name for name, cls in own if _ROTARY_MODULE.search(f"{name.rpartition('.')[2]} {cls.__name__}")]
 
 
 def processor_of(module: nn.Module) -> object | None:

@@ -2,7 +2,7 @@
 
     q = self.q_norm(x).transpose(1, 2)       q = helper.norms["q_norm"].defer(self.q_norm, x, 1, 2)
     if tables is not None:                   if tables is not None:
-        q = rotate(q, tables)                    q = helper.sites[0](pending, self, rotate, q, tables)
+        q = rotate(q, tables)                    q = helper.sites[0].call(pending, None, self, rotate, q, tables)
     return attend(q)                         pending.settle()
                                              return attend(helper.computed(q))
 
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from . import syntax
 from .files import compiled_as, syntax_of
 from .flow import Flow, Method
+from .site_norms import NormsOfSite, move_norms_to_sites
 
 HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets its `Fusion` by
 _PENDING = "_rope_dispatch_pending"  # the local variable that holds the call's `Pending`
@@ -28,18 +29,21 @@ class Rewritten(NamedTuple):
     code: CodeType
     defers_norms: bool
     unless: Callable[[Any], object] | None  # a test of the attention module, which must be false for the code to hold
+    site_norms: dict[int, NormsOfSite]  # by the site's place
 
 
 @functools.lru_cache(maxsize=64)
 def rewritten(method: Method, norms: frozenset[str]) -> Rewritten:
-    """The i-th call of a rotation function becomes `helper.sites[i](pending, owner, function, ...)`."""
+    """The i-th call of a rotation function becomes `helper.sites[i].call(pending, norms, owner, function, ...)`."""
     definition = copy.deepcopy(syntax_of(method.function))
     flow = method.flow(norms, definition)
     unless = eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {}) if flow.unless else None
-    definition.body = _Rewriter(definition, flow).body()
+    rewriter = _Rewriter(definition, flow)
+    definition.body = rewriter.body()
     definition.args.kwonlyargs.append(ast.arg(HELPER))
     definition.args.kw_defaults.append(None)
-    return Rewritten(compiled_as(method.function, definition), bool(flow.norms_before | flow.norms_after), unless)
+    defers_norms = bool(flow.norms_before | flow.norms_after)
+    return Rewritten(compiled_as(method.function, definition), defers_norms, unless, rewriter.site_norms)
 
 
 def _load(name: str) -> ast.Name:
@@ -73,6 +77,10 @@ class _Rewriter(ast.NodeTransformer):
         rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
         self._watches_norms = self._has_pending and (flow.may_overwrite or rotates_in_place)
         self._has_rotated = False
+        moved = {} if self._has_pending else move_norms_to_sites(method, flow)
+        self.site_norms = {self._sites.index(site): norms for site, norms in moved.items()}
+        if moved and 2 * len(moved) == len(flow.norms_before):  # no result is left to defer
+            self._flow = flow._replace(names=frozenset())
 
     def body(self) -> list[ast.stmt]:
         start = ast.copy_location(_assign(_PENDING, _call(HELPER, "pending")), self._method.body[0])
@@ -151,8 +159,11 @@ class _Rewriter(ast.NodeTransformer):
         node.args = [self._lazy(argument) for argument in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         pending = _load(_PENDING) if self._has_pending else ast.Constant(None)
-        node.args[:0] = pending, _load(self._vocabulary.owner), node.func
-        node.func = _entry("sites", self._sites.index(node))
+        norms = (
+            _entry("site_norms", place) if (place := self._sites.index(node)) in self.site_norms else ast.Constant(None)
+        )
+        node.args[:0] = pending, norms, _load(self._vocabulary.owner), node.func
+        node.func = ast.Attribute(_entry("sites", place), "call", ast.Load())
         return node
 
     def _may_be_deferred(self, node: ast.expr) -> bool:

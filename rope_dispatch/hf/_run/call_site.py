@@ -1,23 +1,30 @@
 """What a patched method calls in place of one call of its rotation function."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._base.tracing import is_traced, may_be_transformed
+from ..._dispatch import override
+from ..._ops import run
+from ..._routes.observed import ObservedOp, without_launch
 from ...backends._torch.devices import is_capturing
-from ...backends._torch.internals import pytree
+from ...backends._torch.internals import in_autocast, in_forward_ad, pytree
 from ...backends._torch.notices import warn_caller
 from .._common.dependencies import Dependencies
 from .._common.findings import Variant
 from .deferred import Deferred, computed
+from .fusion import SiteNorms
 from .launch import narrowed
 from .named_call import NamedCall
 from .packed_call import Convention, PackedCall
 from .pending import Pending
+
+_NO_OPTIONS = (None,)  # a signature's first option is a table
 
 
 class ProvenCall(NamedTuple):
@@ -35,32 +42,57 @@ class CallSite:
     def __init__(self, call: ProvenCall, keep_dtype: bool) -> None:
         self.name, self._function, self._dependencies = call.name, call.function, call.dependencies
         self._keep_dtype, self._has_reported = keep_dtype, None in call.variants
-        self._is_module = isinstance(call.function, nn.Module)
+        self._is_module, self._op = isinstance(call.function, nn.Module), ObservedOp()
         self._calls = [
             NamedCall(variant, keep_dtype) if convention is None else PackedCall(convention, variant, keep_dtype)
             for convention, variant in call.variants.items()
         ]
 
-    def __call__(
-        self, pending: Pending | None, attention: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    def call(
+        self,
+        pending: Pending | None,
+        norms: SiteNorms | None,
+        attention: Any,
+        function: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        """With `pending`, the results may be deferred."""
+        """With `pending`, the results may be deferred. With `norms`, q and k have yet to go through them."""
         # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
-        if not is_compiling() and self._is_as_probed(attention, function):
+        is_served = not is_dynamo_compiling() and self._is_as_probed(attention, function)
+        is_plain = is_served and not (pending or kwargs) and args and type(args[0]) is Tensor and run.replays
+        # A signature does not show autocast, and a call that records a gradient is more than a launch.
+        if not is_plain or is_grad_enabled() or in_autocast() or in_forward_ad():
+            return self._rotate(is_served, pending, norms, attention, function, args, kwargs)
+        # Where the signature is known, the host makes no view and looks at no shape.
+        key = self._op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
+        if type(outputs := run.replays[0].replay(*key)) is tuple:
+            return outputs[self._op.results]
+        rotate = functools.partial(self._rotate, True, None, norms, attention, function, args, {})
+        return without_launch(key, outputs, rotate)
+
+    def _rotate(
+        self,
+        is_served: bool,
+        pending: Pending | None,
+        norms: SiteNorms | None,
+        attention: Any,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        args = norms.deferred(attention, *args) if norms else args
+        if is_served and not is_compiling():
             for call in self._calls:
                 if (rotated := call.rotate(pending, attention, args, kwargs)) is not None:
                     return rotated
             if not self._has_reported:
                 self._report_unserved(args)
+        if pending:
+            pending.settle()  # so that nothing made from the tables outlasts this call
         rotated = function(*[computed(argument) for argument in args], **kwargs)
         return narrowed(rotated) if self._keep_dtype else rotated
-
-    def look_ahead(self, attention: object, arguments: Iterable[Any]) -> None:
-        """Starts the check of doubled tables before the projections, which keep the GPU busy while the host waits."""
-        for pair in arguments:
-            if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is Tensor and pair[0].is_cuda:
-                any(isinstance(call, PackedCall) and call.look_ahead(attention, *pair) for call in self._calls)
-                return
 
     def _is_as_probed(self, attention: object, function: object) -> bool:
         # With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward.

@@ -126,12 +126,6 @@ class Normed(Deferred):
             return self.heads, self.norm
         return None
 
-    def for_signature(self) -> tuple[Any, tuple[Any, ...] | None]:
-        """The heads, and all else that decides their launch. Once the norm has run, there is no such signature."""
-        if (self.origin or self)._value is not None:
-            return self, None
-        return self.heads, (self.norm.group, self.head_axis, self.dtype)
-
     def transpose(self, first: int, second: int) -> Any:
         if len(self.shape) - 1 <= (first if first > second else second):
             return super().transpose(first, second)

@@ -1,6 +1,7 @@
 """Decides, at each call of an attention method, whether its norms may run inside the rotation."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,11 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._base.checks import FLOAT_DTYPES, is_dtensor
 from ...backends._torch.internals import (
+    CALL_ATTRIBUTES,
+    HOOK_ATTRIBUTES,
+    MEMBER_ATTRIBUTES,
     PLAIN_TENSORS,
     has_global_hooks,
-    has_hooks_or_is_compiled,
     in_autocast,
-    own_buffers,
     own_modules,
     own_parameters,
     without_dispatch_modes,
@@ -33,6 +35,7 @@ class Fusion:
     Args:
         kinds: Each norm by its attribute on the attention module.
         unless: A test of the attention module. While it is true, the method does more with the norms' results.
+        site_norms: By a site's place, the two norms that it applies itself, and the axes to transpose.
     """
 
     computed = staticmethod(computed)
@@ -42,25 +45,23 @@ class Fusion:
     def __init__(
         self,
         kinds: Mapping[str, NormKind],
-        sites: Sequence[Callable[..., Any]],
+        sites: Sequence[Any],
         unless: Callable[[Any], object] | None = None,
+        site_norms: Mapping[int, tuple[str, str, tuple[int, ...]]] | None = None,
     ) -> None:
         self.sites, self._unless, self._dependencies = sites, unless, Dependencies()
         for cls, names in {(kind.cls, (kind.eps, *kind.parameter_names)) for kind in kinds.values()}:
             self._dependencies.follow_class(cls)
-            self._dependencies.watch_class(cls, names)
+            self._dependencies.watch_class(cls, ("__getattribute__", *names))
         self.norms = {attribute: FusedNorm(kind, self._dependencies.names) for attribute, kind in kinds.items()}
+        self.site_norms = {place: SiteNorms(self.norms, *own) for place, own in (site_norms or {}).items()}
 
     def __getitem__(self, index: Any) -> Any:
         """Turns the index of a subscript into a value that a function can take."""
         return index
 
-    def is_allowed(self, attention: nn.Module, sharded: bool = False) -> bool:
-        """Whether each norm is still what was probed, and no hook or wrapper would miss its call.
-
-        Args:
-            sharded: Accept weights that are DTensors now. FSDP makes them whole for the forward pass.
-        """
+    def is_allowed(self, attention: nn.Module) -> bool:
+        """Whether each norm is still what was probed, and no hook or wrapper would miss its call."""
         if not self.norms or has_global_hooks():
             return False
         modules, members = own_modules(attention), attention.__dict__
@@ -68,14 +69,19 @@ class Fusion:
             if self._unless is not None and self._unless(attention):
                 return False
             for attribute, norm in self.norms.items():
-                module: Any = modules.get(attribute)
+                state = (module := modules[attribute]).__dict__
                 if type(module) is not norm.cls or attribute in members:
                     return False
-                if norm.pattern != module.__dict__ and not norm.accepts(module, sharded):
+                if norm.settings_in(state) != norm.settings or not norm.lacked.isdisjoint(state):
                     return False
-        except (AttributeError, TypeError, RuntimeError, ValueError):  # a setting is absent, or has become a tensor
+        except (AttributeError, KeyError, TypeError, RuntimeError, ValueError):  # a setting is gone, or is a tensor
             return False
         return self._dependencies.hold()
+
+    def fuses(self, attention: nn.Module) -> bool:
+        """What a call would do. FSDP makes DTensor weights whole for the forward pass."""
+        norms = self.norms.items()
+        return self.is_allowed(attention) and all(norm.can_read(getattr(attention, name), True) for name, norm in norms)
 
 
 class FusedNorm:
@@ -85,33 +91,30 @@ class FusedNorm:
         names: All the names in the norm's code.
 
     Attributes:
-        pattern: Equals the `__dict__` of a module only if `accepts` would, so most calls need just one comparison.
+        settings: What `settings_in` must find in a module's `__dict__`: the probed settings, and no hook or child.
+        lacked: The attributes that a call could read, and that the probed instance did not have.
     """
 
     def __init__(self, kind: NormKind, names: set[str]) -> None:
-        self.cls, self._kind, self._settings = kind.cls, kind, dict(kind.settings)
-        self.pattern: dict[str, object] | None = None
-        # The attributes that the norm's code could read, and that the probed instance did not have.
-        self._lacked = {*names, "forward"} - {kind.eps, *self._settings, *OF_EVERY_MODULE}
-        self._weight, self._bias, self._eps, self._shape = kind.weight, kind.bias, kind.eps, kind.shape
+        self.cls, self.eps, self._kind = kind.cls, kind.eps, kind
+        settings = dict(kind.settings) | {name: {} for name in (*HOOK_ATTRIBUTES, *MEMBER_ATTRIBUTES)}
+        self.settings_in, self.settings = itemgetter(*settings), tuple(settings.values())
+        self.lacked = {*names, *CALL_ATTRIBUTES} - {kind.eps, *settings, *OF_EVERY_MODULE}
+        self._weight, self._bias, self._shape = kind.weight, kind.bias, kind.shape
+        self._is_unset = dict.fromkeys(kind.parameter_names, False) | dict.fromkeys(kind.unset, True)
         self._kept = WeakKeyDictionary[nn.Module, KeptNorm]()
         self._dtypes: dict[tuple[object, ...], torch.dtype | None] = {}
 
-    def accepts(self, module: nn.Module, sharded: bool) -> bool:
-        """Whether a module of the probed class is in the probed state. Each test here must show in `pattern`."""
-        state, parameters, kind = vars(module), own_parameters(module), self._kind
-        if has_hooks_or_is_compiled(module) or own_buffers(module) or own_modules(module):
+    def can_read(self, module: nn.Module, sharded: bool = False) -> bool:
+        """Whether the module's eps and parameters are of the probed kinds."""
+        parameters = own_parameters(module)
+        if type(module.__dict__.get(self.eps)) is not float or len(parameters) != len(self._is_unset):
             return False
-        if type(state.get(kind.eps)) is not float or not state.keys().isdisjoint(self._lacked):
-            return False
-        if not self._settings.items() <= state.items() or parameters.keys() != {*kind.parameter_names, *kind.unset}:
-            return False
-        if any(parameters[name] is not None for name in kind.unset):
-            return False
-        others = [parameters[name] for name in kind.parameter_names if type(parameters[name]) not in PLAIN_TENSORS]
-        if others:
-            return sharded and all(map(is_dtensor, others))
-        self.pattern = _pattern_of(state) | self._settings
+        for name, parameter in parameters.items():
+            if self._is_unset.get(name) is not (parameter is None):
+                return False
+            if not (parameter is None or type(parameter) in PLAIN_TENSORS or (sharded and is_dtensor(parameter))):
+                return False
         return True
 
     def defer(self, module: Any, heads: Any, *axes: int) -> Any:
@@ -140,9 +143,9 @@ class FusedNorm:
         """What the module does to such heads in `dtype`: the norm, the axis it takes for heads, its result's dtype."""
         sizes, device = heads.shape, heads.device
         shape = self._shape or sizes[-1:]
-        if dtype not in FLOAT_DTYPES or not shape or sizes[-len(shape) :] != shape:
+        if dtype not in FLOAT_DTYPES or not shape or sizes[-len(shape) :] != shape or not self.can_read(module):
             return None
-        parameters, eps = own_parameters(module), module.__dict__[self._eps]
+        parameters, eps = own_parameters(module), module.__dict__[self.eps]
         weight = None if self._weight is None else parameters[self._weight]
         bias = None if self._bias is None else parameters[self._bias]
         may_promote = in_autocast()
@@ -174,18 +177,20 @@ class FusedNorm:
         return self._dtypes[key]
 
 
-def _pattern_of(value: object, depth: int = 2) -> Any:
-    """Equals whatever has the value's keys and types. It keeps none of the value's contents alive."""
-    if isinstance(value, dict) and depth:
-        return {key: _pattern_of(entry, depth - 1) for key, entry in value.items()}
-    if isinstance(value, set) and not value:
-        return set()
-    return value if value is None or isinstance(value, bool) else _OfType(type(value))
+class SiteNorms:
+    """The norms of a call's q and k, where the method does nothing with their results but pass them to that call."""
 
+    def __init__(self, norms: Mapping[str, FusedNorm], q: str, k: str, axes: tuple[int, ...]) -> None:
+        self._q, self._k, self._axes, self._q_norm, self._k_norm = q, k, axes, norms[q], norms[k]
 
-class _OfType:
-    def __init__(self, cls: type) -> None:
-        self._cls = cls
+    def signature(self, attention: nn.Module) -> tuple[Any, ...]:
+        """As a call's options: all that `defer` looks at but the heads."""
+        modules = own_modules(attention)
+        q, k = modules[self._q], modules[self._k]
+        of_q, of_k = own_parameters(q), own_parameters(k)
+        epsilons = q.__dict__.get(self._q_norm.eps), k.__dict__.get(self._k_norm.eps)
+        return None, *epsilons, *of_q, *of_q.values(), *of_k, *of_k.values(), self._axes
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self._cls
+    def deferred(self, attention: nn.Module, q: Any, k: Any, *tables: Any) -> tuple[Any, ...]:
+        q = self._q_norm.defer(getattr(attention, self._q), q, *self._axes)
+        return q, self._k_norm.defer(getattr(attention, self._k), k, *self._axes), *tables

@@ -1,115 +1,134 @@
-"""Turns a call of a probed rotation function into a call of `apply_cos_sin`."""
+"""Turns a call of a probed rotation function into a call of the op behind `apply_cos_sin`.
 
+Each launch reads the very columns of cos and sin that the model's function would, as they are at that moment. So no
+value of a table is checked or remembered.
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._api import apply_cos_sin
-from ..._base.checks import FLOAT_DTYPES
-from ..._base.tracing import needs_grad
-from ..._norm import HeadNorm
-from .._common.findings import Columns, Variant, one_column_a_pair
-from .deferred import Heads, differ_only_along
+from ..._base.checks import FLOAT_DTYPES, is_dtensor
+from ..._base.options import own_angles
+from ..._ops import APPLY_COS_SIN
+from ..._ops.call import OWN_ANGLES
+from ..._routes.router import execute
+from ...backends._torch.internals import PLAIN_TENSORS, in_tracer_or_dispatch_mode
+from .._common.findings import Columns, Variant
+from .deferred import Heads, KeptNorm, differ_only_along
+
+Planes = tuple[Tensor, Tensor]  # cos and sin, as a launch reads them
+_Form = tuple[torch.Size, torch.dtype]
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 class LaunchSpec(NamedTuple):
-    """How to rotate heads of one shape and dtype. It holds views of the tables, so their values cannot go stale."""
+    """How to rotate heads of one shape and dtype. It holds no tensor."""
 
-    cos: Tensor
-    sin: Tensor
-    columns: Columns  # of the tables that cos and sin are views of
     layout: str
     style: str
     rotary_dim: int
+    by_channel: bool
     offset: int
     dtype: torch.dtype  # of the model's own result
-    negates_sin: bool
-    packs_tables: bool
     keep_dtype: bool
 
     def launch(
         self,
+        planes: Planes,
         q: Tensor,
         k: Tensor | None,
-        q_norm: HeadNorm | None,
-        k_norm: HeadNorm | None,
-        q_out: Tensor | None = None,
-        k_out: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        cos, sin, _, layout, style, rotary_dim, offset, dtype, negates_sin, packs_tables, _ = self
+        q_norm: KeptNorm | None,
+        k_norm: KeptNorm | None,
+        outputs: tuple[Tensor | None, ...] = (),
+    ) -> Any:
+        layout, style, rotary_dim, by_channel, offset, dtype, _ = self
         if q.dtype is not dtype or (k is not None and k.dtype is not dtype):
             dtype = self.working_dtype(q) if k is None or k.dtype == q.dtype else dtype
             q, k = q.to(dtype), None if k is None else k.to(dtype)
-        if packs_tables:
-            cos, sin = cos.contiguous(), sin.contiguous()
-        return apply_cos_sin(
-            q,
-            k,
-            cos,
-            -sin if negates_sin else sin,
-            layout=layout,
-            style=style,
-            rotary_dim=rotary_dim,
-            rotary_offset=offset,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            q_out=q_out,
-            k_out=k_out,
-        )
+        table = own_angles(*planes, style, rotary_dim, by_channel)
+        options = table, layout, offset, False, False, None, q_norm and q_norm.group, k_norm and k_norm.group
+        return execute(APPLY_COS_SIN, None, (q, k, *outputs), OWN_ANGLES, None, options)
 
     def working_dtype(self, heads: Tensor) -> torch.dtype:
         """The dtype that the launch reads and writes."""
         return heads.dtype if self.keep_dtype and heads.dtype == autocast_dtype(heads.device) else self.dtype
 
 
-def launch_spec(
-    variant: Variant, keep_dtype: bool, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None = None
-) -> LaunchSpec | None:
-    """None if `variant` does not describe the call. `dim` is the call's `unsqueeze_dim`."""
-    layout = variant.layout_of(q.ndim, cos, dim)
-    if layout is None or not are_usable_tables(variant.columns, cos, sin, q.device):
-        return None
-    if not _share_tokens(layout, q, k, cos) or (k is None and not variant.takes_q_alone):
-        return None
+class Planner:
+    """Serves one probed function, and keeps the specs of its latest shapes."""
 
-    cos, sin = one_column_a_pair(variant.columns, cos, sin)
-    rotary_dim = 2 * cos.shape[-1]
-    unrotated = q.shape[-1] - rotary_dim
-    if unrotated < 0 or (unrotated > 0 and variant.partial is None):
-        return None
-    q_dtype, k_dtype = q.dtype, q.dtype if k is None else k.dtype
-    if q_dtype not in FLOAT_DTYPES or k_dtype not in FLOAT_DTYPES:
-        return None
-    dtype = torch.promote_types(q_dtype, cos.dtype) if variant.promotes else q_dtype
-    if dtype != (torch.promote_types(k_dtype, cos.dtype) if variant.promotes else k_dtype):
-        return None
+    def __init__(self, variant: Variant, keep_dtype: bool) -> None:
+        self.reading = variant.columns, variant.negates_sin  # as `planes_of` takes them
+        self._new_spec = functools.partial(_spec_of, variant, keep_dtype)
+        self._kept_spec = functools.lru_cache(64)(self._new_spec)
 
-    offset = unrotated if variant.partial == "trailing" else 0
-    # Kernels read strided tables slowly, but a decoding step would lose more by two copies.
-    packs_tables = cos.stride(-1) != 1 and cos.shape[-2] > 1
-    geometry = variant.columns, layout, variant.style, rotary_dim, offset
-    return LaunchSpec(cos, sin, *geometry, dtype, variant.negates_sin, packs_tables, keep_dtype)
+    def spec(self, q: Heads, k: Heads | None, cos: Tensor, sin: Tensor, dim: int | None = None) -> LaunchSpec | None:
+        """None if the probes did not cover the call. `dim` is its `unsqueeze_dim`."""
+        table = cos.shape, cos.dtype
+        if not (_is_usable(cos, q.device) and _is_usable(sin, q.device)) or (sin.shape, sin.dtype) != table:
+            return None
+        spec_of = self._new_spec if in_tracer_or_dispatch_mode() else self._kept_spec  # sizes may be symbolic
+        return spec_of((q.shape, q.dtype), None if k is None else (k.shape, k.dtype), table, dim)
 
 
-def are_usable_tables(columns: Columns, cos: Tensor, sin: Tensor, device: torch.device) -> bool:
-    if cos.shape != sin.shape or cos.dtype != sin.dtype or cos.device != device or sin.device != device:
-        return False
-    # A learned table's gradient must reach each of its columns.
-    if needs_grad((cos, sin)) or cos.shape[-1] == 0:
-        return False
+def planes_of(cos: Tensor, sin: Tensor, columns: Columns, negates_sin: bool, dtype: torch.dtype) -> Planes:
+    """For a call that has a spec, with this dtype."""
+    cos, sin = _columns_read(columns, cos, sin)
+    # Kernels read strided tables slowly, but a decoding step would lose more by the copy.
+    if cos.stride(-1) != 1 and cos.shape[-2] > 1:
+        cos, sin = torch.stack((cos, sin)).unbind()
+    if cos.dtype is torch.float64 and dtype is not torch.float64:  # no kernel reads it
+        cos, sin = cos.float(), sin.float()
+    return cos, -sin if negates_sin else sin
+
+
+def _columns_read(columns: Columns, cos: Tensor, sin: Tensor) -> Planes:
     if columns == "complex":
-        return cos.dtype in (torch.complex64, torch.complex128) and not cos.is_conj()
-    return cos.dtype in FLOAT_DTYPES and (columns == "single" or cos.shape[-1] % 2 == 0)
+        return cos.real, sin.imag
+    if columns == "even and odd":
+        return cos[..., ::2], sin[..., 1::2]
+    if columns == "first half":
+        return cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+    return cos, sin
 
 
-def _share_tokens(layout: str, q: Heads, k: Heads | None, cos: Tensor) -> bool:
+def _is_usable(table: Any, device: torch.device) -> bool:
+    """A learned table's gradient would take us no less time than it takes the model."""
+    if table.device != device or (table.requires_grad and torch.is_grad_enabled()) or table.is_conj():
+        return False
+    return type(table) in PLAIN_TENSORS or (is_dtensor(table) and all(own.is_replicate() for own in table.placements))
+
+
+def _spec_of(
+    variant: Variant, keep_dtype: bool, q: _Form, k: _Form | None, table: _Form, dim: int | None
+) -> LaunchSpec | None:
+    (q_shape, q_dtype), (k_shape, k_dtype), (shape, table_dtype) = q, k or q, table
+    layout = variant.layout_of(len(q_shape), shape, dim)
+    if layout is None or not _share_tokens(layout, q_shape, k_shape, shape) or not (k or variant.takes_q_alone):
+        return None
+
+    rotary_dim = 2 * shape[-1] if variant.columns in ("single", "complex") else shape[-1]
+    unrotated = q_shape[-1] - rotary_dim
+    if rotary_dim == 0 or rotary_dim % 2 or unrotated < 0 or (unrotated > 0 and variant.partial is None):
+        return None
+    real_dtype: Any = _PARTS.get(table_dtype) if variant.columns == "complex" else table_dtype
+    if not {q_dtype, k_dtype, real_dtype}.issubset(FLOAT_DTYPES):
+        return None
+    dtype = torch.promote_types(q_dtype, real_dtype) if variant.promotes else q_dtype
+    if dtype != (torch.promote_types(k_dtype, real_dtype) if variant.promotes else k_dtype):
+        return None
+    offset = unrotated if variant.partial == "trailing" else 0
+    return LaunchSpec(layout, variant.style, rotary_dim, variant.columns == "each channel", offset, dtype, keep_dtype)
+
+
+def _share_tokens(layout: str, q: torch.Size, k: torch.Size, table: torch.Size) -> bool:
     """transformers broadcasts along any axis, and `apply_cos_sin` only a table along the batch."""
-    if k is not None and not differ_only_along(layout.index("h"), q.shape, k.shape):
+    if not differ_only_along(layout.index("h"), q, k) or table[-2] != q[0 if layout == "thd" else layout.index("s")]:
         return False
-    if cos.shape[-2] != q.shape[0 if layout == "thd" else layout.index("s")]:
-        return False
-    return cos.ndim == 2 or cos.shape[0] == q.shape[0] or cos.shape[0] == 1
+    return len(table) == 2 or table[0] == q[0] or table[0] == 1
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

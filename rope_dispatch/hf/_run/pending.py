@@ -2,14 +2,17 @@
 
 import dataclasses
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .deferred import Deferred, Heads, KeptNorm, Normed, NormedSlice, computed, differ_only_along
-from .launch import LaunchSpec, narrowed_dtype
-from .packed_tables import PackedTables, Planes
+from .launch import LaunchSpec, Planes, narrowed_dtype
+
+Made = TypeVar("Made")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -17,21 +20,19 @@ class LaunchInputs:
     """All that a launch needs to rotate one tensor."""
 
     spec: LaunchSpec
-    tables: Planes  # what the spec's cos and sin are views of
-    packed: PackedTables | None  # the owner of `tables`, if they are its whole planes
+    planes: Planes
     argument: Heads  # as the model passed it
     heads: Tensor  # the argument, or what its norm reads
     norm: KeptNorm | None
     out: Tensor | None = None
 
     def can_share_a_launch(self, other: "LaunchInputs") -> bool:
-        if self.tables[0] is not other.tables[0] or self.tables[1] is not other.tables[1]:
-            return False
         ours, theirs, spec = self.heads, other.heads, self.spec
         return (
-            type(ours) is type(theirs) is Tensor
+            self.planes is other.planes
+            and type(ours) is type(theirs) is Tensor
             and ours.dtype is theirs.dtype
-            and (spec is other.spec or (spec[2:] == other.spec[2:] and spec.cos.shape == other.spec.cos.shape))
+            and spec == other.spec
             and differ_only_along(spec.layout.index("h"), ours.shape, theirs.shape)
         )
 
@@ -58,14 +59,13 @@ class Rotated(Deferred):
     def of_the_whole(self, dtype: torch.dtype | None = None) -> "Rotated | None":
         """For a rotated `NormedSlice`: the norm's whole result, with that slice rotated. None if no launch makes it."""
         assert self.inputs is not None and isinstance(self.inputs.argument, NormedSlice)
-        piece, spec, tables = self.inputs.argument, self.inputs.spec, self.inputs.tables
+        piece, spec, planes = self.inputs.argument, self.inputs.spec, self.inputs.planes
         if not piece.is_of_channels:
-            if self.inputs.packed is None or spec.layout[piece.axis] == "b":
+            if planes[0].ndim == 4 or spec.layout[piece.axis] == "b":
                 return None
-            tables = self.inputs.packed.padded(piece.start, piece.whole.shape[piece.axis] - piece.stop)
-            spec = spec._replace(cos=tables[0], sin=tables[1])
+            planes = self._pending.shared(_padded, planes, piece.start, piece.whole.shape[piece.axis] - piece.stop)
         spec = spec._replace(dtype=dtype or spec.dtype)
-        return self.replaced(spec=spec, tables=tables, argument=piece.whole, heads=piece.whole.heads)
+        return self.replaced(spec=spec, planes=planes, argument=piece.whole, heads=piece.whole.heads)
 
     def transpose(self, first: int, second: int) -> Any:
         shape = list(self.shape)
@@ -77,7 +77,8 @@ class Rotated(Deferred):
         q, k = first.inputs, None if second is None else second.inputs
         assert q is not None
         k_heads, k_norm, k_out = (None, None, None) if k is None else (k.heads, k.norm, k.out)
-        results = q.spec.launch(q.heads, k_heads, q.norm, k_norm, q.out, k_out)
+        outputs = () if q.out is None and k_out is None else (q.out, k_out)
+        results = q.spec.launch(q.planes, q.heads, k_heads, q.norm, k_norm, outputs)
         first._finish(results[0])
         if second is not None:
             second._finish(results[1])
@@ -92,33 +93,36 @@ class Rotated(Deferred):
 
 
 class Pending:
-    """What waits in one call of an attention method. The references are weak, so they keep no activation alive.
-
-    Attributes:
-        packed: The tables of the waiting rotations, so that k's call need not look for those that q's has found.
-    """
+    """What waits in one call of an attention method. The references are weak, so they keep no activation alive."""
 
     def __init__(self) -> None:
         self.rotations: list[weakref.ref[Rotated]] = []
-        self.packed: dict[object, tuple[Planes, PackedTables]] = {}
+        self._shared: dict[object, tuple[Planes, Any]] = {}
         self._norms: list[weakref.ref[Normed]] = []
 
-    def rotate(self, spec: LaunchSpec, tables: Planes, argument: Heads, packed: PackedTables | None = None) -> Rotated:
+    def shared(self, make: Callable[..., Made], tables: Planes, *options: object) -> Made:
+        """`make(*tables, *options)`. Until a launch, k's rotation gets what q's got, so that the two can share it."""
+        if (key := (make, id(tables[0]), id(tables[1]), options)) not in self._shared:
+            self._shared[key] = tables, make(*tables, *options)  # holding the tables keeps their ids theirs
+        made: Made = self._shared[key][1]
+        return made
+
+    def rotate(self, spec: LaunchSpec, planes: Planes, argument: Heads) -> Rotated:
         fused = argument.fusable(spec.layout) if isinstance(argument, Deferred) else None
         if fused is None:
             heads = computed(argument)
-            return Rotated(self, LaunchInputs(spec, tables, packed, heads, heads, None))
+            return Rotated(self, LaunchInputs(spec, planes, heads, heads, None))
         if type(argument) is NormedSlice and argument.is_of_channels:
             spec = spec._replace(offset=spec.offset + argument.start)
         if self._norms:
             normed: Any = argument.whole if type(argument) is NormedSlice else argument
             self._norms = [reference for reference in self._norms if reference() is not (normed.origin or normed)]
-        return Rotated(self, LaunchInputs(spec, tables, packed, argument, *fused))
+        return Rotated(self, LaunchInputs(spec, planes, argument, *fused))
 
     def take_with_partner(self, rotated: Rotated) -> tuple[Rotated, Rotated | None]:
         """A rotation that is about to run, and one that can share its launch, in the order of the model's calls."""
         assert rotated.inputs is not None
-        self.packed.clear()  # once nothing waits, the method may write to the tables
+        self._shared.clear()  # once nothing waits, the method may write to the tables
         is_earlier = True
         for reference in self.rotations:
             if (other := reference()) is rotated:
@@ -131,7 +135,7 @@ class Pending:
         """Runs the rotations, before a statement that could change their inputs or the mode that they run in."""
         for reference in self.rotations:
             computed(reference())
-        self.rotations, self.packed = [], {}
+        self.rotations, self._shared = [], {}
 
     def settle_norms(self) -> None:
         """Runs the watched norms that no rotation has taken, before a statement that could change their inputs."""
@@ -157,6 +161,11 @@ class Pending:
         target = computed(target)
         target[index] = computed(rotated)
         return target
+
+
+def _padded(cos: Tensor, sin: Tensor, before: int, after: int) -> Planes:
+    """Between rows whose angle is zero."""
+    return pad(cos, (0, 0, before, after), value=1), pad(sin, (0, 0, before, after), value=0)
 
 
 def inputs_of(value: object) -> LaunchInputs | None:
