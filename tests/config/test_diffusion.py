@@ -422,6 +422,28 @@ def test_each_class_of_the_library_that_rotates_is_read_or_refused():
     assert rotating - {*FAMILIES, *REFUSED, "OmniGenTransformer2DModel"} == set()
 
 
+def table_or_none(config, style):
+    try:
+        return rd.RopeTable.from_config(config, max_positions=4, style=style)
+    except ValueError:
+        return None
+
+
+@pytest.mark.parametrize("style", [None, "half"])
+def test_a_config_without_its_class_gives_the_classs_table_or_none(style):
+    classes = [getattr(diffusers.models, name) for name in dir(diffusers.models)]
+    classes = [cls for cls in classes if inspect.isclass(cls) and issubclass(cls, diffusers.ConfigMixin)]
+    assert len(classes) > 100
+    for cls in classes:
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        defaults = {it.name: it.default for it in parameters if it.default is not it.empty}
+        named = table_or_none(defaults | {"_class_name": cls.__name__}, style)
+        assert named is None or cls.__name__ in (*FAMILIES, "OmniGenTransformer2DModel")
+        if (unnamed := table_or_none(defaults, style)) is not None:
+            assert named is not None, cls.__name__
+            assert_same_table(unnamed, named)
+
+
 def test_lengths_and_style():
     of = rd.RopeTable.from_config
     assert of({"_class_name": "ZImageTransformer2DModel", "axes_lens": [64, 300, 20]}).cos.shape == (300, 64)

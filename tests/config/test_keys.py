@@ -338,6 +338,14 @@ def test_an_axial_model_never_gets_a_table_of_one_axis(keys):
         table_of({"attention_head_dim": 128, "num_attention_heads": 24, **keys}, style="interleaved")
 
 
+@pytest.mark.parametrize("sign", [{"rope_theta": 1e4}, {"use_rope": True}, {"vocab_size": -1}, {"model_type": "mine"}])
+def test_more_than_sizes_needs_a_sign_that_the_model_rotates(sign):
+    sizes = {"dim": 512, "n_heads": 8, "n_kv_heads": 2, "n_layers": 4, "norm_eps": 1e-6, "max_seq_len": 64}
+    assert_same_table(table_of(sizes, style="half"), built(64, 1e4))
+    assert_is_refused(sizes | {"num_codebooks": 8}, "config.num_codebooks may belong to a model that", style="half")
+    assert_same_table(table_of(sizes | {"num_codebooks": 8} | sign, style="half"), built(64, 1e4))
+
+
 def test_a_vocabulary_does_not_make_an_untyped_file_a_text_model():
     assert_is_refused(META_PARAMS | {"vocab_size": 16384, "image_size": 256}, "config.image_size shows", style="half")
 

@@ -134,7 +134,7 @@ def test_the_costliest_configs_below_the_limits_fit_10_seconds_and_1_gb():
     program = """
         import time
 
-        sizes = {"hidden_size": 512, "num_attention_heads": 8, "max_position_embeddings": 8}
+        sizes = {"hidden_size": 512, "num_attention_heads": 8, "max_position_embeddings": 8, "vocab_size": 8}
         layers = {"num_hidden_layers": 2**14, "per_layer_config": {str(n): {"head_dim": 64} for n in range(2**14)}}
         for keys in (
             {f"key_{n}": 1 for n in range(2**17)} | layers,

@@ -8,7 +8,8 @@ from ..fields import ConfigFields
 from ..models.defaults import TYPES_WITHOUT_ROTATION
 from ..models.families import TYPES_WITH_OTHER_ANGLES, Model
 from ..models.lookup import MODELS, TEXT_MODELS
-from .key_names import any_word, is_another_part, looks_rotary, words
+from ..models.spellings import ALL_SPELLINGS
+from .key_names import any_word, is_another_part, is_harmless, looks_rotary, words
 
 _EMBEDDING = r"(?:emb(?:ed(?:ding)?)?|enc(?:oding)?)s?"
 _POSITION = r"pos(?:ition(?:al)?)?"
@@ -29,6 +30,11 @@ _describes_a_picture = any_word(
     r"^(?:image|img|video|frame)_(?:size|shape|width|len(?:gth)?)|^(?:all_)?patch_(?:size|shape|spatial|temporal)|^vae",
     r"^(?:spatial|temporal|caption|timestep|guidance)|^(?:freq|text|(?:cross|joint)_attention|pooled_projection)_dim$",
     r"^(?:learn_sigma|pretrained_cfg|num_register_tokens|num_patches)$",
+)
+_names_a_vocabulary = any_word("vocab|n_words")
+_SIZE_KEYS = {key for keys in ALL_SPELLINGS.values() for key in keys}
+_fits_a_text_model = any_word(
+    "layers?|heads?|hidden|intermediate|ffn?|mlp|eps(?:ilon)?|bias|window|experts?|token|tie|name|version|architectures"
 )
 _BAICHUAN_13B_WIDTH = 5120
 
@@ -70,6 +76,19 @@ def check_model(config: ConfigFields, model: Model, style: str | None) -> None:
             f"{label} is {name!r}: in transformers, this model does not rotate by a token's position; "
             "if yours has its own code, and does, add use_rope=True to the config"
         )
+    if not (name or model.listed or shows_rotation(config)) and (key := _key_of_an_unknown_model(config)):
+        raise ValueError(
+            f"{config.name(key)} may belong to a model that does not rotate, and {config.path} has no model_type, "
+            "vocabulary or rotary key; if the model rotates by a token's position, add its rope_theta"
+        )
+
+
+def _key_of_an_unknown_model(config: ConfigFields) -> str | None:
+    """Only a text model, or bare sizes, are taken to rotate without saying so. No list could name all other models."""
+    if any(_names_a_vocabulary(key) and not is_another_part(key) for key in config):
+        return None
+    others = filter(config.is_on, config.without(*_SIZE_KEYS))
+    return next((key for key in others if not (_fits_a_text_model(key) or is_harmless(key))), None)
 
 
 def _keys_of_an_axial_model(config: ConfigFields) -> Iterator[str]:
