@@ -10,7 +10,7 @@ from rope_dispatch.compat import flash_attn, flashinfer, sglang, vllm
 from rope_dispatch.compat._shared import bridge
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
-from ..compiled.helpers import compiled, on_cpu_and_gpu, outputs_and_gradients
+from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 from ..support.covering import only_in_full
 from ..support.harness import Snapshot, whole_buffer
 from .helpers import cos_sin_cache
@@ -213,7 +213,7 @@ def test_scales_that_only_look_like_a_rows_own_are_written_where_they_lie(target
         """The first has its scales in its rows. The second has them in the same place of other rows."""
         shapes = [(pages, 4, 2, 32) for pages in (2, 2, 3)]
         pairs = [[torch.zeros(shape, dtype=torch.uint8, device=target.device) for _ in "kv"] for shape in shapes]
-        scales = [tuple(rows[:2, ..., 16:20].view(torch.float32)[..., 0] for rows in pair) for pair in pairs]
+        scales = [scales_in(rows[:2] for rows in pair) for pair in pairs]
         return pairs, [(pairs[0], scales[0]), (pairs[1], scales[2])]
 
     new, slots = torch.randn(3, 2, 16, device=target.device), target.slots(3, below=8)
@@ -222,3 +222,44 @@ def test_scales_that_only_look_like_a_rows_own_are_written_where_they_lie(target
     step(new, slots, twins)
     assert all(rows.any() for rows in buffers[2])
     torch.testing.assert_close(buffers, expected, atol=0, rtol=0)
+
+
+def scales_in(rows):
+    return tuple(it[..., 16:20].view(torch.float32)[..., 0] for it in rows)
+
+
+class AppendWithScales(torch.nn.Module):
+    def forward(self, new, slots, scales, rows):
+        scales = scales or scales_in(rows)
+        flashinfer.fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(new, -new, slots, rows, scales)
+
+
+def fp8_rows(target):
+    return [torch.zeros(2, 4, 2, 32, dtype=torch.uint8, device=target.device) for _ in "kv"]
+
+
+@on_each_device
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("owners", [(0, 1, 0, 1), (1, 0, 1, 0)], ids=["in the rows first", "elsewhere first"])
+def test_a_graph_is_not_reused_for_scales_that_lie_elsewhere(target, owners, dynamic, request):
+    """The cache is always the first of two layers, and the scales lie in the rows of each owner in turn."""
+    new, slots = torch.randn(3, 2, 16, device=target.device), target.slots(3, below=8)
+    fast = compiled(AppendWithScales(), inductor_in_full(request), dynamic=dynamic)
+    for owner in owners:
+        layers, twins = ([fp8_rows(target), fp8_rows(target)] for _ in range(2))
+        fast(new, slots, scales_in(layers[owner]), layers[0])
+        AppendWithScales()(new, slots, scales_in(twins[owner]), twins[0])
+        torch.testing.assert_close(layers, twins, atol=0, rtol=0)
+    assert fast.graphs.frame_count == 2
+
+
+@on_each_device
+def test_an_exported_program_cannot_take_scales_that_lie_in_its_cache(target):
+    new, slots = torch.randn(3, 2, 16, device=target.device), target.slots(3, below=8)
+    rows, twin = fp8_rows(target), fp8_rows(target)
+    with pytest.raises(NotImplementedError, match="take those views inside the exported code"):
+        torch.export.export(AppendWithScales(), (new, slots, scales_in(rows), rows))
+    program = torch.export.export(AppendWithScales(), (new, slots, None, fp8_rows(target)))
+    program.module()(new, slots, None, rows)
+    AppendWithScales()(new, slots, None, twin)
+    torch.testing.assert_close(rows, twin, atol=0, rtol=0)

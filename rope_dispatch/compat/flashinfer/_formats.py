@@ -9,7 +9,8 @@ from ..._base.options import CacheGroup
 from ..._base.tracing import is_traced
 from ..._ops import APPEND_KV
 from ...backends._torch.devices import has_values
-from ...backends._torch.internals import constant_while_compiling, mark_static_while_compiling
+from ...backends._torch.internals import constant_while_compiling, mark_static_while_compiling, tracked_inputs
+from ...backends._torch.memory import guard_aliasing
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import check_number, first_tokens, not_implemented
 from .._shared.replay import replayed
@@ -88,21 +89,27 @@ def fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping(
     caches, (k_scales, v_scales) = one_or_two("paged_kv_cache", paged_kv_cache), one_or_two("kv_cache_sf", kv_cache_sf)
     if v_scales is None:
         raise wrong_type("kv_cache_sf", kv_cache_sf, "a pair of tensors")
-    if not is_compiling():
-        return _store_fp8(append_key, append_value, slot_mapping, *caches, k_scales, v_scales, kv_layout, fp8)
-    # A graph may not write two inputs that overlap in different dtypes, so the op makes such views again.
-    if is_dynamo_compiling():
-        mark_static_while_compiling(k_scales)  # a symbolic size would keep them among the graph's inputs
-        mark_static_while_compiling(v_scales)
-    scales = (
-        None if _lie_in_rows(k_scales, 0, *caches, kv_layout) else k_scales,
-        None if _lie_in_rows(v_scales, 1, *caches, kv_layout) else v_scales,
-    )
+    scales = _unless_in_rows(k_scales, 0, *caches, kv_layout), _unless_in_rows(v_scales, 1, *caches, kv_layout)
     _store_fp8(append_key, append_value, slot_mapping, *caches, *scales, kv_layout, fp8)
 
 
 def _tensor_or_number(name: str, scale: float | Tensor) -> tuple[Tensor | None, float]:
     return (scale, 1.0) if isinstance(scale, Tensor) else (None, check_number(name, scale))
+
+
+def _unless_in_rows(scales: Tensor, which: int, first: Tensor, second: Tensor | None, kv_layout: str) -> Tensor | None:
+    """A graph may not write two inputs that overlap in different dtypes, so the op makes such views again."""
+    if is_dynamo_compiling():
+        mark_static_while_compiling(scales)  # a symbolic size would keep them among the graph's inputs
+        guard_aliasing(scales, second if which and second is not None else first)
+    if not (is_compiling() and _lie_in_rows(scales, which, first, second, kv_layout)):
+        return scales
+    if not is_dynamo_compiling() and any(entry.fake is scales for entry in tracked_inputs(scales)):
+        raise NotImplementedError(
+            "kv_cache_sf is an input that lies in paged_kv_cache's rows, which an exported program cannot check of "
+            "its later inputs; take those views inside the exported code"
+        )
+    return None
 
 
 @constant_while_compiling  # Dynamo cannot trace storages
