@@ -33,26 +33,28 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 
 
 def _unpack(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    bounds, device = cu_seqlens.contiguous(), cu_seqlens.device
-    out_of_order = bounds != bounds.cummax(0).values.clamp_(0, min(total_tokens, torch.iinfo(bounds.dtype).max))
-    # Lengths may happen to be in order, but they start above 0, and add up to at most the tokens.
-    bad = out_of_order.any() | bounds[0].logical_and(bounds.sum() <= total_tokens)
+    """On a GPU the cost is the count of ops, so each constant is a view of one `arange`."""
+    bounds, count, device = cu_seqlens.long().contiguous(), len(cu_seqlens) - 1, cu_seqlens.device
+    numbers = torch.arange(-1, max(total_tokens, count) + 2, device=device)
+    pad, zero, one, total = (numbers[value + 1 : value + 2] for value in (-1, 0, 1, total_tokens))
+    tokens, sequences = numbers[1 : total_tokens + 1], numbers[1 : count + 1]
+
+    # Lengths may happen to be in order, but they add up to at most the tokens. Bounds that do so must start at 0.
+    latest_start = torch.threshold(bounds.sum(0, keepdim=True), total_tokens, 0)
+    lower, upper = torch.cat([zero, bounds, bounds[:1], bounds, total, latest_start]).view(2, -1)
+    bad = (lower > upper).any()
     if faults.checked_on_host(device) and has_values(bad) and bad:
-        place = int(out_of_order.byte().argmax())
+        place = int((bounds != bounds.cummax(0).values.clamp(0, total_tokens)).byte().argmax())
         raise ValueError(
             f"cu_seqlens must rise from 0 to at most total_tokens = {total_tokens} (cumulative lengths), "
             f"got {int(bounds[place])} at index {place}; from lengths, make it with F.pad(lengths.cumsum(0), (1, 0))"
         )
 
-    positions = torch.arange(total_tokens, device=device)
-    if len(bounds) == 1:
-        rows = positions.fill_(-1).clone()
-    else:
-        after = torch.searchsorted(bounds, positions, right=True).sub_(1)
-        rows = after.clamp(0, len(bounds) - 2)
-        positions.sub_((bounds if offsets is None else bounds[:-1] - offsets)[rows])
-        padding = rows != after
-        positions, rows = positions.masked_fill_(padding, -1), rows.masked_fill_(padding, -1)
+    # A position is `shift + step * token`. The table has a column for each sequence, between two for padding.
+    shifts = -bounds[:-1] if offsets is None else offsets - bounds[:-1]
+    table = torch.cat([pad, sequences, pad, pad, shifts, pad, zero, one.expand(count), zero]).view(3, -1)
+    rows, shifts, steps = table.index_select(1, torch.searchsorted(bounds, tokens, right=True))
+    positions = torch.addcmul(shifts, steps, tokens)
     if not faults.checked_on_host(device):
         positions.masked_fill_(bad, _BAD_POSITION)
         faults.record(faults.Fault.BOUNDS, bad)

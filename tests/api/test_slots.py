@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
+from rope_dispatch._packing import _unpack
 
 T = torch.tensor
 PAGED = rd.KVCache(torch.zeros(3, 4, 2, 8), torch.zeros(3, 4, 2, 6))
@@ -76,6 +78,23 @@ def test_packed_positions(bounds, total, offsets, positions, rows):
     results = rd.packed_positions(cu_seqlens, total, offsets and T(offsets))
     assert [(result.tolist(), result.dtype) for result in results] == [(positions, torch.int64), (rows, torch.int64)]
     assert cu_seqlens.tolist() == bounds
+
+
+@pytest.mark.targets("torch-deferred")
+def test_packed_positions_takes_few_launches(target):
+    class Counter(TorchDispatchMode):
+        launches = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.launches += not op.is_view
+            return op(*args, **kwargs or {})
+
+    arguments = T([0, 2, 5], dtype=torch.int32), 6, T([3, 4], dtype=torch.int32)
+    _unpack(*arguments)  # the first call also makes the record of faults
+    with Counter() as counter:
+        positions, _ = _unpack(*arguments)
+    assert positions.tolist() == [3, 4, 4, 5, 6, -1]
+    assert counter.launches <= 15
 
 
 def test_sinks_keep_their_rows_while_the_rest_wraps(target):

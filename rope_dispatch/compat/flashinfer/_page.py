@@ -106,10 +106,11 @@ def get_batch_indices_positions(
         raise ValueError(f"seq_lens must have an entry for each of the {count} requests, got {list(seq_lens.shape)}")
     firsts, nnz = seq_lens[:count] - (append_indptr[1:] - append_indptr[:-1]), check_int("nnz", nnz, minimum=0)
     places, requests = bridge.in_callers_names(_PACKING_NAMES, packed_positions, append_indptr, nnz, firsts)
-    if positions is not None:
-        compiled.check_output("positions", positions, places, torch.int32)
-    results = requests.int(), torch.where(requests < 0, 0 if positions is None else positions, places.int())
-    return compiled.copied_to(results, batch_indices=batch_indices, positions=positions)
+    if positions is None:
+        places = places.int().masked_fill_(requests < 0, 0)
+    else:
+        places = compiled.check_output("positions", positions, places, torch.int32).where(requests < 0, places.int())
+    return compiled.copied_to((requests.int(), places), batch_indices=batch_indices, positions=positions)
 
 
 def one_or_two(name: str, cache: object) -> tuple[Tensor, Tensor | None]:
