@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.internals import argument_names
+from .._torch.memory import joined_view
 
 
 class Chip(enum.Enum):
@@ -54,12 +55,4 @@ class VendorOp:
 
 def joined(first: Tensor, second: Tensor) -> Tensor | None:
     """One view of both, if each row of `second` follows that of `first` in memory. Some ops take only that form."""
-    width = first.shape[-1]
-    if (
-        first.untyped_storage() is second.untyped_storage()
-        and second.storage_offset() == first.storage_offset() + width
-        and first.stride(-1) == second.stride(-1) == 1
-        and all(size == 1 or first.stride(dim) == second.stride(dim) for dim, size in enumerate(first.shape))
-    ):
-        return first.as_strided((*first.shape[:-1], width + second.shape[-1]), first.stride())
-    return None
+    return joined_view(first, second) if first.stride(-1) == 1 else None

@@ -28,6 +28,8 @@ from ..backends._torch.internals import base_of, mark_static, mark_static_addres
 UNKNOWN_GEOMETRY = ""
 # The same for packed rows. The graph gets their bytes as k, and the op takes the views.
 PACKED_GEOMETRY = "fp8_ds_mla"
+# Where the parts of a packed row end: e4m3 codes, an fp32 scale for each 128 of them, and 64 channels of rope.
+CODES_END, SCALES_END, ROPE_END = 512, 528, 656
 
 _pools: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
@@ -103,7 +105,7 @@ def unpooled(cache: CacheGroup) -> CacheGroup:
 
 def packed_views(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, the scales and the rope."""
-    codes, scales, rope = rows[..., :512], rows[..., 512:528], rows[..., 528:]
+    codes, scales, rope = rows[..., :CODES_END], rows[..., CODES_END:SCALES_END], rows[..., SCALES_END:]
     return codes.view(torch.float8_e4m3fn), scales.view(torch.float32), rope.view(torch.bfloat16)
 
 

@@ -16,10 +16,10 @@ from .._base.checks import wrong_type
 from . import limits
 from .fields import ConfigFields
 from .limits import check_limit
-from .models.spellings import ALL_SPELLINGS
+from .models.spellings import SPELLED_KEYS
 from .refusals.key_names import looks_positional
 
-_SHAPING_KEYS = {"model_type", "type", "factor", *(key for keys in ALL_SPELLINGS.values() for key in keys)}
+_SHAPING_KEYS = {"model_type", "type", "factor", *SPELLED_KEYS}
 _TOO_LARGE = 10**limits.MAX_DIGITS
 # Such a key can hold a table of labels or of modules, far larger than the rest of the config.
 _SKIPPED = re.compile(r"id2\w+|\w+(2|_to_)id|vocab(ulary)?(_map)?|(quant(ization)?|compression)_config|quantization")

@@ -39,6 +39,7 @@ ALL_SPELLINGS = {
     ),
     **_SIZE_SPELLINGS,
 }
+SPELLED_KEYS = {key for keys in ALL_SPELLINGS.values() for key in keys}
 _GPT_OSS_YARN = {"rope_scaling_factor": "factor", "rope_ntk_beta": "beta_fast", "rope_ntk_alpha": "beta_slow"}
 _DEEPSEEK_YARN = {"rope_type": "deepseek_yarn", "factor": 40, TRAINED_LENGTH: 4096, "mscale": 1, "mscale_all_dim": 1}
 _RATIO_OF_CHATGLM2 = 16

@@ -8,7 +8,7 @@ from ..fields import ConfigFields
 from ..models.defaults import TYPES_WITHOUT_ROTATION
 from ..models.families import TYPES_WITH_OTHER_ANGLES, Model
 from ..models.lookup import MODELS, TEXT_MODELS
-from ..models.spellings import ALL_SPELLINGS
+from ..models.spellings import SPELLED_KEYS
 from .key_names import any_word, is_another_part, is_harmless, looks_rotary, words
 
 _EMBEDDING = r"(?:emb(?:ed(?:ding)?)?|enc(?:oding)?)s?"
@@ -32,7 +32,6 @@ _describes_a_picture = any_word(
     r"^(?:learn_sigma|pretrained_cfg|num_register_tokens|num_patches)$",
 )
 _names_a_vocabulary = any_word("vocab|n_words")
-_SIZE_KEYS = {key for keys in ALL_SPELLINGS.values() for key in keys}
 _fits_a_text_model = any_word(
     "layers?|heads?|hidden|intermediate|ffn?|mlp|eps(?:ilon)?|bias|window|experts?|token|tie|name|version|architectures"
 )
@@ -87,7 +86,7 @@ def _key_of_an_unknown_model(config: ConfigFields) -> str | None:
     """Only a text model, or bare sizes, are taken to rotate without saying so. No list could name all other models."""
     if any(_names_a_vocabulary(key) and not is_another_part(key) for key in config):
         return None
-    others = filter(config.is_on, config.without(*_SIZE_KEYS))
+    others = filter(config.is_on, config.without(*SPELLED_KEYS))
     return next((key for key in others if not (_fits_a_text_model(key) or is_harmless(key))), None)
 
 

@@ -92,11 +92,15 @@ def split_qkv(qkv: Tensor, head_counts: tuple[int, int, int], head_dim: int) -> 
 
 def rms_norms(activations: tuple[Tensor, ...], q_weight: Tensor, k_weight: Tensor, eps: float) -> dict[str, Any]:
     """As options. The peers' norms are for inference, so their weights get a gradient only if an activation does."""
+    detaches = torch.is_grad_enabled() and not any(getattr(heads, "requires_grad", False) for heads in activations)
+    q_weight, k_weight = norm_weights(q_weight, k_weight, detaches)
+    return {"q_norm": (q_weight, eps, 0.0), "k_norm": (k_weight, eps, 0.0)}
+
+
+def norm_weights(q_weight: Tensor, k_weight: Tensor, detaches: bool) -> tuple[Tensor, Tensor]:
     require_tensor("q_weight", q_weight)
     require_tensor("k_weight", k_weight)
-    if torch.is_grad_enabled() and not any(getattr(heads, "requires_grad", False) for heads in activations):
-        q_weight, k_weight = without_gradient(q_weight), without_gradient(k_weight)
-    return {"q_norm": (q_weight, eps, 0.0), "k_norm": (k_weight, eps, 0.0)}
+    return (without_gradient(q_weight), without_gradient(k_weight)) if detaches else (q_weight, k_weight)
 
 
 def check_needs_no_scale(name: str, cache: object, tokens: object) -> None:

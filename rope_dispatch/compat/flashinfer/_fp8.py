@@ -9,6 +9,7 @@ from ..._base.checks import check_alike, check_choice, name_of, one_of
 from ..._base.options import CacheGroup, PagedSlots
 from ..._base.tracing import has_address, is_traced
 from ...backends._torch.devices import has_values
+from ...backends._torch.memory import joined_view
 from ...backends.features import FP8
 from .._shared import bridge, compiled, constants, private_ops
 from .._shared.arguments import check_number, flag, joined_table, require_tensor, shape_of
@@ -276,11 +277,7 @@ def _joined(rope: Tensor, nope: Tensor | None) -> Tensor:
     if nope is None:
         return rope
     check_alike("k_nope", nope, "k_rope", rope)
-    (*leading, width), strides = rope.shape, rope.stride()
-    are_adjacent = (
-        all(has_values(tensor) and has_address(tensor) for tensor in (rope, nope))
-        and nope.untyped_storage() is rope.untyped_storage()
-        and nope.stride() == strides
-        and nope.storage_offset() == rope.storage_offset() + width * strides[-1]
-    )
-    return rope.as_strided((*leading, width + nope.shape[-1]), strides) if are_adjacent else torch.cat([rope, nope], -1)
+    # The stride of a single token counts too, since a replay serves any number of them.
+    may_join = nope.stride() == rope.stride() and all(has_values(it) and has_address(it) for it in (rope, nope))
+    view = joined_view(rope, nope) if may_join else None
+    return torch.cat([rope, nope], -1) if view is None else view

@@ -12,7 +12,7 @@ from ..._base.options import NormGroup
 from ..._base.tracing import is_traced
 from ..._config.fields import check_positive
 from .._shared import bridge, compiled, constants, private_ops
-from .._shared.arguments import check_number, flag, require_tensor, shape_of, split_qkv, without_gradient
+from .._shared.arguments import check_number, flag, norm_weights, shape_of, split_qkv
 from .._shared.private_ops import SegmentSpec
 from .._shared.replay import replayed
 
@@ -78,9 +78,7 @@ def fused_qk_rmsnorm_rope(
     numbers = base, factor, low, high, attention_factor, eps, output_quant_scale, v_quant_scale
     floats = [check_number(name, number) for name, number in zip(_NUMBERS, numbers, strict=True)]
     flags = flag("interleave", interleave), flag("is_qk_norm", is_qk_norm), flag("output_fp8", output_fp8)
-    require_tensor("q_weight", q_weight)
-    require_tensor("k_weight", k_weight)
-    weights = without_gradient(q_weight), without_gradient(k_weight)  # the call is for inference
+    weights = norm_weights(q_weight, k_weight, detaches=True)  # the call is for inference
     return _run(qkv, *weights, sizes, floats, *flags, q_out=q_out, k_out=k_out, v_out=v_out)
 
 

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from ..._base.checks import check_tensor, one_of, wrong_type
 from ..._base.options import CacheGroup
+from ..._compile.pool import CODES_END, ROPE_END, SCALES_END, packed_views
 from .._shared.arguments import require_tensor
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": (torch.float8_e5m2,)}
 _PACKED_MLA = "fp8_ds_mla"
-# The bytes of a packed row: e4m3 codes, an fp32 scale for each 128 of them, and 64 channels of rope.
-_CODES, _SCALES, _ROPE = 512, 16, 128
 
 
 def takes_scale(kv_cache_dtype: str, is_mla: bool = False) -> bool:
@@ -74,24 +73,21 @@ def mla_cache(
 
 def _packed_rows(kv_cache: Tensor, rank: int, k_pe: Tensor) -> tuple[CacheGroup, Tensor | None]:
     shape, pe_dim = check_tensor("kv_cache", kv_cache, (torch.uint8, torch.float8_e4m3fn)).shape, k_pe.shape[-1]
-    tail = shape[2] - _CODES - _SCALES if len(shape) == 3 else None
-    if rank != _CODES or (pe_dim, tail) not in ((64, _ROPE), (0, _ROPE), (0, 0)):
+    if rank != CODES_END or (pe_dim, *shape[2:]) not in ((64, ROPE_END), (0, ROPE_END), (0, SCALES_END)):
         raise ValueError(
             f"{_PACKED_MLA!r} needs 512 channels in kv_c, 64 or none in k_pe, and a kv_cache of [blocks, block_size, "
             f"656], or 528 without k_pe; got {rank}, {pe_dim} and {list(shape)}"
         )
     if _uses_fnuz(kv_cache.device):
         raise NotImplementedError(f"kv_cache_dtype={_PACKED_MLA!r} is not implemented on gfx94x, whose codes differ")
-    codes, scales, rest = kv_cache.split_with_sizes((_CODES, _SCALES, shape[2] - _CODES - _SCALES), 2)
     try:
-        scales = scales.view(torch.float32)
+        codes, scales, rest = packed_views(kv_cache)
     except RuntimeError:
         raise ValueError("kv_cache's rows must be contiguous, and start at multiples of 4 bytes") from None
     rope = held = None
-    if tail:
-        rope = rest.view(torch.float16 if k_pe.dtype is torch.float16 else torch.bfloat16)  # vLLM copies k_pe's bits
+    if shape[2] == ROPE_END:
+        rope = rest.view(torch.float16) if k_pe.dtype is torch.float16 else rest  # vLLM copies k_pe's bits
         held = k_pe if pe_dim else k_pe.new_zeros(k_pe.shape[0], 64)
-    codes = codes.view(torch.float8_e4m3fn)
     return CacheGroup(codes, rope, k_scales=scales, k_min_scale=1e-4, k_power_of_two=True), held
 
 
