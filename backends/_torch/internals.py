@@ -190,6 +190,39 @@ def _install_call_guard(frame: Any) -> None:
             install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def guard_aliasing(first: Tensor, second: Tensor) -> None:
+    """In code that Dynamo traces: the graph runs only while the two share a buffer as they do now, or share none."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_install_aliasing_guard)
+
+
+def _install_aliasing_guard(frame: Any) -> None:
+    from torch._dynamo.guards import install_guard
+
+    first, second = (_input_behind(frame.get_local(name).as_proxy().node) for name in ("first", "second"))
+    if first is None or second is None:
+        return
+    starts = [example_value(it.fake.storage_offset()) * it.fake.element_size() for it in (first, second)]
+    check = "{}.untyped_storage() is not {}.untyped_storage()"
+    if first.fake.untyped_storage() is second.fake.untyped_storage():
+        check = f"{{}}.data_ptr() - {{}}.data_ptr() == {starts[0] - starts[1]}"
+
+    def aliasing(builder: Any, guard: Any) -> None:
+        code = [check.format(builder.arg_ref(guard), builder.arg_ref(second.source.make_guard(aliasing)))]
+        builder.add_python_lambda_leaf_guard_to_root(code, code)
+
+    install_guard(first.source.make_guard(aliasing))
+
+
+def _input_behind(view: Any) -> Any:
+    """The entry of `tracked_inputs` that a node is taken from, or None if the graph makes its tensor."""
+    while view.all_input_nodes:
+        view = view.all_input_nodes[0]
+    fake = view.meta.get("example_value")
+    return next((entry for entry in tracked_inputs(fake) if entry.fake is fake), None)
+
+
 # A module's own members. The public accessors leave out those that are None, and are slow.
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")

@@ -9,8 +9,12 @@ from ..._base.options import CacheGroup
 from ..._base.tracing import is_traced
 from ..._ops import APPEND_KV
 from ...backends._torch.devices import has_values
-from ...backends._torch.internals import constant_while_compiling, mark_static_while_compiling, tracked_inputs
-from ...backends._torch.memory import guard_aliasing
+from ...backends._torch.internals import (
+    constant_while_compiling,
+    guard_aliasing,
+    mark_static_while_compiling,
+    tracked_inputs,
+)
 from .._shared import bridge, compiled, constants
 from .._shared.arguments import check_number, first_tokens, not_implemented
 from .._shared.replay import replayed
