@@ -47,6 +47,9 @@ def exceeded_count(job: Job) -> str | None:
     tokens = job.batch * job.sequence * (2 if job.is_norm_backward else 1)  # its groups run past the last token
     if max(tokens, job.slot_count, 0 if job.rotation is None else job.rotation.rows) > _MAX_COUNT:
         return "the tokens, the slots or the table's rows number 2^31 or more"
+    lists = () if (table := job.page_table) is None else (table.pages, table.starts)
+    if any(tensor.stride(0) * tensor.element_size() > _MAX_COUNT for tensor in lists):
+        return "the entries of a page table's list lie 2 GiB or more apart"
     for segment in job.segments:
         if max(segment.heads, segment.source.operand.size(2), _joint_width(segment)) > _MAX_WIDTH:
             return f"it takes at most {_MAX_WIDTH} channels in one token"

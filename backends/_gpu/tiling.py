@@ -100,8 +100,8 @@ def _place_angles(tiling: Struct) -> None:
     can_share = (
         tiling.threads_per_token % tiling.block_threads == 0
         and 0 < tiling.pairs <= tiling.block_threads
-        and not (tiling.is_norm_backward or tiling.reads_cache)
-        and not (tiling.has_angles_by_head or tiling.has_angles_by_channel)
+        and not (tiling.is_norm_backward or tiling.reads_cache or tiling.has_angles_by_head)
+        and not (tiling.has_angles_by_channel and 2 * tiling.pairs > _MAX_BLOCK_THREADS)
         and not any(shape.norm.after_rotation for shape in _segments(tiling))
     )
     if can_share and (has_wide_norm or loads_many_rows):

@@ -164,4 +164,5 @@ def rotate(x: "tl.tensor", y: "tl.tensor", angles: "tuple[tl.tensor, ...]") -> "
 @triton.jit
 def rotate_back(x: "tl.tensor", y: "tl.tensor", angles: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, tl.tensor]":
     cos, sin, second_cos, second_sin = angles
-    return rotate(x, y, (cos, -second_sin, second_cos, -sin))
+    x, y = rotate(x, y, (cos, -second_sin, second_cos, -sin))
+    return x, y

@@ -33,7 +33,7 @@ class ObservedOp:
 
     def __init__(self, numbers: Collection[int] = (), is_constant: Callable[[Tensor], bool] = lambda _: False) -> None:
         self.numbers, self.is_constant = numbers, is_constant
-        self.results: int | slice = 0  # where the result lies among a replay's outputs, which end in its constants
+        self.results: Any = None  # where the result lies among a replay's outputs, which end in its constants
         _ops.append(self)
 
 
@@ -62,9 +62,10 @@ def _observed(key: CallKey, call: Callable[[], Any]) -> Any:
     run.remember_route(key, lambda *_: CALL)
     if len(launches) == 1 and launches[0] is not None and not _may_read_values(op, options, activations[0].device):
         backend, (job,) = launches[0]
-        results, op.results = (result, slice(len(result))) if isinstance(result, tuple) else ((result,), 0)
+        results, place = (result, slice(len(result))) if isinstance(result, tuple) else ((result,), 0)
+        op.results = place if op.results is None else op.results  # results of another form are never replayed
         kept = [tensor for tensor in job.tensors() if op.is_constant(tensor)]
-        if (allocate := _allocator(results, key, job, kept)) is not None:
+        if op.results == place and (allocate := _allocator(results, key, job, kept)) is not None:
             run.remember(backend, key, Prepared((job,), (*results, *kept), allocate))
     return result
 
@@ -90,7 +91,7 @@ def _allocator(results: Outputs, key: CallKey, job: Job, kept: list[Tensor]) -> 
         elif at < len(activations) and isinstance(own := activations[at], Tensor) and _is_like(result, own):
             alike.append(at)  # `empty_like` takes half the time
         elif slots is None and activations[0].ndim > 3:  # the signature holds every size
-            form = {"dtype": result.dtype, "device": result.device}
+            form: Any = {"dtype": result.dtype, "device": result.device}
             fixed.append((at, functools.partial(torch.empty_strided, result.shape, result.stride(), **form)))
         else:
             new.append((at, tuple(result.shape[1:]), result.stride(), result.dtype))

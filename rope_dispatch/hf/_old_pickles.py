@@ -1,9 +1,10 @@
-"""Only stored models of formats 1 and 2 need this file. It answers to the modules and the names that they hold."""
+"""Only models in earlier pickles need this file. It answers to the modules and the names that they hold."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import _pickles
 from ._common import findings
 from ._pickles import load_attention
 from ._probes.norm import norm_specimen
@@ -39,5 +40,10 @@ def new_processor(base: type, make: Callable[[], Any]) -> Any:
     return make()
 
 
+def load_rotary(specimen: object) -> Callable[[], Any]:
+    return lambda: object.__new__(type(specimen))
+
+
+vars(_pickles)["load_rotary"] = load_rotary
 for _name in ("_routing", "_processors", "_variant", "_norm_probe"):
     sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]

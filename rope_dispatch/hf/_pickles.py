@@ -1,6 +1,6 @@
 """What a pickle holds of a switch. Loading probes again, since the model's code may have changed since.
 
-Stored files name this module and its two loaders, and hold the loaders' arguments in order.
+Stored files name `load_attention`, and hold its arguments in order.
 """
 
 import contextlib
@@ -26,11 +26,6 @@ def load_attention(base: type, norms: dict[str, nn.Module], keep_dtype: bool) ->
         if methods := rotating_methods(base, is_processor=not has_forward and base.__call__ is not nn.Module.__call__):
             return AttentionSwitch(base, methods, kinds if len(kinds) == len(norms) else {}, keep_dtype)
     return functools.partial(object.__new__, base)
-
-
-def load_rotary(specimen: nn.Module) -> Callable[[], Any]:
-    """Only stored models call this. Their rotary modules come back in their own classes."""
-    return functools.partial(object.__new__, type(specimen))
 
 
 def _reduce_attention(switch: AttentionSwitch) -> tuple[Any, ...]:

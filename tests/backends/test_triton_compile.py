@@ -20,6 +20,7 @@ from rope_dispatch.backends.triton.tiling import describe
 from ..support.covering import only_in_full
 from ..support.processes import ROOT
 from ..support.sample_kinds import store_and_shift
+from ..support.tables import rotate_by_channel
 
 GPUS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -73,7 +74,9 @@ def launches(jobs):
         )
         normed, _ = rd.rotary_embedding(kv, None, table, indices, layout=layout, q_norm=norm)
         torch.autograd.grad(normed, kv, torch.zeros_like(normed))
-        assert len(jobs) == 9
+        angles = torch.zeros(2, 5, width, dtype=dtype)
+        rotate_by_channel(torch.zeros(1, 5, 8, width, dtype=dtype), None, *angles, style, norms=(norm, None))
+        assert len(jobs) == 10
         return [describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False) for job in jobs]
 
     return make

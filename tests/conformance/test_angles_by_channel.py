@@ -7,21 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
-from rope_dispatch._base.options import own_angles
-from rope_dispatch._norm import norm_group
-from rope_dispatch._ops import APPLY_COS_SIN
-from rope_dispatch._ops.call import OWN_ANGLES
-from rope_dispatch._routes.router import execute
 
 from ..support.harness import DTYPES, STYLES, Snapshot, as_if_many_tokens
+from ..support.tables import rotate_by_channel
 
 NORMS = [None, {}, {"after_rotation": True}, {"across_heads": True}, {"centered": True}]
-
-
-def rotate(target, q, k, cos, sin, style="half", offset=0, norms=(None, None)):
-    table = own_angles(cos, sin, style, cos.shape[-1], by_channel=True)
-    options = table, "bshd", offset, False, False, None, *(norm_group("norm", norm) for norm in norms)
-    return execute(APPLY_COS_SIN, target.backend, (q, k), OWN_ANGLES, None, options)
 
 
 def model_code(x, cos, sin, style, offset, norm):
@@ -59,7 +49,7 @@ def check(target, dtype, style, kind, pairs, offset, table_heads, table_dtype, s
     wanted += torch.autograd.grad(wanted, exact, [gradient.cpu().double() for gradient in gradients])
     before = Snapshot(q, k, cos, sin)
     for _ in range(2):  # the second is a replay
-        found = list(rotate(target, q, k, cos, sin, style, offset, norms_of(weights)))
+        found = list(rotate_by_channel(q, k, cos, sin, style, offset, norms_of(weights), target.backend))
         found += torch.autograd.grad(found, [q, k, *weights], gradients)
         for got, value in zip(found, wanted, strict=True):
             ulps = 16 if got.dtype == torch.float32 else 3 if target.name == "ascend" else 1
@@ -82,6 +72,12 @@ def test_a_decoding_step(target, style):
     check(target, torch.bfloat16, style, {}, 64, 0, 0, torch.bfloat16, 1)
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_block_shares_its_angles_under_a_wide_norm(target, style):
+    with as_if_many_tokens():
+        check(target, torch.bfloat16, style, {"across_heads": True}, 64, 0, 0, torch.float32, 1)
+
+
 @pytest.mark.targets("cpu-cpu", "cuda-gpu")
 def test_through_the_registered_ops(target):
     class Passive(TorchDispatchMode):
@@ -97,4 +93,4 @@ def test_through_the_registered_ops(target):
 
 def test_an_odd_count_of_columns(target):
     with pytest.raises(ValueError, match="a column for each channel of each pair"):
-        rotate(target, target.guarded([1, 2, 1, 8]), None, *target.guarded([2, 1, 2, 7]))
+        rotate_by_channel(target.guarded([1, 2, 1, 8]), None, *target.guarded([2, 1, 2, 7]), backend=target.backend)

@@ -79,6 +79,25 @@ def test_q_and_k_of_different_dtypes(caller, routed, table_dtype, is_routed):
     assert routed.called == is_routed
 
 
+def apply_rotary_to_either(q, k=None, cos=None, sin=None):
+    return apply_rotary_pos_emb(q, q, cos, sin)[0] if k is None else apply_rotary_pos_emb(q, k, cos, sin)
+
+
+class SometimesWithoutKeys(torch.nn.Module):
+    def forward(self, q, k, cos, sin):
+        return apply_rotary_to_either(q, k, cos, sin)
+
+
+@torch.no_grad()
+def test_one_call_site_replays_no_result_in_another_form(routed):
+    module, (q, k, cos, sin) = SometimesWithoutKeys(), arguments()
+    assert rd.hf.patch(module).patched == [""]
+    routed.reset_mock()
+    for keys in [k] * 3 + [None] * 3 + [k, None]:
+        torch.testing.assert_close(module(q, keys, cos, sin), apply_rotary_to_either(q, keys, cos, sin))
+    assert routed.call_count == 8
+
+
 def test_derivatives_of_the_tables(caller):
     q, k, cos, sin = arguments()
     tangent = torch.randn(2, 5, 8).tile(2)

@@ -43,7 +43,7 @@ def test_each_shape_takes_one_spec_and_each_module_one_norm(target, family, mode
 
 @pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gpt_neox"])
 def test_a_later_pass_without_gradients_is_replayed_on_its_own_tables(target, family, mode, monkeypatch):
     model = causal_lm(family).to(target.device)
     twin, ids = patched_twin(model), tokens(device=target.device)

@@ -10,9 +10,11 @@ import torch
 import torch.utils._python_dispatch
 
 import rope_dispatch as rd
+from rope_dispatch.hf import _pickles
 
 from . import fused_models
 from .make_v2 import appended, attributes_of, contents, rotated
+from .models import RotaryEmbedding
 
 FOLDER = Path(__file__).parent / "v2"
 
@@ -97,6 +99,16 @@ def test_patched_models_are_still_patched(expected):
             assert calls == ["own_norms" not in name], name
             rd.hf.patch(model).undo()
             assert calls_of_our_op(lambda model=model: model(expected["hidden_states"]))[1] == []
+
+
+def test_a_rotary_module_that_was_stored_in_a_subclass():
+    class Maker:
+        def __reduce__(self):
+            return _pickles.load_rotary, (rotary,)
+
+    rotary = RotaryEmbedding()
+    stored = pickle.dumps(Maker(), 2).replace(b"_old_pickles", b"_pickles")
+    assert type(pickle.loads(stored)()) is RotaryEmbedding
 
 
 def test_a_patched_diffusers_model(expected):

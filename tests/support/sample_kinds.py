@@ -10,6 +10,8 @@ from rope_dispatch.backends._abi.describe import kind_of
 from rope_dispatch.backends._gpu.tiling import tilings_for
 from rope_dispatch.backends.pytorch import backend
 
+from .tables import rotate_by_channel
+
 
 def sample_tilings():
     """The tilings of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
@@ -31,6 +33,7 @@ def sample_tilings():
         norms = {"q_norm": layer_norm, "k_norm": rd.HeadNorm(None, after_rotation=True)}
         outputs = rd.rotary_embedding(q, k, computed, torch.ones(2, 2), **norms)
         torch.autograd.backward(outputs, [torch.ones_like(it) for it in outputs])
+        rotate_by_channel(q[None], None, *v[:, :2], norms=(wide, None))[0].sum().backward()
         rd.append_kv(
             v, v, rd.KVCache(v.clone(), v.clone()), PagedSlots(indices, indices.int() * 0, indices.int(), indices)
         )

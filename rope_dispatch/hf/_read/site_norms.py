@@ -21,9 +21,9 @@ class _AssignedNorm(NamedTuple):
     axes: tuple[int, ...]
 
 
-def move_norms_to_sites(method: ast.FunctionDef, flow: Flow) -> dict[ast.AST, NormsOfSite]:
+def move_norms_to_sites(method: ast.FunctionDef, flow: Flow) -> dict[ast.Call, NormsOfSite]:
     """Takes such norms out of the method's statements, and returns them by their rotation."""
-    moved: dict[ast.AST, NormsOfSite] = {}
+    moved: dict[ast.Call, NormsOfSite] = {}
     for block in [node.body for node in syntax.own_nodes(method) if isinstance(node, ast.FunctionDef | ast.If)]:
         for place, statement in enumerate(block):
             match statement, flow.vocabulary.unpacked_results(statement):
@@ -37,9 +37,9 @@ def move_norms_to_sites(method: ast.FunctionDef, flow: Flow) -> dict[ast.AST, No
 
 
 def _assignment_of_norm(statements: list[ast.stmt], name: str, flow: Flow) -> _AssignedNorm | None:
-    """The last statement with the name, if it assigns a norm's result and only assignments follow it."""
+    """The last statement with the name, if it assigns a norm's result and only assignments to variables follow it."""
     for statement in reversed(statements):
-        if not isinstance(statement, ast.Assign):
+        if not isinstance(statement, ast.Assign) or syntax.of_type(ast.Attribute, statement.targets):
             return None
         if _mentions(statement, [name]):
             value: Any = statement.value

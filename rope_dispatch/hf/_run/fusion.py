@@ -97,7 +97,7 @@ class FusedNorm:
 
     def __init__(self, kind: NormKind, names: set[str]) -> None:
         self.cls, self.eps, self._kind = kind.cls, kind.eps, kind
-        settings = dict(kind.settings) | {name: {} for name in (*HOOK_ATTRIBUTES, *MEMBER_ATTRIBUTES)}
+        settings: dict[str, Any] = dict(kind.settings) | {name: {} for name in (*HOOK_ATTRIBUTES, *MEMBER_ATTRIBUTES)}
         self.settings_in, self.settings = itemgetter(*settings), tuple(settings.values())
         self.lacked = {*names, *CALL_ATTRIBUTES} - {kind.eps, *settings, *OF_EVERY_MODULE}
         self._weight, self._bias, self._shape = kind.weight, kind.bias, kind.shape

@@ -1,6 +1,8 @@
 // A job without its tensors' addresses, so that it serves many calls. structs.py reads these structs too.
 #pragma once
 
+#include <algorithm>
+
 #include "arguments.h"
 #include "job.h"
 
@@ -47,8 +49,8 @@ inline Job bound(const UnboundJob& unbound, const Arguments& arguments, uint32_t
     pointer = static_cast<char*>(const_cast<void*>(arguments[place]->data())) + reinterpret_cast<intptr_t>(pointer);
   }
   if (unbound.has_page_table) {
-    job.page_table.pages.length = arguments[unbound.pages_place]->numel();
-    job.page_table.starts.length = arguments[unbound.starts_place]->numel();
+    job.page_table.pages.length = std::min<int64_t>(arguments[unbound.pages_place]->numel(), INT32_MAX);
+    job.page_table.starts.length = std::min<int64_t>(arguments[unbound.starts_place]->numel(), INT32_MAX);
   }
   return job;
 }

@@ -59,6 +59,9 @@ ROPE_DEVICE float value_of(uint32_t code, Dtype dtype) {
 
 // `low` lands in the low bits.
 ROPE_DEVICE uint32_t pack_codes(float low, float high, Dtype dtype) {
+#ifdef ROPE_HAS_INT8_CONVERSION
+  if (dtype == Dtype::kInt8) return pack_int8_in_hardware(low, high);
+#endif
 #ifdef ROPE_HAS_FP8_CONVERSIONS
   if (dtype == Dtype::kE4M3 || dtype == Dtype::kE5M2) return pack_fp8_in_hardware(low, high, dtype);
 #endif

@@ -75,7 +75,7 @@ struct Kind {
   Dtype dtype, table_dtype;
   bool is_norm_backward, reads_cache, is_shift, has_batch, reads_interleaved, writes_interleaved, negates_sin;
   bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
-  bool has_angles_by_channel;  // `StoredAngles.by_channel` in job.py
+  bool has_angles_by_channel;                              // `StoredAngles.by_channel` in job.py
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
   uint32_t position_axes, pairs;
@@ -159,7 +159,7 @@ struct LayerOffsets {
 
 struct IndexList {
   char* data;
-  int64_t stride, length;
+  uint32_t stride, length;  // entries past 2^31 - 1 do not count
 };
 
 // As in job.py. With one, `Job::slots` holds each token's position in its request.

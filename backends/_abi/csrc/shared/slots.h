@@ -11,7 +11,7 @@ ROPE_DEVICE int32_t saturated(int64_t number, uint32_t bytes) {
 }
 
 ROPE_DEVICE int32_t load_entry(const IndexList& list, uint32_t place, uint32_t bytes) {
-  return saturated(load_index(list.data + place * list.stride, bytes), bytes);
+  return saturated(load_index(list.data + uint64_t{place} * list.stride, bytes), bytes);
 }
 
 // Loading and `find` are apart, so that a kernel can send other loads before it waits for these.
@@ -27,18 +27,19 @@ struct SlotIndices {
   ROPE_DEVICE int64_t find(const Kind& kind, const Job& job) const {
     if (!kind.request_bytes) return index;
     const PageTable& table = job.page_table;
-    const Division place = divide(index & 0x7fffffff, job.page_size);
-    const uint32_t own = saturated(request, kind.request_bytes);
+    const int32_t position = saturated(index, kind.slot_bytes), own = saturated(request, kind.request_bytes);
+    const Division place = divide(position & 0x7fffffff, job.page_size);
     int32_t start = 0, end = 0;
-    if (own < table.starts.length - 1) {
+    if ((own >= 0) & (own + 1u < table.starts.length)) {  // `&&` would be a branch
       start = load_entry(table.starts, own, kind.start_bytes);
       end = load_entry(table.starts, own + 1, kind.start_bytes);
     }
-    const int32_t entry = start + place.quotient;
-    const bool has_entry = index >> 31 == 0 && entry >= 0 && entry < end && entry < table.pages.length;
+    const uint32_t entry = start + place.quotient;
+    const bool is_in_range = kind.slot_bytes == 4 ? position >= 0 : index >> 31 == 0;
+    const bool has_entry = is_in_range && entry < table.pages.length && static_cast<int32_t>(entry) < end;
     const uint32_t page = has_entry ? load_entry(table.pages, entry, kind.page_bytes) : -1;
     // A negative page is past the cache too, and its slot still fits.
-    return index == -1 || request < 0 ? -1 : int64_t{page} * job.page_size.value + place.remainder;
+    return position == -1 || own < 0 ? -1 : uint64_t{page} * job.page_size.value + place.remainder;
   }
 };
 

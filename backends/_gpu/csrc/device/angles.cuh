@@ -110,7 +110,7 @@ struct Angles {
   ROPE_DEVICE static void load_both(const Kind& kind, const Operand& plane, const char* row, uint32_t unit,
                                     float* firsts, float* seconds) {
     const bool interleaved = kind.negates_sin ? kind.reads_interleaved : kind.writes_interleaved;
-    const bool are_adjacent = interleaved && !kind.has_pairs_within_chunks;
+    const bool are_adjacent = interleaved && (kChunk == 1 || !kind.has_pairs_within_chunks);
     const Places places = are_adjacent ? Places{2 * unit, 2 * unit + 1} : Places{unit, unit + kind.pairs / kChunk};
     float values[2 * kChunk];
     Unit<kChunk>::load(row, plane.channel, places, kind.table_dtype).to_floats(kind.table_dtype, values);
@@ -158,6 +158,7 @@ struct Angles {
 };
 
 // Where a block serves one token, one thread finds each pair's angle for all. A barrier must follow `publish`.
+// With angles by channel, those of the pairs' second channels follow those of the first.
 struct alignas(kVectorBytes) SharedAngles {
   float cos[kMaxBlockThreads], sin[kMaxBlockThreads];
 
@@ -170,13 +171,20 @@ struct alignas(kVectorBytes) SharedAngles {
   }
 
   ROPE_DEVICE void publish(const Kind& kind, const Angles<1>& own) {
-    if (threadIdx.x < kind.pairs) cos[threadIdx.x] = own.cos[0], sin[threadIdx.x] = own.sin[0];
+    const uint32_t first = threadIdx.x, second = kind.pairs + first;
+    if (first >= kind.pairs) return;
+    cos[first] = own.cos[0], sin[first] = own.sin[0];
+    if (kind.has_angles_by_channel) cos[second] = own.second_cos[0], sin[second] = own.second_sin[0];
   }
 
   template <int kChunk>
   ROPE_DEVICE void read(const Kind& kind, uint32_t unit, Angles<kChunk>& angles) const {
-    angles.load_plane(kind, reinterpret_cast<const char*>(cos), sizeof(float), Dtype::kFloat32, unit, angles.cos);
-    angles.load_plane(kind, reinterpret_cast<const char*>(sin), sizeof(float), Dtype::kFloat32, unit, angles.sin);
+    const auto load = [&](const float* plane, float* values) {
+      angles.load_plane(kind, reinterpret_cast<const char*>(plane), sizeof(float), Dtype::kFloat32, unit, values);
+    };
+    load(cos, angles.cos), load(sin, angles.sin);
+    if (kind.has_angles_by_channel)
+      load(cos + kind.pairs, angles.second_cos), load(sin + kind.pairs, angles.second_sin);
   }
 };
 

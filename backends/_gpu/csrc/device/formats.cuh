@@ -133,6 +133,9 @@ class StoredUnit {
 
   ROPE_DEVICE uint64_t digest() const { return codes_.digest(); }
 
+  // Two neighbouring units share both sectors, so each prefetches one.
+  ROPE_DEVICE void prefetch_codes() const { prefetch(places_.first % 2 ? codes_.second : codes_.first); }
+
   ROPE_DEVICE Unit<kChunk> load() const {
     Unit<kChunk> bits;
     bits.first.load_any(codes_.first, format_.dtype);

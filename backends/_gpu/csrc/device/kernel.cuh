@@ -136,8 +136,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
     SlotIndices slot_indices;
-    const bool shows_bad_slot = rotates || norm.after_rotation;
-    const bool has_slot = kind.slot_bytes && (shape.cache.units || shows_bad_slot);
+    const bool shows_bad_index = rotates || norm.after_rotation;
+    const bool has_slot = kind.slot_bytes && (shape.cache.units || shows_bad_index);
     if (has_slot) slot_indices.load(kind, job, token);
     const RowPrefetch row_prefetch(kind, job, work);
     Unit<kChunk> bits = Unit<kChunk>::load(source, kind.dtype);
@@ -162,7 +162,8 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
-    int64_t slot = has_slot && !serves_many_tokens ? slot_indices.find(kind, job) : -1;
+    const bool finds_slot_first = !serves_many_tokens && (kind.request_bytes || shape.cache.units);
+    int64_t slot = has_slot && finds_slot_first ? slot_indices.find(kind, job) : -1;
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
                                 to());
@@ -178,7 +179,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     float values[2 * kChunk];
     bits.to_floats(kind.dtype, values);
     if (shape.summed_heads) sum_heads<kChunk>(kind, segment.source, work, token, from, values);
-    if (rotates && norm.after_rotation) angles.rotate(kind, is_bad, values);
+    if (rotates && norm.after_rotation) angles.rotate(kind, false, values);
     if (kind.norm_threads && is_first_pass) statistics = find_statistics<kChunk>(kind, job, work, token, values, from);
     if (norm.centered) subtract<kChunk>(statistics.mean, values);
     if (norm.exists) parameters.apply(norm, segment, statistics.inverse_std, values);
@@ -189,7 +190,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (rotates && !norm.after_rotation) {
       if (kind.shares_angles) shared_angles.read(kind, item.unit, angles);
       if (!kind.shares_angles && !finds_angles_first) angles.find(kind, job, token, item, position);
-      angles.rotate(kind, is_bad, values);
+      angles.rotate(kind, false, values);
     }
     if (rotates || norm.exists) bits = Unit<kChunk>::from_floats(kind.dtype, values);
     ByChunk<float> amax{};
@@ -203,7 +204,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       if (shape.output.dtype != kind.dtype) result = encode<kChunk>(shape.output, values, {output_scale, output_scale});
       result.store(output(), shape.output.dtype);
     }
-    if (has_slot && serves_many_tokens) slot = slot_indices.find(kind, job);
+    if (has_slot && !finds_slot_first) slot = slot_indices.find(kind, job);
     if (shape.cache.units && static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
       if (shape.cache.dtype == kind.dtype) {
         cache().store(bits);
@@ -211,10 +212,11 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
         cache().store_values(values, cache_scale, amax, codings.min_scale);
       }
     }
-    if (is_bad) job.faults->bad_position = 1;
-    if (slot >= job.slot_count) {  // the result is written again, so that the first write never waits for the slot
-      job.faults->bad_slot = 1;
-      if (shows_bad_slot && item.unit < shape.output.units) {
+    // A bad index shows as NaN, by a second write. The first then neither waits for the slot nor pays for the check.
+    if (is_bad || slot >= job.slot_count) {
+      if (is_bad) job.faults->bad_position = 1;
+      if (slot >= job.slot_count) job.faults->bad_slot = 1;
+      if (shows_bad_index && item.unit < shape.output.units) {
         Unit<kChunk>::nans(shape.output.dtype).store(output(), shape.output.dtype);
       }
     }

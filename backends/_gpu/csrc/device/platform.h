@@ -131,6 +131,18 @@ ROPE_DEVICE uint32_t pack_bfloat16(float low, float high) {
 #endif
 }
 
+// Two floats as int8, saturating, with 0 for NaN; `low` lands in the low 8 bits.
+#if ROPE_NVIDIA_ARCH >= 750
+#define ROPE_HAS_INT8_CONVERSION
+ROPE_DEVICE uint32_t pack_int8_in_hardware(float low, float high) {
+  uint32_t packed;
+  asm("{ .reg .s32 l, h; cvt.rni.s32.f32 l, %1; cvt.rni.s32.f32 h, %2; cvt.pack.sat.s8.s32.b32 %0, h, l, 0; }"
+      : "=r"(packed)
+      : "f"(low), "f"(high));
+  return packed;
+}
+#endif
+
 // Two floats as e4m3fn or e5m2, saturating; `low` lands in the low 8 bits.
 #if ROPE_NVIDIA_ARCH >= 890
 #define ROPE_HAS_FP8_CONVERSIONS

@@ -90,8 +90,10 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
             load_scale(shape.source, codings.source_scale, head, layer.scale)};
   };
 
-  // Load the unit of the first head, and the angles.
+  // Load the unit of the first head, and the angles. Each turn loads the next, so later ones are only prefetched.
   LoadedUnit<kChunk> next = load(item.head);
+#pragma unroll
+  for (uint32_t turn = 2; turn < kind.heads_in_turn; ++turn) source_at(item.head + turn * shape.teams).prefetch_codes();
   const bool is_bad = has_bad_position(kind, job, token, position);
   Angles<kChunk> angles;
   if (rotates) angles.find(kind, job, token, item, position);
