@@ -29,6 +29,10 @@ from .runtime_compiler import RuntimeCompiler
 _FAILURES = BuildError, DriverError, OSError, AttributeError
 
 
+def load_launcher() -> ModuleType:
+    return load_replaying_extension(host_toolchain("kernel launcher"), [*HEADERS, SOURCES / "host" / "binding.cpp"])
+
+
 class NativeBackend(Backend):
     serves = features.COMMON
 
@@ -53,8 +57,7 @@ class NativeBackend(Backend):
 
     def _start(self, device: torch.device) -> Launcher:
         if self._extension is None:
-            sources = [*HEADERS, SOURCES / "host" / "binding.cpp"]
-            self._extension = load_replaying_extension(host_toolchain("kernel launcher"), sources)
+            self._extension = load_launcher()
         extension, driver = self._extension, self.driver(device)
         if self._flags is None:
             self._flags = KernelFlags(driver.pinned_zeros(KernelFlags.BYTES), self._launchers)
