@@ -1,4 +1,4 @@
-"""Builds an extension once for each set of sources, flags and compilers, and loads it.
+"""Builds an extension once for each set of sources and flags, and loads it.
 
 A library is built in a private folder, and then published. The lock only saves ranks from repeating each other's work.
 """
@@ -8,134 +8,161 @@ import ctypes
 import hashlib
 import importlib.util
 import os
+import platform
 import shutil
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from .cache_files import cache_folder, publish, read_published
-from .compilers import compiler_in, overriding, plain_compilers
+from .cache_files import cache_folder, library_named, publish, read_published
+from .compilers import host_compiler, overriding, plain_compilers
 from .plain_paths import check_room, is_plain, plain_alias, temporary_folder
 
 LOCK_PATIENCE_SECONDS = 180.0
-_SUFFIX = ".pyd" if os.name == "nt" else ".so"
 # The folders that `load_inline` writes into ninja's file, as globals of its module.
 _TORCH_FOLDERS = "_TORCH_PATH", "TORCH_LIB_PATH", "CUDA_HOME", "CUDNN_HOME", "ROCM_HOME", "HIP_HOME"
+
+Loaded = TypeVar("Loaded")
 
 
 class BuildError(RuntimeError):
     """The kernels cannot be built or loaded here. The message is the reason shown to users."""
 
 
+class NoCompilerError(BuildError):
+    """The cache lacks the library, and there is no C++ compiler to build it."""
+
+
 class Toolchain(NamedTuple):
-    label: str  # for the line that announces a build
-    compiler: Path
+    label: str  # for the lines that announce a build
+    compiler: Path | None  # the device compiler
     flags: tuple[str, ...]  # for the device compiler
     environment: tuple[tuple[str, str], ...] = ()  # set during the build
     runtime: str | None = None  # the library that `load_inline` links with -l, such as "cudart"
-    host_flags: tuple[str, ...] = ("-O2",)
+    host_flags: tuple[str, ...] = ("-O2",)  # MSVC takes this spelling too
+    duration: str = "a minute or two"
 
 
 def host_toolchain(label: str) -> Toolchain:
-    if (compiler := _host_compiler()) is None:
-        raise BuildError("there is no C++ compiler; install one, or set CXX to it")
-    return Toolchain(label, Path(compiler), ())
-
-
-def _host_compiler() -> str | None:
-    return compiler_in("CXX", "c++")
+    return Toolchain(label, None, (), duration="about 5 s")
 
 
 def load_extension(toolchain: Toolchain, sources: list[Path]) -> ModuleType:
     """`sources` are one .cpp file, at most one .cu file, and their headers."""
+    _load_versioned_runtime(toolchain)
+    return _cached_or_built(toolchain, sources, _import)
+
+
+def build_variants(toolchains: list[Toolchain], sources: list[Path]) -> list[Path]:
+    """Loads only the first library, since loading runs code, and this processor may lack the others' instructions."""
+    first, *others = (_library_of(toolchain, sources) for toolchain in toolchains)
+    found = read_published(first)
+    load_extension(toolchains[0], sources)
+    if found not in (None, read_published(first)):  # it needed something that this system lacks, and so do they
+        for library in others:
+            library.unlink(missing_ok=True)
+    for toolchain in toolchains[1:]:
+        _cached_or_built(toolchain, sources, lambda library: None)
+    return [first, *others]
+
+
+def _cached_or_built(toolchain: Toolchain, sources: list[Path], load: Callable[[Path], Loaded]) -> Loaded:
+    library, flaw = _library_of(toolchain, sources), None
     try:
-        name = f"rope_dispatch_{_fingerprint(toolchain, sources)}"
-        library = cache_folder() / name / f"{name}{_SUFFIX}"
-        _load_versioned_runtime(toolchain)
-        extension = _import(library) or _build_once(toolchain, sources, library)
+        return load(_whole(library))
+    except ImportError as error:
+        if os.path.exists(library):
+            flaw = f"the cached {toolchain.label} cannot be loaded ({error})"
+    if (compiler := host_compiler()) is None:
+        advice = "there is no C++ compiler; install one, set CXX, or copy a cache from `python -m rope_dispatch build`"
+        if flaw:
+            raise BuildError(f"{flaw}, and {advice}")
+        raise NoCompilerError(f"{cache_folder()} has no {toolchain.label} for this torch and Python, and {advice}")
+    if flaw:
+        _announce(flaw)
+    try:
+        return _build_once(toolchain, sources, library, load)
     except Exception as error:  # load_inline reports a broken toolchain in many ways
         # The command lines are far longer than the compiler's complaint, and would bury it.
         log = "\n".join(line for line in str(error).splitlines() if "-DTORCH_EXTENSION_NAME" not in line)
-        if "cannot find -lcudart" in log:
+        if toolchain.compiler and "cannot find -lcudart" in log:
             log += (
                 f"\nThere is no CUDA runtime in {toolchain.compiler.parents[1]}. Install it there, or if that nvcc "
                 "is a wrapper outside its toolkit, set CUDA_HOME to the toolkit."
             )
-        raise BuildError(f"building the {toolchain.label} with {toolchain.compiler} failed: {log}") from error
-    return extension
+        program = toolchain.compiler or compiler
+        raise BuildError(f"building the {toolchain.label} with {program} failed: {log}") from error
 
 
-def _fingerprint(toolchain: Toolchain, sources: list[Path]) -> str:
+def _library_of(toolchain: Toolchain, sources: list[Path]) -> Path:
+    """The name of host code depends on no path and no compiler, so that another machine finds it."""
     facts: list[object] = [toolchain.flags, toolchain.host_flags, toolchain.environment]
-    facts += [torch.__version__, torch.version.git_version]
-    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.environ.get("CC"), os.environ.get("CXX")]
-    for compiler in (toolchain.compiler, _host_compiler()):
-        if compiler is not None:
-            status = os.stat(compiler)
-            facts += [os.path.realpath(compiler), status.st_size, int(status.st_mtime)]
+    facts += [torch.__version__, torch.version.git_version, torch.version.cuda, torch.version.hip]
+    facts += [torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("EXT_SUFFIX"), platform.machine()]
+    if toolchain.compiler is not None:
+        status = toolchain.compiler.stat()
+        facts += [os.path.realpath(toolchain.compiler), status.st_size, int(status.st_mtime)]
     facts += [(path.name, path.read_bytes()) for path in sources]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return library_named(f"rope_dispatch_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}")
 
 
-def _import(library: Path) -> ModuleType | None:
-    """The extension, or None if the library is missing or damaged."""
+def _whole(library: Path) -> Path:
     if read_published(library) is None:
-        return None
-    path = plain_alias(library) if "$" in str(library) else library  # the loader expands $LIB and $ORIGIN
-    spec = importlib.util.spec_from_file_location(library.stem, path)
-    if spec is None or spec.loader is None:
-        return None
-    try:
-        extension = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(extension)
-    except ImportError:
-        return None
+        raise ImportError(f"{library} is damaged, or this user may not read it")
+    return library
+
+
+def _import(library: Path) -> ModuleType:
+    path = plain_alias(library) if "$" in str(library) else str(library)  # the loader expands $LIB and $ORIGIN
+    loader = ExtensionFileLoader(library.stem, path)
+    extension = importlib.util.module_from_spec(ModuleSpec(library.stem, loader, origin=path))
+    loader.exec_module(extension)
     return extension
 
 
-def _build_once(toolchain: Toolchain, sources: list[Path], library: Path) -> ModuleType:
+def _build_once(toolchain: Toolchain, sources: list[Path], library: Path, load: Callable[[Path], Loaded]) -> Loaded:
+    def attempt(parent: Path) -> tuple[Loaded, bytes]:
+        with tempfile.TemporaryDirectory(prefix="build-", dir=parent, ignore_cleanup_errors=True) as scratch:
+            _compile(toolchain, sources, built := Path(scratch, library.name))
+            return load(built), built.read_bytes()
+
+    def build(place: Path, purpose: str) -> tuple[Loaded, bytes]:
+        _announce(f"compiling the {toolchain.label}, which takes {toolchain.duration}, {purpose}")
+        start = time.monotonic()
+        try:
+            result = attempt(place)
+        except Exception:  # a disk that filled up, or a compiler that a signal ended, looks like any other failure
+            result = attempt(temporary_folder())
+        _announce(f"finished the {toolchain.label} in {time.monotonic() - start:.0f} s")
+        return result
+
     folder = library.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         check_room(folder)
     except OSError as error:
-        _announce(f"compiling the {toolchain.label} {_for_this_process(error)}")
-        return _build(toolchain, sources, library, temporary_folder())[0]
+        return build(temporary_folder(), _for_this_process(error))[0]
 
     with _build_lock(folder / "lock") as locked:
-        if extension := _import(library):
-            return extension
+        with contextlib.suppress(ImportError):
+            return load(_whole(library))
         if locked:
             _remove_abandoned_builds(folder)
-        _announce(f"compiling the {toolchain.label} into {folder.parent} (first use only)")
         place = folder.resolve()
-        extension, contents = _build(toolchain, sources, library, place if is_plain(place) else temporary_folder())
+        loaded, contents = build(place if is_plain(place) else temporary_folder(), f"to keep in {folder.parent}")
         try:
             publish(library, contents)
         except OSError as error:
             _announce(f"compiled the {toolchain.label} {_for_this_process(error)}")
-        return extension
-
-
-def _build(toolchain: Toolchain, sources: list[Path], library: Path, place: Path) -> tuple[ModuleType, bytes]:
-    """The loaded extension and its file's contents, from a private folder in `place`."""
-
-    def attempt(parent: Path) -> tuple[ModuleType, bytes]:
-        with tempfile.TemporaryDirectory(prefix="build-", dir=parent, ignore_cleanup_errors=True) as scratch:
-            extension = _compile(toolchain, sources, library.stem, Path(scratch))
-            return extension, Path(scratch, library.name).read_bytes()
-
-    try:
-        return attempt(place)
-    except Exception:  # a disk that filled up, or a compiler that a signal ended, looks like any other failure
-        return attempt(temporary_folder())
+        return loaded
 
 
 def _announce(news: str) -> None:
@@ -189,7 +216,7 @@ def _path_with_ninja() -> dict[str, str]:
 
 def _versioned_runtime(toolchain: Toolchain) -> Path | None:
     """Toolkits from PyPI have only one such as libcudart.so.13, which neither -l nor the loader finds."""
-    if toolchain.runtime is None:
+    if toolchain.compiler is None or toolchain.runtime is None:
         return None
     runtime = min(toolchain.compiler.parents[1].glob(f"lib*/lib{toolchain.runtime}.so*"), default=None)
     return None if runtime is None or runtime.suffix == ".so" else runtime.absolute()
@@ -211,9 +238,10 @@ def _runtime_flags(toolchain: Toolchain, scratch: Path) -> list[str]:
     return ["-L."]  # ninja runs in `scratch`
 
 
-def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path) -> ModuleType:
+def _compile(toolchain: Toolchain, sources: list[Path], library: Path) -> None:
     from torch.utils import cpp_extension
 
+    name, scratch, load_library = library.stem, library.parent, torch.ops.load_library
     # Headers go beside the generated sources, since ROCm's hipify rewrites them where they lie.
     for path in sources:
         if path.suffix in (".h", ".cuh"):
@@ -223,8 +251,11 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
     variables = dict(toolchain.environment) | _path_with_ninja() | plain_compilers()
     settings = vars(cpp_extension)
     folders = {folder: plain_alias(settings[folder]) for folder in _TORCH_FOLDERS if settings.get(folder)}
-    with overriding(os.environ, variables | {"TMPDIR": str(temporary_folder())}), overriding(settings, folders):
-        extension: ModuleType = cpp_extension.load_inline(
+    # `load_inline` ends by loading what it has built. Other threads' libraries must still load.
+    unloaded = {"load_library": lambda path: None if Path(path) == library else load_library(path)}
+    variables["TMPDIR"] = str(temporary_folder())
+    with overriding(os.environ, variables), overriding(settings, folders), overriding(vars(torch.ops), unloaded):
+        cpp_extension.load_inline(
             name,
             cpp_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cpp"],
             cuda_sources=[path.read_text(encoding="utf-8") for path in sources if path.suffix == ".cu"],
@@ -232,6 +263,6 @@ def _compile(toolchain: Toolchain, sources: list[Path], name: str, scratch: Path
             extra_cuda_cflags=list(toolchain.flags),
             extra_ldflags=_runtime_flags(toolchain, scratch),
             build_directory=str(scratch),
+            is_python_module=False,
             no_implicit_headers=True,
         )
-    return extension

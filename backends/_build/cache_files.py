@@ -16,6 +16,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rope_dispatch").absolute()
 
 
+def library_named(name: str) -> Path:
+    return cache_folder() / name / f"{name}{'.pyd' if os.name == 'nt' else '.so'}"
+
+
 def checksum(contents: bytes) -> bytes:
     return b"%08x" % zlib.crc32(contents)
 

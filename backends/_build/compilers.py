@@ -4,10 +4,15 @@ import contextlib
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from .plain_paths import plain_alias
+
+
+def host_compiler() -> str | None:
+    return compiler_in("CXX", "cl" if sys.platform == "win32" else "c++")
 
 
 def compiler_in(variable: str, default: str) -> str | None:

@@ -1,9 +1,34 @@
 """NVRTC or hipRTC, through ctypes. The two have the same functions under other names."""
 
+import contextlib
 import ctypes
+import os
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
 
 from .._build.build import BuildError
+from .._torch.internals import bundled_library
+
+
+def find_compiler(prefix: str, *file_names: str) -> ctypes.CDLL:
+    """The library that torch links to, or else the first of these that has the compiler's functions."""
+    with contextlib.suppress(OSError):
+        if hasattr(library := bundled_library("caffe2_nvrtc"), f"{prefix}Version"):
+            return library
+    patterns = "nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64"
+    folders = [folder for site in sys.path for pattern in patterns for folder in Path(site).absolute().glob(pattern)]
+    folders.append(Path(torch.__file__).with_name("lib"))
+    for path in (*(folder / name for folder in folders for name in file_names), *map(Path, file_names)):
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(str(path)), f"{prefix}Version"):
+                if path.is_absolute():  # the compiler asks for its builtins by name alone
+                    for builtins in path.parent.glob(f"*{prefix}-builtins*{'.dll' if os.name == 'nt' else '.so*'}"):
+                        ctypes.CDLL(str(builtins))
+                return library
+    raise BuildError(f"no {file_names[0]} can be loaded from pip's packages, torch's folder or the loader's path")
 
 
 class RuntimeCompiler:

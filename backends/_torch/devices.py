@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,12 +62,24 @@ def beside_captures(device: torch.device) -> Iterator[None]:
             exchange(ctypes.byref(mode))
 
 
+def gpu_release() -> tuple[int, int]:
+    """The major and minor release of the ROCm or CUDA that torch was built for."""
+    major, minor, *_ = (torch.version.hip or torch.version.cuda or "0.0").split(".")
+    return int(major), int(minor)
+
+
+def runtime_dll() -> ctypes.CDLL:
+    """HIP's or CUDA's runtime on Windows. torch has loaded it, so its name is enough."""
+    return ctypes.CDLL(f"{'amdhip64' if torch.version.hip else 'cudart64'}_{gpu_release()[0]}.dll")
+
+
 @functools.cache
 def _capture_mode_exchange() -> Callable[[Any], int] | None:
     runtime = "hip" if torch.version.hip else "cuda"
     try:
-        return bundled_library(f"libc10_{runtime}.so")[f"{runtime}ThreadExchangeStreamCaptureMode"]
-    except (OSError, AttributeError):  # only Linux's builds of torch lead to their runtime this way
+        library = runtime_dll() if sys.platform == "win32" else bundled_library(f"c10_{runtime}")
+        return library[f"{runtime}ThreadExchangeStreamCaptureMode"]
+    except (OSError, AttributeError):  # a torch that was built from source may hide its runtime
         return None
 
 

@@ -53,11 +53,12 @@ def raw_stream_getter() -> Callable[[int], int]:
 
 
 def bundled_library(name: str) -> ctypes.CDLL:
-    """One of torch's own libraries. The handle also finds the functions of those that it links to.
+    """One of torch's own libraries. Except on Windows, the handle also finds the functions of those that it links to.
 
-    So libcaffe2_nvrtc.so gives the NVRTC or hipRTC that torch uses, wherever that is installed.
+    So "caffe2_nvrtc" gives the NVRTC or hipRTC that torch uses, wherever that is installed.
     """
-    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / name))
+    file_name = f"{name}.dll" if sys.platform == "win32" else f"lib{name}.so"
+    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / file_name))
 
 
 def argument_names(op: Any) -> list[str]:

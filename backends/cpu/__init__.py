@@ -10,12 +10,12 @@ from .._abi.describe import Description, exceeded_count, kind_of
 from .._abi.layers import launch_arguments
 from .._abi.places import Places
 from .._abi.structs import SHARED_HEADERS, UNBOUND_JOB_HEADER
-from .._build.build import BuildError
+from .._build.build import BuildError, build_variants
 from .._build.starts import Starts
-from .._replay.compiled import load_replaying_extension, remember
+from .._replay.compiled import HEADERS, load_replaying_extension, remember
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
-from .toolchain import cpu_toolchain, instruction_set
+from .toolchain import cpu_toolchain, instruction_set, instruction_sets
 
 _CPU = torch.device("cpu")
 CPU_SOURCES = [
@@ -25,11 +25,21 @@ CPU_SOURCES = [
 ]
 
 
+def _load_kernels() -> ModuleType:
+    return load_replaying_extension(cpu_toolchain(instruction_set()), CPU_SOURCES)
+
+
+def build_kernels() -> list[Path]:
+    """The libraries for every processor of this architecture."""
+    toolchains = list(map(cpu_toolchain, instruction_sets()))
+    return build_variants(toolchains, [*HEADERS, *CPU_SOURCES]) if toolchains else []
+
+
 class CpuBackend(Backend):
     serves = features.COMMON
 
     def __init__(self) -> None:
-        self._starts = Starts(lambda _: load_replaying_extension(cpu_toolchain(), CPU_SOURCES), (BuildError,))
+        self._starts = Starts(lambda _: _load_kernels(), (BuildError,))
 
     def unavailable(self, device: torch.device) -> str | None:
         return self._starts.failure(_CPU) if device.type == "cpu" else f"it needs the CPU, and the device is {device}"

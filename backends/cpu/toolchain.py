@@ -4,8 +4,8 @@ The flags name each instruction set, and never "native". They are part of a buil
 that shares the cache loads only what was built for instructions that it has.
 """
 
-import os
 import platform
+import sys
 
 import torch
 
@@ -22,17 +22,24 @@ INSTRUCTION_SETS = {
 _OPTIMIZATION = "-O3", "-fno-trapping-math", "-fno-math-errno", "-fvisibility=hidden"
 
 
+def instruction_sets() -> list[str]:
+    """Those of this architecture, oldest first."""
+    if sys.platform == "win32":
+        return []
+    if platform.machine() in ("aarch64", "arm64"):
+        return ["NEON"]
+    return ["SSE2", "AVX2", "AVX512"] if platform.machine() in ("x86_64", "amd64") else []
+
+
 def instruction_set() -> str:
     """The one that torch's own kernels use, which ATEN_CPU_CAPABILITY can lower."""
-    machine = platform.machine()
-    if os.name == "nt" or machine not in ("x86_64", "amd64", "aarch64", "arm64"):
-        raise BuildError(f"it needs GCC or Clang on x86-64 or aarch64, and this is {platform.system()} on {machine}")
-    if machine in ("aarch64", "arm64"):
-        return "NEON"
+    if not (names := instruction_sets()):
+        machine = f"{platform.system()} on {platform.machine()}"
+        raise BuildError(f"it needs GCC or Clang on x86-64 or aarch64, outside Windows, and this is {machine}")
     capability = torch.backends.cpu.get_cpu_capability()
-    return capability if capability in INSTRUCTION_SETS else "SSE2"
+    return capability if capability in names else names[0]
 
 
-def cpu_toolchain() -> Toolchain:
-    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[instruction_set()]
-    return host_toolchain("CPU kernels")._replace(host_flags=flags)
+def cpu_toolchain(name: str) -> Toolchain:
+    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[name]
+    return host_toolchain(f"CPU kernels for {name}")._replace(host_flags=flags, duration="10 to 20 s")

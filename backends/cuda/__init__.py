@@ -1,6 +1,7 @@
 """The `cuda` backend: the kernels of `_gpu`, on NVIDIA GPUs."""
 
 import ctypes
+import sys
 
 import torch
 
@@ -10,7 +11,7 @@ from .._gpu.driver import Driver
 from .._gpu.runtime_compiler import RuntimeCompiler
 from .._torch.internals import bundled_library
 from .driver import CudaDriver
-from .toolchain import architecture, nvcc_toolchain, nvrtc_for
+from .toolchain import architecture, find_nvrtc, nvcc_toolchain, nvrtc_for
 
 
 class CudaBackend(NativeBackend):
@@ -22,12 +23,13 @@ class CudaBackend(NativeBackend):
         return super().unavailable(device)
 
     def driver(self, device: torch.device) -> Driver:
-        current_stream = bundled_library("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
+        current_stream = bundled_library("torch_cuda").aoti_torch_get_current_cuda_stream
         has_pdl = torch.cuda.get_device_capability(device) >= (9, 0)
-        return CudaDriver(ctypes.CDLL("libcuda.so.1"), device.index, current_stream, has_pdl)
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return CudaDriver(library, device.index, current_stream, has_pdl)
 
     def runtime_compiler(self, device: torch.device) -> RuntimeCompiler:
-        return nvrtc_for(bundled_library("libcaffe2_nvrtc.so"), architecture(device))
+        return nvrtc_for(find_nvrtc(), architecture(device))
 
     def toolchain(self) -> Toolchain:
         return nvcc_toolchain()

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,8 @@ import torch
 
 from .._build.build import BuildError, Toolchain
 from .._build.plain_paths import plain_alias
-from .._gpu.runtime_compiler import RuntimeCompiler
+from .._gpu.runtime_compiler import RuntimeCompiler, find_compiler
+from .._torch.devices import gpu_release
 
 # Tegra chips neither run the machine code of other chips of their major release, nor lend them their own.
 _TEGRA = {53, 62, 72, 87, 101}
@@ -44,6 +46,11 @@ def target_for(chip: int, known: Collection[int]) -> Target | None:
     if not earlier:
         return None
     return Target(max(earlier), is_ptx=max(earlier) // 10 != chip // 10 or chip in _TEGRA)
+
+
+def find_nvrtc() -> ctypes.CDLL:
+    major, _ = gpu_release()
+    return find_compiler("nvrtc", f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}")
 
 
 def nvrtc_for(library: ctypes.CDLL, chip: int) -> RuntimeCompiler:
@@ -81,8 +88,8 @@ def _architectures_of(nvcc: Path) -> set[int]:
 def find_nvcc() -> Path:
     """The nvcc that `load_inline` will pick. Asking it would cost every process a slow import."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    on_path = shutil.which("nvcc")
-    nvcc = Path(on_path) if on_path and not home else Path(home or "/usr/local/cuda", "bin", "nvcc")
+    on_path, name = shutil.which("nvcc"), "nvcc.exe" if sys.platform == "win32" else "nvcc"
+    nvcc = Path(on_path) if on_path and not home else Path(home or "/usr/local/cuda", "bin", name)
     if not nvcc.is_file():
         raise BuildError(f"there is no nvcc at {nvcc}; install the CUDA toolkit, or set CUDA_HOME to it")
     return nvcc

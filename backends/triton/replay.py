@@ -23,11 +23,15 @@ from .tiling import Tiling, program_count
 RawLaunch = Callable[..., None]
 
 
+def load_host_code() -> ModuleType:
+    toolchain = build.host_toolchain("host code for Triton")
+    return load_replaying_extension(toolchain, [Path(__file__).parent / "csrc" / "binding.cpp"])
+
+
 @functools.cache
 def load_extension() -> ModuleType | None:
     try:
-        toolchain = build.host_toolchain("host code for Triton")
-        return load_replaying_extension(toolchain, [Path(__file__).parent / "csrc" / "binding.cpp"])
+        return load_host_code()
     except build.BuildError as error:
         warn_caller(f"rope_dispatch validates each eager Triton call in Python, which is slow: {error}")
         return None

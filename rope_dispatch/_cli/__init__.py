@@ -1,11 +1,13 @@
-"""`python -m rope_dispatch info` and `python -m rope_dispatch check`."""
+"""The commands of `python -m rope_dispatch`."""
 
 import argparse
 import importlib.metadata
 import os
 import platform
+import subprocess
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -13,7 +15,12 @@ from .. import __version__
 from .._dispatch import auto_rejection, available_backends
 from .._dispatch.registry import BACKENDS, load_backend
 from ..backends._build.cache_files import cache_folder
+from ..backends._build.compilers import host_compiler
 from . import selfcheck
+from .prebuild import build
+
+# Prefixes. A report is often public, and a wider one, such as TRITON_, could catch a password.
+_VARIABLES = "ROPE_DISPATCH_", "CXX", "ATEN_CPU_", "CUDA_HOME", "ROCM_HOME", "TRITON_CACHE_DIR", "TRITON_INTERPRET"
 
 
 def _devices() -> list[torch.device]:
@@ -30,26 +37,52 @@ def _installed_version(distribution: str) -> str:
         return "not installed"
 
 
+def _first_line(*command: str) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return "unknown"
+    return (result.stdout + result.stderr).strip().partition("\n")[0]
+
+
+def _gpu_versions() -> dict[str, object]:
+    if torch.version.hip:
+        driver = Path("/sys/module/amdgpu/version")
+        return {"ROCm": torch.version.hip, "driver": driver.read_text().strip() if driver.exists() else "unknown"}
+    if torch.version.cuda:
+        query = "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+        return {"CUDA": torch.version.cuda, "driver": _first_line(*query)}
+    return {}
+
+
+def _title(device: torch.device) -> str:
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device} ({platform.machine() if get_name is None else get_name(device)})"
+
+
 def info() -> int:
-    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    compiler = host_compiler()
     facts = {
         "rope_dispatch": __version__,
         "Python": platform.python_version(),
-        "torch": torch.__version__ + (f", for {toolkit}" if toolkit else ""),
-        **{name: _installed_version(name) for name in ("triton", "torch-npu")},
+        "OS": platform.platform(),
+        "torch": torch.__version__,
+        **_gpu_versions(),
+        **{name: _installed_version(name) for name in ("triton", "torch-npu", "transformers", "diffusers")},
+        "C++ compiler": f"{compiler}, {_first_line(compiler, '--version')}" if compiler else "none",
         "build cache": cache_folder(),
-        **{name: value for name, value in sorted(os.environ.items()) if name.startswith("ROPE_DISPATCH_")},
+        **{name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)},
     }
-    for name, value in facts.items():
-        print(f"{name}: {value}")
+    # What follows may build, hang or crash, and a bug report needs these lines most then.
+    print(*(f"{name}: {value}" for name, value in facts.items()), sep="\n", flush=True)
+    print("devices:", ", ".join(map(_title, _devices())), flush=True)
     for device in _devices():
-        get_name = getattr(torch.get_device_module(device), "get_device_name", None)
-        print(f"\n{device} ({platform.machine() if get_name is None else get_name(device)})")
-        for name in BACKENDS:
-            reason = auto_rejection(name, device)
+        reasons = {name: auto_rejection(name, device) for name in BACKENDS}
+        print(f"\nBackends for {device}")
+        for name, reason in sorted(reasons.items(), key=lambda entry: entry[1] is not None):
             details = load_backend(name).details(device) if reason is None else None
             verdict = f"not usable: {reason}" if reason else f"usable, with {details}" if details else "usable"
-            print(f"  {name:<7}{textwrap.indent(verdict, ' ' * 9).lstrip()}")
+            print(f"  {name:<7}{textwrap.indent(verdict, ' ' * 9).lstrip()}", flush=True)
     return 0
 
 
@@ -89,7 +122,9 @@ def _cell(op: str, backend: str, device: torch.device, dtype: torch.dtype, bound
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m rope_dispatch")
+    parser.add_argument("--version", action="version", version=f"rope_dispatch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="versions, devices, and why each backend is or is not usable")
     commands.add_parser("check", help="compare every op on every usable backend with float64; exit with 1 if wrong")
-    return {"info": info, "check": check}[parser.parse_args(arguments).command]()
+    commands.add_parser("build", help="compile the host code into the build cache, for machines with no compiler")
+    return {"info": info, "check": check, "build": build}[parser.parse_args(arguments).command]()

@@ -27,9 +27,8 @@ from rope_dispatch.backends._build import build, plain_paths
 from rope_dispatch.backends._build.build import BuildError, host_toolchain, load_extension
 from rope_dispatch.backends._gpu import forms
 from rope_dispatch.backends._gpu.forms import SOURCES
-from rope_dispatch.backends._torch.internals import bundled_library
 from rope_dispatch.backends.cuda import CudaBackend
-from rope_dispatch.backends.cuda.toolchain import nvrtc
+from rope_dispatch.backends.cuda.toolchain import find_nvrtc, nvrtc
 from rope_dispatch.backends.hip.driver import HipDriver
 from rope_dispatch.backends.job import trial_job
 
@@ -135,10 +134,10 @@ def test_a_compiler_may_have_a_relative_path(cache, monkeypatch, tmp_path, capsy
     assert_built_once(new_toolchain(), capsys)
 
 
-def test_a_missing_compiler_with_a_quote_in_its_path_is_only_missing(monkeypatch):
+def test_a_missing_compiler_with_a_quote_in_its_path_is_only_missing(cache, monkeypatch):
     monkeypatch.setenv("CXX", "/nobody's/c++")
     with pytest.raises(BuildError, match=r"there is no C\+\+ compiler"):
-        new_toolchain()
+        load_extension(new_toolchain(), TINY)
 
 
 def test_a_toolkit_from_pypi_may_have_any_path(emulated_toolkit, cache, monkeypatch, tmp_path, capsys):
@@ -193,7 +192,7 @@ def test_a_file_system_without_locks_builds_at_once_after_a_killed_builder(cache
 
     toolchain, real_flock, refused = new_toolchain(), fcntl.flock, []
     monkeypatch.setattr(fcntl, "flock", flock)
-    with mock.patch.object(build, "_build", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(build, "_compile", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         load_extension(toolchain, TINY)
     (folder,) = cache.iterdir()
     (folder / "lock").touch()  # what a killed builder leaves
@@ -307,7 +306,7 @@ def test_triton_runs_whatever_its_cache(tmp_path, is_writable):
 def test_the_code_for_an_earlier_chip_runs(cache, monkeypatch, is_ptx):
     """A compiler that does not know this GPU would make it: the major release's first machine code, or its PTX."""
     backend, first = CudaBackend(), 10 * torch.cuda.get_device_capability()[0]
-    backend.runtime_compiler = lambda device: nvrtc(bundled_library("libcaffe2_nvrtc.so"), max(first, 75), is_ptx)
+    backend.runtime_compiler = lambda device: nvrtc(find_nvrtc(), max(first, 75), is_ptx)
     monkeypatch.setitem(registry._loaded, "cuda", backend)
     monkeypatch.setattr(running, "replays", ())
     q, table = torch.randn(3, 2, 64, device="cuda"), rd.RopeTable.build(64, 8).to("cuda")

@@ -189,13 +189,14 @@ def test_each_instruction_set_has_a_build_of_its_own(monkeypatch):
     names = {}
     for capability in ("AVX512", "AVX2", "DEFAULT", "NO AVX"):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda own=capability: own)
-        flags = toolchain.cpu_toolchain().host_flags
+        own = toolchain.cpu_toolchain(toolchain.instruction_set())
+        flags = own.host_flags
         assert "-march=x86-64" in flags
         assert [any(name in it for it in flags) for name in ("avx512", "avx")] == [
             "512" in capability,
             capability[0] == "A",
         ]
-        names[capability] = build._fingerprint(toolchain.cpu_toolchain(), [])
+        names[capability] = build._library_of(own, [])
     assert len({names["AVX512"], names["AVX2"], names["DEFAULT"]}) == 3
 
 

@@ -16,6 +16,7 @@ from rope_dispatch.backends._gpu.forms import SOURCES, compiled, kernel_name
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain, nvrtc, nvrtc_for, target_for
 
 from ..support.covering import widths_in_turn
+from ..support.processes import run_python
 from ..support.sample_kinds import sample_tilings
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,35 @@ def test_each_kind_compiles_with_the_older_release_that_ci_installs(path, monkey
         )
 
 
+@pytest.mark.parametrize("place", ["torch's link", "pip", "torch's folder", "the loader's path"])
+def test_nvrtc_is_found_with_its_builtins(nvrtc_library, tmp_path, place):
+    """Each place has links to the library. The older release that CI installs cannot find its builtins by itself."""
+    library = next(Path(sys.prefix).glob("older-nvrtc/**/libnvrtc.so.*"), Path(nvrtc_library._name))
+    folder = tmp_path / {"pip": "nvidia/cuda_nvrtc/lib", "the loader's path": "system"}.get(place, "torch/lib")
+    folder.mkdir(parents=True)
+    for file in library.parent.glob("libnvrtc*"):
+        is_renamed = file == library and place == "torch's link"
+        (folder / ("libcaffe2_nvrtc.so" if is_renamed else file.name)).symlink_to(file)
+    program = f"""
+        import sys
+        from rope_dispatch.backends.cuda.toolchain import find_nvrtc, nvrtc
+        torch.__file__, torch.version.cuda = "{tmp_path}/torch/__init__.py", "{library.suffix[1:]}.0"
+        sys.path[:] = ["{tmp_path}"]
+        print(find_nvrtc()._name, nvrtc(find_nvrtc(), 90).compile("__global__ void f() {{}}", {{}})[1:4].decode())
+    """
+    is_searched = place in ("torch's link", "the loader's path")
+    found, image = run_python(program, {"LD_LIBRARY_PATH": folder if is_searched else None}).stdout.split()
+    expected = {"torch's link": folder / "libcaffe2_nvrtc.so", "the loader's path": library.name}
+    assert (found, image) == (str(expected.get(place, folder / library.name)), "ELF")
+
+
+def test_the_nvrtc_of_another_cuda_is_not_taken(nvrtc_library, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    with pytest.raises(BuildError, match=r"no libnvrtc\.so\.99 can be loaded"):
+        cuda.find_nvrtc()
+
+
 # What the NVRTC of torch's CUDA 12.8 builds knows.
 KNOWN_TO_12_8 = 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120
 
@@ -67,7 +97,7 @@ def test_a_tegra_chip_gets_no_machine_code_of_another():
 @pytest.mark.parametrize(("capability", "mark"), [((9, 7), b"\x7fELF"), ((99, 0), b"\n.target sm_")], ids=str)
 def test_a_chip_that_nvrtc_does_not_know_gets_a_kernel(nvrtc_library, capability, mark, monkeypatch, tmp_path):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cuda, "bundled_library", lambda name: nvrtc_library)
+    monkeypatch.setattr(cuda, "find_nvrtc", lambda: nvrtc_library)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     tiling = sample_tilings()[0][0]
     image = compiled(cuda.CudaBackend().runtime_compiler(torch.device("cuda:0")), tiling)

@@ -56,7 +56,7 @@ def test_both_forms_are_built_once_for_the_visible_gpus(built):
     # The real HIP runtime is asked to load or launch each form, and there is no AMD GPU.
     refusal = "its kernels were built, but cuda:0 cannot launch them: hipError"
     assert re.match(rf"\['torch'\] with the run-time compiler: {refusal}.* Without it: {refusal}", first.stdout)
-    assert "rope_dispatch: compiling the general HIP kernels for gfx90a " in first.stderr
+    assert "rope_dispatch: compiling the general HIP kernels for gfx90a, " in first.stderr
     (specialized,) = cache.glob("kernels/*")
     for images in ([specialized], cache.glob("*/*.so")):
         targets = re.findall(rb"amdgcn-amd-amdhsa-+(gfx\w+)", b"".join(it.read_bytes() for it in images))

@@ -13,7 +13,8 @@ inline PyObject* initialize(PyObject* const* args) {
 
 template <PyObject* (*kFunction)(PyObject* const*), Py_ssize_t kArity>
 PyMethodDef method(const char* name) {
-  const auto entry = +[](PyObject*, PyObject* const* args, Py_ssize_t count) -> PyObject* {
+  using Entry = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);  // MSVC offers one for each calling convention
+  const Entry entry = [](PyObject*, PyObject* const* args, Py_ssize_t count) -> PyObject* {
     try {
       TORCH_CHECK(count == kArity, "expected ", kArity, " arguments, got ", count);
       return kFunction(args);

@@ -18,8 +18,9 @@ using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 #else
-using int64_t = long;
-using uint64_t = unsigned long;
+// `long` where that has 64 bits, and else `long long`, as on Windows.
+using int64_t = decltype(0x100000000);
+using uint64_t = decltype(0x100000000u);
 #endif
 static_assert(sizeof(int64_t) == 8);
 

@@ -52,8 +52,13 @@ const void* kernel_for(const Kind& kind) {
 }  // namespace rope
 
 // forms.py calls these through ctypes.
+#ifdef _WIN32
+#define ROPE_EXPORT extern "C" __declspec(dllexport)
+#else
+#define ROPE_EXPORT extern "C"
+#endif
 
-extern "C" const void* rope_general_kernel(const rope::Kind* kind) {
+ROPE_EXPORT const void* rope_general_kernel(const rope::Kind* kind) {
   using namespace rope;
   Kind plain;
   memcpy(&plain, kind, sizeof plain);
@@ -66,12 +71,12 @@ extern "C" const void* rope_general_kernel(const rope::Kind* kind) {
 }
 
 // Has the signature of cuLaunchKernel.
-extern "C" int rope_general_launch(const void* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
-                                   unsigned, unsigned, void* stream, void** parameters, void**) {
+ROPE_EXPORT int rope_general_launch(const void* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
+                                    unsigned, unsigned, void* stream, void** parameters, void**) {
   const cudaError_t error =
       cudaLaunchKernel(kernel, dim3(x, y, z), dim3(threads), parameters, 0, static_cast<cudaStream_t>(stream));
   if (error != cudaSuccess) static_cast<void>(cudaGetLastError());  // or PyTorch would blame its next kernel
   return error;
 }
 
-extern "C" const char* rope_general_error(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }
+ROPE_EXPORT const char* rope_general_error(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }

@@ -154,7 +154,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Find the angles, unless they wait for the norm, and with few tokens the row of the cache.
     const bool finds_angles_first = !kind.shares_angles && (kind.loads_angles_first || norm.after_rotation);
     const auto find_bad = [&] {
-      return has_bad_position(kind, job, token, (loaded_position & ~0xffffffffl) | position);
+      return has_bad_position(kind, job, token, (loaded_position & ~int64_t{0xffffffff}) | position);
     };
     bool is_bad = serves_many_tokens && find_bad();  // frees the positions' registers for the angles
     Angles<kChunk> angles;

@@ -22,7 +22,12 @@
 #define ROPE_HAS_PTX
 #endif
 
+// On Windows, NVIDIA's compilers take no GNU attribute.
+#ifdef ROPE_HAS_PTX
+#define ROPE_DEVICE __device__ __forceinline__
+#else
 #define ROPE_DEVICE __device__ inline __attribute__((always_inline))
+#endif
 
 namespace rope {
 
