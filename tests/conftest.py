@@ -28,6 +28,7 @@ TARGETS = {
     "torch-cpu": (),
     "torch-deferred": (),  # the accelerator path of the torch backend, on CPU tensors
     "cuda-emulated": (),
+    "cuda-python": (),  # emulated too, and launched from Python, as on a machine with no compiler
     "torch-gpu": ("gpu",),
     "triton-gpu": ("gpu",),
     "cuda-gpu": ("gpu", "nvidia"),
@@ -90,6 +91,13 @@ def emulated_backend(emulated_toolkit, shared_folder):
 
 
 @pytest.fixture(scope="session")
+def python_backend(emulated_toolkit, emulated_backend, shared_folder):
+    backend = emulator.EmulatedBackend(emulated_toolkit)
+    backend.extension = None
+    return started(backend, "cpu", ROPE_DISPATCH_CACHE_DIR=shared_folder / "builds")
+
+
+@pytest.fixture(scope="session")
 def copy_launcher(emulated_backend, shared_folder):
     """Puts the built launcher in another cache, which saves building it there."""
     name = emulated_backend.extension.__name__
@@ -112,8 +120,8 @@ def portable_backend(shared_folder):
 @pytest.fixture
 def target(request, monkeypatch):
     backend, place = request.param.split("-")
-    if place == "emulated":
-        emulator.install(monkeypatch, request.getfixturevalue("emulated_backend"))
+    if place in ("emulated", "python"):
+        emulator.install(monkeypatch, request.getfixturevalue(f"{place}_backend"))
     elif place in ("general", "portable"):
         monkeypatch.setitem(registry._loaded, "cuda", request.getfixturevalue(f"{place}_backend"))
         monkeypatch.setattr(running, "replays", ())

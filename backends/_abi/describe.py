@@ -168,7 +168,7 @@ class Description:
         if (table := job.page_table) is not None:
             self._set_indices(struct.page_table.requests, table.requests)
             for listed, tensor in ((struct.page_table.pages, table.pages), (struct.page_table.starts, table.starts)):
-                listed.stride = tensor.stride(0) * tensor.element_size()
+                listed.stride, listed.length = tensor.stride(0) * tensor.element_size(), min(len(tensor), _MAX_COUNT)
                 self._point(listed, tensor)
         if rotation is not None:
             struct.table_rows = rotation.rows

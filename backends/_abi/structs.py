@@ -24,7 +24,7 @@ for _struct, _body in re.findall(r"struct (\w+) \{(.*?)\};", _text, re.S):
     for _type, _names in re.findall(r"(\w+\*?) ([^;]+);", _body):
         _ctype = ctypes.c_void_p if _type.endswith("*") else _types[_type]
         for _name, _count in re.findall(r"(\w+)(?:\[(\w+)\])?", _names):
-            _fields.append((_name, _ctype * CONSTANTS[_count] if _count else _ctype))
+            _fields.append((_name, _ctype * (CONSTANTS.get(_count) or int(_count)) if _count else _ctype))
             if _type == "Dtype":
                 _dtype_members.add(_name)
     # With no __dict__, setting a member that the header lacks is an error.
@@ -33,6 +33,7 @@ for _struct, _body in re.findall(r"struct (\w+) \{(.*?)\};", _text, re.S):
 Struct = Any
 Kind, UnboundJob = _types["Kind"], _types["UnboundJob"]
 Functions, Kernel, Launch = _types["Functions"], _types["Kernel"], _types["Launch"]
+LaunchAttribute, LaunchConfig = _types["LaunchAttribute"], _types["LaunchConfig"]
 
 
 def initializer(value: Struct, member: str = "") -> str:

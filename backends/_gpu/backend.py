@@ -1,5 +1,6 @@
 """The backend that `cuda` and `hip` both are. Each supplies its vendor's driver and compilers."""
 
+import functools
 import os
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from .._abi.describe import exceeded_count
 from .._abi.layers import launch_arguments
 from .._abi.places import Places
 from .._abi.structs import HEADERS
-from .._build.build import BuildError, Toolchain, host_toolchain
+from .._build.build import BuildError, NoCompilerError, Toolchain, host_toolchain
 from .._build.starts import Starts
-from .._replay.compiled import load_replaying_extension, remember
+from .._replay.compiled import load_replaying_extension
+from .._replay.plans import remember
+from .._replay.python import replayer_of
 from .._torch.notices import warn_caller
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..faults import KernelFlags
@@ -39,7 +42,6 @@ class NativeBackend(Backend):
     def __init__(self) -> None:
         self._starts = Starts(self._start, _FAILURES)
         self._launchers = self._starts.started
-        self._extension: ModuleType | None = None
         self._flags: KernelFlags | None = None
 
     @abstractmethod
@@ -56,16 +58,14 @@ class NativeBackend(Backend):
         return self._starts.failure(device)
 
     def _start(self, device: torch.device) -> Launcher:
-        if self._extension is None:
-            self._extension = load_launcher()
-        extension, driver = self._extension, self.driver(device)
+        driver, extension = self.driver(device), self.extension
         if self._flags is None:
             self._flags = KernelFlags(driver.pinned_zeros(KernelFlags.BYTES), self._launchers)
         address = self._flags.address
 
         def launcher_of(make_form: Callable[[], Form]) -> Launcher | str:
             try:
-                return Launcher(extension, driver, make_form(), address)
+                return Launcher(extension, driver, device.index or 0, make_form(), address)
             except DriverError as error:
                 return f"its kernels were built, but {device} cannot launch them: {error}; is the driver too old?"
             except _FAILURES as error:
@@ -83,14 +83,18 @@ class NativeBackend(Backend):
             warn_caller(f"rope_dispatch uses its slower general kernels, as run-time compilation failed: {specialized}")
         return general
 
-    @property
-    def extension(self) -> ModuleType:
-        if self._extension is None:
-            raise RuntimeError("the launcher is used before unavailable() has loaded it")
-        return self._extension
+    @functools.cached_property
+    def extension(self) -> ModuleType | None:
+        """The compiled launcher, if it is in the build cache or can be built."""
+        try:
+            return load_launcher()
+        except BuildError as error:
+            if not isinstance(error, NoCompilerError):
+                warn_caller(f"rope_dispatch launches its kernels from Python, which takes the host longer: {error}")
+            return None
 
     def details(self, device: torch.device) -> str | None:
-        return self._launchers[device].form.name
+        return self._launchers[device].form.name + (", launched from Python" if self.extension is None else "")
 
     def exceeded_limit(self, job: Job) -> str | None:
         if reason := exceeded_count(job):
@@ -101,10 +105,11 @@ class NativeBackend(Backend):
         tensors, table = launch_arguments(job)
         if (parts := self._launchers[job.device].parts(job, Places(tensors))) is None:
             return self.run(replace(job, segments=tuple(map(_reading_a_copy, job.segments))))
-        self.extension.launch(parts, tensors + table)
+        self._launchers[job.device].launch(parts, tensors + table)
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
-        return remember(self.extension, call, prepared, self._launchers[prepared.jobs[0].device].parts)
+        launcher = self._launchers[prepared.jobs[0].device]
+        return remember(self.extension or replayer_of(self), call, prepared, launcher.parts_to_replay)
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

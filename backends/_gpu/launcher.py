@@ -1,10 +1,12 @@
 """Turns jobs into launches on one GPU."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._abi.describe import Description, kind_of
 from .._abi.places import Places
@@ -14,6 +16,7 @@ from .._torch.notices import warn_caller
 from ..job import Job, trial_job
 from .driver import Driver, DriverError
 from .forms import Form
+from .python_launch import PythonLaunch
 from .tiling import (
     MAX_THREADS_PER_TOKEN,
     holds_reordered_heads,
@@ -29,7 +32,7 @@ class NoKernelError(RuntimeError):
 
 
 class LaunchParts(NamedTuple):
-    """What `NativeLaunch` in `binding.cpp` is made from."""
+    """What `NativeLaunch` in `binding.cpp` is made from, or else a `PythonLaunch`."""
 
     launch: bytes
     written_places: tuple[int, ...]
@@ -37,16 +40,34 @@ class LaunchParts(NamedTuple):
 
 
 class Launcher:
-    """Making one raises if the form's kernels cannot be built, or cannot be launched on the GPU."""
+    """Making one raises if the form's kernels cannot be built, or cannot be launched on the GPU.
 
-    def __init__(self, extension: ModuleType, driver: Driver, form: Form, faults: int) -> None:
-        self.form, self._faults = form, faults
+    Without `extension`, the compiled launcher, it launches from Python.
+    """
+
+    def __init__(self, extension: ModuleType | None, driver: Driver, index: int, form: Form, faults: int) -> None:
+        self.form, self._faults, self._extension = form, faults, extension
+        self._in_python = functools.partial(PythonLaunch, driver, index)
         self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
         tilings = tilings_for(kind_of(trial_job(torch.device("cpu"))))
-        trial = Launch(functions=form.functions, for_many_tokens=self._built(tilings)[0])
+        trial = bytes(Launch(functions=form.functions, for_many_tokens=self._built(tilings)[0]))
         with driver.new_stream() as stream:
-            if status := extension.try_launch(bytes(trial), stream):
-                raise DriverError(form.describe(status))
+            if extension is None:
+                status = self._in_python(trial, (), form.describe).start(stream)
+            else:
+                status = extension.try_launch(trial, stream)
+        if status:
+            raise DriverError(form.describe(status))
+
+    def launch(self, parts: LaunchParts, tensors: tuple[Tensor, ...]) -> None:
+        if self._extension is None:
+            self._in_python(*parts).run_as_validated(tensors)
+        else:
+            self._extension.launch(parts, tensors)
+
+    def parts_to_replay(self, job: Job, places: Places) -> object:
+        parts = self.parts(job, places)
+        return self._in_python(*parts).replay if parts is not None and self._extension is None else parts
 
     def kernels(self, job: Job) -> list[Struct]:
         """Compiles them if need be. Threads that race for one kind each compile it, and one result is kept."""

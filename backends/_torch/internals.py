@@ -39,6 +39,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_tracer_or_dispatch_mode() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0

@@ -12,7 +12,8 @@ from .._abi.places import Places
 from .._abi.structs import SHARED_HEADERS, UNBOUND_JOB_HEADER
 from .._build.build import BuildError, build_variants
 from .._build.starts import Starts
-from .._replay.compiled import HEADERS, load_replaying_extension, remember
+from .._replay.compiled import HEADERS, load_replaying_extension
+from .._replay.plans import remember
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .toolchain import cpu_toolchain, instruction_set, instruction_sets

@@ -10,11 +10,12 @@ from .. import features
 from .._abi import layers
 from .._abi.places import Places
 from .._build.starts import Starts
-from .._replay.compiled import remember
+from .._replay.plans import remember
+from .._replay.python import replayer_of
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..faults import KernelFlags
 from ..job import Job
-from .replay import launch_parts, load_extension
+from .replay import in_python, launch_parts, load_extension
 from .tiling import program_count, token_block_size, whole_head_columns
 
 if TYPE_CHECKING:
@@ -90,14 +91,18 @@ class TritonBackend(Backend):
         torch.autograd.graph.increment_version(job.written())
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
-        def parts(job: Job, places: Places) -> object:
-            tiling, _, launch = self._launchers[job.device].load(job)
-            return launch_parts(job, places, tiling, launch, self.flags)
-
         from .launcher import INTERPRETED
 
-        extension = None if INTERPRETED else load_extension()
-        return None if extension is None else remember(extension, call, prepared, parts)
+        if INTERPRETED:  # it takes tensors, not addresses
+            return None
+        extension = load_extension()
+
+        def parts(job: Job, places: Places) -> object:
+            tiling, _, launch = self._launchers[job.device].load(job)
+            made = launch_parts(job, places, tiling, launch, self.flags)
+            return in_python(job.device, *made) if extension is None else made
+
+        return remember(extension or replayer_of(self), call, prepared, parts)
 
 
 def _too_large(job: Job) -> str | None:

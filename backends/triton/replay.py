@@ -1,18 +1,22 @@
 """Launches a call like an earlier valid one without validating or tiling it again.
 
-Comparing signatures in Python would cost more than the launch, so `csrc/binding.cpp` does it.
+`csrc/binding.cpp` compares the signatures where it can be built, as Python takes as long for that as for the launch.
 """
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .._abi.places import Places
 from .._build import build
 from .._replay.compiled import load_replaying_extension
+from .._replay.python import Launch
 from .._torch.notices import warn_caller
 from ..faults import KernelFlags
 from ..job import Job
@@ -33,13 +37,14 @@ def load_extension() -> ModuleType | None:
     try:
         return load_host_code()
     except build.BuildError as error:
-        warn_caller(f"rope_dispatch validates each eager Triton call in Python, which is slow: {error}")
+        if not isinstance(error, build.NoCompilerError):
+            warn_caller(f"rope_dispatch replays its Triton calls in Python, which takes the host longer: {error}")
         return None
 
 
 def launch_parts(
     job: Job, places: Places, tiling: Tiling, raw_launch: RawLaunch, flags: KernelFlags
-) -> tuple[object, ...]:
+) -> tuple[Callable[..., bool], tuple[object, ...], tuple[int, ...]]:
     """What `TritonLaunch` in `csrc/binding.cpp` is made from: a function, a pattern, and the written tensors' places.
 
     In the pattern, `slice(argument, bytes)` stands for an address, and `slice(argument, None)` for a length.
@@ -68,3 +73,37 @@ def launch_parts(
         return True
 
     return launch, arguments[:3], places.written_by(job)
+
+
+def in_python(
+    device: torch.device, launch: Callable[..., bool], pattern: tuple[object, ...], written: tuple[int, ...]
+) -> Launch:
+    """`TritonLaunch`, for the token count that its parts were validated with."""
+    fill, index = _filler(pattern), device.index if device.type == "cuda" else -1
+
+    def replay(tensors: list[Tensor], addresses: list[int], first_position: int, is_first: bool) -> bool:
+        increment_version([tensors[place] for place in written])
+        with torch.cuda.device(index):
+            return launch(fill(tensors, addresses), 0, first_position, is_first)
+
+    return replay
+
+
+def _filler(pattern: Any) -> Callable[[list[Tensor], list[int]], object]:
+    """Gives the pattern with a call's addresses and lengths. Only the tuples that hold some are made anew."""
+    if isinstance(pattern, slice):
+        place, offset = pattern.start, pattern.stop
+        return lambda tensors, addresses: tensors[place].numel() if offset is None else addresses[place] + offset
+    blanks = [(at, _filler(member)) for at, member in enumerate(pattern) if _has_blank(member)]
+
+    def fill(tensors: list[Tensor], addresses: list[int]) -> object:
+        members = list(pattern)
+        for at, fill_member in blanks:
+            members[at] = fill_member(tensors, addresses)
+        return tuple(members)
+
+    return fill
+
+
+def _has_blank(pattern: object) -> bool:
+    return isinstance(pattern, slice) or (isinstance(pattern, tuple) and any(map(_has_blank, pattern)))

@@ -78,6 +78,19 @@ def auto_rejection(name: str, device: torch.device) -> str | None:
     return _off_platform(name, device) or load_backend(name).unavailable(device)
 
 
+def is_auto(order: object) -> bool:
+    return _requested(order) is None
+
+
+def why_only_torch(device: torch.device) -> str | None:
+    """Why "auto" has nothing but the `torch` backend for the device, or None if it has another."""
+    resolution = resolve("auto", device, None)
+    if resolution.backend != "torch":
+        return None
+    broken = [f"{name}: {reason}" for name, reason in resolution.rejected.items() if not _off_platform(name, device)]
+    return "; ".join(broken) or f"there are no kernels for {device.type} devices"
+
+
 def resolve(order: object, device: torch.device, job: Job | None) -> Resolution:
     names = _requested(order)
     rejected: dict[str, str] = {}

@@ -67,9 +67,21 @@ def check_positions_on_host(positions: Tensor, rows: int) -> None:
         )
 
 
+def may_replay(job: Job, is_first: bool) -> bool:
+    """False if there is an error to raise, which a validated call then does in the caller's names."""
+    if not faults.checked_on_host(job.device):
+        return not (is_first and faults.has_reached_host())
+    try:
+        check_on_host(job)
+    except IndexError:
+        return False
+    return True
+
+
 def check_on_host(job: Job) -> None:
-    if job.rotation is not None and isinstance(job.rotation.positions, Operand):
-        check_positions_on_host(job.rotation.positions.tensor, job.rotation.rows)
+    if (rotation := job.rotation) is not None and isinstance(rotation.positions, Operand):
+        check = check_shifts_on_host if rotation.is_shift else check_positions_on_host
+        check(rotation.positions.tensor, rotation.rows)
     for slots in (job.slots, job.source_slots):
         if slots is not None and slots.page_table is not None and job.cache is not None:
             _check_pages_on_host(slots, slots.page_table, job.cache)

@@ -14,16 +14,19 @@ from .._dispatch.bad_indices import (
     check_int_positions,
     check_on_host,
     checks_every_call,
+    may_replay,
     raise_earlier_faults,
 )
 from .._dispatch.registry import load_backend
 from ..backends import faults
+from ..backends._replay.jobs import remember_jobs
+from ..backends._replay.python import PythonReplayer
 from ..backends._torch.internals import is_zero_tensor
 from ..backends.base import Backend, CallKey, Prepared, Replayer
 from ..backends.job import Job
 from .call import Call, Checked, Op
 
-# The one that served last comes first. Calls made under a tracer are never remembered.
+# The compiled ones come first, as they miss quickly. Within each kind, the one that served last leads.
 replays: tuple[Replayer, ...] = ()
 
 
@@ -39,7 +42,8 @@ def replayed(*call: Any) -> Any:
 
 def _put_first(replayer: Replayer) -> None:
     global replays
-    replays = replayer, *(other for other in replays if other is not replayer)
+    latest_first = replayer, *(other for other in replays if other is not replayer)
+    replays = tuple(sorted(latest_first, key=lambda own: isinstance(own, PythonReplayer)))
 
 
 def run(op: Op, order: Any, activations: tuple[Any, ...], positions: Any, slots: Any, options: tuple[Any, ...]) -> Any:
@@ -108,7 +112,7 @@ def _launch(backends: list[Backend], jobs: list[Job]) -> None:
 
 
 def remember(backend: Backend, call: CallKey, prepared: Prepared) -> None:
-    if (replayer := backend.remember(call, prepared)) is not None:
+    if replayer := backend.remember(call, prepared) or remember_jobs(backend, call, prepared, may_replay):
         _put_first(replayer)
 
 

@@ -146,7 +146,7 @@ def test_vmap_over_positions_checks_them():
         torch.vmap(rotate)(POSITIONS + 6)
 
 
-@pytest.mark.places("cpu", "emulated", "gpu")
+@pytest.mark.places("cpu", "emulated", "python", "gpu")
 def test_a_tangent_is_not_lost_after_calls_without_one(target):
     q, tangent, table = target.guarded([4, 2, 16]), target.guarded([4, 2, 16]), target.table(16)
 

@@ -9,6 +9,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._ops import run as running
 from rope_dispatch._routes import training
+from rope_dispatch.backends._replay.python import PythonReplayer
 
 from ..conformance.test_append_mla import make_cache
 from ..conformance.test_norm import check_gradients, learned_norm
@@ -16,11 +17,14 @@ from ..support import formats
 from ..support.reading import check_move
 
 NATIVE = "cpu-cpu", "cuda-emulated", "cuda-gpu", "hip-gpu", "triton-gpu"
-pytestmark = pytest.mark.targets(*NATIVE)
+IN_PYTHON = "cuda-python", "torch-cpu", "torch-deferred", "torch-gpu", "ascend-modelled", "ascend-npu"
+pytestmark = pytest.mark.targets(*NATIVE, *IN_PYTHON)
+any_token_count = pytest.mark.compiled_launcher  # a replay in Python is for one count of tokens
 
 
 @pytest.fixture(autouse=True)
-def _on_the_target(target):
+def _on_the_target(target, monkeypatch):
+    monkeypatch.setattr(running, "replays", ())
     with rd.use_backend(target.backend):
         yield
 
@@ -31,7 +35,21 @@ def validations():
         yield validate
 
 
-def test_new_tensors_token_counts_and_int_positions_are_replayed(target, validations):
+def test_new_tensors_and_int_positions_are_replayed(target, validations):
+    table, counts = target.table(16), []
+    for first in (0, 60, 7):
+        target.check_rotary(target.guarded([4, 3, 16]), None, table, first, layout="thd")
+        validations.reset_mock()
+        rd.rotary_embedding(target.guarded([4, 3, 16]), None, table, 60 - first, layout="thd")
+        counts.append(validations.call_count)
+    assert counts == [0, 0, 0]
+    with pytest.raises(IndexError, match="61"):
+        rd.rotary_embedding(target.guarded([4, 3, 16]), None, table, 61, layout="thd")
+
+
+@pytest.mark.targets(*NATIVE)
+@any_token_count
+def test_fewer_tokens_are_replayed(target, validations):
     table = target.table(16)
     rd.rotary_embedding(target.guarded([40, 3, 16]), None, table, 0, layout="thd")
     validations.reset_mock()
@@ -88,6 +106,8 @@ def test_a_training_step_is_replayed_forward_and_backward(target):
         step()
 
 
+@pytest.mark.targets(*NATIVE)
+@any_token_count
 def test_a_training_plan_serves_other_weights_positions_and_token_counts(target):
     table, routed = target.table(16), []
     with mock.patch.object(training, "run", wraps=training.run) as route:
@@ -126,6 +146,7 @@ def test_a_training_plan_keeps_no_tensor_alive(target):
 def test_moves_of_other_caches_counts_and_shifts_are_replayed(target, validations, name, moves, shifts):
     table = shifts and target.table(64)
     for count, shift in ((9, 3), (9, -63), (5, 63), (1, -1)):
+        count = 9 if running.replays and isinstance(running.replays[0], PythonReplayer) else count
         caches, (source, destination) = (
             [formats.make_cache(target, name) for _ in range(3)],
             target.slots(2, count, below=24),
@@ -186,6 +207,7 @@ def test_a_changed_table_or_tensor_is_seen(target):
     target.check_rotary(q.transpose_(0, 1), None, table, positions)
 
 
+@pytest.mark.backends("cpu", "cuda", "hip", "triton")
 def test_the_choice_of_backend_is_not_replayed(target, validations):
     arguments = target.guarded([4, 2, 16]), None, target.table(16), target.positions(4)
     rd.rotary_embedding(*arguments)

@@ -6,7 +6,7 @@ import torch
 import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
-from rope_dispatch.backends._replay.compiled import remember
+from rope_dispatch.backends._replay.plans import remember
 from rope_dispatch.backends.triton import TritonBackend, replay
 from rope_dispatch.backends.triton.arguments import arguments_of, members
 from rope_dispatch.backends.triton.tiling import describe, program_count

@@ -132,7 +132,7 @@ def test_a_position_with_no_page_never_reaches_another_sequence(target, position
     expect_fault(target, target.check_append, "slot", k, v, cache, slots)
 
 
-@pytest.mark.places("deferred", "emulated", "interpreted", "gpu", "general")
+@pytest.mark.places("deferred", "emulated", "python", "interpreted", "gpu", "general")
 @pytest.mark.parametrize("later", ["append", "rotation", "move", "gather"])
 @pytest.mark.parametrize(("position", "slot", "cause"), [(8, 2, "position"), (0, 8, "slot")])
 def test_a_later_call_raises_a_recorded_fault_and_writes_nothing(target, later, position, slot, cause):

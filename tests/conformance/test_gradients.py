@@ -217,7 +217,7 @@ def test_only_outputs_that_depend_on_a_gradient_have_one(target, inplace):
     assert [output.requires_grad for output in outputs] == [False, True, False]
 
 
-@pytest.mark.places("cpu", "emulated", "interpreted", "gpu", "npu")
+@pytest.mark.places("cpu", "emulated", "python", "interpreted", "gpu", "npu")
 @both_ways
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_under_autocast(target, reentrant, inplace):

@@ -8,7 +8,9 @@ import rope_dispatch as rd
 from ..support.harness import Snapshot
 
 # The model of an NPU has no tensors without memory.
-pytestmark = pytest.mark.places("cpu", "deferred", "emulated", "interpreted", "gpu", "general", "portable", "npu")
+pytestmark = pytest.mark.places(
+    "cpu", "deferred", "emulated", "python", "interpreted", "gpu", "general", "portable", "npu"
+)
 OPS = {
     "rotary_embedding": lambda q, table, **options: rd.rotary_embedding(q, None, table, **options),
     "with a norm": lambda q, table, **options: rd.rotary_embedding(

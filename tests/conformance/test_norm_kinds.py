@@ -133,6 +133,7 @@ def test_only_the_learned_parameters_are_summed(target, learned):
         getattr(norm, name).requires_grad_()
     with (
         mock.patch.object(running, "replays", ()),
+        mock.patch.object(running, "remember"),
         mock.patch.object(running, "_launch", wraps=running._launch) as launch,
     ):
         outputs = rd.rotary_embedding(q, None, table, positions, q_norm=norm, backend=target.backend)[:1]

@@ -84,6 +84,7 @@ def test_an_empty_page_table_serves_padding_alone(target, lists):
 
 @pytest.mark.backends("cpu", "cuda", "hip", "triton")
 @pytest.mark.places("cpu", "emulated", "gpu")
+@pytest.mark.compiled_launcher
 def test_a_replay_takes_lists_of_any_length(target):
     cache, backend = rd.KVCache(*target.guarded([2, 6, 4, 2, 16], torch.bfloat16)), registry.load_backend(target.name)
     assert_stores_at(target, paged(target, [(0, 1), (0, 2)], [3], [0, 1]), [13, 14], cache)

@@ -7,7 +7,7 @@ import rope_dispatch as rd
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-pytestmark = [pytest.mark.gpu, pytest.mark.nvidia]
+pytestmark = [pytest.mark.gpu, pytest.mark.nvidia, pytest.mark.compiled_launcher]
 
 
 @triton.jit

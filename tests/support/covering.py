@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-# The first two differ from `torch-cpu` only in how they index. The others take ten times as long as it does.
-_COSTLY_TARGETS = ("torch-deferred", "torch-modelled", "ascend-modelled", "triton-interpreted")
+# The first three differ from another target only in how they launch or index. The others take ten times as long.
+_COSTLY_TARGETS = ("cuda-python", "torch-deferred", "torch-modelled", "ascend-modelled", "triton-interpreted")
 
 
 def only_in_full(values, but):

@@ -15,6 +15,7 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends._gpu import tiling
+from rope_dispatch.backends._replay.python import replayer_of
 from rope_dispatch.backends.triton import replay as triton_replay
 
 from . import oracle
@@ -323,7 +324,7 @@ class Target:
             first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
         is_warm_up = op in (rd.append_kv, rd.append_mla) and args[2] is None  # it may have nothing to do
         if not run.called and args[0].numel() and not is_warm_up:
-            assert running.replays[0] is _replay_of(resolution.backend), f"{resolution.backend} did not serve the call"
+            assert _is_first_of_its_kind(_replay_of(resolution.backend)), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
         before.restore()
         forget_faults()
@@ -505,10 +506,14 @@ def unstored_tokens(table, positions, like, layout):
 
 
 def _replay_of(name):
-    """The one way in which a backend serves a call without `run`. Whichever replay served last comes first."""
-    if name == "torch":
-        return None
-    return triton_replay.load_extension() if name == "triton" else registry.load_backend(name).extension
+    """The one way in which a backend serves a call without `run`."""
+    backend = registry.load_backend(name)
+    extension = triton_replay.load_extension() if name == "triton" else getattr(backend, "extension", None)
+    return extension or replayer_of(backend)
+
+
+def _is_first_of_its_kind(replayer):
+    return replayer is next((own for own in running.replays if type(own) is type(replayer)), None)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._dispatch import registry
 
 from . import covering, npu, peers, triton_interpreter
 
@@ -15,11 +16,13 @@ class Lane(NamedTuple):
     markers: set[str]
     device: str
     backends: list[str]
+    has_compiler: bool = True
 
 
 LANES = {
     "cpu": Lane(set(), "cpu", ["cpu", "torch"]),
     "cuda": Lane({"gpu", "nvidia", "two_gpus"}, "cuda", ["cuda", "triton", "torch"]),
+    "cuda-bare": Lane({"gpu", "nvidia", "two_gpus"}, "cuda", ["cuda", "torch"], has_compiler=False),
     "rocm": Lane({"gpu", "amd", "two_gpus"}, "cuda", ["hip", "triton", "torch"]),
     "ascend": Lane({"npu"}, "npu", ["ascend", "torch"]),
 }
@@ -56,10 +59,24 @@ def start(session):
         pytest.exit(f"the {name} lane has no device: {', '.join(missing)} missing", returncode=1)
     if (found := rd.available_backends(lane.device)) != lane.backends:
         pytest.exit(f"the {name} lane needs {lane.backends}, and has {found}; see `python -m rope_dispatch info`", 1)
+    if (registry.load_backend(lane.backends[0]).__dict__.get("extension", True) is not None) != lane.has_compiler:
+        pytest.exit(f"the {name} lane has the wrong launcher; see `python -m rope_dispatch info`", 1)
 
 
 def _hardware(item):
     return {marker.name for marker in item.iter_markers()} & _PRESENT.keys()
+
+
+def _runs_without_compiler(item):
+    """The tests of the `cuda` backend itself, but for those of its general form, its compiled launcher and Inductor."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_native = parameters.get("target") == "cuda-gpu" or (
+        parameters.get("backend") == "cuda" and parameters.get("jit", 1)
+    )
+    is_eager = item.path.parent.name in ("api", "conformance", "gpu") and not item.get_closest_marker(
+        "compiled_launcher"
+    )
+    return is_native and is_eager
 
 
 def select(config, items):
@@ -74,6 +91,8 @@ def select(config, items):
         if (name := config.getoption("--lane")) is None:
             return True
         if "two_gpus" in needs and not _PRESENT["two_gpus"]():
+            return False
+        if not LANES[name].has_compiler and not _runs_without_compiler(item):
             return False
         return needs <= LANES[name].markers and bool(needs) == (name != "cpu") and not peers.missing(item)
 

@@ -14,6 +14,7 @@ from .._probes.methods import RotatingMethod
 from .._read.rewrite import HELPER, rewritten
 from .._run.call_site import CallSite
 from .._run.fusion import Fusion
+from .._run.own_code import NarrowingSite, runs_own_code
 from .switch import Replacement, Switch
 
 
@@ -34,9 +35,12 @@ class AttentionSwitch(Switch):
     def _replacement(self, base: type, name: str, method: RotatingMethod) -> Replacement:
         plain, sites = getattr(base, name), [CallSite(call, self.keep_dtype) for call in method.calls]
         dependencies = _dependencies_of_copies(plain)
+        narrowing = [NarrowingSite(call.name) for call in method.calls] if self.keep_dtype else None
         if (source := method.source) is None:
-            return Replacement(functools.partial(_without_source, plain, sites), dependencies)
-        unfused = copied(plain, rewritten(source, frozenset()).code, {HELPER: Fusion({}, sites)})
+            return Replacement(functools.partial(_without_source, plain, sites, narrowing), dependencies)
+        unfused_code = rewritten(source, frozenset()).code
+        unfused = copied(plain, unfused_code, {HELPER: Fusion({}, sites)})
+        own = plain if narrowing is None else copied(plain, unfused_code, {HELPER: Fusion({}, narrowing)})
         code, defers_norms, unless, site_norms = rewritten(source, frozenset(self.norms))
         try:
             fusion = Fusion(self.norms if defers_norms else {}, sites, unless, site_norms)
@@ -47,15 +51,13 @@ class AttentionSwitch(Switch):
         fused = copied(plain, code, {HELPER: fusion})
         self._fusions.append(fusion)
 
-        def for_module(attention: nn.Module, args: object) -> Callable[..., Any]:
-            return fused if fusion.is_allowed(attention) else unfused
-
-        def for_processor(processor: object, args: tuple[Any, ...]) -> Callable[..., Any]:
-            attention = args[0] if args else None
+        def choose(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+            if runs_own_code(args, kwargs):
+                return own
+            attention = instance if not source.is_processor else args[0] if args else None
             return fused if isinstance(attention, nn.Module) and fusion.is_allowed(attention) else unfused
 
-        choose = for_processor if source.is_processor else for_module if fusion.norms else lambda *call: unfused
-        return Replacement(choose, dependencies, unfused if self.keep_dtype else None)
+        return Replacement(choose, dependencies, None if narrowing is None else own)
 
 
 def _dependencies_of_copies(method: Any) -> Dependencies:
@@ -71,8 +73,19 @@ def _dependencies_of_copies(method: Any) -> Dependencies:
     return dependencies
 
 
-def _without_source(plain: Any, sites: Sequence[CallSite], module: object, args: object) -> Callable[..., Any]:
+def _without_source(
+    plain: Any,
+    sites: Sequence[CallSite | NarrowingSite],
+    narrowing: Sequence[NarrowingSite] | None,
+    module: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     """The method's own code on a copy of its globals, with call sites under the rotation functions' names."""
+    if runs_own_code(args, kwargs):
+        if narrowing is None:
+            return plain
+        sites = narrowing
     scope = decorator_chain(plain)[-1][0].__globals__
     present = (site for site in sites if site.name in scope)
     bound = {site.name: functools.partial(site.call, None, None, module, scope[site.name]) for site in present}

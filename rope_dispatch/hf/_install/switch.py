@@ -22,7 +22,7 @@ _SWITCH = "_rope_dispatch_switch"
 class Replacement(NamedTuple):
     """What runs in a method's place, for as long as `dependencies` hold."""
 
-    choose: Callable[..., Callable[..., Any]]  # gives the function for an eager call's instance and args
+    choose: Callable[..., Callable[..., Any]]  # gives the function for an eager call's instance, args and kwargs
     dependencies: Dependencies
     compiled: Callable[..., Any] | None = None  # None gives the compiler the method itself
 
@@ -99,7 +99,7 @@ class _SwitchedMethod:
             method = None if current is None else current.methods.get(name)
             if method is None or method.plain is not plain or not method.replacement.dependencies.hold():
                 return plain(instance, *args, **kwargs)
-            return method.replacement.choose(instance, args)(instance, *args, **kwargs)
+            return method.replacement.choose(instance, args, kwargs)(instance, *args, **kwargs)
 
         self.function: Any = function
 

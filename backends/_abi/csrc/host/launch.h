@@ -15,6 +15,20 @@ struct Functions {
   void* context;          // the device's primary context
 };
 
+constexpr int kPdlAttribute = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+// CUlaunchAttribute and CUlaunchConfig, as the driver has had them since CUDA 11.8.
+struct LaunchAttribute {
+  int32_t id, padding, value[16];
+};
+
+struct LaunchConfig {
+  uint32_t grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+
 struct Kernel {
   void* function;
   Kind kind;

@@ -1,5 +1,5 @@
 // The launcher: puts a call's addresses into a `Launch`, and hands it to the driver.
-// It needs only a C++ compiler. All state here is guarded by the GIL.
+// It needs only a C++ compiler, and python_launch.py stands in without one. All state here is guarded by the GIL.
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -10,19 +10,6 @@
 
 namespace rope {
 namespace {
-
-// CUlaunchAttribute and CUlaunchConfig, as the driver has had them since CUDA 11.8.
-struct LaunchAttribute {
-  int32_t id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-  alignas(8) int32_t value[16] = {1};
-};
-
-struct LaunchConfig {
-  uint32_t grid[3], block[3], shared_bytes;
-  void* stream;
-  LaunchAttribute* attributes;
-  uint32_t attribute_count;
-};
 
 // All of the vendor's functions return a status, which is 0 for success.
 template <typename... Parameters>
@@ -60,7 +47,7 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
   if (functions.launch_with_pdl == nullptr || job.adds_up || (begin <= job.tokens && job.tokens < end)) {
     return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);
   }
-  LaunchAttribute pdl;
+  alignas(8) LaunchAttribute pdl{kPdlAttribute, 0, {1}};
   const LaunchConfig config{{x, y, 1}, {threads, 1, 1}, 0, stream, &pdl, 1};
   return call(functions.launch_with_pdl, &config, kernel.function, +parameters, nullptr);
 }

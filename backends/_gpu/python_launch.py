@@ -1,0 +1,120 @@
+"""`csrc/host/binding.cpp` through ctypes, for a machine that can neither build it nor load it from a cache."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, PYFUNCTYPE, byref, c_int, c_uint, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .._abi.structs import CONSTANTS, Launch, LaunchAttribute, LaunchConfig, Struct
+from .driver import Driver
+
+_WORD = ctypes.sizeof(c_void_p)
+_PDL = LaunchAttribute(id=CONSTANTS["kPdlAttribute"], value=(1,))
+# Only the launches let go of the GIL, as they block while the device's queue is full.
+_GET_STREAM, _GET_CONTEXT = PYFUNCTYPE(c_int, c_int, c_void_p), PYFUNCTYPE(c_int, c_void_p)
+_LAUNCH, _LAUNCH_WITH_PDL = (
+    CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3),
+    CFUNCTYPE(c_int, *[c_void_p] * 4),
+)
+
+
+class PythonLaunch:
+    """Made from the members of `LaunchParts`, for the token count that they were validated with."""
+
+    def __init__(
+        self, driver: Driver, index: int, launch: bytes, written_places: Sequence[int], describe: Callable[[int], str]
+    ) -> None:
+        self._driver, self._index, self._written_places, self._describe = driver, index, written_places, describe
+        parts = Launch.from_buffer_copy(launch)
+        functions, unbound, job = parts.functions, parts.unbound, parts.unbound.job
+        self._kernel = parts.for_few_tokens if 0 < job.tokens <= parts.most_few_tokens else parts.for_many_tokens
+        self._function, self._threads, self._job_type = (
+            self._kernel.function,
+            self._kernel.kind.block_threads,
+            type(job),
+        )
+        self._grid, self._grid_of_sums = _grids(self._kernel.kind, job)
+        self._first_position = c_int(job.first_position).value if job.table_rows else None
+        self._faults = ctypes.c_int64.from_address(job.faults) if job.faults else None
+
+        # The job, and then the kernel's two parameters: the job's address, and the kind's.
+        self._words = array("Q", bytes(job)) + array("Q", (0, ctypes.addressof(self._kernel.kind)))
+        relocations = unbound.relocations[: unbound.relocation_count]
+        self._pointers = [(own.offset // _WORD, own.place, self._words[own.offset // _WORD]) for own in relocations]
+
+        self._get_stream, self._launch = _GET_STREAM(functions.current_stream), _LAUNCH(functions.launch)
+        self._context, self._get_context = (
+            functions.context,
+            functions.get_context and _GET_CONTEXT(functions.get_context),
+        )
+        has_pdl = (
+            functions.launch_with_pdl
+            and not parts.tokens_without_pdl.begin <= job.tokens < parts.tokens_without_pdl.end
+        )
+        self._launch_with_pdl = _LAUNCH_WITH_PDL(functions.launch_with_pdl) if has_pdl else None
+
+    def replay(self, tensors: Sequence[Tensor], addresses: Sequence[int], first_position: int, is_first: bool) -> bool:
+        if is_first and self._faults:  # a validated call raises them
+            return False
+        increment_version([tensors[place] for place in self._written_places])
+        words = self._words[:]  # other threads run during a launch
+        for word, place, offset in self._pointers:
+            words[word] = addresses[place] + offset
+        if self._first_position not in (None, first_position):
+            self._job_type.from_buffer(words).first_position = first_position
+        if self._get_stream(self._index, byref(stream := c_void_p())):
+            raise RuntimeError(f"PyTorch has no stream on GPU {self._index}")
+        if self._is_current():
+            status = self.start(stream.value, words)
+        else:
+            with self._driver.made_current():
+                status = self.start(stream.value, words)
+        if status:
+            raise RuntimeError(f"rope_dispatch could not launch its kernel: {self._describe(status)}")
+        return True
+
+    def run_as_validated(self, tensors: Sequence[Tensor]) -> None:
+        self.replay(tensors, [tensor.data_ptr() for tensor in tensors], self._first_position or 0, False)
+
+    def start(self, stream: int | None, words: Any = None) -> int:
+        """Returns the driver's status. The trial at start-up has no tensors, and so no words of its own."""
+        words = words or self._words[:]
+        words[-2], count = words.buffer_info()
+        parameters, threads = words[-2] + _WORD * (count - 2), self._threads
+        if self._launch_with_pdl is None:
+            status = self._launch(self._function, *self._grid, threads, 1, 1, 0, stream, parameters, None)
+        else:
+            status = self._launch_with_pdl(_config(self._grid, threads, stream), self._function, parameters, None)
+        if status == 0 and self._grid_of_sums[0]:
+            self._job_type.from_buffer(words).adds_up = True
+            status = self._launch(self._function, *self._grid_of_sums, threads, 1, 1, 0, stream, parameters, None)
+        return int(status)
+
+    def _is_current(self) -> bool:
+        """A new thread has no context until it calls the CUDA runtime."""
+        if not self._get_context:
+            return bool(torch.cuda.current_device() == self._index)
+        self._get_context(byref(context := c_void_p()))
+        return bool(context.value == self._context)
+
+
+def _grids(kind: Struct, job: Struct) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """That of the launch, and that of a second which adds up a norm's gradients, unless it is empty."""
+    longest = max(gradient.length for own in job.gradients for gradient in (own.of_weight, own.of_bias))
+    of_sums = -(-longest // CONSTANTS["kSummedColumns"]), kind.segment_count, 1
+    if kind.is_norm_backward:
+        return (max(job.segments[0].groups, job.segments[1].groups), kind.segment_count, 1), of_sums
+    tokens = max(job.tokens, 1)
+    blocks = -(-min(tokens, kind.tokens_per_tile) * kind.threads_per_token // kind.block_threads)
+    return (blocks, -(-tokens // kind.tokens_per_tile), 1), of_sums
+
+
+@functools.lru_cache(maxsize=256)
+def _config(grid: tuple[int, int, int], threads: int, stream: int | None) -> bytes:
+    return bytes(LaunchConfig(grid, (threads, 1, 1), 0, stream, ctypes.addressof(_PDL), 1))
