@@ -16,6 +16,7 @@ from .suites import (
     in_layer,
     megatron,
     model_training,
+    no_compiler,
     norms,
     serving,
     startup,
@@ -50,6 +51,7 @@ SUITES = {
         model_training.compiled_models,
         diffusion.diffusion,
         startup.startup,
+        no_compiler.no_compiler,
         autograd.autograd,
         cpu.cpu,
     )

@@ -28,14 +28,18 @@ def generation(bench: Bench) -> None:
     for title, sizes in MODELS.items():
         model = language_model(sizes, DEVICE)
         prompt = torch.randint(sizes["vocab_size"], (1, PROMPT_TOKENS), device=DEVICE)
-        contestants = language_contestants(model, bench.backend, verifier(model, functools.partial(_logits, prompt)))
-        steps = {name: functools.partial(_generate, prompt, contestant) for name, contestant in contestants.items()}
-        for step in steps.values():
-            step()
-        times = timing.eager_microseconds(steps, calls=1, waits=True, more_rounds=3)
+        contestants = language_contestants(model, bench.backend, verifier(model, functools.partial(logits, prompt)))
+        times = microseconds(prompt, contestants)
         rates = {name: 1e6 * NEW_TOKENS / time for name, time in times.items()}
         bench.report.table(f"eager `generate`, {title}, batch 1", {"tokens/s": rates} | ratios(times))
         TARGET.check(bench.report, f"{title}, `generate`", times)
+
+
+def microseconds(prompt: Tensor, contestants: dict[str, Contestant]) -> dict[str, float]:
+    steps = {name: functools.partial(_generate, prompt, contestant) for name, contestant in contestants.items()}
+    for step in steps.values():
+        step()
+    return timing.eager_microseconds(steps, calls=1, waits=True, more_rounds=3)
 
 
 def _generate(prompt: Tensor, contestant: Contestant) -> None:
@@ -46,7 +50,7 @@ def _generate(prompt: Tensor, contestant: Contestant) -> None:
         raise SystemExit(f"generate made {tokens.shape[1] - PROMPT_TOKENS} tokens, not {NEW_TOKENS}")
 
 
-def _logits(prompt: Tensor, contestant: Contestant) -> tuple[Tensor, Tensor]:
+def logits(prompt: Tensor, contestant: Contestant) -> tuple[Tensor, Tensor]:
     """Of a prefill, and of the decoding step after it."""
     with contestant.setting(), torch.no_grad():
         prefill, cache = contestant.model(prompt[:, :-1], use_cache=True, return_dict=False)

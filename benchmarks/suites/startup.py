@@ -9,7 +9,7 @@ from pathlib import Path
 from ..bench import Bench
 
 # The second call is the largest kind that a serving step has.
-_PROGRAM = """
+PROGRAM = """
 import time, torch, rope_dispatch as rd
 
 def timed(op, *arguments, **options):
@@ -40,7 +40,7 @@ def first_calls(program: str) -> list[list[float]]:
 
 
 def startup(bench: Bench) -> None:
-    (empty, new_kind), (filled, _) = first_calls(_PROGRAM.format(backend=bench.backend))
+    (empty, new_kind), (filled, _) = first_calls(PROGRAM.format(backend=bench.backend))
     bench.report.target("first call with an empty build cache, seconds", empty, 10)
     bench.report.target("first call of a new kind of job, seconds", new_kind, 0.5)
     bench.report.target("first call of a later process, seconds", filled, 0.1)

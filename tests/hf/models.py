@@ -1,11 +1,14 @@
 """Tiny random models, and ways to compare a patched one with its unpatched twin."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import transformers
 
 import rope_dispatch as rd
+from rope_dispatch.hf._run.launch import LaunchSpec
 
 LAYERS = 2
 ATTENTIONS = [f"model.layers.{layer}.self_attn" for layer in range(LAYERS)]
@@ -126,3 +129,11 @@ def calls_in_a_forward(model, routed):
 
 def fused_calls(routed):
     return sum(call.kwargs["q_norm"] is not None for call in routed.call_args_list)
+
+
+@contextlib.contextmanager
+def expecting_fused_launches(count):
+    """For a process of its own, where the `routed` fixture is not at hand. It does not see replays."""
+    with mock.patch.object(LaunchSpec, "launch", autospec=True, side_effect=LaunchSpec.launch) as launch:
+        yield
+    assert sum(call.args[4] is not None for call in launch.call_args_list) == count

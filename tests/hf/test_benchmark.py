@@ -19,7 +19,7 @@ TIMES = {STOCK: 1.2e6, PATCHED: 1.2e6, CEILING: 1e6}
 
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
-    def run_once(steps, calls, waits):
+    def run_once(steps, calls, waits, more_rounds=1):
         return {name: (step(), TIMES[name] if waits else TIMES[name] / 2)[1] for name, step in steps.items()}
 
     monkeypatch.setattr(generation, "MODELS", TINY)

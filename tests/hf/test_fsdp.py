@@ -11,9 +11,7 @@ from ..support.processes import run_forked
 def test_fully_shard(family, patches_first, tmp_path):
     run_forked(f"""
 import copy, os, sys, torch, rope_dispatch as rd
-from unittest import mock
 from torch.distributed.fsdp import fully_shard
-from rope_dispatch.hf._run import launch
 from tests.hf.models import *
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -27,9 +25,8 @@ handle = handle or rd.hf.patch(twin)
 assert handle.fused == ATTENTIONS
 expected = output_and_gradients(model, ids)
 for fused in (LAYERS, 0):
-    with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
+    with expecting_fused_launches(fused):
         output, *gradients = output_and_gradients(twin, ids)
     assert_same([output, *(it.full_tensor() for it in gradients)], expected)
-    assert fused_calls(routed) == fused
     handle.undo()
 """)

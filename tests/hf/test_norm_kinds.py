@@ -18,6 +18,7 @@ from .models import (
     assert_same,
     causal_lm,
     fused_calls,
+    output_and_gradients,
     patched_twin,
     tokens,
 )
@@ -95,7 +96,10 @@ def test_a_bias_that_is_added_later_is_seen(routed):
     check(twin, model, routed, LAYERS)
     for it in (model, twin):
         it.model.layers[0].self_attn.q_layernorm.bias = nn.Parameter(bias.clone())
-    check(twin, model, routed, LAYERS - 1)
+    routed.reset_mock()
+    assert_same(output_and_gradients(twin, ids := tokens()), output_and_gradients(model, ids))
+    norms = [call.kwargs[name] for call in routed.call_args_list for name in ("q_norm", "k_norm")]
+    assert sum(norm is not None for norm in norms) == 2 * LAYERS - 1
 
 
 @pytest.mark.slow

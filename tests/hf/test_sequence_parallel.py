@@ -1,6 +1,5 @@
 """Ulysses on two gloo ranks, installed as sequence-parallel libraries do it: on the class, or in the file."""
 
-import contextlib
 import datetime
 import sys
 from unittest import mock
@@ -14,11 +13,10 @@ from diffusers.models.embeddings import apply_rotary_emb
 from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
-from rope_dispatch.hf._run import launch
 
 from ..support.processes import finish, start_python
 from .diffusion_models import diffusion_model
-from .models import assert_same, causal_lm, fused_calls
+from .models import assert_same, causal_lm, expecting_fused_launches
 
 RANKS = 2
 
@@ -71,7 +69,7 @@ def main(rank, store):
         (type(attention), "forward", qwen3_forward, 0),
         (modeling_qwen3, *in_file, 1),
     ):
-        with mock.patch.object(owner, name, replacement), counted(calls):
+        with mock.patch.object(owner, name, replacement), expecting_fused_launches(calls):
             assert_same([attention(own(x), tuple(map(own, tables)), None)[0]], [expected])
 
     model, inputs = diffusion_model("cogvideox")
@@ -80,19 +78,12 @@ def main(rank, store):
     expected = list(map(own, attention(*streams, image_rotary_emb=tables)))
     assert rd.hf.patch(model).fused
     for owner in (CogVideoXAttnProcessor2_0, type(attention.processor)):
-        with mock.patch.object(owner, "__call__", cogvideox_call), counted(0):
+        with mock.patch.object(owner, "__call__", cogvideox_call), expecting_fused_launches(0):
             shard = attention(*map(own, streams), image_rotary_emb=tuple(own(table, 0) for table in tables))
         assert_same(shard, expected)
-    with counted(1):
+    with expecting_fused_launches(1):
         assert_same(map(own, attention(*streams, image_rotary_emb=tables)), expected)
     dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def counted(calls):
-    with mock.patch.object(launch, "apply_cos_sin", wraps=rd.apply_cos_sin) as routed:
-        yield
-    assert fused_calls(routed) == calls
 
 
 @pytest.mark.slow
