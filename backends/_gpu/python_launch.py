@@ -18,10 +18,8 @@ _WORD = ctypes.sizeof(c_void_p)
 _PDL = LaunchAttribute(id=CONSTANTS["kPdlAttribute"], value=(1,))
 # Only the launches let go of the GIL, as they block while the device's queue is full.
 _GET_STREAM, _GET_CONTEXT = PYFUNCTYPE(c_int, c_int, c_void_p), PYFUNCTYPE(c_int, c_void_p)
-_LAUNCH, _LAUNCH_WITH_PDL = (
-    CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3),
-    CFUNCTYPE(c_int, *[c_void_p] * 4),
-)
+_LAUNCH = CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3)
+_LAUNCH_WITH_PDL = CFUNCTYPE(c_int, *[c_void_p] * 4)
 
 
 class PythonLaunch:
@@ -34,11 +32,8 @@ class PythonLaunch:
         parts = Launch.from_buffer_copy(launch)
         functions, unbound, job = parts.functions, parts.unbound, parts.unbound.job
         self._kernel = parts.for_few_tokens if 0 < job.tokens <= parts.most_few_tokens else parts.for_many_tokens
-        self._function, self._threads, self._job_type = (
-            self._kernel.function,
-            self._kernel.kind.block_threads,
-            type(job),
-        )
+        self._function, self._threads = self._kernel.function, self._kernel.kind.block_threads
+        self._job_type = type(job)
         self._grid, self._grid_of_sums = _grids(self._kernel.kind, job)
         self._first_position = c_int(job.first_position).value if job.table_rows else None
         self._faults = ctypes.c_int64.from_address(job.faults) if job.faults else None
@@ -49,14 +44,10 @@ class PythonLaunch:
         self._pointers = [(own.offset // _WORD, own.place, self._words[own.offset // _WORD]) for own in relocations]
 
         self._get_stream, self._launch = _GET_STREAM(functions.current_stream), _LAUNCH(functions.launch)
-        self._context, self._get_context = (
-            functions.context,
-            functions.get_context and _GET_CONTEXT(functions.get_context),
-        )
-        has_pdl = (
-            functions.launch_with_pdl
-            and not parts.tokens_without_pdl.begin <= job.tokens < parts.tokens_without_pdl.end
-        )
+        self._context = functions.context
+        self._get_context = functions.get_context and _GET_CONTEXT(functions.get_context)
+        without_pdl = parts.tokens_without_pdl
+        has_pdl = functions.launch_with_pdl and not without_pdl.begin <= job.tokens < without_pdl.end
         self._launch_with_pdl = _LAUNCH_WITH_PDL(functions.launch_with_pdl) if has_pdl else None
 
     def replay(self, tensors: Sequence[Tensor], addresses: Sequence[int], first_position: int, is_first: bool) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._torch.memory import bytes_needed
 from ..base import Backend, CallKey, Outputs
-from .signature import form_of, placement_of
+from .signature import form_of, placement_of, tells_all
 
 _MAX_PLANS = 2048
 
@@ -67,7 +67,7 @@ class PythonReplayer:
 
     def _keep(self, call: CallKey, plan: object) -> None:
         tensors: list[Tensor] = []
-        if (form := form_of(call, tensors)) is None or not all(map(Tensor.numel, tensors)):
+        if (form := form_of(call, tensors)) is None or not all(map(tells_all, tensors)):
             return
         sizes = list(map(bytes_needed, tensors))
         if (placement := placement_of(tensors, sizes, [])) is not None:

@@ -15,7 +15,8 @@ from .._torch.internals import in_functorch, in_tracer_or_dispatch_mode
 from ..base import CallKey
 
 _SCALARS = frozenset((bool, int, float, str, torch.dtype, type(...)))
-_ATTRIBUTES = attrgetter("shape", "dtype", "device", "requires_grad")
+_ATTRIBUTES = attrgetter("shape", "dtype", "requires_grad")
+_METHODS = Tensor.stride, Tensor.get_device, Tensor.is_inference, Tensor.is_neg
 
 
 def form_of(call: CallKey, tensors: list[Tensor]) -> tuple[Any, ...] | None:
@@ -27,11 +28,16 @@ def form_of(call: CallKey, tensors: list[Tensor]) -> tuple[Any, ...] | None:
     try:
         _flatten((order, activations, 0 if type(positions) is int else positions, slots, options), words, tensors)
         words += map(_ATTRIBUTES, tensors)
-        for method in (Tensor.stride, Tensor.is_inference, Tensor.is_neg, Tensor.is_conj):
+        for method in _METHODS:
             words += map(method, tensors)
     except (TypeError, RuntimeError):  # a sparse or nested tensor has no strides
         return None
     return tuple(words)
+
+
+def tells_all(tensor: Tensor) -> bool:
+    """Whether a form does. It has no word for a lazy conjugate, and an empty tensor has no place."""
+    return tensor.numel() > 0 and not tensor.is_complex()
 
 
 def _flatten(values: Iterable[Any], words: list[Any], tensors: list[Tensor]) -> None:
