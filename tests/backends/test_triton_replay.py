@@ -7,6 +7,7 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends._replay.plans import remember
+from rope_dispatch.backends._replay.python import replayer_of
 from rope_dispatch.backends.triton import TritonBackend, replay
 from rope_dispatch.backends.triton.arguments import arguments_of, members
 from rope_dispatch.backends.triton.tiling import describe, program_count
@@ -21,8 +22,9 @@ CACHES = [rd.KVCache(*MEMORY[first : first + 2].view(2, 64, 4, 16)) for first in
 class Recorder(TritonBackend):
     """Keeps the numbers of each launch, and launches nothing."""
 
-    def __init__(self):
+    def __init__(self, extension):
         super().__init__()
+        self.extension = extension
         self.launches, self.validated, self.words = [], 0, self.flags.memory
 
     def unavailable(self, device):
@@ -46,9 +48,10 @@ class Recorder(TritonBackend):
 
     def remember(self, call, prepared):
         def parts(job, places):
-            return replay.launch_parts(job, places, describe(job, self.words, 90, False)[0], self.record, self.flags)
+            made = replay.launch_parts(job, places, describe(job, self.words, 90, False)[0], self.record, self.flags)
+            return made if self.extension else replay.in_python(job.device, *made)
 
-        return remember(replay.load_extension(), call, prepared, parts)
+        return remember(self.extension or replayer_of(self), call, prepared, parts)
 
 
 def _heads(tokens):
@@ -66,12 +69,15 @@ CALLS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
-def test_a_replay_with_fewer_tokens(name, monkeypatch):
-    monkeypatch.setitem(registry._loaded, "triton", recorder := Recorder())
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_replay_has_a_validated_calls_arguments(name, is_compiled, monkeypatch):
+    """A compiled launcher's plan also serves fewer tokens."""
+    recorder = Recorder(replay.load_extension() if is_compiled else None)
+    monkeypatch.setitem(registry._loaded, "triton", recorder)
     monkeypatch.setattr(running, "replays", ())
     with rd.use_backend("triton"):
         for _ in range(3):
-            CALLS[name](30)
+            CALLS[name](30 if is_compiled else 7)
         recorder.launches, recorder.validated = [], 0
         CALLS[name](7)
         replayed, recorder.launches = recorder.launches, []

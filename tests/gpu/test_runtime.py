@@ -98,6 +98,25 @@ def test_without_a_device_compiler_auto_lands_on_triton_and_without_a_c_compiler
     assert result.stderr.count(f"falls back to its {expected} backend") == 1
 
 
+def test_triton_replays_in_python_without_a_cxx_compiler(tmp_path):
+    program = """
+        from unittest import mock
+        from rope_dispatch._ops import run
+        table, validations = rd.RopeTable.build(64, 64, device="cuda"), []
+        for first in (0, 9, 30):
+            (q, k, v), caches = torch.randn(3, 5, 2, 64, device="cuda"), torch.zeros(2, 2, 8, 2, 64, device="cuda")
+            arguments = torch.randperm(8, device="cuda")[:5], table, first
+            with mock.patch.object(run, "run_checked", wraps=run.run_checked) as validate:
+                found = rd.append_kv(k, v, rd.KVCache(*caches[0]), *arguments, q=q, backend="triton")
+            wanted = rd.append_kv(k, v, rd.KVCache(*caches[1]), *arguments, q=q, backend="torch")
+            torch.testing.assert_close((found, caches[0]), (wanted, caches[1]))
+            print(validate.call_count, type(run.replays[-1]).__name__)
+    """
+    result = run_python(program, {"CXX": tmp_path / "none", "ROPE_DISPATCH_CACHE_DIR": tmp_path})
+    assert result.stdout.split() == ["1", "PythonReplayer", "0", "PythonReplayer", "0", "PythonReplayer"]
+    assert "Warning" not in result.stderr
+
+
 def test_a_triton_that_cannot_launch_is_found_before_a_call_depends_on_it(tmp_path):
     program = """
         from rope_dispatch.backends.triton import internals
