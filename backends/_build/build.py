@@ -15,7 +15,6 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple, TypeVar
@@ -121,10 +120,12 @@ def _whole(library: Path) -> Path:
 
 
 def _import(library: Path) -> ModuleType:
-    path = plain_alias(library) if "$" in str(library) else str(library)  # the loader expands $LIB and $ORIGIN
-    loader = ExtensionFileLoader(library.stem, path)
-    extension = importlib.util.module_from_spec(ModuleSpec(library.stem, loader, origin=path))
-    loader.exec_module(extension)
+    path = plain_alias(library) if "$" in str(library) else library  # the loader expands $LIB and $ORIGIN
+    spec = importlib.util.spec_from_file_location(library.stem, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"Python has no loader for {library}")
+    extension = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension)
     return extension
 
 

@@ -42,4 +42,4 @@ def instruction_set() -> str:
 
 def cpu_toolchain(name: str) -> Toolchain:
     flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[name]
-    return host_toolchain(f"CPU kernels for {name}")._replace(host_flags=flags, duration="10 to 20 s")
+    return host_toolchain(f"CPU kernels for {name}")._replace(host_flags=flags, duration="about 10 s")
