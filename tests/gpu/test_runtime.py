@@ -103,9 +103,9 @@ def test_triton_replays_in_python_without_a_cxx_compiler(tmp_path):
         from unittest import mock
         from rope_dispatch._ops import run
         table, validations = rd.RopeTable.build(64, 64, device="cuda"), []
-        for first in (0, 9, 30):
+        for _ in range(3):
             (q, k, v), caches = torch.randn(3, 5, 2, 64, device="cuda"), torch.zeros(2, 2, 8, 2, 64, device="cuda")
-            arguments = torch.randperm(8, device="cuda")[:5], table, first
+            arguments = torch.randperm(8, device="cuda")[:5], table, torch.randint(64, (5,), device="cuda")
             with mock.patch.object(run, "run_checked", wraps=run.run_checked) as validate:
                 found = rd.append_kv(k, v, rd.KVCache(*caches[0]), *arguments, q=q, backend="triton")
             wanted = rd.append_kv(k, v, rd.KVCache(*caches[1]), *arguments, q=q, backend="torch")
