@@ -64,6 +64,7 @@ def test_fewer_tokens_are_replayed(target, validations):
 
 
 @pytest.mark.targets(*NATIVE[1:])
+@pytest.mark.compiled_launcher  # the `cpu` backend has no other
 def test_backends_that_take_turns_are_all_replayed(target, validations):
     table, q = target.table(16), target.guarded([4, 3, 16])
     cpu_table, cpu_q = rd.RopeTable(table.cos.cpu(), table.sin.cpu(), style=table.style), q.cpu()
