@@ -12,13 +12,20 @@ from .angles import computed_cos_and_sin
 
 def table_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor | None]:
     """Each position made valid, and which ones were bad (None where the host has refused those)."""
-    is_float = positions.is_floating_point()
-    rows = positions.nan_to_num(0, 0, 0) if is_float else positions.clamp(0, row_count - 1)
+    rows = valid_rows(positions, row_count)
     if faults.checked_on_host(positions.device):
         return rows, None
-    bad = positions != rows if is_float else (positions != rows) & (positions != -1)
+    bad = bad_positions(positions, rows)
     faults.record(faults.Fault.POSITION, bad)
     return rows, bad
+
+
+def valid_rows(positions: Tensor, row_count: int) -> Tensor:
+    return positions.nan_to_num(0, 0, 0) if positions.is_floating_point() else positions.clamp(0, row_count - 1)
+
+
+def bad_positions(positions: Tensor, rows: Tensor) -> Tensor:
+    return positions != rows if positions.is_floating_point() else (positions != rows) & (positions != -1)
 
 
 def angles_at(rotation: Rotation, rows: Tensor, bad: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:

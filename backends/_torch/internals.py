@@ -265,3 +265,21 @@ def saved_results(node: Any) -> list[Any]:
         return [entry for name in unpacked for entry in members(name)]
     except RuntimeError:  # the backward pass will raise this too
         return []
+
+
+# Export.
+
+is_jit_tracing = torch._C._is_tracing
+
+
+def decompose_in_export(op: Any, decomposition: Callable[..., Any]) -> None:
+    """Puts the op in `torch.export.default_decompositions()`, which lists those with a composite kernel in Python.
+
+    The compilers and fake tensors try such a kernel too. So it declines outside `run_decompositions`, which alone gives
+    the op a CPU kernel in Python.
+    """
+
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
+        return decomposition(*arguments, **keywords) if torch._C.DispatchKey.CPU in op.py_kernels else NotImplemented
+
+    op.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(kernel)

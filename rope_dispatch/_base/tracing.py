@@ -14,12 +14,18 @@ from ..backends._torch.internals import (
     in_tracer_or_dispatch_mode,
     is_batch_of_gradients,
     is_functorch_wrapper,
+    is_jit_tracing,
 )
 
 
 def is_traced() -> bool:
     """Whether a compiler, a tracer or a dispatch mode is active. They see only registered ops."""
     return torch.compiler.is_compiling() or in_tracer_or_dispatch_mode()
+
+
+def is_traced_for_onnx() -> bool:
+    """Whether `torch.onnx.export(dynamo=False)` is tracing. It decomposes no op, and its sizes are 0-D tensors."""
+    return not torch.compiler.is_compiling() and is_jit_tracing() and torch.onnx.is_in_onnx_export()
 
 
 def has_subclass(tensors: Iterable[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.tracing import is_traced
 from .._dispatch.bad_indices import check_after_call, check_positions_on_host
 from ..backends import faults
-from ..backends._reference.indexing import table_rows
+from ..backends._reference.indexing import bad_positions, table_rows, valid_rows
 from .library import LIBRARY, register
 
 
@@ -26,6 +26,12 @@ def _checked_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
     return rows, torch.zeros_like(rows, dtype=torch.bool) if bad is None else bad
 
 
+def plain_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
+    """For a program that runs without us, and so can show a bad position only as NaN."""
+    rows = valid_rows(positions.contiguous(), row_count)
+    return rows, bad_positions(positions, rows)
+
+
 def _fake_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
     return positions.new_empty(positions.shape), positions.new_empty(positions.shape, dtype=torch.bool)
 
@@ -34,5 +40,7 @@ def _batched_rows(info: Any, dims: tuple[int, None], positions: Tensor, row_coun
     return checked_rows(positions, row_count), (dims[0], dims[0])
 
 
-checked_rows = register("checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)", _checked_rows, _fake_rows)
+checked_rows = register(
+    "checked_rows(Tensor positions, SymInt rows) -> (Tensor, Tensor)", _checked_rows, _fake_rows, plain=plain_rows
+)
 torch.library.register_vmap(checked_rows, _batched_rows, lib=LIBRARY)

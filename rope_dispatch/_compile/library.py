@@ -8,18 +8,25 @@ from typing import Any
 
 import torch
 
-from ..backends._torch.internals import hidden_from_dynamo
+from ..backends._torch.internals import decompose_in_export, hidden_from_dynamo
 
 LIBRARY = torch.library.Library("rope_dispatch", "DEF")
 
 
 def register(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], library: torch.library.Library = LIBRARY
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    library: torch.library.Library = LIBRARY,
+    plain: Callable[..., Any] | None = None,
 ) -> Any:
+    """`run_decompositions` puts `plain` in the op's place. A kernel that is its own fake kernel is plain already."""
     # The fake kernels derive their outputs' strides from their inputs'.
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     # After a graph break Dynamo would trace the kernel.
     library.impl(name, hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     op = getattr(getattr(torch.ops, library.ns), name).default
     torch.library.register_fake(op, fake, lib=library)
+    if plain is not None or fake is kernel:
+        decompose_in_export(op, plain or kernel)
     return op

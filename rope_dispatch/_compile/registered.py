@@ -18,6 +18,7 @@ from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_resul
 from .._ops.run import run_without_grad
 from ..backends.base import Outputs
 from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, values_of
+from .export import plain_results
 from .library import LIBRARY, register
 from .schemas import SCHEMAS
 
@@ -108,7 +109,7 @@ def _register(op: Op) -> Any:
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
 
-    registered = register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results))
+    registered = register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results), plain=kernel(plain_results))
     if op.gradient is not None:
         torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
     return registered

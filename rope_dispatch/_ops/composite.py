@@ -1,19 +1,24 @@
-"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD and a norm's Hessian.
+"""The differentiable ops in ordinary PyTorch ops, for learned tables, torch.func, forward AD, Hessians and export.
 
 It computes an op's segments with the reference, and joins their results where a backend would write them.
 """
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
-from .._compile.index_ops import checked_rows
+from .._base.tracing import is_traced_for_onnx
+from .._compile.index_ops import checked_rows, plain_rows
 from .._compile.saved_copy import saved_copy
 from .._dispatch.bad_indices import check_int_positions
 from ..backends._reference import steps
 from ..backends._reference.angles import TokenAngles
 from ..backends._reference.indexing import angles_at, angles_from
+from ..backends._torch.internals import example_value
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Operand, Rotation, Segment
-from .call import Call, Checked
+from .call import OWN_ANGLES, Call, Checked
 
 
 def run(call: Call, checked: Checked) -> Outputs:
@@ -27,7 +32,7 @@ def run(call: Call, checked: Checked) -> Outputs:
         if checked.written and segment.rotary_offset is not None:
             source = segment.source.operand
             segment.source.operand = Operand(saved_copy(source.tensor), source.axes, source.first_channel)
-    results = steps.compute(segments, checked.rotation.width, _angles(checked, checked.rotation).rotate_each)
+    results = steps.compute(segments, checked.rotation.width, _angles(call, checked, checked.rotation).rotate_each)
     return tuple(None if output is None else _value_of(output, segments, results) for output in outputs)
 
 
@@ -50,10 +55,18 @@ def _in_layout(heads: Tensor, axes: tuple[int, int, int]) -> Tensor:
     return heads.squeeze(0) if axes[0] == ABSENT else heads.permute(axes.index(0), axes.index(1), axes.index(2), 3)
 
 
-def _angles(checked: Checked, rotation: Rotation) -> TokenAngles:
-    grid = checked.grid
-    if isinstance(rotation.positions, Operand):
-        rows, bad = checked_rows(rotation.positions.index_view(), rotation.rows)
-        return TokenAngles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
-    check_int_positions(rotation, grid.batch, grid.sequence)
-    return TokenAngles(rotation, *angles_from(rotation, rotation.positions, grid.sequence), grid.leader.dtype)
+def _angles(call: Call, checked: Checked, rotation: Rotation) -> TokenAngles:
+    grid, first = checked.grid, rotation.positions
+    rows_of = plain_rows if is_traced_for_onnx() else checked_rows
+    if isinstance(first, Operand):
+        rows, bad = rows_of(first.index_view(), rotation.rows)
+    elif call.positions is not OWN_ANGLES and (torch.compiler.is_exporting() or is_traced_for_onnx()):
+        # ONNX keeps no check of sizes, and would broadcast a slice of the table that came out short.
+        check_int_positions(replace(rotation, positions=example_value(first)), 1, example_value(grid.sequence))
+        positions = torch.arange(grid.sequence, device=grid.leader.device)[None] + first
+        rows, bad = rows_of(positions, rotation.rows)
+        bad = bad | (positions < 0)
+    else:
+        check_int_positions(rotation, grid.batch, grid.sequence)
+        return TokenAngles(rotation, *angles_from(rotation, first, grid.sequence), grid.leader.dtype)
+    return TokenAngles(rotation, *angles_at(rotation, rows, bad), grid.leader.dtype)
