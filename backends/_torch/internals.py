@@ -272,6 +272,20 @@ def saved_results(node: Any) -> list[Any]:
 is_jit_tracing = torch._C._is_tracing
 
 
+def trace_as(tensor: Tensor, other: Tensor) -> None:
+    """From now on, the JIT's tracer records a use of the tensor as a use of the other."""
+    torch._C._set_value_trace(tensor, torch._C._get_value_trace(other))  # type: ignore[attr-defined]
+
+
+class without_jit_tracing:
+    def __enter__(self) -> None:
+        self._state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_tracing_state(self._state)  # type: ignore[attr-defined]
+
+
 def decompose_in_export(op: Any, decomposition: Callable[..., Any]) -> None:
     """Puts the op in `torch.export.default_decompositions()`, which lists those with a composite kernel in Python.
 

@@ -3,6 +3,7 @@
 Exported programs name these ops, so a schema may only ever gain arguments at its end, with defaults.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,19 @@ def register(
     # After a graph break Dynamo would trace the kernel.
     library.impl(name, hidden_from_dynamo(kernel), "CompositeExplicitAutograd")
     op = getattr(getattr(torch.ops, library.ns), name).default
-    torch.library.register_fake(op, fake, lib=library)
     if plain is not None or fake is kernel:
         decompose_in_export(op, plain or kernel)
+    else:
+        fake = functools.partial(_unless_for_onnx, name, fake)
+    torch.library.register_fake(op, fake, lib=library)
     return op
+
+
+def _unless_for_onnx(name: str, fake: Callable[..., Any], *arguments: Any) -> Any:
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        raise no_onnx_form(name)
+    return fake(*arguments)
+
+
+def no_onnx_form(name: str) -> NotImplementedError:
+    return NotImplementedError(f"{name} does not export to ONNX; only rotary_embedding, apply_cos_sin and mla_rope do")

@@ -18,7 +18,6 @@ from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_resul
 from .._ops.run import run_without_grad
 from ..backends.base import Outputs
 from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, values_of
-from .export import plain_results
 from .library import LIBRARY, register
 from .schemas import SCHEMAS
 
@@ -85,6 +84,16 @@ def _argument_gradients(ctx: Any, result_gradients: Outputs) -> Outputs:
     return tuple(by_name.get(name) for name in PARAMETER_NAMES[ctx.op_name])
 
 
+def _plain_results(call: Call) -> Outputs:
+    """What `run_decompositions` puts in an op's place. The graph's later views rely on the fake kernel's strides."""
+    pairs = zip(composite.run(call, call.op.validate(call)), empty_results(call), strict=True)
+    return tuple(None if result is None else _in_order(result, like.dim_order()) for result, like in pairs)
+
+
+def _in_order(result: Tensor, order: tuple[int, ...]) -> Tensor:
+    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(result.ndim)])
+
+
 def _register(op: Op) -> Any:
     result_count = len(op.results) - (op.view_result is not None)
 
@@ -109,7 +118,9 @@ def _register(op: Op) -> Any:
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
 
-    registered = register(SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results), plain=kernel(plain_results))
+    registered = register(
+        SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results), plain=kernel(_plain_results)
+    )
     if op.gradient is not None:
         torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
     return registered

@@ -6,7 +6,9 @@ from torch import Tensor
 from .._base.tracing import may_be_transformed
 from .library import LIBRARY, register
 
-_opaque_copy = register("saved_copy(Tensor tensor) -> Tensor", torch.clone, torch.empty_like, plain=torch.clone)
+_opaque_copy = register(
+    "saved_copy(Tensor tensor) -> Tensor", lambda tensor: tensor.clone(), torch.empty_like, plain=torch.clone
+)
 torch.library.register_autograd(_opaque_copy, lambda ctx, gradient: gradient, lib=LIBRARY)
 
 

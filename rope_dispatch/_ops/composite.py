@@ -46,7 +46,8 @@ def _value_of(output: Tensor, segments: list[Segment], results: list[steps.Resul
         for sink in segment.sinks:
             if sink.operand.tensor is output:
                 operand = sink.operand
-                runs += [run.to(output.dtype).expand(-1, -1, operand.size(2), -1) for run in result.runs]
+                runs += [run.to(output.dtype).expand(-1, -1, segment.heads, -1) for run in result.runs]
+    runs = [run for run in runs if run.shape[3] > 0] or runs  # the ONNX tracer would expand no channels to one
     return output if operand is None else _in_layout(steps.joined(runs), operand.axes)
 
 

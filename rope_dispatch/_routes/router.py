@@ -3,9 +3,10 @@
 | the call | goes through |
 |---|---|
 | has the signature of an earlier one | that call's plan |
+| is being traced by `torch.onnx.export(dynamo=False)` | `_compile.onnx_tracer` |
 | has DTensors | `dtensor`, and back here with local tensors |
 | has `q_out` or `k_out`, and one of the needs below | back here without them, and then a copy |
-| needs more than the kernels' own gradient, or is traced for ONNX | `_ops.composite`, ordinary PyTorch ops |
+| needs more than the kernels' own gradient | `_ops.composite`, ordinary PyTorch ops |
 | is being compiled or traced | `_compile`, the ops in `torch.ops` |
 | needs a gradient | `training` |
 | is none of these | `_ops.run` |
@@ -21,8 +22,8 @@ from .._base.access import check_overwritable
 from .._base.checks import is_dtensor
 from .._base.options import named
 from .._base.tracing import active_transform, has_subclass, is_traced, is_traced_for_onnx, needs_grad
-from .._compile import export, registered, registered_caches, registered_move
 from .._compile import old_programs as old_programs  # registers an op
+from .._compile import onnx_tracer, registered, registered_caches, registered_move
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
 from .._ops import MOVE, composite, run
 from .._ops.call import Call, Checked, Op
@@ -81,11 +82,9 @@ def _again(call: Call) -> Any:
 
 def _route(call: Call) -> Any:
     op, cache = call.op, call.options.cache
-    if op.is_inference:
-        export.refuse_in_onnx(op)
-    elif is_traced_for_onnx() and not call.explains:
+    if is_traced_for_onnx() and not call.explains:
         check_order(call.order)
-        return out_of_place(composite.run, call, export.validate_for_onnx(call))
+        return onnx_tracer.run(call)
     checked = op.validate(call)
     tensors = checked.tensors()
     needs_autograd, reason = needs_grad(tensors.values()), active_transform(tensors)

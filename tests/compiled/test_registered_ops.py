@@ -58,6 +58,7 @@ RELEASED_SCHEMAS = [
     f"rotary_embedding(Tensor q, Tensor? k, {_ROTATION}, {_AXES}, {_NORMS}) -> (Tensor, Tensor)",
     f"apply_cos_sin(Tensor q, Tensor? k, {_ROTATION}, {_NORMS}) -> (Tensor, Tensor)",
     "saved_copy(Tensor tensor) -> Tensor",
+    "outdated(Tensor tensor) -> Tensor",
     f"mla_rope(Tensor q, Tensor kv, Tensor k_pe, {_ROTATION}, {_AXES}) -> (Tensor, Tensor)",
     f"mla_rope_backward(Tensor q, Tensor k, Tensor v, {_ROTATION}, {_AXES}) -> (Tensor, Tensor, Tensor)",
     f"norm_backward(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ROTATION}, {_AXES}, {_NORMS}) "
@@ -200,6 +201,7 @@ def samples(target):
         ],
         "packed_positions": [(target.tensor([0, 2, 5]), 7, target.tensor([3, 1]))],
         "saved_copy": [(q,)],
+        "outdated": [(q.detach(),)],
         "checked_rows": [(positions.T, 64)],
     }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._base.checks import check_device, check_tensor
+from ..._base.tracing import is_traced_for_onnx
 from ..._compile.graph_inputs import refuse_bare_layers
 from ..._compile.library import register
 from ..._dispatch import override, use_backend
@@ -53,7 +54,7 @@ def as_op(
         op = register(f"{name}({parameters}, str? backend) -> {results}", on_backend, fake, LIBRARY)
 
         def call(*arguments: Any, **outputs: Any) -> Any:
-            if not when():
+            if not when() or is_traced_for_onnx():  # that exporter would drop the op, but the kernel refuses it
                 return kernel(*arguments, **outputs)
             # With dynamic shapes, Inductor (2.9 to 2.16) loses V's storage offset and writes V over K.
             if is_dynamo_compiling():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._base.options import TableGroup
+from ..._base.tracing import has_subclass, is_traced_for_onnx
 from ..._config.formulas.angles import checked_frequencies, fixed_point_turns
 from ...backends._torch import devices
 from ...backends._torch.internals import without_dispatch_modes
@@ -23,9 +24,13 @@ _LEAST_BYTES = 2**14  # each constant is charged at least this, so at most 4096 
 def constant(make: Make, like: Tensor, *numbers: Any) -> Tensor:
     """`make`'s result on `like`'s device. Never write to it. Dynamo must not trace this."""
     global _room_bytes
-    if not devices.has_values(like):
+    is_decomposing = devices.has_values(like) and has_subclass([like]) and torch.compiler.is_exporting()
+    if not devices.has_values(like) or is_decomposing:
         with without_dispatch_modes():
             sample = make(torch.device("cpu"), *numbers)
+            values = sample.flatten().tolist() if is_decomposing else []
+        if is_decomposing:  # a decomposition may add ops to a program, but no tensor
+            return torch.cat([like.new_full((1,), value, dtype=sample.dtype) for value in values]).view(sample.shape)
         return like.new_empty(sample.shape, dtype=sample.dtype)
     device = like.device
     key = make, device, *numbers
@@ -76,5 +81,7 @@ def blended_turns(device: torch.device, frequencies: list[float], kept: list[flo
 def computed_table(
     turns: Tensor, interleaved: bool, axis_masks: Tensor | None = None, amplitude: float = 1.0
 ) -> TableGroup:
+    if is_traced_for_onnx():  # the model holds the values, and not the op that made them
+        turns = torch.tensor(turns.tolist(), device=turns.device)
     style = "interleaved" if interleaved else "half"
     return TableGroup(None, None, style, axis_masks, turns=turns, max_positions=2**31 - 1, attention_factor=amplitude)

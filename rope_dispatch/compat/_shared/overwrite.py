@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._base.tracing import is_traced_for_onnx
 from ..._dispatch import override
 from ...backends._torch.internals import base_of, is_unwritable_view
 from .compiled import LIBRARY
@@ -21,7 +22,7 @@ Rotate = Callable[..., Tensor]
 
 
 def overwrite(rotate: Rotate, x: Tensor, *arguments: Any) -> Tensor:
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not (x.requires_grad and torch.is_grad_enabled()) or is_traced_for_onnx():
         return rotate(x, True, False, *arguments)
     result: Tensor
     if not is_plain_eager(x):
