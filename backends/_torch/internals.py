@@ -270,6 +270,8 @@ def saved_results(node: Any) -> list[Any]:
 # Export.
 
 is_jit_tracing = torch._C._is_tracing
+# For a module's class. Without it, strict export in torch 2.9 cannot find a method through a descriptor.
+INLINED_MODULE = {"torchdynamo_force_dynamic": True}
 
 
 def trace_as(tensor: Tensor, other: Tensor) -> None:

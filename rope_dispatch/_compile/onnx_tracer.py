@@ -24,7 +24,7 @@ def run(call: Call) -> Outputs:
     if call.op.is_inference:
         raise no_onnx_form(call.op.name)
     # The tracer warns of each size that is compared. We compare only widths, or to validate.
-    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"rope_dispatch\.")
+    warnings.filterwarnings("ignore", "Converting a tensor to a Python|torch.tensor results", module=r"rope_dispatch\.")
     first, widths = call.positions, {name: int(value) for name, value in flat(call.options).items() if _is_size(value)}
     call = call._replace(positions=int(first) if _is_size(first) else first, options=changed(call.options, widths))
     checked = call.op.validate(call)
@@ -45,7 +45,7 @@ def _is_size(value: object) -> bool:
 
 def _write(target: Tensor, result: Tensor) -> Tensor:
     """In place of `copy_`, after which other views of the target would silently export with their old values."""
-    torch.onnx.register_custom_op_symbolic("rope_dispatch::outdated", _refuse_outdated, 9)
+    torch.onnx.register_custom_op_symbolic("rope_dispatch::outdated", _refuse_outdated, 9)  # type: ignore[attr-defined]
     outdated = _outdated(result.detach())
     with without_jit_tracing():
         target.data.copy_(result.detach())

@@ -25,27 +25,40 @@ class Calling(torch.nn.Module):
         return self.function(self, *inputs)
 
 
+class _TakingList(torch.nn.Module):
+    """torch 2.9 cannot decompose a program that has guards on `*inputs`."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.inner = module
+        self.eval()
+
+    def forward(self, inputs):
+        return self.inner(*inputs)
+
+
 def our_ops(program):
     return set(re.findall(r"rope_dispatch\w*\.(\w+)", str(program.graph)))
 
 
 def exported(module, inputs, dynamic=None, strict=False):
-    """For a `Calling`. `dynamic` has each input's dynamic dimensions."""
-    return torch.export.export(module, tuple(inputs), dynamic_shapes=_shapes(dynamic), strict=strict)
+    """The program takes its inputs in one list. `dynamic` has each input's dynamic dimensions."""
+    return torch.export.export(_TakingList(module), (list(inputs),), dynamic_shapes=_shapes(dynamic), strict=strict)
 
 
 def _shapes(dynamic):
-    return dynamic and (tuple(dict.fromkeys(dims, Dim.DYNAMIC) for dims in dynamic),)
+    return dynamic and ([dict.fromkeys(dims, Dim.DYNAMIC) for dims in dynamic],)
 
 
 def decomposed(module, inputs, dynamic=None):
     program = exported(module, inputs, dynamic).run_decompositions()
     assert not our_ops(program)
-    return lambda *inputs: list(program.module()(*inputs))
+    return lambda *inputs: list(program.module()(list(inputs)))
 
 
 def onnx_by_dynamo(module, inputs, dynamic=None):
-    program = torch.onnx.export(module, tuple(inputs), dynamo=True, dynamic_shapes=_shapes(dynamic), verbose=False)
+    shapes = _shapes(dynamic)
+    program = torch.onnx.export(_TakingList(module), (list(inputs),), dynamo=True, dynamic_shapes=shapes, verbose=False)
     return _in_onnx_runtime(program.model_proto.SerializeToString(), [f"inputs_{at}" for at in range(len(inputs))])
 
 

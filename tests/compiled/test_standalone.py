@@ -12,10 +12,11 @@ from rope_dispatch.compat import flash_attn, flashinfer, liger, vllm
 
 from ..support.covering import only_in_full
 from ..support.processes import run_python
-from .exporters import EXPORTERS, TO_ONNX, Calling, exported, onnx_by_tracing, our_ops, quiet
+from .exporters import EXPORTERS, TO_ONNX, Calling, decomposed, exported, onnx_by_tracing, our_ops, quiet
 
 pytestmark = quiet
-each_exporter = pytest.mark.parametrize("export", EXPORTERS)
+# dynamo=True starts from the decomposed program.
+each_exporter = pytest.mark.parametrize("export", only_in_full(EXPORTERS, but=TO_ONNX))
 ROWS, LONG, HEADS, WIDTH, ROTARY = 64, 2**31 - 1, 2, 16, 8
 AXES = [0, 1, 2, 1]
 QUICK_SEEDS = [0, 2, 5, 13, 14, 16, 22]  # between them, these draw every choice
@@ -215,6 +216,18 @@ def test_onnx_refuses_a_cache_op(export, op):
         export(module, [torch.randn(5, HEADS, WIDTH), torch.arange(5)])
 
 
+def test_the_ops_of_a_stored_backward_pass_decompose():
+    def forward(self, q, k, positions):
+        ops, rotation = torch.ops.rope_dispatch, (self.table.cos, self.table.sin, positions, 0, "half", "thd", 0, True)
+        norm = {"q_weight": self.weight, "q_eps": 1e-6, "q_weight_offset": 0.0}
+        of_q, _, sums, _ = ops.norm_backward(q, None, k, None, *rotation, None, **norm)
+        return [of_q, sums, *ops.mla_rope_backward(q, k, q, *rotation, None)]
+
+    module = Calling(forward, table=rd.RopeTable.build(ROTARY, ROWS), weight=torch.randn(WIDTH))
+    inputs = packed_inputs(5)
+    torch.testing.assert_close(decomposed(module, inputs)(*inputs), module(*inputs))
+
+
 def all_rotations():
     def forward(self, q, k, positions):
         q, k = rd.rotary_embedding(q, k, self.table, positions, q_norm=rd.HeadNorm(self.weight))
@@ -227,7 +240,7 @@ def all_rotations():
 ROTATIONS = {"rotary_embedding", "apply_cos_sin", "mla_rope"}
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", only_in_full([False, True], but=[False]))
 def test_only_a_table_that_lists_our_ops_removes_them(strict):
     program = exported(all_rotations(), packed_inputs(5), [[0]] * 3, strict)
     table = torch.export.default_decompositions()
@@ -253,11 +266,11 @@ def test_the_compiler_keeps_our_ops(mode):
 def test_a_decomposed_program_runs_where_the_library_cannot_be_imported(tmp_path):
     module, inputs = all_rotations(), packed_inputs(9)
     torch.export.save(exported(module, packed_inputs(5), [[0]] * 3).run_decompositions(), tmp_path / "program.pt2")
-    torch.save((inputs, module(*inputs)), tmp_path / "call.pt")
+    torch.save((list(inputs), module(*inputs)), tmp_path / "call.pt")
     program = f"""
         sys.modules["rope_dispatch"] = None
         inputs, expected = torch.load({str(tmp_path / "call.pt")!r})
-        torch.testing.assert_close(torch.export.load({str(tmp_path / "program.pt2")!r}).module()(*inputs), expected)
+        torch.testing.assert_close(torch.export.load({str(tmp_path / "program.pt2")!r}).module()(inputs), expected)
         print("same")
     """
     assert run_python(program, imports="import sys, torch").stdout == "same\n"

@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.slow, quiet, pytest.mark.filterwarnings("ignore::torch
 def non_strict(module, inputs, strict=False):
     program = exported(module, inputs, strict=strict)
     assert not our_ops(program)
-    return program.module()
+    assert program.state_dict.keys() == module.state_dict(prefix="inner.").keys()
+    return lambda *inputs: program.module()(list(inputs))
 
 
 def strict(module, inputs):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
 
-from ...backends._torch.internals import constant_while_compiling, is_jit_tracing
+from ...backends._torch.internals import INLINED_MODULE, constant_while_compiling, is_jit_tracing
 from .._common.dependencies import ABSENT, Dependencies
 from .._common.findings import UnprovenError
 
@@ -35,7 +35,7 @@ class Switch:
         self.methods = {name: _SwitchedMethod(self, name, replacement) for name, replacement in replacements.items()}
         # Sharding and device-map policies go by a class's name.
         members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        members |= {**self.methods, "__reduce_ex__": _reduce, _SWITCH: self}
+        members |= {**self.methods, "__reduce_ex__": _reduce, _SWITCH: self, **INLINED_MODULE}
         members |= {method.alias: method.function for method in self.methods.values()}
         if "__call__" in members:
             members["__call__"] = _call_through_switch(self.methods["__call__"])
