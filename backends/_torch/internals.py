@@ -296,6 +296,12 @@ def decompose_in_export(op: Any, decomposition: Callable[..., Any]) -> None:
     """
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
-        return decomposition(*arguments, **keywords) if torch._C.DispatchKey.CPU in op.py_kernels else NotImplemented
+        if torch._C.DispatchKey.CPU in op.py_kernels:
+            return decomposition(*arguments, **keywords)
+        # Inductor copies that table, and would then refuse to call the op of its own accord.
+        if (inductor := sys.modules.get("torch._inductor.lowering")) is not None and op not in inductor.lowerings:
+            strides = inductor.tag_to_layout_constraint(torch.Tag.needs_exact_strides)
+            inductor.make_fallback(op, strides, warn=False, override_decomp=True)
+        return NotImplemented
 
     op.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(kernel)

@@ -61,6 +61,7 @@ def _angles(call: Call, checked: Checked, rotation: Rotation) -> TokenAngles:
     rows_of = plain_rows if is_traced_for_onnx() else checked_rows
     if isinstance(first, Operand):
         rows, bad = rows_of(first.index_view(), rotation.rows)
+        rows = rows if rotation.has_float_positions else rows.long()  # ONNX gathers by int64 alone
     elif call.positions is not OWN_ANGLES and (torch.compiler.is_exporting() or is_traced_for_onnx()):
         # ONNX keeps no check of sizes, and would broadcast a slice of the table that came out short.
         check_int_positions(replace(rotation, positions=example_value(first)), 1, example_value(grid.sequence))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.utils import run_and_get_code
 
 import rope_dispatch as rd
 from rope_dispatch.compat import flash_attn, flashinfer, liger, vllm
@@ -19,7 +20,7 @@ pytestmark = quiet
 each_exporter = pytest.mark.parametrize("export", only_in_full(EXPORTERS, but=TO_ONNX))
 ROWS, LONG, HEADS, WIDTH, ROTARY = 64, 2**31 - 1, 2, 16, 8
 AXES = [0, 1, 2, 1]
-QUICK_SEEDS = [0, 2, 5, 13, 14, 16, 22]  # between them, these draw every choice
+QUICK_SEEDS = [0, 2, 5, 13, 14, 16, 18, 22]  # between them, these draw every choice
 
 CHOICES = {
     "function": ["rotary_embedding"] * 3 + ["apply_cos_sin", "mla_rope"],
@@ -261,6 +262,14 @@ def test_the_compiler_keeps_our_ops(mode):
     with mode():
         torch.compile(module, backend=backend, fullgraph=True, dynamic=True)(*packed_inputs(5))
     assert kept >= ROTATIONS
+
+
+def test_inductor_calls_our_ops():
+    module, inputs = all_rotations(), packed_inputs(5)
+    with torch.no_grad():
+        outputs, (code,) = run_and_get_code(torch.compile(module, fullgraph=True), *inputs)
+    torch.testing.assert_close(outputs, module(*inputs))
+    assert all(f"torch.ops.rope_dispatch.{op}.default(" in code for op in ROTATIONS)
 
 
 def test_a_decomposed_program_runs_where_the_library_cannot_be_imported(tmp_path):
