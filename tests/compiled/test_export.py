@@ -17,11 +17,12 @@ TOKENS = Dim("tokens")
 
 
 def forms(program):
-    """As exported, after saving and loading, and decomposed."""
+    """As exported, after saving and loading, and decomposed around our ops, whose kernels round in their own way."""
     file = io.BytesIO()
     torch.export.save(program, file)
     file.seek(0)
-    return [it.module() for it in (program, torch.export.load(file), program.run_decompositions())]
+    table = {op: rule for op, rule in torch.export.default_decompositions().items() if "rope_dispatch" not in str(op)}
+    return [it.module() for it in (program, torch.export.load(file), program.run_decompositions(table))]
 
 
 class Rotating(torch.nn.Module):
@@ -43,7 +44,7 @@ def test_the_differentiable_ops(target, strict):
     model, (tensors, positions) = Rotating().to(target.device), arguments(5)
     program = torch.export.export(model, (*tensors, positions), dynamic_shapes=[{1: TOKENS}] * 3, strict=strict)
     assert all(f"rope_dispatch.{op}" in str(program.graph) for op in ("rotary_embedding", "apply_cos_sin", "mla_rope"))
-    for module in forms(program):
+    for module in (*forms(program), program.run_decompositions().module()):
         inputs = arguments(9)
         torch.testing.assert_close(outputs_and_gradients(module, *inputs), outputs_and_gradients(model, *inputs))
 
