@@ -270,3 +270,43 @@ def saved_results(node: Any) -> list[Any]:
         return [entry for name in unpacked for entry in members(name)]
     except RuntimeError:  # the backward pass will raise this too
         return []
+
+
+# Export.
+
+is_jit_tracing = torch._C._is_tracing
+# For a module's class. Without it, strict export in torch 2.9 cannot find a method through a descriptor.
+INLINED_MODULE = {"torchdynamo_force_dynamic": True}
+
+
+def trace_as(tensor: Tensor, other: Tensor) -> None:
+    """From now on, the JIT's tracer records a use of the tensor as a use of the other."""
+    torch._C._set_value_trace(tensor, torch._C._get_value_trace(other))  # type: ignore[attr-defined]
+
+
+class without_jit_tracing:
+    def __enter__(self) -> None:
+        self._state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_tracing_state(self._state)  # type: ignore[attr-defined]
+
+
+def decompose_in_export(op: Any, decomposition: Callable[..., Any]) -> None:
+    """Puts the op in `torch.export.default_decompositions()`, which lists those with a composite kernel in Python.
+
+    The compilers and fake tensors try such a kernel too. So it declines outside `run_decompositions`, which alone gives
+    the op a CPU kernel in Python.
+    """
+
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
+        if torch._C.DispatchKey.CPU in op.py_kernels:
+            return decomposition(*arguments, **keywords)
+        # Inductor copies that table, and would then refuse to call the op of its own accord.
+        if (inductor := sys.modules.get("torch._inductor.lowering")) is not None and op not in inductor.lowerings:
+            strides = inductor.tag_to_layout_constraint(torch.Tag.needs_exact_strides)
+            inductor.make_fallback(op, strides, warn=False, override_decomp=True)
+        return NotImplemented
+
+    op.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(kernel)
