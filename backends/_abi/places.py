@@ -16,8 +16,9 @@ class Place(NamedTuple):
 
 
 class Places:
-    def __init__(self, arguments: Iterable[Tensor]) -> None:
-        self.arguments = tuple(arguments)
+    def __init__(self, given: Iterable[Tensor], outputs: Iterable[Tensor] = ()) -> None:
+        given = tuple(given)
+        self.arguments, self._first_output = (*given, *outputs), len(given)
         self.layer_table = len(self.arguments)  # a move's table of layers follows them
         # A tensor that is both an input and an output is known as the input.
         self._by_id = {id(tensor): Place(index) for index, tensor in reversed(list(enumerate(self.arguments)))}
@@ -27,6 +28,10 @@ class Places:
 
     def written_by(self, job: Job) -> tuple[int, ...]:
         return tuple(self[tensor].argument for tensor in job.written())
+
+    def given_among(self, places: Iterable[int]) -> tuple[int, ...]:
+        """Without the outputs that the call allocates, whose versions nothing has seen."""
+        return tuple(place for place in places if place < self._first_output)
 
     def find(self, tensor: Tensor) -> bool:
         """Whether the tensor is an argument, or a view that lies within one."""
@@ -45,7 +50,7 @@ class Places:
 
 def places_in_call(call: CallKey, prepared: Prepared) -> Places | None:
     """For a replay. None if a job uses a tensor that the call neither holds nor allocates, such as a copy."""
-    places = Places(_tensors_within((call, prepared.outputs)))
+    places = Places(_tensors_within(call), _tensors_within(prepared.outputs))
     for job in prepared.jobs:
         if not all(places.find(tensor) for tensor in job.tensors()):
             return None

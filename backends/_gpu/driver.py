@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._abi.structs import Struct
 from .._torch.devices import RELAXED_CAPTURE
+from .._torch.internals import device_getter, raw_stream_getter
 
 _NON_BLOCKING_STREAM = 1
 _PORTABLE_AND_MAPPED = 3
@@ -40,6 +41,10 @@ class Driver(ABC):
     @abstractmethod
     def made_current(self) -> contextlib.AbstractContextManager[object]:
         """Within the block, this thread's calls go to this GPU."""
+
+    def torch_getters(self) -> tuple[Callable[[], int], Callable[[int], int]]:
+        """Of the current GPU's index, and of a GPU's current stream. They are quicker than calls through ctypes."""
+        return device_getter(), raw_stream_getter()
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.library, self.names.get(name, name))(*arguments):

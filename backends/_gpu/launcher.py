@@ -66,8 +66,9 @@ class Launcher:
             self._extension.launch(parts, tensors)
 
     def parts_to_replay(self, job: Job, places: Places) -> object:
-        parts = self.parts(job, places)
-        return self._in_python(*parts).replay if parts is not None and self._extension is None else parts
+        if (parts := self.parts(job, places)) is None or self._extension is not None:
+            return parts
+        return self._in_python(parts.launch, places.given_among(parts.written_places), parts.describe_status).replay
 
     def kernels(self, job: Job) -> list[Struct]:
         """Compiles them if need be. Threads that race for one kind each compile it, and one result is kept."""

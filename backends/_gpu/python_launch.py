@@ -4,10 +4,9 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, PYFUNCTYPE, byref, c_int, c_uint, c_void_p
+from ctypes import c_int, c_void_p
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -16,10 +15,8 @@ from .driver import Driver
 
 _WORD = ctypes.sizeof(c_void_p)
 _PDL = LaunchAttribute(id=CONSTANTS["kPdlAttribute"], value=(1,))
-# Only the launches let go of the GIL, as they block while the device's queue is full.
-_GET_STREAM, _GET_CONTEXT = PYFUNCTYPE(c_int, c_int, c_void_p), PYFUNCTYPE(c_int, c_void_p)
-_LAUNCH = CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3)
-_LAUNCH_WITH_PDL = CFUNCTYPE(c_int, *[c_void_p] * 4)
+# It declares no parameters, since ctypes takes longer to convert declared ones. So each pointer must be a `c_void_p`.
+_DriverFunction = ctypes.CFUNCTYPE(c_int)
 
 
 class PythonLaunch:
@@ -32,7 +29,7 @@ class PythonLaunch:
         parts = Launch.from_buffer_copy(launch)
         functions, unbound, job = parts.functions, parts.unbound, parts.unbound.job
         self._kernel = parts.for_few_tokens if 0 < job.tokens <= parts.most_few_tokens else parts.for_many_tokens
-        self._function, self._threads = self._kernel.function, self._kernel.kind.block_threads
+        self._function, self._threads = c_void_p(self._kernel.function), self._kernel.kind.block_threads
         self._job_type = type(job)
         self._grid, self._grid_of_sums = _grids(self._kernel.kind, job)
         self._first_position = c_int(job.first_position).value if job.table_rows else None
@@ -43,56 +40,46 @@ class PythonLaunch:
         relocations = unbound.relocations[: unbound.relocation_count]
         self._pointers = [(own.offset // _WORD, own.place, self._words[own.offset // _WORD]) for own in relocations]
 
-        self._get_stream, self._launch = _GET_STREAM(functions.current_stream), _LAUNCH(functions.launch)
-        self._context = functions.context
-        self._get_context = functions.get_context and _GET_CONTEXT(functions.get_context)
+        self._current_device, self._current_stream = driver.torch_getters()
+        self._launch = _DriverFunction(functions.launch)
         without_pdl = parts.tokens_without_pdl
         has_pdl = functions.launch_with_pdl and not without_pdl.begin <= job.tokens < without_pdl.end
-        self._launch_with_pdl = _LAUNCH_WITH_PDL(functions.launch_with_pdl) if has_pdl else None
+        self._launch_with_pdl = _DriverFunction(functions.launch_with_pdl) if has_pdl else None
 
     def replay(self, tensors: Sequence[Tensor], addresses: Sequence[int], first_position: int, is_first: bool) -> bool:
         if is_first and self._faults:  # a validated call raises them
             return False
-        increment_version([tensors[place] for place in self._written_places])
+        if self._written_places:
+            increment_version([tensors[place] for place in self._written_places])
         words = self._words[:]  # other threads run during a launch
         for word, place, offset in self._pointers:
             words[word] = addresses[place] + offset
         if self._first_position not in (None, first_position):
             self._job_type.from_buffer(words).first_position = first_position
-        if self._get_stream(self._index, byref(stream := c_void_p())):
-            raise RuntimeError(f"PyTorch has no stream on GPU {self._index}")
-        if self._is_current():
-            status = self.start(stream.value, words)
-        else:
+        stream = self._current_stream(self._index)
+        # A new thread has no context until it calls the CUDA runtime, and the driver then refuses the launch.
+        if self._current_device() != self._index or self.start(stream, words):
             with self._driver.made_current():
-                status = self.start(stream.value, words)
-        if status:
-            raise RuntimeError(f"rope_dispatch could not launch its kernel: {self._describe(status)}")
+                if status := self.start(stream, words):
+                    raise RuntimeError(f"rope_dispatch could not launch its kernel: {self._describe(status)}")
         return True
 
     def run_as_validated(self, tensors: Sequence[Tensor]) -> None:
         self.replay(tensors, [tensor.data_ptr() for tensor in tensors], self._first_position or 0, False)
 
-    def start(self, stream: int | None, words: Any = None) -> int:
+    def start(self, stream: int, words: Any = None) -> Any:
         """Returns the driver's status. The trial at start-up has no tensors, and so no words of its own."""
         words = words or self._words[:]
         words[-2], count = words.buffer_info()
-        parameters, threads = words[-2] + _WORD * (count - 2), self._threads
+        parameters, threads, function = c_void_p(words[-2] + _WORD * (count - 2)), self._threads, self._function
         if self._launch_with_pdl is None:
-            status = self._launch(self._function, *self._grid, threads, 1, 1, 0, stream, parameters, None)
+            status = self._launch(function, *self._grid, threads, 1, 1, 0, c_void_p(stream), parameters, None)
         else:
-            status = self._launch_with_pdl(_config(self._grid, threads, stream), self._function, parameters, None)
+            status = self._launch_with_pdl(_config(self._grid, threads, stream), function, parameters, None)
         if status == 0 and self._grid_of_sums[0]:
             self._job_type.from_buffer(words).adds_up = True
-            status = self._launch(self._function, *self._grid_of_sums, threads, 1, 1, 0, stream, parameters, None)
-        return int(status)
-
-    def _is_current(self) -> bool:
-        """A new thread has no context until it calls the CUDA runtime."""
-        if not self._get_context:
-            return bool(torch.cuda.current_device() == self._index)
-        self._get_context(byref(context := c_void_p()))
-        return bool(context.value == self._context)
+            status = self._launch(function, *self._grid_of_sums, threads, 1, 1, 0, c_void_p(stream), parameters, None)
+        return status
 
 
 def _grids(kind: Struct, job: Struct) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -107,5 +94,5 @@ def _grids(kind: Struct, job: Struct) -> tuple[tuple[int, int, int], tuple[int, 
 
 
 @functools.lru_cache(maxsize=256)
-def _config(grid: tuple[int, int, int], threads: int, stream: int | None) -> bytes:
+def _config(grid: tuple[int, int, int], threads: int, stream: int) -> bytes:
     return bytes(LaunchConfig(grid, (threads, 1, 1), 0, stream, ctypes.addressof(_PDL), 1))

@@ -56,6 +56,11 @@ def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def device_getter() -> Callable[[], int]:
+    """The result gives the index of this thread's current GPU."""
+    return torch._C._cuda_getDevice
+
+
 def bundled_library(name: str) -> ctypes.CDLL:
     """One of torch's own libraries. Except on Windows, the handle also finds the functions of those that it links to.
 

@@ -18,6 +18,7 @@ from .models import ATTENTIONS, LAYERS, assert_same, causal_lm, output_and_gradi
 def only_torch(monkeypatch):
     monkeypatch.setattr(registry.load_backend("cpu"), "unavailable", lambda device: "it is broken")
     monkeypatch.setattr(own_code, "_reasons", {})
+    monkeypatch.setattr(own_code, "_answers", {})
 
 
 def patched(model, routed, **options):

@@ -3,7 +3,6 @@
 A method decides as it is entered, so that a checkpoint's recomputation runs the same ops as its forward pass.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,18 +17,20 @@ from ...backends._torch.internals import in_backward
 from .launch import narrowed
 
 _reasons: dict[torch.device, str | None] = {}
-_is_auto = functools.lru_cache(is_auto)
+_answers: dict[tuple[object, torch.dtype, torch.device], bool] = {}
 _forward_order: object = None  # a backward pass may run on another thread, or after a `use_backend` block
 
 
 def runs_own_code(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """For a call of a patched method. It goes by the first tensor."""
     global _forward_order
-    if not in_backward():
-        _forward_order = override.order
+    if (order := override.order) is not _forward_order:
+        order = _forward_order = _forward_order if in_backward() else order
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            return _is_auto(_forward_order) and _reason(value) is not None
+            if (answer := _answers.get(key := (order, value.dtype, value.device))) is None:
+                answer = _answers[key] = is_auto(order) and _reason(value) is not None
+            return answer
     return False
 
 

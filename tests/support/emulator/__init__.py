@@ -54,6 +54,11 @@ class EmulatedCompiler:
         return len(library).to_bytes(8, sys.byteorder) + library
 
 
+class EmulatedDriver(CudaDriver):
+    def torch_getters(self):
+        return int, lambda index: 0
+
+
 class EmulatedBackend(NativeBackend):
     """By default it has the general form alone, which is compiled once for the whole suite."""
 
@@ -63,7 +68,7 @@ class EmulatedBackend(NativeBackend):
 
     def driver(self, device):
         library = ctypes.CDLL(f"{self.home}/driver.so")
-        return CudaDriver(library, 0, library.aoti_torch_get_current_cuda_stream, has_pdl=True)
+        return EmulatedDriver(library, 0, library.aoti_torch_get_current_cuda_stream, has_pdl=True)
 
     def runtime_compiler(self, device):
         if os.environ.get("EMULATE_NO_NVRTC"):
