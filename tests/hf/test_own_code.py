@@ -1,6 +1,7 @@
 """Where "auto" has only the `torch` backend, a patched model runs its own code, and its handle says why."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,6 +69,16 @@ def test_keep_dtype_holds(only_torch, routed):
     with torch.autocast("cpu", torch.bfloat16):
         assert twin(tokens(), use_cache=True).past_key_values.layers[0].keys.dtype == torch.bfloat16
     assert not routed.called
+
+
+def test_the_jit_tracer_gets_the_models_own_code_with_keep_dtype(routed):
+    attention = patched(causal_lm("qwen3").requires_grad_(False), routed, keep_dtype=True)[0].model.layers[0].self_attn
+    keys, tables = [], tuple(torch.randn(2, 1, 3, attention.head_dim))
+    cache = SimpleNamespace(update=lambda k, v, *rest: keys.append(k) or (k, v))
+    with torch.autocast("cpu", torch.bfloat16):
+        states = torch.randn(1, 3, attention.config.hidden_size)
+        torch.jit.trace(lambda states: attention(states, tables, None, cache)[0], states, check_trace=False)
+    assert (keys[0].dtype, routed.call_count) == (torch.bfloat16, 0)
 
 
 def test_the_choice_follows_the_models_dtype(routed):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
 
-from ...backends._torch.internals import INLINED_MODULE, constant_while_compiling, is_jit_tracing
+from ...backends._torch.internals import INLINED_MODULE, constant_while_compiling
 from .._common.dependencies import ABSENT, Dependencies
 from .._common.findings import UnprovenError
 
@@ -93,8 +93,6 @@ class _SwitchedMethod:
             if is_compiling():
                 if compiled is not None and isinstance(instance, switch.subclass) and held_when_compiled():
                     return compiled(instance, *args, **kwargs)
-                return plain(instance, *args, **kwargs)
-            if is_jit_tracing():
                 return plain(instance, *args, **kwargs)
             # Someone may have saved this, and still call it after an undo or another patch.
             current = getattr(type(instance), _SWITCH, None)

@@ -13,17 +13,19 @@ from ..._dispatch import is_auto, override, why_only_torch
 from ..._dispatch.registry import platform_of
 from ...backends._build.compilers import host_compiler
 from ...backends._torch.devices import outside_modes
-from ...backends._torch.internals import in_backward
+from ...backends._torch.internals import in_backward, is_jit_tracing
 from .launch import narrowed
 
 _reasons: dict[torch.device, str | None] = {}
 _answers: dict[tuple[object, torch.dtype, torch.device], bool] = {}
-_forward_order: object = None  # a backward pass may run on another thread, or after a `use_backend` block
+_forward_order: str | None = None  # a backward pass may run on another thread, or after a `use_backend` block
 
 
 def runs_own_code(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """For a call of a patched method. It goes by the first tensor."""
     global _forward_order
+    if is_jit_tracing():  # as under the compiler
+        return True
     if (order := override.order) is not _forward_order:
         order = _forward_order = _forward_order if in_backward() else order
     for value in (*args, *kwargs.values()):
