@@ -10,6 +10,7 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch.hf._run import own_code
 
+from ..compiled.exporters import CAN_TRACE
 from ..support.processes import run_python
 from . import diffusion_models
 from .models import ATTENTIONS, LAYERS, assert_same, causal_lm, output_and_gradients, tokens
@@ -71,14 +72,18 @@ def test_keep_dtype_holds(only_torch, routed):
     assert not routed.called
 
 
-def test_the_jit_tracer_gets_the_models_own_code_with_keep_dtype(routed):
-    attention = patched(causal_lm("qwen3").requires_grad_(False), routed, keep_dtype=True)[0].model.layers[0].self_attn
-    keys, tables = [], tuple(torch.randn(2, 1, 3, attention.head_dim))
-    cache = SimpleNamespace(update=lambda k, v, *rest: keys.append(k) or (k, v))
-    with torch.autocast("cpu", torch.bfloat16):
-        states = torch.randn(1, 3, attention.config.hidden_size)
-        torch.jit.trace(lambda states: attention(states, tables, None, cache)[0], states, check_trace=False)
-    assert (keys[0].dtype, routed.call_count) == (torch.bfloat16, 0)
+if CAN_TRACE:
+
+    def test_the_jit_tracer_gets_the_models_own_code_with_keep_dtype(routed):
+        attention = (
+            patched(causal_lm("qwen3").requires_grad_(False), routed, keep_dtype=True)[0].model.layers[0].self_attn
+        )
+        keys, tables = [], tuple(torch.randn(2, 1, 3, attention.head_dim))
+        cache = SimpleNamespace(update=lambda k, v, *rest, **options: keys.append(k) or (k, v))
+        with torch.autocast("cpu", torch.bfloat16):
+            states = torch.randn(1, 3, attention.config.hidden_size)
+            torch.jit.trace(lambda states: attention(states, tables, None, cache)[0], states, check_trace=False)
+        assert (keys[0].dtype, routed.call_count) == (torch.bfloat16, 0)
 
 
 def test_the_choice_follows_the_models_dtype(routed):
