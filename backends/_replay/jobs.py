@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._abi.places import Places
@@ -35,7 +36,8 @@ def _job_again(backend: Backend, may_run: MayRun, job: Job, places: Places) -> L
         # A vendor's op may decline for what no signature holds, such as the table that it has kept.
         if not may_run(job, is_first) or backend.exceeded_limit(job) is not None:
             return False
-        backend.run(job)
+        with torch.no_grad():  # as an adapter had it, when it made the job
+            backend.run(job)
         return True
 
     return launch

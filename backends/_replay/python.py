@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._torch.internals import PLAIN_TENSORS
 from .._torch.memory import bytes_needed
 from ..base import Backend, CallKey, Outputs
 from .signature import form_of, placement_of, tells_all
@@ -29,6 +30,8 @@ class _Launches(NamedTuple):
         outputs, is_first = self.allocate(*call[2]), True
         for output in outputs:
             if output is not None:
+                if type(output) not in PLAIN_TENSORS:  # a mode made the allocation return a subclass
+                    return None
                 tensors.append(output)
                 addresses.append(output.data_ptr())
         for launch, layers, make_table in self.steps:

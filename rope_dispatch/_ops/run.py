@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._base.access import check_access
 from .._base.options import flat, from_flat, named
@@ -32,6 +33,8 @@ replays: tuple[Replayer, ...] = ()
 
 def replayed(*call: Any) -> Any:
     """The results of a `CallKey`, or None if it must be validated."""
+    if is_dynamo_compiling():  # it compiles this frame by itself, once it has given up on the caller's
+        return None
     for replayer in replays:
         if (outputs := replayer.replay(*call)) is not None:
             if replayer is not replays[0]:

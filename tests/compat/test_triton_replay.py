@@ -5,6 +5,7 @@ import pytest
 import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 from rope_dispatch._ops import run as running
+from rope_dispatch.backends.triton import replay
 from rope_dispatch.compat import flash_attn, flashinfer
 
 from ..backends.test_triton_replay import INDICES, MEMORY, TABLE, Recorder
@@ -26,7 +27,7 @@ def _rotate(offset):
 @pytest.mark.slow
 @pytest.mark.parametrize("call", [_append, _rotate])
 def test_a_replay_with_other_lengths_or_another_offset(call, monkeypatch):
-    monkeypatch.setitem(registry._loaded, "triton", recorder := Recorder())
+    monkeypatch.setitem(registry._loaded, "triton", recorder := Recorder(replay.load_extension()))
     monkeypatch.setattr(running, "replays", ())
     monkeypatch.setattr(running, "check_on_host", lambda job: None)  # the lists are no real page table
     with rd.use_backend("triton"):

@@ -34,7 +34,8 @@ def test_a_lane_runs_its_own_targets():
     assert (code, "[ascend-npu]" in output, "2 passed" in output) == (0, True, True)
 
 
-def test_a_lane_fails_without_a_compiler(monkeypatch):
+def test_a_lane_fails_without_a_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     code, output = run_pytest("--lane", "cpu", "tests/api/test_slots.py")
     assert (code, "needs ['cpu', 'torch'], and has ['torch']" in output) == (1, True)

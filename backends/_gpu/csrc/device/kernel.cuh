@@ -204,7 +204,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       if (shape.output.dtype != kind.dtype) result = encode<kChunk>(shape.output, values, {output_scale, output_scale});
       result.store(output(), shape.output.dtype);
     }
-    if (has_slot && !finds_slot_first) slot = slot_indices.find(kind, job);
+    if (has_slot && serves_many_tokens) slot = slot_indices.find(kind, job);
     if (shape.cache.units && static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
       if (shape.cache.dtype == kind.dtype) {
         cache().store(bits);
@@ -212,6 +212,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
         cache().store_values(values, cache_scale, amax, codings.min_scale);
       }
     }
+    if (has_slot && !serves_many_tokens && !finds_slot_first) slot = slot_indices.find(kind, job);  // it stores nothing
     // A bad index shows as NaN, by a second write. The first then neither waits for the slot nor pays for the check.
     if (is_bad || slot >= job.slot_count) {
       if (is_bad) job.faults->bad_position = 1;
