@@ -14,9 +14,9 @@ from .._abi.describe import exceeded_count
 from .._abi.layers import launch_arguments
 from .._abi.places import Places
 from .._abi.structs import HEADERS
-from .._build.build import BuildError, NoCompilerError, Toolchain, host_toolchain
+from .._build.build import BuildError, Toolchain, host_toolchain
 from .._build.starts import Starts
-from .._replay.compiled import load_replaying_extension
+from .._replay.compiled import load_replaying_extension, unless_left_to_python
 from .._replay.plans import remember
 from .._replay.python import replayer_of
 from .._torch.notices import warn_caller
@@ -86,12 +86,7 @@ class NativeBackend(Backend):
     @functools.cached_property
     def extension(self) -> ModuleType | None:
         """The compiled launcher, if it is in the build cache or can be built."""
-        try:
-            return load_launcher()
-        except BuildError as error:
-            if not isinstance(error, NoCompilerError):
-                warn_caller(f"rope_dispatch launches its kernels from Python, which takes the host longer: {error}")
-            return None
+        return unless_left_to_python(load_launcher, "launches its kernels from Python")
 
     def details(self, device: torch.device) -> str | None:
         return self._launchers[device].form.name + (", launched from Python" if self.extension is None else "")

@@ -15,9 +15,8 @@ from torch.autograd.graph import increment_version
 
 from .._abi.places import Places
 from .._build import build
-from .._replay.compiled import load_replaying_extension
+from .._replay.compiled import load_replaying_extension, unless_left_to_python
 from .._replay.python import Launch
-from .._torch.notices import warn_caller
 from ..faults import KernelFlags
 from ..job import Job
 from .arguments import Sizes, arguments_of
@@ -34,12 +33,7 @@ def load_host_code() -> ModuleType:
 
 @functools.cache
 def load_extension() -> ModuleType | None:
-    try:
-        return load_host_code()
-    except build.BuildError as error:
-        if not isinstance(error, build.NoCompilerError):
-            warn_caller(f"rope_dispatch replays its Triton calls in Python, which takes the host longer: {error}")
-        return None
+    return unless_left_to_python(load_host_code, "replays its Triton calls in Python")
 
 
 def launch_parts(

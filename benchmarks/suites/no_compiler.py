@@ -2,9 +2,6 @@
 
 import functools
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -27,11 +24,11 @@ _PLAIN = "eager PyTorch"
 def no_compiler(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         hidden = {"PATH": folder, "CC": "", "CXX": "", "CUDA_HOME": folder, "ROCM_HOME": folder}
-        _python("-m", "rope_dispatch", "build", cache=Path(folder, "built"))
+        startup.python_output("-m", "rope_dispatch", "build", cache=Path(folder, "built"))
         places = {EMPTY: ("empty", hidden), BUILT: ("built", hidden), COMPILER: ("built", {})}
         columns = {}
         for title, (name, variables) in places.items():
-            run = functools.partial(_python, "-c", cache=Path(folder, name), **variables)
+            run = functools.partial(startup.python_output, "-c", cache=Path(folder, name), **variables)
             first_call = float(run(startup.PROGRAM.format(backend="auto")).split()[0])
             program = f"from {__name__} import *; print(json.dumps(figures({bench.model!r}, {title == EMPTY})))"
             columns[title] = {FIRST_CALL: first_call} | json.loads(run(program).splitlines()[-1])
@@ -44,12 +41,6 @@ def no_compiler(bench: Bench) -> None:
     )
     bench.report.target("no compiler, GPU time over that with a compiler", empty[KERNEL] / usual[KERNEL], 1.02)
     bench.report.target("no compiler, `generate`, patched time over stock", 1 / empty[GENERATE], 1 / 1.25)
-
-
-def _python(*arguments: str, cache: Path, **variables: str) -> str:
-    variables |= dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "CUDA_CACHE_PATH"], str(cache))  # NVRTC has its own
-    root = Path(__file__).parents[2]
-    return subprocess.check_output([sys.executable, *arguments], env=os.environ | variables, cwd=root, text=True)
 
 
 def figures(model: Model, generates: bool) -> dict[str, float]:

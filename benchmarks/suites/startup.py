@@ -29,13 +29,18 @@ timed(rd.append_kv, k, v, cache, indices, table, indices, q=q, q_norm=norm, k_no
 """
 
 
+def python_output(*arguments: str, cache: Path, **variables: str) -> str:
+    """What a new process prints, with all its build caches in one folder."""
+    # NVRTC has a cache of its own, at the last of these.
+    variables |= dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], str(cache))
+    root = Path(__file__).parents[2]
+    return subprocess.check_output([sys.executable, *arguments], env=os.environ | variables, cwd=root, text=True)
+
+
 def first_calls(program: str) -> list[list[float]]:
     """The seconds that the program prints with an empty build cache, and then with the cache that it filled."""
     with tempfile.TemporaryDirectory() as cache:
-        # NVRTC has a cache of its own, at the last of these.
-        folders = dict.fromkeys(["ROPE_DISPATCH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], cache)
-        command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
-        outputs = [subprocess.check_output(command, env=os.environ | folders, cwd=root) for _ in range(2)]
+        outputs = [python_output("-c", program, cache=Path(cache)) for _ in range(2)]
     return [list(map(float, output.split())) for output in outputs]
 
 
