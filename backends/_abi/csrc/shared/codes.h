@@ -27,11 +27,20 @@ ROPE_DEVICE Minifloat minifloat(Dtype dtype) {
 
 ROPE_DEVICE float largest_code(Dtype dtype) { return dtype == Dtype::kInt8 ? 127.0f : minifloat(dtype).largest; }
 
+// Over its three sizes of step, fp4's code is the least of three lines. Added to 2^23, each rounds to a whole number.
+ROPE_DEVICE uint32_t e2m1_code_of(float value) {
+  const float magnitude = fabsf(value), zero = 8388608.0f;
+  const float below_four = fminf(2.0f * magnitude + zero, magnitude + (zero + 2.0f));
+  const float code = fminf(below_four, fminf(0.5f * magnitude + (zero + 4.0f), zero + 7.0f));
+  return value == value ? (__float_as_uint(code) & 0x7) | (__float_as_uint(value) >> 28 & 0x8) : 0;
+}
+
 // For chips and formats without an instruction.
 ROPE_DEVICE uint32_t code_of(float value, Dtype dtype) {
   if (dtype == Dtype::kInt8) {
     return value == value ? static_cast<int32_t>(rintf(fminf(fmaxf(value, -128.0f), 127.0f))) & 0xff : 0;
   }
+  if (dtype == Dtype::kE2M1) return e2m1_code_of(value);
   const Minifloat format = minifloat(dtype);
   const float magnitude = fminf(fabsf(value), format.largest);
   const uint32_t own_exponent = __float_as_uint(magnitude) >> 23, smallest_exponent = 128 - format.bias;

@@ -162,8 +162,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     if (kind.shares_angles_early && is_first_pass) shared_angles.publish(kind, shared_angle);
     if (rotates && finds_angles_first) angles.find(kind, job, token, item, position);
     if (!serves_many_tokens) is_bad = find_bad();
-    const bool finds_slot_first = !serves_many_tokens && (kind.request_bytes || shape.cache.units);
-    int64_t slot = has_slot && finds_slot_first ? slot_indices.find(kind, job) : -1;
+    int64_t slot = has_slot && !serves_many_tokens ? slot_indices.find(kind, job) : -1;
     const auto cache = [&] {
       return StoredUnit<kChunk>(shape.cache, segment.cache.operand, codings.cache, page_and_row(job, slot), item.head,
                                 to());
@@ -212,7 +211,6 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
         cache().store_values(values, cache_scale, amax, codings.min_scale);
       }
     }
-    if (has_slot && !serves_many_tokens && !finds_slot_first) slot = slot_indices.find(kind, job);  // it stores nothing
     // A bad index shows as NaN, by a second write. The first then neither waits for the slot nor pays for the check.
     if (is_bad || slot >= job.slot_count) {
       if (is_bad) job.faults->bad_position = 1;
