@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _pickles
-from ._common import findings
+from ._common import norm_kind
 from ._pickles import load_attention
 from ._probes.norm import norm_specimen
 
@@ -24,7 +24,7 @@ Variant = Parameters = NormKind = _Fields
 
 def load_routing(base: type, norms: dict[str, _Fields] | None = None, keep_dtype: bool = False) -> Callable[[], Any]:
     stored = {attribute: dict(zip(_NORM_FIELDS, fields, strict=False)) for attribute, fields in (norms or {}).items()}
-    specimens = {attribute: norm_specimen(findings.NormKind(**fields)) for attribute, fields in stored.items()}
+    specimens = {attribute: norm_specimen(norm_kind.NormKind(**fields)) for attribute, fields in stored.items()}
     return load_attention(base, specimens, keep_dtype)
 
 

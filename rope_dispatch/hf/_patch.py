@@ -1,5 +1,6 @@
 """`patch`, and the handle that it returns."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,37 +8,46 @@ from torch import nn
 
 from .._base.checks import check_flag, wrong_type
 from ._common.findings import UnprovenError
+from ._common.origins import origin_of
 from ._install.attention import AttentionSwitch
-from ._install.switch import unswitch
+from ._install.switch import switch_of, unswitch
 from ._read.names import processor_of, rotary_modules
-from ._run.own_code import why_own_code
+from ._run.record import Call, last_calls
 from ._survey import Survey
 
 
 class Patch:
-    """What `patch` did. Modules have their names in `named_modules()`, after their component's in a pipeline."""
+    """What each module's last call did, or what its first will do, as far as that can be known.
+
+    Modules have their names in `named_modules()`, after their component's in a pipeline. A module whose last call
+    rotated nothing is in none of the attributes.
+    """
 
     def __init__(self) -> None:
-        self._proven: dict[str, nn.Module] = {}
-        self._fused: set[str] = set()
+        self._proven: dict[str, tuple[nn.Module, object]] = {}  # each module, with itself or its processor
         self._unproven: dict[str, str] = {}
-        self._switched: list[object] = []  # attention modules or their processors
+        self._switched: list[object] = []
 
     @property
     def patched(self) -> list[str]:
         """The modules that rotate through rope_dispatch."""
-        return [name for name, module in self._proven.items() if why_own_code(module) is None]
+        return list(self._served())
 
     @property
     def fused(self) -> list[str]:
         """Those of them whose q and k norms run in the same launch."""
-        return [name for name in self.patched if name in self._fused]
+        served = self._served().items()
+        return [name for name, call in served if call.unfused is None and switch_of(self._proven[name][1]).norms]
+
+    @property
+    def unfused(self) -> dict[str, str]:
+        """For each patched module that runs its own q and k norms, the reason."""
+        return {name: call.unfused for name, call in self._served().items() if call.unfused is not None}
 
     @property
     def skipped(self) -> dict[str, str]:
         """For each module that rotates by its own code, the reason."""
-        reasons = {name: why_own_code(module) for name, module in self._proven.items()}
-        return self._unproven | {name: reason for name, reason in reasons.items() if reason is not None}
+        return self._unproven | {name: call.skipped for name, call in self._calls().items() if call.skipped is not None}
 
     def undo(self) -> None:
         """Give the patched modules their own norms and rotation back. A second call does nothing."""
@@ -45,8 +55,31 @@ class Patch:
             unswitch(self._switched.pop())
 
     def __repr__(self) -> str:
-        reasons = "".join(f"; {reason}" for reason in dict.fromkeys(self.skipped.values()))
-        return f"<Patch: {len(self.patched)} patched, {len(self.fused)} fused, {len(self.skipped)} skipped{reasons}>"
+        unfused, skipped = self.unfused, self.skipped
+        counts = f"{len(self.patched)} patched, {len(self.fused)} fused, {len(unfused)} unfused, {len(skipped)} skipped"
+        lines = [
+            f"\n  {count} {outcome}, as {next(name for name in reasons if reasons[name] == reason)}: {reason}"
+            for outcome, reasons in (("unfused", unfused), ("skipped", skipped))
+            for reason, count in Counter(reasons.values()).items()
+        ]
+        return f"<Patch: {counts}{''.join(lines)}>"
+
+    def _served(self) -> dict[str, Call]:
+        return {name: call for name, call in self._calls().items() if call.is_served and call.skipped is None}
+
+    def _calls(self) -> dict[str, Call]:
+        return {name: _call_of(module, instance) for name, (module, instance) in self._proven.items()}
+
+
+def _call_of(module: nn.Module, instance: object) -> Call:
+    """A call that never reaches the patch leaves no record, so what bypasses the patch comes first."""
+    if (switch := switch_of(instance)) is None:
+        return Call(skipped="the patch has been undone")
+    if instance is not module and (processor := processor_of(module)) is not instance:
+        return Call(skipped=f"it has a new processor, {origin_of(processor)}; patch again")
+    if (reason := switch.why_bypassed(instance)) is not None:
+        return Call(skipped=reason)
+    return last_calls.get(module) or switch.first_call(module)
 
 
 def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> Patch:
@@ -80,10 +113,9 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
                 handle._unproven[label] = str(reason)
                 continue
             if switch is not None:
-                chosen = switches.setdefault(id(instance), (instance, switch))[1]
-                handle._proven[label] = module
-                if chosen.fuses(module):
-                    handle._fused.add(label)
+                switches.setdefault(id(instance), (instance, switch))
+                handle._proven[label] = module, instance
+                last_calls.pop(module, None)
         if len(handle._proven) + len(handle._unproven) == count:
             unseen = "it makes rotary angles, but no code that applies them was recognised"
             handle._unproven |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}

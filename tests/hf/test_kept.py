@@ -124,9 +124,9 @@ UNPROBED_STATES = {
 def test_a_norm_in_a_state_that_was_not_probed_is_not_fused(change):
     module = nn.LayerNorm(16, bias=False)
     attention, fused = nn.ModuleDict({"norm": module}), fusion.Fusion({"norm": recognise_norm(module)}, [])
-    assert fused.fuses(attention)
+    assert fused.why_unfused(attention) is None
     UNPROBED_STATES[change](module)
-    assert not fused.fuses(attention)
+    assert fused.why_unfused(attention)
 
 
 def test_a_bias_that_is_replaced_after_a_call():

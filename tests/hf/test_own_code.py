@@ -101,4 +101,4 @@ def test_with_no_compiler_the_handle_knows_before_any_call(tmp_path):
         print(rd.hf.patch(causal_lm("qwen3")))
     """
     printed = run_python(program, {"PATH": tmp_path, "CXX": None, "ROPE_DISPATCH_CACHE_DIR": tmp_path}).stdout
-    assert f"0 patched, 0 fused, {LAYERS} skipped" in printed and "C++ compiler" in printed
+    assert f"0 patched, 0 fused, 0 unfused, {LAYERS} skipped" in printed and "C++ compiler" in printed

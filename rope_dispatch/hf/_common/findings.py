@@ -1,11 +1,7 @@
-"""What the probes find: what a model's rotation function or norm computes, and how it is called."""
+"""What the probes find: what a model's rotation function computes, and how it is called."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
-
-from torch import nn
-
-OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}  # the attributes that are no setting of a norm
+from typing import Literal, NamedTuple
 
 # The columns of cos and sin that a function reads for pair j, out of P pairs:
 #   "each channel"  one of 2P for each of the pair's channels. Models make the two equal, but nothing relies on that
@@ -49,22 +45,3 @@ class Variant(NamedTuple):
         if len(table) not in (2, 3):
             return None
         return self.layouts.get((unsqueeze_dim, q_rank, "s" if len(table) == 2 else "1s" if table[0] == 1 else "bs"))
-
-
-class NormKind(NamedTuple):
-    """A module that computes a `HeadNorm`. `weight`, `eps` and `bias` are the names of its attributes."""
-
-    cls: type[nn.Module]
-    weight: str | None
-    eps: str
-    weight_offset: float
-    settings: tuple[tuple[str, Any], ...]  # its other attributes, as they were when it was probed
-    bias: str | None = None
-    centered: bool = False
-    across_heads: bool = False  # whether the means cover both axes of `shape`
-    shape: tuple[int, ...] = ()  # the last axes of its input, if it fixes them
-    unset: tuple[str, ...] = ()  # its parameters that were None
-
-    @property
-    def parameter_names(self) -> list[str]:
-        return [name for name in (self.weight, self.bias) if name is not None]

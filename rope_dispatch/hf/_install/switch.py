@@ -15,14 +15,15 @@ from torch.compiler import is_compiling
 from ...backends._torch.internals import INLINED_MODULE, constant_while_compiling
 from .._common.dependencies import ABSENT, Dependencies
 from .._common.findings import UnprovenError
+from .._common.origins import may_call, origin_of
 
 _SWITCH = "_rope_dispatch_switch"
 
 
 class Replacement(NamedTuple):
-    """What runs in a method's place, for as long as `dependencies` hold."""
+    """What runs in a method's place."""
 
-    choose: Callable[..., Callable[..., Any]]  # gives the function for an eager call's instance, args and kwargs
+    run: Callable[..., Any]  # takes an eager call's instance, args and kwargs
     dependencies: Dependencies
     compiled: Callable[..., Any] | None = None  # None gives the compiler the method itself
 
@@ -50,6 +51,18 @@ class Switch:
             if name != "__call__" and name in vars(instance) and not _saved_methods(instance, method.plain):
                 raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
 
+    def why_bypassed(self, instance: object) -> str | None:
+        """Why a call of an installed instance would not reach a replacement, where that is certain."""
+        for name, method in self.methods.items():
+            replacement = getattr(self.base, name)
+            if replacement is method.plain and name != "__call__":
+                replacement = vars(instance).get(name, method.plain)
+                if _saved_methods(instance, method.function) or may_call(replacement, method.function.__code__):
+                    continue
+            if replacement is not method.plain:
+                return f"its {name} has been replaced by {origin_of(replacement)}; patch again to have that probed"
+        return None
+
     def install(self, instance: object) -> None:
         _move(instance, self.subclass, {method.plain: method.function for method in self.methods.values()})
 
@@ -62,9 +75,13 @@ class Switch:
         return type(cls.__name__, tuple(map(self.without_subclass, cls.__bases__)), dict(vars(cls)))
 
 
+def switch_of(instance: object) -> Any:
+    return getattr(type(instance), _SWITCH, None)
+
+
 def unswitch(instance: object) -> bool:
     """Gives the instance its own class back. False if it had no switch."""
-    if (switch := getattr(type(instance), _SWITCH, None)) is not None:
+    if (switch := switch_of(instance)) is not None:
         functions = {method.function: method.plain for method in switch.methods.values()}
         _move(instance, switch.without_subclass(type(instance)), functions)
     return switch is not None
@@ -97,9 +114,9 @@ class _SwitchedMethod:
             # Someone may have saved this, and still call it after an undo or another patch.
             current = getattr(type(instance), _SWITCH, None)
             method = None if current is None else current.methods.get(name)
-            if method is None or method.plain is not plain or not method.replacement.dependencies.hold():
+            if method is None or method.plain is not plain:
                 return plain(instance, *args, **kwargs)
-            return method.replacement.choose(instance, args, kwargs)(instance, *args, **kwargs)
+            return method.replacement.run(instance, args, kwargs)
 
         self.function: Any = function
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends._torch.internals import own_buffers, own_modules, own_parameters
-from .._common.findings import OF_EVERY_MODULE, NormKind
+from .._common.norm_kind import OF_EVERY_MODULE, NormKind
 from .isolation import isolated, seeded
 
 _PLAIN_TYPES = (bool, int, float, str, tuple, torch.dtype, type(None))

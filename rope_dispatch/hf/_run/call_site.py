@@ -23,6 +23,7 @@ from .launch import narrowed
 from .named_call import NamedCall
 from .packed_call import Convention, PackedCall
 from .pending import Pending
+from .record import note_served, note_skipped
 
 _NO_OPTIONS = (None,)  # a signature's first option is a table
 
@@ -68,9 +69,14 @@ class CallSite:
         # Where the signature is known, the host makes no view and looks at no shape.
         key = self._op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
         if type(outputs := run.replays[0].replay(*key)) is tuple:
+            note_served()
             return outputs[self._op.results]
         rotate = functools.partial(self._rotate, True, None, norms, attention, function, args, {})
         return without_launch(key, outputs, rotate)
+
+    def why_skipped(self, attention: nn.Module) -> str | None:
+        """What a call would do, as far as that is known without its arguments."""
+        return None if self._dependencies.hold() else f"{self.name} has changed since it was probed; patch again"
 
     def _rotate(
         self,
@@ -86,9 +92,12 @@ class CallSite:
         if is_served and not is_compiling():
             for call in self._calls:
                 if (rotated := call.rotate(pending, attention, args, kwargs)) is not None:
+                    note_served()
                     return rotated
             if not self._has_reported:
                 self._report_unserved(args)
+        if not is_dynamo_compiling():
+            note_skipped(self.why_skipped(attention) or f"{self.name} got tables that cannot be served")
         if pending:
             pending.settle()  # so that nothing made from the tables outlasts this call
         rotated = function(*[computed(argument) for argument in args], **kwargs)

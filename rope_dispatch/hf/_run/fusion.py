@@ -22,7 +22,7 @@ from ...backends._torch.internals import (
     without_dispatch_modes,
 )
 from .._common.dependencies import Dependencies
-from .._common.findings import OF_EVERY_MODULE, NormKind
+from .._common.norm_kind import OF_EVERY_MODULE, NormKind
 from . import joins
 from .deferred import KeptNorm, Normed, computed
 from .launch import autocast_dtype
@@ -78,10 +78,15 @@ class Fusion:
             return False
         return self._dependencies.hold()
 
-    def fuses(self, attention: nn.Module) -> bool:
-        """What a call would do. FSDP makes DTensor weights whole for the forward pass."""
-        norms = self.norms.items()
-        return self.is_allowed(attention) and all(norm.can_read(getattr(attention, name), True) for name, norm in norms)
+    def why_not_allowed(self, attention: nn.Module) -> str:
+        return "a norm has changed since it was probed; patch again"
+
+    def why_unfused(self, attention: nn.Module) -> str | None:
+        """What a call would do, before any has been made. FSDP makes DTensor weights whole for the forward pass."""
+        if not self.is_allowed(attention):
+            return self.why_not_allowed(attention)
+        can_read = all(norm.can_read(getattr(attention, name), True) for name, norm in self.norms.items())
+        return None if can_read else "a norm's parameters are not plain tensors"
 
 
 class FusedNorm:

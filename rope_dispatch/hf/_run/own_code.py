@@ -17,23 +17,23 @@ from ...backends._torch.internals import in_backward, is_jit_tracing
 from .launch import narrowed
 
 _reasons: dict[torch.device, str | None] = {}
-_answers: dict[tuple[object, torch.dtype, torch.device], bool] = {}
+_answers: dict[tuple[object, torch.dtype, torch.device], str | None] = {}
 _forward_order: str | None = None  # a backward pass may run on another thread, or after a `use_backend` block
 
 
-def runs_own_code(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def why_own_code_runs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """For a call of a patched method. It goes by the first tensor."""
     global _forward_order
-    if is_jit_tracing():  # as under the compiler
-        return True
+    if is_jit_tracing():
+        return "torch.jit.trace is given standard ops"
     if (order := override.order) is not _forward_order:
         order = _forward_order = _forward_order if in_backward() else order
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            if (answer := _answers.get(key := (order, value.dtype, value.device))) is None:
-                answer = _answers[key] = is_auto(order) and _reason(value) is not None
-            return answer
-    return False
+            if (key := (order, value.dtype, value.device)) not in _answers:
+                _answers[key] = _explained(value) if is_auto(order) else None
+            return _answers[key]
+    return None
 
 
 def why_own_code(module: nn.Module) -> str | None:
@@ -44,7 +44,11 @@ def why_own_code(module: nn.Module) -> str | None:
     is_known = weight.dtype is torch.float64 or weight.device in _reasons
     if not is_known and platform_of(weight.device) in ("cpu", "NVIDIA", "AMD") and host_compiler() is not None:
         return None
-    reason = _reason(weight)
+    return _explained(weight)
+
+
+def _explained(tensor: Tensor) -> str | None:
+    reason = _reason(tensor)
     return reason and f"only the torch backend is left, and the model's own code is faster ({reason})"
 
 
