@@ -18,7 +18,9 @@ from .functions import code_objects, loaded_globals
 ABSENT = object()
 _DEFAULTS = itertools.repeat(ABSENT)
 # A function of these packages may be replaced, but its inner workings are taken to mean what they always do.
-_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops"}
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops", "packaging", "triton"}
+# It picks among kernels that compute the same, and its registry grows at the first call of each of its ops.
+_TRUSTED_DISPATCHER = "liger_kernel.backends."
 _FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
 # What a call of an object may run without naming it.
 _IMPLICIT_NAMES = frozenset(
@@ -35,10 +37,12 @@ class Dependencies:
 
     Attributes:
         names: All the names in the code that was followed.
+        uses_triton: Whether that code reaches Triton, and so takes CPU tensors only in its interpreter.
     """
 
     def __init__(self, function: object = None) -> None:
         self.names: set[str] = set()
+        self.uses_triton = False
         self._owners: list[object] = []
         self._attributes: list[str] = []
         self._values: list[object] = []
@@ -109,6 +113,11 @@ class Dependencies:
 
     def _parts_of(self, value: object, names: frozenset[str]) -> Iterable[object]:
         match value:
+            # A kernel's source is fixed when it is defined, while its caches and the language's names change with use.
+            case _ if _is_of_triton(value):
+                self.uses_triton = True
+            case _ if value is sys.modules:  # an import changes nothing that has been imported
+                pass
             case FunctionType():
                 self._follow_function(value)
             case MethodType():
@@ -201,4 +210,10 @@ _TENSOR_METHODS = {name for name in dir(Tensor) if not name.startswith("__") and
 
 
 def _is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in _TRUSTED_PACKAGES and module not in _FOLLOWED_MODULES
+    is_trusted = module.partition(".")[0] in _TRUSTED_PACKAGES or module.startswith(_TRUSTED_DISPATCHER)
+    return is_trusted and module not in _FOLLOWED_MODULES
+
+
+def _is_of_triton(value: object) -> bool:
+    module = vars(value).get("__name__") if isinstance(value, ModuleType) else type(value).__module__
+    return str(module).partition(".")[0] == "triton"
