@@ -8,7 +8,7 @@ from rope_dispatch._base.options import named
 from rope_dispatch._dispatch import override
 from rope_dispatch._ops import run
 from rope_dispatch.backends._torch.devices import is_capturing
-from rope_dispatch.hf._probes import methods, processors
+from rope_dispatch.hf._probes import rotation
 from rope_dispatch.hf._run import launch
 from rope_dispatch.hf._run.call_site import CallSite
 
@@ -41,12 +41,12 @@ def routed(monkeypatch):
     return spy
 
 
-_recognise, _conventions_of = functools.cache(methods.recognise), functools.cache(processors._conventions_of)
+_recognise, _conventions_of = functools.cache(rotation.recognise), functools.cache(rotation.conventions_of)
 
 
 @pytest.fixture(autouse=True)
 def _probe_each_function_once(request, monkeypatch):
     """The probes take most of a tiny model's test. Only two files' tests change what a function computes."""
     if not request.module.__name__.endswith(("test_recognition", "test_changes")):
-        monkeypatch.setattr(methods, "recognise", _recognise)
-        monkeypatch.setattr(processors, "_conventions_of", _conventions_of)
+        monkeypatch.setattr(rotation, "recognise", _recognise)
+        monkeypatch.setattr(rotation, "conventions_of", _conventions_of)

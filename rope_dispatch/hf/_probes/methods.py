@@ -15,8 +15,8 @@ from .._read.flow import Method
 from .._read.names import rotation_calls
 from .._read.syntax import Vocabulary, own_nodes
 from .._run.call_site import ProvenCall
+from .named import recognise
 from .processors import proven_calls
-from .rotation import recognise
 
 
 class RotatingMethod(NamedTuple):

@@ -35,6 +35,11 @@ class ProvenCall(NamedTuple):
     function: Callable[..., Any] | CodeType  # its code, if the method defines it anew at each call
     dependencies: Dependencies
     variants: Mapping[Convention | None, Variant]  # the key is None if parameters' names tell their roles
+    is_expected: bool = True
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return 1 if list(self.variants.values())[-1].parameters.k is None else 2
 
 
 class CallSite:
