@@ -1,4 +1,3 @@
-import functools
 from unittest import mock
 
 import pytest
@@ -8,14 +7,13 @@ from rope_dispatch._base.options import named
 from rope_dispatch._dispatch import override
 from rope_dispatch._ops import run
 from rope_dispatch.backends._torch.devices import is_capturing
-from rope_dispatch.hf._probes import rotation
 from rope_dispatch.hf._run import launch
 from rope_dispatch.hf._run.call_site import CallSite
 
 
 @pytest.fixture
 def routed(monkeypatch):
-    """Records each launch as a call of `(q, k, cos, sin, q_norm=, k_norm=, results=)`. The probes' are among them.
+    """Records each launch as a call of `(q, k, cos, sin, q_norm=, k_norm=, results=)`.
 
     A replay would not be seen, so each is followed by the call that it stands for, and must have the same results.
     """
@@ -29,9 +27,17 @@ def routed(monkeypatch):
     def call_and_compare(site, pending, norms, attention, function, /, *args, **kwargs):
         count, results = spy.call_count, call(site, pending, norms, attention, function, *args, **kwargs)
         if spy.call_count == count and not (pending or kwargs or torch.is_grad_enabled()) and run.replays:
-            key = site._op, override.order, args, None, None, norms.signature(attention) if norms else (None,)
-            if site._is_as_probed(attention, function) and type(run.replayed(*key)) is tuple:
-                expected = site._rotate(True, None, norms, attention, function, args, {})
+            served = site._served_now(attention, function)
+            key = (
+                served and served.op,
+                override.order,
+                args,
+                None,
+                None,
+                norms.signature(attention) if norms else (None,),
+            )
+            if served and served.may_replay and type(run.replayed(*key)) is tuple:
+                expected = site._rotate(served, None, norms, attention, function, args, {})
                 if not is_capturing(args[0].device):  # a capture has no values yet
                     torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
         return results
@@ -39,14 +45,3 @@ def routed(monkeypatch):
     monkeypatch.setattr(CallSite, "call", call_and_compare)
     monkeypatch.setattr(launch, "execute", record)
     return spy
-
-
-_recognise, _conventions_of = functools.cache(rotation.recognise), functools.cache(rotation.conventions_of)
-
-
-@pytest.fixture(autouse=True)
-def _probe_each_function_once(request, monkeypatch):
-    """The probes take most of a tiny model's test. Only two files' tests change what a function computes."""
-    if not request.module.__name__.endswith(("test_recognition", "test_changes")):
-        monkeypatch.setattr(rotation, "recognise", _recognise)
-        monkeypatch.setattr(rotation, "conventions_of", _conventions_of)

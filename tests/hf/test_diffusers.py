@@ -80,14 +80,13 @@ def test_a_table_that_changes_in_place_is_read_again(target, mode, routed):
             assert routed.call_count == 2
 
 
-def test_tables_that_cannot_be_served_are_reported_once(routed):
+def test_tables_that_cannot_be_served_are_reported(routed):
     model, inputs = diffusion_model("cogvideox")
-    twin = patched_twin(model)
+    handle = rd.hf.patch(twin := copy.deepcopy(model))
     inputs["image_rotary_emb"] = tuple(table[:1] for table in inputs["image_rotary_emb"])  # one row for all tokens
     routed.reset_mock()
-    with pytest.warns(RuntimeWarning, match="leaves a call of apply_rotary"):
-        run(twin, inputs)
     assert_same([run(twin, inputs)], [run(model, inputs)])
+    assert (handle.patched, len(handle.skipped)) == ([], 2)
     assert not routed.called
 
 
@@ -275,7 +274,7 @@ def test_a_function_that_is_no_rotation_is_skipped_or_left_to_run(monkeypatch, r
     assert_same([run(twin, inputs)], [run(model, inputs)])
     assert not routed.called
     assert rd.hf.patch(model).skipped == dict.fromkeys(
-        FLUX_ATTENTIONS, "apply_rotary_emb computes no rotation that rope_dispatch has"
+        FLUX_ATTENTIONS, "apply_rotary_emb, which is tests's <lambda>, computes no rotation that rope_dispatch has"
     )
 
 

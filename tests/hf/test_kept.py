@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
 from rope_dispatch.hf._probes.norm import recognise_norm
-from rope_dispatch.hf._run import fusion, launch, named_call
+from rope_dispatch.hf._run import call_site, fusion, plans
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
@@ -23,8 +23,8 @@ from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_grad
 
 @pytest.fixture
 def specs(monkeypatch):
-    spy = mock.Mock(wraps=launch._spec_of)
-    monkeypatch.setattr(launch, "_spec_of", spy)
+    spy = mock.Mock(wraps=call_site.Plan)
+    monkeypatch.setattr(call_site, "Plan", spy)
     return spy
 
 
@@ -51,9 +51,7 @@ def test_a_later_pass_without_gradients_is_replayed_on_its_own_tables(target, fa
     with mode(), rd.use_backend(target.backend):
         for _ in range(2):
             twin(ids, position_ids=positions)
-        monkeypatch.setattr(
-            named_call.NamedCall, "rotate", mock.Mock(side_effect=AssertionError("it was not replayed"))
-        )
+        monkeypatch.setattr(plans.Plan, "rotate", mock.Mock(side_effect=AssertionError("it was not replayed")))
         assert_same(*([one(ids.flip(1), position_ids=3 * positions, use_cache=True)[0]] for one in (twin, model)))
 
 

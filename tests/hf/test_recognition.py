@@ -60,21 +60,13 @@ def needs_a_gpu(q, k, cos, sin):
     raise ValueError("cannot be accessed from Triton")
 
 
-def gathers(q, k, cos, sin, position_ids):
-    return llama_rotation(q, k, cos[position_ids], sin[position_ids])
-
-
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (scales_q, "computes no rotation"),
         (leaves_k, "computes no rotation"),
-        (stops_the_gradient, "computes no rotation"),
-        (overwrites_q, "computes no rotation"),
-        (differs_when_decoding, "for some sizes or dtypes"),
-        (always_widens, "for some sizes or dtypes"),
-        (needs_a_gpu, "fails on small CPU tensors"),
-        (gathers, "takes (q, k, cos, sin, position_ids)"),
+        (stops_the_gradient, "has another gradient"),
+        (overwrites_q, "overwrites its arguments"),
     ],
 )
 def test_another_function_under_the_usual_name(function, reason, monkeypatch):
@@ -82,7 +74,24 @@ def test_another_function_under_the_usual_name(function, reason, monkeypatch):
     assert_skipped(causal_lm(), reason)
 
 
-def test_a_changed_helper_changes_the_variant(monkeypatch, routed):
+@pytest.mark.parametrize("function", [differs_when_decoding, always_widens])
+@pytest.mark.parametrize("length", [1, 7])
+def test_each_form_of_a_call_is_served_as_it_is_computed(function, length, monkeypatch, routed):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", function)
+    model, ids, positions = causal_lm(), tokens(length=length), torch.arange(3, 3 + length)[None]
+    assert_served(model, lambda model: model(ids, position_ids=positions).past_key_values.layers[1].keys, routed)
+
+
+def test_a_function_that_fails_on_the_cpu_waits_for_its_first_call(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", needs_a_gpu)
+    handle = rd.hf.patch(model := causal_lm())
+    assert handle.patched == [] and "fails on small CPU tensors, so its first call" in handle.skipped[ATTENTIONS[0]]
+    with pytest.raises(ValueError, match="cannot be accessed"):
+        model(tokens())
+    assert "raises ValueError" in handle.skipped[ATTENTIONS[0]]
+
+
+def test_a_changed_helper_changes_the_reading(monkeypatch, routed):
     rotate_half = modeling_llama.rotate_half
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: -rotate_half(x))
     model = causal_lm()
@@ -116,9 +125,8 @@ def test_a_layer_without_its_model(routed):
     assert_served(causal_lm().model.layers[0], lambda layer: layer(x, position_embeddings=tables), routed)
 
 
-def test_prefix_tokens_and_rotation_in_a_method():
+def test_rotation_in_a_method():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": LAYERS}
-    assert_skipped(transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**sizes)), "only some of the tokens")
     roformer = transformers.RoFormerModel(transformers.RoFormerConfig(vocab_size=32, **sizes))
     assert_skipped(roformer, "RoFormerSelfAttention.forward rotates, but")
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ..._dispatch import use_backend
+from ...backends._torch.internals import without_dispatch_modes
 from .._common.findings import UnprovenError
 
 
@@ -24,8 +26,28 @@ def isolated() -> Iterator[None]:
             yield
 
 
-def seeded() -> torch.Generator:
-    return torch.Generator("cpu").manual_seed(0)
+@contextlib.contextmanager
+def apart_from_the_call() -> Iterator[None]:
+    """For a probe in the middle of a forward pass. No checkpoint may count its ops or its saved tensors."""
+    with without_dispatch_modes(), saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved), isolated():
+        yield
+
+
+class OwnKernelError(Exception):
+    """The function hands its tensors' memory to a kernel of its own, which may check no shape and no device."""
+
+
+class NoAddresses(TorchFunctionMode):
+    """Stops such a function before it compiles or launches anything."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("data_ptr", "untyped_storage", "__dlpack__"):
+            raise OwnKernelError
+        return function(*args, **(kwargs or {}))
+
+
+def seeded(seed: int = 0) -> torch.Generator:
+    return torch.Generator("cpu").manual_seed(seed)
 
 
 class _NoGlobalRandomness(TorchFunctionMode):

@@ -1,42 +1,51 @@
-"""Proves a call of a rotation function."""
+"""Prepares to serve one call of a rotation function, and finds what to expect of it."""
 
-import ast
-import contextlib
+import functools
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError
-from .._run.call_site import ProvenCall
-from .conventions import Literals, conventions_of
-from .named import recognise
+from .._run.call_site import ProvenCall, refusal
+from .._run.versions import Version, Versions
+from .guesses import Guesses, Written, written_call
+from .isolation import apart_from_the_call
+from .proof import FailsError, HasKernelError, Proof, prove
 
+__all__ = ["Written", "proven_call", "written_call"]
 
-class Written(NamedTuple):
-    literals: Literals
-    rebinds: bool
-
-
-def written_call(node: ast.Call | None, rebinds: bool) -> Written:
-    literals = []
-    for keyword in node.keywords if node else ():
-        try:
-            literals.append((str(keyword.arg), ast.literal_eval(keyword.value)))
-            hash(literals[-1])
-        except (ValueError, TypeError):
-            return Written((("", None),), rebinds)
-    return Written(tuple(literals), rebinds)
+_AT_FIRST_CALL = "so its first call will show whether it is a rotation; read the handle again after a step"
 
 
 def proven_call(name: str, function: Callable[..., Any], written: Written) -> ProvenCall:
-    variants: Any = None
-    code = getattr(function, "__code__", None)
-    is_local = code is not None and function.__name__ == name and not getattr(function, "__closure__", None)
+    """Raises `UnprovenError` if the function runs, and is no rotation of ours in any form that could be guessed."""
     try:
-        if not getattr(function, "__module__", "").startswith("diffusers"):
-            with contextlib.suppress(UnprovenError):
-                variants = {None: recognise(function)}
-        variants = variants or conventions_of(function, written.literals)
-        return ProvenCall(name, code if code and is_local else function, Dependencies(function), variants)
+        version = Version(function)
+        count, doubt = version.probed(lambda: expectation(function, written))
     except UnprovenError as reason:
-        raise UnprovenError(f"{name} {reason}") from None
+        raise UnprovenError(refusal(name, function, reason)) from None
+    versions = Versions(version, functools.partial(prove, rebinds=written.rebinds))
+    return ProvenCall(name, count, doubt and refusal(name, function, doubt), versions)
+
+
+def expectation(function: Callable[..., Any], written: Written) -> tuple[int, str | None]:
+    """How many tensors the call rotates, and why that could not be shown."""
+    guesses, proof, reasons = Guesses(function, written), Proof(function, None, written.rebinds), []
+    if not guesses.has_tables:
+        raise UnprovenError("is not given both heads and a table of angles")
+    with apart_from_the_call(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of wrong guesses
+        for form in guesses.forms():
+            try:
+                return len(proof.reading(form, form, None).heads), None
+            except HasKernelError as reason:  # a wrong guess could make it read out of bounds
+                return guesses.count, f"{reason}, {_AT_FIRST_CALL}"
+            except FailsError:
+                pass
+            except UnprovenError as reason:
+                reasons.append(str(reason))
+    if not reasons:
+        return guesses.count, f"fails on small CPU tensors, {_AT_FIRST_CALL}"
+    if guesses.has_unknown_options:
+        return guesses.count, f"is given options that are known only when it runs, {_AT_FIRST_CALL}"
+    raise UnprovenError(min(reasons, key=lambda reason: reason.startswith(("computes no", "is not given"))))

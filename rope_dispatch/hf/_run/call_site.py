@@ -1,58 +1,74 @@
 """What a patched method calls in place of one call of its rotation function."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._base.tracing import is_traced, may_be_transformed
 from ..._dispatch import override
 from ..._ops import run
 from ..._routes.observed import ObservedOp, without_launch
-from ...backends._torch.devices import is_capturing
-from ...backends._torch.internals import in_autocast, in_forward_ad, pytree
-from ...backends._torch.notices import warn_caller
-from .._common.dependencies import Dependencies
-from .._common.findings import Variant
-from .deferred import Deferred, computed
+from ...backends._torch.internals import in_autocast, in_forward_ad
+from .._common.findings import NotNowError, UnprovenError
+from .._common.origins import origin_of
+from .deferred import computed
+from .forms import Form, form_of, tensors_in
 from .fusion import SiteNorms
-from .launch import narrowed
-from .named_call import NamedCall
-from .packed_call import Convention, PackedCall
+from .launch import autocast_dtype, narrowed
 from .pending import Pending
+from .plans import Plan
 from .record import note_served, note_skipped
+from .versions import Version, Versions
 
 _NO_OPTIONS = (None,)  # a signature's first option is a table
+_MOST_PLANS = 128
 
 
-class ProvenCall(NamedTuple):
-    """A call of a rotation function, and what the probes saw of that function."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProvenCall:
+    """A call of a rotation function. Each form that it takes is proven when it first occurs.
+
+    Attributes:
+        count: How many tensors it is expected to rotate.
+        doubt: Why no guess at its form could be proven.
+    """
 
     name: str
-    function: Callable[..., Any] | CodeType  # its code, if the method defines it anew at each call
-    dependencies: Dependencies
-    variants: Mapping[Convention | None, Variant]  # the key is None if parameters' names tell their roles
-    is_expected: bool = True
+    count: int
+    doubt: str | None
+    versions: Versions
 
     @property
-    def count(self) -> int:  # type: ignore[override]
-        return 1 if list(self.variants.values())[-1].parameters.k is None else 2
+    def is_expected(self) -> bool:
+        return self.doubt is None
+
+
+def refusal(name: str, function: object, reason: object) -> str:
+    """Says whose function it is, if that is not the one of this name."""
+    origin = origin_of(function)
+    is_namesake = origin.rpartition(" ")[2] == name.rpartition(".")[2] or isinstance(function, nn.Module)
+    return f"{name} {reason}" if is_namesake else f"{name}, which is {origin}, {reason}"
+
+
+class _Served:
+    """What one site keeps for one version of its function."""
+
+    def __init__(self, version: Version) -> None:
+        self.version, self.op, self.may_replay = version, ObservedOp(), True
+        self.plans: dict[object, Plan | str] = {}  # or why there is none
 
 
 class CallSite:
-    """Leaves to the function any call that no probe has covered, and every call once the function has changed."""
+    """Serves each call that is proven to be a rotation, and leaves the others to the function."""
 
     def __init__(self, call: ProvenCall, keep_dtype: bool) -> None:
-        self.name, self._function, self._dependencies = call.name, call.function, call.dependencies
-        self._keep_dtype, self._has_reported = keep_dtype, None in call.variants
-        self._is_module, self._op = isinstance(call.function, nn.Module), ObservedOp()
-        self._calls = [
-            NamedCall(variant, keep_dtype) if convention is None else PackedCall(convention, variant, keep_dtype)
-            for convention, variant in call.variants.items()
-        ]
+        self.name, self._call, self._keep_dtype = call.name, call, keep_dtype
+        self._latest = _Served(call.versions.first)
+        self._served = {call.versions.first: self._latest}
 
     def call(
         self,
@@ -66,26 +82,51 @@ class CallSite:
     ) -> Any:
         """With `pending`, the results may be deferred. With `norms`, q and k have yet to go through them."""
         # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
-        is_served = not is_dynamo_compiling() and self._is_as_probed(attention, function)
-        is_plain = is_served and not (pending or kwargs) and args and type(args[0]) is Tensor and run.replays
+        served = None if is_dynamo_compiling() else self._served_now(attention, function)
+        is_plain = not (pending or kwargs) and args and type(args[0]) is Tensor and served and served.may_replay
         # A signature does not show autocast, and a call that records a gradient is more than a launch.
-        if not is_plain or is_grad_enabled() or in_autocast() or in_forward_ad():
-            return self._rotate(is_served, pending, norms, attention, function, args, kwargs)
+        if not (is_plain and served and run.replays) or is_grad_enabled() or in_autocast() or in_forward_ad():
+            return self._rotate(served, pending, norms, attention, function, args, kwargs)
         # Where the signature is known, the host makes no view and looks at no shape.
-        key = self._op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
+        key = served.op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
         if type(outputs := run.replays[0].replay(*key)) is tuple:
             note_served()
-            return outputs[self._op.results]
-        rotate = functools.partial(self._rotate, True, None, norms, attention, function, args, {})
+            return outputs[served.op.results]
+        rotate = functools.partial(self._rotate, served, None, norms, attention, function, args, {})
         return without_launch(key, outputs, rotate)
 
     def why_skipped(self, attention: nn.Module) -> str | None:
         """What a call would do, as far as that is known without its arguments."""
-        return None if self._dependencies.hold() else f"{self.name} has changed since it was probed; patch again"
+        if not self._call.versions.first.dependencies.hold():
+            return f"{self.name} has changed since it was probed; its next call probes it again"
+        return self._call.doubt
+
+    def plan_for(self, function: Any, form: Form, device: torch.device) -> Plan:
+        """For code that makes the launch by itself. Raises `UnprovenError`."""
+        return self._plan(self._served_for(function), form, device)
+
+    def _served_now(self, attention: object, function: Any) -> _Served | None:
+        served = self._latest
+        try:
+            if function is not served.version.function or not served.version.dependencies.hold():
+                served = self._served_for(function)
+            if isinstance(function, nn.Module):
+                _check_no_hub_kernel(attention)
+        except UnprovenError as reason:
+            note_skipped(refusal(self.name, function, reason))
+            return None
+        return served
+
+    def _served_for(self, function: Any) -> _Served:
+        version = self._call.versions.current(function)
+        if version not in self._served:
+            self._served[version] = _Served(version)
+        self._latest = served = self._served[version]
+        return served
 
     def _rotate(
         self,
-        is_served: bool,
+        served: _Served | None,
         pending: Pending | None,
         norms: SiteNorms | None,
         attention: Any,
@@ -94,35 +135,47 @@ class CallSite:
         kwargs: dict[str, Any],
     ) -> Any:
         args = norms.deferred(attention, *args) if norms else args
-        if is_served and not is_compiling():
-            for call in self._calls:
-                if (rotated := call.rotate(pending, attention, args, kwargs)) is not None:
-                    note_served()
-                    return rotated
-            if not self._has_reported:
-                self._report_unserved(args)
-        if not is_dynamo_compiling():
-            note_skipped(self.why_skipped(attention) or f"{self.name} got tables that cannot be served")
+        if served is not None and not is_compiling():
+            tensors: list[Any] = []
+            try:
+                form = form_of(args, kwargs, tensors)
+                if not tensors:
+                    raise UnprovenError("is given no tensor")
+                plan = self._plan(served, form, tensors[0].device)
+                # The method lets only the results that it expects wait.
+                may_wait = len(plan.reading.heads) == self._call.count
+                rotated = plan.rotate(pending if may_wait else None, attention, tensors)
+            except UnprovenError as reason:
+                note_skipped(refusal(self.name, function, reason))
+            else:
+                note_served()
+                return rotated
         if pending:
             pending.settle()  # so that nothing made from the tables outlasts this call
         rotated = function(*[computed(argument) for argument in args], **kwargs)
         return narrowed(rotated) if self._keep_dtype else rotated
 
-    def _is_as_probed(self, attention: object, function: object) -> bool:
-        # With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward.
-        for own in attention.__dict__.get("_kernel_funcs", {}).values() if self._is_module else ():
-            if "forward" in own.__dict__ and getattr(own.forward, "__func__", None) is not type(own).forward:
-                return False
-        is_same = function is self._function or getattr(function, "__code__", None) == self._function
-        return is_same and self._dependencies.hold()
+    def _plan(self, served: _Served, form: Form, device: torch.device) -> Plan:
+        key = form, device, autocast_dtype(device) if in_autocast() else None
+        if (plan := served.plans.get(key)) is None:
+            try:
+                reading = self._call.versions.reading(served.version, *key)
+                plan = Plan(reading, tensors_in(form), self._keep_dtype)
+                served.may_replay &= plan.may_be_replayed
+            except NotNowError:
+                raise
+            except UnprovenError as reason:
+                plan = str(reason)
+            if len(served.plans) >= _MOST_PLANS:
+                served.plans = {}
+            served.plans[key] = plan
+        if isinstance(plan, str):
+            raise UnprovenError(plan)
+        return plan
 
-    def _report_unserved(self, args: tuple[Any, ...]) -> None:
-        """`patch` cannot see a processor's tables, so it may have listed this module as patched."""
-        tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor | Deferred)]
-        if tensors and not (is_capturing(tensors[0].device) or is_traced() or may_be_transformed()):
-            self._has_reported = True
-            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
-            warn_caller(
-                f"rope_dispatch leaves a call of {self.name} to the model, since it cannot serve its "
-                f"tables; the call's shapes are {shapes}"
-            )
+
+def _check_no_hub_kernel(attention: object) -> None:
+    """With the `kernels` package, a layer runs its own copy of the function, which `kernelize` gives a forward."""
+    for own in attention.__dict__.get("_kernel_funcs", {}).values():
+        if "forward" in own.__dict__ and getattr(own.forward, "__func__", None) is not type(own).forward:
+            raise UnprovenError(f"runs the hub kernel {origin_of(own.forward)}; load the model without use_kernels")

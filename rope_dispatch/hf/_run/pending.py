@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .deferred import Deferred, Heads, KeptNorm, Normed, NormedSlice, computed, differ_only_along
-from .launch import LaunchSpec, Planes, narrowed_dtype
+from .launch import LaunchSpec, narrowed_dtype
+from .planes import Planes, padded
 
 Made = TypeVar("Made")
 
@@ -61,9 +61,9 @@ class Rotated(Deferred):
         assert self.inputs is not None and isinstance(self.inputs.argument, NormedSlice)
         piece, spec, planes = self.inputs.argument, self.inputs.spec, self.inputs.planes
         if not piece.is_of_channels:
-            if planes[0].ndim == 4 or spec.layout[piece.axis] == "b":
+            if planes[0].ndim == len(spec.layout) or spec.layout[piece.axis] == "b":
                 return None
-            planes = self._pending.shared(_padded, planes, piece.start, piece.whole.shape[piece.axis] - piece.stop)
+            planes = self._pending.shared(padded, planes, piece.start, piece.whole.shape[piece.axis] - piece.stop)
         spec = spec._replace(dtype=dtype or spec.dtype)
         return self.replaced(spec=spec, planes=planes, argument=piece.whole, heads=piece.whole.heads)
 
@@ -97,12 +97,12 @@ class Pending:
 
     def __init__(self) -> None:
         self.rotations: list[weakref.ref[Rotated]] = []
-        self._shared: dict[object, tuple[Planes, Any]] = {}
+        self._shared: dict[object, tuple[object, Any]] = {}
         self._norms: list[weakref.ref[Normed]] = []
 
-    def shared(self, make: Callable[..., Made], tables: Planes, *options: object) -> Made:
+    def shared(self, make: Callable[..., Made], tables: tuple[Any, ...], *options: object) -> Made:
         """`make(*tables, *options)`. Until a launch, k's rotation gets what q's got, so that the two can share it."""
-        if (key := (make, id(tables[0]), id(tables[1]), options)) not in self._shared:
+        if (key := (make, *map(id, tables), options)) not in self._shared:
             self._shared[key] = tables, make(*tables, *options)  # holding the tables keeps their ids theirs
         made: Made = self._shared[key][1]
         return made
@@ -161,11 +161,6 @@ class Pending:
         target = computed(target)
         target[index] = computed(rotated)
         return target
-
-
-def _padded(cos: Tensor, sin: Tensor, before: int, after: int) -> Planes:
-    """Between rows whose angle is zero."""
-    return pad(cos, (0, 0, before, after), value=1), pad(sin, (0, 0, before, after), value=0)
 
 
 def inputs_of(value: object) -> LaunchInputs | None:

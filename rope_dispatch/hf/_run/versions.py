@@ -1,0 +1,108 @@
+"""The functions that a call site has met, each in each state that it was met in, and what was proven of them."""
+
+import functools
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+
+from .._common.dependencies import Dependencies
+from .._common.findings import Reading, UnprovenError
+from .forms import Form
+from .side_effects import check_keeps_no_record
+
+Answer = TypeVar("Answer")
+Verdicts = dict[Hashable, Reading | UnprovenError]
+# Takes a function, a call's form, its device, its autocast dtype, and the verdicts so far, which it adds to.
+Prove = Callable[[Any, Form, torch.device, torch.dtype | None, Verdicts], Reading]
+
+_MOST_VERSIONS = 512
+_MOST_FRUITLESS = 8  # of one function
+
+
+class Version:
+    """One function, for as long as its dependencies hold."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.dependencies = function, Dependencies(function)
+        self.verdicts: Verdicts = {}
+        self.has_side_effects = False
+
+    def probed(self, probe: Callable[[], Answer]) -> Answer:
+        """Runs a probe of the function. That may fill the function's caches, but a second run must change nothing."""
+        for _ in range(2):
+            if self.has_side_effects:
+                break
+            try:
+                answer: Answer | UnprovenError = probe()
+            except UnprovenError as refusal:
+                answer = refusal
+            if self.dependencies.hold():
+                if isinstance(answer, UnprovenError):
+                    raise answer
+                return answer
+            self.dependencies, self.verdicts = Dependencies(self.function), {}
+        self.has_side_effects = True
+        raise UnprovenError("changes something besides its results at each call")
+
+
+class Versions:
+    """All that the calls at one place in the source have called."""
+
+    def __init__(self, first: Version, prove: Prove) -> None:
+        self.first, self._prove, self._count = first, prove, 1
+        self._versions = {_identity(first.function): [first]}
+
+    def current(self, function: Any) -> Version:
+        """Raises `UnprovenError` for a function that is not to be probed."""
+        known = self._versions.get(identity := _identity(function), [])
+        for version in known:
+            if version.dependencies.hold():
+                return version
+        # A function that is served is never given up, since a checkpoint's recomputation must be served too.
+        latest = known[-_MOST_FRUITLESS:]
+        is_fruitless = len(latest) == _MOST_FRUITLESS and not any(map(_has_a_proof, latest))
+        if is_fruitless or self._count >= _MOST_VERSIONS or any(version.has_side_effects for version in known):
+            raise UnprovenError("keeps changing; patch again once it has stopped")
+        check_keeps_no_record(function)
+        self._versions[identity] = [*known, version := Version(function)]
+        self._count += 1
+        return version
+
+    def reading(self, version: Version, form: Form, device: torch.device, autocast: torch.dtype | None) -> Reading:
+        """Probes the function, unless a like call has been. Raises `UnprovenError`."""
+        return version.probed(lambda: self._prove(version.function, form, device, autocast, version.verdicts))
+
+
+def _has_a_proof(version: Version) -> bool:
+    return any(isinstance(verdict, Reading) for verdict in version.verdicts.values())
+
+
+def _identity(value: Any) -> Hashable:
+    """The same for two objects that are made anew for each call, out of the same parts. A `Version` holds those."""
+    if isinstance(value, MethodType):
+        return id(value.__self__), id(value.__func__)
+    if isinstance(value, functools.partial):
+        parts: Any = value.func, *value.args, *value.keywords, *value.keywords.values()
+    elif isinstance(value, FunctionType):
+        if not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
+            return value.__code__, id(value.__globals__)
+        parts = *map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())
+        parts = value.__code__, value.__globals__, *parts, *(value.__kwdefaults__ or {}).values()
+    else:
+        return id(value)
+    return tuple([(type(part), part) if type(part) in (int, float, str) else _shallow(part) for part in parts])
+
+
+def _shallow(part: object) -> object:
+    """A helper that is defined beside the function is as new as that is."""
+    is_bare = isinstance(part, FunctionType) and not (part.__closure__ or part.__defaults__ or part.__kwdefaults__)
+    return _identity(part) if is_bare else id(part)
+
+
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # an empty cell
+        return None
