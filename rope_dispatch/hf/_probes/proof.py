@@ -79,12 +79,18 @@ def prove(
 
 
 class Proof:
-    """Args:
-    own_device: Where to run a function that cannot run as ordinary ops on the CPU. It then gets only valid calls.
+    """Probes one function.
+
+    Args:
+        own_device: Where to run a function that cannot run as ordinary ops on the CPU. It then gets only valid calls.
+
+    Attributes:
+        tried: How many readings have been compared with it.
     """
 
     def __init__(self, function: Callable[..., Any], own_device: torch.device | None, rebinds: bool) -> None:
         self._function, self._own_device, self._rebinds = function, own_device, rebinds
+        self.tried = 0
 
     def reading(self, form: Form, other: Form, autocast: torch.dtype | None) -> Reading:
         """`other` is the same form with other sizes."""
@@ -114,6 +120,7 @@ class Proof:
         of_bad = [self._outcome_or_none(other) for other in bad]
         is_unsafe = False
         for reading in _fitting(candidates, specimen, theirs.results):
+            self.tried += 1
             if _agrees(reading, specimen, theirs):
                 if all(_agrees(reading, *case) for case in zip(bad, of_bad, strict=True)):
                     return reading

@@ -14,6 +14,7 @@ from .proof import FailsError, HasKernelError, Proof, prove
 
 __all__ = ["Written", "proven_call", "written_call"]
 
+_MOST_READINGS = 1000  # a rotation that runs on a guess is nearly always proven for that guess
 _AT_FIRST_CALL = "so its first call will show whether it is a rotation; read the handle again after a step"
 
 
@@ -44,6 +45,8 @@ def expectation(function: Callable[..., Any], written: Written) -> tuple[int, st
                 pass
             except UnprovenError as reason:
                 reasons.append(str(reason))
+            if proof.tried > _MOST_READINGS:
+                break
     if not reasons:
         return guesses.count, f"fails on small CPU tensors, {_AT_FIRST_CALL}"
     if guesses.has_unknown_options:

@@ -9,14 +9,14 @@ from torch import Tensor
 from ..._base.checks import is_dtensor
 from ...backends._torch.internals import PLAIN_TENSORS
 from .._common.findings import HEADLESS, Reading, UnprovenError
-from .deferred import Deferred, Joined, Normed, computed
+from .deferred import Deferred, Joined, Normed, NormedSlice, computed
 from .forms import TensorForm
 from .joins import cat_rotated
 from .launch import LaunchSpec, narrowed
 from .pending import Pending
 from .planes import Planes, planes_of, sources_of
 
-_LAUNCHED_AT_ONCE = Tensor, Normed, type(None)
+_IN_PIECES = Joined, NormedSlice
 
 
 def rotary_dim_of(reading: Reading, table: Sequence[int]) -> int:
@@ -50,7 +50,8 @@ class Plan:
             raise UnprovenError("is given tables whose columns do not fit the heads")
         dtype = reading.dtype
         for place in reading.heads:  # a function that narrows its results does so last
-            dtype = torch.promote_types(dtype, tensors[place][1])
+            if (own := tensors[place][1]) is not dtype:  # a dispatch mode would see `promote_types`
+                dtype = torch.float64 if torch.float64 in (own, dtype) else torch.float32
         layout = "bshd" if self._is_headless else reading.layout
         offset = width - rotary_dim if reading.partial == "trailing" else 0
         by_channel = reading.columns == "each channel"
@@ -68,11 +69,11 @@ class Plan:
         for source in sources:
             if source is not None:
                 _check_usable(source, device)
-        if pending is None and self._is_one_launch and type(q) in _LAUNCHED_AT_ONCE and type(k) in _LAUNCHED_AT_ONCE:
+        if pending is None and self._is_one_launch and type(q) not in _IN_PIECES and type(k) not in _IN_PIECES:
             q_norm = k_norm = None
-            if type(q) is Normed:
+            if isinstance(q, Deferred):
                 q, q_norm = q.fusable(spec.layout) or (q.value(), None)
-            if type(k) is Normed:
+            if isinstance(k, Deferred):
                 k, k_norm = k.fusable(spec.layout) or (k.value(), None)
             results = spec.launch(planes_of(*sources, reading, self.length, spec.dtype, device), q, k, q_norm, k_norm)
             rotated = results[0] if k is None else results
