@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
 from rope_dispatch.hf._probes.norm import recognise_norm
-from rope_dispatch.hf._run import call_site, fusion, plans
+from rope_dispatch.hf._run import call_site, fused_norm, fusion, plans
 
 from .diffusion_models import diffusion_model, run
 from .models import LAYERS, assert_same, causal_lm, fused_calls, output_and_gradients, patched_twin, tokens
@@ -32,8 +32,8 @@ def specs(monkeypatch):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("family", ["qwen3", "olmo2", "hunyuan"])
 def test_each_shape_takes_one_spec_and_each_module_one_norm(target, family, mode, routed, specs, monkeypatch):
-    twin, norms = patched_twin(causal_lm(family)), mock.Mock(wraps=fusion.KeptNorm)
-    monkeypatch.setattr(fusion, "KeptNorm", norms)
+    twin, norms = patched_twin(causal_lm(family)), mock.Mock(wraps=fused_norm.KeptNorm)
+    monkeypatch.setattr(fused_norm, "KeptNorm", norms)
     routed.reset_mock(), specs.reset_mock()
     with mode(), rd.use_backend(target.backend):
         for length in (7, 1, 7):

@@ -330,8 +330,8 @@ OUTCOMES = {
     OneAtATime: (True, 1, 1),
     WithDifferentAngles: (True, 2, 2),
     TrailingChannels: (True, 1, 1),
-    ChannelsJoinedInAnotherOrder: (True, 1, 1),
-    ChannelsOfTheOther: (True, 1, 1),
+    ChannelsJoinedInAnotherOrder: (False, 1, 1),  # the other channels need the module's own norm
+    ChannelsOfTheOther: (False, 1, 1),
     RotatedInPlace: (True, 1, 1),
     RotatedInPlaceUnderAView: (False, 1, 0),
 }

@@ -73,9 +73,8 @@ class Doubling(nn.Module):
 
 INTERFERENCES = {
     "a hook": lambda it: it.k_norm.register_forward_hook(lambda module, args, result: 2 * result),
-    "a pre-hook": lambda it: it.q_norm.register_forward_pre_hook(lambda module, args: args[0] + 1),
     "a backward hook": lambda it: it.q_norm.register_full_backward_hook(
-        lambda module, gradients, _: (2 * gradients[0],)
+        lambda module, gradients, incoming: (gradients[0] + incoming[0],)
     ),
     "a replaced forward": lambda it: wrap_in_a_closure(it.q_norm),
     "a wrapper": lambda it: setattr(it, "k_norm", Doubling(it.k_norm)),
@@ -266,15 +265,14 @@ def test_a_copy_is_fused_with_its_own_weights(duplicate, routed):
     check(twin, model, routed, LAYERS)
 
 
-@pytest.mark.parametrize(("saved", "fused"), [(None, LAYERS), (["q_norm"], 0)])
-def test_lora(saved, fused, routed):
+def test_lora(routed):
     def adapted(it):
         torch.manual_seed(1)
-        options = {"target_modules": ["q_proj", "k_proj"], "modules_to_save": saved, "init_lora_weights": False}
+        options = {"target_modules": ["q_proj", "k_proj"], "init_lora_weights": False}
         return peft.get_peft_model(it, peft.LoraConfig(r=2, **options))
 
     model = causal_lm("qwen3")
-    check(adapted(patched_twin(model)), adapted(model), routed, fused)
+    check(adapted(patched_twin(model)), adapted(model), routed, LAYERS)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -172,7 +172,8 @@ class Dependencies:
         strings = (text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier())
         names = frozenset(itertools.chain(strings, *(code.co_names for code in codes)))
         self.names |= names
-        reached = [self.watch_global(function, name) for name in loaded_globals(function)]
+        # pytest gives a function with an `assert` globals of its own, under names that no code could write.
+        reached = [self.watch_global(function, name) for name in loaded_globals(function) if name.isidentifier()]
         reached += [self.watch(cell, "cell_contents") for cell in function.__closure__ or ()]
         reached += [self.watch(function, name) for name in vars(function) if not name.startswith("__")]
         imported = (sys.modules.get(path) for name in names for path in (name, f"{scope.get('__package__')}.{name}"))

@@ -1,18 +1,24 @@
-"""What a probe finds that a norm module computes."""
+"""What a probe finds that a norm computes, and the parts of a module that it goes by."""
 
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from ...backends._torch.internals import own_parameters
 
 OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}  # the attributes that are no setting of a norm
+PLAIN_TYPES = bool, int, float, str, tuple, torch.dtype, type(None)
 
 
 class NormKind(NamedTuple):
-    """A module that computes a `HeadNorm`. `weight`, `eps` and `bias` are the names of its attributes."""
+    """A module or a function that computes a `HeadNorm`. `weight`, `eps` and `bias` are the names of its attributes."""
 
-    cls: type[nn.Module]
+    cls: type[Any]
     weight: str | None
-    eps: str
+    eps: str | None
     weight_offset: float
     settings: tuple[tuple[str, Any], ...]  # its other attributes, as they were when it was probed
     bias: str | None = None
@@ -20,7 +26,48 @@ class NormKind(NamedTuple):
     across_heads: bool = False  # whether the means cover both axes of `shape`
     shape: tuple[int, ...] = ()  # the last axes of its input, if it fixes them
     unset: tuple[str, ...] = ()  # its parameters that were None
+    fixed_eps: float = 0.0  # as measured in fp32 and narrower dtypes, where no attribute holds it
+    methods: tuple[tuple[str, Callable[..., Any]], ...] = ()  # those that were bound to the instance
+    function: Callable[..., Any] | None = None
 
     @property
     def parameter_names(self) -> list[str]:
         return [name for name in (self.weight, self.bias) if name is not None]
+
+    def eps_of(self, norm: object) -> Any:
+        return self.fixed_eps if self.eps is None else getattr(norm, self.eps)
+
+
+# Stands for a norm that only a call can prove: a device's kernel, a wrapped norm, or one whose weight is sharded.
+UNPROVEN = NormKind(nn.Module, None, None, 0.0, ())
+
+
+def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
+    state = vars(module).items()
+    return tuple([item for item in state if item[0] not in OF_EVERY_MODULE and isinstance(item[1], PLAIN_TYPES)])
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """Its parameters, and the plain attributes that FSDP1 puts in their place."""
+    state = vars(module)
+    attributes = {name: state[name] for name in state.keys() - OF_EVERY_MODULE if isinstance(state[name], Tensor)}
+    return own_parameters(module) | attributes
+
+
+def bound_methods(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    """The functions that have been bound to this instance alone, as Liger binds its `forward`."""
+    state = vars(module).items()
+    return {name: value.__func__ for name, value in state if type(value) is MethodType and value.__self__ is module}
+
+
+def outline(module: nn.Module) -> tuple[object, ...]:
+    """Modules with equal outlines differ in their weights alone, so one probe serves them all."""
+    shapes = frozenset([(name, getattr(weight, "shape", None)) for name, weight in weights_of(module).items()])
+    return type(module), shapes, repr(settings_of(module)), frozenset(vars(module))
+
+
+def member_of(owner: Any, path: str) -> Any:
+    """What a dotted path of attributes leads to, or None."""
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._norm import HeadNorm, norm_group
+from .record import note_unfused
+
+_COMPUTED = "a norm's result was needed before the rotation, or in a shape or dtype that its launch cannot make"
 
 
 class KeptNorm(HeadNorm):
@@ -65,6 +68,9 @@ class Deferred:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
     def transpose(self, first: int, second: int) -> Any:
         return self.value().transpose(first, second)
 
@@ -81,8 +87,18 @@ class Deferred:
     def unflatten(self, *args: Any) -> Any:
         return self._reshaped("unflatten", *args)
 
-    def to(self, dtype: Any) -> Any:
-        return self.value().to(dtype)
+    def to(self, *target: Any, **options: Any) -> Any:
+        match (*target, *options.values()) if options.keys() <= {"dtype"} else ():
+            case (torch.dtype() as dtype,):
+                return self._cast(dtype)
+            case (Tensor() | Deferred() as other,):
+                return self.to(other.device, other.dtype)
+            case (torch.device() as device, torch.dtype() as dtype) if device == self.device:
+                return self._cast(dtype)
+        return self.value().to(*map(computed, target), **options)
+
+    def _cast(self, dtype: torch.dtype) -> Any:
+        return self if dtype is self.dtype else self.value().to(dtype)
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         return self.value()[index]
@@ -121,6 +137,10 @@ class Normed(Deferred):
     def is_waiting(self) -> bool:
         return (self.origin or self)._value is None
 
+    def _run(self) -> Tensor:
+        note_unfused(_COMPUTED)
+        return super()._run()
+
     def fusable(self, layout: str) -> tuple[Tensor, KeptNorm] | None:
         if (self.origin or self)._value is None and (self.head_axis is None or layout[self.head_axis] == "h"):
             return self.heads, self.norm
@@ -147,12 +167,12 @@ class Normed(Deferred):
             return super()._reshaped(method, *args)
         return Normed(heads, norm, axis, self.dtype, lambda: getattr(self.value(), method)(*args), self)
 
-    def to(self, dtype: Any) -> Any:
+    def _cast(self, dtype: torch.dtype) -> Any:
         """Models cast the result back to the input's dtype, since autocast may have widened it."""
-        if dtype is self.dtype:
-            return self
-        if dtype is not self.heads.dtype:
-            return super().to(dtype)
+        # A launch casts before the norm. That costs an RMSNorm only one rounding, where the dtype has fp32's range.
+        may_come_first = dtype is self.heads.dtype or (dtype is torch.bfloat16 and not self.norm.centered)
+        if dtype is self.dtype or not may_come_first:
+            return super()._cast(dtype)
         return Normed(self.heads, self.norm, self.head_axis, dtype, lambda: self.value().to(dtype), self)
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
