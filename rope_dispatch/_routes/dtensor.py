@@ -17,6 +17,7 @@ from .._dispatch.bad_indices import check_int_positions
 from .._ops.call import OWN_ANGLES, Call, Checked
 from ..backends._torch.internals import strided_shard_class
 from ..backends.job import ABSENT, ComputedAngles, Operand
+from . import split_norms
 
 _StridedShard = strided_shard_class()
 BATCH, SEQUENCE, HEADS = range(3)  # as in `Operand.axes`
@@ -31,8 +32,9 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
     needs_autograd = needs_grad(checked.tensors().values())
     if needs_autograd:
         check_overwritable(checked.tensors(), checked.written)
+    span_ranks = [name for name, norm in checked.norms.items() if norm.across_heads and HEADS in splits[name]]
     # Autograd does not allow a write to a local view.
-    writes_locally = not needs_autograd and not torch.compiler.is_compiling()
+    writes_locally = not needs_autograd and not torch.compiler.is_compiling() and not span_ranks
 
     names = (*op.activations, *op.given_outputs)[: len(call.activations) if writes_locally else len(op.activations)]
     activations: list[Tensor | None] = [None] * len(names)
@@ -47,13 +49,25 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
         activations[place] = saved_copy(local) if needs_autograd and name in checked.written and is_needed else local
     changes = _local_angles(call, checked, splits)
     changes |= {"layout": checked.grid.layout, "inplace": options.inplace and writes_locally, "is_axial": None}
+    split: dict[int, split_norms.SplitNorm] = {}
     for name, norm in checked.norms.items():
-        changes[f"{name}_weight"] = _local_parameter(name, "weight", norm.weight, splits[name], checked)
-        changes[f"{name}_bias"] = _local_parameter(name, "bias", norm.bias, splits[name], checked)
-    positions = _local_positions(call, checked, splits)
-    outputs = apply(Call(op, call.order, tuple(activations), positions, None, changed(options, changes), call.explains))
+        weight = _local_parameter(name, "weight", norm.weight, splits[name], checked)
+        bias = _local_parameter(name, "bias", norm.bias, splits[name], checked)
+        if name in span_ranks:
+            heads, is_split = operands[name], tuple([axis == HEADS for axis in splits[name]])
+            sizes = heads.axes[HEADS], heads.size(HEADS) * heads.tensor.shape[-1]
+            split[names.index(name)] = split_norms.SplitNorm(norm, weight, bias, *sizes, is_split)
+            changes |= {f"{name}_weight": None, f"{name}_eps": None}  # the local call gets no norm
+        else:
+            changes |= {f"{name}_weight": weight, f"{name}_bias": bias}
+    positions, local_options = _local_positions(call, checked, splits), changed(options, changes)
+
+    def run_locally(tensors: Sequence[Any]) -> Any:
+        return apply(Call(op, call.order, tuple(tensors), positions, None, local_options, call.explains))
+
     if call.explains:
-        return outputs
+        return run_locally(activations)
+    outputs = split_norms.run(_mesh(checked), split, activations, run_locally) if split else run_locally(activations)
 
     on_meta = [None if tensor is None else _on_meta(tensor) for tensor in call.activations]
     results: list[Tensor | None] = []
@@ -112,12 +126,6 @@ def _check_placements(checked: Checked) -> dict[str, Splits]:
             raise ValueError(f"{name} must be sharded on batch and sequence as q is, got {_described(checked, name)}")
         if splits[name] != splits[name.removesuffix("_out")]:
             raise ValueError(f"{name} must be sharded as its input is, got {_described(checked, name)}")
-    for name, norm in checked.norms.items():
-        if norm.across_heads and HEADS in splits[name]:
-            raise ValueError(
-                f"{name}_norm has across_heads=True, which needs all of a token's heads on one rank, "
-                f"but {name} is sharded on heads"
-            )
     if HEADS in splits.get("k_pe", ()):
         raise ValueError(f"k_pe is shared by all heads, so it must stay whole, got {_described(checked, 'k_pe')}")
     return splits

@@ -32,7 +32,7 @@ def placement(axis, letters):
     return Shard(letters.index(axis)) if axis in letters else Replicate()
 
 
-def compare(mesh, function, tensors, placements, sharded_function=None):
+def compare(mesh, function, tensors, placements, sharded_function=None, all_reduces=0):
     """Forward and backward, against the whole tensors. A placement of None leaves a tensor plain."""
     whole = [tensor.clone().requires_grad_() for tensor in tensors]
     parts = [
@@ -43,7 +43,8 @@ def compare(mesh, function, tensors, placements, sharded_function=None):
     if sharded_function is None:
         with CommDebugMode() as communication:
             function(*parts)
-        assert communication.get_total_counts() == 0
+        assert communication.get_total_counts() == all_reduces
+        assert all("all_reduce" in str(op) for op, count in communication.get_comm_counts().items() if count)
     outputs = (sharded_function or function)(*parts)
     assert outputs[0].placements == parts[0].placements
     torch.testing.assert_close([output.full_tensor() for output in outputs], list(expected))
@@ -144,6 +145,48 @@ def other_norms_and_angles(mesh):
         )
 
 
+def norms_across_sharded_heads(mesh):
+    table, positions = rd.RopeTable.build(8, 32), torch.randint(32, (SEQUENCE,))
+    forms = itertools.product([False, True], [(False, False), (True, True), (False, True)], ["bshd", "bhsd"])
+    for turn, (centered, late, layout) in enumerate(forms):
+
+        def function(q, k, q_weight, k_weight, bias, centered=centered, late=late, layout=layout, turn=turn):
+            q_norm = rd.HeadNorm(q_weight, bias=bias, centered=centered, across_heads=True, after_rotation=late[0])
+            k_norm = rd.HeadNorm(k_weight, 0.1, 1.0, across_heads=True, after_rotation=late[1])
+            options = {"layout": layout, "inplace": turn % 3 == 0, "q_norm": q_norm, "k_norm": k_norm}
+            if turn % 4 < 2:
+                return rd.rotary_embedding(q + 1, k * 1, table, positions, **options)
+            return rd.apply_cos_sin(q + 1, k * 1, 2 * table.cos[positions], table.sin[positions], **options)
+
+        (tensors, placements), where = operands(layout, "h"), [None, [Replicate()]][turn % 2]
+        arguments = [*tensors, random(72), random(3, 16), random(12)], [*placements, where, where, where]
+        compare(mesh, function, *arguments, all_reduces=1)
+    torch.compiler.reset()
+    compare(mesh, function, *arguments, torch.compile(function, fullgraph=True, backend=COMPILER))
+
+    def weightless(q, k):
+        norm = rd.HeadNorm(None, centered=True, across_heads=True)
+        return rd.rotary_embedding(q, k, table, 2, layout="thd" if q.ndim == 3 else "bshd", q_norm=norm, k_norm=norm)
+
+    compare(mesh, weightless, [random(5, 1, 8), random(5, 3, 8)], [[Shard(1)], [Replicate()]], all_reduces=1)
+    for ranks, all_reduces in (([[0], [1]], 1), ([[0, 1]], None)):  # a dimension of one rank may need no collective
+        arguments = DeviceMesh("cpu", ranks), weightless, *operands("bshd", "hs")
+        compare(*arguments, None if all_reduces else weightless, all_reduces)
+
+
+def norms_across_sharded_heads_in_low_precision(mesh):
+    """The mean is far larger than the spread, and the result is written to a given tensor."""
+    table, norm = rd.RopeTable.build(8, 32), rd.HeadNorm(None, centered=True, across_heads=True)
+    for dtype, mean, tolerance in ((torch.float32, 1000, 5e-4), (torch.bfloat16, 10, 2**-6)):
+        q = (mean + random(2, 5, 3, 8)).to(dtype)
+        part = distribute_tensor(q, mesh, [Shard(2)])
+        out, options = torch.zeros_like(part), {"layout": "bshd", "q_norm": norm}
+        assert rd.explain(rd.rotary_embedding, part, None, table, **options).backend == "cpu"
+        assert rd.rotary_embedding(part, None, table, q_out=out, **options)[0] is out
+        expected = rd.rotary_embedding(q.double(), None, table, **options)[0]
+        torch.testing.assert_close(out.full_tensor().double(), expected, rtol=0, atol=tolerance)
+
+
 def given_outputs(mesh):
     table, (tensors, placements) = rd.RopeTable.build(8, 32), operands("bshd", "s")
     expected = rd.rotary_embedding(*tensors, table, layout="bshd")
@@ -224,7 +267,6 @@ def refusals(mesh):
             ValueError,
             "q_norm.weight must be plain or replicated",
         ),
-        (lambda: rotate(on(Shard(2)), q_norm=rd.HeadNorm(None, across_heads=True)), ValueError, "is sharded on heads"),
         (lambda: rotate(on(Shard(2)), q_out=on(Replicate())), ValueError, "q_out must be sharded as its input is"),
         (lambda: rd.KVCache(on(Shard(2)), on(Shard(2))), TypeError, "cache.k must be a plain tensor"),
         (lambda: rd.RopeTable(on(Replicate(), table.cos), table.sin), TypeError, "cos must be a plain tensor"),
@@ -251,6 +293,8 @@ CASES |= {
         learned_angles,
         norms_and_position_axes,
         other_norms_and_angles,
+        norms_across_sharded_heads,
+        norms_across_sharded_heads_in_low_precision,
         given_outputs,
         replicated_k_beside_sharded_q,
         in_place_for_inference_with_sharded_positions,
