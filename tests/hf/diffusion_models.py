@@ -112,6 +112,52 @@ def ltx2():
     return model, inputs | sound | {"audio_num_frames": 7}
 
 
+def prx():
+    sizes = {"in_channels": 4, "context_in_dim": 8, "hidden_size": 32, "num_heads": 2, "axes_dim": [8, 8]}
+    return diffusers.PRXTransformer2DModel(depth=2, **sizes), {"hidden_states": torch.randn(2, 4, 6, 8)} | _text()
+
+
+_KANDINSKY = {"time_dim": 8, "model_dim": 32, "ff_dim": 32, "num_visual_blocks": 1, "axes_dims": (4, 6, 6)}
+_KANDINSKY_TEXT = {"in_visual_dim": 4, "out_visual_dim": 4, "in_text_dim": 8, "in_text_dim2": 8, "num_text_blocks": 1}
+
+
+def _kandinsky_inputs():
+    inputs = {"hidden_states": torch.randn(2, 2, 4, 6, 4), "pooled_projections": torch.randn(2, 8)} | _text()
+    return inputs | {"visual_rope_pos": [torch.arange(size) for size in (2, 2, 3)]}
+
+
+def kandinsky5():
+    model = diffusers.Kandinsky5Transformer3DModel(**_KANDINSKY, **_KANDINSKY_TEXT)
+    return model, _kandinsky_inputs() | {"text_rope_pos": torch.arange(_TEXT)}
+
+
+def kandinsky6():
+    model = diffusers.Kandinsky6Transformer3DModel(visual_cond=False, **_KANDINSKY, **_KANDINSKY_TEXT)
+    return model, _kandinsky_inputs() | {"audio_hidden_states": torch.randn(2, 7, 20)}
+
+
+def ernie_image():
+    sizes = {"hidden_size": 32, "ffn_hidden_size": 32, "text_in_dim": 8, "rope_axes_dim": (4, 6, 6)}
+    model = diffusers.ErnieImageTransformer2DModel(num_attention_heads=2, num_layers=2, in_channels=4, **sizes)
+    inputs = {"hidden_states": torch.randn(2, 4, 3, 4), "timestep": torch.tensor([0.3, 0.7])}
+    return model, inputs | {"text_bth": torch.randn(2, _TEXT, 8), "text_lens": torch.tensor([_TEXT, 3])}
+
+
+def helios():
+    sizes = {"text_dim": 8, "ffn_dim": 32, "rope_dim": (4, 6, 6)}
+    model = diffusers.HeliosTransformer3DModel(in_channels=4, out_channels=4, num_layers=2, **sizes, **_HEADS)
+    return model, {"hidden_states": torch.randn(2, 4, 2, 4, 6)} | _text()
+
+
+def stable_audio3():
+    sizes = {"embed_dim": 128, "num_heads": 2, "cond_token_dim": 8, "global_cond_dim": 8, "num_memory_tokens": 2}
+    inputs = {"hidden_states": torch.randn(2, 4, 9), "global_hidden_states": torch.randn(2, 8)}
+    return diffusers.StableAudio3DiTModel(io_channels=4, depth=2, **sizes), inputs | _text()
+
+
+# These pack their angles otherwise: as 2 x 2 matrices, as cos and sin in one table, or as the angles themselves.
+WITH_OTHER_TABLES = {it.__name__: it for it in (prx, kandinsky5, kandinsky6, ernie_image, helios, stable_audio3)}
+
 # For each family: its rotating modules, which are all fused, and our calls in a forward pass. A stream of tokens with
 # norms of its own takes a call, and so do q and k where they have different angles, as between LTX-2's sound and video.
 COUNTS = {
@@ -131,7 +177,7 @@ FAMILIES = {make.__name__: make for make in COUNTS}
 
 
 def diffusion_model(family, device="cpu"):
-    model, inputs = FAMILIES[family]()
+    model, inputs = (FAMILIES | WITH_OTHER_TABLES)[family]()
     moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda it: it.to(device), inputs)
     return with_random_norms(model).to(device), moved
 

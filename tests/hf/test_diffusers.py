@@ -13,7 +13,7 @@ from diffusers.models.transformers import transformer_flux
 
 import rope_dispatch as rd
 
-from .diffusion_models import COUNTS, FAMILIES, diffusion_model, output_and_gradients, run
+from .diffusion_models import COUNTS, FAMILIES, WITH_OTHER_TABLES, diffusion_model, output_and_gradients, run
 from .models import assert_same, fused_calls
 from .test_families import on_each_backend
 from .test_lifecycle import reloaded
@@ -43,6 +43,18 @@ def test_outputs_and_gradients(target, family, routed):
     assert all(table.stride(-1) == 1 for call in routed.call_args_list for table in call.args[2:])
     handle.undo()
     assert torch.equal(run(twin, inputs), run(model, inputs))
+
+
+@pytest.mark.parametrize("family", WITH_OTHER_TABLES)
+def test_tables_of_other_kinds(family, routed):
+    model, inputs = diffusion_model(family)
+    for parameter in model.parameters():  # a gate that starts at zero would hide the attention
+        parameter.detach().add_(0.1 * torch.randn_like(parameter) * (not parameter.any()))
+    handle = rd.hf.patch(twin := copy.deepcopy(model))
+    assert handle.patched and not handle.skipped
+    assert_same(output_and_gradients(twin, inputs), output_and_gradients(model, inputs))
+    assert routed.call_count >= len(handle.patched) >= 2 and not handle.skipped
+    assert family.startswith("kandinsky") or handle.fused == handle.patched
 
 
 @on_each_backend

@@ -1,9 +1,12 @@
 """What cannot be shown to be one of our rotations is skipped, with the reason."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from transformers.models.llama import modeling_llama
+from transformers.models.sam2_video import modeling_sam2_video
 
 import rope_dispatch as rd
 
@@ -14,8 +17,10 @@ from .models import (
     calls_in_a_forward,
     causal_lm,
     multimodal_text_model,
+    output_and_gradients,
     patched_twin,
     tokens,
+    with_random_norms,
 )
 
 llama_rotation = modeling_llama.apply_rotary_pos_emb
@@ -123,6 +128,26 @@ def test_a_hook_that_changes_the_tables(routed):
 def test_a_layer_without_its_model(routed):
     x, tables = torch.randn(2, 5, 64), tuple(torch.randn(2, 2, 5, 16))
     assert_served(causal_lm().model.layers[0], lambda layer: layer(x, position_embeddings=tables), routed)
+
+
+@pytest.mark.parametrize("family", ["DINOv3ViT", "Sapiens2"])
+def test_prefix_tokens_that_do_not_rotate(family, routed):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": LAYERS}
+    config = getattr(transformers, f"{family}Config")(num_register_tokens=2, initializer_range=0.15, **sizes)
+    model, pixels = with_random_norms(getattr(transformers, f"{family}Model")(config)), torch.randn(2, 3, 32, 48)
+    assert_same(output_and_gradients(patched_twin(model), pixels), output_and_gradients(model, pixels))
+    assert routed.call_count == LAYERS
+
+
+@pytest.mark.parametrize(("keys", "excluded", "is_served"), [(6, 0, True), (14, 2, False)])
+def test_options_that_are_known_only_at_the_call(keys, excluded, is_served, routed):
+    config = transformers.Sam2VideoConfig(memory_attention_hidden_size=32, memory_attention_num_attention_heads=2)
+    layer = modeling_sam2_video.Sam2VideoRoPEAttention(config, rope_k_repeat=True).eval()
+    handle = rd.hf.patch(twin := copy.deepcopy(layer))
+    given = torch.randn(2, 1, 6, 32), *torch.randn(2, 2, 1, keys, 32), tuple(torch.randn(2, 6, 16))
+    found, expected = (output_and_gradients(it, *given, num_k_exclude_rope=excluded) for it in (twin, layer))
+    assert_same(*([it[0], torch.cat([gradient.flatten() for gradient in it[1:]])] for it in (found, expected)))
+    assert routed.called == bool(handle.patched) == is_served
 
 
 def test_rotation_in_a_method():
