@@ -136,6 +136,22 @@ def kandinsky6():
     return model, _kandinsky_inputs() | {"audio_hidden_states": torch.randn(2, 7, 20)}
 
 
+def kandinsky_s2v():
+    def grid(start, *sizes):
+        return [start + torch.arange(sizes[0]), *map(torch.arange, sizes[1:])]
+
+    sizes = {"in_audio_dim": 8, "num_audio_blocks": 1, "enable_framepack": False}
+    model = diffusers.KandinskyS2VTransformer3DModel(**sizes, **_KANDINSKY, **_KANDINSKY_TEXT)
+    names = "hidden_states", "encoder_hidden_states", "audio_hidden_states", "reference_hidden_states"
+    shapes = (1, 2, 4, 6, 4), (1, _TEXT, 8), (1, 4, 8), (1, 1, 4, 6, 4)
+    inputs = {name: torch.randn(shape) for name, shape in zip(names, shapes, strict=True)}
+    inputs |= {"memory_hidden_states": torch.randn(3, 1, 1, 4, 6, 4), "memory_rope_pos": [grid(5, 1, 2, 3)] * 3}
+    inputs |= {"pooled_projections": torch.randn(1, 8)}
+    inputs |= {"visual_rope_pos": grid(0, 2, 2, 3), "reference_rope_pos": grid(9, 1, 2, 3)}
+    positions = {"text_rope_pos": torch.arange(_TEXT), "audio_rope_pos": torch.arange(4) // 2}
+    return model, inputs | positions | {"timestep": torch.tensor([0.3])}
+
+
 def ernie_image():
     sizes = {"hidden_size": 32, "ffn_hidden_size": 32, "text_in_dim": 8, "rope_axes_dim": (4, 6, 6)}
     model = diffusers.ErnieImageTransformer2DModel(num_attention_heads=2, num_layers=2, in_channels=4, **sizes)
@@ -156,7 +172,9 @@ def stable_audio3():
 
 
 # These pack their angles otherwise: as 2 x 2 matrices, as cos and sin in one table, or as the angles themselves.
-WITH_OTHER_TABLES = {it.__name__: it for it in (prx, kandinsky5, kandinsky6, ernie_image, helios, stable_audio3)}
+WITH_OTHER_TABLES = {
+    make.__name__: make for make in (prx, kandinsky5, kandinsky6, kandinsky_s2v, ernie_image, helios, stable_audio3)
+}
 
 # For each family: its rotating modules, which are all fused, and our calls in a forward pass. A stream of tokens with
 # norms of its own takes a call, and so do q and k where they have different angles, as between LTX-2's sound and video.

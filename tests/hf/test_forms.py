@@ -103,6 +103,10 @@ def takes_angles(freqs, x):
     return torch.cat((by_halves(x[..., :width], freqs.cos(), freqs.sin()), x[..., width:]), -1).type_as(x)
 
 
+def takes_its_tables_first(pos_sin, pos_cos, x):
+    return by_halves(x, pos_cos, pos_sin)
+
+
 def spares_a_prefix(q, k, cos, sin):
     count = q.shape[2] - len(cos)
     return tuple(torch.cat((x[:, :, :count], by_halves(x[:, :, count:], cos, sin)), 2) for x in (q, k))
@@ -190,6 +194,7 @@ SERVED = {
     "sin before cos": (sin_then_cos, BHSD[0], (S, 2 * D), False),
     "an option": (sin_then_cos, BHSD[0], (B, 1, S, 2 * D), True),
     "angles, of which the last rows": (takes_angles, (ROWS, P), BHSD[0]),
+    "sin and cos before the heads": (takes_its_tables_first, *[(1, 1, S, D)] * 2, BHSD[0]),
     "a prefix": (spares_a_prefix, *BHSD, *[(S - 5, D)] * 2),
     "a prefix of a fixed length": (spares_the_first_token, BHSD[0], *[(S - 1, D)] * 2),
     "a suffix, and stacked tables": (spares_a_suffix, BSHD[0], (2, S - 3, D)),
@@ -239,7 +244,7 @@ class Site(torch.nn.Module):
 
 
 def results_and_gradients(function, given, count):
-    places = [1] if given[0].ndim == 2 else range(count)
+    places = [len(given) - 1] if getattr(given[-1], "shape", None) == BHSD[0] else range(count)
     given = [it.clone().requires_grad_() if at in places else it for at, it in enumerate(given)]
     results = function(*given)
     results = results if count == 2 else [results]
@@ -304,6 +309,14 @@ def test_packed_tokens_that_outgrow_their_table_fail_as_they_did():
         assert site.skipped is None
     with pytest.raises(RuntimeError, match="must match the size"):
         site(torch.randn(S + 1, H, D), cos, sin)
+
+
+@torch.no_grad()
+def test_a_lazily_conjugated_table(routed):
+    site, (x, table) = Site(by_complex), arguments([BHSD[0], Complex((S, P))])
+    for given in (table, table, table, table.conj(), table.conj(), table.conj()):
+        torch.testing.assert_close(site(x, given), by_complex(x, given))
+    assert routed.call_count == 6
 
 
 def test_results_that_are_narrowed_are_rounded_once(routed):

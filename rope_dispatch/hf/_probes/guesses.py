@@ -105,7 +105,7 @@ class Guesses:
             for tables in _tables([_SIZES[letter] for letter in axes], table_count):
                 for positions in ((tokens, torch.int64), _NONE) if self._positions else (_NONE,):
                     yield self._form([*heads, *tables], positions)
-                    if self._takes_tables_first and table_count == 1:
+                    if self._takes_tables_first:
                         yield self._form([*tables, *heads], positions)
 
     @property

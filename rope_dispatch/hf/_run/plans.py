@@ -121,8 +121,6 @@ def _check_usable(table: Any, device: torch.device) -> None:
     # Its gradient would take us no less time than it takes the model.
     if table.requires_grad and torch.is_grad_enabled():
         raise UnprovenError("is given a table that needs a gradient; freeze it if it is not meant to be learned")
-    if table.is_conj():
-        raise UnprovenError("is given a lazily conjugated table; pass its resolve_conj()")
 
 
 def _by_head(cos: Tensor, sin: Tensor, count: int) -> Planes:

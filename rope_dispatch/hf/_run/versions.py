@@ -31,17 +31,14 @@ class Version:
 
     def probed(self, probe: Callable[[], Answer]) -> Answer:
         """Runs a probe of the function. That may fill the function's caches, but a second run must change nothing."""
-        for _ in range(2):
-            if self.has_side_effects:
-                break
+        for _ in range(0 if self.has_side_effects else 2):
             try:
-                answer: Answer | UnprovenError = probe()
-            except UnprovenError as refusal:
-                answer = refusal
-            if self.dependencies.hold():
-                if isinstance(answer, UnprovenError):
-                    raise answer
-                return answer
+                answer = probe()
+                if self.dependencies.hold():
+                    return answer
+            except UnprovenError:
+                if self.dependencies.hold():
+                    raise
             self.dependencies, self.verdicts = Dependencies(self.function), {}
         self.has_side_effects = True
         raise UnprovenError("changes something besides its results at each call")
