@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 from contextvars import ContextVar
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -63,6 +63,12 @@ class Dependencies:
             return list(map(getattr, self._owners, self._attributes, _DEFAULTS)) == self._values
         except Exception:  # a new value, such as a tensor, may refuse to be compared
             return False
+
+    def integers(self) -> set[int]:
+        """The constants of the code that was followed, and the settings that it reads."""
+        codes = (code for value in self._values if isinstance(value, CodeType) for code in code_objects(value))
+        constants = itertools.chain.from_iterable(code.co_consts for code in codes)
+        return {value for value in (*self._values, *constants) if type(value) is int}
 
     def watch(self, owner: object, attribute: str) -> object:
         """Returns the attribute's value, without following it."""

@@ -29,6 +29,7 @@ class NormKind(NamedTuple):
     fixed_eps: float = 0.0  # as measured in fp32 and narrower dtypes, where no attribute holds it
     methods: tuple[tuple[str, Callable[..., Any]], ...] = ()  # those that were bound to the instance
     function: Callable[..., Any] | None = None
+    is_fp32_only: bool = False  # as where a kernel lacks bf16. Only a probe during a call gives such a kind
 
     @property
     def parameter_names(self) -> list[str]:

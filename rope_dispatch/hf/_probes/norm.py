@@ -39,11 +39,14 @@ def kind_before_any_call(norm: Any) -> NormKind:
     if may_wait and (dependencies.uses_triton or any(it.numel() == 0 for it in _weights(norm))):
         return UNPROVEN
     try:
-        return probe_norm(norm, {}, dependencies.names)
+        kind = probe_norm(norm, {}, dependencies.names)
     except CannotRunError:
         if may_wait:
             return UNPROVEN
         raise
+    if kind.is_fp32_only and kind.function is not None:
+        raise UnprovenError("computes another norm in bf16 or fp16 than in fp32")
+    return UNPROVEN if kind.is_fp32_only else kind
 
 
 def probe_norm(
@@ -85,8 +88,12 @@ def _proven(kind: NormKind, norm: Any, device: torch.device) -> NormKind | None:
         if (measured := measured_eps(kind, device)) is None:
             return None
         kind = kind._replace(fixed_eps=measured)
-    if not passes_trials(kind, kind.eps_of(norm), device):
+    if not passes_trials(kind, kind.eps_of(norm), device, in_fp32=True):
         return None
+    try:
+        kind = kind._replace(is_fp32_only=not passes_trials(kind, kind.eps_of(norm), device, in_fp32=False))
+    except CannotRunError:
+        kind = kind._replace(is_fp32_only=True)
     dependencies = dependencies_of(norm, dict(kind.methods))
     run_again(kind, kind.eps_of(norm), device)
     if not dependencies.hold():

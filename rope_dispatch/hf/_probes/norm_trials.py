@@ -67,12 +67,14 @@ def measured_eps(kind: NormKind, device: torch.device) -> float | None:
     return float(f"{eps:.6g}") if 1e-20 < eps < 0.1 else None
 
 
-def passes_trials(kind: NormKind, eps: float, device: torch.device) -> bool:
+def passes_trials(kind: NormKind, eps: float, device: torch.device, in_fp32: bool) -> bool:
+    """Those in fp32, or those in narrower dtypes."""
     trials, epsilons = _TRIALS, [eps, 0.3]
     if kind.eps is None:  # it might depend on the dtype, or be a floor and not a term
         dtypes = torch.float32, torch.bfloat16, torch.float16
         scales = (max(eps**0.5, torch.finfo(dtype).tiny * 8) for dtype in dtypes)
         trials, epsilons = [*trials, *map(_Trial, itertools.repeat((2, 5, 3)), scales, dtypes)], [eps]
+    trials = [trial for trial in trials if (trial.dtype is torch.float32) == in_fp32]
     cases = itertools.product([kind.shape] if kind.shape else _WIDTHS, epsilons, (False, True), trials)
     return all(_agrees(kind, device, *case) for case in cases)
 

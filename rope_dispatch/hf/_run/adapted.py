@@ -24,6 +24,7 @@ from .wrappers import call_through, leaves_of, may_pass_a_result_on, reads_resul
 # Takes a module, and its input's device and width. A reason is what follows the norm's name in a sentence.
 Prove = Callable[[nn.Module, torch.device, int | None], FusedNorm | str]
 NEEDS_A_CALL = "cannot be probed before its first call; run the model once"
+_NO_DEVICE = torch.device("meta")
 
 
 def why_call_is_needed(module: object, runs_hooks: bool = True) -> str | None:
@@ -42,6 +43,10 @@ def why_call_is_needed(module: object, runs_hooks: bool = True) -> str | None:
     return why_call_differs(module) or why_hooks_need_result(module, runs_hooks and not is_wrapper)
 
 
+def _device_of(module: nn.Module) -> torch.device:
+    return next((weight.device for weight in weights_of(module).values() if weight is not None), _NO_DEVICE)
+
+
 class AdaptedNorm:
     """Has the methods of a `FusedNorm` that a rewritten method calls."""
 
@@ -50,11 +55,16 @@ class AdaptedNorm:
 
     def why_unfused(self, module: Any, is_forecast: bool) -> str | None:
         """As far as that is known without the module's input. Of a wrapper's norms, any might be the one to run."""
-        if (reason := why_call_is_needed(module)) is None:
-            for leaf in leaves_of(module):
-                if (reason := (leaf is not module and why_call_is_needed(leaf)) or self._why_unproven(leaf)) is None:
-                    break
-        return None if reason is None or (reason is NEEDS_A_CALL and not is_forecast) else self._named(reason)
+        if (reason := why_call_is_needed(module)) is not None:
+            return self._named(reason)
+        found: FusedNorm | str = "holds no norm"
+        for leaf in leaves_of(module):
+            found = (leaf is not module and why_call_is_needed(leaf)) or self._prove(leaf, _device_of(leaf), None)
+            if not isinstance(found, str):
+                return found.why_unreadable(leaf, sharded=True) if is_forecast else None
+            if found is NEEDS_A_CALL and not is_forecast:
+                return None
+        return self._named(str(found))
 
     def defer(self, module: Any, heads: Any, *axes: int) -> Any:
         if is_dynamo_compiling():
@@ -99,12 +109,6 @@ class AdaptedNorm:
 
     def _norm_for(self, module: nn.Module, heads: Any) -> FusedNorm | str:
         return self._prove(module, heads.device, heads.shape[-1] if heads.ndim else None)
-
-    def _why_unproven(self, module: nn.Module) -> str | None:
-        weights = [weight for weight in weights_of(module).values() if weight is not None]
-        device = weights[0].device if weights else torch.device("meta")
-        found = self._prove(module, device, None)
-        return found if isinstance(found, str) else None
 
     def _named(self, reason: str) -> str:
         return f"{self._attribute} {reason}"

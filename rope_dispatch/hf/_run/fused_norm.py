@@ -58,7 +58,9 @@ class FusedNorm:
         self.lacked = {*names, *CALL_ATTRIBUTES} - {kind.eps, *settings, *dict(kind.methods), *OF_EVERY_MODULE}
         self._weight, self._bias, self._shape = kind.weight, kind.bias, kind.shape
         self._is_unset = dict.fromkeys(kind.parameter_names, False) | dict.fromkeys(kind.unset, True)
-        self._float_dtypes = [it for it in FLOAT_DTYPES if kind.eps is not None or it is not torch.float64]
+        unproven = {torch.float64} if kind.eps is None else set()
+        self._float_dtypes = {torch.float32} if kind.is_fp32_only else set(FLOAT_DTYPES) - unproven
+        self._is_fp32_only = kind.is_fp32_only
         self._kept = WeakKeyDictionary[Any, KeptNorm]()
         self._dtypes: dict[tuple[object, ...], torch.dtype | None] = {}
 
@@ -72,6 +74,8 @@ class FusedNorm:
                 return _OTHER_PARAMETERS
             if not (parameter is None or type(parameter) in PLAIN_TENSORS or (sharded and is_dtensor(parameter))):
                 return why_not_plain(name, parameter)
+            if self._is_fp32_only and parameter is not None and parameter.dtype is not torch.float32:
+                return f"a norm's {name} is in {parameter.dtype}, for which it has not been proven"
         return None
 
     def defer(self, module: Any, heads: Any, *axes: int) -> Any:
