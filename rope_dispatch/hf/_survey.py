@@ -1,6 +1,8 @@
 """Decides, module by module, what can be patched."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from torch import nn
 
@@ -10,8 +12,11 @@ from ._common.once import Once
 from ._install.attention import AttentionSwitch
 from ._probes.methods import rotating_methods
 from ._probes.module_norms import norms_to_fuse, why_not_fused
-from ._read.names import processor_of, processor_rotates
-from ._read.table_flow import is_never_given_tables
+from ._read.hints import Hints
+from ._read.members import is_plain_helper, members_of
+from ._read.names import processor_of, reads_a_table
+from ._read.settings import condition_of_named_rotations
+from ._read.table_flow import is_never_called, is_never_given_tables
 
 _NOT_ASKED = "fuse_norms is off; patch again without that option"
 
@@ -22,38 +27,72 @@ class Survey:
     def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
-        self._once = Once()
+        self._once, self._hints = Once(), Hints()
+        self._absorbed: set[nn.Module] = set()  # their callers rotate in their place
 
     def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
         """Each module, with what would rotate for it: its attention processor, or the module itself."""
         processors = {id(processor_of(module)) for module in self._model.modules()}
+        helpers = []
         for name, module in self._model.named_modules():
-            if id(module) not in processors:  # an IP-Adapter's processor is a module too
-                processor = self._rotating_processor(name, module)
-                yield name, module, module if processor is None else processor
+            if id(module) in processors:  # an IP-Adapter's processor is a module too
+                continue
+            if (processor := self._rotating_processor(name, module)) is not None:
+                yield name, module, processor
+                continue
+            rotating = self._hints.methods_that_may_rotate(module.__class__)
+            if rotating and self._parent_shows(is_never_called, name, rotating | {"forward", "__call__"}):
+                continue
+            if rotating and is_plain_helper(module):
+                helpers.append((name, module))
+            else:
+                yield name, module, module
+        # Only now is it known which of these their callers have absorbed.
+        yield from ((name, module, module) for name, module in helpers if module not in self._absorbed)
 
     def switch_for(self, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
         """None if the module does not rotate. With `was_patched`, a wrapper of its method is known to reach ours."""
         cls = type(instance)
         if instance is not module and self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
-        if not (methods := self._once(rotating_methods, cls, instance is not module)):
+        members = members_of(module, self._hints)
+        try:
+            methods = self._once(rotating_methods, cls, instance is not module, members, self._hints)
+        except UnprovenError:
+            condition = self._once(condition_of_named_rotations, cls) if instance is module else None
+            if condition is None or condition.may_hold(module):
+                raise
+            raise UnprovenError(
+                f"it rotates only if {condition.text}, which is false now; nothing needs doing"
+            ) from None
+        if not methods:
             return None
         norms = norms_to_fuse(module, methods, self._once)
         unfused = None if norms else why_not_fused(module, methods, self._once)
         if not self._fuse_norms and (norms or unfused):
             norms, unfused = {}, _NOT_ASKED
         # Like layers get one subclass, so that the compiler sees them as alike.
-        key = cls, tuple((attribute, id(kind)) for attribute, kind in norms.items()), unfused
+        key = cls, members, tuple((attribute, id(kind)) for attribute, kind in norms.items()), unfused
         switch = self._once(AttentionSwitch, cls, methods, norms, self._keep_dtype, unfused, key=key)
         if not was_patched:
             switch.check_reaches(instance)
+        absorbed = (path for path, _ in members if any(path in method.absorbed for method in methods.values()))
+        self._absorbed.update(part for path in absorbed for part in _modules_at(module, path))
         return switch
 
     def _rotating_processor(self, name: str, module: nn.Module) -> object | None:
         processor = processor_of(module)
-        if processor is None or not processor_rotates(type(processor)):
+        if processor is None or not self._once(self._hints.processor_rotates, type(processor)):
             return None
+        # One that names no table makes its own, or has another word for it.
+        may_lack_tables = self._once(reads_a_table, inspect.unwrap(type(processor).__call__))
+        return None if may_lack_tables and self._parent_shows(is_never_given_tables, name, type(module)) else processor
+
+    def _parent_shows(self, test: Callable[..., bool], name: str, of_child: object) -> bool:
         parent, _, attribute = name.rpartition(".")
-        owner = type(self._model.get_submodule(parent))
-        return None if name and self._once(is_never_given_tables, owner, attribute, type(module)) else processor
+        return bool(name) and self._once(test, type(self._model.get_submodule(parent)), attribute, of_child)
+
+
+def _modules_at(module: nn.Module, path: str) -> Iterable[nn.Module]:
+    member = attrgetter(path)(module)
+    return [member] if isinstance(member, nn.Module) else []

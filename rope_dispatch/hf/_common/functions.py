@@ -2,13 +2,22 @@
 
 import dis
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from .findings import UnprovenError
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "einops", "triton", "rope_dispatch"}
+
+
+def is_library_code(code: FunctionType | ModuleType) -> bool:
+    """Whether it belongs to a package that holds no models."""
+    scope = code.__globals__ if isinstance(code, FunctionType) else vars(code)
+    return str(scope.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def loaded_globals(function: FunctionType) -> set[str]:
@@ -85,6 +94,19 @@ def methods_of(cls: type) -> Iterator[tuple[str, object, FunctionType]]:
                 function = inspect.unwrap(function)
                 if isinstance(function, FunctionType):
                     yield f"{owner.__name__}.{name}", method, function
+
+
+class _File:
+    pass
+
+
+def file_of(scope: dict[str, Any]) -> Any:
+    """Shows a function's live globals as attributes."""
+    if getattr(module := sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope:
+        return module
+    file = _File()
+    file.__dict__ = scope
+    return file
 
 
 def _holds(cell: CellType, value: object) -> bool:

@@ -1,13 +1,20 @@
 """Makes the objects that a rewritten method calls in place of its rotations."""
 
+from typing import Any
+
 from .._probes.methods import RotatingMethod
 from .._run.call_site import CallSite
 from .._run.own_code import NarrowingSite
 
 
-def serving_sites(method: RotatingMethod, keep_dtype: bool) -> list[CallSite]:
-    return [CallSite(call, keep_dtype) for call in method.calls]
+def serving_sites(method: RotatingMethod, keep_dtype: bool) -> list[Any]:
+    return [CallSite(call, keep_dtype) for call in method.calls] + guards(method)
 
 
-def narrowing_sites(method: RotatingMethod) -> list[NarrowingSite]:
-    return [NarrowingSite(call.name) for call in method.calls]
+def narrowing_sites(method: RotatingMethod) -> list[Any]:
+    return [NarrowingSite(call.name) for call in method.calls] + guards(method)
+
+
+def guards(method: RotatingMethod) -> list[Any]:
+    """What ends each such list: the sites that stand for no call of `method.calls`."""
+    return list(method.extras)

@@ -39,7 +39,7 @@ class Path(NamedTuple):
 
 
 class Follower:
-    """Only assignments and `if` are understood. In any other statement, to name the value is to read it.
+    """Only assignments, `del` and `if` are understood. In any other statement, to name the value is to read it.
 
     Args:
         skipped: An `if` whose test is known to be false.
@@ -60,7 +60,9 @@ class Follower:
 
     def _block(self, statements: list[ast.stmt], paths: set[Path]) -> set[Path]:
         for statement in statements:
-            if isinstance(statement, ast.If):
+            if isinstance(statement, ast.If) and syntax.is_guard(statement):
+                paths = self._block(statement.body, paths)
+            elif isinstance(statement, ast.If):
                 tested = {self._after(ast.Expr(statement.test), path) for path in paths}
                 taken = set() if statement is self._skipped else self._block(statement.body, tested)
                 paths = taken | self._block(statement.orelse, tested)
@@ -79,7 +81,9 @@ class Follower:
     def _step(self, statement: ast.stmt) -> None:
         if (pairs := syntax.assignments(statement)) is not None:
             self._bind({name: self._held(value) for name, value in pairs})
-        elif isinstance(statement, ast.Assign | ast.Return | ast.Expr):
+        elif isinstance(statement, ast.Delete) and syntax.of_type(ast.Name, statement.targets) == statement.targets:
+            self._bind(dict.fromkeys(syntax.stored_names(statement)))
+        elif isinstance(statement, ast.Assign | ast.Return | ast.Expr | ast.Assert):
             self._read_children(statement)
             stored = (name.id for name in syntax.of_type(ast.Name, ast.walk(statement)) if type(name.ctx) is ast.Store)
             self._bind(dict.fromkeys(stored) if isinstance(statement, ast.Assign) else {})
@@ -101,8 +105,8 @@ class Follower:
             self._read(node.test)
             otherwise = self._held(node.orelse)
             return self._held(node.body) or otherwise
-        if isinstance(node, ast.Attribute) and node.attr in syntax.METADATA:
-            self._held(node.value)
+        if (base := syntax.metadata_of(node)) is not None:
+            self._held(base)
             return None
         return None if syntax.is_scope(node) else self._held_by_operation(node)
 

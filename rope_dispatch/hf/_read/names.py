@@ -3,61 +3,52 @@
 import dis
 import inspect
 import re
-from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 from torch import nn
 
 from ...backends._torch.internals import own_modules
-from .._common.findings import UnprovenError
-from .._common.functions import argument_names, code_objects, loaded_globals, methods_of, parameters_of
+from .._common.functions import argument_names, code_objects, is_library_code, parameters_of
 
 TABLE_NAME = re.compile(r"rotary|(?<![a-z])rope|freqs", re.IGNORECASE)
-_ROTATION_NAME = re.compile(r"apply\w*_(rotary|rope)", re.IGNORECASE)
-# Names that show a rotation which we have no way to serve, such as timm's.
-_ROTATION_HINT = re.compile(r"apply\w*_rot|rotate_(half|every|queries|interleaved)|rope_(apply|rotate)", re.IGNORECASE)
-_ROTARY_MODULE = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")
-
-
-def rotation_calls(cls: type) -> dict[str, dict[str, Callable[..., Any]]]:
-    """Each method's rotation functions, by their global names. Raises `UnprovenError` if all are out of reach."""
-    calls = {}
-    out_of_reach = []
-    for label, method, function in methods_of(cls):
-        name, functions = label.rpartition(".")[2], _global_rotations(function)
-        if functions and isinstance(method, FunctionType) and inspect.getattr_static(cls, name) is method:
-            calls[name] = functions
-        elif functions or any(map(names_a_rotation, function.__code__.co_names)):
-            out_of_reach.append(label)
-    if out_of_reach and not calls:
-        raise UnprovenError(f"{out_of_reach[0]} rotates, but not by a function of its file that can be replaced")
-    return calls
+# What swaps each pair's channels, as one step of a rotation.
+SWAP_NAME = re.compile(r"rotate_(half|every|interleaved)", re.IGNORECASE)
+_ROTATION_NAME = re.compile(r"apply\w*_(rope|rot(?!at|s\b))|rope_(apply|rotate)|rotate_queries", re.IGNORECASE)
+_ROTARY_NAME = re.compile(r"[Rr]otary|Rope|RoPE|(?<![A-Za-z])rope")
 
 
 def names_a_rotation(name: str) -> bool:
-    return bool(_ROTATION_NAME.search(name) or _ROTATION_HINT.search(name))
+    return bool(_ROTATION_NAME.search(name)) and not SWAP_NAME.search(name)
 
 
-def _global_rotations(function: FunctionType) -> dict[str, Callable[..., Any]]:
-    scope = function.__globals__
-    names = (name for code in code_objects(function.__code__) for name in code.co_names)
-    rotations = {name: scope[name] for name in names if _may_rotate(name, scope.get(name))}
-    loaded = loaded_globals(function) if rotations else set()  # co_names lists attributes too
-    return {name: value for name, value in rotations.items() if name in loaded}
+def is_named_for_rope(name: str) -> bool:
+    return bool(_ROTARY_NAME.search(name))
 
 
-def _may_rotate(name: str, value: object) -> bool:
-    if _ROTATION_NAME.search(name):
-        return callable(value)
-    return isinstance(value, FunctionType | nn.Module) and {"cos", "sin"} <= parameters_of(value).keys()
+def takes_cos_and_sin(function: object) -> bool:
+    return isinstance(function, FunctionType | nn.Module) and {"cos", "sin"} <= parameters_of(function).keys()
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """Its globals and attributes."""
+    return {name for code in code_objects(function.__code__) for name in code.co_names}
 
 
 def rotary_modules(model: nn.Module) -> list[str]:
-    """The names of the modules that are named for RoPE."""
+    """The names of the modules that are named for RoPE, or that call a function which is."""
     named = ((name, type(module)) for name, module in model.named_modules())
-    own = ((name, cls) for name, cls in named if not issubclass(cls, nn.ModuleList | nn.ModuleDict))
-    return [name for name, cls in own if _ROTARY_MODULE.search(f"{name.rpartition('.')[2]} {cls.__name__}")]
+    own = [(name, cls) for name, cls in named if not issubclass(cls, nn.ModuleList | nn.ModuleDict)]
+    found = [name for name, cls in own if is_named_for_rope(f"{name.rpartition('.')[2]} {cls.__name__}")]
+    callers = set() if found else set(filter(_calls_a_rope_function, {cls for _, cls in own}))
+    return found or [name for name, cls in own if cls in callers]
+
+
+def _calls_a_rope_function(cls: type[nn.Module]) -> bool:
+    forward = inspect.unwrap(cls.forward)
+    if not isinstance(forward, FunctionType) or is_library_code(forward):
+        return False
+    named = filter(is_named_for_rope, names_in(forward))
+    return any(isinstance(forward.__globals__.get(name), FunctionType) for name in named)
 
 
 def processor_of(module: nn.Module) -> object | None:
@@ -65,10 +56,9 @@ def processor_of(module: nn.Module) -> object | None:
     return processor if callable(processor) and isinstance(type(processor).__call__, FunctionType) else None
 
 
-def processor_rotates(cls: type) -> bool:
-    """Whether a processor's class names a rotation, or does anything with a table of angles."""
-    code = inspect.unwrap(cls.__call__).__code__
-    names = {name for part in code_objects(code) for name in (*part.co_names, *part.co_varnames)}
+def reads_a_table(function: FunctionType) -> bool:
+    """Whether it does anything with a parameter that is named like a table of angles."""
+    code = function.__code__
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname or "DEREF" in step.opname)
     loaded = {name for load in loads for name in (load if isinstance(load, tuple) else (load,))}
-    return any(map(names_a_rotation, names)) or any(map(TABLE_NAME.search, loaded.intersection(argument_names(code))))
+    return any(map(TABLE_NAME.search, loaded.intersection(argument_names(code))))

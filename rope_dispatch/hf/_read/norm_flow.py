@@ -46,12 +46,12 @@ class NormFollower(Follower):
         if node is self._origin:
             return State.WHOLE
         if isinstance(node, ast.Call) and (base := syntax.rearranged(node)) is not None:
-            return self._derived(base, node.args + [keyword.value for keyword in node.keywords], State.WHOLE)
+            return self._derived(base, syntax.arguments_read(node), State.WHOLE)
         if isinstance(node, ast.Subscript) and (base := syntax.sliced(node)) is not None:
             return self._derived(base, [node.slice], State.SLICE)
         if (streams := self._vocabulary.joined(node)) is not None:
             return self._join(node, streams)
-        if self._vocabulary.is_rotation(node):
+        if syntax.is_rotation(node):
             self._rotate(node, of_a_slice=Event.SLICE_ROTATED)
         else:
             self._read_children(node)

@@ -33,9 +33,13 @@ class ResultFollower(Follower):
             super()._step(statement)
 
     def _held_by_operation(self, node: ast.AST) -> Held:
-        if node is self._origin and self._vocabulary.rotated_count(self._origin) == 1:
+        if node is self._origin and syntax.rotated_count(self._origin) == 1:
             self.is_held = True
             return State.FRESH
+        if isinstance(node, ast.Call) and (base := syntax.cast(node)) is not None:
+            for argument in syntax.arguments_read(node):
+                self._read(argument)
+            return self._held(base)  # a cast that changes nothing gives the very same result
         if (base := syntax.transposed(node)) is not None:
             if (held := self._held(base)) is State.FRESH:
                 return State.VIEW

@@ -17,12 +17,13 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from . import syntax
-from .files import compiled_as, syntax_of
+from .files import compiled_as
 from .flow import Flow, Method
 from .site_norms import NormsOfSite, move_norms_to_sites
 
 HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets its `Fusion` by
 _PENDING = "_rope_dispatch_pending"  # the local variable that holds the call's `Pending`
+_SIMPLE_STATEMENTS = ast.If, ast.Assign, ast.Delete, ast.FunctionDef, ast.Import, ast.ImportFrom
 
 
 class Rewritten(NamedTuple):
@@ -35,7 +36,7 @@ class Rewritten(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def rewritten(method: Method, norms: frozenset[str]) -> Rewritten:
     """The i-th call of a rotation function becomes `helper.sites[i].call(pending, norms, owner, function, ...)`."""
-    definition = copy.deepcopy(syntax_of(method.function))
+    definition = copy.deepcopy(method.definition)
     flow = method.flow(norms, definition)
     unless = eval(f"lambda {flow.vocabulary.owner}: {ast.unparse(flow.unless.test)}", {}) if flow.unless else None
     rewriter = _Rewriter(definition, flow)
@@ -44,6 +45,11 @@ def rewritten(method: Method, norms: frozenset[str]) -> Rewritten:
     definition.args.kw_defaults.append(None)
     defers_norms = bool(flow.norms_before | flow.norms_after)
     return Rewritten(compiled_as(method.function, definition), defers_norms, unless, rewriter.site_norms)
+
+
+def extra_site(place: int) -> ast.expr:
+    """One of the sites behind those of the rotations, counted from the end."""
+    return _entry("sites", -1 - place)
 
 
 def _load(name: str) -> ast.Name:
@@ -72,8 +78,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, method: ast.FunctionDef, flow: Flow) -> None:
         self._method, self._vocabulary, self._flow = method, flow.vocabulary, flow
-        self._sites = list(filter(flow.vocabulary.is_rotation, syntax.own_nodes(method)))
-        self._has_pending = bool(flow.rotations or flow.rotates_slices or flow.may_overwrite)
+        self._sites = syntax.rotations_in(method)
+        self._has_pending = bool(flow.rotations or flow.rotates_slices or flow.rotates_joins or flow.may_overwrite)
         rotates_in_place = any(map(flow.vocabulary.rotation_in_place, syntax.own_nodes(method)))
         self._watches_norms = self._has_pending and (flow.may_overwrite or rotates_in_place)
         self._has_rotated = False
@@ -83,8 +89,17 @@ class _Rewriter(ast.NodeTransformer):
             self._flow = flow._replace(names=frozenset())
 
     def body(self) -> list[ast.stmt]:
+        for call in syntax.of_type(ast.Call, syntax.own_nodes(self._method)):
+            self._respell_type_as(call)
         start = ast.copy_location(_assign(_PENDING, _call(HELPER, "pending")), self._method.body[0])
         return [*([start] if self._has_pending else []), *self._block(self._method.body)]
+
+    def _respell_type_as(self, call: ast.Call) -> None:
+        """A tensor's `type_as` would refuse a deferred result."""
+        match call:
+            case ast.Call(ast.Attribute(value, "type_as") as method, [ast.Name(name) as other], []):
+                if self._may_be_deferred(value) or self._may_be_deferred(other):
+                    method.attr, call.args = "to", [_member(name, "device"), _member(name, "dtype")]
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         block: list[ast.stmt] = []
@@ -97,7 +112,7 @@ class _Rewriter(ast.NodeTransformer):
         return block
 
     def _lets_rotations_wait(self, statement: ast.stmt) -> bool:
-        is_simple = isinstance(statement, ast.If | ast.Assign | ast.FunctionDef | ast.Import | ast.ImportFrom)
+        is_simple = isinstance(statement, _SIMPLE_STATEMENTS)
         return is_simple and not self._writes_in_place(statement)
 
     def _writes_in_place(self, statement: ast.stmt) -> bool:
@@ -150,7 +165,11 @@ class _Rewriter(ast.NodeTransformer):
         return ast.If(ast.Constant(True), [ast.copy_location(compute, node), node], [])
 
     def visit_Call(self, node: ast.Call) -> Any:
-        if not self._vocabulary.is_rotation(node):
+        if isinstance(node.func, ast.Attribute) and syntax.metadata_of(node) is not None:
+            is_rank = node.func.attr == "dim" and self._may_be_deferred(node.func.value)
+            node.func.value = self._lazy(node.func.value)
+            return ast.Attribute(node.func.value, "ndim", ast.Load()) if is_rank else node
+        if not syntax.is_rotation(node):
             return self.generic_visit(node)
         return _call(_PENDING, "now", self._rotation(node)) if self._has_pending else self._rotation(node)
 
@@ -174,8 +193,8 @@ class _Rewriter(ast.NodeTransformer):
             return self._may_be_deferred(node.body) or self._may_be_deferred(node.orelse)
         if (parts := self._vocabulary.joined(node)) is not None:
             return any(map(self._may_be_deferred, parts))
-        if self._vocabulary.is_rotation(node):
-            return node in flow.rotations and self._vocabulary.rotated_count(node) == 1
+        if syntax.is_rotation(node):
+            return node in flow.rotations and syntax.rotated_count(node) == 1
         base = syntax.rearranged(node) or syntax.sliced(node)
         return node in flow.norms_before | flow.norms_after or (base is not None and self._may_be_deferred(base))
 
@@ -191,22 +210,24 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _lazy_call(self, node: ast.Call) -> ast.expr:
-        if not isinstance(node.func, ast.Attribute):
+        if syntax.is_rotation(node):
             return self._rotation(node)
         # The usual transposition goes to `defer` too, which saves a deferred result for each of q and k.
         norm, axes = (base, node.args) if (base := syntax.transposed(node)) in self._flow.norms_before else (node, [])
         if norm in self._flow.norms_before:
-            assert isinstance(norm, ast.Call) and isinstance(norm.func, ast.Attribute)
-            node.args = [norm.func, self.visit(norm.args[0]), *axes]
-            node.func = ast.Attribute(_entry("norms", norm.func.attr), "defer", ast.Load())
+            assert isinstance(norm, ast.Call)
+            node.func, node.args = self._of_norm(norm, "defer"), [norm.func, self.visit(norm.args[0]), *axes]
             return _call(_PENDING, "watch", node) if self._watches_norms else node
         if node in self._flow.norms_after:
-            node.args = [node.func, self._lazy(node.args[0])]
-            node.func = ast.Attribute(_entry("norms", node.func.attr), "after_rotation", ast.Load())
+            node.func, node.args = self._of_norm(node, "after_rotation"), [node.func, self._lazy(node.args[0])]
         elif (parts := self._vocabulary.joined(node)) is not None:
             node.args[0] = ast.List([self._lazy(part) for part in parts], ast.Load())
             node.func = _member(HELPER, "cat")
         else:
+            assert isinstance(node.func, ast.Attribute)
             node.func.value, node.args = self._lazy(node.func.value), list(map(self.visit, node.args))
             node.keywords = list(map(self.visit, node.keywords))
         return node
+
+    def _of_norm(self, call: ast.Call, method: str) -> ast.Attribute:
+        return ast.Attribute(_entry("norms", str(self._vocabulary.norm_attribute(call))), method, ast.Load())

@@ -46,8 +46,10 @@ def _assignment_of_norm(statements: list[ast.stmt], name: str, flow: Flow) -> _A
             norm: Any = syntax.transposed(value) or value
             if syntax.assignments(statement) != [(name, value)] or norm not in flow.norms_before:
                 return None
+            if not (attribute := str(flow.vocabulary.norm_attribute(norm))).isidentifier():
+                return None  # a site finds its norms among the module's own children
             axes = () if norm is value else tuple(axis.value for axis in value.args)
-            return _AssignedNorm(statement, norm.func.attr, norm.args[0], axes)
+            return _AssignedNorm(statement, attribute, norm.args[0], axes)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeGuard, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -11,26 +11,56 @@ Node = TypeVar("Node", bound=ast.AST)
 METADATA = frozenset(("shape", "ndim", "dtype", "device"))
 
 
+class Site(NamedTuple):
+    """What marks a call as a rotation."""
+
+    index: int  # type: ignore[assignment]  # among the calls that were proven for the method
+    count: int  # type: ignore[assignment]  # 2 if it takes and returns q and k, and 1 for one tensor
+
+
+def mark_rotation(call: ast.Call, site: Site) -> None:
+    vars(call)["site"] = site  # a copy of the tree keeps it
+
+
+def site_of(rotation: ast.Call) -> Site:
+    site: Site = vars(rotation)["site"]
+    return site
+
+
+def is_rotation(node: ast.AST) -> TypeGuard[ast.Call]:
+    return "site" in vars(node)
+
+
+def rotations_in(node: ast.AST) -> list[ast.Call]:
+    return list(filter(is_rotation, own_nodes(node)))
+
+
+def rotated_count(rotation: ast.Call) -> int:
+    return site_of(rotation).count
+
+
+def guard(test: ast.expr, body: list[ast.stmt], statement: ast.stmt) -> ast.If:
+    """Chooses between a callee's body and the statement that calls it, which gets no deferred result."""
+    branch = ast.If(test, body, [statement])
+    vars(branch)["is_guard"] = True
+    return branch
+
+
+def is_guard(node: ast.AST) -> bool:
+    return "is_guard" in vars(node)
+
+
 class Vocabulary(NamedTuple):
     """What the names in one method stand for."""
 
     owner: str  # the attention module
-    rotations: frozenset[str]  # the rotation functions
-    pair_rotations: frozenset[str]  # those of them that take both q and k
     torch: str | None  # the torch module
-    norms: frozenset[str] = frozenset()  # the owner's attributes that are norms
+    norms: frozenset[str] = frozenset()  # the paths from the owner to its norms, and "name()" for a function
 
     def norm_attribute(self, node: ast.AST) -> str | None:
-        """For `owner.attribute(x)`, if that is a norm."""
-        attribute = called_attribute(node, self.owner)
+        """For `owner.attribute(x)` and `function(x)`, if that is a norm."""
+        attribute = called_attribute(node, self.owner) or called_function(node)
         return attribute if attribute in self.norms else None
-
-    def is_rotation(self, node: ast.AST) -> TypeGuard[ast.Call]:
-        return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in self.rotations
-
-    def rotated_count(self, rotation: ast.Call) -> int:
-        assert isinstance(rotation.func, ast.Name)
-        return 2 if rotation.func.id in self.pair_rotations else 1
 
     def rotation_in_place(self, statement: ast.AST) -> tuple[str, ast.expr, ast.Call] | None:
         """The x, the index and the call of `x[:, n:] = rotate(x[:, n:], ...)`."""
@@ -38,15 +68,15 @@ class Vocabulary(NamedTuple):
             case ast.Assign([ast.Subscript(ast.Name(name), index) as target], ast.Call(args=[part, *_]) as call):
                 is_same_part = sliced(part) is not None and ast.unparse(part) == ast.unparse(target)
                 has_calls = of_type(ast.Call, ast.walk(index))
-                if is_same_part and not has_calls and self.is_rotation(call) and self.rotated_count(call) == 1:
+                if is_same_part and not has_calls and is_rotation(call) and rotated_count(call) == 1:
                     return name, index, call
         return None
 
     def unpacked_results(self, statement: ast.AST) -> list[str] | None:
         """The variables that get the results in `q, k = rotate(q, k, ...)`."""
         match statement:
-            case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], call) if self.is_rotation(call):
-                return [q, k] if self.rotated_count(call) == 2 and q != k else None
+            case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], call) if is_rotation(call):
+                return [q, k] if rotated_count(call) == 2 and q != k else None
         return None
 
     def is_setting(self, node: ast.expr) -> bool:
@@ -71,11 +101,79 @@ class Vocabulary(NamedTuple):
 
 
 def called_attribute(node: ast.AST, owner: str) -> str | None:
-    """The attribute of `owner.attribute(x)`."""
+    """The "a" of `owner.a(x)`, and the "a.b" of `owner.a.b(x)`."""
     match node:
-        case ast.Call(ast.Attribute(ast.Name(name), attribute), [argument], []) if name == owner:
-            return None if isinstance(argument, ast.Starred) else attribute
+        case ast.Call(function, [argument], []) if not isinstance(argument, ast.Starred):
+            return path_from(owner, function) or None
     return None
+
+
+def called_function(node: ast.AST) -> str | None:
+    """The "name()" of `name(x)`."""
+    match node:
+        case ast.Call(ast.Name(name), [argument], []) if not isinstance(argument, ast.Starred):
+            return f"{name}()"
+    return None
+
+
+def path_from(owner: str, node: ast.AST) -> str | None:
+    """The "a.b" of `owner.a.b`, and "" for the owner itself."""
+    if isinstance(node, ast.Attribute) and (path := path_from(owner, node.value)) is not None:
+        return f"{path}.{node.attr}".lstrip(".")
+    return "" if isinstance(node, ast.Name) and node.id == owner else None
+
+
+def last_name(node: ast.AST) -> str:
+    """The b of `b` and of `a.b`."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def rebinds_its_arguments(statement: ast.stmt, call: ast.Call) -> bool:
+    """As `q, k = f(q, k, ...)` and `x = f(x, ...)` do."""
+    if isinstance(statement, ast.Assign) and statement.value is call and len(statement.targets) == 1:
+        targets = getattr(statement.targets[0], "elts", statement.targets)
+        names = [name.id for name in of_type(ast.Name, targets)]
+        return len(names) == len(targets) and names == [getattr(it, "id", None) for it in call.args[: len(names)]]
+    return any(
+        value is call and name == getattr(call.args[0], "id", None)
+        for name, value in assignments(statement) or ()
+        if call.args
+    )
+
+
+def metadata_of(node: ast.AST) -> ast.expr | None:
+    """The x of `x.shape`, `x.size(1)` and the like."""
+    match node:
+        case ast.Attribute(value, attribute, ast.Load()) if attribute in METADATA:
+            return value
+        case ast.Call(ast.Attribute(value, "size" | "dim"), [] | [ast.Constant() | ast.UnaryOp(_, ast.Constant())], []):
+            return value
+    return None
+
+
+def reads_only_metadata(definition: ast.FunctionDef, name: str) -> bool:
+    nodes = [node for statement in definition.body for node in ast.walk(statement)]
+    mentions = {node for node in of_type(ast.Name, nodes) if node.id == name}
+    return bool(mentions) and mentions <= set(map(metadata_of, nodes))
+
+
+def cast(node: ast.AST) -> ast.expr | None:
+    """The x of `x.to(dtype)`, `x.to(y)`, `x.to(y.device, y.dtype)` and `x.type_as(y)`."""
+    match node:
+        case ast.Call(ast.Attribute(value, "to"), [], [ast.keyword("dtype")]):
+            return value
+        case ast.Call(ast.Attribute(value, "to"), [ast.Attribute(attr="dtype") | ast.Name()], []):
+            return value
+        case ast.Call(ast.Attribute(value, "to"), [ast.Attribute(attr="device"), ast.Attribute(attr="dtype")], []):
+            return value
+        case ast.Call(ast.Attribute(value, "type_as"), [ast.Name()], []):
+            return value
+    return None
+
+
+def arguments_read(call: ast.Call) -> list[ast.expr]:
+    """Of a method of a tensor. `type_as` needs no values."""
+    return [] if last_name(call.func) == "type_as" else call.args + [keyword.value for keyword in call.keywords]
 
 
 def transposed(node: ast.AST) -> ast.expr | None:
@@ -87,15 +185,11 @@ def transposed(node: ast.AST) -> ast.expr | None:
 
 
 def rearranged(node: ast.AST) -> ast.expr | None:
-    """The x of a transposition, and of `x.view(...)`, `x.reshape(...)`, `x.unflatten(...)` and `x.to(dtype)`."""
+    """The x of a transposition, of a cast, and of `x.view(...)`, `x.reshape(...)` and `x.unflatten(...)`."""
     match node:
         case ast.Call(ast.Attribute(value, "view" | "reshape" | "unflatten"), _, []):
             return value
-        case ast.Call(ast.Attribute(value, "to"), [], [ast.keyword("dtype")]):
-            return value
-        case ast.Call(ast.Attribute(value, "to"), [ast.Attribute(attr="dtype") | ast.Name("dtype")], []):
-            return value
-    return transposed(node)
+    return transposed(node) or cast(node)
 
 
 def sliced(node: ast.AST) -> ast.expr | None:
@@ -136,6 +230,34 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not is_scope(child):
             yield from own_nodes(child)
+
+
+def calls_in_header(statement: ast.AST) -> list[ast.Call]:
+    """Inner ones first, and without those of the statements that it holds."""
+    children = (
+        child for child in ast.iter_child_nodes(statement) if not (is_scope(child) or isinstance(child, ast.stmt))
+    )
+    return [call for child in children for call in calls_in_header(child)] + of_type(ast.Call, [statement])
+
+
+def loaded_names(node: ast.AST) -> set[str]:
+    return {name.id for name in of_type(ast.Name, ast.walk(node)) if isinstance(name.ctx, ast.Load)}
+
+
+def stored_names(node: ast.AST) -> set[str]:
+    return {name.id for name in of_type(ast.Name, ast.walk(node)) if not isinstance(name.ctx, ast.Load)}
+
+
+def replaced(node: Node, replacement: Callable[[ast.AST], ast.AST | None]) -> Node:
+    """Changes the tree in place, wherever `replacement` gives a node."""
+
+    class Replacer(ast.NodeTransformer):
+        def visit(self, part: ast.AST) -> ast.AST:
+            new = replacement(part)
+            return self.generic_visit(part) if new is None else ast.copy_location(new, part)
+
+    Replacer().generic_visit(node)
+    return node
 
 
 def of_type(cls: type[Node], nodes: Iterable[ast.AST]) -> list[Node]:

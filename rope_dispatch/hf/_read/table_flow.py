@@ -1,4 +1,4 @@
-"""Reads whether a layer is ever given cos and sin. This only keeps the handle truthful."""
+"""Reads whether a layer is ever called, and given cos and sin. This only keeps the handle truthful."""
 
 import ast
 import inspect
@@ -8,8 +8,8 @@ from torch import nn
 from .._common.findings import UnprovenError
 from .._common.functions import methods_of
 from .files import syntax_of
-from .names import TABLE_NAME
-from .syntax import of_type
+from .names import TABLE_NAME, names_in
+from .syntax import last_name, of_type
 
 
 def is_never_given_tables(parent: type[nn.Module], attribute: str, child: type[nn.Module]) -> bool:
@@ -28,6 +28,25 @@ def is_never_given_tables(parent: type[nn.Module], attribute: str, child: type[n
             looks = [comparison.left for comparison in of_type(ast.Compare, nodes)]
             mentions = [node for node in mentions if node not in looks]
     return len(calls) == len(mentions) > 0 and not any(_may_pass_tables(call, parameters) for call in calls)
+
+
+def is_never_called(parent: type[nn.Module], attribute: str, rotating: frozenset[str]) -> bool:
+    """Whether the parent uses the child, but none of its `rotating` methods.
+
+    The original Flux's double blocks take only the parts of their attention modules.
+    """
+    mentions, holders, looks = [], [], []
+    for _, _, function in methods_of(parent):
+        if attribute in names_in(function):
+            try:
+                nodes = list(ast.walk(syntax_of(function)))
+            except UnprovenError:
+                return False
+            mentions += [node for node in of_type(ast.Attribute, nodes) if node.attr == attribute]
+            holders += [node.value for node in of_type(ast.Attribute, nodes) if node.attr not in rotating]
+            looks += [comparison.left for comparison in of_type(ast.Compare, nodes)]
+            looks += [call.args[0] for call in of_type(ast.Call, nodes) if last_name(call.func) == "hasattr"]
+    return any(node in holders for node in mentions) and all(node in holders + looks for node in mentions)
 
 
 def _may_pass_tables(call: ast.Call, parameters: list[str]) -> bool:
