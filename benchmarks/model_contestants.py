@@ -4,7 +4,8 @@ import contextlib
 import copy
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -111,7 +112,30 @@ def language_contestants(model: Any, backend: str, verify: Callable[[str, Contes
         contestants[LIGER] = liger
     except Exception as error:  # absent, or without a kernel for this device
         print(f"Skipping {LIGER}: {type(error).__name__}: {error}")
-    return contestants | {CEILING: _with_rotation(without_norms(model), lambda q, k, cos, sin: (q, k))}
+    return contestants | {CEILING: language_ceiling(model)}
+
+
+def language_ceiling(model: nn.Module) -> Contestant:
+    return _with_rotation(without_norms(model), lambda q, k, cos, sin: (q, k))
+
+
+def with_all_of_liger(model: nn.Module, backend: str | None = None) -> Contestant:
+    """With a backend, it has our patch too. What Liger changes in the model's file holds only within the setting."""
+    twin, scope = _twin(model), vars(sys.modules[type(model).__module__])
+    liger = importlib.import_module("liger_kernel.transformers")
+    with mock.patch.dict(scope):
+        before = dict(scope)
+        getattr(liger, f"apply_liger_kernel_to_{twin.config.model_type}")(model=twin)
+        changes = {name: value for name, value in scope.items() if value is not before.get(name)}
+        if backend is not None:
+            rd.hf.patch(twin)
+
+    @contextlib.contextmanager
+    def setting() -> Iterator[None]:
+        with mock.patch.multiple(type(model).__module__, **changes), rd.use_backend(backend or "auto"):
+            yield
+
+    return Contestant(twin, setting)
 
 
 def without_norms(model: nn.Module) -> Any:
@@ -121,9 +145,14 @@ def without_norms(model: nn.Module) -> Any:
     return twin
 
 
-def verifier(model: nn.Module, results: Callable[[Contestant], Sequence[Tensor]]) -> Callable[[str, Contestant], None]:
-    """Rounding grows from layer to layer, so the yardstick is the stock model's own distance from fp32."""
-    exact = results(Contestant(copy.deepcopy(model).float()))
+def verifier(
+    model: nn.Module, results: Callable[[Contestant], Sequence[Tensor]], reference: nn.Module | None = None
+) -> Callable[[str, Contestant], None]:
+    """Rounding grows from layer to layer, so the yardstick is the stock model's own distance from fp32.
+
+    `reference` is the model without autocast, if it has that.
+    """
+    exact = results(Contestant(copy.deepcopy(reference or model).float()))
 
     def errors(contestant: Contestant) -> list[float]:
         pairs = zip(results(contestant), exact, strict=True)

@@ -27,10 +27,10 @@ DEVICE = "cuda"
 # Where the host sets even the ceiling's pace, the gain over the stock model depends on the host.
 SLOW_HOST_TARGET = Target(CEILING, 1.05)
 _HOST_BOUND = 0.8  # the share of the ceiling's step that a slow host spends queueing it
-Inputs = dict[str, Tensor]
+Inputs = dict[str, Any]
 
 
-def _flux(diffusers: Any) -> tuple[Any, Inputs]:
+def flux(diffusers: Any) -> tuple[Any, Inputs]:
     """1024 x 1024 pixels, which is 4096 tokens, beside 512 of text."""
     grid = torch.cartesian_prod(torch.zeros(1), torch.arange(64.0), torch.arange(64.0))
     inputs = {"hidden_states": torch.randn(1, 4096, 64), "encoder_hidden_states": torch.randn(1, 512, 4096)}
@@ -40,32 +40,32 @@ def _flux(diffusers: Any) -> tuple[Any, Inputs]:
     }
 
 
-def _wan(diffusers: Any) -> tuple[Any, Inputs]:
+def wan(diffusers: Any) -> tuple[Any, Inputs]:
     """81 frames of 480 x 832 pixels, which is 32760 tokens."""
     inputs = {"hidden_states": torch.randn(1, 16, 21, 60, 104), "encoder_hidden_states": torch.randn(1, 512, 4096)}
     model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=4)
     return model, inputs | {"timestep": torch.full([1], 500.0)}
 
 
+def qwen_image(diffusers: Any) -> tuple[Any, Inputs]:
+    """The same tokens as Flux's."""
+    inputs = {"hidden_states": torch.randn(1, 4096, 64), "encoder_hidden_states": torch.randn(1, 512, 3584)}
+    others = {"img_shapes": [(1, 64, 64)], "timestep": torch.full([1], 0.5)}
+    return diffusers.QwenImageTransformer2DModel(num_layers=4), inputs | others
+
+
+Maker = Callable[[Any], tuple[Any, Inputs]]
 # How to make each model, its module that makes the angles, and the speed-up to reach.
-MODELS: dict[str, tuple[Callable[[Any], tuple[Any, Inputs]], str, float]] = {
-    "Flux, 2 double and 4 single blocks": (_flux, "pos_embed", 1.30),
-    "Wan 1.3B, 4 blocks": (_wan, "rope", 1.07),
+MODELS: dict[str, tuple[Maker, str, float]] = {
+    "Flux, 2 double and 4 single blocks": (flux, "pos_embed", 1.30),
+    "Wan 1.3B, 4 blocks": (wan, "rope", 1.07),
 }
 
 
 def diffusion(bench: Bench) -> None:
     for title, (make, rotary, speedup) in MODELS.items():
-        torch.manual_seed(0)
-        with torch.device(DEVICE):
-            model, inputs = make(importlib.import_module("diffusers"))
-        _cast_as_from_pretrained_does(with_random_norms(model).eval())
-        contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend)}
-        verifier(model, functools.partial(_denoise, inputs))(PATCHED, contestants[PATCHED])
-        contestants[CEILING] = Contestant(without_norms(model))
-        getattr(contestants[CEILING].model, rotary).forward = lambda *args: None
-
-        steps = {name: functools.partial(_denoise, inputs, contestant) for name, contestant in contestants.items()}
+        contestants, inputs = contestants_of(make, rotary, bench.backend)
+        steps = {name: functools.partial(denoise, inputs, contestant) for name, contestant in contestants.items()}
         times = timing.eager_microseconds(steps, calls=4, waits=True, more_rounds=2)
         queueing = timing.eager_microseconds({CEILING: steps[CEILING]}, calls=1, waits=False)[CEILING]
         bench.report.table(title, {"ms": {name: time / 1e3 for name, time in times.items()}} | ratios(times))
@@ -73,6 +73,18 @@ def diffusion(bench: Bench) -> None:
             SLOW_HOST_TARGET.check(bench.report, f"{title}, on a slow host", times)
         else:
             Target(STOCK, 1 / speedup).check(bench.report, title, times)
+
+
+def contestants_of(make: Maker, rotary: str, backend: str) -> tuple[dict[str, Contestant], Inputs]:
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model, inputs = make(importlib.import_module("diffusers"))
+    _cast_as_from_pretrained_does(with_random_norms(model).eval())
+    contestants = {STOCK: Contestant(model), PATCHED: patched(model, backend)}
+    verifier(model, functools.partial(denoise, inputs))(PATCHED, contestants[PATCHED])
+    contestants[CEILING] = Contestant(without_norms(model))
+    getattr(contestants[CEILING].model, rotary).forward = lambda *args, **kwargs: None
+    return contestants, inputs
 
 
 def _cast_as_from_pretrained_does(model: Any) -> None:
@@ -83,7 +95,7 @@ def _cast_as_from_pretrained_does(model: Any) -> None:
             weight.data = weight.data.bfloat16()
 
 
-def _denoise(inputs: Inputs, contestant: Contestant) -> tuple[Tensor]:
+def denoise(inputs: Inputs, contestant: Contestant) -> tuple[Tensor]:
     dtype = contestant.model.proj_out.weight.dtype
     cast = inputs | {name: inputs[name].to(dtype) for name in inputs if name.endswith(("states", "projections"))}
     with contestant.setting(), torch.no_grad():

@@ -1,4 +1,4 @@
-"""A training step of transformers models, eager and compiled: the forward pass, the loss and the backward pass."""
+"""A training step of transformers models in eager mode: the forward pass, the loss and the backward pass."""
 
 import functools
 import importlib
@@ -12,6 +12,7 @@ from .. import timing
 from ..bench import Bench
 from ..model_contestants import (
     CEILING,
+    LIGER,
     LLAMA,
     PATCHED,
     QWEN3,
@@ -19,14 +20,16 @@ from ..model_contestants import (
     STOCK,
     Contestant,
     Target,
+    language_ceiling,
     language_contestants,
     language_model,
     patched,
     ratios,
     verifier,
+    with_all_of_liger,
 )
 
-_GEMMA3 = {
+GEMMA3 = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 8,
     "hidden_size": 1024,
@@ -41,9 +44,9 @@ Models = dict[str, tuple[dict[str, Any], Target, float]]
 MODELS: Models = {
     "Qwen3-0.6B": (QWEN3, Target(CEILING, 1.05), 4.9),
     "Llama-3.2-1B": (LLAMA, Target(CEILING, 1.05), 0),
-    "Gemma 3": (_GEMMA3, Target(STOCK, 1 / 1.42), 0),
+    "Gemma 3": (GEMMA3, Target(STOCK, 1 / 1.42), 0),
 }
-_OLMO2 = {
+OLMO2 = {
     "model_type": "olmo2",
     "num_hidden_layers": 8,
     "hidden_size": 2048,
@@ -52,13 +55,14 @@ _OLMO2 = {
     "num_key_value_heads": 16,
     "vocab_size": 4096,
 }
-OLMO_MODELS: Models = {"OLMo 2 (hidden 2048, MLP 8192, 16 heads)": (_OLMO2, Target(STOCK, 1 / 1.35), 0)}
+OLMO_MODELS: Models = {"OLMo 2 (hidden 2048, MLP 8192, 16 heads)": (OLMO2, Target(STOCK, 1 / 1.35), 0)}
 LORA_MODELS, LORA_TARGET = REAL_MODELS, Target(CEILING, 1.10)
-COMPILED_MODEL = QWEN3 | {"num_hidden_layers": 4}
+FOUR_LAYERS = {"num_hidden_layers": 4, "vocab_size": 4096}  # so few layers would be lost beside a real vocabulary
+SHORT_QWEN3, AUTOCAST_TARGET = QWEN3 | FOUR_LAYERS, Target(CEILING, 1.06)
+LIGER_MODEL, LIGER_TARGET = QWEN3, Target(STOCK, 1 / 1.03)
 DEVICE = "cuda"
 BATCH, SEQUENCE = 8, 2048
 LORA_SEQUENCE, LORA_RANK = 512, 16
-_NOISE = 1.01  # the same compiled graph, timed twice, differs by less than this
 
 
 def model_training(bench: Bench) -> None:
@@ -89,7 +93,7 @@ def lora_training(bench: Bench) -> None:
 def _verified_steps(bench: Bench, model: Any, ids: Tensor) -> dict[str, timing.Step]:
     verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
     contestants = language_contestants(model, bench.backend, verify)
-    return {name: _step_of(ids, contestant) for name, contestant in contestants.items()}
+    return {name: step_of(ids, contestant) for name, contestant in contestants.items()}
 
 
 def _compare_steps(bench: Bench, models: Models) -> None:
@@ -104,36 +108,46 @@ def _compare_steps(bench: Bench, models: Models) -> None:
         bench.report.target(f"{title}, training, patched GiB less stock", peaks[PATCHED] - peaks[STOCK], 0 - saving)
 
 
-def compiled_models(bench: Bench) -> None:
-    model = language_model(COMPILED_MODEL, DEVICE).train()
-    ids = torch.randint(COMPILED_MODEL["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
-    hidden = model.model.embed_tokens(ids).detach().requires_grad_()
-    tables = model.model.rotary_emb(hidden, torch.arange(SEQUENCE, device=DEVICE)[None])
-    contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend)}
+def autocast_training(bench: Bench) -> None:
+    """The weights are fp32."""
+    model = language_model(SHORT_QWEN3, DEVICE).train().float()
+    ids = torch.randint(SHORT_QWEN3["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
+    contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend), CEILING: language_ceiling(model)}
+    for contestant in contestants.values():
+        contestant.model.forward = torch.autocast(DEVICE, torch.bfloat16)(contestant.model.forward)
+    exact = language_model(SHORT_QWEN3, DEVICE).train()
+    verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]), exact)(PATCHED, contestants[PATCHED])
+    _compare(bench, "4 layers of Qwen3-0.6B under autocast", ids, contestants, AUTOCAST_TARGET)
 
-    def layer_step(contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
-        layer: Any = torch.compile(contestant.model.model.layers[0], fullgraph=True)
-        inputs = [hidden, *layer.parameters()]
-        return lambda: torch.autograd.grad(layer(hidden, position_embeddings=tables), inputs, hidden)
 
-    def model_step(contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
-        return _step_of(ids, contestant._replace(model=torch.compile(contestant.model)))
+def liger_training(bench: Bench) -> None:
+    """Both contestants have all of Liger's kernels, so "stock" is Liger alone."""
+    model = language_model(LIGER_MODEL, DEVICE).train()
+    ids = torch.randint(LIGER_MODEL["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
+    verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
+    try:
+        liger, both = with_all_of_liger(model), with_all_of_liger(model, bench.backend)
+    except ImportError as error:
+        print(f"Skipping {LIGER}: {error}")
+        return
+    verify(PATCHED, both)
+    _compare(bench, "Qwen3-0.6B with all of Liger", ids, {STOCK: liger, PATCHED: both}, LIGER_TARGET)
 
-    for title, make in {"one layer": layer_step, f"{COMPILED_MODEL['num_hidden_layers']} layers": model_step}.items():
-        steps = {name: make(contestant) for name, contestant in contestants.items()}
-        for ours, theirs in zip(*(steps[name]() for name in (PATCHED, STOCK)), strict=True):
-            if not (ours - theirs).norm() <= 0.02 * theirs.norm():
-                raise SystemExit(f"{PATCHED} gives wrong gradients under torch.compile")
-        times = timing.eager_microseconds(steps, calls=10, waits=True)
-        bench.report.table(f"compiled training step, {title} of Qwen3-0.6B", _columns(times))
-        Target(STOCK, _NOISE).check(bench.report, f"{title}, compiled", times)
+
+def _compare(bench: Bench, title: str, ids: Tensor, contestants: dict[str, Contestant], target: Target) -> None:
+    steps = {name: step_of(ids, contestant) for name, contestant in contestants.items()}
+    for step in steps.values():
+        step()
+    times = timing.eager_microseconds(steps, calls=1, waits=True)
+    bench.report.table(f"training step, {title}, {BATCH} x {SEQUENCE}", _columns(times))
+    target.check(bench.report, f"{title}, training", times)
 
 
 def _columns(times: dict[str, float]) -> dict[str, dict[str, float]]:
     return {"ms": {name: time / 1e3 for name, time in times.items()}} | ratios(times)
 
 
-def _step_of(ids: Tensor, contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
+def step_of(ids: Tensor, contestant: Contestant) -> Callable[[], tuple[Tensor, ...]]:
     weights = list(_trained(contestant).values())  # found once, as walking the modules would add to every time
 
     def step() -> tuple[Tensor, ...]:
@@ -149,7 +163,7 @@ def _trained(contestant: Contestant) -> dict[str, Tensor]:
 
 def _logits_and_gradients(ids: Tensor, contestant: Contestant) -> tuple[Tensor, Tensor]:
     """The gradients are those of the q and k norms, or of their projections if no such norm is trained."""
-    named = dict(zip(_trained(contestant), _step_of(ids, contestant)(), strict=True))
+    named = dict(zip(_trained(contestant), step_of(ids, contestant)(), strict=True))
     part = "norm" if any(".q_norm." in name for name in named) else "proj"
     gradients = torch.cat([named[name].flatten() for name in named if f".q_{part}." in name or f".k_{part}." in name])
     with contestant.setting(), torch.no_grad():

@@ -3,11 +3,12 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from benchmarks import timing
 from benchmarks.bench import Bench
-from benchmarks.model_contestants import CEILING, LLAMA, PATCHED, QWEN3, STOCK, language_model
-from benchmarks.suites import diffusion, generation, model_training
+from benchmarks.model_contestants import CEILING, LLAMA, PATCHED, QWEN3, STOCK, Target, language_model
+from benchmarks.suites import compiled, diffusion, generation, model_training
 from rope_dispatch.hf._run import launch
 
 from . import diffusion_models
@@ -32,7 +33,8 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(model_training, "OLMO_MODELS", {"tiny": (olmo | small, *targets)})
     monkeypatch.setattr(model_training, "SEQUENCE", 16)
     monkeypatch.setattr(diffusion, "MODELS", {"tiny": (lambda _: diffusion_models.flux(), "pos_embed", 1.3)})
-    for suite in (generation, model_training, diffusion):
+    monkeypatch.setattr(model_training, "SHORT_QWEN3", TINY["Qwen3-0.6B"])
+    for suite in (generation, model_training, diffusion, compiled):
         monkeypatch.setattr(suite, "DEVICE", "cpu")
     monkeypatch.setattr(timing, "eager_microseconds", run_once)
     monkeypatch.setattr(timing, "peak_bytes", lambda step: 0)
@@ -49,6 +51,9 @@ TARGETS = {
     model_training.model_training: [f"{title}, training, patched time over the ceiling" for title in TINY],
     model_training.lora_training: [f"{title}, LoRA, patched time over the ceiling" for title in TINY],
     model_training.olmo_training: ["tiny, training, patched time over stock"],
+    model_training.autocast_training: [
+        "4 layers of Qwen3-0.6B under autocast, training, patched time over the ceiling"
+    ],
     diffusion.diffusion: ["tiny, patched time over stock"],
     wan_row: ["tiny, patched time over stock"],
 }
@@ -88,3 +93,20 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
     monkeypatch.setattr(launch.LaunchSpec, "launch", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", [compiled.compiled_training, compiled.compiled_diffusion, compiled.compiled_decoding])
+def test_the_compiled_suites(suite, monkeypatch):
+    sizes, strict = TINY["Qwen3-0.6B"] | {"num_hidden_layers": 1}, Target(STOCK, 0.9)
+    monkeypatch.setattr(compiled, "TRAINED", {"tiny": (sizes, strict)})
+    monkeypatch.setattr(compiled, "DENOISERS", {"tiny": (lambda _: diffusion_models.qwen_image(), "pos_embed", strict)})
+    monkeypatch.setattr(compiled, "DECODED", sizes)
+    monkeypatch.setattr(compiled, "NO_SLOWER", strict)
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda it, fullgraph, mode=None: compile_(it, backend="eager", fullgraph=True)
+    )
+    bench = Bench(None, [], "torch", set())
+    suite(bench)
+    assert len(bench.report.missed) == 1
