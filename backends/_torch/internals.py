@@ -144,6 +144,46 @@ def mark_static_while_compiling(tensor: Tensor) -> None:
     torch._dynamo.mark_static(tensor)
 
 
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In code that Dynamo traces: calls the function now, and only now. Its result must be made of constants.
+
+    It gets fake tensors, tuples for lists, and other objects as they are, but a bare object for a symbolic number or
+    for a function that the traced code has made. Passing an object adds no guard on it, so like layers can share a graph.
+    """
+    from torch._dynamo.comptime import comptime
+
+    answers: list[Any] = []
+    comptime(_call_untraced)
+    return answers[0] if answers else None  # after a graph break, this may run eagerly
+
+
+def _call_untraced(frame: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    names = "function", "arguments", "answers"
+    function, arguments, answers = (_variable(frame, name) for name in names)
+    answers.items.append(ConstantVariable.create(_real(function)(*_real(arguments))))
+
+
+def _variable(frame: Any, name: str) -> Any:
+    return frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+
+
+def _real(variable: Any) -> Any:
+    from torch._dynamo import variables
+
+    match variable := variable.realize():
+        case variables.TensorVariable():
+            return variable.as_proxy().node.meta["example_value"]
+        case variables.BaseListVariable():
+            return tuple(map(_real, variable.items))
+        case variables.ConstDictVariable():
+            return {_real(key.vt): _real(value) for key, value in variable.items.items()}
+        case variables.UserDefinedObjectVariable():
+            return variable.value
+    return variable.as_python_constant() if variable.is_python_constant() else object()
+
+
 # The graph that is being compiled, as a fake kernel sees it.
 
 
@@ -191,7 +231,7 @@ def _install_call_guard(frame: Any) -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 
-    owner = frame.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    owner = _variable(frame, "owner").realize()
     name = frame.get_local("name").as_python_constant()
     if owner.source is not None:
         getattr(owner.value, name)()

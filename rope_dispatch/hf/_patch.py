@@ -58,7 +58,7 @@ class Patch:
         unfused, skipped = self.unfused, self.skipped
         counts = f"{len(self.patched)} patched, {len(self.fused)} fused, {len(unfused)} unfused, {len(skipped)} skipped"
         lines = [
-            f"\n  {count} {outcome}, as {next(name for name in reasons if reasons[name] == reason)}: {reason}"
+            f"\n  {count} {outcome}, such as {next(name for name in reasons if reasons[name] == reason)}: {reason}"
             for outcome, reasons in (("unfused", unfused), ("skipped", skipped))
             for reason, count in Counter(reasons.values()).items()
         ]
@@ -77,12 +77,11 @@ def _call_of(module: nn.Module, instance: object) -> Call:
         return Call(skipped="the patch has been undone")
     if instance is not module and (processor := processor_of(module)) is not instance:
         return Call(skipped=f"it has a new processor, {origin_of(processor)}; patch again")
-    if (reason := switch.why_bypassed(instance)) is not None:
-        return Call(skipped=reason)
-    return last_calls.get(module) or switch.first_call(module)
+    call: Call = switch.last_call(module)
+    return Call(skipped=reason) if (reason := switch.why_bypassed(instance, call.wrapper)) else call
 
 
-def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> Patch:
+def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None) -> Patch:
     """Route a model's q/k norms and rotation through `apply_cos_sin`, for training and inference.
 
     Only this instance changes, and its weights, config and `state_dict` do not. A module is patched
@@ -94,9 +93,13 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool = False) -> P
     Args:
         model: A transformers or diffusers model, or a diffusers pipeline.
         fuse_norms: Run the RMSNorm or LayerNorm of q and k in the rotation's launch, where nothing else could tell.
-        keep_dtype: Under autocast, return q and k in the projections' dtype, where the model would widen them to fp32.
+        keep_dtype: Under autocast, whether q and k stay in the projections' dtype, where the model would widen them to
+            fp32. By default they do wherever attention would only narrow them again.
     """
-    options = check_flag("fuse_norms", fuse_norms), check_flag("keep_dtype", keep_dtype)
+    options: Any = (
+        check_flag("fuse_norms", fuse_norms),
+        None if keep_dtype is None else check_flag("keep_dtype", keep_dtype),
+    )
     components, handle = _components(model), Patch()
     modules = [module for component in components.values() for module in component.modules()]
     # The probes of an earlier patch may be out of date.

@@ -109,7 +109,7 @@ def test_a_new_option_is_declined_until_a_backend_lists_it(name):
 HF_LAYERS = [
     {"_common"},
     {"_read", "_run"},
-    {"_probes"},
+    {"_probes", "_traced"},
     {"_install"},
     {"_survey", "_pickles"},
     {"_patch", "_old_pickles"},

@@ -8,24 +8,24 @@ If someone replaces a method, on the base or through the subclass, their method 
 import functools
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from torch.compiler import is_compiling
 
-from ...backends._torch.internals import INLINED_MODULE, constant_while_compiling
-from .._common.dependencies import ABSENT, Dependencies
+from ...backends._torch.internals import INLINED_MODULE
+from .._common.dependencies import ABSENT
 from .._common.findings import UnprovenError
 from .._common.origins import may_call, origin_of
 
 _SWITCH = "_rope_dispatch_switch"
 
 
-class Replacement(NamedTuple):
+class Replacement(Protocol):
     """What runs in a method's place."""
 
-    run: Callable[..., Any]  # takes an eager call's instance, args and kwargs
-    dependencies: Dependencies
-    compiled: Callable[..., Any] | None = None  # None gives the compiler the method itself
+    def run(self, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def trace(self, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
 class Switch:
@@ -51,13 +51,14 @@ class Switch:
             if name != "__call__" and name in vars(instance) and not _saved_methods(instance, method.plain):
                 raise UnprovenError(f"its {name} has been replaced; patch the model before wrapping it")
 
-    def why_bypassed(self, instance: object) -> str | None:
-        """Why a call of an installed instance would not reach a replacement, where that is certain."""
+    def why_bypassed(self, instance: object, known_wrapper: int) -> str | None:
+        """Why a call of an installed instance would not reach a replacement. The wrapper with that id would."""
         for name, method in self.methods.items():
             replacement = getattr(self.base, name)
             if replacement is method.plain and name != "__call__":
                 replacement = vars(instance).get(name, method.plain)
-                if _saved_methods(instance, method.function) or may_call(replacement, method.function.__code__):
+                is_known = id(replacement) == known_wrapper or _saved_methods(instance, method.function)
+                if is_known or may_call(replacement, method.function.__code__):
                     continue
             if replacement is not method.plain:
                 return f"its {name} has been replaced by {origin_of(replacement)}; patch again to have that probed"
@@ -102,14 +103,12 @@ class _SwitchedMethod:
         self._switch, self._name, self.replacement = switch, name, replacement
         self.alias = f"{_SWITCH}_{name}"
         self.plain = plain = getattr(switch.base, name)
-        compiled = replacement.compiled
-        held_when_compiled = constant_while_compiling(lambda: replacement.dependencies.hold())
 
         @functools.wraps(plain)
         def function(instance: object, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
-                if compiled is not None and isinstance(instance, switch.subclass) and held_when_compiled():
-                    return compiled(instance, *args, **kwargs)
+                if isinstance(instance, switch.subclass):
+                    return replacement.trace(instance, args, kwargs)
                 return plain(instance, *args, **kwargs)
             # Someone may have saved this, and still call it after an undo or another patch.
             current = getattr(type(instance), _SWITCH, None)

@@ -1,11 +1,14 @@
 """What each patched module's last call did. Code anywhere under a patched method adds to the call in progress."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
+
+_numbers = itertools.count()
 
 
 class Call:
@@ -15,12 +18,16 @@ class Call:
         is_served: Whether a rotation went through rope_dispatch.
         skipped: Why one did not.
         unfused: Why the module ran a q or k norm of its own.
+        number: Tells the later of two calls.
+        is_compiled: Whether it was traced for a graph, which then runs without leaving a record.
+        wrapper: The id of the module's own `forward` attribute, which has thus been seen to reach the patch.
     """
 
-    __slots__ = ("is_served", "skipped", "unfused")
+    __slots__ = ("is_compiled", "is_served", "number", "skipped", "unfused", "wrapper")
 
     def __init__(self, is_served: bool = False, skipped: str | None = None, unfused: str | None = None) -> None:
         self.is_served, self.skipped, self.unfused = is_served, skipped, unfused
+        self.number, self.is_compiled, self.wrapper = next(_numbers), False, 0
 
 
 class _Thread(threading.local):
@@ -38,7 +45,8 @@ def recorded(attention: object, run: Callable[..., Any], *args: Any) -> Any:
     if attention is outer[1] or not isinstance(attention, nn.Module):
         return run(*args)
     _thread.attention = attention
-    _thread.call = last_calls[attention] = Call()
+    _thread.call = last_calls[attention] = call = Call()
+    call.wrapper = id(attention.__dict__.get("forward"))
     try:
         return run(*args)
     finally:
@@ -54,5 +62,5 @@ def note_skipped(reason: str) -> None:
     _thread.call.skipped = reason
 
 
-def note_unfused(reason: str) -> None:
+def note_unfused(reason: str | None) -> None:
     _thread.call.unfused = reason
