@@ -141,6 +141,10 @@ def stops_at(x, cos, sin, count=4096):
     return torch.cat((by_halves(x, cos, sin)[:, :, :count], x[:, :, count:]), 2)
 
 
+def scales_long_sequences(x, cos, sin):
+    return by_halves(x, cos, sin) * (1.1 if x.shape[2] > 300 else 1)
+
+
 def scales_the_prefix(q, k, cos, sin):
     q, k = spares_a_prefix(q, k, cos, sin)
     return torch.cat((1.001 * q[:, :, :1], q[:, :, 1:]), 2) if q.shape[2] > len(cos) else q, k
@@ -199,6 +203,7 @@ SERVED = {
     "a prefix of a fixed length": (spares_the_first_token, BHSD[0], *[(S - 1, D)] * 2),
     "a suffix, and stacked tables": (spares_a_suffix, BSHD[0], (2, S - 3, D)),
     "heads that are not yet split": (splits_its_heads, (B, S, H * D), *[(S, D)] * 2),
+    "below a threshold in the code": (scales_long_sequences, BHSD[0], *[(S, D)] * 2),
     "a limit beyond the sequence": (stops_at, BHSD[0], *[(S, D)] * 2, S + 1),
 }
 LEFT = {
@@ -206,6 +211,7 @@ LEFT = {
     "positions are clamped": ("outside its table", clamps_below, *BHSD, *[(ROWS, D)] * 2, IDS),
     "other rows": ("computes no rotation", looks_one_further, *BHSD, *[(ROWS, D)] * 2, IDS),
     "a limit within the sequence": ("computes no rotation", stops_at, BHSD[0], *[(S, D)] * 2, S - 1),
+    "a threshold in the code": ("computes no rotation", scales_long_sequences, (B, H, 500, D), *[(500, D)] * 2),
     "the prefix changes": ("computes no rotation", scales_the_prefix, *BHSD, *[(S - 5, D)] * 2),
     "a prefix and a suffix": ("for some sizes", spares_both_ends, BHSD[0], *[(S - 5, D)] * 2),
     "another sample's angles": ("computes no rotation", mixes_the_batch, BHSD[0], *[(B, 1, S, D)] * 2),

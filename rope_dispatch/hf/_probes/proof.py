@@ -12,7 +12,7 @@ from ...backends._torch.devices import beside_captures, is_capturing
 from ...backends._torch.internals import in_functorch
 from .._common.findings import NotNowError, Reading, UnprovenError
 from .._run.forms import Form, tensors_in
-from .._run.versions import Verdicts
+from .._run.versions import Version
 from .isolation import NoAddresses, OwnKernelError, apart_from_the_call
 from .readings import arrangements, completions
 from .specimens import Outcome, Positions, Specimen, in_float32, resized, shrunk
@@ -20,6 +20,7 @@ from .specimens import Outcome, Positions, Specimen, in_float32, resized, shrunk
 CPU = torch.device("cpu")
 _STEPS = 2, 5  # two sets of sizes, so that no relation between them holds by chance
 _LONG_STEPS = 128, 131  # for a function that knows its count of heads or of prefix tokens
+_MOST_AXES = 4  # a constant up to this is taken for an axis
 _MOST_ELEMENTS = 2**22
 _MOST_VERDICTS = 256
 _BAD_POSITIONS: tuple[Positions, ...] = "negative", "too large"
@@ -34,22 +35,19 @@ class HasKernelError(FailsError):
 
 
 def prove(
-    function: Callable[..., Any],
-    form: Form,
-    device: torch.device,
-    autocast: torch.dtype | None,
-    verdicts: Verdicts,
-    *,
-    rebinds: bool,
+    version: Version, form: Form, device: torch.device, autocast: torch.dtype | None, *, rebinds: bool
 ) -> Reading:
     """For a real call. Raises `UnprovenError` with the rest of a sentence that starts with the function's name.
 
     Args:
         rebinds: Whether the caller gives the results the names of the arguments, and so never sees those again.
     """
+    verdicts = version.verdicts
+    thresholds = {abs(number) for number in version.integers if abs(number) > _MOST_AXES}
 
     def verdict(keeps_small_gaps: bool, own_device: torch.device | None) -> Reading:
-        forms = [shrunk(form, step, keeps_small_gaps) for step in (_LONG_STEPS if keeps_small_gaps else _STEPS)]
+        steps = _LONG_STEPS if keeps_small_gaps else _STEPS
+        forms = [shrunk(form, thresholds, step, keeps_small_gaps) for step in steps]
         if (key := (*forms, autocast, own_device)) not in verdicts:
             if in_functorch() or is_capturing(device):
                 raise NotNowError("is first called so in a capture or a torch.func transform; call it once before")
@@ -57,7 +55,7 @@ def prove(
                 raise UnprovenError(f"has been called in over {_MOST_VERDICTS} forms, too many to probe each")
             try:
                 with apart_from_the_call(), beside_captures(own_device or CPU):
-                    verdicts[key] = Proof(function, own_device, rebinds).reading(forms[0], forms[1], autocast)
+                    verdicts[key] = Proof(version.function, own_device, rebinds).reading(forms[0], forms[1], autocast)
             except UnprovenError as reason:
                 verdicts[key] = type(reason)(*reason.args)  # without the frames, which hold the caller's tensors
         if isinstance(known := verdicts[key], UnprovenError):

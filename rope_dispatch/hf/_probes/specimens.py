@@ -18,15 +18,15 @@ Positions = Literal["valid", "negative", "too large"]
 Memory = Literal["dense", "transposed", "with gaps"]
 
 
-def shrunk(form: Form, step: int, keeps_small_gaps: bool) -> Form:
+def shrunk(form: Form, thresholds: set[int], step: int, keeps_small_gaps: bool) -> Form:
     """The form with fewer tokens and heads, and the same channels.
 
-    Sizes that were equal stay so, and all keep their order, among themselves and beside the call's options. So the
-    function takes the same branches, and a kernel that checks no shape stays within its tensors. `step` is the
-    distance that two neighbouring sizes get.
+    Sizes that were equal stay so, and all keep their order, among themselves and beside the call's options and
+    the `thresholds`. So the function takes the same branches, and a kernel that checks no shape stays within its
+    tensors. `step` is the distance that two neighbouring sizes get.
     """
     tensors = tensors_in(form)
-    fixed = {1, 2, *map(abs, integers_in(form))}
+    fixed = {1, 2, *thresholds, *map(abs, integers_in(form))}
     for shape, dtype in tensors:  # a table's columns may lie before one or two last axes of size 2
         if dtype not in INDEX_DTYPES and len(shape) > 1 and shape[-1] == 2:
             fixed.add(shape[-3] if shape[-2] == 2 and len(shape) > 2 else shape[-2])

@@ -13,9 +13,8 @@ from .forms import Form
 from .side_effects import check_keeps_no_record
 
 Answer = TypeVar("Answer")
-Verdicts = dict[Hashable, Reading | UnprovenError]
-# Takes a function, a call's form, its device, its autocast dtype, and the verdicts so far, which it adds to.
-Prove = Callable[[Any, Form, torch.device, torch.dtype | None, Verdicts], Reading]
+# Takes a call's form, device and autocast dtype, and adds to the version's verdicts.
+Prove = Callable[["Version", Form, torch.device, torch.dtype | None], Reading]
 
 _MOST_VERSIONS = 512
 _MOST_FRUITLESS = 8  # of one function
@@ -26,8 +25,13 @@ class Version:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.dependencies = function, Dependencies(function)
-        self.verdicts: Verdicts = {}
+        self.verdicts: dict[Hashable, Reading | UnprovenError] = {}
         self.has_side_effects = False
+
+    @functools.cached_property
+    def integers(self) -> set[int]:
+        """Those that the function could compare a size with."""
+        return self.dependencies.integers()
 
     def probed(self, probe: Callable[[], Answer]) -> Answer:
         """Runs a probe of the function. That may fill the function's caches, but a second run must change nothing."""
@@ -69,7 +73,7 @@ class Versions:
 
     def reading(self, version: Version, form: Form, device: torch.device, autocast: torch.dtype | None) -> Reading:
         """Probes the function, unless a like call has been. Raises `UnprovenError`."""
-        return version.probed(lambda: self._prove(version.function, form, device, autocast, version.verdicts))
+        return version.probed(lambda: self._prove(version, form, device, autocast))
 
 
 def _has_a_proof(version: Version) -> bool:
