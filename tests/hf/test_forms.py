@@ -15,7 +15,7 @@ from rope_dispatch.hf._run.record import last_calls, recorded
 
 B, H, K, S, D, ROWS = 2, 4, 2, 11, 16, 40
 P = D // 2
-on_host_and_device = pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu")
+on_host_and_device = pytest.mark.targets("cpu-cpu", "cuda-gpu", "hip-gpu")
 
 
 def turned(x):
