@@ -15,7 +15,7 @@ from ._probes.module_norms import norms_to_fuse, why_not_fused
 from ._read.hints import Hints
 from ._read.members import is_plain_helper, members_of
 from ._read.names import processor_of, reads_a_table
-from ._read.settings import condition_of_named_rotations
+from ._read.settings import Condition, condition_of_named_rotations
 from ._read.table_flow import is_never_called, is_never_given_tables
 
 _NOT_ASKED = "fuse_norms is off; patch again without that option"
@@ -24,16 +24,17 @@ _NOT_ASKED = "fuse_norms is off; patch again without that option"
 class Survey:
     """Probes each class and norm of one model once. `switch_for` raises `UnprovenError`."""
 
-    def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool) -> None:
+    def __init__(self, model: nn.Module, fuse_norms: bool, keep_dtype: bool | None) -> None:
         self._model, self._fuse_norms, self._keep_dtype = model, fuse_norms, keep_dtype
         self._learned_angles = [name for name in own_parameters(model) if "freq" in name]
         self._once, self._hints = Once(), Hints()
         self._absorbed: set[nn.Module] = set()  # their callers rotate in their place
+        self._has_rotations = False
 
     def candidates(self) -> Iterator[tuple[str, nn.Module, object]]:
         """Each module, with what would rotate for it: its attention processor, or the module itself."""
         processors = {id(processor_of(module)) for module in self._model.modules()}
-        helpers = []
+        late = []
         for name, module in self._model.named_modules():
             if id(module) in processors:  # an IP-Adapter's processor is a module too
                 continue
@@ -43,12 +44,12 @@ class Survey:
             rotating = self._hints.methods_that_may_rotate(module.__class__)
             if rotating and self._parent_shows(is_never_called, name, rotating | {"forward", "__call__"}):
                 continue
-            if rotating and is_plain_helper(module):
-                helpers.append((name, module))
+            if rotating and (is_plain_helper(module) or self._unmet_condition(module) is not None):
+                late.append((name, module))
             else:
                 yield name, module, module
-        # Only now is it known which of these their callers have absorbed.
-        yield from ((name, module, module) for name, module in helpers if module not in self._absorbed)
+        # Only now is it known which of these their callers have absorbed, and whether anything else rotates.
+        yield from ((name, module, module) for name, module in late if module not in self._absorbed)
 
     def switch_for(self, module: nn.Module, instance: object, was_patched: bool) -> AttentionSwitch | None:
         """None if the module does not rotate. With `was_patched`, a wrapper of its method is known to reach ours."""
@@ -59,9 +60,10 @@ class Survey:
         try:
             methods = self._once(rotating_methods, cls, instance is not module, members, self._hints)
         except UnprovenError:
-            condition = self._once(condition_of_named_rotations, cls) if instance is module else None
-            if condition is None or condition.may_hold(module):
+            if instance is not module or (condition := self._unmet_condition(module)) is None:
                 raise
+            if self._has_rotations:
+                return None
             raise UnprovenError(
                 f"it rotates only if {condition.text}, which is false now; nothing needs doing"
             ) from None
@@ -76,6 +78,7 @@ class Survey:
         switch = self._once(AttentionSwitch, cls, methods, norms, self._keep_dtype, unfused, key=key)
         if not was_patched:
             switch.check_reaches(instance)
+        self._has_rotations = True
         absorbed = (path for path, _ in members if any(path in method.absorbed for method in methods.values()))
         self._absorbed.update(part for path in absorbed for part in _modules_at(module, path))
         return switch
@@ -87,6 +90,10 @@ class Survey:
         # One that names no table makes its own, or has another word for it.
         may_lack_tables = self._once(reads_a_table, inspect.unwrap(type(processor).__call__))
         return None if may_lack_tables and self._parent_shows(is_never_given_tables, name, type(module)) else processor
+
+    def _unmet_condition(self, module: nn.Module) -> Condition | None:
+        condition = self._once(condition_of_named_rotations, type(module))
+        return None if condition is None or condition.may_hold(module) else condition
 
     def _parent_shows(self, test: Callable[..., bool], name: str, of_child: object) -> bool:
         parent, _, attribute = name.rpartition(".")

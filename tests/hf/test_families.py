@@ -101,6 +101,7 @@ def test_half_precision_keeps_its_dtypes_and_accuracy(target, family, precision,
     exact = causal_lm(family).to(target.device)
     model = copy.deepcopy(exact).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     twin, ids = patched_twin(model), tokens(4, 32, target.device)
+    rd.hf.patch(widening := copy.deepcopy(model), keep_dtype=False)
     wanted = exact(ids).logits
 
     def error_and_key_dtype(it):
@@ -112,7 +113,7 @@ def test_half_precision_keeps_its_dtypes_and_accuracy(target, family, precision,
     routed.reset_mock()
     (error, dtype), (usual_error, usual_dtype) = error_and_key_dtype(twin), error_and_key_dtype(model)
     assert routed.call_count == LAYERS
-    assert dtype == usual_dtype
+    assert (dtype, error_and_key_dtype(widening)[1]) == (torch.bfloat16, usual_dtype)
     assert error < 1.5 * usual_error
 
 

@@ -85,7 +85,10 @@ def assert_alike(layer, twin):
 def test_ways_to_write_the_method(cls, routed):
     twin = copy.deepcopy(layer := with_random_norms(cls()))
     assert rd.hf.patch(twin).fused == [""]
-    assert bool(type(twin)._rope_dispatch_switch._fusions[0].site_norms) == IS_AT_THE_SITE[cls]
+    assert (
+        bool(type(twin)._rope_dispatch_switch.methods["forward"].replacement._usual.fusion.site_norms)
+        == IS_AT_THE_SITE[cls]
+    )
     routed.reset_mock()
     assert_alike(layer, twin)
     assert [None in (call.kwargs["q_norm"], call.kwargs["k_norm"]) for call in routed.call_args_list] == [False] * 4

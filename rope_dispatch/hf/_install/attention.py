@@ -28,6 +28,7 @@ class AttentionSwitch(Switch):
         unfused: str | None = None,
     ) -> None:
         self.norms, self.keep_dtype = norms, keep_dtype
+        self.members = next(iter(methods.values())).members
         self._patched = {name: PatchedMethod(base, name, methods[name], norms, keep_dtype, unfused) for name in methods}
         super().__init__(base, self._patched)
 
@@ -39,4 +40,4 @@ class AttentionSwitch(Switch):
         if known := [call for call in (own, *(method.last_compiled for method in self._patched.values())) if call]:
             return max(known, key=lambda call: call.number)
         calls = (method.first_call(attention) for method in self._patched.values())
-        return max(calls, key=lambda call: (call.skipped is not None, call.unfused is not None))
+        return max(calls, key=lambda call: (call.skipped is not None, call.unfused is not None, call.is_served))

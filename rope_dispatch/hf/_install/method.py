@@ -17,6 +17,7 @@ from .._probes.methods import RotatingMethod
 from .._probes.norm_proofs import NormProofs
 from .._read.attention_flow import readers_of_results
 from .._read.rewrite import HELPER, rewritten
+from .._run.callee_guard import CalleeGuard
 from .._run.fusion import Fusion
 from .._run.own_code import why_own_code, why_own_code_runs
 from .._run.record import Call, last_calls, note_skipped, note_unfused, recorded
@@ -50,7 +51,7 @@ class PatchedMethod:
         unfused: str | None,
     ) -> None:
         self._plain, self._is_processor, self._unfused = getattr(base, name), name == "__call__", unfused
-        self._dependencies = _dependencies_of_copies(self._plain)
+        self._method, self._dependencies = method, _dependencies_of_copies(self._plain)
         copies = functools.partial(_Copies, self._plain, method, norms, NormProofs(norms))
         self._usual = self._under_autocast = copies(bool(keep_dtype))
         self._narrowing: Narrowing | None = None
@@ -63,12 +64,16 @@ class PatchedMethod:
 
     def first_call(self, attention: nn.Module) -> Call:
         """What a call would do, as far as that is known without its arguments."""
+        if not self._method.may_rotate(attention):
+            return Call()
         copies = self._usual
         reasons = why_own_code(attention), *(site.why_skipped(attention) for site in copies.sites)
         if skipped := next(filter(None, reasons), None) if self._dependencies.hold() else _METHOD_CHANGED:
             return Call(skipped=skipped)
         unfused = copies.fusion.why_unfused(attention) if copies.fusion.norms else copies.unfused or self._unfused
-        return Call(is_served=True, unfused=unfused)
+        guards = (site for site in copies.sites if isinstance(site, CalleeGuard) and copies.fusion.norms)
+        of_callees = next(filter(None, (guard.why_unfused(attention) for guard in guards)), None)
+        return Call(is_served=True, unfused=of_callees or unfused)
 
     def run(self, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         attention = instance if not self._is_processor else args[0] if args else None

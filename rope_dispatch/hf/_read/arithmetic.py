@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from . import syntax
-from .names import SWAP_NAME, TABLE_NAME
+from .names import SWAP_NAME, TABLE_NAME, is_named_for_rope
 from .syntax import loaded_names, stored_names
 
 _COS, _SIN = (re.compile(rf"(?<![a-z]){word}(?![a-z])") for word in ("cos", "sin"))
@@ -87,7 +87,9 @@ def sums_of_products(node: ast.AST) -> list[ast.BinOp]:
 def may_be_rope(function: FunctionType, definition: ast.FunctionDef) -> bool:
     """Noise schedules and geometry have such sums too."""
     text = f"{function.__qualname__} {ast.unparse(definition)}"
-    return bool(TABLE_NAME.search(text) or re.search(r"att(n|ention)|head|\bq\b|quer", text, re.IGNORECASE))
+    return is_named_for_rope(text) or bool(
+        TABLE_NAME.search(text) or re.search(r"att(n|ention)|head|\bq\b|quer", text, re.IGNORECASE)
+    )
 
 
 def _factors(node: ast.AST) -> list[ast.expr]:

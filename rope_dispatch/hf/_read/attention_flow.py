@@ -8,8 +8,8 @@ import re
 from typing import NamedTuple
 
 from . import syntax
-from .files import syntax_of
 from .flow import Method
+from .rewrite import HELPER
 
 # These move values, and compute none.
 _MOVES = {"transpose", "permute", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
@@ -34,7 +34,7 @@ def readers_of_results(method: Method) -> Readers | None:
     """None if anything else could read a rotation's result."""
     follower = _Follower(method)
     try:
-        follower.follow(syntax_of(method.function).body)
+        follower.follow(method.definition.body)
     except _OtherReaderError:
         return None
     return Readers(tuple(follower.functions), tuple(follower.caches)) if follower.attends else None
@@ -52,6 +52,8 @@ class _Follower:
     def follow(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             match statement:
+                case ast.If(_, body, _) if syntax.is_guard(statement) and syntax.rotations_in(statement):
+                    self.follow(body)  # the other branch rotates by the model's own code
                 case ast.If(test, body, orelse):
                     self._refuse_results_in(test)
                     self.follow(body + orelse)
@@ -77,7 +79,7 @@ class _Follower:
             self._assigned.setdefault(name, []).append(value)
 
     def _is_result(self, node: ast.AST) -> bool:
-        return self._method.vocabulary.is_rotation(node) or (isinstance(node, ast.Name) and node.id in self._holders)
+        return syntax.is_rotation(node) or (isinstance(node, ast.Name) and node.id in self._holders)
 
     def _refuse_results_in(self, node: ast.AST) -> None:
         if self._gives_result(node):
@@ -132,7 +134,7 @@ class _Follower:
         if isinstance(function, ast.Name) and len(self._assigned.get(function.id, ())) == 1:
             (function,) = self._assigned[function.id]
         code, owner = self._method.code, self._method.vocabulary.owner
-        variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - {owner}
+        variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *self._assigned, HELPER} - {owner}
         if variables & {name.id for name in syntax.of_type(ast.Name, ast.walk(function))}:
             raise _OtherReaderError
         return ast.unparse(function)

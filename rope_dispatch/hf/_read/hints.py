@@ -10,10 +10,18 @@ from types import FunctionType, ModuleType
 from torch import nn
 
 from .._common.findings import UnprovenError
-from .._common.functions import argument_names, code_objects, is_library_code, methods_of
+from .._common.functions import argument_names, code_objects, is_library_code, loaded_globals, methods_of
 from .arithmetic import may_be_rope, sums_of_products
 from .files import syntax_of
-from .names import SWAP_NAME, TABLE_NAME, names_a_rotation, names_in, reads_a_table, takes_cos_and_sin
+from .names import (
+    SWAP_NAME,
+    TABLE_NAME,
+    is_named_for_rope,
+    names_a_rotation,
+    names_in,
+    reads_a_table,
+    takes_cos_and_sin,
+)
 from .syntax import last_name, of_type
 
 DEEPEST_CALLEE = 4
@@ -58,11 +66,18 @@ class Hints:
 def _rotates_by_itself(function: FunctionType) -> bool:
     scope, names = function.__globals__, names_in(function)
     named = {name for name in names if names_a_rotation(name) or SWAP_NAME.search(name)}
-    if any(callable(scope.get(name)) for name in named) or any(takes_cos_and_sin(scope.get(name)) for name in names):
+    loaded = named & loaded_globals(function) if named else ()  # `names` has attributes too
+    if any(callable(scope.get(name)) for name in loaded) or any(takes_cos_and_sin(scope.get(name)) for name in names):
         return True
     variables = [name for code in code_objects(function.__code__) for name in code.co_varnames]
     words = " ".join((function.__qualname__, *names, *variables))
-    if not (named or TABLE_NAME.search(words) or _COS.search(words) or "view_as_complex" in names):
+    if not (
+        named
+        or TABLE_NAME.search(words)
+        or is_named_for_rope(words)
+        or _COS.search(words)
+        or "view_as_complex" in names
+    ):
         return False
     try:
         definition = syntax_of(function)
