@@ -285,9 +285,9 @@ def test_a_function_that_is_no_rotation_is_skipped_or_left_to_run(monkeypatch, r
     routed.reset_mock()
     assert_same([run(twin, inputs)], [run(model, inputs)])
     assert not routed.called
-    assert rd.hf.patch(model).skipped == dict.fromkeys(
-        FLUX_ATTENTIONS, "apply_rotary_emb, which is tests's <lambda>, computes no rotation that rope_dispatch has"
-    )
+    skipped = rd.hf.patch(model).skipped
+    assert list(skipped) == FLUX_ATTENTIONS
+    assert all("apply_rotary_emb, which is tests's <lambda>, computes no rotation" in it for it in skipped.values())
 
 
 def test_what_cannot_be_served_is_not_claimed():

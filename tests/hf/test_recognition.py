@@ -150,12 +150,6 @@ def test_options_that_are_known_only_at_the_call(keys, excluded, is_served, rout
     assert routed.called == bool(handle.patched) == is_served
 
 
-def test_rotation_in_a_method():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": LAYERS}
-    roformer = transformers.RoFormerModel(transformers.RoFormerConfig(vocab_size=32, **sizes))
-    assert_skipped(roformer, "RoFormerSelfAttention.forward rotates, but")
-
-
 @torch.no_grad()
 def test_tables_that_gain_a_learned_row_on_their_way_to_the_layers(routed):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": LAYERS}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.checks import FLOAT_DTYPES, INDEX_DTYPES
 from ...backends._torch.devices import beside_captures, is_capturing
-from ...backends._torch.internals import in_functorch
+from ...backends._torch.internals import in_functorch, without_function_modes
 from .._common.findings import NotNowError, Reading, UnprovenError
 from .._run.forms import Form, tensors_in
 from .._run.versions import Version
@@ -112,6 +112,10 @@ class Proof:
             self._check(reading, Specimen(single), None, unsteady)
         return self._check(reading, Specimen(other), autocast, unsteady)
 
+    def runs(self, form: Form) -> bool:
+        """Whether the function takes such a call at all, which is quicker to find than a reading."""
+        return self._outcome_or_none(Specimen(form)) is not None
+
     def _search(self, specimen: Specimen, candidates: Sequence[Reading], has_indices: bool) -> Reading:
         theirs = self._outcome(specimen)
         bad = [Specimen(specimen.form, positions) for positions in _BAD_POSITIONS if has_indices]
@@ -182,7 +186,8 @@ def _agrees(
 ) -> bool:
     """`theirs` is None if the function raised, as the reading then must."""
     try:
-        ours = specimen.expected(reading, with_gradients)
+        with without_function_modes():  # they would double the time
+            ours = specimen.expected(reading, with_gradients)
     except UnprovenError:
         return False
     except (IndexError, RuntimeError):

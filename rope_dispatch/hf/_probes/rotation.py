@@ -38,14 +38,15 @@ def expectation(function: Callable[..., Any], written: Written) -> tuple[int, st
         warnings.simplefilter("ignore")  # of wrong guesses
         for form in guesses.forms():
             try:
-                return len(proof.reading(form, form, None).heads), None
+                if proof.runs(form):
+                    return len(proof.reading(form, form, None).heads), None
             except HasKernelError as reason:  # a wrong guess could make it read out of bounds
                 return guesses.count, f"{reason}, {_AT_FIRST_CALL}"
             except FailsError:
                 pass
             except UnprovenError as reason:
                 reasons.append(str(reason))
-            if proof.tried > _MOST_READINGS:
+            if len(reasons) > 1 and proof.tried > _MOST_READINGS:
                 break
     if not reasons:
         return guesses.count, f"fails on small CPU tensors, {_AT_FIRST_CALL}"

@@ -48,10 +48,11 @@ class ProvenCall:
 
 
 def refusal(name: str, function: object, reason: object) -> str:
-    """Says whose function it is, if that is not the one of this name."""
+    """A whole reason for the handle. It says whose function it is, if that is not the one of this name."""
     origin = origin_of(function)
     is_namesake = origin.rpartition(" ")[2] == name.rpartition(".")[2] or isinstance(function, nn.Module)
-    return f"{name} {reason}" if is_namesake else f"{name}, which is {origin}, {reason}"
+    cause = f"{name} {reason}" if is_namesake else f"{name}, which is {origin}, {reason}"
+    return cause if "; " in cause else f"{cause}; it runs as before, and docs/transformers.md lists what is served"
 
 
 class _Served:

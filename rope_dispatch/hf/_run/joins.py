@@ -29,9 +29,6 @@ def cat_rotated(parts: Sequence[Any], dim: int, shape: torch.Size, are_private: 
     dtype, device, waiting = parts[0].dtype, parts[0].device, list(map(inputs_of, parts))
     if not any(waiting) or len({part.dtype for part in parts}) > 1:
         return cat_now(parts, dim)
-    filled = [part for part in parts if part.shape[dim]]
-    if len(filled) == 1 and inputs_of(filled[0]):  # as where all of a head rotates, and the rest is joined back on
-        return filled[0]
     others = [] if all(waiting) else [computed(part) for part in parts if not inputs_of(part)]
     if dim == len(shape) - 1 or not _can_write(list(filter(None, waiting)), others, dtype):
         # The method could change a tensor while the join waits.
