@@ -137,3 +137,21 @@ def expecting_fused_launches(count):
     with mock.patch.object(LaunchSpec, "launch", autospec=True, side_effect=LaunchSpec.launch) as launch:
         yield
     assert sum(call.args[4] is not None for call in launch.call_args_list) == count
+
+
+def assert_served(model, inputs, routed, launches, is_fused, **options):
+    """With and without gradients, and as the handle foretold. Returns the handle of a patched twin."""
+    handle = rd.hf.patch(twin := copy.deepcopy(model))
+    patched = handle.patched
+    assert patched and (handle.fused, handle.skipped) == (patched if is_fused else [], {}), handle
+    routed.reset_mock()
+    found, expected = (output_and_gradients(it, *inputs, **options) for it in (twin, model))
+    assert (routed.call_count, fused_calls(routed)) == (launches, launches * is_fused)
+    # A gradient may be zero but for rounding, as that of the keys' bias is, so they share one scale.
+    assert_same(*([it[0], torch.cat([gradient.flatten() for gradient in it[1:]])] for it in (found, expected)))
+    for _ in range(3):  # the last is replayed
+        with torch.no_grad():
+            output = twin(*inputs, **options)
+        assert_same([output if isinstance(output, torch.Tensor) else output[0]], expected[:1])
+    assert (handle.patched, handle.fused, handle.skipped) == (patched, patched if is_fused else [], {}), handle
+    return handle
