@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.chameleon.modeling_chameleon import ChameleonLayerNorm
 from transformers.models.gemma4.modeling_gemma4 import apply_rotary_pos_emb as apply_rotary_to_one
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -199,6 +200,38 @@ class Split(Layer):
 @pytest.mark.parametrize(("cls", "shape"), [(Before, 16), (Before, (3, 16)), (After, (3, 16)), (Split, 48)])
 def test_any_module_that_computes_such_a_norm(cls, shape, has_weights, make, routed):
     assert compare(cls(lambda: make(shape, 1e-3, has_weights)), routed) == (True, 1, 1)
+
+
+class LiteralEps(nn.Module):
+    def __init__(self, inverse_root=lambda mean, dtype: (mean + 1e-5).rsqrt()):
+        super().__init__()
+        self.scale, type(self).inverse_root = nn.Parameter(torch.ones(16)), staticmethod(inverse_root)
+
+    def forward(self, x):
+        return (x * self.inverse_root(x.float().square().mean(-1, keepdim=True), x.dtype)).to(x.dtype) * self.scale
+
+
+@pytest.mark.parametrize(
+    ("make", "is_fused"),
+    [
+        (LiteralEps, True),
+        (lambda: nn.RMSNorm(16), True),
+        (lambda: ChameleonLayerNorm((3, 16), eps=0.5), True),
+        (lambda: LiteralEps(lambda mean, dtype: mean.clamp(min=1e-12).rsqrt()), False),
+        (lambda: LiteralEps(lambda mean, dtype: 1 / (mean.sqrt() + 1e-8)), False),
+    ],
+    ids=["a literal", "None", "ignored", "a floor", "outside the root"],
+)
+def test_an_eps_that_no_attribute_holds(make, is_fused, routed):
+    assert compare(Before(make), routed) == (is_fused, 1, is_fused)
+
+
+def test_an_eps_that_depends_on_the_dtype():
+    layer = Before(lambda: LiteralEps(lambda mean, dtype: (mean + torch.finfo(dtype).eps).rsqrt()))
+    handle = rd.hf.patch(layer)
+    assert handle.fused == [""]
+    layer.bfloat16()
+    assert "bfloat16" in handle.unfused[""]
 
 
 class BeforeWithHeadsFirst(Layer):

@@ -187,6 +187,7 @@ def test_what_else_a_method_does_with_the_result(cls, routed):
     twin, tables = copy.deepcopy(layer), layer.rotary_emb(x, torch.arange(5)[None])
     handle = rd.hf.patch(twin)
     assert (handle.patched, handle.fused) == ([""], [""] if cls is Plain else [])
+    assert cls is Plain or "does more with the result of q_norm or k_norm" in handle.unfused[""]
     routed.reset_mock()
     for rotates in (True, False):
         assert_same(results(twin, rotates), results(layer, rotates))
@@ -200,7 +201,24 @@ def test_without_its_source_a_module_is_patched_but_not_fused(routed):
         exec(compile(source, "<typed>", "exec"), scope)
         linecache.cache["<typed>"] = 0, None, lines, "<typed>"
         handle = rd.hf.patch(scope["Typed"]())
-        assert (handle.patched, handle.fused) == ([""], [])
+        assert (handle.patched, handle.fused) == ([""], []) and "source cannot be read" in handle.unfused[""]
+
+
+class OnlyQ(Layer):
+    def forward(self, x, tables, rotates):
+        return apply_rotary_pos_emb(self.q_norm(x), x, *tables)
+
+
+def test_why_a_modules_norms_are_left_alone():
+    assert "a tensor that has no such norm" in rd.hf.patch(OnlyQ()).unfused[""]
+    assert (
+        rd.hf.patch(causal_lm("deepseek_v3")).unfused
+        == rd.hf.patch(causal_lm("llama4", no_rope_layers=[1, 1])).unfused
+        == {}
+    )
+    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 4}
+    config = transformers.StableLmConfig(**sizes, num_key_value_heads=4, num_hidden_layers=1, qk_layernorm=True)
+    assert "StableLmLayerNormPerHead" in rd.hf.patch(transformers.StableLmModel(config)).unfused["layers.0.self_attn"]
 
 
 class Unbiased(nn.LayerNorm):
@@ -238,6 +256,7 @@ def test_a_norm_that_computes_something_else(cls):
     layer.k_norm = cls(16, 1e-6).eval()
     handle = rd.hf.patch(layer)
     assert (handle.patched, handle.fused) == ([""], [])
+    assert f"k_norm is tests's {cls.__name__}" in handle.unfused[""]
 
 
 @pytest.mark.targets("cpu-cpu", "cuda-gpu", "triton-gpu", "hip-gpu")

@@ -1,13 +1,14 @@
 """What a probe finds that a norm computes, and the parts of a module that it goes by."""
 
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...backends._torch.internals import own_parameters
+from ...backends._torch.internals import PLAIN_TENSORS, own_buffers, own_parameters
 
 OF_EVERY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}  # the attributes that are no setting of a norm
 PLAIN_TYPES = bool, int, float, str, tuple, torch.dtype, type(None)
@@ -43,6 +44,12 @@ class NormKind(NamedTuple):
 UNPROVEN = NormKind(nn.Module, None, None, 0.0, ())
 
 
+@functools.lru_cache(256)
+def _own_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The functions below may run at each call of a layer, and most of a module's attributes are torch's."""
+    return tuple(sorted(set(names) - OF_EVERY_MODULE))
+
+
 def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
     state = vars(module).items()
     return tuple([item for item in state if item[0] not in OF_EVERY_MODULE and isinstance(item[1], PLAIN_TYPES)])
@@ -50,21 +57,30 @@ def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
     """Its parameters, and the plain attributes that FSDP1 puts in their place."""
-    state = vars(module)
-    attributes = {name: state[name] for name in state.keys() - OF_EVERY_MODULE if isinstance(state[name], Tensor)}
-    return own_parameters(module) | attributes
+    state, weights = module.__dict__, own_parameters(module)
+    for name in _own_names(tuple(state)):
+        if type(state[name]) in PLAIN_TENSORS:
+            weights = weights | {name: state[name]}
+    return weights
 
 
 def bound_methods(module: nn.Module) -> dict[str, Callable[..., Any]]:
     """The functions that have been bound to this instance alone, as Liger binds its `forward`."""
-    state = vars(module).items()
-    return {name: value.__func__ for name, value in state if type(value) is MethodType and value.__self__ is module}
+    state = module.__dict__
+    methods = [(name, state[name]) for name in _own_names(tuple(state)) if type(state[name]) is MethodType]
+    return {name: method.__func__ for name, method in methods if method.__self__ is module}
 
 
 def outline(module: nn.Module) -> tuple[object, ...]:
     """Modules with equal outlines differ in their weights alone, so one probe serves them all."""
-    shapes = frozenset([(name, getattr(weight, "shape", None)) for name, weight in weights_of(module).items()])
-    return type(module), shapes, repr(settings_of(module)), frozenset(vars(module))
+    state = module.__dict__
+    parts: list[object] = [type(module), tuple(own_buffers(module))]
+    for name in _own_names(tuple(state)):
+        if type(value := state[name]) not in PLAIN_TENSORS:
+            parts += name, repr(value) if isinstance(value, PLAIN_TYPES) else None
+    # FSDP1 holds a weight in other places in a checkpoint's recomputation than in its forward pass.
+    shapes = [(name, getattr(weight, "shape", None)) for name, weight in weights_of(module).items()]
+    return *parts, frozenset(shapes)
 
 
 def member_of(owner: Any, path: str) -> Any:

@@ -37,7 +37,8 @@ def why_not_fused(module: nn.Module, methods: Mapping[str, RotatingMethod], once
         if isinstance(reason := _kind(child, once), str):
             return f"{name} {reason}"
     for method in _sources(methods):
-        if kinds := _norms_beside_rotations(module, method, once)[0]:
+        kinds = _norms_beside_rotations(module, method, once)[0]
+        if kinds and named.keys() & once(Method.called_attributes, method) <= kinds.keys():
             return f"beside the result of {min(kinds)}, it rotates a tensor that has no such norm"
     if not named:
         return None
@@ -55,8 +56,7 @@ def _norms_beside_rotations(module: nn.Module, method: Method, once: Once) -> tu
     members = {name: member_of(module, name) for name in once(Method.called_attributes, method)}
     absent = {name for name, member in members.items() if _is_absent(member)}
     found = {name: _kind(member, once) for name, member in members.items() if isinstance(member, nn.Module)}
-    # A norm that is a function is known by its name and "()".
-    functions: dict[str, Any] = getattr(method, "called_functions", dict)()
+    functions = once(Method.called_functions, method)
     found |= {name: _kind(function, once) for name, function in functions.items()}
     kinds = {name: kind for name, kind in found.items() if not isinstance(kind, str)}
     if not kinds:

@@ -13,7 +13,7 @@ from ...backends._torch.internals import own_buffers, own_modules
 from .._common.findings import UnprovenError
 from .._common.norm_code import dependencies_of, name_of, why_call_differs
 from .._common.norm_kind import UNPROVEN, NormKind, settings_of, weights_of
-from .isolation import isolated
+from .isolation import NoAddresses, isolated
 from .norm_trials import CannotRunError, SideEffectError, measured_eps, passes_trials, run_again, specimen
 
 CPU = torch.device("cpu")
@@ -39,7 +39,8 @@ def kind_before_any_call(norm: Any) -> NormKind:
     if may_wait and (dependencies.uses_triton or any(it.numel() == 0 for it in _weights(norm))):
         return UNPROVEN
     try:
-        kind = probe_norm(norm, {}, dependencies.names)
+        with NoAddresses():
+            kind = probe_norm(norm, {}, dependencies.names)
     except CannotRunError:
         if may_wait:
             return UNPROVEN

@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd import set_multithreading_enabled
 
 from ...backends._torch.devices import beside_captures, is_capturing
-from ...backends._torch.internals import in_backward
+from ...backends._torch.internals import PLAIN_TENSORS, in_backward
 from ...backends._torch.threads import in_new_threads
 from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError
@@ -21,6 +21,7 @@ from .._common.norm_kind import NormKind, bound_methods, outline, weights_of
 from .._common.origins import may_call, origin_of
 from .._run.adapted import NEEDS_A_CALL
 from .._run.fused_norm import FusedNorm
+from .isolation import NoAddresses
 from .norm import CPU, probe_norm
 from .norm_trials import CannotRunError, SideEffectError
 
@@ -33,8 +34,7 @@ class _Proof(NamedTuple):
     methods: dict[str, Any]
 
     def holds_for(self, module: nn.Module) -> bool:
-        bound = bound_methods(module) if self.methods else {}
-        return all(bound.get(name) is function for name, function in self.methods.items()) and self.dependencies.hold()
+        return (not self.methods or self.methods.items() <= bound_methods(module).items()) and self.dependencies.hold()
 
 
 class NormProofs:
@@ -55,11 +55,13 @@ class NormProofs:
         for proof in proofs:
             if proof.holds_for(module):
                 return proof.outcome
+        forward = getattr(module.forward, "__func__", None)
+        if reason := self._impure.get((type(module), forward)) or self._why_not_probed(module, forward):
+            return reason
         if proofs and in_backward():  # a recomputation runs the ops that its forward pass did, though a cache has grown
             return proofs[0].outcome
-        forward = getattr(module.forward, "__func__", None)
-        if reason := self._impure.get((type(module), forward)) or self._why_not_now(module, forward, device):
-            return reason
+        if in_backward() or is_capturing(device):
+            return "cannot be probed in a backward pass or a CUDA graph's capture; run a forward pass before that"
         if width is None and any(weight.numel() == 0 for weight in weights):
             return NEEDS_A_CALL
         # A part of a larger buffer may be a shard, and a kernel is given no width but one that it is made for.
@@ -78,7 +80,7 @@ class NormProofs:
             self._forwards.add(_code_of(forward))
         return proof.outcome
 
-    def _why_not_now(self, module: nn.Module, forward: Any, device: torch.device) -> str | None:
+    def _why_not_probed(self, module: nn.Module, forward: Any) -> str | None:
         # A wrapper is there to do something more, which even a probe's calls should not set off.
         code, is_bound = _code_of(forward), "forward" in vars(module)
         wrapped = {*self._forwards, _code_of(type(module).forward)} - {code}
@@ -87,8 +89,6 @@ class NormProofs:
             return f"has its forward wrapped by {origin_of(forward)}; {remedy}"
         if self._probes_left == 0:
             return f"has been found in more than {_MOST_PROBES} states; patch again"
-        if in_backward() or is_capturing(device):
-            return "cannot be probed in a backward pass or a CUDA graph's capture; run a forward pass before that"
         return None
 
     def _probe(self, module: nn.Module, device: torch.device, width: int | None) -> _Proof:
@@ -98,11 +98,7 @@ class NormProofs:
         try:
             dependencies = dependencies_of(module, methods)
             kind = _kind_on(device, module, methods, dependencies, width)
-            outcome = NEEDS_A_CALL if kind is None else FusedNorm(kind, dependencies.names, weights_of)
-            if not isinstance(outcome, str) and (
-                unseen := outcome.lacked & vars(module).keys() - weights_of(module).keys()
-            ):
-                outcome = f"reads its attribute {min(unseen)}, which a probe cannot replace"
+            outcome = NEEDS_A_CALL if kind is None else _fused(module, kind, dependencies.names)
         except SideEffectError:
             raise
         except UnprovenError as reason:
@@ -117,13 +113,19 @@ def _kind_on(
     if device.type == "cpu":
         return probe_norm(module, methods, dependencies.names)
     if not dependencies.uses_triton:
-        with contextlib.suppress(CannotRunError):
+        with contextlib.suppress(CannotRunError), NoAddresses():
             return probe_norm(module, methods, dependencies.names, CPU)
     if width is None or device.type == "meta":
         return None
     # The backward pass stays on this thread, since the device's own may be busy with the model.
     with torch.accelerator.device_index(device.index), beside_captures(device), set_multithreading_enabled(False):
         return probe_norm(module, methods, dependencies.names, device, width)
+
+
+def _fused(module: nn.Module, kind: NormKind, names: set[str]) -> FusedNorm | str:
+    norm = FusedNorm(kind, names, weights_of)
+    unseen = [name for name, value in vars(module).items() if name in norm.lacked and type(value) not in PLAIN_TENSORS]
+    return f"reads its attribute {unseen[0]}, which a probe cannot replace" if unseen else norm
 
 
 def _code_of(function: object) -> CodeType | None:

@@ -84,7 +84,7 @@ class Fusion:
             return False
         return self._dependencies.hold() and (not self._functions or self._of_functions.hold())
 
-    def why_not_allowed(self, attention: nn.Module, is_forecast: bool = False) -> Any:
+    def why_not_allowed(self, attention: nn.Module, is_forecast: bool = False) -> str | None:
         """For a call that `is_allowed` refuses. None if the norms as they are now may be fused by `adapted`."""
         if not self._adapted:
             return self.why_changed(attention)
@@ -112,7 +112,7 @@ class Fusion:
     def why_unfused(self, attention: nn.Module) -> str | None:
         """What a call would do, before any has been made. FSDP2 makes DTensor weights whole for the forward pass."""
         if not self.is_allowed(attention):
-            return self.why_not_allowed(attention, is_forecast=True)  # type: ignore[no-any-return]
+            return self.why_not_allowed(attention, is_forecast=True)
         reasons = (norm.why_unreadable(member_of(attention, name), True) for name, norm in self._modules.items())
         return next(filter(None, reasons), None)
 

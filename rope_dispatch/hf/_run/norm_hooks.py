@@ -12,12 +12,13 @@ from .._common.origins import origin_of
 
 _TAKE_KWARGS, _ARE_FULL = "_forward_pre_hooks_with_kwargs", "_is_full_backward_hook"
 _FORWARD, _FORWARD_PRE, _BACKWARD, _BACKWARD_PRE = HOOK_ATTRIBUTES
+_LABELS = tuple(zip(HOOK_ATTRIBUTES, ("forward ", "forward pre-", "backward ", "backward pre-"), strict=True))
 
 
 def why_hooks_need_result(module: nn.Module, runs_any: bool) -> str | None:
     """`runs_any` is false where the hooks could not be given the module's input either."""
     state = module.__dict__
-    for name, label in zip(HOOK_ATTRIBUTES, ("forward ", "forward pre-", "backward ", "backward pre-"), strict=True):
+    for name, label in _LABELS:
         for hook in state[name].values():
             may_run = name is _FORWARD_PRE or (
                 name is _BACKWARD and state[_ARE_FULL] and not state[_FORWARD_PRE] and _ignores_grad_output(hook)
