@@ -1,5 +1,6 @@
 """Rotation functions as other code bases write them, and near misses that must be left to run."""
 
+import ast
 import sys
 
 import pytest
@@ -289,6 +290,17 @@ def test_a_near_miss_is_left_to_run(name, routed):
 def test_what_is_expected_before_the_first_call(function):
     needs_its_own_sizes = function is splits_its_heads
     assert proven_call("rotate", function, written_call(None, False)).is_expected or needs_its_own_sizes
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_literal_option_is_part_of_the_guesses(axis):
+    def rotate(q, k, cos, sin, position_ids=None, unsqueeze_dim=1):
+        cos, sin = (table[..., : table.shape[-1] // 2].unsqueeze(unsqueeze_dim) for table in (cos, sin))
+        return tuple(torch.cat((a * cos - b * sin, b * cos + a * sin), -1) for a, b in (q.chunk(2, -1), k.chunk(2, -1)))
+
+    node = ast.parse(f"rotate(q, k, cos, sin, unsqueeze_dim={axis})", mode="eval").body
+    call = proven_call("rotate", rotate, written_call(node, False))
+    assert (call.count, call.doubt) == (2, None)
 
 
 @pytest.mark.parametrize(("function", "counts_from_the_end"), [(looks_up, True), (embeds, False)])

@@ -12,7 +12,8 @@ import torch
 from .._common.functions import parameters_of
 from .._run.forms import Entry, Form, form_of
 
-_SIZES = {"b": 1, "1": 1, "h": 3, "s": 5, "p": 4, "d": 12}  # "p" leaves out a class token
+# No count of heads or tokens is a fraction of the channels, so that a wrong guess fails and does not broadcast.
+_SIZES = {"b": 1, "1": 1, "h": 3, "s": 7, "p": 6, "d": 16}  # "p" leaves out a class token
 _PAIRS = _SIZES["d"] // 2
 # The axes of the heads, and those of a table before its columns.
 _AXES = (

@@ -1,7 +1,7 @@
 """Proves that calls of one form are a rotation, by running small ones beside each reading that could replace them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,12 +83,12 @@ class Proof:
         own_device: Where to run a function that cannot run as ordinary ops on the CPU. It then gets only valid calls.
 
     Attributes:
-        tried: How many readings have been compared with it.
+        searches: For how many forms its results have been compared with readings.
     """
 
     def __init__(self, function: Callable[..., Any], own_device: torch.device | None, rebinds: bool) -> None:
         self._function, self._own_device, self._rebinds = function, own_device, rebinds
-        self.tried = 0
+        self.searches = 0
 
     def reading(self, form: Form, other: Form, autocast: torch.dtype | None) -> Reading:
         """`other` is the same form with other sizes."""
@@ -121,8 +121,9 @@ class Proof:
         bad = [Specimen(specimen.form, positions) for positions in _BAD_POSITIONS if has_indices]
         of_bad = [self._outcome_or_none(other) for other in bad]
         is_unsafe = False
-        for reading in _fitting(candidates, specimen, theirs.results):
-            self.tried += 1
+        fitting = _fitting(candidates, specimen, theirs.results)
+        self.searches += bool(fitting)
+        for reading in (reading for candidate in fitting for reading in completions(candidate, specimen.shapes)):
             if _agrees(reading, specimen, theirs):
                 if all(_agrees(reading, *case) for case in zip(bad, of_bad, strict=True)):
                     return reading
@@ -170,11 +171,13 @@ class Proof:
             return None
 
 
-def _fitting(candidates: Sequence[Reading], specimen: Specimen, results: Sequence[Tensor]) -> Iterator[Reading]:
-    for candidate in candidates:
-        has_shapes = [specimen.shapes[place][0] for place in candidate.heads] == [result.shape for result in results]
-        if has_shapes and results[0].dtype in FLOAT_DTYPES:
-            yield from completions(candidate._replace(dtype=results[0].dtype), specimen.shapes)
+def _fitting(candidates: Sequence[Reading], specimen: Specimen, results: Sequence[Tensor]) -> list[Reading]:
+    """Those whose heads have the results' shapes."""
+    if not results or results[0].dtype not in FLOAT_DTYPES:
+        return []
+    shapes = [result.shape for result in results]
+    alike = (it for it in candidates if [specimen.shapes[place][0] for place in it.heads] == shapes)
+    return [candidate._replace(dtype=results[0].dtype) for candidate in alike]
 
 
 def _agrees(

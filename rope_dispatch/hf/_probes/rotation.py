@@ -14,7 +14,7 @@ from .proof import FailsError, HasKernelError, Proof, prove
 
 __all__ = ["Written", "proven_call", "written_call"]
 
-_MOST_READINGS = 1000  # a rotation that runs on a guess is nearly always proven for that guess
+_MOST_SEARCHES = 3  # a rotation that runs on a guess is nearly always proven for that guess
 _AT_FIRST_CALL = "so its first call will show whether it is a rotation; read the handle again after a step"
 
 
@@ -46,7 +46,7 @@ def expectation(function: Callable[..., Any], written: Written) -> tuple[int, st
                 pass
             except UnprovenError as reason:
                 reasons.append(str(reason))
-            if len(reasons) > 1 and proof.tried > _MOST_READINGS:
+            if proof.searches >= _MOST_SEARCHES:
                 break
     if not reasons:
         return guesses.count, f"fails on small CPU tensors, {_AT_FIRST_CALL}"
