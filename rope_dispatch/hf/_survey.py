@@ -8,6 +8,7 @@ from torch import nn
 
 from ..backends._torch.internals import own_parameters
 from ._common.findings import UnprovenError
+from ._common.functions import has_own_methods
 from ._common.once import Once
 from ._install.attention import AttentionSwitch
 from ._probes.methods import rotating_methods
@@ -56,6 +57,8 @@ class Survey:
         cls = type(instance)
         if instance is not module and self._learned_angles:
             raise UnprovenError(f"its angles come from the parameter {self._learned_angles[0]}, so they are learned")
+        if instance is module and not self._once(has_own_methods, cls):
+            return None
         members = members_of(module, self._hints)
         try:
             methods = self._once(rotating_methods, cls, instance is not module, members, self._hints)

@@ -59,6 +59,22 @@ class ByAMethodWithSettings(Layer):
         return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
+class ByAMethodWithAHelper(Layer):
+    def rotate_half(self, x):
+        return rotate_half(x)
+
+    def turn(self, q, k, cos, sin):
+        return q * cos + self.rotate_half(q) * sin, k * cos + self.rotate_half(k) * sin
+
+
+class WrittenOutWithAHelper(ByAMethodWithAHelper):
+    def turn(self, q, k, cos, sin):
+        cos, sin = self.tables(q)
+        q = q * cos + self.rotate_half(q) * sin
+        k = k * cos + self.rotate_half(k) * sin
+        return q, k
+
+
 def turn_both(q, k, cos, sin):
     return rotate(q, cos, sin), rotate(k, cos, sin)
 
@@ -127,8 +143,25 @@ class HandsItselfOver(Layer):
         return x + whole_attention(self, x)
 
 
+def import_and_attend(q, k, v, tables):
+    from .attention_functions import rotate as apply_rope
+
+    q, k = apply_rope(q, *tables), apply_rope(k, *tables)
+    try:
+        from .no_such_file import fast
+    except ImportError as error:
+        fast = error.name and attend
+    return fast(q, k, v)
+
+
+class ImportsInACallee(Layer):
+    def forward(self, x):
+        q, k, v = self.heads(x)
+        return import_and_attend(self.q_norm(q), self.k_norm(k), v, self.tables(x))
+
+
 WAYS = [ByAMethod, ByAStaticMethod, ByAMethodWithSettings, ByAnAttribute, ByAnotherFile, ByAnInnerFunction, ByAnImport]
-WAYS += [WrittenOut, ByItsBase, HandsItselfOver]
+WAYS += [WrittenOut, ByAMethodWithAHelper, WrittenOutWithAHelper, ImportsInACallee, ByItsBase, HandsItselfOver]
 
 
 def inputs():
@@ -138,6 +171,17 @@ def inputs():
 @pytest.mark.parametrize("cls", WAYS)
 def test_a_way_to_rotate(cls, routed):
     assert assert_served(with_random_norms(cls()), [inputs()], routed, 1, True).patched == [""]
+
+
+class SlicesItsTablesInPlace(Layer):
+    def forward(self, x):
+        q, k, v = self.heads(x)
+        q, length = self.q_norm(q), x.shape[1]
+        return attend(q * self.cos[:length, None] + rotate_half(q) * self.sin[:length, None], k, v)
+
+
+def test_factors_that_are_more_than_a_table(routed):
+    assert_served(with_random_norms(SlicesItsTablesInPlace()), [inputs()], routed, 1, True)
 
 
 def rotate_and_attend(q, k, v, *tables, scale=1.0, **options):
@@ -323,6 +367,50 @@ def test_a_method_of_the_submodule_is_replaced(on, monkeypatch, routed):
         monkeypatch.setattr(owner, "rows", value)
     assert pair.launches()[1] == 0
     assert pair.handle.fused == []
+
+
+@pytest.mark.parametrize("cls", [ByAMethodWithAHelper, WrittenOutWithAHelper])
+@pytest.mark.parametrize("name", ["rotate_half", "turn"])
+@pytest.mark.parametrize("on", ["class", "instance"])
+def test_a_method_of_the_module_is_replaced(cls, name, on, monkeypatch, routed):
+    pair = Pair(cls, routed)
+    assert pair.launches() == (1, 1)
+    new = {"rotate_half": lambda self, x: x.flip(-1), "turn": lambda self, q, k, cos, sin: (k * cos, q)}[name]
+    for model in pair:
+        monkeypatch.setattr(*((cls, name, new) if on == "class" else (model, name, functools.partial(new, model))))
+    assert pair.launches() == (0, 0)
+    assert list(pair.handle.skipped) == [""]
+
+
+@pytest.mark.parametrize("cls", [cls for cls in WAYS if cls is not ImportsInACallee])
+def test_a_way_to_rotate_compiles(cls):
+    model, x = with_random_norms(cls()), torch.randn(2, 20, 64)
+    handle = rd.hf.patch(twin := copy.deepcopy(model))
+    torch.compiler.reset()
+    assert_same([torch.compile(twin, fullgraph=True, backend="eager")(x)], [model(x)])
+    assert handle.fused == [""]
+
+
+class Processor:
+    def turn(self, attn, heads, rotary_emb):
+        return attn.rope(heads) if rotary_emb else heads
+
+    def __call__(self, attn, x, rotary_emb):
+        q, k, v = attn.heads(x)
+        return attend(self.turn(attn, attn.q_norm(q), rotary_emb), self.turn(attn, attn.k_norm(k), rotary_emb), v)
+
+
+class WithAProcessor(code_bases.Tune):
+    def __init__(self):
+        super().__init__()
+        self.processor = Processor()
+
+    def forward(self, x):
+        return self.processor(self, x, True)
+
+
+def test_a_processor_rotates_by_a_method_and_a_submodule(routed):
+    assert assert_served(with_random_norms(WithAProcessor()), [inputs()], routed, 2, True).patched == [""]
 
 
 @pytest.mark.parametrize("make", [code_bases.Flux, code_bases.Titan])

@@ -49,13 +49,15 @@ def test_autocast_keeps_the_dtype_and_the_accuracy(name):
     assert handle.fused == handle.patched != []
 
 
-@pytest.mark.parametrize("name", ["flux", "torchtitan-qwen3", "torchtune"])
-@pytest.mark.parametrize("keep_dtype", [False, True])
-def test_a_patched_model_compiles_whole(name, keep_dtype):
-    model, x = with_random_norms(LOOK_ALIKES[name][0]()), torch.randn(2, 7, 64)
-    rd.hf.patch(twin := copy.deepcopy(model), keep_dtype=keep_dtype)
+@pytest.mark.parametrize("name", ["flux", "nanochat", "torchtitan-complex", "torchtune", "eva", "litgpt"])
+def test_a_patched_model_compiles_whole_and_exports(name):
+    model, x = with_random_norms(LOOK_ALIKES[name][0]()), torch.randn(2, 24, 64)
+    rd.hf.patch(twin := copy.deepcopy(model))
     torch.compiler.reset()
     assert_same([torch.compile(twin, fullgraph=True, backend="eager")(x)], [model(x)])
+    program = torch.export.export(twin, (x,))
+    assert_same([program.module()(x)], [model(x)])
+    assert "rope_dispatch" not in " ".join(str(node.target) for node in program.graph.nodes)
 
 
 def package(name):

@@ -96,6 +96,11 @@ def methods_of(cls: type) -> Iterator[tuple[str, object, FunctionType]]:
                     yield f"{owner.__name__}.{name}", method, function
 
 
+def has_own_methods(cls: type) -> bool:
+    """False for torch's layers and containers."""
+    return not all(is_library_code(function) for _, _, function in methods_of(cls))
+
+
 class _File:
     pass
 

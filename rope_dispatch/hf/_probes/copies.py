@@ -4,6 +4,7 @@ import ast
 import builtins
 import copy
 import inspect
+from importlib.util import resolve_name
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._common.dependencies import Dependencies
 from .._common.findings import UnprovenError
 from .._common.functions import decorator_chain, loaded_globals
 from .._read import inline, syntax
-from .._read.callees import Callee, Resolver
+from .._read.callees import Callee, Resolver, imported
 from .._read.files import syntax_of
 from .._read.rewrite import extra_site
 from .._run.callee_guard import CalleeGuard, Receiver
@@ -79,17 +80,26 @@ class Copy:
                     # The bare name would give the caller a closure.
                     explicit = ast.Attribute(self._member("builtins"), "super", ast.Load())
                     return ast.Call(explicit, [self._member("defining_class"), copy.deepcopy(names[first[0]])], [])
+                case ast.alias(name, alias):
+                    return ast.alias(name, prefix + (alias or name))
+                case ast.ExceptHandler(name=str(name)):
+                    node.name = prefix + name
                 case ast.Name(name, context) if name in names:
                     new = copy.deepcopy(names[name])
                     return ast.Name(new.id, context) if isinstance(new, ast.Name) else new
             return None
 
+        for statement in syntax.of_type(ast.ImportFrom, ast.walk(self.definition)):
+            for alias in statement.names:
+                self._resolver.known[prefix + (alias.asname or alias.name)] = imported(statement, alias, self.function)
+            path = "." * statement.level + (statement.module or "")
+            statement.module, statement.level = resolve_name(path, self.function.__globals__.get("__package__")), 0
         if self.function.__closure__:  # the one cell that a movable function may have
             self.guard.defining_class = self.function.__closure__[0].cell_contents
             names["__class__"] = self._member("defining_class")
             self._resolver.known[ast.unparse(names["__class__"])] = self.guard.defining_class
         self._resolver.known[ast.unparse(self._member("file"))] = self.function.__globals__
-        return start, [syntax.replaced(statement, replacement) for statement in self.definition.body], given
+        return start, syntax.replaced(ast.Module(self.definition.body, []), replacement).body, given
 
     def _globals(self) -> dict[str, ast.expr]:
         """A name stays as it is where it means the same in the caller, as a builtin or torch usually does."""

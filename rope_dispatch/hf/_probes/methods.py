@@ -9,10 +9,11 @@ from torch import nn
 from .._common.findings import UnprovenError
 from .._common.functions import decorator_chain, instructions_of, loaded_globals, methods_of
 from .._common.once import Once
+from .._read import syntax
 from .._read.files import syntax_of
 from .._read.flow import Method
 from .._read.hints import Hints
-from .._read.members import Members
+from .._read.members import Members, names_that_may_rotate
 from .._read.names import names_a_rotation, names_in, takes_cos_and_sin
 from .._run.call_site import ProvenCall
 from .._run.callee_guard import ExtraSite, OwnCall
@@ -39,7 +40,7 @@ def rotating_methods(
 ) -> dict[str, RotatingMethod]:
     """By their names. Empty for a class that does not rotate. Raises `UnprovenError` for one that does otherwise."""
     hints, once = hints or Hints(), Once()
-    rotating = {path.rpartition(".")[2] for path, member in members if hints.member_may_rotate(member)}
+    rotating = names_that_may_rotate(members, hints)
     found: dict[str, RotatingMethod] = {}
     absorbed: set[object] = set()
     obstacles, suspects = [], []
@@ -60,7 +61,7 @@ def rotating_methods(
             if read is not None:
                 found[name] = read
                 absorbed |= read.absorbed
-        if is_processor or hints.rotates_by_itself(function):
+        if (is_processor and not rotating) or hints.rotates_by_itself(function):
             suspects.append(f"{label} rotates, but in a way that no probe could recognise")
     if not found and (obstacles or suspects):
         reason = [*obstacles, *suspects][0]
@@ -72,6 +73,7 @@ def _read(
     cls: type, name: str, function: FunctionType, is_processor: bool, members: Members, hints: Hints, once: Once
 ) -> tuple[RotatingMethod | None, list[str]]:
     """The method if it rotates within our reach, and what kept the rest out of it."""
+    seen: set[str] = set()
     try:
         syntax_of(decorator_chain(getattr(cls, name))[-1][0])
     except UnprovenError as reason:
@@ -85,14 +87,14 @@ def _read(
             if reader.calls:
                 extras, absorbed = tuple(reversed(reader.extras)), frozenset(reader.absorbed)
                 return RotatingMethod(reader.calls, reader.source, extras, members, absorbed), []
-            obstacles = reader.obstacles
-    return None if is_processor else _by_its_globals(getattr(cls, name), function), obstacles
+            obstacles, seen = reader.obstacles, syntax.called_names(reader.source.definition)
+    return None if is_processor else _by_its_globals(getattr(cls, name), function, seen), obstacles
 
 
-def _by_its_globals(method: object, function: FunctionType) -> RotatingMethod | None:
-    """For a method whose source does not show the calls of its file's rotation functions."""
+def _by_its_globals(method: object, function: FunctionType, seen: set[str]) -> RotatingMethod | None:
+    """For a method whose source does not show the calls of its file's rotation functions, other than those `seen`."""
     scope = function.__globals__
-    names = [name for name in names_in(function) if names_a_rotation(name) or takes_cos_and_sin(scope.get(name))]
+    names = [name for name in names_in(function) - seen if names_a_rotation(name) or takes_cos_and_sin(scope.get(name))]
     names = sorted(name for name in names if callable(scope.get(name)) and name in loaded_globals(function))
     if not names:
         return None

@@ -3,7 +3,7 @@
 import ast
 import copy
 import itertools
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,18 +13,18 @@ from .._common.functions import argument_names, decorator_chain, is_library_code
 from .._common.once import Once
 from .._read import inline, syntax
 from .._read.arithmetic import Cut, cut_out, sums_of_products
-from .._read.callees import Callee, Resolver, blank
+from .._read.callees import Callee, Resolver, blank, stateless_methods
 from .._read.files import syntax_of
 from .._read.flow import Method
 from .._read.hints import DEEPEST_CALLEE, Hints
-from .._read.members import Members
+from .._read.members import Members, names_that_may_rotate
 from .._read.names import SWAP_NAME, is_named_for_rope, names_a_rotation, names_in, takes_cos_and_sin
 from .._read.rewrite import extra_site
 from .._read.settings import condition_of
 from .._run.call_site import ProvenCall
-from .._run.callee_guard import CutOut, ExtraSite, OwnCall
+from .._run.callee_guard import CutOut, ExtraSite, OwnCall, Stateless
 from .copies import Copy
-from .rotation import proven_call, written_call
+from .rotation import Written, proven_call, written_call
 
 BY_HAND = "call rope_dispatch.apply_cos_sin there instead"
 
@@ -46,6 +46,7 @@ class Reader:
         self._definition = definition
         self._self, self._owner = variables[0], variables[is_processor]
         self._resolver = Resolver(function, definition, cls, self._owner, dict(members))
+        self._rotating_members = names_that_may_rotate(members, hints)
         self._proven: list[ProvenCall] = []
         self._given: dict[str, ast.expr] = {}  # the arguments, by the new names of the callees' parameters
         self._numbers = itertools.count(1)
@@ -53,7 +54,7 @@ class Reader:
         self.absorbed: set[object] = set()
         self.obstacles: list[str] = []
 
-        self._cut_out(definition, function)
+        self._cut_out(definition, function, cls)
         definition.body = self._block(definition.body, 0)
         self.calls = [self._proven[syntax.site_of(call).index] for call in syntax.rotations_in(definition)]
         if not self.calls and (left := [extra for extra in self.extras if isinstance(extra, OwnCall)]):
@@ -84,52 +85,70 @@ class Reader:
         name, callee = syntax.last_name(call.func), self._resolver.callee(call)
         is_named = names_a_rotation(name)
         if callee is None or SWAP_NAME.search(name):
-            if is_named:
-                self.obstacles.append(f"by {name}, which is known only when it runs")
+            self.obstacles += [f"by {name}, which is known only when it runs"] * is_named
             return None
         function = callee.function
         is_python = isinstance(function, FunctionType) and not is_library_code(_unwrapped(function))
         leads_on = is_python and self._hints.may_rotate(_unwrapped(function), callee.cls)
+        leads_on |= is_python and not self._rotating_members.isdisjoint(names_in(_unwrapped(function)))
         rebinds = syntax.rebinds_its_arguments(statement, call)
-        is_hinted = takes_cos_and_sin(function) or (is_python and rebinds and is_named_for_rope(name))
-        is_hinted |= leads_on and self._has_arithmetic(function)
-        proven, refusal = None, None
-        if not callee.is_called_as_module and (is_named or is_hinted):
-            try:
-                # A callee's caller may still hold what the callee rebinds.
-                proven = self._once(_proven, name, function, callee.cls, written_call(call, rebinds and not depth))
-            except UnprovenError as reason:
-                refusal = reason
-            # What has a rotation's name and its parameters, but computes something else, is left alone as a whole.
-            if refusal is not None and is_named and callee.cls is None and not (is_python and _only_wraps(function)):
-                self._leave(call, name, refusal)
-                return None
-        if proven is None or not proven.is_expected:
-            if is_python and depth < DEEPEST_CALLEE and (leads_on or self._helps(callee, call, statement, depth)):
-                if (branches := inline.as_branches(statement)) is not None:
-                    return [branches]
-                call.is_read = True
-                if (replacement := self._followed(name, callee, call, statement, depth, leads_on)) is not None:
-                    return replacement
-            if refusal is not None and is_named and callee.cls is None:
-                self._leave(call, name, refusal)
-                return None
-            if proven is None or not is_named or callee.cls is not None:
-                call.is_read = True
-                if refusal is not None and (is_named or takes_cos_and_sin(function)):
-                    self.obstacles.append(f"by {name}: {refusal}")
-                return None
-        self._mark(call, proven)
-        self.absorbed |= {callee.path, getattr(function, "__func__", function)}
+        is_candidate = is_named or takes_cos_and_sin(function) or (is_python and rebinds and is_named_for_rope(name))
+        is_candidate |= leads_on and self._has_arithmetic(function)
+        # A callee's caller may still hold what the callee rebinds.
+        found = self._probed(name, callee, written_call(call, rebinds and not depth)) if is_candidate else None
+        if isinstance(found, ProvenCall) and found.is_expected:
+            return self._serve(call, callee, found)
+
+        # What has a rotation's name but computes something else is left alone as a whole, unless it wraps another.
+        is_refused = isinstance(found, UnprovenError) and is_named and callee.cls is None
+        may_enter = is_python and depth < DEEPEST_CALLEE and (not is_refused or _only_wraps(function))
+        if may_enter and (leads_on or self._helps(callee, call, statement, depth)):
+            if (branches := inline.as_branches(statement)) is not None:
+                return [branches]
+            call.is_read = True
+            if (replacement := self._followed(name, callee, call, statement, depth, leads_on)) is not None:
+                return replacement
+        call.is_read = True
+        if isinstance(found, ProvenCall) and (is_named or (takes_cos_and_sin(function) and not leads_on)):
+            self._serve(call, callee, found)  # its first call will tell
+        elif isinstance(found, UnprovenError) and is_refused:
+            self._leave(call, name, found)
+        elif isinstance(found, UnprovenError) and (is_named or takes_cos_and_sin(function)):
+            self.obstacles.append(str(found))
         return None
+
+    def _probed(self, name: str, callee: Callee, written: Written) -> ProvenCall | UnprovenError | None:
+        """None for a submodule, and for a method that reads its instance, since each layer would need a proof."""
+        if callee.is_called_as_module or callee.inherited_by:
+            return None
+        function = callee.function
+        if callee.cls is not None:
+            if (stateless := self._once(_stateless_method, callee.cls, callee.attribute)) is None:
+                return None
+            function = stateless.function
+        try:
+            return self._once(proven_call, name, function, written, key=(name, id(function), written))
+        except UnprovenError as reason:
+            return reason
+
+    def _serve(self, call: ast.Call, callee: Callee, proven: ProvenCall) -> None:
+        if callee.cls is not None and callee.receiver is not None:
+            stateless = self._once(_stateless_method, callee.cls, callee.attribute)
+            call.func = self._extra(stateless, "of", callee.receiver)
+        self._mark(call, proven)
+        self.absorbed |= {callee.path, getattr(callee.function, "__func__", callee.function)}
+
+    def _extra(self, site: Any, member: str, *arguments: ast.expr) -> ast.expr:
+        """Adds the site, and gives the expression for its member, or for a call of that."""
+        reference = ast.Attribute(extra_site(len(self.extras)), member, ast.Load())
+        self.extras.append(site)
+        return ast.Call(reference, list(arguments), []) if arguments else reference
 
     def _leave(self, call: Any, name: str, reason: UnprovenError) -> None:
         """The method's other rotations are still served if a setting chooses this one, as in RoFormer."""
         if (condition := condition_of([call], self._definition, self._owner)) is None:
             raise reason
-        call.func = ast.Call(ast.Attribute(extra_site(len(self.extras)), "noted", ast.Load()), [call.func], [])
-        call.is_read = True
-        self.extras.append(OwnCall(name, str(reason), condition.may_hold))
+        call.func = self._extra(OwnCall(name, str(reason), condition.may_hold), "noted", call.func)
 
     def _mark(self, call: ast.Call, proven: ProvenCall) -> None:
         syntax.mark_rotation(call, syntax.Site(len(self._proven), proven.count))
@@ -184,7 +203,7 @@ class Reader:
         prefix = f"_{next(self._numbers)}_{name}_"
         duplicate = Copy(name, callee, call, self._function, self._resolver, self._owner, len(self.extras))
         self.extras.append(duplicate.guard)
-        self._cut_out(duplicate.definition, duplicate.function)
+        self._cut_out(duplicate.definition, duplicate.function, callee.cls)
         start, body, given = duplicate.statements(prefix)
         self._given |= given
         body = self._block(body, depth + 1)
@@ -202,17 +221,19 @@ class Reader:
         passed = (self._given[name] for name in names & self._given.keys())
         return not names.isdisjoint(parameters) or any(self._is_given(value, parameters) for value in passed)
 
-    def _cut_out(self, definition: ast.FunctionDef, function: FunctionType) -> None:
+    def _cut_out(self, definition: ast.FunctionDef, function: FunctionType, cls: type | None) -> None:
+        """`cls` is that of the function's first parameter, if it is a method."""
+
         def call_for(cut: Cut) -> ast.Call | None:
             call = ast.Call(ast.Constant(None), [ast.Name(cut.heads, ast.Load()), *cut.tables], [])
             try:
-                rotation, proven = self._once(_proven_cut, cut, function, call, key=(cut.text(), function))
+                site, proven = self._once(_proven_cut, cut, function, cls, call, key=(cut.text(), function))
             except UnprovenError:
                 return None
             if not proven.is_expected or proven.count != 1:
                 return None
-            call.func = ast.Attribute(extra_site(len(self.extras)), "function", ast.Load())
-            self.extras.append(CutOut(proven.name, rotation))
+            receiver = [ast.Name(cut.receiver, ast.Load())] if cut.receiver else []
+            call.func = self._extra(site, "of" if receiver else "function", *receiver)
             self._mark(call, proven)
             inline.placed_at(call, cut.last)
             return call
@@ -225,13 +246,21 @@ class _NothingFoundError(Exception):
     pass
 
 
-def _proven(name: str, function: Any, cls: type | None, written: Any) -> ProvenCall:
-    return proven_call(name, function if cls is None else MethodType(function, blank(cls)), written)
+def _stateless_method(cls: type, attribute: str) -> Stateless | None:
+    if (methods := stateless_methods(cls, [attribute])) is None:
+        return None
+    return Stateless(attribute, methods[attribute], blank(cls), methods)
 
 
-def _proven_cut(cut: Cut, within: FunctionType, call: ast.Call) -> tuple[FunctionType, ProvenCall]:
-    function = cut.function(within)
-    return function, proven_call(f"the rotation in {within.__qualname__}", function, written_call(call, False))
+def _proven_cut(cut: Cut, within: FunctionType, cls: type | None, call: ast.Call) -> tuple[ExtraSite, ProvenCall]:
+    name, function = f"the rotation in {within.__qualname__}", cut.function(within)
+    site: CutOut | Stateless = CutOut(name, function)
+    if cut.receiver is not None:
+        is_of_instance = cls is not None and cut.receiver == within.__code__.co_varnames[0]
+        if cls is None or not is_of_instance or (methods := stateless_methods(cls, cut.helpers)) is None:
+            raise UnprovenError("reads its instance")
+        site = Stateless(name, function, blank(cls), methods)
+    return site, proven_call(name, site.function, written_call(call, False))
 
 
 def _only_wraps(function: FunctionType) -> bool:

@@ -34,6 +34,8 @@ class Cut(NamedTuple):
     result: ast.expr
     heads: str
     tables: list[ast.expr]  # variables, or factors that are computed where the function is called
+    receiver: str | None  # the variable whose methods the steps call, as in `self.rotate_half(q)`
+    helpers: list[str]  # those methods
 
     def text(self) -> str:
         """Alike for q's and k's, so that one probe serves both."""
@@ -62,7 +64,8 @@ class Cut(NamedTuple):
                 return ast.Name(renamed.get(node.id, node.id), node.ctx)
             return ast.Name(factors[dump], ast.Load()) if factors and (dump := ast.dump(node)) in factors else None
 
-        (definition,) = syntax.of_type(ast.FunctionDef, ast.parse(f"def rotation(_x, {', '.join(parameters)}): 0").body)
+        signature = ", ".join(filter(None, (self.receiver, "_x", *parameters)))
+        (definition,) = syntax.of_type(ast.FunctionDef, ast.parse(f"def rotation({signature}): pass").body)
         body = [*self.steps, ast.copy_location(ast.Return(self.result), self.last)]
         definition.body = [syntax.replaced(copy.deepcopy(statement), replacement) for statement in body]
         return ast.copy_location(definition, body[0])
@@ -186,6 +189,10 @@ def _cut(run: list[ast.stmt], result: ast.expr, core: ast.BinOp, heads: str, var
     factors = [factor for node in nodes for factor in _factors(node) if not loaded_names(factor) & {heads, *derived}]
     computed = [factor for factor in factors if _needs_more_than_a_table(factor, variables)]
     inside = {id(node) for factor in computed for node in ast.walk(factor)}
+    methods = syntax.of_type(ast.Attribute, (call.func for call in syntax.of_type(ast.Call, nodes)))
+    swaps = [it for it in methods if SWAP_NAME.search(it.attr) and getattr(it.value, "id", None) in variables]
+    receivers = {ast.unparse(swap.value) for swap in swaps}
+    inside |= {id(swap.value) for swap in swaps}
     tables: dict[str, ast.expr] = {ast.dump(factor): factor for factor in computed}
     assigned = {heads}
     for part in parts:
@@ -195,9 +202,16 @@ def _cut(run: list[ast.stmt], result: ast.expr, core: ast.BinOp, heads: str, var
         assigned |= stored_names(part)
     inputs = {heads, *(name for table in tables.values() for name in loaded_names(table))}
     is_disturbed = any(stored_names(other) & (inputs | derived) for other in others)
-    if is_disturbed or not 0 < len(tables) <= 2 or not all(map(_is_plumbing, parts)):
+    if (
+        is_disturbed
+        or len(receivers) > 1
+        or receivers & {heads, *derived}
+        or not 0 < len(tables) <= 2
+        or not all(map(_is_plumbing, parts))
+    ):
         return None
-    return Cut(steps, run[-1], result, heads, sorted(tables.values(), key=lambda table: _trigonometry(table) != "cos"))
+    cos_first = sorted(tables.values(), key=lambda table: _trigonometry(table) != "cos")
+    return Cut(steps, run[-1], result, heads, cos_first, min(receivers, default=None), [swap.attr for swap in swaps])
 
 
 def _needs_more_than_a_table(factor: ast.expr, variables: set[str]) -> bool:

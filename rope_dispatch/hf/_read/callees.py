@@ -4,14 +4,18 @@ import ast
 import contextlib
 import functools
 import importlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._common.findings import UnprovenError
 from .._common.functions import file_of
 from . import syntax
+from .files import syntax_of
+from .names import is_named_for_rope, names_a_rotation
 from .syntax import assignments, own_nodes
 
 
@@ -69,6 +73,8 @@ class Resolver:
 
     def value_of(self, node: ast.expr) -> Any:
         """Of a name, or of attributes of a file or a class. None if only a run can tell."""
+        if isinstance(node, ast.Name) and node.id in self.known:
+            return self.known[node.id]
         if isinstance(node, ast.Name):
             return self._local(node.id) if node.id in self._variables else self._method.__globals__.get(node.id)
         if not isinstance(node, ast.Attribute):
@@ -128,14 +134,20 @@ class Resolver:
                 found = next((table["cuda"] for table in tables if isinstance(table, dict) and "cuda" in table), None)
             if isinstance(node, ast.ImportFrom):
                 for alias in (alias for alias in node.names if (alias.asname or alias.name) == name):
-                    with contextlib.suppress(ImportError):
-                        path = "." * node.level + (node.module or "")
-                        module = importlib.import_module(path, method.__globals__.get("__package__"))
-                        found = getattr(module, alias.name, None)
+                    found = imported(node, alias, method)
         for code in method.__code__.co_consts:
             if isinstance(code, CodeType) and code.co_name == name:
                 found = None if code.co_freevars else _defined(code, self._definition, method)
         return found if isinstance(found, FunctionType | functools.partial | ModuleType) else None
+
+
+def imported(statement: ast.ImportFrom, alias: ast.alias, within: FunctionType) -> Any:
+    """None if the import fails. Only what may rotate is imported, since that could be slow or have effects."""
+    path = "." * statement.level + (statement.module or "")
+    if names_a_rotation(alias.asname or alias.name) or is_named_for_rope(f"{path} {alias.name}"):
+        with contextlib.suppress(ImportError):
+            return getattr(importlib.import_module(path, within.__globals__.get("__package__")), alias.name, None)
+    return None
 
 
 def _defined(code: CodeType, definition: ast.FunctionDef, method: FunctionType) -> FunctionType:
@@ -148,8 +160,31 @@ def _defined(code: CodeType, definition: ast.FunctionDef, method: FunctionType) 
     return function
 
 
+def stateless_methods(cls: type, names: Iterable[str]) -> dict[str, Any] | None:
+    """These methods and all that they call. None if one of them does anything else with its instance."""
+    methods, waiting = {}, list(names)
+    while waiting:
+        if (name := waiting.pop()) in methods:
+            continue
+        member = inspect.getattr_static(cls, name, None)
+        if isinstance(member, FunctionType) and member.__code__.co_argcount and not hasattr(member, "__wrapped__"):
+            try:
+                nodes = list(ast.walk(syntax_of(member)))
+            except UnprovenError:
+                return None
+            own, mentions = member.__code__.co_varnames[0], syntax.of_type(ast.Name, nodes)
+            used = [node.attr for node in syntax.of_type(ast.Attribute, nodes) if getattr(node.value, "id", 0) == own]
+            if len(used) != sum(mention.id in (own, "super") for mention in mentions):
+                return None
+            waiting += used
+        elif not isinstance(member, staticmethod):
+            return None
+        methods[name] = getattr(cls, name)
+    return methods
+
+
 def blank(cls: type) -> Any:
-    """An instance without settings, for a first look at what one of its methods computes."""
+    """An instance without settings, on which a stateless method does what it does on any other."""
     instance: Any = object.__new__(cls)
     if isinstance(instance, nn.Module):
         nn.Module.__init__(instance)

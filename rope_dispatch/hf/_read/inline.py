@@ -23,8 +23,8 @@ from .._common.functions import loaded_globals
 from . import syntax
 from .syntax import loaded_names, of_type
 
-_NOT_MOVABLE = ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await, ast.Import, ast.ImportFrom, ast.Match
-_NOT_MOVABLE_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler
+_NOT_MOVABLE = ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await, ast.Match
+_NOT_MOVABLE_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _READS_ITS_FRAME = frozenset(("locals", "vars", "globals", "eval", "exec", "dir", "_getframe", "currentframe"))
 
 
@@ -41,6 +41,7 @@ def check_movable(function: FunctionType, definition: ast.FunctionDef) -> None:
     variables = variables_of(definition)
     if (
         any(isinstance(node, _NOT_MOVABLE + _NOT_MOVABLE_SCOPES) for node in nodes)
+        or any("." in alias.name and not alias.asname for alias in of_type(ast.alias, nodes))
         or set(code.co_freevars) - {"__class__"}
         or any(loaded_names(node).intersection(code.co_cellvars) for node in outlasting)
         or (variables | inner_arguments) & loaded_globals(function)
@@ -48,11 +49,13 @@ def check_movable(function: FunctionType, definition: ast.FunctionDef) -> None:
         or names & _READS_ITS_FRAME
         or any(name.startswith("__") and not name.endswith("__") for name in names)  # a class mangles these
     ):
-        raise ImmovableError("has closures, imports or other code that cannot be moved into its caller")
+        raise ImmovableError("has closures, inner functions or other code that cannot be moved into its caller")
 
 
 def variables_of(definition: ast.FunctionDef) -> set[str]:
     stored = {name for statement in definition.body for name in syntax.stored_names(statement)}
+    stored |= {alias.asname or alias.name for alias in of_type(ast.alias, ast.walk(definition))}
+    stored |= {handler.name for handler in of_type(ast.ExceptHandler, ast.walk(definition)) if handler.name}
     return stored | {argument.arg for argument in of_type(ast.arg, ast.walk(definition.args))}
 
 

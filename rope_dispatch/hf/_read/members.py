@@ -11,6 +11,7 @@ from ...backends._torch.internals import CALL_ATTRIBUTES, HOOK_ATTRIBUTES, own_m
 from .hints import Hints
 
 Members = frozenset[tuple[str, Any]]  # by a path such as "img_attn.norm": a submodule's class, or a function
+_FUNCTIONS = {FunctionType, functools.partial}
 
 
 def members_of(module: nn.Module, hints: Hints) -> Members:
@@ -19,9 +20,16 @@ def members_of(module: nn.Module, hints: Hints) -> Members:
         for path, member in _descendants(module, 2)
         if (hints.member_may_rotate(type(member)) or hints.may_norm_a_pair(type(member))) and is_plain_helper(member)
     ]
-    held = ((name, value) for name, value in vars(module).items() if name not in CALL_ATTRIBUTES)
-    functions = ((name, value) for name, value in held if type(value) in (FunctionType, functools.partial))
-    return frozenset(found + [(name, value) for name, value in functions if hints.member_may_rotate(value)])
+    functions = [(name, value) for name, value in vars(module).items() if type(value) in _FUNCTIONS]
+    found += [
+        (name, value) for name, value in functions if name not in CALL_ATTRIBUTES and hints.member_may_rotate(value)
+    ]
+    return frozenset(found)
+
+
+def names_that_may_rotate(members: Members, hints: Hints) -> set[str]:
+    """The last steps of such members' paths."""
+    return {path.rpartition(".")[2] for path, member in members if hints.member_may_rotate(member)}
 
 
 def is_plain_helper(module: nn.Module) -> bool:

@@ -240,6 +240,10 @@ def calls_in_header(statement: ast.AST) -> list[ast.Call]:
     return [call for child in children for call in calls_in_header(child)] + of_type(ast.Call, [statement])
 
 
+def called_names(definition: ast.FunctionDef) -> set[str]:
+    return {last_name(call.func) for call in of_type(ast.Call, own_nodes(definition))}
+
+
 def loaded_names(node: ast.AST) -> set[str]:
     return {name.id for name in of_type(ast.Name, ast.walk(node)) if isinstance(name.ctx, ast.Load)}
 

@@ -1,8 +1,9 @@
 """What a rewritten method needs besides its rotations' sites, above all of the callees that were written into it."""
 
 import builtins
+import functools
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -106,6 +107,29 @@ class CutOut(NamedTuple):
         return None
 
 
+class Stateless:
+    """A method that needs its instance only to find other such methods. One proof serves all instances.
+
+    Args:
+        methods: Those that it finds, and itself if it is the class's, by their names.
+    """
+
+    def __init__(self, name: str, function: FunctionType, blank: object, methods: dict[str, Any]) -> None:
+        self.name, self.function, self._methods = name, MethodType(function, blank), methods
+
+    def of(self, receiver: object) -> Any:
+        """What to call in the place of the receiver's own."""
+        cls, state = type(receiver), receiver.__dict__
+        if all(name not in state and getattr(cls, name, None) is it for name, it in self._methods.items()):
+            return self.function
+        if self.name in self._methods:
+            return getattr(receiver, self.name)
+        return functools.partial(self.function.__func__, receiver)
+
+    def why_skipped(self, attention: nn.Module) -> None:
+        return None
+
+
 class OwnCall(NamedTuple):
     """A call that is no rotation of ours, and that only some settings lead to."""
 
@@ -122,7 +146,7 @@ class OwnCall(NamedTuple):
         return self.reason if self.may_run(attention) else None
 
 
-ExtraSite = CalleeGuard | CutOut | OwnCall
+ExtraSite = CalleeGuard | CutOut | Stateless | OwnCall
 
 
 def _wrapper_of(module: object) -> object:
