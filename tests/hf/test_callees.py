@@ -85,6 +85,22 @@ class ByAnAttribute(Layer):
         self.turn = turn_both
 
 
+class Turner:
+    is_on = True
+
+    def __call__(self, q, k, cos, sin):
+        return turn_both(q, k, cos, sin) if self.is_on else (q, k)
+
+
+class ByAnObject(Layer):
+    def __init__(self):
+        super().__init__()
+        self.rope = Turner()
+
+    def turn(self, q, k, cos, sin):
+        return self.rope(q, k, cos, sin)
+
+
 class ByAnotherFile(Layer):
     def forward(self, x):
         q, k, v = self.heads(x)
@@ -161,7 +177,15 @@ class ImportsInACallee(Layer):
 
 
 WAYS = [ByAMethod, ByAStaticMethod, ByAMethodWithSettings, ByAnAttribute, ByAnotherFile, ByAnInnerFunction, ByAnImport]
-WAYS += [WrittenOut, ByAMethodWithAHelper, WrittenOutWithAHelper, ImportsInACallee, ByItsBase, HandsItselfOver]
+WAYS += [
+    ByAnObject,
+    WrittenOut,
+    ByAMethodWithAHelper,
+    WrittenOutWithAHelper,
+    ImportsInACallee,
+    ByItsBase,
+    HandsItselfOver,
+]
 
 
 def inputs():
@@ -449,6 +473,16 @@ class ByAnArgument(Layer):
         return rope.apply_rotary(x)
 
 
+class CallsAnArgument(Layer):
+    def forward(self, x, rope):
+        return rope(x)
+
+
+class HandsTheFunctionOn(Layer):
+    def forward(self, x, pe):
+        return torch.utils.checkpoint.checkpoint(code_bases.attention, x, x, x, pe)
+
+
 class NearlyWrittenOut(Layer):
     def forward(self, x):
         q = self.heads(x)[0]
@@ -474,13 +508,22 @@ class MakesAngles(nn.Module):
         ),
         (ByAnArgument, "by apply_rotary, which is known only when it runs; call rope_dispatch.apply_cos_sin"),
         (NearlyWrittenOut, "in a way that no probe could recognise; call rope_dispatch.apply_cos_sin"),
+        (HandsTheFunctionOn, "in a way that no probe could recognise"),
         (MakesAngles, "it makes rotary angles"),
+        (CallsAnArgument, "no code that applies them was recognised"),
     ],
 )
 def test_what_rotates_out_of_reach_is_reported(cls, reason):
     handle = rd.hf.patch(model := cls())
     assert (handle.patched, type(model)) == ([], cls)
     assert reason in handle.skipped[""]
+
+
+def test_a_caller_without_source_is_reported():
+    scope = {"attention": code_bases.attention}
+    exec("def forward(self, q, pe): return attention(q, q, q, pe)", scope)
+    (reason,) = rd.hf.patch(type("Typed", (nn.Module,), {"forward": scope["forward"]})()).skipped.values()
+    assert "Typed.forward rotates, but cannot be read" in reason
 
 
 def apply_rotation(points, matrix):

@@ -40,7 +40,7 @@ def rotating_methods(
 ) -> dict[str, RotatingMethod]:
     """By their names. Empty for a class that does not rotate. Raises `UnprovenError` for one that does otherwise."""
     hints, once = hints or Hints(), Once()
-    rotating = names_that_may_rotate(members, hints)
+    rotating = names_that_may_rotate(cls, members, hints)
     found: dict[str, RotatingMethod] = {}
     absorbed: set[object] = set()
     obstacles, suspects = [], []
@@ -61,7 +61,7 @@ def rotating_methods(
             if read is not None:
                 found[name] = read
                 absorbed |= read.absorbed
-        if (is_processor and not rotating) or hints.rotates_by_itself(function):
+        if (is_processor and not rotating) or hints.may_rotate(function):
             suspects.append(f"{label} rotates, but in a way that no probe could recognise")
     if not found and (obstacles or suspects):
         reason = [*obstacles, *suspects][0]
@@ -79,7 +79,7 @@ def _read(
     except UnprovenError as reason:
         if is_processor:
             raise
-        obstacles = [f"cannot be read, since {reason}"] if hints.rotates_by_itself(function) else []
+        obstacles = [f"cannot be read, since {reason}"] if hints.may_rotate(function) else []
     else:
         obstacles = []
         if function.__code__.co_argcount > is_processor:  # it names the attention module

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._common.findings import UnprovenError
 from .._common.functions import argument_names, decorator_chain, is_library_code
@@ -46,7 +47,7 @@ class Reader:
         self._definition = definition
         self._self, self._owner = variables[0], variables[is_processor]
         self._resolver = Resolver(function, definition, cls, self._owner, dict(members))
-        self._rotating_members = names_that_may_rotate(members, hints)
+        self._rotating_members = names_that_may_rotate(cls, members, hints)
         self._proven: list[ProvenCall] = []
         self._given: dict[str, ast.expr] = {}  # the arguments, by the new names of the callees' parameters
         self._numbers = itertools.count(1)
@@ -69,6 +70,9 @@ class Reader:
     def _statement(self, statement: Any, depth: int) -> list[ast.stmt]:
         if syntax.is_scope(statement):
             return [statement]
+        # A pair is followed through the branches of a statement, but not through those of an expression.
+        if (branches := inline.as_branches(statement)) is not None and inline.chooses_a_pair(statement.value):
+            return self._statement(branches, depth)
         for call in syntax.calls_in_header(statement):
             if syntax.is_rotation(call) or getattr(call, "is_read", False):
                 continue
@@ -97,7 +101,8 @@ class Reader:
         # A callee's caller may still hold what the callee rebinds.
         found = self._probed(name, callee, written_call(call, rebinds and not depth)) if is_candidate else None
         if isinstance(found, ProvenCall) and found.is_expected:
-            return self._serve(call, callee, found)
+            self._serve(call, callee, found)
+            return None
 
         # What has a rotation's name but computes something else is left alone as a whole, unless it wraps another.
         is_refused = isinstance(found, UnprovenError) and is_named and callee.cls is None
@@ -178,7 +183,9 @@ class Reader:
     ) -> list[ast.stmt] | None:
         count, absorbed = len(self.extras), set(self.absorbed)
         is_own = getattr(callee.receiver, "id", None) == self._self and not (self._is_processor or callee.inherited_by)
-        stands_alone = is_own or (callee.cls is not None and bool(callee.path))  # it can be patched by itself
+        stands_alone = is_own or (
+            issubclass(callee.cls or object, nn.Module) and bool(callee.path)
+        )  # it can be patched by itself
         obstacles = len(self.obstacles)
         try:
             return self._written_in(name, callee, call, statement, depth, rotates, is_own)

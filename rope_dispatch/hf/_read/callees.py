@@ -63,8 +63,10 @@ class Resolver:
         func = call.func
         path = syntax.path_from(self._owner, func)
         if (member := self._members.get(path or "")) is not None:
+            if isinstance(member, type) and issubclass(member, nn.Module):
+                return Callee(member.forward, func, member, "forward", path, is_called_as_module=True)
             if isinstance(member, type):
-                return Callee(member.forward, func, member, "forward", path, is_called_as_module=True)  # type: ignore[attr-defined]
+                return self._method_of(func, "__call__")
             return Callee(member, path=path)
         if isinstance(func, ast.Attribute) and (method := self._method_of(func.value, func.attr)) is not None:
             return method

@@ -42,9 +42,12 @@ class Hints:
         return self.may_rotate(function, cls) or reads_a_table(function)
 
     def member_may_rotate(self, member: object) -> bool:
-        """For a submodule's class or a function."""
+        """For an object's class or a function."""
         if isinstance(member, type):
-            return bool(self.methods_that_may_rotate(member))
+            call = inspect.unwrap(member.__call__)
+            return bool(self.methods_that_may_rotate(member)) or (
+                isinstance(call, FunctionType) and self.may_rotate(call, member)
+            )
         function = member.func if isinstance(member, functools.partial) else member
         if not isinstance(function, FunctionType):
             return False

@@ -161,6 +161,11 @@ def as_branches(statement: ast.stmt) -> ast.If | None:
     return None
 
 
+def chooses_a_pair(choice: ast.IfExp) -> bool:
+    """As `rotate(q, k) if test else (q, k)` does."""
+    return {type(choice.body), type(choice.orelse)} == {ast.Call, ast.Tuple}
+
+
 def _cleared(names: Collection[str]) -> list[ast.stmt]:
     """Frees a callee's tensors as its return would."""
     return [ast.Assign([ast.Name(name, ast.Store())], ast.Constant(None)) for name in sorted(names)]

@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 
 from ...backends._torch.internals import CALL_ATTRIBUTES, HOOK_ATTRIBUTES, own_modules, own_parameters
+from .._common.functions import methods_of
 from .hints import Hints
+from .names import is_named_for_rope, names_in
 
-Members = frozenset[tuple[str, Any]]  # by a path such as "img_attn.norm": a submodule's class, or a function
+Members = frozenset[tuple[str, Any]]  # by a path such as "img_attn.norm": a function, or an object's class
 _FUNCTIONS = {FunctionType, functools.partial}
 
 
@@ -24,12 +26,18 @@ def members_of(module: nn.Module, hints: Hints) -> Members:
     found += [
         (name, value) for name, value in functions if name not in CALL_ATTRIBUTES and hints.member_may_rotate(value)
     ]
-    return frozenset(found)
+    named = [
+        (name, value) for name, value in vars(module).items() if is_named_for_rope(name) and hasattr(value, "__dict__")
+    ]
+    objects = ((name, type(value)) for name, value in named if not isinstance(value, (*_FUNCTIONS, type, nn.Module)))
+    return frozenset(found + [(name, cls) for name, cls in objects if hints.member_may_rotate(cls)])
 
 
-def names_that_may_rotate(members: Members, hints: Hints) -> set[str]:
-    """The last steps of such members' paths."""
-    return {path.rpartition(".")[2] for path, member in members if hints.member_may_rotate(member)}
+def names_that_may_rotate(cls: type, members: Members, hints: Hints) -> set[str]:
+    """The last steps of such members' paths, and the class's methods that use one."""
+    names = {path.rpartition(".")[2] for path, member in members if hints.member_may_rotate(member)}
+    users = (label for label, _, function in (methods_of(cls) if names else ()) if names & names_in(function))
+    return names | {label.rpartition(".")[2] for label in users}
 
 
 def is_plain_helper(module: nn.Module) -> bool:

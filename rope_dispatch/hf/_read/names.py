@@ -35,20 +35,20 @@ def names_in(function: FunctionType) -> set[str]:
 
 
 def rotary_modules(model: nn.Module) -> list[str]:
-    """The names of the modules that are named for RoPE, or that call a function which is."""
+    """The modules that are named for RoPE, or else those that use a function which is, or else such an argument."""
     named = ((name, type(module)) for name, module in model.named_modules())
     own = [(name, cls) for name, cls in named if not issubclass(cls, nn.ModuleList | nn.ModuleDict)]
     found = [name for name, cls in own if is_named_for_rope(f"{name.rpartition('.')[2]} {cls.__name__}")]
-    callers = set() if found else set(filter(_calls_a_rope_function, {cls for _, cls in own}))
-    return found or [name for name, cls in own if cls in callers]
+    forwards = {} if found else {cls: inspect.unwrap(cls.forward) for cls in {cls for _, cls in own}}
+    forwards = {cls: it for cls, it in forwards.items() if isinstance(it, FunctionType) and not is_library_code(it)}
+    for names_used in (_functions_named, _arguments_read):
+        users = {cls for cls, forward in forwards.items() if any(map(is_named_for_rope, names_used(forward)))}
+        found = found or [name for name, cls in own if cls in users]
+    return found
 
 
-def _calls_a_rope_function(cls: type[nn.Module]) -> bool:
-    forward = inspect.unwrap(cls.forward)
-    if not isinstance(forward, FunctionType) or is_library_code(forward):
-        return False
-    named = filter(is_named_for_rope, names_in(forward))
-    return any(isinstance(forward.__globals__.get(name), FunctionType) for name in named)
+def _functions_named(function: FunctionType) -> set[str]:
+    return {name for name in names_in(function) if isinstance(function.__globals__.get(name), FunctionType)}
 
 
 def processor_of(module: nn.Module) -> object | None:
@@ -58,7 +58,11 @@ def processor_of(module: nn.Module) -> object | None:
 
 def reads_a_table(function: FunctionType) -> bool:
     """Whether it does anything with a parameter that is named like a table of angles."""
+    return any(map(TABLE_NAME.search, _arguments_read(function)))
+
+
+def _arguments_read(function: FunctionType) -> set[str]:
     code = function.__code__
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname or "DEREF" in step.opname)
     loaded = {name for load in loads for name in (load if isinstance(load, tuple) else (load,))}
-    return any(map(TABLE_NAME.search, loaded.intersection(argument_names(code))))
+    return loaded.intersection(argument_names(code))
