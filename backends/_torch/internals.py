@@ -148,7 +148,7 @@ def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """In code that Dynamo traces: calls the function now, and only now. Its result must be made of constants.
 
     It gets fake tensors, tuples for lists, and other objects as they are, but a bare object for a symbolic number or
-    for a function that the traced code has made. Passing an object adds no guard on it, so like layers can share a graph.
+    for a function that the traced code has made. Passing an object adds no guard, so like layers can share a graph.
     """
     from torch._dynamo.comptime import comptime
 

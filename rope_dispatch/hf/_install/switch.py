@@ -55,8 +55,8 @@ class Switch:
         """Why a call of an installed instance would not reach a replacement. The wrapper with that id would."""
         for name, method in self.methods.items():
             replacement = getattr(self.base, name)
-            if replacement is method.plain and name != "__call__":
-                replacement = vars(instance).get(name, method.plain)
+            if name != "__call__" and name in vars(instance):
+                replacement = vars(instance)[name]
                 is_known = id(replacement) == known_wrapper or _saved_methods(instance, method.function)
                 if is_known or may_call(replacement, method.function.__code__):
                     continue
