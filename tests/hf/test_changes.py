@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import threading
 import types
 
@@ -35,7 +36,7 @@ class Pair:
         else:
             self.stock = causal_lm(family, attn_implementation="eager").to(device)
             self.inputs = {"input_ids": tokens(device=device), "use_cache": False}
-        self.twin = copy.deepcopy(self.stock)
+        self.twin, self.handle = copy.deepcopy(self.stock), None
 
     def change(self, change, patch):
         change([Parts(self.twin), Parts(self.stock)], patch)
@@ -55,12 +56,35 @@ class Pair:
         assert_same(self.results(self.twin), expected)
         return expected[1], routed and fused_calls(routed)
 
+    def check_handle(self, routed):
+        """What it says of each attention module is what that module's last call launched. True if it names them all."""
+        attentions = {name: it for name, it in self.twin.named_modules() if name.endswith((".attn", ".self_attn"))}
+        starts, calls = [], routed.call_args_list
+        for mode in (torch.enable_grad, torch.inference_mode):
+            starts.clear()
+            with mode(), contextlib.ExitStack() as hooks:
+                for module in attentions.values():
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(len(calls))))
+                self.twin(**self.inputs)
+            runs = zip(attentions, itertools.pairwise([*starts, len(calls)]), strict=True)
+            launches = {name: calls[start:stop] for name, (start, stop) in runs if stop > start}
+            fused = [name for name, own in launches.items() if all(map(has_all_norms, own))]
+            assert (self.handle.patched, self.handle.fused) == (list(launches), fused)
+            assert self.handle.unfused.keys() == launches.keys() - fused
+            assert self.handle.skipped.keys().isdisjoint(launches)
+        return len(launches) + len(self.handle.skipped) == len(attentions)
+
+
+def has_all_norms(launch):
+    return launch.kwargs["q_norm"] is not None and (launch.args[1] is None or launch.kwargs["k_norm"] is not None)
+
 
 @functools.cache
 def patched_pair(family, device):
     """Each test restores it."""
     pair = Pair(family, device)
-    assert rd.hf.patch(pair.twin).fused
+    pair.handle = rd.hf.patch(pair.twin)
+    assert pair.handle.fused
     return pair
 
 
@@ -73,7 +97,9 @@ def test_a_change_after_the_patch(target, family, name, routed):
         with pytest.MonkeyPatch.context() as patch:
             pair.change(CHANGES[family][name], patch)
             assert not torch.allclose(pair.check()[0], before, rtol=0, atol=1e-3)
+            assert pair.check_handle(routed)
         assert calls > 0 and pair.check(routed)[1] == calls
+        assert pair.check_handle(routed)
 
 
 @pytest.mark.slow
@@ -85,9 +111,11 @@ def test_a_change_before_the_patch(target, case, routed):
     with rd.use_backend(target.backend):
         with pytest.MonkeyPatch.context() as patch:
             pair.change(CHANGES[family][name], patch)
-            rd.hf.patch(pair.twin)
+            pair.handle = rd.hf.patch(pair.twin)
             pair.check()
+            pair.check_handle(routed)
         pair.check()
+        pair.check_handle(routed)
         assert rd.hf.patch(pair.twin).skipped == {}
         assert pair.check(routed)[1] == patched_pair(family, "cpu").check(routed)[1]
 

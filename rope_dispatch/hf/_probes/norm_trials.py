@@ -105,7 +105,7 @@ def _guarded(run: Callable[[], Any]) -> Any:
         return run()
     except SideEffectError:
         raise
-    except (AttributeError, UnprovenError):  # no other device would do better
+    except (AttributeError, TypeError, UnprovenError):  # no other device would do better
         return None
     except Exception as error:  # model code may raise anything at shapes that it never meets
         raise CannotRunError(type(error).__name__) from None
