@@ -412,7 +412,10 @@ def test_a_way_to_rotate_compiles(cls):
     handle = rd.hf.patch(twin := copy.deepcopy(model))
     torch.compiler.reset()
     assert_same([torch.compile(twin, fullgraph=True, backend="eager")(x)], [model(x)])
-    assert handle.fused == [""]
+    if torch.__version__ >= "2.13" or not handle.skipped:
+        assert handle.fused == [""]
+    else:  # an older Dynamo does not show a bound method or an inner function
+        assert "cannot be probed while it is being compiled" in handle.skipped[""]
 
 
 class Processor:
