@@ -60,28 +60,30 @@ class Survey:
         if instance is module and not self._once(has_own_methods, cls):
             return None
         members = members_of(module, self._hints)
+        idle = self._unmet_condition(module) if instance is module and self._hints.member_may_rotate(cls) else None
+        # If nothing else rotates, an empty handle would not say why.
+        why_idle = idle.explanation() if idle is not None and not self._has_rotations else None
         try:
             methods = self._once(rotating_methods, cls, instance is not module, members, self._hints)
         except UnprovenError:
-            if instance is not module or (condition := self._unmet_condition(module)) is None:
+            if idle is None:
                 raise
-            if self._has_rotations:
-                return None
-            raise UnprovenError(
-                f"it rotates only if {condition.text}, which is false now; nothing needs doing"
-            ) from None
+            if why_idle is not None:
+                raise UnprovenError(why_idle) from None
+            return None
         if not methods:
             return None
         norms = norms_to_fuse(module, methods, self._once)
         unfused = None if norms else why_not_fused(module, methods, self._once)
         if not self._fuse_norms and (norms or unfused):
             norms, unfused = {}, _NOT_ASKED
+        methods = {name: method._replace(why_idle=why_idle) for name, method in methods.items()}
         # Like layers get one subclass, so that the compiler sees them as alike.
-        key = cls, members, tuple((attribute, id(kind)) for attribute, kind in norms.items()), unfused
+        key = cls, members, tuple((attribute, id(kind)) for attribute, kind in norms.items()), unfused, why_idle
         switch = self._once(AttentionSwitch, cls, methods, norms, self._keep_dtype, unfused, key=key)
         if not was_patched:
             switch.check_reaches(instance)
-        self._has_rotations = True
+        self._has_rotations |= idle is None
         absorbed = (path for path, _ in members if any(path in method.absorbed for method in methods.values()))
         self._absorbed.update(part for path in absorbed for part in _modules_at(module, path))
         return switch

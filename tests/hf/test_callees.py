@@ -557,6 +557,10 @@ def test_a_rotation_that_the_settings_turn_off():
     (reason,) = rd.hf.patch(speech).skipped.values()
     assert "only if self.position_embeddings_type == 'rotary', which is false" in reason
     assert rd.hf.patch(nn.Sequential(speech, causal_lm())).skipped == {}
+    handle = rd.hf.patch(model := causal_lm("llama4", no_rope_layers=[0, 0]))
+    assert (handle.patched, list(handle.skipped)) == ([], ATTENTIONS)
+    model.get_submodule(ATTENTIONS[0]).use_rope = True
+    assert handle.patched == ATTENTIONS[:1]
 
 
 def test_a_layer_without_rope_is_not_listed_until_it_rotates(routed):

@@ -65,7 +65,7 @@ class PatchedMethod:
     def first_call(self, attention: nn.Module) -> Call:
         """What a call would do, as far as that is known without its arguments."""
         if not self._method.may_rotate(attention):
-            return Call()
+            return Call(skipped=self._method.why_idle)
         copies = self._usual
         reasons = why_own_code(attention), *(site.why_skipped(attention) for site in copies.sites)
         if skipped := next(filter(None, reasons), None) if self._dependencies.hold() else _METHOD_CHANGED:

@@ -27,6 +27,7 @@ class RotatingMethod(NamedTuple):
     extras: tuple[ExtraSite, ...] = ()  # the sites behind those of the calls
     members: Members = frozenset()  # what the attention module held when the method was read
     absorbed: frozenset[object] = frozenset()  # the submodules' paths and the functions that rotate for it
+    why_idle: str | None = None  # what the handle says while the settings rule out each of the calls
 
     def may_rotate(self, attention: nn.Module) -> bool:
         """False if the module's settings rule out each of the calls."""

@@ -99,7 +99,8 @@ class Reader:
         is_candidate = is_named or takes_cos_and_sin(function) or (is_python and rebinds and is_named_for_rope(name))
         is_candidate |= leads_on and self._has_arithmetic(function)
         # A callee's caller may still hold what the callee rebinds.
-        found = self._probed(name, callee, written_call(call, rebinds and not depth)) if is_candidate else None
+        written, results = written_call(call, rebinds and not depth), syntax.unpacked_count(statement, call)
+        found = self._probed(name, callee, written, results) if is_candidate else None
         if isinstance(found, ProvenCall) and found.is_expected:
             self._serve(call, callee, found)
             return None
@@ -122,10 +123,12 @@ class Reader:
             self.obstacles.append(str(found))
         return None
 
-    def _probed(self, name: str, callee: Callee, written: Written) -> ProvenCall | UnprovenError | None:
+    def _probed(self, name: str, callee: Callee, written: Written, results: int) -> ProvenCall | UnprovenError | None:
         """None for a submodule, and for a method that reads its instance, since each layer would need a proof."""
         if callee.is_called_as_module or callee.inherited_by:
             return None
+        if results > 2:
+            return UnprovenError(f"{name} returns {results} values, and not just q and k; {BY_HAND}")
         function = callee.function
         if callee.cls is not None:
             if (stateless := self._once(_stateless_method, callee.cls, callee.attribute)) is None:

@@ -19,6 +19,9 @@ class Condition(NamedTuple):
     owner: str
     text: str
 
+    def explanation(self) -> str:
+        return f"it rotates only if {self.text}, which is false now; nothing needs doing"
+
     def may_hold(self, attention: nn.Module) -> bool:
         try:
             return bool(eval(self.text, {self.owner: attention}))
@@ -37,7 +40,7 @@ def condition_of(calls: list[ast.Call], definition: ast.FunctionDef, owner: str)
 
 
 def condition_of_named_rotations(cls: type[nn.Module]) -> Condition | None:
-    """For a class that is not served, whose `forward` shows its rotations only by their names."""
+    """For the calls in `forward` that are named like rotations."""
     try:
         forward = inspect.unwrap(cls.forward)
         definition = syntax_of(forward)

@@ -141,6 +141,12 @@ def rebinds_its_arguments(statement: ast.stmt, call: ast.Call) -> bool:
     )
 
 
+def unpacked_count(statement: ast.stmt, call: ast.Call) -> int:
+    """The 3 of `a, b, c = call(...)`, and 1 if the result is not unpacked."""
+    is_assigned = isinstance(statement, ast.Assign) and statement.value is call
+    return len(getattr(statement.targets[0], "elts", [call])) if is_assigned else 1  # type: ignore[attr-defined]
+
+
 def metadata_of(node: ast.AST) -> ast.expr | None:
     """The x of `x.shape`, `x.size(1)` and the like."""
     match node:
