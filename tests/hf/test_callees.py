@@ -278,6 +278,19 @@ def test_code_around_the_rotation_keeps_its_meaning(cls, routed):
     assert (handle.patched, handle.fused, routed.call_count, fused_calls(routed)) == ([""], [], 1, 0)
 
 
+class ViewsItsResults(Layer):
+    def forward(self, x):
+        q, k, _ = (heads.transpose(1, 2) for heads in self.heads(x))
+        cos, sin = (table[None, None, : x.shape[1], :8] for table in (self.cos, self.sin))
+        q, k = code_bases.apply_rotary_emb(q, cos, sin), code_bases.apply_rotary_emb(k, cos, sin)
+        shape = -1, x.shape[1], 16
+        return q.view(shape) * k.view(*shape)
+
+
+def test_a_view_that_needs_the_strides_of_the_models_own_result(routed):
+    assert_served(ViewsItsResults(), [inputs()], routed, 2, False)
+
+
 class Pair:
     def __init__(self, make, routed):
         self.model, self.x, self._routed = with_random_norms(make()), inputs(), routed

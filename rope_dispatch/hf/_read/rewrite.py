@@ -73,6 +73,25 @@ def _assign(name: str, value: ast.expr) -> ast.Assign:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
+def _respell_views(method: ast.FunctionDef) -> None:
+    """Our results have their inputs' strides, where the model's own may be contiguous, so a `view` could fail."""
+    results: set[str] = set()
+
+    def is_result(node: ast.AST) -> bool:
+        if (base := syntax.rearranged(node)) is not None:
+            return is_result(base)
+        return syntax.is_rotation(node) or (isinstance(node, ast.Name) and node.id in results)
+
+    for statement in syntax.of_type(ast.Assign, syntax.own_nodes(method)):
+        pairs = syntax.assignments(statement) or [(name, statement.value) for name in syntax.stored_names(statement)]
+        results |= {name for name, value in pairs if is_result(value)}
+    for call in syntax.of_type(ast.Call, syntax.own_nodes(method)):
+        match call:
+            case ast.Call(ast.Attribute(value, "view") as view, [first, *rest], []) if is_result(value):
+                is_shape = isinstance(first, ast.Starred | ast.Tuple | ast.UnaryOp) or "shape" in ast.unparse(first)
+                view.attr = "reshape" if rest or is_shape else "view"  # one argument may be a dtype
+
+
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives an expression whose value is never deferred. `_lazy` gives one whose value may be."""
 
@@ -91,6 +110,7 @@ class _Rewriter(ast.NodeTransformer):
     def body(self) -> list[ast.stmt]:
         for call in syntax.of_type(ast.Call, syntax.own_nodes(self._method)):
             self._respell_type_as(call)
+        _respell_views(self._method)
         start = ast.copy_location(_assign(_PENDING, _call(HELPER, "pending")), self._method.body[0])
         return [*([start] if self._has_pending else []), *self._block(self._method.body)]
 
