@@ -12,7 +12,7 @@ from ._common.origins import origin_of
 from ._install.attention import AttentionSwitch
 from ._install.switch import switch_of, unswitch
 from ._read.names import processor_of, rotary_modules
-from ._run.record import Call, last_calls
+from ._run.record import Call
 from ._survey import Survey
 
 
@@ -96,7 +96,7 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
         keep_dtype: Under autocast, whether q and k stay in the projections' dtype, where the model would widen them to
             fp32. By default they do wherever attention would only narrow them again.
     """
-    options: Any = (
+    options = (
         check_flag("fuse_norms", fuse_norms),
         None if keep_dtype is None else check_flag("keep_dtype", keep_dtype),
     )
@@ -116,9 +116,8 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
                 handle._unproven[label] = str(reason)
                 continue
             if switch is not None:
-                switches.setdefault(id(instance), (instance, switch))
+                switches.setdefault(id(instance), (instance, switch))[1].last_calls[id(module)] = None
                 handle._proven[label] = module, instance
-                last_calls.pop(module, None)
         if len(handle._proven) + len(handle._unproven) == count:
             unseen = "it makes rotary angles, but no code that applies them was recognised"
             handle._unproven |= {f"{prefix}.{name}".strip("."): unseen for name in rotary_modules(component)}

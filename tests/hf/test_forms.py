@@ -12,7 +12,7 @@ import rope_dispatch as rd
 from rope_dispatch.hf._probes import proof
 from rope_dispatch.hf._probes.rotation import proven_call, written_call
 from rope_dispatch.hf._run.call_site import CallSite
-from rope_dispatch.hf._run.record import last_calls, recorded
+from rope_dispatch.hf._run.record import Call, current
 
 B, H, K, S, D, ROWS = 2, 4, 2, 11, 16, 40
 P = D // 2
@@ -243,11 +243,11 @@ class Site(torch.nn.Module):
         )
 
     def forward(self, *args):
-        return recorded(self, self.site.call, None, None, self, self.function, *args)
-
-    @property
-    def skipped(self):
-        return last_calls[self].skipped
+        outer, current.call = current.call, Call()
+        try:
+            return self.site.call(None, None, self, self.function, *args)
+        finally:
+            self.skipped, current.call = current.call.skipped, outer
 
 
 def results_and_gradients(function, given, count):

@@ -6,7 +6,7 @@ from torch import nn
 
 from .._common.norm_kind import NormKind
 from .._probes.methods import RotatingMethod
-from .._run.record import Call, last_calls
+from .._run.record import Call, LastCalls
 from .method import PatchedMethod
 from .switch import Switch
 
@@ -29,15 +29,14 @@ class AttentionSwitch(Switch):
     ) -> None:
         self.norms, self.keep_dtype = norms, keep_dtype
         self.members = next(iter(methods.values())).members
-        self._patched = {name: PatchedMethod(base, name, methods[name], norms, keep_dtype, unfused) for name in methods}
+        self.last_calls: LastCalls = {}
+        options = norms, keep_dtype, unfused, self.last_calls
+        self._patched = {name: PatchedMethod(base, name, method, *options) for name, method in methods.items()}
         super().__init__(base, self._patched)
 
     def last_call(self, attention: nn.Module) -> Call:
         """Before any, the least that one of the methods would do."""
-        own = last_calls.get(attention)
-        if own is not None and own.is_compiled:
-            return own
-        if known := [call for call in (own, *(method.last_compiled for method in self._patched.values())) if call]:
-            return max(known, key=lambda call: call.number)
+        if (call := self.last_calls.get(id(attention))) is not None:
+            return call
         calls = (method.first_call(attention) for method in self._patched.values())
         return max(calls, key=lambda call: (call.skipped is not None, call.unfused is not None, call.is_served))

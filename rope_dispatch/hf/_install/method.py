@@ -20,7 +20,7 @@ from .._read.rewrite import HELPER, rewritten
 from .._run.callee_guard import CalleeGuard
 from .._run.fusion import Fusion
 from .._run.own_code import why_own_code, why_own_code_runs
-from .._run.record import Call, last_calls, note_skipped, note_unfused, recorded
+from .._run.record import Call, LastCalls, current, record_trace
 from .._traced.choice import why_too_small
 from .._traced.helper import TracedHelper
 from .narrowing import Narrowing
@@ -36,9 +36,7 @@ class PatchedMethod:
 
     Args:
         unfused: Why there are no norms to fuse, for a module that has q and k norms.
-
-    Attributes:
-        last_compiled: Its latest call that Dynamo traced. Like layers may share that graph.
+        last_calls: Where it keeps its record.
     """
 
     def __init__(
@@ -49,13 +47,14 @@ class PatchedMethod:
         norms: dict[str, NormKind],
         keep_dtype: bool | None,
         unfused: str | None,
+        last_calls: LastCalls,
     ) -> None:
-        self._plain, self._is_processor, self._unfused = getattr(base, name), name == "__call__", unfused
+        self._plain, self._is_processor, self._last_calls = getattr(base, name), name == "__call__", last_calls
         self._method, self._dependencies = method, _dependencies_of_copies(self._plain)
-        copies = functools.partial(_Copies, self._plain, method, norms, NormProofs(norms))
+        copies = functools.partial(_Copies, self._plain, method, norms, NormProofs(norms), last_calls)
         self._usual = self._under_autocast = copies(bool(keep_dtype))
         self._narrowing: Narrowing | None = None
-        self.last_compiled: Call | None = None
+        self._unfused = self._usual.unfused or unfused
         if keep_dtype is None and method.source is not None and (readers := readers_of_results(method.source)):
             self._narrowing = Narrowing(method.source, readers)
             self._under_autocast = copies(keep_dtype=True)
@@ -70,35 +69,43 @@ class PatchedMethod:
         reasons = why_own_code(attention), *(site.why_skipped(attention) for site in copies.sites)
         if skipped := next(filter(None, reasons), None) if self._dependencies.hold() else _METHOD_CHANGED:
             return Call(skipped=skipped)
-        unfused = copies.fusion.why_unfused(attention) if copies.fusion.norms else copies.unfused or self._unfused
+        unfused = copies.fusion.why_unfused(attention) if copies.fusion.norms else self._unfused
         guards = (site for site in copies.sites if isinstance(site, CalleeGuard) and copies.fusion.norms)
         of_callees = next(filter(None, (guard.why_unfused(attention) for guard in guards)), None)
         return Call(is_served=True, unfused=of_callees or unfused)
 
     def run(self, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attention = instance if not self._is_processor else args[0] if args else None
-        return recorded(attention, self._run, instance, attention, args, kwargs)
-
-    def _run(self, instance: object, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """This runs in every layer of every step, so it keeps the record without a call of its own."""
+        attention: Any = instance if not self._is_processor else args[0] if args else None
+        outer, call = current.call, self._last_calls.get(key := id(attention))
+        if call is None or call.traced_for:
+            call = Call()
+            if key in self._last_calls:
+                self._last_calls[key] = call
+        if call is not outer:  # one patched method may call another
+            call.is_served, call.skipped, call.unfused = False, None, self._unfused
+            call.wrapper = id(instance.__dict__.get("forward"))
         copies, chosen = self._usual, self._plain
         if not self._dependencies.hold():
-            note_skipped(_METHOD_CHANGED)
+            call.skipped = _METHOD_CHANGED
         elif (reason := why_own_code_runs(args, kwargs)) is not None:
-            note_skipped(reason)
-            chosen = copies.own
+            call.skipped, chosen = reason, copies.own
         else:
             if in_autocast() and self._may_narrow(attention, args, kwargs):
                 copies = self._under_autocast
-            fusion, chosen = copies.fusion, copies.rotating
-            if not (fusion.norms and isinstance(attention, nn.Module)):
-                note_unfused(copies.unfused or self._unfused)
-            elif fusion.is_allowed(attention):
+            if not (copies.fusion.norms and isinstance(attention, nn.Module)):
+                chosen = copies.rotating
+            elif copies.fusion.is_allowed(attention):
                 chosen = copies.fused
-            elif (reason := fusion.why_not_allowed(attention)) is None:
+            elif (reason := copies.fusion.why_not_allowed(attention)) is None:
                 chosen = copies.adapted
             else:
-                note_unfused(reason)
-        return chosen(instance, *args, **kwargs)
+                call.unfused, chosen = reason, copies.rotating
+        current.call = call
+        try:
+            return chosen(instance, *args, **kwargs)
+        finally:
+            current.call = outer
 
     def _may_narrow(self, attention: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self._narrowing is not None and self._narrowing.is_unseen(attention, args, kwargs)
@@ -119,14 +126,14 @@ class PatchedMethod:
         holds = self._dependencies.hold()
         if is_exporting() or not isinstance(attention, nn.Module):
             return "own" if holds else "plain"
-        reason = (
-            why_too_small((*args, *kwargs.values())) or why_own_code_runs(args, kwargs) if holds else _METHOD_CHANGED
-        )
-        reason = reason or (_NO_SOURCE if self._usual.traced is self._plain else None)
-        self.last_compiled = last_calls[attention] = Call(skipped=reason, unfused=self._usual.unfused or self._unfused)
-        self.last_compiled.is_compiled = True
+        if not holds:
+            record_trace(self._last_calls, attention, Call(skipped=_METHOD_CHANGED))
+            return "plain"
+        reason = why_too_small((*args, *kwargs.values())) or why_own_code_runs(args, kwargs)
+        reason = reason or (_NO_SOURCE if self._method.source is None else None)
+        record_trace(self._last_calls, attention, Call(skipped=reason, unfused=self._unfused))
         if reason is not None:
-            return "own" if holds else "plain"
+            return "own"
         return "narrow" if in_autocast() and self._may_narrow(attention, args, kwargs) else "usual"
 
 
@@ -147,7 +154,13 @@ class _Copies:
     rotating: Callable[..., Any]
 
     def __init__(
-        self, plain: Any, method: RotatingMethod, norms: dict[str, NormKind], proofs: NormProofs, keep_dtype: bool
+        self,
+        plain: Any,
+        method: RotatingMethod,
+        norms: dict[str, NormKind],
+        proofs: NormProofs,
+        last_calls: LastCalls,
+        keep_dtype: bool,
     ) -> None:
         self.sites, self.unfused = serving_sites(method, keep_dtype), None
         self.fusion = Fusion({}, self.sites)
@@ -166,7 +179,9 @@ class _Copies:
             self.unfused = _UNWATCHED
         self.fused = copied(plain, code, {HELPER: self.fusion})
         self.adapted = copied(plain, code, {HELPER: self.fusion.adapted()})
-        self.traced = copied(plain, code, {HELPER: TracedHelper(self.fusion, list(norms), site_norms, keep_dtype)})
+        self.traced = copied(
+            plain, code, {HELPER: TracedHelper(self.fusion, list(norms), site_norms, last_calls, keep_dtype)}
+        )
 
 
 def _dependencies_of_copies(method: Any) -> Dependencies:

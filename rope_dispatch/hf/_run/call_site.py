@@ -21,7 +21,7 @@ from .fusion import SiteNorms
 from .launch import autocast_dtype, narrowed
 from .pending import Pending
 from .plans import Plan
-from .record import note_served, note_skipped
+from .record import current, note_skipped
 from .versions import Version, Versions
 
 _NO_OPTIONS = (None,)  # a signature's first option is a table
@@ -82,7 +82,7 @@ class CallSite:
         **kwargs: Any,
     ) -> Any:
         """With `pending`, the results may be deferred. With `norms`, q and k have yet to go through them."""
-        # The compiler fuses the model's own ops with their neighbours, which it could not do with ours.
+        # Dynamo gets here only after a graph break. Otherwise it traces the sites of `_traced`.
         served = None if is_dynamo_compiling() else self._served_now(attention, function)
         is_plain = not (pending or kwargs) and args and type(args[0]) is Tensor and served and served.may_replay
         # A signature does not show autocast, and a call that records a gradient is more than a launch.
@@ -91,7 +91,7 @@ class CallSite:
         # Where the signature is known, the host makes no view and looks at no shape.
         key = served.op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
         if type(outputs := run.replays[0].replay(*key)) is tuple:
-            note_served()
+            current.call.is_served = True
             return outputs[served.op.results]
         rotate = functools.partial(self._rotate, served, None, norms, attention, function, args, {})
         return without_launch(key, outputs, rotate)
@@ -149,7 +149,7 @@ class CallSite:
             except UnprovenError as reason:
                 note_skipped(refusal(self.name, function, reason))
             else:
-                note_served()
+                current.call.is_served = True
                 return rotated
         if pending:
             pending.settle()  # so that nothing made from the tables outlasts this call

@@ -17,7 +17,7 @@ from ...backends._torch.internals import in_backward, is_jit_tracing
 from .launch import narrowed
 
 _reasons: dict[torch.device, str | None] = {}
-_answers: dict[tuple[object, torch.dtype, torch.device], str | None] = {}
+_answers: dict[tuple[object, torch.dtype, torch.device], str] = {}  # empty where the kernels run
 _forward_order: str | None = None  # a backward pass may run on another thread, or after a `use_backend` block
 
 
@@ -30,9 +30,9 @@ def why_own_code_runs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | No
         order = _forward_order = _forward_order if in_backward() else order
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            if (key := (order, value.dtype, value.device)) not in _answers:
-                _answers[key] = _explained(value) if is_auto(order) else None
-            return _answers[key]
+            if (answer := _answers.get(key := (order, value.dtype, value.device))) is None:
+                answer = _answers[key] = (is_auto(order) and _explained(value)) or ""
+            return answer or None
     return None
 
 

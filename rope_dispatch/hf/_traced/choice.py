@@ -17,7 +17,7 @@ from .._run.call_site import CallSite, refusal
 from .._run.forms import form_of
 from .._run.fusion import Fusion
 from .._run.plans import Plan
-from .._run.record import Call, last_calls
+from .._run.record import Call, LastCalls
 
 _MOST_DECODED_TOKENS = 16  # in a sequence, as when a draft is checked
 # Our op costs the host more than the compiler's launches do, and less work than this on a GPU does not hide that.
@@ -40,8 +40,8 @@ def why_too_small(arguments: Iterable[object]) -> str | None:
 class Planner:
     """For one call site."""
 
-    def __init__(self, site: CallSite, fusion: Fusion) -> None:
-        self._site, self._fusion = site, fusion
+    def __init__(self, site: CallSite, fusion: Fusion, last_calls: LastCalls) -> None:
+        self._site, self._fusion, self._last_calls = site, fusion, last_calls
 
     def plan(
         self, attention: nn.Module, function: Any, args: Sequence[Any], kwargs: dict[str, Any], normed: Sequence[Any]
@@ -51,7 +51,7 @@ class Planner:
         Args:
             normed: For each of the first two arguments that a norm has made: that norm's input, key and module.
         """
-        call = last_calls.get(attention, Call()) if isinstance(attention, nn.Module) else Call()
+        call = self._last_calls.get(id(attention)) or Call()
         tensors = _fakes_in((*args, *kwargs.values()))
         try:
             if not (any(normed) or any(tensor.is_complex() for tensor in tensors)):

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from .._run.call_site import CallSite
 from .._run.fusion import Fusion
 from .._run.launch import narrowed
+from .._run.record import LastCalls
 from .choice import Planner
 from .launches import Waiting, launched
 from .values import OwnNormed, cat, plain
@@ -24,10 +25,17 @@ class TracedHelper:
     pending = Waiting
 
     def __init__(
-        self, fusion: Fusion, keys: Sequence[str], site_norms: Mapping[int, NormsOfSite], keep_dtype: bool
+        self,
+        fusion: Fusion,
+        keys: Sequence[str],
+        site_norms: Mapping[int, NormsOfSite],
+        last_calls: LastCalls,
+        keep_dtype: bool,
     ) -> None:
         self.norms, self.site_norms = {key: _Norm(key) for key in keys}, site_norms
-        self.sites = [_Site(Planner(it, fusion), keep_dtype) if type(it) is CallSite else it for it in fusion.sites]
+        self.sites = [
+            _Site(Planner(it, fusion, last_calls), keep_dtype) if type(it) is CallSite else it for it in fusion.sites
+        ]
 
     def __getitem__(self, index: Any) -> Any:
         return index
