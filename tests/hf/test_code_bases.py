@@ -119,6 +119,14 @@ def test_roformer_rotates_in_a_static_method_and_may_rotate_its_values_too(rotar
     assert (handle.patched, handle.skipped, len(expected), routed.call_count) == ([], expected, 2, 0)
 
 
+def test_gemma_4s_vision_tower_rotates_each_axis_in_a_free_function(routed):
+    gemma = package("transformers.models.gemma4.modeling_gemma4")
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Gemma4VisionConfig(attn_implementation="eager", **sizes)
+    inputs = [torch.randn(2, 7, 32), tuple(torch.randn(2, 2, 7, 16)), None, torch.randint(9, (2, 7, 2))]
+    assert_served(with_random_norms(gemma.Gemma4VisionAttention(config, 0)), inputs, routed, 4, False)
+
+
 def diffusers_class(path):
     file, _, name = path.rpartition(".")
     if (cls := getattr(package(f"diffusers.models.{file}"), name, None)) is None:
