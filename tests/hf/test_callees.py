@@ -291,6 +291,21 @@ def test_a_view_that_needs_the_strides_of_the_models_own_result(routed):
     assert_served(ViewsItsResults(), [inputs()], routed, 2, False)
 
 
+class ReturnsItsResults(nn.Module):
+    def forward(self, q, k, cos, sin):
+        q, k = code_bases.apply_rotary_emb(q, cos, sin), code_bases.apply_rotary_emb(k, cos, sin)
+        return q, k.to(q.dtype)
+
+
+@torch.no_grad()
+def test_results_that_are_returned_have_the_models_own_strides():
+    given = *torch.randn(2, 2, 7, 4, 16).transpose(2, 3), *torch.randn(2, 1, 1, 7, 8)
+    handle, expected = rd.hf.patch(twin := ReturnsItsResults()), ReturnsItsResults()(*given)
+    for _ in range(4):  # enough for a replay
+        torch.testing.assert_close(twin(*given), expected, check_stride=True)
+    assert handle.patched == [""]
+
+
 class Pair:
     def __init__(self, make, routed):
         self.model, self.x, self._routed = with_random_norms(make()), inputs(), routed

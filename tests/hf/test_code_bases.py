@@ -2,7 +2,9 @@
 
 import copy
 import functools
-import importlib
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,11 +62,23 @@ def test_a_patched_model_compiles_whole_and_exports(name):
     assert "rope_dispatch" not in " ".join(str(node.target) for node in program.graph.nodes)
 
 
-def package(name):
-    try:
-        return importlib.import_module(name)
-    except (ImportError, RuntimeError) as error:  # timm imports torchvision, which must match torch
-        pytest.skip(f"{name} does not import: {error}")
+_TORCHVISION = "", ".datasets", ".models.feature_extraction", ".ops.misc", ".transforms", ".transforms.functional"
+
+
+@pytest.fixture
+def code_base(monkeypatch):
+    """Imports a package that `ci/install` keeps apart, since its pins conflict with those of transformers."""
+
+    def imported(name):
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(Path(sys.prefix, "code-bases"))
+            # timm's models need none of torchvision, which imports only beside the very torch that it was built for.
+            for module in _TORCHVISION if name == "timm" else ():
+                patch.setitem(sys.modules, f"torchvision{module}", mock.MagicMock(FrozenBatchNorm2d=object))
+            return pytest.importorskip(name)
+
+    yield imported
+    sys.modules.pop("timm", None)  # or transformers would take it for installed
 
 
 @pytest.mark.parametrize(
@@ -72,8 +86,8 @@ def package(name):
     [{}, {"norm_qk": True}, {"norm_qk": True, "rotary_percentage": 0.5}, {"norm_qk": True, "norm_qk_type": "olmo2"}],
     ids=["llama", "qwen3", "partial", "olmo2"],
 )
-def test_litgpt(options, routed):
-    litgpt = package("litgpt")
+def test_litgpt(options, code_base, routed):
+    litgpt = code_base("litgpt")
     sizes = {"block_size": 16, "padded_vocab_size": 96, "n_layer": 2, "n_head": 4, "n_query_groups": 2, "n_embd": 64}
     config = litgpt.Config(**sizes | {"rotary_percentage": 1.0, "norm_class_name": "RMSNorm"} | options)
     model, ids = with_random_norms(litgpt.GPT(config)), tokens()
@@ -97,9 +111,9 @@ def test_litgpt(options, routed):
     ],
     ids=["eva02", "eva02-normed", "dinov3"],
 )
-def test_timm(name, options, routed):
+def test_timm(name, options, code_base, routed):
     sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 2, "num_heads": 2}
-    model = with_random_norms(package("timm").create_model(name, **sizes, **options))
+    model = with_random_norms(code_base("timm").create_model(name, **sizes, **options))
     has_norms = "qk_norm" in options
     handle = assert_served(model, [torch.randn(2, 3, 32, 32)], routed, 2 if has_norms else 4, has_norms)
     assert handle.patched == ["blocks.0.attn", "blocks.1.attn"]
@@ -120,7 +134,7 @@ def test_roformer_rotates_in_a_static_method_and_may_rotate_its_values_too(rotar
 
 
 def test_gemma_4s_vision_tower_rotates_each_axis_in_a_free_function(routed):
-    gemma = package("transformers.models.gemma4.modeling_gemma4")
+    gemma = pytest.importorskip("transformers.models.gemma4.modeling_gemma4")
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
     config = transformers.Gemma4VisionConfig(attn_implementation="eager", **sizes)
     inputs = [torch.randn(2, 7, 32), tuple(torch.randn(2, 2, 7, 16)), None, torch.randint(9, (2, 7, 2))]
@@ -129,7 +143,7 @@ def test_gemma_4s_vision_tower_rotates_each_axis_in_a_free_function(routed):
 
 def diffusers_class(path):
     file, _, name = path.rpartition(".")
-    if (cls := getattr(package(f"diffusers.models.{file}"), name, None)) is None:
+    if (cls := getattr(pytest.importorskip(f"diffusers.models.{file}"), name, None)) is None:
         pytest.skip(f"this release of diffusers has no {name}")
     return cls
 

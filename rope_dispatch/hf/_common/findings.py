@@ -55,6 +55,7 @@ class Reading(NamedTuple):
         partial: Which channels of a wider head rotate.
         repeats: Whether headless channels are several heads, each as wide as the rotation.
         dtype: That of the results.
+        is_contiguous: Whether they are so for transposed heads too. A launch's have their inputs' order.
     """
 
     heads: tuple[int, ...]
@@ -71,3 +72,4 @@ class Reading(NamedTuple):
     partial: Literal["leading", "trailing"] | None = None
     repeats: bool = False
     dtype: torch.dtype = torch.float32
+    is_contiguous: bool = False

@@ -8,7 +8,8 @@ from .._run.own_code import NarrowingSite
 
 
 def serving_sites(method: RotatingMethod, keep_dtype: bool) -> list[Any]:
-    return [CallSite(call, keep_dtype) for call in method.calls] + guards(method)
+    returns_results = method.source is None or method.source.returns_results
+    return [CallSite(call, keep_dtype, returns_results) for call in method.calls] + guards(method)
 
 
 def narrowing_sites(method: RotatingMethod) -> list[Any]:

@@ -105,7 +105,11 @@ class Proof:
         specimen = Specimen(in_float32(form))
         reading = self._search(specimen, candidates, has_indices)
         self._check(reading, specimen, None, "has another gradient than its rotation has")
-        self._check_inputs_survive(reading, specimen)
+        dense, transposed = (self._outcome_or_none(specimen, memory=memory) for memory in ("dense", "transposed"))
+        self._check_inputs_survive(reading, specimen, [dense, transposed])
+        reading = reading._replace(
+            is_contiguous=transposed is None or all(map(Tensor.is_contiguous, transposed.results))
+        )
         unsteady = "is a rotation for some sizes or dtypes, but not for all"
         if reading.layout == "thd" and reading.rows == "all":  # a replay serves any count of packed tokens
             single = resized(specimen.form, {shapes[reading.heads[0]][0][0]: 1})
@@ -142,9 +146,8 @@ class Proof:
             raise UnprovenError(otherwise)
         return reading
 
-    def _check_inputs_survive(self, reading: Reading, specimen: Specimen) -> None:
+    def _check_inputs_survive(self, reading: Reading, specimen: Specimen, outcomes: Sequence[Outcome | None]) -> None:
         """A launch leaves its inputs alone. A function need not, if it only saves a copy where the strides allow."""
-        outcomes = [self._outcome_or_none(specimen, memory=memory) for memory in ("dense", "transposed")]
         if overwritten := {place for outcome in outcomes if outcome for place in outcome.overwritten}:
             may_overwrite = self._rebinds and overwritten.issubset(reading.heads)
             gapped = self._outcome_or_none(specimen, memory="with gaps") if may_overwrite else None

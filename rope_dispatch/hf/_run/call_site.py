@@ -64,10 +64,15 @@ class _Served:
 
 
 class CallSite:
-    """Serves each call that is proven to be a rotation, and leaves the others to the function."""
+    """Serves each call that is proven to be a rotation, and leaves the others to the function.
 
-    def __init__(self, call: ProvenCall, keep_dtype: bool) -> None:
+    Args:
+        returns_results: Whether they reach code that has not been read, which may need their strides for a `view`.
+    """
+
+    def __init__(self, call: ProvenCall, keep_dtype: bool, returns_results: bool = False) -> None:
         self.name, self._call, self._keep_dtype = call.name, call, keep_dtype
+        self._returns_results = returns_results
         self._latest = _Served(call.versions.first)
         self._served = {call.versions.first: self._latest}
 
@@ -144,13 +149,13 @@ class CallSite:
                     raise UnprovenError("is given no tensor")
                 plan = self._plan(served, form, tensors[0].device)
                 # The method lets only the results that it expects wait.
-                may_wait = len(plan.reading.heads) == self._call.count
+                may_wait = len(plan.reading.heads) == self._call.count and not plan.makes_contiguous
                 rotated = plan.rotate(pending if may_wait else None, attention, tensors)
             except UnprovenError as reason:
                 note_skipped(refusal(self.name, function, reason))
             else:
                 current.call.is_served = True
-                return rotated
+                return _contiguous(rotated) if plan.makes_contiguous else rotated
         if pending:
             pending.settle()  # so that nothing made from the tables outlasts this call
         rotated = function(*[computed(argument) for argument in args], **kwargs)
@@ -161,7 +166,7 @@ class CallSite:
         if (plan := served.plans.get(key)) is None:
             try:
                 reading = self._call.versions.reading(served.version, *key)
-                plan = Plan(reading, tensors_in(form), self._keep_dtype)
+                plan = Plan(reading, tensors_in(form), self._keep_dtype, self._returns_results)
                 served.may_replay &= plan.may_be_replayed
             except NotNowError:
                 raise
@@ -173,6 +178,10 @@ class CallSite:
         if isinstance(plan, str):
             raise UnprovenError(plan)
         return plan
+
+
+def _contiguous(rotated: Any) -> Any:
+    return tuple(map(Tensor.contiguous, rotated)) if isinstance(rotated, tuple) else rotated.contiguous()
 
 
 def _check_no_hub_kernel(attention: object) -> None:

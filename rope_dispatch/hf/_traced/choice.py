@@ -79,7 +79,7 @@ class Planner:
         if any(table.is_conj() or (table.requires_grad and torch.is_grad_enabled()) for table in tables):
             raise UnprovenError(f"{self._site.name} is given a table that needs a gradient, or is lazily conjugated")
         are_first = reading.heads == tuple(range(len(reading.heads))) and not isinstance(args[0], tuple)
-        if reading.layout == HEADLESS or reading.dtype is not plan.spec.dtype or not are_first:
+        if reading.layout == HEADLESS or reading.dtype is not plan.spec.dtype or plan.makes_contiguous or not are_first:
             raise UnprovenError(_NO_GAIN)
         return plan
 
