@@ -55,7 +55,11 @@ class PatchedMethod:
         self._usual = self._under_autocast = copies(bool(keep_dtype))
         self._narrowing: Narrowing | None = None
         self._unfused = self._usual.unfused or unfused
-        if keep_dtype is None and method.source is not None and (readers := readers_of_results(method.source)):
+        if (
+            keep_dtype is None
+            and method.source is not None
+            and (readers := readers_of_results(method.source, frozenset(self._usual.fusion.norms)))
+        ):
             self._narrowing = Narrowing(method.source, readers)
             self._under_autocast = copies(keep_dtype=True)
         if self._usual.fusion.norms and not self._is_processor:
@@ -100,7 +104,7 @@ class PatchedMethod:
             elif (reason := copies.fusion.why_not_allowed(attention)) is None:
                 chosen = copies.adapted
             else:
-                call.unfused, chosen = reason, copies.rotating
+                call.unfused, chosen = reason, self._usual.rotating  # a norm may follow the rotation
         current.call = call
         try:
             return chosen(instance, *args, **kwargs)

@@ -30,9 +30,9 @@ class _OtherReaderError(Exception):
     pass
 
 
-def readers_of_results(method: Method) -> Readers | None:
-    """None if anything else could read a rotation's result."""
-    follower = _Follower(method)
+def readers_of_results(method: Method, norms: frozenset[str]) -> Readers | None:
+    """None if anything else could read a rotation's result. The `norms` run in its launch, so they read none."""
+    follower = _Follower(method, norms)
     try:
         follower.follow(method.definition.body)
     except _OtherReaderError:
@@ -41,8 +41,8 @@ def readers_of_results(method: Method) -> Readers | None:
 
 
 class _Follower:
-    def __init__(self, method: Method) -> None:
-        self._method = method
+    def __init__(self, method: Method, norms: frozenset[str]) -> None:
+        self._method, self._vocabulary = method, method.vocabulary._replace(norms=norms)
         self._holders: set[str] = set()  # the variables that may hold a result
         self._assigned: dict[str, list[ast.expr]] = {}
         self.functions: list[str] = []
@@ -112,7 +112,7 @@ class _Follower:
         places = [place for place, argument in enumerate(arguments) if self._gives_result(argument)]
         if name in _SIZES or not (is_of_result or places):
             return False
-        if name in _MOVES:
+        if name in _MOVES or self._vocabulary.norm_attribute(call):
             return True
         if name == "update" and isinstance(owner, ast.Name) and owner.id not in self._assigned:
             self.caches.append(owner.id)
