@@ -13,6 +13,7 @@ from ..model_contestants import (
     CEILING,
     LLAMA,
     PATCHED,
+    QWEN3,
     STOCK,
     Contestant,
     Target,
@@ -37,7 +38,7 @@ DENOISERS = {
     "Flux, 2 double and 4 single blocks": (diffusion.flux, "pos_embed", NO_SLOWER),
     "Wan 1.3B, 4 blocks": (diffusion.wan, "rope", NO_SLOWER),
 }
-DECODED, CACHED_TOKENS = SHORT_QWEN3, 256
+DECODED, CACHED_TOKENS = QWEN3, 256
 
 
 def compiled_training(bench: Bench) -> None:
@@ -82,7 +83,7 @@ def compiled_decoding(bench: Bench) -> None:
         return step
 
     steps = {STOCK: step_of(Contestant(model)), PATCHED: step_of(patched(model, bench.backend))}
-    _compare(bench, "compiled decoding step, 4 layers of Qwen3-0.6B", steps, NO_SLOWER, calls=8)
+    _compare(bench, "compiled decoding step, Qwen3-0.6B", steps, NO_SLOWER, calls=8)
 
 
 def _compiled(contestant: Contestant) -> Contestant:

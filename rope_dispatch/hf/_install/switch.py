@@ -110,6 +110,8 @@ class _SwitchedMethod:
                 if isinstance(instance, switch.subclass):
                     return replacement.trace(instance, args, kwargs)
                 return plain(instance, *args, **kwargs)
+            if type(instance) is switch.subclass:
+                return replacement.run(instance, args, kwargs)
             # Someone may have saved this, and still call it after an undo or another patch.
             current = getattr(type(instance), _SWITCH, None)
             method = None if current is None else current.methods.get(name)
