@@ -1,4 +1,4 @@
-"""Routes the q/k norm and rotation of a transformers or diffusers model through rope_dispatch. Imports neither."""
+"""Routes the q/k norm and rotation of an existing model through rope_dispatch. Imports no library of models."""
 
 from . import _old_pickles, _pickles  # noqa: F401  (importing them registers what pickles need)
 from ._patch import Patch, patch

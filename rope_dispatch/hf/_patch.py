@@ -85,21 +85,19 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
     """Route a model's q/k norms and rotation through `apply_cos_sin`, for training and inference.
 
     Only this instance changes, and its weights, config and `state_dict` do not. A module is patched
-    if probes on the CPU show that it computes one of our rotations; otherwise it is listed in
+    if probes show that it computes one of our rotations; otherwise it is listed in
     `skipped`. Modules that are patched already are probed again with the new options, and any handle undoes them.
-    A module runs its own code for as long as anything that its probes relied on has been replaced,
+    Code that is replaced later is probed too. A module runs its own code wherever that is not proven,
     and where the "auto" backend has no kernels for its tensors.
 
     Args:
-        model: A transformers or diffusers model, or a diffusers pipeline.
+        model: Any module, such as a transformers or diffusers model, or a diffusers pipeline.
         fuse_norms: Run the RMSNorm or LayerNorm of q and k in the rotation's launch, where nothing else could tell.
         keep_dtype: Under autocast, whether q and k stay in the projections' dtype, where the model would widen them to
             fp32. By default they do wherever attention would only narrow them again.
     """
-    options = (
-        check_flag("fuse_norms", fuse_norms),
-        None if keep_dtype is None else check_flag("keep_dtype", keep_dtype),
-    )
+    fuse_norms = check_flag("fuse_norms", fuse_norms)
+    keep_dtype = None if keep_dtype is None else check_flag("keep_dtype", keep_dtype)
     components, handle = _components(model), Patch()
     modules = [module for component in components.values() for module in component.modules()]
     # The probes of an earlier patch may be out of date.
@@ -107,7 +105,7 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
     # Installed last, so that a failure leaves no module half patched. Modules may share a processor.
     switches: dict[int, tuple[object, AttentionSwitch]] = {}
     for prefix, component in components.items():
-        survey, count = Survey(component, *options), len(handle._proven) + len(handle._unproven)
+        survey, count = Survey(component, fuse_norms, keep_dtype), len(handle._proven) + len(handle._unproven)
         for name, module, instance in survey.candidates():
             label = f"{prefix}.{name}".strip(".")
             try:
