@@ -171,6 +171,16 @@ def test_under_autocast_nothing_is_widened_for_our_op():
 
 
 @torch.no_grad()
+def test_under_autocast_the_models_own_ops_keep_their_dtypes():
+    model, ids = causal_lm("hunyuan", num_hidden_layers=1), tokens()
+    twin, _, graphs = compiled_twin(model)
+    model.compile(backend=graphs, fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(*(it(ids, use_cache=False).logits for it in (twin, model)))
+    assert graphs.ops[0] == graphs.ops[1]
+
+
+@torch.no_grad()
 def test_q_and_k_of_each_stream_share_a_launch():
     (model, inputs), graphs = diffusion_model("qwen_image"), Graphs()
     expected, handle = run(model, inputs), rd.hf.patch(model)

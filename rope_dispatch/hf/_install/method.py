@@ -51,7 +51,7 @@ class PatchedMethod:
     ) -> None:
         self._plain, self._is_processor, self._last_calls = getattr(base, name), name == "__call__", last_calls
         self._method, self._dependencies = method, _dependencies_of_copies(self._plain)
-        copies = functools.partial(_Copies, self._plain, method, norms, NormProofs(norms), last_calls)
+        copies = functools.partial(_Copies, self._plain, method, norms, NormProofs(norms), last_calls, bool(keep_dtype))
         self._usual = self._under_autocast = copies(bool(keep_dtype))
         self._narrowing: Narrowing | None = None
         self._unfused = self._usual.unfused or unfused
@@ -144,11 +144,15 @@ class PatchedMethod:
 class _Copies:
     """A method's code, with each set of helpers.
 
+    Args:
+        narrows_own: Whether the user has asked for narrow results, even of the model's own function.
+        keep_dtype: Whether those of our launches are narrow.
+
     Attributes:
         fused: Rotates through rope_dispatch, and runs the norms in the same launch.
         adapted: The same, for norms that are not as they were probed.
         rotating: Leaves the norms to the model.
-        own: Leaves everything to the model, but for `keep_dtype`.
+        own: Leaves everything to the model, but for `narrows_own`.
         traced: For Dynamo.
         unfused: Why the norms that were found cannot be fused.
     """
@@ -164,18 +168,19 @@ class _Copies:
         norms: dict[str, NormKind],
         proofs: NormProofs,
         last_calls: LastCalls,
+        narrows_own: bool,
         keep_dtype: bool,
     ) -> None:
         self.sites, self.unfused = serving_sites(method, keep_dtype), None
         self.fusion = Fusion({}, self.sites)
         if (source := method.source) is None:
             self.fused = self.adapted = self.rotating = functools.partial(_without_source, plain, self.sites)
-            self.own = functools.partial(_without_source, plain, narrowing_sites(method)) if keep_dtype else plain
+            self.own = functools.partial(_without_source, plain, narrowing_sites(method)) if narrows_own else plain
             self.traced = plain
             return
         code = rewritten(source, frozenset()).code
         self.rotating = copied(plain, code, {HELPER: self.fusion})
-        self.own = copied(plain, code, {HELPER: Fusion({}, narrowing_sites(method))}) if keep_dtype else plain
+        self.own = copied(plain, code, {HELPER: Fusion({}, narrowing_sites(method))}) if narrows_own else plain
         code, defers_norms, unless, site_norms = rewritten(source, frozenset(norms))
         try:
             self.fusion = Fusion(norms if defers_norms else {}, self.sites, unless, site_norms, proofs)
@@ -183,9 +188,8 @@ class _Copies:
             self.unfused = _UNWATCHED
         self.fused = copied(plain, code, {HELPER: self.fusion})
         self.adapted = copied(plain, code, {HELPER: self.fusion.adapted()})
-        self.traced = copied(
-            plain, code, {HELPER: TracedHelper(self.fusion, list(norms), site_norms, last_calls, keep_dtype)}
-        )
+        traced = TracedHelper(self.fusion, list(norms), site_norms, last_calls, narrows_own)
+        self.traced = copied(plain, code, {HELPER: traced})
 
 
 def _dependencies_of_copies(method: Any) -> Dependencies:

@@ -27,6 +27,8 @@ LastCalls = dict[int, Call | None]
 
 def record_trace(last_calls: LastCalls, attention: object, call: Call) -> None:
     """Like layers may share the graph, so the call is also theirs, unless they have been traced themselves."""
+    if id(attention) not in last_calls:  # a copy, which no handle asks about
+        return
     call.traced_for = id(attention)
     for key, last in last_calls.items():
         if key == call.traced_for or last is None or last.traced_for != key:

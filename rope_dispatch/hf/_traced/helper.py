@@ -30,11 +30,11 @@ class TracedHelper:
         keys: Sequence[str],
         site_norms: Mapping[int, NormsOfSite],
         last_calls: LastCalls,
-        keep_dtype: bool,
+        narrows_own: bool,
     ) -> None:
         self.norms, self.site_norms = {key: _Norm(key) for key in keys}, site_norms
         self.sites = [
-            _Site(Planner(it, fusion, last_calls), keep_dtype) if type(it) is CallSite else it for it in fusion.sites
+            _Site(Planner(it, fusion, last_calls), narrows_own) if type(it) is CallSite else it for it in fusion.sites
         ]
 
     def __getitem__(self, index: Any) -> Any:
@@ -42,8 +42,8 @@ class TracedHelper:
 
 
 class _Site:
-    def __init__(self, planner: Planner, keep_dtype: bool) -> None:
-        self._planner, self._keep_dtype = planner, keep_dtype
+    def __init__(self, planner: Planner, narrows_own: bool) -> None:
+        self._planner, self._narrows_own = planner, narrows_own
 
     def call(
         self,
@@ -63,7 +63,7 @@ class _Site:
         own = function(*[plain(argument) for argument in args], **kwargs)
         if ours is not None:
             return ours
-        return narrowed(own) if self._keep_dtype else own
+        return narrowed(own) if self._narrows_own else own
 
 
 class _Norm:
