@@ -5,7 +5,7 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -119,23 +119,15 @@ def language_ceiling(model: nn.Module) -> Contestant:
     return _with_rotation(without_norms(model), lambda q, k, cos, sin: (q, k))
 
 
-def with_all_of_liger(model: nn.Module, backend: str | None = None) -> Contestant:
-    """With a backend, it has our patch too. What Liger changes in the model's file holds only within the setting."""
+def with_all_of_liger(model: nn.Module) -> Contestant:
+    """What Liger changes in the model's file holds only within the setting."""
     twin, scope = _twin(model), vars(sys.modules[type(model).__module__])
     liger = importlib.import_module("liger_kernel.transformers")
     with mock.patch.dict(scope):
         before = dict(scope)
         getattr(liger, f"apply_liger_kernel_to_{twin.config.model_type}")(model=twin)
         changes = {name: value for name, value in scope.items() if value is not before.get(name)}
-        if backend is not None:
-            rd.hf.patch(twin)
-
-    @contextlib.contextmanager
-    def setting() -> Iterator[None]:
-        with mock.patch.multiple(type(model).__module__, **changes), rd.use_backend(backend or "auto"):
-            yield
-
-    return Contestant(twin, setting)
+    return Contestant(twin, lambda: mock.patch.multiple(type(model).__module__, **changes))
 
 
 def without_norms(model: nn.Module) -> Any:

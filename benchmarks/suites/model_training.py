@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import rope_dispatch as rd
+
 from .. import timing
 from ..bench import Bench
 from ..model_contestants import (
@@ -126,12 +128,17 @@ def liger_training(bench: Bench) -> None:
     ids = torch.randint(LIGER_MODEL["vocab_size"], (BATCH, SEQUENCE), device=DEVICE)
     verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
     try:
-        liger, both = with_all_of_liger(model), with_all_of_liger(model, bench.backend)
+        liger, both = with_all_of_liger(model), with_all_of_liger(model)
     except ImportError as error:
         print(f"Skipping {LIGER}: {error}")
         return
-    verify(PATCHED, both)
-    _compare(bench, "Qwen3-0.6B with all of Liger", ids, {STOCK: liger, PATCHED: both}, LIGER_TARGET)
+    with rd.use_backend(bench.backend):
+        with both.setting():
+            handle = rd.hf.patch(both.model)
+        verify(PATCHED, both)
+        if len(handle.fused) != LIGER_MODEL["num_hidden_layers"]:  # Liger's kernels are probed at their first call
+            raise SystemExit(f"not every layer was patched and fused: {handle}")
+        _compare(bench, "Qwen3-0.6B with all of Liger", ids, {STOCK: liger, PATCHED: both}, LIGER_TARGET)
 
 
 def _compare(bench: Bench, title: str, ids: Tensor, contestants: dict[str, Contestant], target: Target) -> None:
