@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
@@ -32,7 +33,8 @@ class Graphs:
 
     def __init__(self):
         self.ops = []
-        self._compile = aot_autograd(fw_compiler=self._record, bw_compiler=lambda graph, inputs: graph)
+        compilers = {"fw_compiler": self._record, "bw_compiler": lambda graph, inputs: graph}
+        self._compile = aot_autograd(**compilers, partition_fn=min_cut_rematerialization_partition)  # as Inductor does
 
     def __call__(self, graph, inputs):
         return self._compile(graph, inputs)
