@@ -286,6 +286,7 @@ def saved_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
     return metadata
 
 
+PRE_HOOKS_WITH_KWARGS, BACKWARD_HOOKS_ARE_FULL = "_forward_pre_hooks_with_kwargs", "_is_full_backward_hook"
 HOOK_ATTRIBUTES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 MEMBER_ATTRIBUTES = "_buffers", "_modules"
 CALL_ATTRIBUTES = "forward", "_call_impl", "_compiled_call_impl"  # what a call of a module goes through

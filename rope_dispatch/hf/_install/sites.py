@@ -9,13 +9,8 @@ from .._run.own_code import NarrowingSite
 
 def serving_sites(method: RotatingMethod, keep_dtype: bool) -> list[Any]:
     returns_results = method.source is None or method.source.returns_results
-    return [CallSite(call, keep_dtype, returns_results) for call in method.calls] + guards(method)
+    return [CallSite(call, keep_dtype, returns_results) for call in method.calls] + list(method.extras)
 
 
 def narrowing_sites(method: RotatingMethod) -> list[Any]:
-    return [NarrowingSite(call.name) for call in method.calls] + guards(method)
-
-
-def guards(method: RotatingMethod) -> list[Any]:
-    """What ends each such list: the sites that stand for no call of `method.calls`."""
-    return list(method.extras)
+    return [NarrowingSite(call.name) for call in method.calls] + list(method.extras)

@@ -14,10 +14,9 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from . import syntax
-from .names import SWAP_NAME, TABLE_NAME, is_named_for_rope
+from .names import COS_NAME, SIN_NAME, SWAP_NAME, TABLE_NAME, is_named_for_rope
 from .syntax import loaded_names, stored_names
 
-_COS, _SIN = (re.compile(rf"(?<![a-z]){word}(?![a-z])") for word in ("cos", "sin"))
 _MOST_STEPS = 8  # statements on either side of the products
 # These have no effects, so a statement that calls nothing else may run later than it was written.
 _PLUMBING = re.compile(
@@ -105,7 +104,7 @@ def _is_viewed_as_complex(node: ast.AST) -> bool:
 
 def _trigonometry(node: ast.AST) -> str | None:
     text = ast.unparse(node)
-    return "cos" if _COS.search(text) else "sin" if _SIN.search(text) else None
+    return "cos" if COS_NAME.search(text) else "sin" if SIN_NAME.search(text) else None
 
 
 def _are_a_rotations(left: list[ast.expr], right: list[ast.expr]) -> bool:
@@ -182,7 +181,7 @@ def _cut(run: list[ast.stmt], result: ast.expr, core: ast.BinOp, heads: str, var
     if core not in nodes or parts[0] not in syntax.own_nodes(run[0]) or not loaded_names(result) & {heads, *derived}:
         return None
     products = [core] if _factors(core) else [core.left, core.right]
-    if not all(loaded_names(product) & {heads, *derived} for product in products) or _COS.search(heads):
+    if not all(loaded_names(product) & {heads, *derived} for product in products) or COS_NAME.search(heads):
         return None
 
     # A factor such as `self.cos[:length]` is the caller's to compute.

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 
@@ -14,6 +13,7 @@ from .._common.functions import argument_names, code_objects, is_library_code, l
 from .arithmetic import may_be_rope, sums_of_products
 from .files import syntax_of
 from .names import (
+    COS_NAME,
     SWAP_NAME,
     TABLE_NAME,
     is_named_for_rope,
@@ -25,7 +25,6 @@ from .names import (
 from .syntax import last_name, of_type
 
 DEEPEST_CALLEE = 4
-_COS = re.compile(r"(?<![a-z])cos(?![a-z])")
 
 
 class Hints:
@@ -78,7 +77,7 @@ def _rotates_by_itself(function: FunctionType) -> bool:
         named
         or TABLE_NAME.search(words)
         or is_named_for_rope(words)
-        or _COS.search(words)
+        or COS_NAME.search(words)
         or "view_as_complex" in names
     ):
         return False

@@ -11,6 +11,7 @@ from ...backends._torch.internals import own_modules
 from .._common.functions import argument_names, code_objects, is_library_code, parameters_of
 
 TABLE_NAME = re.compile(r"rotary|(?<![a-z])rope|freqs", re.IGNORECASE)
+COS_NAME, SIN_NAME = (re.compile(rf"(?<![a-z]){word}(?![a-z])") for word in ("cos", "sin"))
 # What swaps each pair's channels, as one step of a rotation.
 SWAP_NAME = re.compile(r"rotate_(half|every|interleaved)", re.IGNORECASE)
 _ROTATION_NAME = re.compile(r"apply\w*_(rope|rot(?!at|s\b))|rope_(apply|rotate)|rotate_queries", re.IGNORECASE)

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...backends._torch.internals import HOOK_ATTRIBUTES
+from ...backends._torch.internals import BACKWARD_HOOKS_ARE_FULL, HOOK_ATTRIBUTES, PRE_HOOKS_WITH_KWARGS
 from .._common.origins import origin_of
 
-_TAKE_KWARGS, _ARE_FULL = "_forward_pre_hooks_with_kwargs", "_is_full_backward_hook"
 _FORWARD, _FORWARD_PRE, _BACKWARD, _BACKWARD_PRE = HOOK_ATTRIBUTES
 _LABELS = tuple(zip(HOOK_ATTRIBUTES, ("forward ", "forward pre-", "backward ", "backward pre-"), strict=True))
 
@@ -21,7 +20,10 @@ def why_hooks_need_result(module: nn.Module, runs_any: bool) -> str | None:
     for name, label in _LABELS:
         for hook in state[name].values():
             may_run = name is _FORWARD_PRE or (
-                name is _BACKWARD and state[_ARE_FULL] and not state[_FORWARD_PRE] and _ignores_grad_output(hook)
+                name is _BACKWARD
+                and state[BACKWARD_HOOKS_ARE_FULL]
+                and not state[_FORWARD_PRE]
+                and _ignores_grad_output(hook)
             )
             if not (runs_any and may_run):
                 return f"has a {label}hook, {origin_of(hook)}, which needs the norm to run alone; remove that hook"
@@ -36,7 +38,7 @@ def after_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any
     """The arguments that `forward` gets."""
     state = module.__dict__
     for key, hook in tuple(state[_FORWARD_PRE].items()):  # a hook may remove itself
-        if key in state[_TAKE_KWARGS]:
+        if key in state[PRE_HOOKS_WITH_KWARGS]:
             args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         elif (changed := hook(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)

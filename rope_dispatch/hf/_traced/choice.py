@@ -18,6 +18,7 @@ from .._run.forms import form_of
 from .._run.fusion import Fusion
 from .._run.plans import Plan
 from .._run.record import Call, LastCalls
+from .values import tensors_among
 
 _MOST_DECODED_TOKENS = 16  # in a sequence, as when a draft is checked
 # Our op costs the host more than the compiler's launches do, and less work than this on a GPU does not hide that.
@@ -52,7 +53,7 @@ class Planner:
             normed: For each of the first two arguments that a norm has made: that norm's input, key and module.
         """
         call = self._last_calls.get(id(attention)) or Call()
-        tensors = _fakes_in((*args, *kwargs.values()))
+        tensors = tensors_among((*args, *kwargs.values()))
         try:
             if not (any(normed) or any(tensor.is_complex() for tensor in tensors)):
                 raise UnprovenError(_NO_GAIN)
@@ -101,11 +102,6 @@ class Planner:
         if not fits or kind.shape not in ((), shape) or plan.spec.working_dtype(heads) is not heads.dtype:
             return None
         return kind.weight, kind.eps or kind.fixed_eps, kind.weight_offset, kind.bias, kind.centered
-
-
-def _fakes_in(values: Iterable[Any]) -> list[Tensor]:
-    nested = (_fakes_in(value) if isinstance(value, tuple) else [value] for value in values)
-    return [leaf for leaves in nested for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _examples(value: Any) -> Any:

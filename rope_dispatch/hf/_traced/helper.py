@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._read.site_norms import NormsOfSite
 from .._run.call_site import CallSite
 from .._run.fusion import Fusion
 from .._run.launch import narrowed
@@ -13,8 +14,6 @@ from .._run.record import LastCalls
 from .choice import Planner
 from .launches import Waiting, launched
 from .values import OwnNormed, cat, plain
-
-NormsOfSite = tuple[str, str, tuple[int, ...]]
 
 
 class TracedHelper:

@@ -9,7 +9,7 @@ from .._common.findings import Reading
 from .._run.launch import LaunchSpec, narrowed
 from .._run.planes import planes_of, sources_of
 from .choice import Planner
-from .values import OwnNormed, Remembering, plain
+from .values import OwnNormed, Remembering, plain, tensors_among
 
 
 class _Norm(NamedTuple):
@@ -60,7 +60,7 @@ def launched(
     values = [plain(argument) for argument in args]
     if (plan := untraced(Planner.plan, planner, attention, function, values, kwargs, normed)) is None:
         return None
-    reading, spec, tensors = Reading(*plan[0]), LaunchSpec(*plan[1]), _tensors_in([*values, *kwargs.values()])
+    reading, spec, tensors = Reading(*plan[0]), LaunchSpec(*plan[1]), tensors_among([*values, *kwargs.values()])
     heads = [tensors[place] for place in reading.heads]
     inputs = [(heads[at], None) if norm is None else _unnormed(args[at], norm) for at, norm in enumerate(plan[2])]
     sources = sources_of(reading, tensors)
@@ -88,17 +88,6 @@ def _unnormed(normed: OwnNormed, norm: tuple[Any, ...]) -> tuple[Tensor, _Norm]:
     """`norm` has the fields of a `NormGroup`, and a name for each that is an attribute of the module."""
     fields = [getattr(normed.module, field) if isinstance(field, str) else field for field in norm]
     return normed.heads, _Norm(tuple(fields))
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    """In the order of `form_of`."""
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, (tuple, list)):
-            tensors += _tensors_in(value)
-    return tensors
 
 
 def _are_same(tables: tuple[Any, ...], others: tuple[Any, ...]) -> bool:

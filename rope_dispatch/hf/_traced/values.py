@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_METADATA = "shape", "ndim", "dtype", "device", "size", "dim"
+from .._read.syntax import METADATA
+
+_METADATA = *METADATA, "size", "dim"
 
 
 class Remembering:
@@ -52,3 +54,14 @@ def plain(value: Any) -> Any:
 
 def cat(parts: list[Any], dim: int) -> Tensor:
     return torch.cat([plain(part) for part in parts], dim)
+
+
+def tensors_among(values: Any) -> list[Tensor]:
+    """In the order of `form_of`."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, (tuple, list)):
+            tensors += tensors_among(value)
+    return tensors
