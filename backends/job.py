@@ -225,13 +225,15 @@ class Segment:
     heads: int
     width: int
     source: Source
-    sinks: tuple[Sink, ...]  # at most one that is dense, and one by slot
+    sinks: tuple[Sink, ...]  # at most one that is dense, one by slot, and one of them with group scales
     rotary_offset: int | None = None  # None if nothing rotates
     norm: Norm | None = None
     norm_gradient: NormGradient | None = None  # a job's segments all have one, or none has
     # In a move, each index of the batch is a layer. The source and the sink name the first layer's tensors, and
     # these take their place. All layers have the same strides.
     layers: tuple[LayerTensors, ...] | None = None
+    # One fp32 for each token. It multiplies the head after the norm and the rotation, or a backward pass's source.
+    factor: Operand | None = None
 
     @property
     def ends(self) -> tuple[Source | Sink, ...]:
@@ -267,11 +269,6 @@ class Segment:
     def is_copy(self) -> bool:
         """In a job that reads a cache: whether its codes and scales move bit for bit."""
         return self.rotary_offset is None and self.source.operand.tensor.dtype == self.sinks[0].operand.tensor.dtype
-
-    @property
-    def keeps_rest(self) -> bool:
-        """Whether the output already holds the channels that do not rotate."""
-        return self.in_place and self.norm is None
 
 
 @dataclass(slots=True, eq=False)
@@ -337,6 +334,18 @@ class Rotation:
     # The positions are signed distances, with no padding value, and an int is every token's. The angles are divided
     # by their amplitude, and the results are rounded as `_reference/shifts.py` says.
     is_shift: bool = False
+    # Unless 0, each run of this many channels of a rotating segment's heads goes through `_reference/hadamard.py`.
+    hadamard: int = 0
+
+    @property
+    def hadamard_first(self) -> bool:
+        """Whether the source is transformed, before all else."""
+        return self.hadamard > 0 and (self.negates_sin or self.is_shift)
+
+    @property
+    def hadamard_last(self) -> bool:
+        """Whether the result is transformed, after all else. So is, before all else, a `NormGradient`'s input."""
+        return self.hadamard > 0 and not self.negates_sin
 
     @property
     def width(self) -> int:
@@ -407,6 +416,14 @@ class Job:
     def sinks_of(self, segment: Segment) -> tuple[Sink | None, Sink | None]:
         """The kernels' output and cache. Where a job reads a cache, they call its one sink the cache, even if dense."""
         return (None, segment.sinks[0]) if self.reads_cache else (segment.output, segment.cache)
+
+    def transforms(self, segment: Segment) -> bool:
+        """Whether the segment has a Hadamard transform."""
+        return self.rotation is not None and self.rotation.hadamard > 0 and segment.rotary_offset is not None
+
+    def keeps_rest(self, segment: Segment) -> bool:
+        """Whether the segment's sink already holds the channels that do not rotate."""
+        return segment.in_place and segment.norm is None and segment.factor is None and not self.transforms(segment)
 
     @property
     def cache(self) -> Operand | None:

@@ -9,10 +9,11 @@ from typing_extensions import TypeVar
 from ._base.checks import check_flag, wrong_type
 from ._base.options import own_angles
 from ._cache import KVCache, MLACache
-from ._norm import HeadNorm, norm_group
+from ._norm import AnyNorm, norm_group
 from ._ops import APPEND_KV, APPEND_MLA, APPLY_COS_SIN, MLA_ROPE, ROTARY_EMBEDDING
 from ._ops.call import OWN_ANGLES
 from ._routes import execute
+from ._scales import DynamicScales, finishing_options
 from ._table import RopeTable
 
 Given = TypeVar("Given", Tensor, None, Tensor | None, default=None)  # its result is None only if it is
@@ -27,10 +28,13 @@ def rotary_embedding(
     layout: str | None = None,
     rotary_offset: int | None = None,
     inverse: bool = False,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    k_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Given]:
@@ -48,8 +52,14 @@ def rotary_embedding(
         rotary_offset: The first of the `table.rotary_dim` channels that rotate. Others pass through. It defaults
             to 0, or to the end of each head for a table from the config of a model that rotates there.
         inverse: Apply the transposed rotation.
-        q_norm, k_norm: Norms to apply in the same launch.
-        q_out, k_out: Tensors to write the results to, with any strides. They cannot record a gradient.
+        q_norm, k_norm: Norms to apply in the same launch: a `HeadNorm`, or a `torch.nn.RMSNorm` or `LayerNorm`
+            over one head or all of them.
+        q_out, k_out: Tensors to write the results to, with any strides, in any dtype that a cache may have.
+            Quantised ones hold codes, as a cache does. They cannot record a gradient.
+        q_scale, k_scale: What a quantised output is divided by: an fp32 tensor of n entries, each for a run of
+            neighbouring heads, or a `DynamicScales`, which the call fills.
+        q_factor: An fp32 tensor with an entry for each token, shaped as positions of one axis. It multiplies all of
+            q after the norm and the rotation, and has no gradient.
         inplace: Overwrite q and k, and return them. One that has an output is left alone.
         backend: "auto", a backend's name, or a comma-separated order of names.
     """
@@ -58,8 +68,11 @@ def rotary_embedding(
     if rotary_offset is None:
         rotary_offset = table._offset_in(q, k) if table._rotates_end else 0
     options: tuple[Any, ...] = table._group(), layout, rotary_offset, inverse, inplace
-    if q_norm is not None or k_norm is not None:
-        options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
+    is_finished = q_scale is not None or k_scale is not None or q_factor is not None
+    if q_norm is not None or k_norm is not None or is_finished:
+        options += None, norm_group("q_norm", q_norm, q), norm_group("k_norm", k_norm, k)
+    if is_finished:
+        options += None, None, None, *finishing_options(q_scale, k_scale, q_factor)
     tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
     return execute(ROTARY_EMBEDDING, backend, tensors, positions, None, options)  # type: ignore[no-any-return]
 
@@ -74,10 +87,13 @@ def apply_cos_sin(
     style: str = "half",
     rotary_dim: int | None = None,
     rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    k_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Given]:
@@ -89,12 +105,16 @@ def apply_cos_sin(
             many dimensions as q they are in its `layout`, and their batch and head axes may have size 1.
         style: Which channels pair up, as in `RopeTable`.
         rotary_dim: Twice the columns of cos and sin. Stating it skips the check for doubled columns.
-        q, k, layout, rotary_offset, q_norm, k_norm, q_out, k_out, inplace, backend: As in `rotary_embedding`.
+        q, k, layout, rotary_offset, q_norm, k_norm, q_out, k_out, q_scale, k_scale, q_factor, inplace, backend: As in
+            `rotary_embedding`.
     """
     angles = (cos, sin, style) if rotary_dim is None else own_angles(cos, sin, style, rotary_dim)
     options: tuple[Any, ...] = angles, layout, 0 if rotary_offset is None else rotary_offset, False, inplace
-    if q_norm is not None or k_norm is not None:
-        options += None, norm_group("q_norm", q_norm), norm_group("k_norm", k_norm)
+    is_finished = q_scale is not None or k_scale is not None or q_factor is not None
+    if q_norm is not None or k_norm is not None or is_finished:
+        options += None, norm_group("q_norm", q_norm, q), norm_group("k_norm", k_norm, k)
+    if is_finished:
+        options += None, None, None, *finishing_options(q_scale, k_scale, q_factor)
     tensors = (q, k) if q_out is None and k_out is None else (q, k, q_out, k_out)
     return execute(APPLY_COS_SIN, backend, tensors, OWN_ANGLES, None, options)  # type: ignore[no-any-return]
 
@@ -111,11 +131,13 @@ def append_kv(  # type: ignore[overload-overlap]
     q: Given = ...,
     layout: str | None = None,
     rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    v_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
+    v_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    k_out: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -134,11 +156,13 @@ def append_kv(
     q: Given = ...,
     layout: str | None = None,
     rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    v_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
+    v_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    k_out: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
@@ -156,11 +180,13 @@ def append_kv(
     q: Tensor | None = None,
     layout: str | None = None,
     rotary_offset: int | None = None,
-    q_norm: HeadNorm | None = None,
-    k_norm: HeadNorm | None = None,
-    v_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    k_norm: AnyNorm | None = None,
+    v_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    k_out: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -178,10 +204,9 @@ def append_kv(
         q: Queries to rotate in the same launch.
         layout: As in `rotary_embedding`. Left out, it means "thd" or "bshd".
         v_norm: A norm for the values that are stored. v itself is never written.
-        q_out: As in `rotary_embedding`, or fp8. It then holds q divided by `q_scale`, rounded as a cache is.
-        q_scale: An fp32 tensor of n entries, where n divides q's heads. Each is for a run of neighbouring heads.
+        k_out: A tensor of k's dtype to write its result to.
         return_k: If False, k goes to the cache alone, and None is returned for it.
-        rotary_offset, q_norm, k_norm, inplace, backend: As in `rotary_embedding`.
+        rotary_offset, q_norm, k_norm, q_out, q_scale, q_factor, inplace, backend: As in `rotary_embedding`.
     """
     if isinstance(cache, KVCache):
         cache_group = cache._group() if is_compiling() else cache._eager_group
@@ -195,10 +220,13 @@ def append_kv(
         rotary_offset = table._offset_in(k, q) if table is not None and table._rotates_end else 0
     options: tuple[Any, ...]
     options = None if table is None else table._group(), layout, rotary_offset, False, inplace, cache_group
-    if q_norm is not None or k_norm is not None or v_norm is not None or return_k is not True or q_scale is not None:
-        norms = norm_group("q_norm", q_norm), norm_group("k_norm", k_norm), norm_group("v_norm", v_norm)
-        options += *norms, None, _omits_k(return_k), q_scale
-    return execute(APPEND_KV, backend, (k, v, q) if q_out is None else (k, v, q, q_out), positions, slots, options)
+    is_finished = return_k is not True or q_scale is not None or q_factor is not None
+    if q_norm is not None or k_norm is not None or v_norm is not None or is_finished:
+        options += norm_group("q_norm", q_norm, q), norm_group("k_norm", k_norm, k), norm_group("v_norm", v_norm, v)
+    if is_finished:
+        options += None, _omits_k(return_k), *finishing_options(q_scale, None, q_factor)
+    tensors = (k, v, q) if q_out is None and k_out is None else (k, v, q, q_out, k_out)
+    return execute(APPEND_KV, backend, tensors, positions, slots, options)
 
 
 def _omits_k(return_k: bool) -> bool | None:
@@ -247,10 +275,11 @@ def append_mla(  # type: ignore[overload-overlap]
     q: Given = ...,
     layout: str | None = None,
     q_nope: Tensor | None = None,
-    q_norm: HeadNorm | None = None,
-    latent_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    latent_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: Literal[True] = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -269,10 +298,11 @@ def append_mla(
     q: Given = ...,
     layout: str | None = None,
     q_nope: Tensor | None = None,
-    q_norm: HeadNorm | None = None,
-    latent_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    latent_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: bool,
     inplace: bool = False,
     backend: str | None = None,
@@ -290,10 +320,11 @@ def append_mla(
     q: Tensor | None = None,
     layout: str | None = None,
     q_nope: Tensor | None = None,
-    q_norm: HeadNorm | None = None,
-    latent_norm: HeadNorm | None = None,
+    q_norm: AnyNorm | None = None,
+    latent_norm: AnyNorm | None = None,
     q_out: Tensor | None = None,
-    q_scale: Tensor | None = None,
+    q_scale: Tensor | DynamicScales | None = None,
+    q_factor: Tensor | None = None,
     return_k: bool = True,
     inplace: bool = False,
     backend: str | None = None,
@@ -308,7 +339,7 @@ def append_mla(
         q_nope: `[..., heads, N]`, joined in front of q before any norm. The result is N channels wider.
         latent_norm: A norm for the latent that is stored. `latent` itself is never written.
         inplace: Overwrite q and k_pe, and return them. With `q_nope` it needs `q_out`.
-        cache, slots, table, positions, q_norm, q_out, q_scale, return_k, backend: As in `append_kv`.
+        cache, slots, table, positions, q_norm, q_out, q_scale, q_factor, return_k, backend: As in `append_kv`.
     """
     if isinstance(cache, MLACache):
         cache_group = cache._group() if is_compiling() else cache._eager_group
@@ -319,8 +350,10 @@ def append_mla(
     if table is not None and not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable or None")
     options: tuple[Any, ...] = None if table is None else table._group(), layout, 0, False, inplace, cache_group
-    if q_norm is not None or latent_norm is not None or return_k is not True or q_scale is not None:
-        norms = norm_group("q_norm", q_norm), None, None, norm_group("latent_norm", latent_norm)
-        options += *norms, _omits_k(return_k), q_scale
+    is_finished = return_k is not True or q_scale is not None or q_factor is not None
+    if q_norm is not None or latent_norm is not None or is_finished:
+        options += norm_group("q_norm", q_norm, q, q_nope), None, None, norm_group("latent_norm", latent_norm, latent)
+    if is_finished:
+        options += _omits_k(return_k), *finishing_options(q_scale, None, q_factor)
     tensors = (latent, k_pe, q, q_nope) if q_out is None else (latent, k_pe, q, q_nope, q_out)
     return execute(APPEND_MLA, backend, tensors, positions, slots, options)

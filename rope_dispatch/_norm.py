@@ -1,12 +1,15 @@
 """A reference to the caller's norm."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ._base.checks import wrong_type
 from ._base.pytree import register_reference
+from .backends._torch.internals import HOOK_ATTRIBUTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,21 +36,40 @@ class HeadNorm:
     after_rotation: bool = False
 
 
+AnyNorm = HeadNorm | nn.RMSNorm | nn.LayerNorm
+
+
 def _is_plain(norm: HeadNorm) -> bool:
     return norm.bias is None and norm.centered is False and norm.across_heads is False and norm.after_rotation is False
 
 
-def norm_group(name: str, norm: HeadNorm | None) -> tuple[Any, ...] | None:
-    """The fields of a `NormGroup`."""
+def norm_group(name: str, norm: AnyNorm | None, *inputs: Tensor | None) -> tuple[Any, ...] | None:
+    """The fields of a `NormGroup`. The norm takes the channels of its `inputs` side by side."""
     if norm is None:
         return None
     if not isinstance(norm, HeadNorm):
-        raise wrong_type(name, norm, "a HeadNorm or None")
+        return _module_group(name, norm, [tensor for tensor in inputs if isinstance(tensor, Tensor) and tensor.ndim])
     if norm.eps is None:  # with no weight either, it would pass for no norm
         raise wrong_type(f"{name}.eps", None, "a number")
     if _is_plain(norm):
         return norm.weight, norm.eps, norm.weight_offset
     return norm.weight, norm.eps, norm.weight_offset, norm.bias, norm.centered, norm.across_heads, norm.after_rotation
+
+
+def _module_group(name: str, norm: object, inputs: list[Tensor]) -> tuple[Any, ...]:
+    if not isinstance(norm, (nn.RMSNorm, nn.LayerNorm)):
+        raise wrong_type(name, norm, "a HeadNorm, a torch.nn.RMSNorm, a torch.nn.LayerNorm or None")
+    centered, remedy = isinstance(norm, nn.LayerNorm), "pass a HeadNorm of its parameters, or call it yourself"
+    if type(norm) is not (nn.LayerNorm if centered else nn.RMSNorm):
+        raise TypeError(f"{name} is a {type(norm).__name__}, and a subclass may compute anything; {remedy}")
+    if "forward" in norm.__dict__ or any(getattr(norm, hooks) for hooks in HOOK_ATTRIBUTES):
+        raise ValueError(f"{name} has hooks or a replaced forward, which the kernel would not run; {remedy}")
+    eps, weight, channels = norm.eps, norm.weight, math.prod(norm.normalized_shape)
+    if eps is None:  # torch takes that of the dtype that it computes in
+        eps = 2.0**-52 if inputs and inputs[0].dtype == torch.float64 else 2.0**-23
+    across_heads = bool(channels != sum([tensor.shape[-1] for tensor in inputs]))
+    bias = norm.bias if centered else None
+    return weight, eps, 0.0, bias, centered, across_heads, False, None, None, channels if weight is None else None
 
 
 # Exported programs hold the order and the count of leaves. So a new leaf goes last, and a plain norm keeps three.

@@ -1,4 +1,4 @@
-"""A reference to the scales that an append finds."""
+"""A reference to the scales that a kernel finds."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -11,11 +11,11 @@ from ._paging.sinks import check_dynamic_scales
 
 @dataclass(frozen=True, eq=False)
 class DynamicScales:
-    """Makes an append find a scale for each group of channels, `max(amax / the largest code, min_scale)`, and store it.
+    """Makes a call find a scale for each group of channels, `max(amax / the largest code, min_scale)`, and store it.
 
     Args:
-        scales: Shaped as its cache tensor, but for a last dimension that counts each head's equal groups. It is fp32,
-            `float8_e8m0fnu`, or NVFP4's `float8_e4m3fn`, and is not copied.
+        scales: Shaped as its cache tensor or output, but for a last dimension that counts each head's equal groups.
+            It is fp32, `float8_e8m0fnu`, or NVFP4's `float8_e4m3fn`, and is not copied.
         power_of_two: Round each scale up to a power of two. e8m0 scales always are.
         global_scale: An fp32 tensor of one entry. e4m3 scales are stored divided by it.
     """
@@ -36,6 +36,24 @@ def scale_fields(scale: Any) -> tuple[Any, ...]:
         return scale, None, None, None
     min_scale = float(scale.min_scale) if isinstance(scale.scales, Tensor) else scale.min_scale
     return scale.global_scale, scale.scales, min_scale, scale.power_of_two
+
+
+def finishing_options(q_scale: Any, k_scale: Any, q_factor: Any) -> tuple[Any, ...]:
+    """The fields of `Options` from `q_scale` on."""
+    q_fixed, q_scales, q_min_scale, q_power_of_two = scale_fields(q_scale)
+    k_fixed, k_scales, k_min_scale, k_power_of_two = scale_fields(k_scale)
+    return (
+        q_fixed,
+        None,
+        q_min_scale,
+        q_power_of_two,
+        k_fixed,
+        k_min_scale,
+        k_power_of_two,
+        q_factor,
+        q_scales,
+        k_scales,
+    )
 
 
 def scale_of(scale: Any, scales: Any, min_scale: Any, power_of_two: Any) -> Tensor | DynamicScales | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._base.checks import FLOAT_DTYPES, STYLES, check_choice, check_table, check_tensor
+from ._base.checks import FLOAT_DTYPES, STYLES, check_choice, check_hadamard, check_table, check_tensor
 from ._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.arguments import axial_spec, built_spec, check_axes
@@ -45,6 +45,7 @@ class RopeTable(ModuleWithSharedParameters):
     _axes: tuple[int, ...] | None = None
     _axis_masks: Tensor | None = None  # [axes, pairs]: which pairs read each axis
     _is_axial: bool | None = None
+    _hadamard: int | None = None
     _rotates_end = False  # whether the model rotates the last channels of a head
     _front_rotating_width = 0  # heads of this width rotate their first channels all the same
     _refused_heads: tuple[int, str] | None = None  # a width that has no default offset, and the message for it
@@ -89,9 +90,10 @@ class RopeTable(ModuleWithSharedParameters):
         """The fields of a `TableGroup`. They are read at each call, as users and FSDP may replace any of them."""
         if (cos := self.cos) is None:
             computed = self._turns, self._max_positions, self.attention_factor
-            return None, None, self.style, self._axis_masks, *computed, self._is_axial
-        if self._is_axial:
-            return cos, self.sin, self.style, self._axis_masks, None, None, None, True
+            return None, None, self.style, self._axis_masks, *computed, self._is_axial, None, None, self._hadamard
+        if self._is_axial or self._hadamard:
+            rest = None, None, None, self._is_axial, None, None, self._hadamard
+            return cos, self.sin, self.style, self._axis_masks, *rest
         return cos, self.sin, self.style, self._axis_masks
 
     def _offset_for(self, width: int) -> int:
@@ -146,6 +148,28 @@ class RopeTable(ModuleWithSharedParameters):
     @property
     def max_positions(self) -> int:
         return self.cos.shape[0] if self._turns is None else self._max_positions
+
+    @property
+    def hadamard(self) -> int:
+        """The size that `with_hadamard` was given, or 0."""
+        return self._hadamard or 0
+
+    def with_hadamard(self, size: int) -> Self:
+        """A new table with the same angles, not copied, that also spreads the outliers of q and k over their channels.
+
+        Each run of `size` channels of a head is multiplied by Sylvester's Hadamard matrix over `sqrt(size)`, as the
+        last step before quantising. The matrix is orthogonal, so attention's scores stay the same.
+
+        Args:
+            size: A power of two, from 2 to 256, that divides the heads.
+        """
+        table = type(self).__new__(type(self))
+        nn.Module.__init__(table)  # hooks and the dictionary of parameters are each module's own
+        vars(table).update({name: value for name, value in vars(self).items() if name not in vars(table)})
+        for name, parameter in self.named_parameters(recurse=False, remove_duplicate=False):
+            table.register_parameter(name, parameter)
+        table._hadamard = check_hadamard(size)
+        return table
 
     @classmethod
     def build(
@@ -307,8 +331,10 @@ class RopeTable(ModuleWithSharedParameters):
         return self
 
     def extra_repr(self) -> str:
-        stored = "" if self._turns is None else ", stored=False"
-        return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}{stored}"
+        more = ("" if self._turns is None else ", stored=False") + (
+            f", hadamard={self.hadamard}" if self.hadamard else ""
+        )
+        return f"rotary_dim={self.rotary_dim}, max_positions={self.max_positions}, style={self.style!r}{more}"
 
 
 class JoinedTable(RopeTable):

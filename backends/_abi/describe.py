@@ -92,8 +92,10 @@ def kind_of(job: Job) -> Struct:
         shape.norm.weight_dtype = shape.norm.bias_dtype = _CODES[parameter_dtype]
         if segment.norm is not None:
             _set_norm(shape.norm, segment.norm, segment.width)
-        stored = job.sinks_of(segment)[1]
-        shape.finds_scales = bool(stored and stored.group_scales) and not (job.reads_cache and segment.is_copy)
+        shape.keeps_rest, shape.has_hadamard = job.keeps_rest(segment), job.transforms(segment)
+        shape.has_factor = segment.factor is not None
+        has_group_scales = any(sink.group_scales for sink in segment.sinks)
+        shape.finds_scales = has_group_scales and not (job.reads_cache and segment.is_copy)
         shape.dithers = kind.is_shift and shape.rotary_width > 0 and segment.sinks[0].operand.tensor.dtype in DITHERED
 
     shapes, segments = kind.segments[: kind.segment_count], job.segments
@@ -101,6 +103,9 @@ def kind_of(job: Job) -> Struct:
     _set_formats([shape.cache for shape in shapes], [job.sinks_of(segment)[1] for segment in segments], job.dtype)
     if job.reads_cache:
         _set_formats([shape.source for shape in shapes], [segment.source for segment in segments], job.dtype)
+    for shape in shapes:
+        is_output = shape.output.has_group_scales or not shape.cache.group_width
+        shape.group_width = shape.output.group_width if is_output else shape.cache.group_width
     return kind
 
 
@@ -109,6 +114,8 @@ def _set_rotation(kind: Struct, rotation: Rotation) -> None:
     kind.pairs, kind.has_angles_by_head, kind.negates_sin = angles.pairs, angles.differ_by_head, rotation.negates_sin
     kind.reads_interleaved, kind.writes_interleaved = rotation.reads_interleaved, rotation.writes_interleaved
     kind.is_shift, kind.has_angles_by_channel = rotation.is_shift, rotation.is_by_channel
+    kind.hadamard, kind.hadamard_first = rotation.hadamard, rotation.hadamard_first
+    kind.hadamard_last = rotation.hadamard_last
     kind.position_axes = 1 if rotation.axis_masks is None else len(rotation.axis_masks)
     if isinstance(rotation.positions, Operand):
         kind.position_bytes = rotation.positions.tensor.element_size()
@@ -188,7 +195,9 @@ class Description:
                 self._set_channels(struct.axis_masks, Operand(rotation.axis_masks, ROWS))
         for segment_struct, codings, segment in zip(struct.segments, struct.codings, job.segments, strict=False):
             self._set_segment(segment_struct, segment, struct.tokens, job.sinks_of(segment)[1])
-            self._set_codings(codings, segment.source, job.sinks_of(segment)[1])
+            self._set_codings(codings, segment.source, *job.sinks_of(segment))
+            if segment.factor is not None:
+                self._set_indices(struct.factor, segment.factor)
         for gradients, segment in zip(struct.gradients, job.segments, strict=False):
             if segment.norm_gradient is not None:
                 self._set_gradients(gradients, segment.norm_gradient)
@@ -211,8 +220,8 @@ class Description:
             unbound.pages_place, unbound.starts_place = places[table.pages].argument, places[table.starts].argument
         return unbound
 
-    def _set_codings(self, struct: Struct, source: Source, cache: Sink | None) -> None:
-        for coding, end in ((struct.source, source), (struct.cache, cache)):
+    def _set_codings(self, struct: Struct, source: Source, output: Sink | None, cache: Sink | None) -> None:
+        for coding, end in ((struct.source, source), (struct.output, output), (struct.cache, cache)):
             if end is not None and (scales := end.group_scales) is not None:
                 self._set_strides(coding.group_scales, scales.operand)
                 struct.min_scale = scales.min_scale

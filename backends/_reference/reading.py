@@ -50,9 +50,11 @@ def _converted(stored: Stored, segment: Segment, angles: TokenAngles | None) -> 
     heads, (sink,) = decoded(stored, segment.source), segment.sinks
     if angles is None or segment.rotary_offset is None:
         return encoded([heads], sink)
-    before, rotating, after = steps.split(segment, heads, angles.rotation.width)
-    shift = Shift(dither_of(rotating), stored.scales) if angles.rotation.is_shift else None
-    return encoded([before, *angles.rotate_each([rotating], False), after], sink, shift)
+    rotation = angles.rotation
+    shift = Shift(dither_of(steps.split(segment, heads, rotation)[1]), stored.scales) if rotation.is_shift else None
+    before, rotating, after = steps.split(segment, steps.begun(segment, rotation, heads), rotation)
+    runs = [before, *angles.rotate_each([rotating], False), after]
+    return encoded(steps.finished(segment, rotation, runs), sink, shift)
 
 
 def _layers(segment: Segment) -> list[Segment]:

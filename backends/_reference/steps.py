@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import features
-from ..job import Segment, arithmetic_dtype
+from ..job import Rotation, Segment, arithmetic_dtype
+from .hadamard import transformed
 from .norm import gradients, normalized
 
-SERVES = features.COMMON | {"float64 tensors", "float64 caches", "tensor subclasses", "lazily negated views"}
+SERVES = features.COMMON | {"float64 tensors", "float64 caches", "float64 outputs"}
+SERVES |= {"tensor subclasses", "lazily negated views"}
+SERVES |= {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
 
 # Rotates the rotating channels of each segment, by the transposed rotation if the flag is set. It gets them all at
 # once, as a vendor's op takes q and k together.
@@ -28,21 +31,42 @@ def no_rotation(runs: list[Tensor], transposed: bool) -> list[Tensor]:
     return runs
 
 
-def compute(segments: Sequence[Segment], rotary_width: int, rotate: Rotate) -> list[Result]:
+def compute(segments: Sequence[Segment], rotation: Rotation | None, rotate: Rotate) -> list[Result]:
     """Each segment's norm, or its backward pass, comes on one side of the rotation."""
-    results = [Result([_read(segment)]) for segment in segments]
+    results = [Result([begun(segment, rotation, _read(segment))]) for segment in segments]
     for place, segment in enumerate(segments):
         if _norm_comes_first(segment):
-            results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
-    runs = [split(segment, results[place].runs[0], rotary_width) for place, segment in enumerate(segments)]
+            results[place] = _apply_norm(segment, results[place], rotation, rotate)
+    runs = [split(segment, results[place].runs[0], rotation) for place, segment in enumerate(segments)]
     if rotating := [parts for parts in runs if len(parts) == 3]:
         for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating], False), strict=True):
             parts[1] = rotated
     for place, segment in enumerate(segments):
-        results[place] = Result(runs[place], results[place].parameter_gradients)
+        result = Result(runs[place], results[place].parameter_gradients)
         if not _norm_comes_first(segment):
-            results[place] = _apply_norm(segment, results[place], rotary_width, rotate)
+            result = _apply_norm(segment, result, rotation, rotate)
+        results[place] = Result(finished(segment, rotation, result.runs), result.parameter_gradients)
     return results
+
+
+def begun(segment: Segment, rotation: Rotation | None, heads: Tensor) -> Tensor:
+    """The steps before the norm and the rotation."""
+    if rotation is not None and rotation.hadamard_first and segment.rotary_offset is not None:
+        heads = transformed(heads, rotation.hadamard)
+    return heads if segment.norm_gradient is None else _times_factor(segment, heads)
+
+
+def finished(segment: Segment, rotation: Rotation | None, runs: list[Tensor]) -> list[Tensor]:
+    """The steps after them."""
+    if segment.norm_gradient is None:
+        runs = [_times_factor(segment, run) for run in runs]
+    if rotation is not None and rotation.hadamard_last and segment.rotary_offset is not None:
+        return [transformed(joined(runs), rotation.hadamard)]
+    return runs
+
+
+def _times_factor(segment: Segment, heads: Tensor) -> Tensor:
+    return heads if segment.factor is None else heads * segment.factor.index_view()[..., None, None]
 
 
 def _read(segment: Segment) -> Tensor:
@@ -58,24 +82,26 @@ def _norm_comes_first(segment: Segment) -> bool:
     return segment.norm is not None and segment.norm.after_rotation == (segment.norm_gradient is not None)
 
 
-def _apply_norm(segment: Segment, result: Result, rotary_width: int, rotate: Rotate) -> Result:
+def _apply_norm(segment: Segment, result: Result, rotation: Rotation | None, rotate: Rotate) -> Result:
     if (norm := segment.norm) is None:
         return result
     if segment.norm_gradient is None:
         return Result([normalized(joined(result.runs), norm)])
     inputs = [segment.norm_gradient.input.view(segment.width)]
+    if rotation is not None and rotation.hadamard_last:
+        inputs = [transformed(inputs[0], rotation.hadamard)]
     if norm.after_rotation:
-        inputs = split(segment, inputs[0], rotary_width)
+        inputs = split(segment, inputs[0], rotation)
         inputs[1] = rotate([inputs[1]], True)[0]
     gradient, sums = gradients(joined(result.runs), joined(inputs), norm)
     return Result([gradient], sums)
 
 
-def split(segment: Segment, heads: Tensor, rotary_width: int) -> list[Tensor]:
+def split(segment: Segment, heads: Tensor, rotation: Rotation | None) -> list[Tensor]:
     """The channels before, within and after the rotation; or all of them, if none rotates."""
-    if (offset := segment.rotary_offset) is None:
+    if (offset := segment.rotary_offset) is None or rotation is None:
         return [heads]
-    return list(heads.split([offset, rotary_width, segment.width - offset - rotary_width], dim=3))
+    return list(heads.split([offset, rotation.width, segment.width - offset - rotation.width], dim=3))
 
 
 def joined(runs: list[Tensor]) -> Tensor:

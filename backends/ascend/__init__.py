@@ -31,7 +31,7 @@ class _DeclinedError(Exception):
 
 
 class AscendBackend(Backend):
-    serves = features.COMMON
+    serves = features.COMMON | {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
     # The ops take the table in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
 
@@ -102,10 +102,9 @@ class AscendBackend(Backend):
         elif rotation is not None:
             cos, sin, bad = token_angles(job, rotation)
             rotate = TokenAngles(rotation, cos, sin, either(bad, bad_slots), job.dtype).rotate_each
-        rotary_width = 0 if rotation is None else rotation.width
         stored = []
-        for segment, result in zip(job.segments, steps.compute(job.segments, rotary_width, rotate), strict=True):
-            write_dense(segment, result)
+        for segment, result in zip(job.segments, steps.compute(job.segments, rotation, rotate), strict=True):
+            write_dense(job, segment, result)
             if segment.cache is not None:
                 stored.append((segment.cache, encoded(result.runs, segment.cache)))
         if writer is not None and slots is not None:
@@ -148,9 +147,10 @@ def _needs_reference(job: Job, rotation: Rotation) -> bool:
 
 
 def _widened(job: Job) -> Job:
-    """The job as its rotator sees it. Beside a norm or a sink of another dtype it runs in fp32, to round only once."""
+    """The job as its rotator sees it. Beside other steps or another dtype it runs in fp32, to round only once."""
     converts = any(tensor.dtype != job.dtype for tensor in job.written())
-    return replace(job, dtype=torch.float32) if converts or any(segment.norm for segment in job.segments) else job
+    has_more_steps = any(segment.norm or segment.factor or job.transforms(segment) for segment in job.segments)
+    return replace(job, dtype=torch.float32) if converts or has_more_steps else job
 
 
 def _vendor_rotation(

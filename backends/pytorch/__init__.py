@@ -16,7 +16,7 @@ from .blocks import token_blocks
 
 
 class TorchBackend(Backend):
-    serves = steps.SERVES | {"outputs with dynamic scales"}
+    serves = steps.SERVES
 
     def unavailable(self, device: torch.device) -> str | None:
         return None
@@ -31,18 +31,18 @@ class TorchBackend(Backend):
 
 def _run_block(job: Job) -> None:
     rotate: steps.Rotate = steps.no_rotation
-    rotary_width, bad = 0, None
+    bad = None
     slots = None if job.slots is None else checked_slots(job, job.slots)
     if job.rotation is not None:
         cos, sin, bad = token_angles(job, job.rotation)
         angles = TokenAngles(job.rotation, cos, sin, either(bad, slots and slots.bad), job.dtype)
-        rotate, rotary_width = angles.rotate_each, job.rotation.width
+        rotate = angles.rotate_each
     scatter = None if slots is None else Scatter(job, slots, skip=bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results
-        (result,) = steps.compute([segment], rotary_width, rotate)
+        (result,) = steps.compute([segment], job.rotation, rotate)
         if segment.cache is not None and scatter is not None:
             scatter.store(segment.cache, encoded(result.runs, segment.cache))
-        write_dense(segment, result)
+        write_dense(job, segment, result)
 
 
 backend = TorchBackend()

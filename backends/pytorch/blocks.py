@@ -86,7 +86,8 @@ def _segment_at(segment: Segment, tokens: Tokens) -> Segment:
         gradient = replace(gradient, input=_operand_at(gradient.input, tokens), of_weight=of_weight, of_bias=of_bias)
     if source.front is not None:
         source = replace(source, front=_operand_at(source.front, tokens))
-    return replace(segment, source=source, sinks=tuple(map(sink_at, segment.sinks)), norm_gradient=gradient)
+    sinks, factor = tuple(map(sink_at, segment.sinks)), segment.factor and _operand_at(segment.factor, tokens)
+    return replace(segment, source=source, sinks=sinks, norm_gradient=gradient, factor=factor)
 
 
 def _rotation_at(rotation: Rotation, tokens: Tokens) -> Rotation:

@@ -264,7 +264,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     groups, head_columns = _group_count(segment), whole_head_columns(job, segment)
     offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
-    writes_rest = (output is not None and not segment.keeps_rest) or (cache is not None and not head_columns)
+    writes_rest = (output is not None and not job.keeps_rest(segment)) or (cache is not None and not head_columns)
     rest = segment.width - 2 * pairs if writes_rest or norm is not None else 0
     # Each thread moves two vectors at a time, as in the CUDA kernel.
     elements = 2 * threads * VECTOR_BYTES // job.dtype.itemsize
@@ -305,7 +305,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         pair_block=_columns(pairs),
         copy_block=copy_block if rest else 0,
         has_output=output is not None,
-        keeps_rest=segment.keeps_rest,
+        keeps_rest=job.keeps_rest(segment),
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=cache is not None,
         source_format=_encoding_of(segment.source if job.reads_cache else None, capability),

@@ -95,6 +95,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def check_hadamard(size: object) -> int:
+    if (number := check_int("the Hadamard size", size)) not in (2, 4, 8, 16, 32, 64, 128, 256):
+        raise ValueError(f"the Hadamard size must be a power of two from 2 to 256, got {number}")
+    return number
+
+
 def check_table(cos: Any, sin: Any, style: str) -> None:
     check_tensor("cos", cos, FLOAT_DTYPES)
     check_alike("sin", check_tensor("sin", sin, FLOAT_DTYPES), "cos", cos)

@@ -25,6 +25,7 @@ class TableGroup(NamedTuple):
     is_axial: bool | None = None
     rotary_dim: int | None = None  # if stated, `apply_cos_sin` does not look for doubled columns
     by_channel: bool | None = None  # for the patch, and only of each token's own angles: see `StoredAngles`
+    hadamard: int | None = None
 
 
 def own_angles(cos: Tensor, sin: Tensor, style: str, rotary_dim: int, by_channel: bool = False) -> tuple[Any, ...]:
@@ -62,6 +63,7 @@ class NormGroup(NamedTuple):
     after_rotation: bool | None = None
     frozen_weight: bool | None = None  # in a backward pass: it needs no gradient
     frozen_bias: bool | None = None
+    channels: int | None = None  # that a torch module without a weight normalises together; only validation looks at it
 
 
 class PagedSlots(NamedTuple):
@@ -87,6 +89,19 @@ class Options(NamedTuple):
     omits_k: bool | None = None  # `return_k=False`
     q_scale: Tensor | None = None
     result_dtype: str | None = None  # `gather`'s, or an fp8 `q_out`'s where a new tensor stands in for that
+    # The outputs' scales are spread over fields as in a `CacheGroup`.
+    q_min_scale: float | None = None
+    q_power_of_two: bool | None = None
+    k_scale: Tensor | None = None
+    k_min_scale: float | None = None
+    k_power_of_two: bool | None = None
+    # `signature.h` knows this place. From here on, a tensor has an entry for each token, so other fields go above.
+    q_factor: Tensor | None = None
+    q_scales: Tensor | None = None
+    k_scales: Tensor | None = None
+
+
+FIRST_OPTION_BY_TOKEN = Options._fields.index("q_factor")
 
 
 # Each group's class; the prefix of its fields where all options stand side by side, as in an op's schema; and the field

@@ -8,26 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import check_device, check_flag, check_tensor, wrong_type
+from .._base.checks import check_alike, check_device, check_flag, wrong_type
 from .._base.options import CacheGroup
 from .._compile.pool import unpooled
 from .._paging.sinks import Sinks, kv_sinks, mla_sinks, named_tensors
 from ..backends.base import Outputs
-from ..backends.features import FP8
 from ..backends.job import Operand, Segment, Sink
 from .call import Call, Checked, Op
 from .common import (
     check_offset,
     check_rotates_whole,
     empty_of_width,
-    given_outputs,
     optional_rotation,
+    refuse_hadamard,
     table_tensors,
     trailing_offset,
     whole_heads,
-    written_names,
 )
 from .norms import check_norms
+from .outputs import finishes, finishing_tensors, given_outputs, written_names
 from .tokens import TokenGrid
 
 
@@ -46,15 +45,20 @@ def _validate_kv(call: Call) -> Checked:
     offset = None if rotation is None else check_offset(options.rotary_offset, rotation, rotated)
     operands = rotated if values is None else rotated | {"v": values}
     norms, given = check_norms(options, operands, {} if rotation is None else rotated), given_outputs(call, rotated)
+    if "k_out" in given:
+        check_alike("k_out", given["k_out"].tensor, "k", k)
+    finish = finishes(grid, options, rotated, given)["q"]
     changed = [name for name in rotated if rotation is not None or name in norms]
     changed, written, others, allocate = _results(call, cache, rotated, given, changed, "k")
 
     def segments(q_out: Tensor, k_out: Tensor) -> list[Segment]:
-        made = [whole_heads(keys, k_out if "k" in changed else None, offset, norms.get("k"), key_sink)]
+        made = [
+            whole_heads(keys, k_out if "k" in changed or "k_out" in given else None, offset, norms.get("k"), key_sink)
+        ]
         made += [] if values is None else [whole_heads(values, None, None, norms.get("v"), value_sink)]
-        if not given and "q" not in changed:
+        if "q_out" not in given and "q" not in changed:
             return made
-        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), output_scale=options.q_scale), *made]
+        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), finish=finish), *made]
 
     operands = operands | given
     return Checked(grid, operands, rotation, offset or 0, others, written, allocate, segments, norms, slots, changed)
@@ -73,12 +77,14 @@ def _validate_mla(call: Call) -> Checked:
 
     rotation, front, offset = optional_rotation(grid, call), 0 if q_nope is None else q_nope.shape[-1], None
     if rotation is not None:
+        refuse_hadamard(rotation)
         if k_pe is not None:
             check_rotates_whole(k_pe, rotation)
         offset = 0 if q is None else front + trailing_offset(q, rotation)
     rotates, joins = rotation is not None, q_nope is not None
     norms = check_norms(options, operands, rotated if rotates else {}, front)
     given = given_outputs(call, rotated, front)
+    finish = finishes(grid, options, rotated, given)["q"]
     changed = [name for name in rotated if rotates or name in norms or (name == "q" and joins)]
     changed, written, others, allocate = _results(
         call, cache, rotated, given, changed, "k_pe", front if joins else None
@@ -93,7 +99,7 @@ def _validate_mla(call: Call) -> Checked:
         if not given and "q" not in changed:
             return made
         joined = operands["q_nope"] if front > 0 else None
-        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), None, joined, options.q_scale), *made]
+        return [whole_heads(rotated["q"], q_out, offset, norms.get("q"), None, joined, finish), *made]
 
     everything = operands | given
     return Checked(grid, everything, rotation, offset or 0, others, written, allocate, segments, norms, slots, changed)
@@ -112,38 +118,29 @@ def _results(
     options, names = call.options, call.op.activations
     inplace, omits_k = check_flag("inplace", options.inplace), bool(options.omits_k)
     q_dtype = None if options.result_dtype is None else getattr(torch, options.result_dtype)
-    _check_q_scale(options.q_scale, rotated.get("q"), given["q_out"].tensor.dtype if given else q_dtype)
+    if omits_k and "k_out" in given:
+        raise ValueError("k_out is given, but return_k=False asks for no k; leave one of them out")
+    computed = [*computed, "q"] if q_dtype is not None or options.q_factor is not None else computed
     changed = [name for name in rotated if (name in computed and not (name == key and omits_k))]
-    changed += ["q"] if q_dtype is not None and "q" not in changed else []
     new_q, new_k = ["q" in changed and not inplace, key in changed and not inplace]
     q_place, k_place, out_place = names.index("q"), names.index(key), len(names)
+    has_q_out, has_k_out = "q_out" in given, "k_out" in given
 
     def allocate(*activations: Tensor) -> Outputs:
         q, k = activations[q_place], activations[k_place]
-        if len(activations) > out_place:
+        if has_q_out:
             q = activations[out_place]
         elif q_front is not None:
             q = empty_of_width(q, q_front + q.shape[-1], q_dtype)
         elif new_q:
             q = torch.empty_like(q, dtype=q_dtype)
+        if has_k_out:
+            return q, activations[out_place + 1]
         return q, None if omits_k else torch.empty_like(k) if new_k else k
 
     tensors, stored = ({}, []) if cache is None else named_tensors(cache)
-    others = tensors | {"slots": call.slots, "q_scale": options.q_scale} | table_tensors(call)
-    return changed, stored + written_names(changed, given, inplace), others, allocate
-
-
-def _check_q_scale(scale: object, queries: Operand | None, dtype: torch.dtype | None) -> None:
-    if scale is None:
-        return
-    if queries is None or dtype not in FP8:
-        raise ValueError(f"q_scale is for an fp8 q_out, but {'there is none' if dtype is None else f'it is {dtype}'}")
-    tensor, heads = check_tensor("q_scale", scale, [torch.float32]), queries.size(2)
-    check_device("q_scale", tensor, "q", queries.tensor.device)
-    if tensor.ndim > 1 or tensor.numel() == 0 or heads % tensor.numel() != 0:
-        raise ValueError(
-            f"q_scale must have shape [] or [n], where n divides q's {heads} heads, got {list(tensor.shape)}"
-        )
+    others = tensors | {"slots": call.slots} | finishing_tensors(options) | table_tensors(call)
+    return changed, stored + written_names(changed, given, options), others, allocate
 
 
 def _checked_front(grid: TokenGrid, q_nope: object, queries: Operand | None) -> dict[str, Operand]:
@@ -196,7 +193,7 @@ APPEND_KV = Op(
     ("k", "v", "q"),
     _validate_kv,
     (("q",), ("k",)),
-    given_outputs=("q_out",),
+    given_outputs=("q_out", "k_out"),
     is_inference=True,
 )
 APPEND_MLA = Op(

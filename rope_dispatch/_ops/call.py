@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.options import Options, changed
+from .._base.options import FIRST_OPTION_BY_TOKEN, Options, changed
 from .._base.tracing import needs_grad
 from ..backends.base import Backend, Outputs
 from ..backends.job import ComputedAngles, Job, Norm, Operand, Rotation, Segment, StoredAngles
@@ -79,7 +79,7 @@ class Checked(NamedTuple):
             else:
                 changes |= {"cos": angles.cos, "sin": angles.sin}
         for name, norm in self.norms.items():
-            changes |= {f"{name}_eps": norm.eps, f"{name}_weight_offset": norm.weight_offset}
+            changes |= {f"{name}_eps": norm.eps, f"{name}_weight_offset": norm.weight_offset, f"{name}_channels": None}
         return changed(options, changes)
 
 
@@ -97,10 +97,15 @@ class Forward(NamedTuple):
     shapes: Sequence[Any]  # of all the activations
     learned: Container[str]  # the flat names of the norms' parameters that need a gradient
     apply: Apply
+    q_factor: Tensor | None = None
 
-    def transposed(self, op: "Op", activations: Outputs, rotary_offset: int = 0, norms: Sequence[Any] = ()) -> Any:
-        """Runs an op with the forward pass's rotation transposed."""
+    def transposed(
+        self, op: "Op", activations: Outputs, rotary_offset: int = 0, norms: Sequence[Any] = (), has_q: bool = False
+    ) -> Any:
+        """Runs an op with the forward pass's rotation transposed. `has_q` says that the op's q is that pass's."""
         options = self.table, self.layout, rotary_offset, not self.inverse, False, None, *norms
+        if has_q and self.q_factor is not None:
+            options = *options, *[None] * (FIRST_OPTION_BY_TOKEN - len(options)), self.q_factor
         return self.apply(op, self.order, activations, self.positions, None, options)
 
 

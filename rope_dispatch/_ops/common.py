@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from .._base.checks import (
-    FLOAT_DTYPES,
     STYLES,
     check_alike,
     check_choice,
-    check_device,
     check_flag,
+    check_hadamard,
     check_int,
     check_real,
     check_table,
@@ -22,9 +21,9 @@ from .._base.checks import (
 )
 from .._base.doubled import check_rotary_dim
 from .._base.options import CacheGroup, Options, TableGroup, labelled
-from ..backends.features import FP8
 from ..backends.job import ComputedAngles, Norm, Operand, Rotation, Segment, Sink, Source, StoredAngles
 from .call import Call
+from .outputs import Finish
 from .tokens import TokenGrid
 
 
@@ -35,8 +34,10 @@ def widest_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
     return torch.float32 if torch.float32 in dtypes else torch.float16 if torch.float16 in dtypes else torch.bfloat16
 
 
-def rotated_part(cache: CacheGroup) -> int:
+def rotated_part(cache: CacheGroup, rotation: Rotation | None = None) -> int:
     """The place of the cache's tensor that holds rotated keys."""
+    if cache.layout is None and rotation is not None:
+        refuse_hadamard(rotation)
     if cache.layout is None and cache.v is None:
         raise ValueError("the table rotates an MLACache's rope, but this one's is None")
     return 1 if cache.layout is None else 0
@@ -161,7 +162,20 @@ def rotation_by(
     reads, writes = STYLES[table_of(options).style]
     if check_flag("inverse", options.inverse):
         reads, writes = writes, reads
-    return Rotation(angles, positions, reads, writes, options.inverse, axis_masks)
+    hadamard = hadamard_of(table_of(options))
+    return Rotation(angles, positions, reads, writes, options.inverse, axis_masks, hadamard=hadamard)
+
+
+def hadamard_of(table: TableGroup) -> int:
+    return 0 if table.hadamard is None else check_hadamard(table.hadamard)
+
+
+def refuse_hadamard(rotation: Rotation) -> None:
+    if rotation.hadamard:
+        raise ValueError(
+            f"MLA takes no table with a Hadamard transform, as its keys lie in two tensors; this one has "
+            f"hadamard={rotation.hadamard}, so pass the table that it was made from"
+        )
 
 
 def check_offset(value: object, rotation: Rotation, rotated: dict[str, Operand]) -> int:
@@ -172,6 +186,10 @@ def check_offset(value: object, rotation: Rotation, rotated: dict[str, Operand])
                 f"{name} must have at least rotary_offset + rotary_dim = {offset} + {rotation.width} channels "
                 f"in each head, got {operand.width} (cos and sin have one column for each pair: of transformers', "
                 "pass the first half)"
+            )
+        if rotation.hadamard and operand.width % rotation.hadamard:
+            raise ValueError(
+                f"table.hadamard = {rotation.hadamard} must divide the {operand.width} channels of {name}'s heads"
             )
     return offset
 
@@ -186,34 +204,6 @@ def trailing_offset(q: Tensor, rotation: Rotation) -> int:
 def check_rotates_whole(k_pe: Tensor, rotation: Rotation) -> None:
     if k_pe.shape[-1] != rotation.width:
         raise ValueError(f"k_pe must have table.rotary_dim = {rotation.width} channels, got {k_pe.shape[-1]}")
-
-
-def given_outputs(call: Call, operands: dict[str, Operand], q_front: int = 0) -> dict[str, Operand]:
-    """By their own names. `q_front` counts the channels that are joined in front of q."""
-    outputs = {}
-    for place, output in enumerate(call.activations[len(call.op.activations) :]):
-        if output is None:
-            continue
-        label = call.op.given_outputs[place]
-        name = label[: -len("_out")]
-        if name not in operands:
-            raise ValueError(f"{label} is given, but {name} is None")
-        source = operands[name].tensor
-        check_tensor(label, output, (*FLOAT_DTYPES, *FP8) if call.op.is_inference else FLOAT_DTYPES, sharded=True)
-        if output.dtype in FP8:
-            check_device(label, output, name, source.device)
-        else:
-            check_alike(label, output, name, source)
-        shape = [*source.shape[:-1], source.shape[-1] + (q_front if name == "q" else 0)]
-        if output.ndim != len(shape) or list(output.shape) != shape:
-            raise ValueError(f"{label} must have the shape of {name}'s result, {shape}, got {list(output.shape)}")
-        outputs[label] = Operand(output, operands[name].axes)
-    return outputs
-
-
-def written_names(changed: list[str], outputs: dict[str, Operand], inplace: bool) -> list[str]:
-    """The given outputs, and the changed activations that have none if the call is in place."""
-    return [*outputs, *[name for name in changed if inplace and f"{name}_out" not in outputs]]
 
 
 def empty_of_width(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -233,11 +223,12 @@ def whole_heads(
     norm: Norm | None = None,
     cache: Sink | None = None,
     front: Operand | None = None,
-    output_scale: Tensor | None = None,
+    finish: Finish | None = None,
 ) -> Segment:
     """The segment for every channel of `front` and the source. `output` is in the source's layout."""
-    sinks = [] if output is None else [Sink(Operand(output, source.axes), scale=output_scale)]
+    scale, group_scales, factor = (None, None, None) if finish is None else finish
+    sinks = [] if output is None else [Sink(Operand(output, source.axes), False, scale, group_scales)]
     sinks += [] if cache is None else [cache]
     joined = Source(source, front=front)
     width = joined.front_width + source.tensor.shape[-1]
-    return Segment(source.size(2), width, joined, tuple(sinks), rotary_offset, norm)
+    return Segment(source.size(2), width, joined, tuple(sinks), rotary_offset, norm, factor=factor)

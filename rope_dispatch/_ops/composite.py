@@ -32,7 +32,7 @@ def run(call: Call, checked: Checked) -> Outputs:
         if checked.written and segment.rotary_offset is not None:
             source = segment.source.operand
             segment.source.operand = Operand(saved_copy(source.tensor), source.axes, source.first_channel)
-    results = steps.compute(segments, checked.rotation.width, _angles(call, checked, checked.rotation).rotate_each)
+    results = steps.compute(segments, checked.rotation, _angles(call, checked, checked.rotation).rotate_each)
     return tuple(None if output is None else _value_of(output, segments, results) for output in outputs)
 
 

@@ -24,7 +24,7 @@ def _validate(call: Call) -> Checked:
     slots, rotation = grid.slots(call.slots), optional_rotation(grid, call)
     keys, offset = None, 0
     if rotation is not None:
-        keys = rotated_part(cache)
+        keys = rotated_part(cache, rotation)
         offset = check_offset(options.rotary_offset, rotation, {names[keys]: parts[keys].operand})
 
     own_dtypes = [part.operand.tensor.dtype for part in parts]

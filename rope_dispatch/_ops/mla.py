@@ -15,6 +15,7 @@ from .call import Call, Checked, Forward, Op
 from .common import (
     check_rotates_whole,
     empty_of_width,
+    refuse_hadamard,
     rotary_width,
     table_rotation,
     table_tensors,
@@ -30,6 +31,7 @@ def _validate(call: Call) -> Checked:
     grid = TokenGrid("q", q, options.layout, has_default_layout=True, has_indices=isinstance(call.positions, Tensor))
     queries, latents, shared = grid.heads("q", q), grid.heads("kv", kv), grid.shared_head("k_pe", k_pe)
     rotation = table_rotation(grid, options, call.positions)
+    refuse_hadamard(rotation)
     check_rotates_whole(k_pe, rotation)
     rope, nope = rotation.width, trailing_offset(q, rotation)
     if kv.shape[-1] < nope:

@@ -31,7 +31,7 @@ from ..backends.job import (
     channels_per_element,
 )
 from .call import Call, Checked, Op
-from .common import check_offset, rotated_part, table_angles, widest_dtype
+from .common import check_offset, hadamard_of, rotated_part, table_angles, widest_dtype
 from .tokens import SlotGrid, check_index_list
 
 Layer = list[Sink]  # one for each of a cache's tensors
@@ -54,7 +54,8 @@ def _validate(call: Call) -> Checked:
         raise ValueError("table and shift need each other, and rotary_offset needs both; without them nothing rotates")
     rotation, keys = None, None
     if table is not None:
-        rotation, keys = _shift(table, shift, count, device), rotated_part(caches[0])
+        rotation = _shift(table, shift, count, device)
+        keys = rotated_part(caches[0], rotation)
         offset = check_offset(offset, rotation, {written[keys]: layers[0][keys].operand})
     slot_count = layers[0][0].operand.token_count
     rooms = [] if destination is None else [_room(len(layers), sink) for sink in layers[0]]
@@ -115,7 +116,7 @@ def _shift(table: TableGroup, shift: Any, count: int, device: torch.device) -> R
     else:
         raise wrong_type("shift", shift, "an int, a tensor or None")
     interleaved = STYLES[table.style][1]  # the keys stay in the order in which they were written
-    return Rotation(angles, distances, interleaved, interleaved, False, is_shift=True)
+    return Rotation(angles, distances, interleaved, interleaved, False, is_shift=True, hadamard=hadamard_of(table))
 
 
 def _check_indices(call: Call, checked: Checked) -> bool:

@@ -33,6 +33,7 @@ def _validate(call: Call) -> Checked:
     inputs, gradients = q_and_k(grid, q, k), q_and_k(grid, q_gradient, k_gradient)
     rotation, others = rotation_of(grid, call, call.positions is not OWN_ANGLES, inputs)
     offset, norms = check_offset(options.rotary_offset, rotation, inputs), check_norms(options, inputs, inputs)
+    factor = None if options.q_factor is None else grid.factor(options.q_factor)
     groups: dict[str, int] = {}
     makers: list[_Maker] = [None] * 6
     for at, (name, operand) in enumerate(inputs.items()):
@@ -50,9 +51,11 @@ def _validate(call: Call) -> Checked:
         for at, name in enumerate(inputs):
             of_weight, of_bias, partial_sums = outputs[2 + 2 * at], outputs[3 + 2 * at], outputs[6 + at]
             made[at].norm_gradient = NormGradient(inputs[name], groups[name], of_weight, of_bias, partial_sums)
+        made[0].factor = factor
         return made
 
     operands = inputs | {f"{name}_gradient": operand for name, operand in gradients.items()}
+    others = others | {"q_factor": options.q_factor}
     return Checked(grid, operands, rotation, offset, others, [], allocate, segments, norms)
 
 

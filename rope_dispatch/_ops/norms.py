@@ -31,6 +31,11 @@ def _check_norm(name: str, group: NormGroup, operand: Operand, width: int) -> No
     def flag(field: str, value: object) -> bool:
         return value is not None and check_flag(f"{name}_norm.{field}", value)
 
+    if group.channels is not None and group.channels not in (width, operand.size(2) * width):
+        raise ValueError(
+            f"{name}_norm must normalise one of {name}'s {operand.size(2)} heads of {width} or all of them, "
+            f"but its normalized_shape has {group.channels} channels"
+        )
     return Norm(
         _check_parameter(name, "weight", group.weight, operand, width),
         check_real(f"{name}_norm.eps", group.eps, minimum=0),

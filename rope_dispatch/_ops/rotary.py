@@ -13,17 +13,10 @@ from .._base.doubled import refuse_doubled_columns
 from ..backends.base import Outputs
 from ..backends.job import ABSENT, Segment, StoredAngles
 from .call import OWN_ANGLES, Call, Checked, Forward, Op
-from .common import (
-    check_offset,
-    given_outputs,
-    q_and_k,
-    rotation_of,
-    table_of,
-    whole_heads,
-    written_names,
-)
+from .common import check_offset, q_and_k, rotation_of, table_of, whole_heads
 from .norm_gradients import NORM_GRADIENTS
 from .norms import check_norms
+from .outputs import finishes, finishing_tensors, given_outputs, written_names
 from .tokens import TokenGrid
 
 
@@ -34,6 +27,7 @@ def _validate(call: Call) -> Checked:
     rotation, others = rotation_of(grid, call, has_table, rotated)
     offset, norms = check_offset(options.rotary_offset, rotation, rotated), check_norms(options, rotated, rotated)
     inplace, given = check_flag("inplace", options.inplace), given_outputs(call, rotated)
+    finish = finishes(grid, options, rotated, given)
 
     def allocate(q: Tensor, k: Tensor | None, q_out: Tensor | None = None, k_out: Tensor | None = None) -> Outputs:
         if q_out is None:
@@ -43,9 +37,12 @@ def _validate(call: Call) -> Checked:
         return q_out, k_out
 
     def segments(*outputs: Tensor) -> list[Segment]:
-        return [whole_heads(rotated[name], outputs[at], offset, norms.get(name)) for at, name in enumerate(rotated)]
+        return [
+            whole_heads(rotated[name], outputs[at], offset, norms.get(name), finish=finish[name])
+            for at, name in enumerate(rotated)
+        ]
 
-    written = written_names(list(rotated), given, inplace)
+    written, others = written_names(list(rotated), given, options), others | finishing_tensors(options)
     return Checked(grid, rotated | given, rotation, offset, others, written, allocate, segments, norms)
 
 
@@ -74,13 +71,13 @@ def _gradient(forward: Forward, gradients: Sequence[Tensor | None]) -> dict[str,
     results: dict[str, Tensor | None] = {}
     if linear:
         op = APPLY_COS_SIN if forward.positions is OWN_ANGLES else ROTARY_EMBEDDING
-        outputs = forward.transposed(op, _picked(linear, gradients), forward.rotary_offset)
+        outputs = forward.transposed(op, _picked(linear, gradients), forward.rotary_offset, has_q="q" in linear)
         for place, name in enumerate(linear):
             results[name] = outputs[place]
     if normed:
         norms = _picked(normed, forward.norms)
         activations = _picked(normed, forward.normed) + _picked(normed, gradients)
-        outputs = forward.transposed(NORM_GRADIENTS, activations, forward.rotary_offset, norms)
+        outputs = forward.transposed(NORM_GRADIENTS, activations, forward.rotary_offset, norms, has_q="q" in normed)
         for place, name in enumerate(normed):
             results[name] = outputs[place]
             if f"{name}_weight" in forward.learned:

@@ -127,6 +127,12 @@ class TokenGrid:
             return operand
         return Operand(operand.tensor, (ABSENT, 1, 0) if self.layout == "thd" else (1, 2, 0))
 
+    def factor(self, value: object) -> Operand:
+        operand = self._indices("q_factor", value, self._position_shapes(), [torch.float32])
+        if operand.tensor.requires_grad:
+            raise ValueError("q_factor has no gradient, but requires grad; detach it, or multiply q's result by it")
+        return operand
+
     def angles(self, name: str, value: object) -> Operand:
         """Each token's own cos or sin. The caller checks the count of heads."""
         tensor = check_tensor(name, value, FLOAT_DTYPES, sharded=True)

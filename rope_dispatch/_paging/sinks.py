@@ -14,6 +14,7 @@ from ..backends.job import ABSENT, ROWS, GroupScales, Operand, Sink, channels_pe
 Sinks = tuple[Sink, Sink | None]
 
 _DTYPES = (*FLOAT_DTYPES, *LARGEST_CODES)
+NEED_A_SCALE = torch.int8, torch.float4_e2m1fn_x2
 _SCALES_DTYPES = torch.float32, torch.float8_e8m0fnu, torch.float8_e4m3fn
 # For each layout: its shapes in words, and the dimensions of (page, row, head) by the number of dimensions.
 _Layout = tuple[str, dict[int, tuple[int, int, int]]]
@@ -43,7 +44,7 @@ def default_layout(k: object) -> str:
 def check_scaled(name: str, sink: Sink | None, remedy: str) -> None:
     if sink is None or sink.scale is not None or sink.group_scales is not None:
         return
-    if (dtype := sink.operand.tensor.dtype) in (torch.int8, torch.float4_e2m1fn_x2):
+    if (dtype := sink.operand.tensor.dtype) in NEED_A_SCALE:
         raise ValueError(f"{name} has dtype {dtype} and no scale, so small values would be stored as zeros; {remedy}")
 
 
@@ -133,13 +134,9 @@ def _sink(
     if not _is_quantized(cache):
         raise ValueError(f"{name} is for fp8 caches, int8 and fp4, but this one has dtype {cache.tensor.dtype}")
     if scales is not None:
-        check_dynamic_scales(scales, min_scale, power_of_two, scale)
-    if scale is not None:
-        _check_scale(name, scale, cache)
-    if scales is None:
-        return Sink(cache, True, scale)
-    rounds_up = power_of_two or scales.dtype == torch.float8_e8m0fnu
-    return Sink(cache, True, scale, GroupScales(_scales_operand(name, scales, cache), float(min_scale), rounds_up))
+        return Sink(cache, True, scale, group_scales(name, cache, "the cache", scale, scales, min_scale, power_of_two))
+    _check_scale(name, scale, cache)
+    return Sink(cache, True, scale)
 
 
 def _check_scale(name: str, scale: object, cache: Operand) -> None:
@@ -150,13 +147,24 @@ def _check_scale(name: str, scale: object, cache: Operand) -> None:
         raise ValueError(f"{name} must have shape [] or [1]{per_head}, got {list(tensor.shape)}")
 
 
-def _scales_operand(name: str, scales: Tensor, cache: Operand) -> Operand:
-    check_device(f"{name}.scales", scales, "the cache", cache.tensor.device)
-    sizes, elements = _leading_sizes(cache), cache.width // channels_per_element(cache.tensor.dtype)
+def group_scales(
+    name: str, codes: Operand, codes_name: str, global_scale: Any, scales: Any, min_scale: Any, power_of_two: Any
+) -> GroupScales:
+    """From the fields of a `DynamicScales`, for a cache or an output."""
+    check_dynamic_scales(scales, min_scale, power_of_two, global_scale)
+    check_device(f"{name}.scales", scales, codes_name, codes.tensor.device)
+    if global_scale is not None:
+        check_device(name, global_scale, codes_name, codes.tensor.device)
+    rounds_up = power_of_two or scales.dtype == torch.float8_e8m0fnu
+    return GroupScales(_scales_operand(name, scales, codes), float(min_scale), rounds_up)
+
+
+def _scales_operand(name: str, scales: Tensor, codes: Operand) -> Operand:
+    sizes, elements = _leading_sizes(codes), codes.width // channels_per_element(codes.tensor.dtype)
     fits = scales.ndim == len(sizes) + 1 and list(scales.shape[:-1]) == sizes
     if not fits or scales.shape[-1] == 0 or elements % scales.shape[-1] != 0:
         raise ValueError(
             f"{name}.scales must have shape [{', '.join(map(str, sizes))}, groups], where groups divides the "
             f"{elements} elements of a head, got {list(scales.shape)}"
         )
-    return Operand(scales, cache.axes if cache.run_dim == ABSENT else (0, 2, 1))
+    return Operand(scales, codes.axes if codes.run_dim == ABSENT else (0, 2, 1))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.access import check_overwritable
-from .._base.options import Options
+from .._base.options import FIRST_OPTION_BY_TOKEN, Options
 from .._ops import run as executor
 from .._ops.call import Apply, Call, Checked, Forward
 from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_results, learned_names
@@ -14,7 +14,7 @@ from ..backends._torch.internals import base_of
 from ..backends.base import Outputs
 
 _GROUPS = tuple(Options._fields.index(name) for name in ("table", "q_norm", "k_norm"))  # as `backward_groups` has them
-_REST = len(_GROUPS)  # the positions and the activations follow those groups
+_REST = len(_GROUPS)  # the positions, q, k and q's factor follow those groups
 
 
 def run(call: Call, checked: Checked, apply: Apply) -> Outputs:
@@ -37,9 +37,9 @@ class _TrainingPlan:
         self.input_names = (*op.activations, *self.learned)
         self.constant_results = constant_results(call, learned)
 
-        # What the backward pass reads: the groups of options, and then the positions and the activations with a norm.
+        # What the backward pass reads: the groups of options, the positions, the activations with a norm, the factor.
         normed = [call.activations[place] if name in checked.norms else None for place, name in enumerate(NORMED)]
-        groups: list[Any] = [*backward_groups(options, learned), (call.positions, *normed)]
+        groups: list[Any] = [*backward_groups(options, learned), (call.positions, *normed, options.q_factor)]
         self.saved_places = [
             (group, field)
             for group, values in enumerate(groups)
@@ -92,7 +92,7 @@ class _Recorded(torch.autograd.Function):
             placeholders = [output.new_empty(()).expand(output.shape) for output in outputs[: len(plan.written)]]
             outputs = *placeholders, *outputs[len(placeholders) :]
 
-        rest = positions, *activations
+        rest = positions, activations[0], activations[1], *options[FIRST_OPTION_BY_TOKEN:]
         saved = [(rest if group == _REST else options[_GROUPS[group]])[field] for group, field in plan.saved_places]
         if plan.clones_saved:
             saved = [tensor.clone() if tensor.is_inference() else tensor for tensor in saved]
@@ -121,10 +121,11 @@ class _Recorded(torch.autograd.Function):
             plan.rotary_offset,
             plan.inverse,
             norms,
-            rest[1:],
+            rest[1:3],
             ctx.shapes,
             plan.learned,
             plan.apply,
+            rest[3],
         )
         return None, *map(plan.op.gradient(forward, result_gradients).get, plan.input_names)
 

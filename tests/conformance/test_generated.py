@@ -22,7 +22,6 @@ from ..support.harness import (
     DTYPES,
     E8M0,
     FP4,
-    FP8_DTYPES,
     LAYOUTS,
     STYLES,
     Snapshot,
@@ -38,7 +37,7 @@ ODD_FLOATS = [-1.0, -3.75, 1e-30, 2.0**24, 0.5, math.nan, math.inf, -math.inf]
 PARAMETERS = ["shared", "by head", "flat", None]
 
 OPS = ["append_kv", "rotary_embedding", "append_mla", "mla_rope", "apply_cos_sin", "move_tokens", "gather"]
-EXTRAS = ["q_out", "k_out", "fp8 q_out", "q_nope", "no k", "no cache", "no v", "5-D", "MLA", "no table"]
+EXTRAS = ["q_out", "k_out", "q_factor", "q_nope", "no k", "no cache", "no v", "5-D", "MLA", "no table"]
 SCALES = [None, "one", "by head", torch.float32, torch.float32, E8M0, torch.float8_e4m3fn]
 
 
@@ -52,7 +51,7 @@ class NormKind(NamedTuple):
 
 
 class Format(NamedTuple):
-    """Of one tensor of a cache. What its dtype or width does not allow is left out."""
+    """Of an output, or of one tensor of a cache. What its dtype or width does not allow is left out."""
 
     dtype: torch.dtype
     scale: str | torch.dtype | None = None  # "one", "by head", or the dtype of dynamic scales
@@ -81,6 +80,8 @@ class Model(NamedTuple):
     )
     norms: tuple[NormKind | None, ...]  # of q, of k, and of v or the latent
     extras: frozenset[str]  # of EXTRAS, for the ops that have them
+    output_formats: tuple[Format | None, Format | None]  # of q and of k, in place of a plain output or none
+    hadamard: int  # at most
     alignment: int  # of every stride and offset, in elements
 
 
@@ -118,6 +119,8 @@ def models(draw):
         angles=draw(st.sampled_from(["stored", "stored", "computed", "float"])),
         norms=draw(st.tuples(norm, norm, st.none() | norm)),
         extras=draw(st.frozensets(st.sampled_from(EXTRAS), max_size=4)),
+        output_formats=draw(st.tuples(*[st.none() | st.none() | codes | dtypes.map(Format)] * 2)),
+        hadamard=draw(st.sampled_from([1, 1, 1, 2, 8, 256, 256])),
         alignment=draw(st.sampled_from([16, 8, 8, 4, 1])),
     )
 
@@ -175,7 +178,7 @@ class Caller:
         return self.indices(slots, [-1, -1, -5, count, 2**31 - 1], lambda it: it >= count)
 
     def cache_tensor(self, form, leading, width, heads, run=None):
-        """And its scale. `run` makes it 5-D."""
+        """Or an output, and its scale. `run` makes it 5-D."""
         dtype = torch.int8 if form.dtype == FP4 and width % 2 else form.dtype
         elements = width // 2 if dtype == FP4 else width
         if run is None:
@@ -221,32 +224,38 @@ class Caller:
             return None
         shapes = {"shared": [width], "by head": [heads, width], "flat": [heads * width]}
         weight, bias = (form and self.strided(shapes[form], kind.dtype) for form in (kind.weight, kind.bias))
-        # The native kernels find scales under a norm across at most this many unaligned channels.
-        is_too_wide = place and isinstance(self.model.formats[place - 1].scale, torch.dtype) and heads * width > 1024
+        # The native kernels find scales, or transform, under a norm across at most this many unaligned channels.
+        forms = [*self.model.output_formats[place : place + 1], *self.model.formats[max(place - 1, 0) : place]]
+        finds_scales = any(form is not None and isinstance(form.scale, torch.dtype) for form in forms)
+        is_too_wide = (finds_scales or self.model.hadamard > 1) and heads * width > 1024
         flags = {"centered": kind.centered, "across_heads": kind.across_heads and not is_too_wide}
         after_rotation = kind.after_rotation and place < 2
         return rd.HeadNorm(
             weight, 1e-3, self.dice.choice([0.0, 1.0]), bias=bias, after_rotation=after_rotation, **flags
         )
 
-    def outputs(self, width, **heads):
-        return {name: self.heads(count, width) for name, count in heads.items() if name in self.model.extras}
+    def output(self, name, heads, width, may_convert=True):
+        """The options that say where q or k goes."""
+        model, options = self.model, {}
+        if name == "q" and "q_factor" in model.extras:
+            shape = self.tokens[-1:] if self.dice.random() < 0.3 else self.tokens
+            options["q_factor"] = self.strided(shape, torch.float32)
+        if (form := model.output_formats[name == "k"]) is None or not may_convert:
+            return options | ({f"{name}_out": self.heads(heads, width)} if f"{name}_out" in model.extras else {})
+        leading = shape_in(model.layout, self.batch, self.sequence, heads, width)[:-1]
+        tensor, scale = self.cache_tensor(form, leading, width, math.gcd(heads, model.heads[1]))
+        return options | {f"{name}_out": tensor, f"{name}_scale": scale}
 
-    def q_output(self, heads, width):
-        """Of an append."""
-        if "fp8 q_out" not in self.model.extras:
-            return self.outputs(width, q_out=heads)
-        shape = shape_in(self.model.layout, self.batch, self.sequence, heads, width)
-        scale = self.target.scale(math.gcd(heads, self.model.heads[1])) if self.model.inverse else None
-        return {"q_out": self.strided(shape, FP8_DTYPES[self.model.pairs % 3]), "q_scale": scale}
-
-    def table(self):
+    def table(self, width=1):
+        """`width` is that of the heads that it may transform."""
         model, target = self.model, self.target
         if model.angles != "stored":
-            return target.table(2 * model.pairs, TABLE_ROWS, model.style, model.axes, stored=False)
-        built = target.table(2 * model.pairs, TABLE_ROWS)
-        planes = (self.strided(it.shape, model.table_dtype).copy_(it) for it in (built.cos, built.sin))
-        return rd.RopeTable(*planes, style=model.style, axes=model.axes)
+            table = target.table(2 * model.pairs, TABLE_ROWS, model.style, model.axes, stored=False)
+        else:
+            built = target.table(2 * model.pairs, TABLE_ROWS)
+            planes = (self.strided(it.shape, model.table_dtype).copy_(it) for it in (built.cos, built.sin))
+            table = rd.RopeTable(*planes, style=model.style, axes=model.axes)
+        return table.with_hadamard(size) if (size := math.gcd(width, model.hadamard)) > 1 else table
 
     def own_angles(self, heads):
         shape, model = [*self.tokens, self.model.pairs], self.model
@@ -270,16 +279,15 @@ class Caller:
 
         kv_heads = q_heads if model.op == "apply_cos_sin" and model.angles == "float" else kv_heads
         q, k = self.heads(q_heads, width), self.heads(kv_heads, width)
-        options |= {"rotary_offset": model.before} | self.outputs(width, q_out=q_heads)
+        options |= {"rotary_offset": model.before} | self.output("q", q_heads, width)
         options |= {"q_norm": self.norm(0, q_heads, width), "k_norm": self.norm(1, kv_heads, width)}
-        if model.op != "append_kv":
-            options |= self.outputs(width, k_out=kv_heads)
+        options |= self.output("k", kv_heads, width, may_convert=model.op != "append_kv")
         if model.op == "apply_cos_sin":
             return target.check_cos_sin, (q, k, *self.own_angles(q_heads)), options | {"style": model.style}
-        rotation = (table := self.table()), self.positions(table)
+        rotation = (table := self.table(width)), self.positions(table)
         if model.op == "rotary_embedding":
             return target.check_rotary, (q, k, *rotation), options | {"inverse": model.inverse}
-        options |= self.q_output(q_heads, width) | {"return_k": "no k" not in model.extras}
+        options["return_k"] = "no k" not in model.extras or "k_out" in options
         v = None if "no v" in model.extras else self.heads(kv_heads, model.v_width)
         options["v_norm"] = None if v is None else self.norm(2, kv_heads, model.v_width)
         tensors = k, v, *self.cache_and_slots(self.kv_cache, [width, model.v_width])
@@ -296,7 +304,7 @@ class Caller:
             options["q_nope"], width = self.heads(q_heads, model.v_width), width + model.v_width
             options["inplace"] &= "q_out" in model.extras
         options |= {"q_norm": self.norm(0, q_heads, width), "latent_norm": self.norm(2, 1, model.v_width)}
-        options |= self.q_output(q_heads, width) | {"return_k": "no k" not in model.extras}
+        options |= self.output("q", q_heads, width) | {"return_k": "no k" not in model.extras}
         tensors = self.heads(None, model.v_width), k_pe, *self.cache_and_slots(self.mla_cache, [model.v_width, rope])
         return self.target.check_append_mla, (*tensors, *rotation, q), options
 
@@ -305,7 +313,7 @@ class Caller:
         make_cache, widths = (
             (self.mla_cache, [model.v_width, width]) if is_mla else (self.kv_cache, [width, model.v_width])
         )
-        table = None if "no table" in model.extras else self.table()
+        table = None if "no table" in model.extras else self.table(1 if is_mla else width)
         options = {} if table is None else {"table": table, "rotary_offset": model.before}
         if model.op == "gather":
             options |= {"dtype": model.dtype if model.inverse else None} | (

@@ -106,7 +106,7 @@ def name_of(tensor):
 
 
 class Part(NamedTuple):
-    """One tensor of a cache, or an fp8 output."""
+    """One tensor of a cache, or a quantised output."""
 
     tensor: torch.Tensor
     letters: str
@@ -195,7 +195,9 @@ class Snapshot:
     def __init__(self, *arguments):
         tensors = []
         for argument in arguments:
-            if isinstance(argument, rd.KVCache):
+            if isinstance(argument, rd.DynamicScales):
+                tensors.append(argument)
+            elif isinstance(argument, rd.KVCache):
                 tensors += [argument.k, argument.v, argument.k_scale, argument.v_scale]
             elif isinstance(argument, rd.MLACache):
                 tensors += [argument.latent, argument.rope, argument.scale]
@@ -246,11 +248,17 @@ class Target:
         """`target` is the tensor that must have been returned, or None if that must be new."""
         assert output is not source if target is None else output is target
         assert (output.shape[:-1], output.device) == (source.shape[:-1], source.device)
-        if target is not None and target.dtype in FP8_DTYPES:
-            exact = oracle.Exact(*(it / Part(output, letters, scale).divisors() for it in exact))
-            return assert_quantized(output, letters, exact, wide_ulps(norm, table))
-        assert output.dtype == source.dtype
-        self.assert_accurate(output, letters, exact, source, norm, table)
+        assert target is not None or output.dtype == source.dtype
+        # Where a bad index makes some of a head's channels NaN, a transform or a scale may spread that to the others.
+        spreads = hadamard_of(table) or isinstance(scale, rd.DynamicScales)
+        is_bad, got = np.isnan(exact.values).any((2, 3)) & bool(spreads), as_array(output, letters)
+        if output.element_size() > 1:
+            exact.values[is_bad[..., None, None] & np.isnan(got)] = np.nan
+            return self.assert_accurate(output, letters, exact, source, norm, table)
+        assert (np.isnan(got) if output.dtype in FP8_DTYPES else got == 0)[np.isnan(exact.values)].all()
+        if got.size:
+            part, places = Part(output, letters, scale), np.arange(is_bad.size).reshape(is_bad.shape)
+            part.assert_holds(part.arrays(), exact, places, is_bad, wide_ulps(norm, table))
 
     def assert_stored(
         self, part, before, new, slots, skip, source, norm=None, table=None, more_ulps=0, shifted_from=None
@@ -264,15 +272,14 @@ class Target:
         """All three are by name. Returns the tensors that the call was to write."""
         written = []
         for name, source in sources.items():
-            is_unchanged = table is None and not options.get(f"{name}_norm") and source.shape == outputs[name].shape
-            target = options.get(f"{name}_out", None)
+            is_computed = options.get(f"{name}_norm") or options.get(f"{name}_factor") is not None
+            is_unchanged = table is None and not is_computed and source.shape == outputs[name].shape
+            target, scale = options.get(f"{name}_out", None), options.get(f"{name}_scale")
             if target is None and (options.get("inplace") or is_unchanged):
                 target = source
             letters, norm = letters_of(source, layout), options.get(f"{name}_norm")
-            self.assert_output(
-                source, outputs[name], letters, expected[name], target, norm, table, options.get("q_scale")
-            )
-            written += [] if target is None else [target]
+            self.assert_output(source, outputs[name], letters, expected[name], target, norm, table, scale)
+            written += [] if target is None else Part(target, letters, scale).tensors()
         return written
 
     def guarded(self, shape, dtype=torch.float32, misalign=0):
@@ -350,7 +357,7 @@ class Target:
     def _check_q_and_k(self, call, before, q, k, layout, table, positions, options):
         sources, settings = given(q=q, k=k), (options.get("rotary_offset", 0), options.get("inverse", False))
         expected = {
-            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, positions, layout, *settings)
+            name: result_of(as_array(it, layout), name, options, table, positions, layout, *settings)
             for name, it in sources.items()
         }
 
@@ -366,7 +373,7 @@ class Target:
         offset = options.get("rotary_offset", 0)
         places = positions_beside(slots, cache, table, positions, as_array(k, layout), layout)
         expected = {
-            name: result_of(as_array(it, layout), options.get(f"{name}_norm"), table, places, layout, offset)
+            name: result_of(as_array(it, layout), name, options, table, places, layout, offset)
             for name, it in given(q=q, k=k).items()
         }
         if v is not None:
@@ -382,7 +389,7 @@ class Target:
             arrays["q"] = np.concatenate([as_array(options["q_nope"], layout), arrays["q"]], axis=-1)
         places = positions_beside(slots, cache, table, positions, as_array(latent, letters_of(latent, layout)), layout)
         expected = {
-            name: result_of(it, options.get(f"{name}_norm"), table, places, layout, it.shape[-1] - rotary_dim)
+            name: result_of(it, name, options, table, places, layout, it.shape[-1] - rotary_dim)
             for name, it in arrays.items()
         }
         expected["latent"] = normalized(as_array(latent, letters_of(latent, layout)), options.get("latent_norm"))
@@ -480,12 +487,31 @@ def normalized(array, norm):
     return oracle.copied(array) if norm is None else oracle.normalize(array, exact_norm(norm, array.shape[-1]))
 
 
-def result_of(array, norm, table, positions, layout, *settings):
-    """The norm and the rotation, in the norm's order."""
-    style = table and table.style
+def hadamard_of(table):
+    return getattr(table, "hadamard", 0)
+
+
+def result_of(array, name, options, table, positions, layout, offset=0, inverse=False):
+    """All the steps of the activation with this name."""
+    norm, factor, size = options.get(f"{name}_norm"), options.get(f"{name}_factor"), hadamard_of(table)
+    heads = oracle.hadamard(oracle.copied(array), size if inverse else 0)
+    if norm is not None and not norm.after_rotation:
+        heads = _normalized_again(heads, norm)
+    heads = rotated(heads, table, positions, table and table.style, offset, inverse, layout=layout)
     if norm is not None and norm.after_rotation:
-        return normalized(rotated(array, table, positions, style, *settings, layout=layout).values, norm)
-    return rotated(normalized(array, norm), table, positions, style, *settings, layout=layout)
+        heads = normalized(heads.values, norm)
+    if factor is not None:
+        heads = oracle.times(heads, index_array(factor, array))
+    return oracle.hadamard(heads, 0 if inverse else size)
+
+
+def _normalized_again(heads, norm):
+    """A norm multiplies the errors that its input has."""
+    result, exact = normalized(heads.values, norm), exact_norm(norm, heads.values.shape[-1])
+    if not heads.lengths.any():
+        return result
+    inherited = heads.lengths / exact.standardized(heads.values)[1] * abs(exact.weight)
+    return oracle.Exact(result.values, np.maximum(result.lengths, inherited))
 
 
 def rotated(heads, table, positions, *settings, layout=None):

@@ -161,6 +161,23 @@ def rotate(x, cos, sin, positions, style, offset=0, inverse=False, axes=None):
     return result
 
 
+def hadamard(x, size):
+    """Of an `Exact`. A value's length is that of its run."""
+    if not size:
+        return x
+    matrix = np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
+    values, lengths = (part.reshape(*part.shape[:-1], part.shape[-1] // size, size) for part in x)
+    with np.errstate(invalid="ignore", over="ignore"):
+        lengths = np.maximum(np.linalg.norm(values, axis=-1), lengths.max(-1))
+        return Exact((values @ matrix / np.sqrt(size)).reshape(x.values.shape), lengths.repeat(size, axis=-1))
+
+
+def times(x, factors):
+    """`x` is an `Exact`, and `factors` are [batch, sequence]."""
+    factors = factors[..., None, None]
+    return Exact(x.values * factors, np.maximum(x.lengths, abs(x.values)) * abs(factors))
+
+
 def shift(x, cos, sin, shifts, style, offset):
     """Keys that were rotated with this style, turned further by each signed shift. A bad one gives NaN."""
     style, distances = "interleaved" if style == "interleaved" else "half", abs(shifts.clip(-(2**40), 2**40))

@@ -6,7 +6,18 @@ import torch
 import rope_dispatch as rd
 
 from . import oracle
-from .harness import Snapshot, bits, forget_faults, index_array, others_forbidden, parts_of, planes, rotated
+from .harness import (
+    Snapshot,
+    as_array,
+    bits,
+    forget_faults,
+    hadamard_of,
+    index_array,
+    others_forbidden,
+    parts_of,
+    planes,
+    rotated,
+)
 
 # Decoding rounds once, and so does the division by a table's amplitude.
 MORE_ULPS = 2
@@ -31,11 +42,16 @@ def check_gather(target, cache, slots, dtype=None, table=None, positions=None, r
     for (name, part), output, earlier in zip(parts.items(), outputs, first, strict=False):
         exact, own_table = oracle.read(part.decoded(), places), table if name == rotated_name(parts) else None
         exact = rotated(exact, own_table, positions, table and table.style, rotary_offset, layout=layout)
+        exact = oracle.hadamard(exact, hadamard_of(own_table))
         exact.values[places < 0], exact.lengths[places < 0] = 0, 0
         assert output.dtype == (dtype or (part.tensor.dtype if part.tensor.element_size() > 1 else torch.bfloat16))
         assert output.shape[: slots.ndim] == slots.shape
         assert torch.equal(bits(output), bits(earlier))
         letters = layout if "h" in part.letters else layout.replace("h", "")
+        if hadamard_of(own_table):  # it may spread a bad position's NaN over the head
+            exact.values[np.isnan(exact.values).any((2, 3), keepdims=True) & np.isnan(as_array(output, letters))] = (
+                np.nan
+            )
         target.assert_accurate(output, letters, exact, part.tensor, table=own_table, more_ulps=MORE_ULPS)
     return outputs
 
@@ -60,7 +76,9 @@ def check_move(target, caches, source, destination=None, table=None, shift=None,
         for name, part in parts.items():
             arrays, decoded = saved[name]
             if table is not None and name == rotated_name(parts):
-                new = oracle.shift(oracle.read(decoded, sources), *planes(table), shifts, table.style, rotary_offset)
+                keys = oracle.hadamard(oracle.read(decoded, sources), table.hadamard)
+                new = oracle.shift(keys, *planes(table), shifts, table.style, rotary_offset)
+                new = oracle.hadamard(new, table.hadamard)
                 target.assert_stored(
                     part, arrays, new, destinations, skip, part.tensor, None, table, MORE_ULPS, sources
                 )

@@ -55,7 +55,7 @@ class Signature {
     }
     if (!(has_page_table ? add_page_table(slots) : add(slots, TokenAxis::kLast))) return false;
     if (!add(PyTuple_GET_ITEM(options, 0), has_own_angles ? TokenAxis::kFirst : TokenAxis::kNone)) return false;
-    if (!add_members(options, 1, TokenAxis::kNone)) return false;
+    if (!add_members(options, 1, TokenAxis::kNone, kFirstOptionByToken)) return false;
     add_shared_memory();
     return true;
   }
@@ -65,6 +65,7 @@ class Signature {
   }
 
  private:
+  static constexpr Py_ssize_t kFirstOptionByToken = 18;  // as in options.py
   enum Tag {
     kNone,
     kFalse,
@@ -117,11 +118,12 @@ class Signature {
   }
 
   // A group of options may leave out its trailing Nones, so they do not count.
-  bool add_members(PyObject* tuple, Py_ssize_t first, TokenAxis token_axis) {
+  bool add_members(PyObject* tuple, Py_ssize_t first, TokenAxis token_axis, Py_ssize_t first_by_token = -1) {
     Py_ssize_t length = PyTuple_GET_SIZE(tuple);
     while (length > first && PyTuple_GET_ITEM(tuple, length - 1) == Py_None) --length;
     words_.push_back(kTuple | length << 8);
     for (Py_ssize_t i = first; i < length; ++i) {
+      if (i == first_by_token) token_axis = TokenAxis::kFirst;
       PyObject* member = PyTuple_GET_ITEM(tuple, i);  // a group within a group, such as a move's caches, has no tokens
       if (!add(member, PyTuple_Check(member) ? TokenAxis::kNone : token_axis)) return false;
     }

@@ -15,6 +15,7 @@ from ..._ops.append import check_fit
 from ..._ops.call import Call, Checked, Op
 from ..._ops.common import check_offset, table_rotation, table_tensors, whole_heads
 from ..._ops.norms import check_norms
+from ..._ops.outputs import Finish
 from ..._ops.tokens import TokenGrid
 from ..._paging.sinks import named_tensors, sinks_of
 from ...backends.base import Outputs
@@ -87,7 +88,13 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
     def segments(*results: Tensor | None) -> list[Segment]:
         return [
             whole_heads(
-                operands[name], results[at], 0 if rotates else None, norms.get(name), sinks.get(name), None, scales[at]
+                operands[name],
+                results[at],
+                0 if rotates else None,
+                norms.get(name),
+                sinks.get(name),
+                None,
+                Finish(scales[at]),
             )
             for at, (name, rotates, _) in present
         ]

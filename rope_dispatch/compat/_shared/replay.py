@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling  # noqa: F401 (`_WRAPPER` uses these)
 
+from ..._base.options import FIRST_OPTION_BY_TOKEN
 from ..._dispatch import override  # noqa: F401
 from ..._ops import run  # noqa: F401
 from ..._routes.observed import CALL, ObservedOp, without_launch  # noqa: F401
@@ -67,6 +68,8 @@ def replayed(
         defined: dict[str, Any] = {}
         exec(compile(source, f"<replayed {function.__name__}>", "exec"), globals(), defined)
         numbers = [place for place, option in enumerate(options) if "Tensor" not in str(option.annotation)]
+        # A signature would take a later tensor to follow the token count.
+        assert all(place in numbers for place in range(FIRST_OPTION_BY_TOKEN, len(options)))
         wrapper = defined["wrap"](function, ObservedOp(numbers, constants.is_kept))
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return cast(Adapter, functools.update_wrapper(wrapper, function))

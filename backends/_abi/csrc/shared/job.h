@@ -59,7 +59,8 @@ struct SegmentKind {
   uint32_t front_width;   // the head's first channels come from `Segment::second_input`
   uint32_t summed_heads;  // unless 0, the source is the sum of this many heads
   uint32_t heads_per_team;
-  bool is_in_place, finds_scales, dithers;
+  uint32_t group_width;  // of the one sink that has group scales
+  bool is_in_place, keeps_rest, finds_scales, dithers, has_factor, has_hadamard;
   NormKind norm;
   Format output, cache;  // in a job that reads a cache, `cache` is the one sink, even if that is dense
   Format source;         // only in such a job
@@ -80,6 +81,8 @@ struct Kind {
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
   uint32_t position_axes, pairs;
+  uint32_t hadamard;  // these three are as in job.py's `Rotation`
+  bool hadamard_first, hadamard_last;
   uint32_t segment_count;
   SegmentKind segments[kMaxSegments];
 
@@ -141,14 +144,14 @@ struct ParameterGradients {
   ParameterGradient of_weight, of_bias;
 };
 
-// What only some caches need, for each end of a segment. Kept apart, so that other kernels read no further.
+// What only some formats need, for each end of a segment. Kept apart, so that other kernels read no further.
 struct Coding {
   Operand group_scales;  // its channels are groups
   int64_t run;           // the stride between the runs of a 5-D cache
 };
 
 struct SegmentCodings {
-  Coding source, cache;
+  Coding source, output, cache;
   Vector source_scale;
   float min_scale;
 };
@@ -193,6 +196,7 @@ struct Job {
   Vector layers;  // for each, the `LayerOffsets` of the segments
   SegmentCodings codings[kMaxSegments];
   PageTable page_table;
+  Operand factor;  // of the segment that has one
   ParameterGradients gradients[kMaxNormedSegments];
   bool adds_up;  // set for the second launch of a norm's backward pass on a GPU
 };
