@@ -298,6 +298,16 @@ def _under_a_decorator_of_torch():
     return torch.no_grad()(is_on), turn_on
 
 
+def _behind_a_dispatcher():
+    settings = Settings()
+    registry = {("switch", "python"): types.SimpleNamespace(run=lambda: settings.on), ("other", "python"): lambda: None}
+    return lambda: registry["switch", "python"].run(), lambda patch: setattr(settings, "on", True)
+
+
+def _in_the_environment(read):
+    return lambda: (read, lambda patch: patch.setenv("TURNS_BACK", "1"))
+
+
 # Where a function may keep a switch. Each entry makes one that is off: a call that reads it, and one that turns it on.
 SWITCHES = {
     "a dict": _in_a_dict,
@@ -307,5 +317,8 @@ SWITCHES = {
     "under a decorator of torch": _under_a_decorator_of_torch,
     "a function": _on_a_function,
     "a context variable": _in_a_context,
-    "the environment": lambda: (lambda: os.getenv("TURNS_BACK"), lambda patch: patch.setenv("TURNS_BACK", "1")),
+    "behind a dispatcher": _behind_a_dispatcher,
+    "the environment": _in_the_environment(lambda: os.getenv("TURNS_BACK")),
+    "a variable with a computed name": _in_the_environment(lambda way="back": os.getenv(f"TURNS_{way.upper()}")),
+    "a variable whose name is passed": _in_the_environment(lambda name="TURNS_BACK": os.environ.get(name)),
 }

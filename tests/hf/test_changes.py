@@ -15,6 +15,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import rope_dispatch as rd
 from rope_dispatch.backends._torch import devices
+from rope_dispatch.hf._run.versions import Version
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..support.covering import only_in_full
@@ -191,6 +192,19 @@ def test_a_switch_that_the_rotation_reads(place, routed, monkeypatch):
     rd.hf.patch(pair.twin)
     assert pair.check(routed)[1] == 2 * LAYERS
     turn_on(monkeypatch)
+    assert pair.check(routed)[1] == 2 * LAYERS
+
+
+def test_a_dispatchers_other_ops_cause_no_probe(routed, monkeypatch):
+    calls_of_other_op = []
+    registry = {"rope": modeling_qwen3.rotate_half, "other": lambda: calls_of_other_op.append(None)}
+    monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: registry["rope"](x))
+    pair = Pair("qwen3")
+    rd.hf.patch(pair.twin)
+    assert pair.check(routed)[1] == 2 * LAYERS
+    registry["other"]()
+    monkeypatch.setenv("UNREAD", "1")
+    monkeypatch.setattr(Version, "probed", None)
     assert pair.check(routed)[1] == 2 * LAYERS
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -65,3 +66,49 @@ def test_a_first_step_with_checkpoints_under_autocast(target, apply_liger, route
         errors.append(sum((a - b).norm() / b.norm() for a, b in zip(found, exact, strict=True)))
     assert errors[1] < 1.5 * errors[0]
     assert (handle.fused, fused_calls(routed)) == (ATTENTIONS, 2 * LAYERS), handle
+
+
+def _other_forward(monkeypatch):
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    forward = LigerRopeFunction.forward
+    turns_back = staticmethod(lambda ctx, q, k, cos, sin, *rest: forward(ctx, q, k, cos, -sin, *rest))
+    monkeypatch.setattr(LigerRopeFunction, "forward", turns_back)
+
+
+def _other_norm(monkeypatch):
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    forward = LigerRMSNormFunction.forward
+    monkeypatch.setattr(LigerRMSNormFunction, "forward", staticmethod(lambda *args: forward(*args).tanh()))
+
+
+def _set_impl(monkeypatch):
+    from liger_kernel.backends import set_impl
+
+    monkeypatch.setattr(sys.modules[set_impl.__module__], "_GLOBAL_IMPL", None)  # so that they are put back
+    monkeypatch.setattr(sys.modules[set_impl.__module__], "_GLOBAL_BACKEND", None)
+    set_impl("other")
+
+
+@pytest.mark.parametrize(
+    "change", [_other_forward, _other_norm, _set_impl, lambda patch: patch.setenv("LIGER_KERNEL_IMPL_ROPE", "other")]
+)
+@torch.no_grad()
+def test_a_change_behind_its_dispatcher(target, change, apply_liger, monkeypatch):
+    from liger_kernel.backends import register_impl, registry
+
+    monkeypatch.setitem(registry._REGISTRY, ("rope", "other"), None)  # so that it is removed
+    register_impl("rope", impl_name="other", preference_rank=1000)(lambda q, k, *rest: (q, -k))
+    model, ids = causal_lm("qwen3").to(target.device), tokens(1, 3, target.device)
+    twin = copy.deepcopy(model)
+    for it in (model, twin):
+        apply_liger(model=it, swiglu=False)
+    handle = rd.hf.patch(twin)
+    with rd.use_backend(target.backend):
+        before = [twin(ids).logits for _ in range(3)][-1]  # enough for a replay
+        assert handle.fused == ATTENTIONS, handle
+        change(monkeypatch)
+        expected = model(ids).logits
+        assert not torch.allclose(expected, before, atol=1e-3)
+        assert_same([twin(ids).logits], [expected])

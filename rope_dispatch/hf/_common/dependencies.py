@@ -7,20 +7,18 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 from contextvars import ContextVar
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
 from ...backends._torch.internals import CALL_ATTRIBUTES, HOOK_ATTRIBUTES, VERSION_ATTRIBUTE
 from .findings import UnprovenError
-from .functions import code_objects, loaded_globals
+from .functions import File, code_objects, loaded_globals
 
 ABSENT = object()
 _DEFAULTS = itertools.repeat(ABSENT)
 # A function of these packages may be replaced, but its inner workings are taken to mean what they always do.
 _TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "einops", "packaging", "triton"}
-# It picks among kernels that compute the same, and its registry grows at the first call of each of its ops.
-_TRUSTED_DISPATCHER = "liger_kernel.backends."
 _FOLLOWED_MODULES = "torch.nn.functional", "torch.nn.modules.normalization"
 # What a call of an object may run without naming it.
 _IMPLICIT_NAMES = frozenset(
@@ -35,12 +33,18 @@ class Dependencies:
 
     It errs on the side of too many: each name in a function is looked for on each object that the function reaches.
 
+    Args:
+        has_run: The code that the probes have run, if that is known. A dictionary may be a dispatcher's registry of
+            many ops, so its entries are all watched, but a function among them is followed only if it has run.
+
     Attributes:
+        idle: The code of the functions that were left out so.
         names: All the names in the code that was followed.
         uses_triton: Whether that code reaches Triton, and so takes CPU tensors only in its interpreter.
     """
 
-    def __init__(self, function: object = None) -> None:
+    def __init__(self, function: object = None, has_run: Collection[CodeType] | None = None) -> None:
+        self.idle: list[CodeType] = []
         self.names: set[str] = set()
         self.uses_triton = False
         self._owners: list[object] = []
@@ -51,6 +55,7 @@ class Dependencies:
         self._watched: set[tuple[int, str]] = set()
         self._followed: dict[tuple[int, frozenset[str]], object] = {}  # holding an object keeps its id its own
         self._files: dict[int, object] = {}
+        self._has_run, self._environment = has_run, _Environment(self.names)
         if function is not None:
             self.follow(function)
 
@@ -96,8 +101,7 @@ class Dependencies:
 
     def watch_global(self, function: FunctionType, name: str) -> object:
         if id(scope := function.__globals__) not in self._files:
-            self._files[id(scope)] = file = _File()
-            file.__dict__ = scope
+            self._files[id(scope)] = File(scope)
         return self.watch(self._files[id(scope)], name)
 
     def follow_class(self, cls: type, names: frozenset[str] = frozenset()) -> frozenset[str]:
@@ -108,14 +112,22 @@ class Dependencies:
                 return names
             names |= self.names
 
-    def follow(self, value: object, names: frozenset[str] = frozenset()) -> None:
-        """All that a use of `value` may rely on, in code that has these names."""
+    def follow(self, value: object, names: frozenset[str] = frozenset(), is_entry: bool = False) -> None:
+        """All that a use of `value` may rely on, in code that has these names. An entry lies in a dictionary."""
+        if is_entry and self._is_idle(value):
+            self.idle.append(value.__code__)
+            return
         key = id(value), frozenset() if isinstance(value, FunctionType) else names
         if key in self._followed:
             return
         self._followed[key] = value
         for part in self._parts_of(value, names):
-            self.follow(part, names)
+            self.follow(part, names, is_entry or isinstance(value, dict))
+
+    def _is_idle(self, value: object) -> TypeGuard[FunctionType]:
+        if self._has_run is None or not isinstance(value, FunctionType):
+            return False
+        return value.__code__ not in self._has_run and all(name.startswith("__") for name in vars(value))
 
     def _parts_of(self, value: object, names: frozenset[str]) -> Iterable[object]:
         match value:
@@ -126,6 +138,8 @@ class Dependencies:
                 pass
             case FunctionType():
                 self._follow_function(value)
+            case str():
+                self._environment.texts.add(value)
             case MethodType():
                 return value.__func__, value.__self__
             case property():
@@ -187,8 +201,8 @@ class Dependencies:
             self.follow(value, names)
         for name in names & _TENSOR_METHODS:
             self.follow(self.watch(Tensor, name))
-        for name in filter(str.isupper, names) if names & {"environ", "getenv"} else ():
-            self.watch(_CallResult(os.environ.get, name), "result")
+        if names & {"environ", "getenv"}:
+            self.watch(self._environment, "is_unchanged")
 
     def _expect(self, owner: object, attribute: str, value: object) -> None:
         if len(self._values) == _MOST_DEPENDENCIES:
@@ -198,8 +212,26 @@ class Dependencies:
         self._values.append(value)
 
 
-class _File:
-    """Shows a function's live globals as attributes."""
+class _Environment:
+    """The variables that the code could read: it holds each one's name, or a start of it that ends in "_"."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+        self.texts: set[str] = set()  # the strings that the code reaches
+        self._first: dict[str, str] | None = None
+        self._checked: object = None
+
+    @property
+    def is_unchanged(self) -> bool:
+        encoded = getattr(os.environ, "_data", os.environ)  # decoding it all would take a hundred times as long
+        if encoded != self._checked:
+            self._first = dict(os.environ) if self._first is None else self._first
+            texts = self._names | self.texts
+            starts = tuple(text for text in texts if text.isupper() and text.endswith("_"))
+            if any(name in texts or name.startswith(starts) for name, _ in self._first.items() ^ os.environ.items()):
+                return False
+            self._checked = dict(encoded)
+        return True
 
 
 class _CallResult:
@@ -217,8 +249,7 @@ _TENSOR_METHODS = {name for name in dir(Tensor) if not name.startswith("__") and
 
 
 def _is_trusted(module: str) -> bool:
-    is_trusted = module.partition(".")[0] in _TRUSTED_PACKAGES or module.startswith(_TRUSTED_DISPATCHER)
-    return is_trusted and module not in _FOLLOWED_MODULES
+    return module.partition(".")[0] in _TRUSTED_PACKAGES and module not in _FOLLOWED_MODULES
 
 
 def _is_of_triton(value: object) -> bool:

@@ -101,17 +101,17 @@ def has_own_methods(cls: type) -> bool:
     return not all(is_library_code(function) for _, _, function in methods_of(cls))
 
 
-class _File:
-    pass
+class File:
+    """Shows a function's live globals as attributes."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.__dict__ = scope
 
 
 def file_of(scope: dict[str, Any]) -> Any:
-    """Shows a function's live globals as attributes."""
-    if getattr(module := sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope:
-        return module
-    file = _File()
-    file.__dict__ = scope
-    return file
+    """The module that has these globals, or else a stand-in for one."""
+    module = sys.modules.get(scope.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is scope else File(scope)
 
 
 def _holds(cell: CellType, value: object) -> bool:

@@ -1,11 +1,14 @@
 """The functions that a call site has met, each in each state that it was met in, and what was proven of them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
-from types import FunctionType, MethodType
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import set_multithreading_enabled
 
 from .._common.dependencies import Dependencies
 from .._common.findings import Reading, UnprovenError
@@ -24,28 +27,50 @@ class Version:
     """One function, for as long as its dependencies hold."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.dependencies = function, Dependencies(function)
-        self.verdicts: dict[Hashable, Reading | UnprovenError] = {}
-        self.has_side_effects = False
+        self.function, self.has_side_effects = function, False
+        self._has_run: set[CodeType] = set()
+        self._start_anew()
 
-    @functools.cached_property
-    def integers(self) -> set[int]:
-        """Those that the function could compare a size with."""
-        return self.dependencies.integers()
+    def _start_anew(self) -> None:
+        self.dependencies = Dependencies(self.function, self._has_run)
+        self.integers = self.dependencies.integers()  # those that the function could compare a size with
+        self.verdicts: dict[Hashable, Reading | UnprovenError] = {}
 
     def probed(self, probe: Callable[[], Answer]) -> Answer:
         """Runs a probe of the function. That may fill the function's caches, but a second run must change nothing."""
-        for _ in range(0 if self.has_side_effects else 2):
+        changes = 0
+        while not self.has_side_effects:
             try:
-                answer = probe()
-                if self.dependencies.hold():
+                with _noting_calls(self.dependencies.idle, self._has_run):
+                    answer = probe()
+                if self._has_watched_all():
                     return answer
             except UnprovenError:
-                if self.dependencies.hold():
+                if self._has_watched_all():
                     raise
-            self.dependencies, self.verdicts = Dependencies(self.function), {}
-        self.has_side_effects = True
+            changes += not self.dependencies.hold()
+            self.has_side_effects = changes == 2
+            self._start_anew()
         raise UnprovenError("changes something besides its results at each call")
+
+    def _has_watched_all(self) -> bool:
+        return self._has_run.isdisjoint(self.dependencies.idle) and self.dependencies.hold()
+
+
+@contextlib.contextmanager
+def _noting_calls(codes: list[CodeType], has_run: set[CodeType]) -> Iterator[None]:
+    """Adds those of the codes that run to `has_run`. A profiler cannot be put back, so beside one it adds them all."""
+    if not codes or sys.getprofile() is not None:
+        has_run.update(codes)
+        yield
+        return
+    ids = set(map(id, codes))  # a code object is slow to hash
+    sys.setprofile(lambda frame, *_: id(frame.f_code) in ids and has_run.add(frame.f_code))
+    try:
+        with set_multithreading_enabled(False):  # keeps a backward pass on this thread
+            yield
+    finally:
+        sys.setprofile(None)
 
 
 class Versions:
