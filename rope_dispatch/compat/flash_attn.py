@@ -8,18 +8,30 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, check_tensor
+from .._base.options import own_angles
 from .._base.tracing import is_traced
 from .._config.fields import check_positive
 from .._dispatch import Device
+from .._ops import APPLY_COS_SIN
+from .._ops.call import OWN_ANGLES
 from .._packing import packed_positions
 from ..backends._torch import devices
 from ..backends._torch.internals import version_of
 from ._shared import bridge
 from ._shared.arguments import flag, sequence_count, shape_of, without_gradient
+from ._shared.originals import other_names_from
 from ._shared.overwrite import autograd_forbids_writing, overwrite
 from ._shared.replay import replayed
 
-__all__ = ["RotaryEmbedding", "apply_rotary_emb", "apply_rotary_emb_kv_", "apply_rotary_emb_qkv_"]
+__all__ = [
+    "RotaryEmbedding",
+    "apply_rotary_emb",
+    "apply_rotary_emb_func",
+    "apply_rotary_emb_kv_",
+    "apply_rotary_emb_qkv_",
+    "apply_rotary_emb_torch",
+]
+__getattr__ = other_names_from(__name__, "flash_attn.layers.rotary")
 
 _NAMES = {"q": "x", "table.cos": "cos", "table.sin": "sin"}
 _QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv"}
@@ -65,6 +77,29 @@ def apply_rotary_emb(
     if inplace and x.requires_grad and (is_dynamo_compiling() or autograd_forbids_writing(x)):
         return overwrite(_rotate, x, *rotation)
     return _rotate(x, inplace, False, *rotation)
+
+
+apply_rotary_emb_func = apply_rotary_emb
+
+
+@replayed("x", "cos", "sin")
+def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Return x rotated by each token's own angles, in the dtype that the three promote to. All three get gradients.
+
+    Args:
+        x: `[B, S, heads, head_dim]` or `[T, heads, head_dim]`.
+        cos, sin: `[S, rotary_dim / 2]`, `[B, S, rotary_dim / 2]`, or another shape that broadcasts over x's tokens.
+        interleaved: As in `apply_rotary_emb`.
+    """
+    if len(shape := shape_of("x", x)) not in (3, 4):
+        raise ValueError(
+            f"x must be [batch, sequence, heads, head_dim] or [tokens, heads, head_dim], got {list(shape)}"
+        )
+    cos, sin = _for_each_token("cos", cos, shape[:-2]), _for_each_token("sin", sin, shape[:-2])
+    dtype = torch.promote_types(check_tensor("x", x, FLOAT_DTYPES).dtype, cos.dtype)
+    table, layout = own_angles(cos, sin, _style(interleaved), 2 * cos.shape[-1]), "bshd" if x.ndim == 4 else "thd"
+    result: Tensor = bridge.run(_NAMES, APPLY_COS_SIN, (x.to(dtype), None), table, OWN_ANGLES, layout=layout)[0]
+    return result
 
 
 @replayed("qkv", first_position="seqlen_offsets")
@@ -317,6 +352,16 @@ def _plane_of_k(name: str, own: Tensor | None, of_q: Tensor) -> Tensor:
         if own.shape != shape:
             raise ValueError(f"{name}_k must have {name}'s shape, {list(shape)}, got {list(own.shape)}")
     return without_gradient(of_q if own is None else own)
+
+
+def _for_each_token(name: str, plane: Tensor, tokens: torch.Size) -> Tensor:
+    shape = check_tensor(name, plane, FLOAT_DTYPES).shape
+    sizes = zip(reversed(shape[:-1]), reversed(tokens), strict=False)
+    if not 1 <= len(shape) <= len(tokens) + 1 or any(size != count and size != 1 for size, count in sizes):
+        raise ValueError(
+            f"{name} must be [..., rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, got {list(shape)}"
+        )
+    return plane.expand(*tokens, -1)
 
 
 def _positions(name: str, x: Tensor, offsets: int | Tensor) -> Tensor | int:

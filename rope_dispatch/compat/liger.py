@@ -8,9 +8,11 @@ from .._ops import APPLY_COS_SIN
 from .._ops.call import OWN_ANGLES
 from ._shared import bridge
 from ._shared.arguments import check_dims, require_tensor, shape_of, without_gradient
+from ._shared.originals import other_names_from
 from ._shared.replay import replayed
 
 __all__ = ["liger_rotary_pos_emb"]
+__getattr__ = other_names_from(__name__, "liger_kernel.transformers.rope")
 
 
 @replayed("q", "k")

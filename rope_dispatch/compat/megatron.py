@@ -14,10 +14,12 @@ from .._routes import execute
 from ._shared import bridge
 from ._shared.arguments import flag, not_implemented, require_tensor, sequence_count, shape_of, without_gradient
 from ._shared.gradients import is_plain_eager, save_arguments, saved_arguments
+from ._shared.originals import other_names_from
 from ._shared.overwrite import overwrite
 from ._shared.replay import replayed
 
 __all__ = ["fused_apply_mla_rope_for_kv", "fused_apply_mla_rope_for_q"]
+__getattr__ = other_names_from(__name__, "megatron.core.fusions.fused_mla_yarn_rope_apply")
 
 _Q_NAMES = {"q": "t", "table.cos": "cos", "table.sin": "sin"}
 _KV_NAMES = _Q_NAMES | {"q": "kv", "k_pe": "k_pos_emb"}

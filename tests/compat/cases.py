@@ -78,8 +78,8 @@ def copied(tensor, width):
     return oracle.copied(values(tensor, width))
 
 
-def normalized(heads, weight, across_heads=False):
-    weight = weight.detach().double().cpu().numpy().reshape(-1, heads.shape[-1])
+def normalized(heads, weight, across_heads=False, weight_offset=0):
+    weight = weight.detach().double().cpu().numpy().reshape(-1, heads.shape[-1]) + weight_offset
     return oracle.normalize(heads, oracle.Norm(weight, None, EPS, False, across_heads, False))
 
 

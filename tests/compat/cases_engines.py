@@ -21,6 +21,7 @@ from .cases import (
     copied,
     joined,
     normalized,
+    planes,
     returns_nothing,
     rotated,
     slots_of,
@@ -50,6 +51,18 @@ def flat_rotation(target, tokens, is_neox=True, rotary_dim=HEAD, table_dtype=BF1
 
     tensors = {"positions": positions, "query": query, "key": key, "cos_sin_cache": table}
     return Case(tensors | {"head_size": HEAD, "is_neox": is_neox}, outcomes)
+
+
+def rotation_into_outputs(target, tokens, has_key=True, overwrites_key=False, **options):
+    arguments = flat_rotation(target, tokens, **options).arguments
+    outcomes, table = [], arguments["cos_sin_cache"]
+    for name in ("query", "key") if has_key else ("query",):
+        source = arguments[name]
+        output = source if name == "key" and overwrites_key else target.guarded(source.shape, BF16)
+        exact = rotated(values(source, HEAD), table, arguments["positions"], arguments["is_neox"])
+        arguments[f"{name}_out"] = output
+        outcomes.append(Dense(output, exact))
+    return Case(arguments | ({} if has_key else {"key": None, "key_out": None}), returns_nothing(*outcomes))
 
 
 def _norm_arguments(target, tokens, q, k, is_neox, rotary_dim, table_dtype):
@@ -110,6 +123,43 @@ def vllm_store(target, tokens, kv_cache_dtype="auto", paged_attention=False):
         arguments[f"{name}_cache"], cache, scale = _vllm_cache(target, shape, kv_cache_dtype, scale)
         outcomes.append(Stored(cache, letters, copied(arguments[name][:tokens], HEAD), slots, scale))
     return Case(arguments, returns_nothing(*outcomes))
+
+
+def fused_qknorm_rope_cache(
+    target, tokens, rotary_dim=HEAD, table_dim=HEAD, kv_cache_dtype="auto", unstored=0, **options
+):
+    """The last `unstored` tokens have no entry in slot_mapping."""
+    qkv, stored = target.guarded([tokens, sum(HEADS) * HEAD], BF16), max(0, tokens - unstored)
+    q, k, v = sources = qkv.split([it * HEAD for it in HEADS], 1)
+    weights = {f"{name}_weight": torch.nn.Parameter(target.guarded([HEAD], BF16)) for name in "qk"}
+    positions, table = target.positions(tokens), cos_sin_cache(target, table_dim, BF16)
+    exacts = [
+        normalized(values(it, HEAD), weight, weight_offset=options.get("norm_weight_bias", 0))
+        for it, weight in zip((q, k), weights.values(), strict=True)
+    ]
+    if rotary_dim:
+        angles = [plane[:, : rotary_dim // 2] for plane in planes(table)]
+        exacts = [rotated(exact, angles, positions, True) for exact in exacts]
+    exacts.append(copied(v, HEAD))
+
+    slots, slot_mapping = slots_of(target, stored, pads=True)
+    arguments = {"qkv": qkv, "cos_sin_cache": table, "positions": positions, "slot_mapping": slot_mapping} | weights
+    arguments |= {"num_q_heads": HEADS[0], "num_kv_heads": HEADS[1], "head_dim": HEAD, "rotary_dim": rotary_dim}
+    in_caches = []
+    for name, exact, scale in ("key", exacts[1], 0.125), ("value", exacts[2], 0.25):
+        arguments[f"{name[0]}_scale"] = scale = target.tensor(scale)
+        shape = [PAGES, PAGE_SIZE, HEADS[1], HEAD]
+        arguments[f"{name}_cache"], cache, scale = _vllm_cache(target, shape, kv_cache_dtype, scale)
+        in_caches.append(Stored(cache, "bshd", exact, slots + [-1] * (tokens - stored), scale))
+
+    def outcomes(result):
+        dtypes = options.get("q_dtype", BF16), BF16, BF16
+        assert [(it.shape, it.dtype) for it in result] == list(zip((it.shape for it in sources), dtypes, strict=True))
+        assert all(it.is_contiguous() for it in result)
+        factors = 1 / options.get("q_scale", 1), 1, 1
+        return [*map(Dense, result, exacts, factors), *in_caches]
+
+    return Case(arguments | options | {"eps": EPS, "kv_cache_dtype": kv_cache_dtype}, outcomes)
 
 
 def vllm_mla(target, tokens, kv_cache_dtype="auto", pe_dim=ROPE, row_bytes=656, is_neox=None, pads=True):

@@ -53,6 +53,23 @@ def apply_rotary_emb(target, tokens, offsets=0, packed=False, interleaved=False,
     return _orthogonal(arguments, ("x",), lambda it: values(it, HEAD, x.ndim - 2), turn, inplace)
 
 
+def apply_rotary_emb_torch(target, tokens, packed=False, by_batch=False, interleaved=False, table_dtype=BF16):
+    x, table = target.guarded([*([tokens] if packed else [2, tokens // 2]), 3, HEAD], BF16), cos_sin_cache(target, 64)
+    table, positions = table.to(table_dtype), target.positions(*x.shape[0 if packed or by_batch else 1 : -2])
+    cos, sin = table[positions].chunk(2, -1)
+
+    def turn(heads, inverse):
+        each = positions.expand(x.shape[:-2])
+        return rotated(values(heads, HEAD, x.ndim - 2), table, each, not interleaved, 0, inverse)
+
+    def outcomes(result):
+        assert (result.shape, result.dtype) == (x.shape, table_dtype)
+        return [Dense(result, turn(x, False))]
+
+    arguments = {"x": x, "cos": cos, "sin": sin, "interleaved": interleaved}
+    return Case(arguments, outcomes, learned=("x",), gradients=lambda incoming: [turn(incoming, True)])
+
+
 def _turn_runs(heads, runs, positions, interleaved, inverse):
     """Each run is a count of heads and their table. The heads after them stay as they are."""
     *parts, rest = np.split(heads, np.cumsum([count for count, _ in runs]), axis=2)

@@ -56,6 +56,10 @@ ROWS = {
         {"inplace": True, "offsets": [9, 2]}, {"packed": True, "interleaved": True, "offsets": 7},
     ),
     **rows(
+        flash_attn.apply_rotary_emb_torch, FLASH_ATTN, training.apply_rotary_emb_torch,
+        {}, {"by_batch": True, "interleaved": True}, {"packed": True}, {"table_dtype": FP32}, roundings=3,
+    ),
+    **rows(
         flash_attn.apply_rotary_emb_qkv_, FLASH_ATTN, functools.partial(training.packed_projection, name="qkv"),
         {"heads": [7], "num_heads_q": 3, "own_k": True, "offsets": [9, 2]}, {"heads": [3, 2], "interleaved": True},
     ),
@@ -121,7 +125,16 @@ ROWS = {
     ),
     # vLLM. In bf16 its rotation rounds both products and their sum.
     **rows(vllm.rotary_embedding, VLLM, engines.flat_rotation, _PARTIAL, roundings=3),
-    **rows(vllm.fused_qk_norm_rope, VLLM, engines.fused_qk_norm_rope, {}, _PARTIAL, ours_alone=[{"rotary_dim": 0}]),
+    **rows(
+        vllm.rotary_embedding_out, VLLM, engines.rotation_into_outputs,
+        _PARTIAL, {"heads": True, "has_key": False}, {"overwrites_key": True},
+    ),
+    **rows(vllm.fused_qk_norm_rope, VLLM, engines.fused_qk_norm_rope, {}, _PARTIAL, {"rotary_dim": 0}),
+    **rows(
+        vllm.fused_qknorm_rope_cache, VLLM, engines.fused_qknorm_rope_cache,
+        {"q_dtype": E4M3, "q_scale": 0.25, "norm_weight_bias": 1.0} | _FP8, {"rotary_dim": 64},
+        {"rotary_dim": 0}, {"unstored": 2, "rotary_dim": 0, "table_dim": 0}, roundings=2,
+    ),
     **rows(vllm.reshape_and_cache_flash, VLLM, engines.vllm_store, _FP8, {}),
     **rows(vllm.reshape_and_cache, VLLM, functools.partial(engines.vllm_store, paged_attention=True), _FP8, {}),
     **rows(

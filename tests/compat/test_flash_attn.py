@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch.compat.flash_attn import RotaryEmbedding, apply_rotary_emb
+from rope_dispatch.compat.flash_attn import RotaryEmbedding, apply_rotary_emb, apply_rotary_emb_torch
 
 from ..compiled.conftest import _fresh_compiler  # noqa: F401
 from ..compiled.helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
@@ -178,3 +178,17 @@ def test_a_cuda_graph_keeps_the_table_that_it_captured(target):
     _reuse = [torch.full((2, 3, 8), torch.nan, device=target.device) for _ in range(64)]
     graph.replay()
     assert torch.equal(qkv, expected)
+
+
+@pytest.mark.parametrize("tokens", [(), (1,), (3,), (1, 3), (2, 1), (2, 3)], ids=str)
+def test_each_tokens_own_angles_broadcast_and_get_gradients(tokens):
+    def by_the_formula(x, cos, sin):
+        (first, second, rest), cos, sin = x.split([4, 4, 2], -1), cos[..., None, :], sin[..., None, :]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 5, 10), (*tokens, 4), (*tokens, 4))]
+    ours, expected, incoming = apply_rotary_emb_torch(*leaves), by_the_formula(*leaves), torch.randn(2, 3, 5, 10)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(it, leaves, incoming) for it in (ours, expected)))
+    with torch.no_grad():
+        torch.testing.assert_close(apply_rotary_emb_torch(*leaves), expected)

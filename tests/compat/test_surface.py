@@ -36,6 +36,9 @@ RELEASED_SCHEMAS = [
     "str? backend) -> ()",
     "fused_qk_rmsnorm_rope(Tensor qkv, Tensor q_weight, Tensor k_weight, int[] sizes, float[] numbers, bool "
     "interleave, bool is_qk_norm, bool output_fp8, str? backend) -> (Tensor, Tensor, Tensor)",
+    "fused_qknorm_rope_cache(Tensor qkv, Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, Tensor positions, "
+    "Tensor slot_mapping, Tensor(a!) key_cache, Tensor(b!) value_cache, str kv_cache_dtype, Tensor? k_scale, "
+    "Tensor? v_scale, int[] sizes, float[] numbers, str q_dtype, str? backend) -> (Tensor, Tensor, Tensor)",
     "nvfp4_append(Tensor append_key, Tensor append_value, Tensor slot_mapping, Tensor(a!) paged_kv_cache, Tensor(b!)?"
     " paged_v_cache, Tensor(c!)? kv_cache_sf, Tensor(d!)? v_cache_sf, Tensor? k_scale, float k_number, Tensor? "
     "v_scale, float v_number, str kv_layout, str? backend) -> ()",

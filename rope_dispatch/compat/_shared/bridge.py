@@ -22,7 +22,7 @@ JOINED_TABLE_NAMES: Names = dict.fromkeys(("table", "table.cos", "table.sin"), "
 NORM_NAMES: Names = {"q_norm.weight": "q_weight", "k_norm.weight": "k_weight", "q_norm.eps": "eps", "k_norm.eps": "eps"}
 _REFUSALS = TypeError, ValueError, IndexError, RuntimeError
 # An argument's name in a message. It does not match the first axis of a shape, or a quoted value.
-_WORD = re.compile(r"(?<![\w.\['])(?:cache\.|table\.(?=cos|sin))?\w+(?:\.(?:weight|eps|scales)\b)?")
+_WORD = re.compile(r"(?<![\w.\['])(?:cache\.|table\.(?=cos|sin))?\w+(?:\.(?:weight|weight_offset|eps|scales)\b)?")
 
 
 def in_callers_names(names: Names, function: Callable[..., Result], *arguments: Any) -> Result:

@@ -33,13 +33,14 @@ class SegmentSpec(NamedTuple):
 
     name: str
     rotates: bool = False  # whether its first channels rotate
-    cache: int | None = None  # 0 or 1: the tensor of the cache that it goes to, in place of an output
+    cache: int | None = None  # 0 or 1: the tensor of the cache that it goes to
 
 
 def op_of(name: str, *specs: SegmentSpec) -> Op:
     """An op whose activations are a source for each spec, then an output for each, then each output's 0-D scale.
 
-    A source may be None. An output that is None is made in the `result_dtype`, which a given one must have too.
+    A source may be None, and so may the table. An output that is None is made in the `result_dtype`,
+    which a given one must have too. A spec with a cache has an output only if one is given, in its source's dtype.
     """
     names = tuple(spec.name for spec in specs)
     return Op(name, names, functools.partial(_validate, specs), check_values=_check_positions, is_inference=True)
@@ -58,9 +59,11 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
     grid, dtype = TokenGrid(specs[0].name, sources[0], options.layout), getattr(torch, options.result_dtype or "")
     present = [(place, spec) for place, spec in enumerate(specs) if sources[place] is not None]
     operands = {spec.name: _operand(grid, spec.name, sources[place]) for place, spec in present}
-    rotation = in_callers_names(_POSITION_NAMES, table_rotation, grid, options, call.positions)
-    rotated = {spec.name: operands[spec.name] for _, spec in present if spec.rotates}
-    check_offset(0, rotation, rotated)
+    rotation, rotated = None, {}
+    if options.table is not None:
+        rotation = in_callers_names(_POSITION_NAMES, table_rotation, grid, options, call.positions)
+        rotated = {spec.name: operands[spec.name] for _, spec in present if spec.rotates}
+        check_offset(0, rotation, rotated)
     norms = check_norms(options, operands, rotated)
 
     sinks: dict[str, Sink | None] = {}
@@ -69,13 +72,15 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
     if options.cache is not None:
         slots, (tensors, written) = grid.slots(call.slots), named_tensors(options.cache)
         others |= tensors
+        cache_names = ("cache.k", "cache.v") if options.cache.layout else ("cache.latent", "cache.rope")
         for _, spec in present:
             if spec.cache is not None:
                 sinks[spec.name] = sinks_of(options.cache)[spec.cache]
-                check_fit(spec.name, operands[spec.name], "its cache", sinks[spec.name])
+                check_fit(spec.name, operands[spec.name], cache_names[spec.cache], sinks[spec.name])
     for place, spec in present:
         if outputs[place] is not None:
-            others[f"{spec.name}_out"] = check_output(f"{spec.name}_out", outputs[place], sources[place], dtype)
+            own_dtype = dtype if spec.cache is None else sources[place].dtype
+            others[f"{spec.name}_out"] = check_output(f"{spec.name}_out", outputs[place], sources[place], own_dtype)
             written.append(f"{spec.name}_out")
     made = [place for place, spec in present if spec.cache is None and outputs[place] is None]
 
@@ -90,13 +95,13 @@ def _validate(specs: tuple[SegmentSpec, ...], call: Call) -> Checked:
             whole_heads(
                 operands[name],
                 results[at],
-                0 if rotates else None,
+                0 if name in rotated else None,
                 norms.get(name),
                 sinks.get(name),
                 None,
                 Finish(scales[at]),
             )
-            for at, (name, rotates, _) in present
+            for at, (name, _, _) in present
         ]
 
     return Checked(grid, operands, rotation, 0, others, written, allocate, segments, norms, slots)

@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._base.checks import wrong_type
-from ..._base.options import CacheGroup
-from ..._ops import APPEND_KV, APPEND_MLA
+from ..._ops import APPEND_KV, APPEND_MLA, ROTARY_EMBEDDING
 from .._shared import bridge, compiled
 from .._shared.arguments import (
     check_dims,
@@ -19,34 +18,31 @@ from .._shared.arguments import (
     split_heads,
     split_qkv,
 )
+from .._shared.originals import other_names_from
 from .._shared.replay import replayed
 from . import _formats
+from ._fused import fused_qknorm_rope_cache
 
 __all__ = [
     "concat_and_cache_mla",
     "concat_and_cache_mla_rope_fused",
     "fused_qk_norm_rope",
+    "fused_qknorm_rope_cache",
     "reshape_and_cache",
     "reshape_and_cache_flash",
     "rotary_embedding",
+    "rotary_embedding_out",
 ]
+__getattr__ = other_names_from(__name__, "vllm._custom_ops")
 
 _ROTARY_NAMES = {"q": "query", "k": "key", "rotary_offset": "rope_dim_offset"} | bridge.JOINED_TABLE_NAMES
+_OUT_NAMES = _ROTARY_NAMES | {"q_out": "query_out", "k_out": "key_out"}
 _NORM_NAMES = (
     {"q": "qkv", "k": "qkv", "positions": "position_ids", "append_kv": "fused_qk_norm_rope"}
     | bridge.JOINED_TABLE_NAMES
     | bridge.NORM_NAMES
 )
-_FLASH_NAMES = {
-    "k": "key",
-    "v": "value",
-    "cache.k": "key_cache",
-    "cache.v": "value_cache",
-    "cache.k_scale": "k_scale",
-    "cache.v_scale": "v_scale",
-    "slots": "slot_mapping",
-    "append_kv": "reshape_and_cache_flash",
-}
+_FLASH_NAMES = _formats.CACHE_NAMES | {"k": "key", "v": "value", "append_kv": "reshape_and_cache_flash"}
 _PAGED_NAMES = _FLASH_NAMES | {"append_kv": "reshape_and_cache", "cache.v": "the transposed value_cache"}
 _MLA_NAMES = {
     "latent": "kv_c",
@@ -95,6 +91,36 @@ def rotary_embedding(
     bridge.rotate(
         _ROTARY_NAMES, q, k, table, positions, layout, rotary_offset=rope_dim_offset, inverse=inverse, inplace=True
     )
+
+
+@replayed("query", "key", "query_out", "key_out", grid="positions")
+def rotary_embedding_out(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    query_out: Tensor,
+    key_out: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+) -> None:
+    """Like `rotary_embedding` with positions of `[T]`, but write whole heads to outputs that are like their inputs.
+
+    An output may be its own input. key and key_out may both be None.
+    """
+    check_dims("positions", positions, "tokens")
+    q, q_out = _heads_and_output("query", query, query_out, head_size)
+    k, k_out = (None, None) if key is None and key_out is None else _heads_and_output("key", key, key_out, head_size)
+    inplace = query_out is query or (key is not None and key_out is key)
+    table = joined_table(cos_sin_cache, is_neox)
+    bridge.run(_OUT_NAMES, ROTARY_EMBEDDING, (q, k, q_out, k_out), table, positions, inplace=inplace)
+
+
+def _heads_and_output(name: str, source: Any, output: Any, head_size: int) -> tuple[Tensor, Tensor | None]:
+    """The output is None if it is the source."""
+    heads = split_heads(name, source, head_size)
+    compiled.check_output(f"{name}_out", output, source, source.dtype)
+    return heads, None if output is source else split_heads(f"{name}_out", output, head_size)
 
 
 @replayed("qkv", "position_ids")
@@ -253,10 +279,8 @@ def _store(
     v_scale: Tensor | None,
     layout: str = "nhd",
 ) -> None:
-    key_cache = _formats.typed_cache("key_cache", key_cache, kv_cache_dtype)
-    value_cache = _formats.typed_cache("value_cache", value_cache, kv_cache_dtype)
+    cache = _formats.key_value_cache(key_cache, value_cache, layout, kv_cache_dtype, k_scale, v_scale)
     key, value = first_tokens(slot_mapping, key=key, value=value)
-    cache = CacheGroup(key_cache, value_cache, layout, k_scale=k_scale, v_scale=v_scale)
     names = _FLASH_NAMES if layout == "nhd" else _PAGED_NAMES
     bridge.run(names, APPEND_KV, (key, value, None), slots=slot_mapping, cache=cache)
 

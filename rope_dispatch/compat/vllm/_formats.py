@@ -14,6 +14,13 @@ _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 _FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": (torch.float8_e5m2,)}
 _PACKED_MLA = "fp8_ds_mla"
+CACHE_NAMES = {
+    "cache.k": "key_cache",
+    "cache.v": "value_cache",
+    "cache.k_scale": "k_scale",
+    "cache.v_scale": "v_scale",
+    "slots": "slot_mapping",
+}
 
 
 def takes_scale(kv_cache_dtype: str, is_mla: bool = False) -> bool:
@@ -49,6 +56,13 @@ def typed_cache(name: str, cache: Tensor, kv_cache_dtype: str) -> Tensor:
         fitting = one_of([torch.uint8, *formats])
         raise TypeError(f"{name} must have dtype {fitting} for kv_cache_dtype={kv_cache_dtype!r}, got {dtype}")
     return cache
+
+
+def key_value_cache(
+    keys: Tensor, values: Tensor, layout: str, kv_cache_dtype: str, k_scale: Tensor | None, v_scale: Tensor | None
+) -> CacheGroup:
+    keys, values = typed_cache("key_cache", keys, kv_cache_dtype), typed_cache("value_cache", values, kv_cache_dtype)
+    return CacheGroup(keys, values, layout, k_scale=k_scale, v_scale=v_scale)
 
 
 def mla_cache(
