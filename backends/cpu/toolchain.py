@@ -20,6 +20,8 @@ INSTRUCTION_SETS = {
 }
 # None of these changes a result. Without the two about errors, loops with a comparison or a root stay scalar.
 _OPTIMIZATION = "-O3", "-fno-trapping-math", "-fno-math-errno", "-fvisibility=hidden"
+# A compiler would fuse other products in each copy of a loop, and a token's bits would follow its path.
+_NO_CONTRACTION = "-ffp-contract=off"
 
 
 def instruction_sets() -> list[str]:
@@ -41,5 +43,5 @@ def instruction_set() -> str:
 
 
 def cpu_toolchain(name: str) -> Toolchain:
-    flags = *_OPTIMIZATION, "-ffp-contract=fast", *INSTRUCTION_SETS[name]
+    flags = *_OPTIMIZATION, _NO_CONTRACTION, *INSTRUCTION_SETS[name]
     return host_toolchain(f"CPU kernels for {name}")._replace(host_flags=flags, duration="about 10 s")

@@ -178,6 +178,7 @@ class Angles {
   }
 
   // The loop reads only locals, since for all that the compiler knows a store could change a member.
+  // Each form rounds the partner's product, and fuses the channel's own, so that all give the same bits.
   template <Dtype kDtype, bool kNormalizes, int kStep>
   ROPE_DEVICE void rotate_in_steps(const Heads& from, const Heads& to, uint32_t offset, const float* cos,
                                    const float* sin, const NormFactors& factors) const {
@@ -195,7 +196,8 @@ class Angles {
         return kNormalizes ? own * (load_channels<lanes>(weight, i) * inverse_std) : own;
       };
       const auto store_by_channel = [&](auto lanes, size_t i, auto own, auto partner) ROPE_INLINED {
-        store<lanes, kDtype>(sink, i, own * load_channels<lanes>(cos, i) + partner * load_channels<lanes>(sin, i));
+        store<lanes, kDtype>(sink, i,
+                             multiply_add(own, load_channels<lanes>(cos, i), partner * load_channels<lanes>(sin, i)));
       };
       if (is_interleaved) {
         for_each_vector<2, kStep>(2 * pairs, [&](auto lanes, size_t i) ROPE_INLINED {
@@ -211,8 +213,8 @@ class Angles {
         for_each_vector<1, kStep>(pairs, [&](auto lanes, size_t i) ROPE_INLINED {
           const auto x = value(lanes, i), y = value(lanes, pairs + i);
           const auto own_cos = load_channels<lanes>(cos, i), own_sin = load_channels<lanes>(sin, i);
-          store<lanes, kDtype>(sink, i, x * own_cos - y * own_sin);
-          store<lanes, kDtype>(sink, pairs + i, x * own_sin + y * own_cos);
+          store<lanes, kDtype>(sink, i, multiply_add(x, own_cos, -(y * own_sin)));
+          store<lanes, kDtype>(sink, pairs + i, multiply_add(y, own_cos, x * own_sin));
         });
       }
       source += source_stride, sink += sink_stride, cos += angles_stride, sin += angles_stride;

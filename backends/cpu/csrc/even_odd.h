@@ -11,11 +11,14 @@ constexpr int kEvenOddLanes = 2 * kLanes;
 struct EvenOdd {
   Floats<kLanes> even, odd;
 
-  ROPE_DEVICE EvenOdd operator+(EvenOdd other) const { return {even + other.even, odd + other.odd}; }
-  ROPE_DEVICE EvenOdd operator-(EvenOdd other) const { return {even - other.even, odd - other.odd}; }
+  ROPE_DEVICE EvenOdd operator-() const { return {-even, -odd}; }
   ROPE_DEVICE EvenOdd operator*(EvenOdd other) const { return {even * other.even, odd * other.odd}; }
   ROPE_DEVICE EvenOdd operator*(float factor) const { return {even * factor, odd * factor}; }
 };
+
+ROPE_DEVICE EvenOdd multiply_add(EvenOdd a, EvenOdd b, EvenOdd c) {
+  return {multiply_add(a.even, b.even, c.even), multiply_add(a.odd, b.odd, c.odd)};
+}
 
 // Puts the even ones of each `kEvenOddLanes` floats in front of the odd ones, as `load_channels` expects them.
 inline const float* in_even_odd_order(const float* __restrict from, size_t count, float* __restrict to) {

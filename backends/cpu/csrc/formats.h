@@ -97,10 +97,11 @@ class StoredHeads {
 
   // NaN aside.
   static float amax(const float* values, size_t count) {
-    const auto magnitude = [&](auto lanes, size_t i) ROPE_INLINED {
-      return Floats<lanes>(Words<lanes>(load<lanes>(values, i)) & 0x7fffffff);
+    const auto larger = [](auto most, auto other) ROPE_INLINED { return other > most ? other : most; };
+    const auto take = [&](auto lanes, size_t i, auto most) ROPE_INLINED {
+      return larger(most, Floats<lanes>(Words<lanes>(load<lanes>(values, i)) & 0x7fffffff));
     };
-    return reduce(count, magnitude, [](auto most, auto other) ROPE_INLINED { return other > most ? other : most; });
+    return reduce(count, take, larger);
   }
 
   // Calls `function(head, channels, the head's scale, the group's scale or null)` for the channels of each scale.

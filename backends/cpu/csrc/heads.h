@@ -47,6 +47,10 @@ inline Heads heads_of(const Operand& operand, Token token, Dtype dtype, uint32_t
   return {head_address(operand, token, 0), dtype, count, operand.head, operand.channel, operand.inner};
 }
 
+inline float factor_of(const Job& job, Token token) {
+  return load_unaligned<float>(head_address(job.factor, token, 0));
+}
+
 // Bit for bit, between heads of one dtype.
 inline void copy(const Heads& from, const Heads& to, Span channels) {
   const uint32_t end = from.elements(channels.end), bytes = element_bytes(from.dtype);
@@ -88,6 +92,10 @@ class Values {
 
   float* operator[](uint32_t head) const { return reinterpret_cast<float*>(vectors_.get()) + size_t{head} * width; }
   Heads heads() const { return dense(0, Dtype::kFloat32, count); }
+
+  void multiply(float factor) {
+    for (float *value = (*this)[0], *end = (*this)[count]; value != end; ++value) *value *= factor;
+  }
 
   // Codes become their own values, without a scale.
   void read(const Heads& from, Span channels) {

@@ -7,6 +7,7 @@
 
 #include "angles.h"
 #include "formats.h"
+#include "hadamard.h"
 #include "indices.h"
 #include "norm.h"
 
@@ -30,7 +31,7 @@ class SegmentKernel {
     if (shape_.front_width) front_.data = head_address(segment_.second_input, token, 0);
 
     if (rotates_directly_ && shape_.norm.exists) factors_ = norm_.factors_of(source_.codes);
-    if (!decoded_.is_empty()) compute_values(angles);
+    if (!decoded_.is_empty()) compute_values(token, angles);
 
     // The output comes last, because it may be the source.
     if (has_cache) write(shape_.cache, cache_, shape_.is_in_place && kind_.reads_cache, angles);
@@ -38,16 +39,19 @@ class SegmentKernel {
   }
 
  private:
-  // Sums, normalises and rotates, in fp32.
-  void compute_values(Angles& angles) {
+  // All the steps between the source's values and the sinks', in fp32.
+  void compute_values(Token token, Angles& angles) {
     if (decoded_.begin < shape_.front_width) values_.read(front_, {0, shape_.front_width});
     const Span own{std::max(decoded_.begin, shape_.front_width), decoded_.end};
     source_.decode(shape_.summed_heads ? summands_ : values_, own);
     if (shape_.summed_heads) sum_heads();
     if (shape_.dithers) find_dithers();
+    if (shape_.has_hadamard && kind_.hadamard_first) transform(values_, kind_.hadamard);
     if (shape_.norm.exists && !shape_.norm.after_rotation) norm_.apply(values_);
     if (shape_.rotary_width) angles.rotate(values_, shape_.rotary_offset);
     if (shape_.norm.after_rotation) norm_.apply(values_);
+    if (shape_.has_factor) values_.multiply(factor_of(job_, token));
+    if (shape_.has_hadamard && kind_.hadamard_last) transform(values_, kind_.hadamard);
   }
 
   // Channels that keep their values and their format are copied, unless the sink is the source.
@@ -94,7 +98,8 @@ class SegmentKernel {
 
   Span find_changed() const {
     const bool rotates_nibbles = shape_.rotary_width && source_format_.dtype == Dtype::kE2M1;
-    if (shape_.norm.exists || shape_.summed_heads || rotates_nibbles) return whole_;
+    if (shape_.norm.exists || shape_.summed_heads || shape_.has_factor || shape_.has_hadamard || rotates_nibbles)
+      return whole_;
     return {shape_.rotary_offset, shape_.rotary_offset + shape_.rotary_width};
   }
 
@@ -112,9 +117,10 @@ class SegmentKernel {
     const NormKind& norm = shape_.norm;
     const bool only_scales = !norm.centered && !norm.has_bias && !norm.after_rotation;
     return shape_.rotary_width && (!norm.exists || (only_scales && shape_.rotary_width == shape_.width)) &&
-           !shape_.summed_heads && !shape_.dithers && kind_.reads_interleaved == kind_.writes_interleaved &&
-           element_bytes(source_format_.dtype) > 1 && is_plain(source_format_, segment_.source) &&
-           is_plain(shape_.output, segment_.output.operand) && is_plain(shape_.cache, segment_.cache.operand);
+           !shape_.summed_heads && !shape_.dithers && !shape_.has_factor && !shape_.has_hadamard &&
+           kind_.reads_interleaved == kind_.writes_interleaved && element_bytes(source_format_.dtype) > 1 &&
+           is_plain(source_format_, segment_.source) && is_plain(shape_.output, segment_.output.operand) &&
+           is_plain(shape_.cache, segment_.cache.operand);
   }
 
   Format find_source_format() const {
@@ -143,7 +149,7 @@ class SegmentKernel {
   StoredHeads source_{source_format_,        std::max(shape_.summed_heads, shape_.heads),
                       segment_.source,       codings_.source,
                       codings_.source_scale, shape_.front_width};
-  StoredHeads output_{shape_.output, shape_.heads, segment_.output.operand, {}, segment_.output.scale};
+  StoredHeads output_{shape_.output, shape_.heads, segment_.output.operand, codings_.output, segment_.output.scale};
   StoredHeads cache_{shape_.cache, shape_.heads, segment_.cache.operand, codings_.cache, segment_.cache.scale};
   Heads front_ = heads_of(segment_.second_input, {}, kind_.dtype, shape_.heads);
   const bool rotates_directly_ = can_rotate_directly();

@@ -35,11 +35,11 @@ class Norm {
   NormFactors factors_of(const Heads& heads) {
     float* inverse_stds = means_[0];
     with_float_dtype(heads.dtype, [&](auto dtype) {
-      find_means(inverse_stds,
-                 [data = heads.data, stride = heads.head_stride](uint32_t head, auto lanes, size_t i) ROPE_INLINED {
-                   const auto x = load<lanes, decltype(dtype)::value>(data + head * stride, i);
-                   return x * x;
-                 });
+      find_means(inverse_stds, [data = heads.data, stride = heads.head_stride](uint32_t head, auto lanes, size_t i,
+                                                                               auto sum) ROPE_INLINED {
+        const auto x = load<lanes, decltype(dtype)::value>(data + head * stride, i);
+        return multiply_add(x, x, sum);
+      });
     });
     const float eps = eps_;
     for (size_t head = 0; head < heads_; ++head) inverse_stds[head] = 1.0f / std::sqrt(inverse_stds[head] + eps);
@@ -72,19 +72,21 @@ class Norm {
       for (size_t i = 0; i < width; ++i) x[i] *= inverse_std;
       if (kind_.sums_bias) add(g, sums + kind_.sums_weight * summed_heads() * width + first_sum);
       if (kind_.sums_weight) {
-        for (size_t i = 0; i < width; ++i) sums[first_sum + i] += g[i] * x[i], g[i] *= weight[i];
+        for (size_t i = 0; i < width; ++i)
+          sums[first_sum + i] = multiply_add(g[i], x[i], sums[first_sum + i]), g[i] *= weight[i];
       } else if (kind_.has_weight) {
         for (size_t i = 0; i < width; ++i) g[i] *= weight[i];
       }
     }
     center(gradient);
     float* along_units = means_[2];
-    find_means(along_units, [&](uint32_t head, auto lanes, size_t i)
-                                ROPE_INLINED { return load<lanes>(gradient[head], i) * load<lanes>(input[head], i); });
+    find_means(along_units, [&](uint32_t head, auto lanes, size_t i, auto sum) ROPE_INLINED {
+      return multiply_add(load<lanes>(gradient[head], i), load<lanes>(input[head], i), sum);
+    });
     for (uint32_t head = 0; head < heads_; ++head) {
       float* __restrict g = gradient[head];
       const float *normalized = input[head], inverse_std = inverse_stds[head], along_unit = along_units[head];
-      for (size_t i = 0; i < width_; ++i) g[i] = inverse_std * (g[i] - normalized[i] * along_unit);
+      for (size_t i = 0; i < width_; ++i) g[i] = inverse_std * multiply_add(normalized[i], -along_unit, g[i]);
     }
   }
 
@@ -100,14 +102,15 @@ class Norm {
     for (size_t i = 0; i < width_; ++i) sums[i] += terms[i];
   }
 
-  // Gives each head the mean of `term(head, lanes, first)`. Long sums are joined in fp64, which keeps their error
-  // small.
-  template <typename Term>
-  void find_means(float* means, Term term) const {
+  // Gives each head the mean of the terms that `add_terms(head, lanes, first, sum)` adds. Long sums are joined in fp64,
+  // which keeps their error small.
+  template <typename AddTerms>
+  void find_means(float* means, AddTerms add_terms) const {
     constexpr size_t kRun = 64 * kLanes;
     const size_t heads = heads_, width = width_;
     const auto sum_of = [&](uint32_t head, size_t first, size_t count) ROPE_INLINED {
-      const auto of_run = [&](auto lanes, size_t i) ROPE_INLINED { return term(head, lanes, first + i); };
+      const auto of_run = [&](auto lanes, size_t i, auto sum)
+                              ROPE_INLINED { return add_terms(head, lanes, first + i, sum); };
       return reduce(count, of_run, [](auto a, auto b) ROPE_INLINED { return a + b; });
     };
     const float inverse_width = 1.0f / width;
@@ -127,7 +130,8 @@ class Norm {
   void center(Values& values) {
     if (!kind_.centered) return;
     float* means = means_[1];
-    find_means(means, [&](uint32_t head, auto lanes, size_t i) ROPE_INLINED { return load<lanes>(values[head], i); });
+    find_means(means, [&](uint32_t head, auto lanes, size_t i, auto sum)
+                          ROPE_INLINED { return sum + load<lanes>(values[head], i); });
     for (uint32_t head = 0; head < heads_; ++head) {
       float *x = values[head], mean = means[head];
       for (size_t i = 0; i < width_; ++i) x[i] -= mean;

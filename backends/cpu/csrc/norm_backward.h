@@ -2,6 +2,7 @@
 #pragma once
 
 #include "angles.h"
+#include "hadamard.h"
 #include "norm.h"
 
 namespace rope {
@@ -23,6 +24,9 @@ inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segme
       const Token token = token_at(kind, job, number);
       input.read(heads_of(segment.second_input, token, kind.dtype, shape.heads), whole);
       gradient.read(heads_of(segment.source, token, kind.dtype, shape.heads), whole);
+      if (kind.hadamard_first) transform(gradient, kind.hadamard);
+      if (kind.hadamard_last) transform(input, kind.hadamard);
+      if (shape.has_factor) gradient.multiply(factor_of(job, token));
       angles.find(token);
       if (shape.norm.after_rotation) {
         angles.rotate_back(input, shape.rotary_offset);  // the job's rotation is the forward pass's, transposed
@@ -32,6 +36,7 @@ inline void serve_norm_backward(const Kind& kind, const Job& job, uint32_t segme
         angles.rotate(gradient, shape.rotary_offset);
         norm.backward(input, gradient, sums);
       }
+      if (kind.hadamard_last) transform(gradient, kind.hadamard);
       gradient.write(heads_of(segment.output.operand, token, kind.dtype, shape.heads), whole);
     }
   }

@@ -94,14 +94,26 @@ ROPE_DEVICE Words<kCount> bfloat16_words(Floats<kCount> values) {
   return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Words<kCount>{} + kNanBits;
 }
 
+template <typename Vector>
+ROPE_DEVICE Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  for (size_t i = 0; i < sizeof c / sizeof(float); ++i) c[i] = multiply_add(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
 // GCC does not find these instructions by itself.
 // clang-format off
 #if defined(__AVX512F__)
+template <> ROPE_DEVICE Floats<16> multiply_add(Floats<16> a, Floats<16> b, Floats<16> c) { return _mm512_fmadd_ps(a, b, c); }
 template <> ROPE_DEVICE Words<16> widened<16>(HalfWords<16> it) { return Words<16>(_mm512_cvtepu16_epi32(__m256i(it))) << 16; }
 template <> ROPE_DEVICE HalfWords<16> narrowed<16>(Words<16> it) { return HalfWords<16>(_mm512_cvtepi32_epi16(__m512i(it >> 16))); }
 template <> ROPE_DEVICE Floats<16> from_float16<16>(HalfWords<16> it) { return _mm512_cvtph_ps(__m256i(it)); }
 template <> ROPE_DEVICE HalfWords<16> to_float16<16>(Floats<16> it) { return HalfWords<16>(_mm512_cvtps_ph(it, 0)); }
 #elif defined(__AVX2__)
+template <> ROPE_DEVICE Floats<8> multiply_add(Floats<8> a, Floats<8> b, Floats<8> c) { return _mm256_fmadd_ps(a, b, c); }
 template <> ROPE_DEVICE Words<8> widened<8>(HalfWords<8> it) {
   const __m256i bytes = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
   return Words<8>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(it)), bytes));
@@ -113,6 +125,7 @@ template <> ROPE_DEVICE HalfWords<8> narrowed<8>(Words<8> it) {
 template <> ROPE_DEVICE Floats<8> from_float16<8>(HalfWords<8> it) { return _mm256_cvtph_ps(__m128i(it)); }
 template <> ROPE_DEVICE HalfWords<8> to_float16<8>(Floats<8> it) { return HalfWords<8>(_mm256_cvtps_ph(it, 0)); }
 #elif defined(__aarch64__)
+template <> ROPE_DEVICE Floats<4> multiply_add(Floats<4> a, Floats<4> b, Floats<4> c) { return vfmaq_f32(c, a, b); }
 template <> ROPE_DEVICE Floats<4> from_float16<4>(HalfWords<4> it) { return vcvt_f32_f16(float16x4_t(it)); }
 template <> ROPE_DEVICE HalfWords<4> to_float16<4>(Floats<4> it) { return HalfWords<4>(vcvt_f16_f32(it)); }
 #endif
@@ -161,18 +174,19 @@ ROPE_DEVICE float join_lanes(Floats<kCount> values, Join join) {
   }
 }
 
-// Joins `term(lanes, first)` over `count` channels, starting from 0, in an order that only `count` decides.
-template <typename Term, typename Join>
-ROPE_DEVICE float reduce(size_t count, Term term, Join join) {
+// Reduces `count` channels, starting from 0, in an order that only `count` decides. `take(lanes, first, so_far)` joins
+// some channels to as many partial results, and `join` joins two of those.
+template <typename Take, typename Join>
+ROPE_DEVICE float reduce(size_t count, Take take, Join join) {
   Floats<kLanes> even{}, odd{};  // two, so that a step need not wait for the one before
   size_t first = 0;
   for (; first + 2 * kLanes <= count; first += 2 * kLanes) {
-    even = join(even, term(Constant<kLanes>{}, first)), odd = join(odd, term(Constant<kLanes>{}, first + kLanes));
+    even = take(Constant<kLanes>{}, first, even), odd = take(Constant<kLanes>{}, first + kLanes, odd);
   }
-  if (first + kLanes <= count) even = join(even, term(Constant<kLanes>{}, first)), first += kLanes;
+  if (first + kLanes <= count) even = take(Constant<kLanes>{}, first, even), first += kLanes;
   float joined = join_lanes<kLanes>(join(even, odd), join);
   for (; __builtin_expect(first < count, 0); ++first)
-    keep_rolled(), joined = join(joined, term(Constant<1>{}, first)[0]);
+    keep_rolled(), joined = take(Constant<1>{}, first, Floats<1>{joined})[0];
   return joined;
 }
 
