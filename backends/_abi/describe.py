@@ -74,7 +74,6 @@ def kind_of(job: Job) -> Struct:
         kind.page_bytes, kind.start_bytes = table.pages.element_size(), table.starts.element_size()
     if rotation is not None:
         _set_rotation(kind, rotation)
-        kind.needs_fp32_angles = kind.computes_angles and any(tensor.dtype == torch.float32 for tensor in job.written())
 
     # A segment without a parameter takes another's dtype. A member that all segments share is a constant.
     parameters = [tensor for segment in job.segments if segment.norm for tensor in segment.norm.parameters]

@@ -105,7 +105,9 @@ class Launcher:
         if holds_whole_heads(widest):
             return None
         most = 2 * widest.chunk * CONSTANTS["kMaxBlockThreads"]
-        return f"with these widths and strides it shifts, or finds scales for, at most {most} channels of a head"
+        return (
+            f"with these widths and strides it shifts, transforms or finds scales for at most {most} channels of a head"
+        )
 
     def parts(self, job: Job, places: Places) -> LaunchParts | None:
         """None if the job reorders more channels in place than a team of threads can hold."""

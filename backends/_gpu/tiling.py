@@ -31,6 +31,9 @@ def tilings_for(kind: Struct) -> list[Struct]:
     for shape in _segments(kind):
         runs += [shape.width, shape.front_width, shape.rotary_offset, shape.rotary_width // 2]
         runs += [run for form in (shape.source, shape.cache) for run in (form.group_width, form.run_width)]
+        runs += [shape.output.group_width]
+        if shape.norm.exists and not kind.is_norm_backward:  # `statistics.cuh` needs the same channels in a unit
+            runs += [(shape.width - shape.rotary_width) // 2]
     widest = math.gcd(vector, *runs)
     return [_tiled(kind, chunk) for chunk in sorted({widest, min(widest, vector // 2), 1}, reverse=True)]
 
@@ -63,15 +66,15 @@ def _segments(kind: Struct) -> list[Struct]:
 
 def _tiled(kind: Struct, chunk: int) -> Struct:
     tiling = Kind.from_buffer_copy(kind)
-    tiling.chunk = chunk
-    # Whole vectors of interleaved pairs are taken half a head apart, so that each access of a warp is contiguous.
-    tiling.has_pairs_within_chunks = kind.reads_interleaved and kind.writes_interleaved and moves_whole_vectors(tiling)
+    tiling.chunk, tiling.passes = chunk, 1
     shapes = _segments(tiling)
     for shape in shapes:
         _count_units(shape, chunk)
+    tiling.has_pairs_within_chunks = _keeps_pairs_within_chunks(tiling)
     alignments = [_assign_threads(tiling, shape) for shape in shapes]
     tiling.threads_cooperate = max(alignments) > 1 or tiling.reorders_in_place or tiling.scale_threads > 0
     _place_groups(tiling)
+    tiling.hadamard_gap = _hadamard_gap(tiling)
     _take_heads_in_turn(tiling)
     threads = _place_segments(tiling, alignments)
     tiling.threads_per_token = min(threads, MAX_THREADS_PER_TOKEN + 1)  # the backend declines a job with more
@@ -87,6 +90,30 @@ def _tiled(kind: Struct, chunk: int) -> Struct:
         tiling.lookahead, tiling.most_cached_tokens = -(-_LOOKAHEAD_THREADS // threads), _CACHED_THREADS // threads
         tiling.prefetches_rows = tiling.position_bytes and not (tiling.computes_angles or tiling.shares_angles_early)
     return tiling
+
+
+def _keeps_pairs_within_chunks(tiling: Struct) -> bool:
+    """Whole vectors of interleaved pairs are taken half a head apart, so that each access of a warp is contiguous."""
+    if not (tiling.reads_interleaved and tiling.writes_interleaved and moves_whole_vectors(tiling)):
+        return False
+    normed = [shape for shape in _segments(tiling) if shape.norm.exists and not tiling.is_norm_backward]
+    units = tiling.pairs // tiling.chunk
+    # Each half must then be a subtree of a norm's sum, within one warp.
+    are_subtrees = units > 0 and WARP_LANES % units == 0
+    return all(are_subtrees and (shape.heads_per_team == 1 or shape.units % units == 0) for shape in normed)
+
+
+def _hadamard_gap(tiling: Struct) -> int:
+    """The distance between the chunks of every unit, if shuffles can transform the heads. Otherwise 0."""
+    interleaved = tiling.reads_interleaved if tiling.hadamard_first else tiling.writes_interleaved
+    units, chunks = tiling.pairs // tiling.chunk, max(1, tiling.hadamard // tiling.chunk)
+    gap = 1 if interleaved and not tiling.has_pairs_within_chunks else units
+    for shape in (shape for shape in _segments(tiling) if shape.has_hadamard):
+        # Passing chunks lie half their count apart.
+        if shape.passing_chunks and (shape.rotary_offset or shape.passing_chunks != 2 * units or gap != units):
+            return 0
+    is_regular = tiling.hadamard and (gap % chunks == 0 or chunks % gap == 0)
+    return int(gap) if is_regular and (chunks if gap >= chunks else chunks // 2) <= WARP_LANES else 0
 
 
 def _place_angles(tiling: Struct) -> None:
@@ -113,14 +140,14 @@ def _place_groups(tiling: Struct) -> None:
     """Finds whether shuffles can join the chunks of each group that has a scale."""
     shapes = [shape for shape in _segments(tiling) if shape.finds_scales]
     for shape in shapes:
-        chunks = shape.cache.group_width // tiling.chunk
+        chunks = shape.group_width // tiling.chunk
         rotates_halves = shape.rotating_units == shape.units and (
             tiling.has_pairs_within_chunks or not tiling.writes_interleaved
         )
         takes_halves = rotates_halves or (shape.rotating_units == 0 and shape.passing_chunks % 2 == 0)
         if shape.heads_per_team > 1 or (tiling.reorders_in_place and shape.threads_per_team > WARP_LANES):
             continue
-        if shape.cache.group_width == shape.width and shape.threads_per_team <= WARP_LANES:
+        if shape.group_width == shape.width and shape.threads_per_team <= WARP_LANES:
             shape.group_lanes = shape.threads_per_team
         elif takes_halves and WARP_LANES % chunks == 0 and shape.units % chunks == 0:
             shape.group_lanes = chunks
@@ -166,8 +193,8 @@ def _place_segments(tiling: Struct, alignments: list[int]) -> int:
 
 
 def _count_units(shape: Struct, chunk: int) -> None:
-    output_holds_rest = shape.is_in_place and not shape.norm.exists
-    cache_holds_rest = shape.is_in_place and shape.source.is_by_slot and not shape.finds_scales
+    output_holds_rest = shape.keeps_rest
+    cache_holds_rest = shape.keeps_rest and shape.source.is_by_slot and not shape.finds_scales
     shape.rotating_units = shape.rotary_width // (2 * chunk)
     if (shape.cache.units and not cache_holds_rest) or not output_holds_rest:
         shape.passing_chunks = (shape.width - shape.rotary_width) // chunk
@@ -190,13 +217,12 @@ def _assign_threads(tiling: Struct, shape: Struct) -> int:
     if not (shape.norm.exists or reorders or _needs_whole_head(shape)):
         return 1
     if shape.heads_per_team > 1 and shape.items > WARP_LANES:
-        passes = -(-shape.items // _MAX_BLOCK_THREADS)
-        shape.threads_per_team = _round_up(-(-shape.items // passes), WARP_LANES)
+        shape.threads_per_team = min(_MAX_BLOCK_THREADS, _round_up(shape.items, WARP_LANES))
     else:
         shape.threads_per_team = min(
             _MAX_BLOCK_THREADS if _needs_whole_head(shape) else WARP_LANES, _power_of_two(shape.items)
         )
-    tiling.takes_passes |= shape.items > shape.threads_per_team
+    tiling.passes = max(tiling.passes, _power_of_two(-(-shape.items // shape.threads_per_team)))
     tiling.reorders_in_place |= bool(reorders)
     if shape.norm.exists:
         tiling.norm_threads = max(tiling.norm_threads, shape.threads_per_team)
@@ -204,15 +230,19 @@ def _assign_threads(tiling: Struct, shape: Struct) -> int:
         tiling.scale_threads = max(tiling.scale_threads, shape.threads_per_team)
     if shape.dithers:
         tiling.dither_threads = shape.threads_per_team
-    return int(min(WARP_LANES, shape.threads_per_team) if shape.heads_per_team > 1 else shape.threads_per_team)
+    alignment = int(min(WARP_LANES, shape.threads_per_team) if shape.heads_per_team > 1 else shape.threads_per_team)
+    if shape.has_hadamard:
+        tiling.hadamard_threads = max(tiling.hadamard_threads, shape.threads_per_team)
+        return max(alignment, WARP_LANES)  # only these warps run the transform's shuffles
+    return alignment
 
 
 def _needs_whole_head(shape: Struct) -> bool:
-    return bool(shape.finds_scales or shape.dithers)
+    return bool(shape.finds_scales or shape.dithers or shape.has_hadamard)
 
 
 def holds_whole_heads(tiling: Struct) -> bool:
-    """A team finds scales, or a shift's dither, only in its first pass."""
+    """A team transforms, and finds scales or a shift's dither, only in its first pass."""
     return all(shape.items <= shape.threads_per_team for shape in _segments(tiling) if _needs_whole_head(shape))
 
 

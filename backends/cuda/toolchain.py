@@ -19,6 +19,7 @@ from .._torch.devices import gpu_release
 
 # Tegra chips neither run the machine code of other chips of their major release, nor lend them their own.
 _TEGRA = {53, 62, 72, 87, 101}
+_UNFUSED = "-fmad=false"  # see `platform.h`
 
 
 class Target(NamedTuple):
@@ -66,7 +67,7 @@ def nvrtc_for(library: ctypes.CDLL, chip: int) -> RuntimeCompiler:
 def nvrtc(library: ctypes.CDLL, architecture: int, is_ptx: bool = False) -> RuntimeCompiler:
     options = "-std=c++17", "--minimal", "-default-device"  # NVRTC 12.6 and 13.0 take a generic lambda for host code
     image = "PTX" if is_ptx else "CUBIN"
-    return RuntimeCompiler(library, "nvrtc", image, [f"-arch={Target(architecture, is_ptx)}", *options])
+    return RuntimeCompiler(library, "nvrtc", image, [f"-arch={Target(architecture, is_ptx)}", _UNFUSED, *options])
 
 
 def nvcc_toolchain() -> Toolchain:
@@ -77,7 +78,7 @@ def nvcc_toolchain() -> Toolchain:
         raise BuildError(f"{nvcc} no longer compiles for these GPUs; set CUDA_HOME to an earlier toolkit")
     codes = [f"-gencode=arch=compute_{target.architecture},code={target}" for target in targets]
     label = f"general CUDA kernels for {', '.join(map(str, targets))}"
-    return Toolchain(label, nvcc, ("-O3", "--split-compile=8", *codes), runtime="cudart")
+    return Toolchain(label, nvcc, ("-O3", _UNFUSED, "--split-compile=8", *codes), runtime="cudart")
 
 
 def _architectures_of(nvcc: Path) -> set[int]:

@@ -10,6 +10,8 @@ from .._build.build import BuildError, Toolchain
 from .._gpu.runtime_compiler import RuntimeCompiler, find_compiler
 from .._torch.devices import gpu_release
 
+_OPTIONS = "-O3", "-ffp-contract=off"  # see `platform.h`
+
 
 def architecture(index: int) -> str:
     """A name such as "gfx90a:sramecc+:xnack-" ends in settings. Code built without them runs under any."""
@@ -25,7 +27,7 @@ def find_hiprtc() -> ctypes.CDLL:
 
 
 def hiprtc(library: ctypes.CDLL, target: str) -> RuntimeCompiler:
-    return RuntimeCompiler(library, "hiprtc", "Code", [f"--gpu-architecture={target}", "-std=c++17", "-O3"])
+    return RuntimeCompiler(library, "hiprtc", "Code", [f"--gpu-architecture={target}", "-std=c++17", *_OPTIONS])
 
 
 def hipcc_toolchain() -> Toolchain:
@@ -33,7 +35,7 @@ def hipcc_toolchain() -> Toolchain:
     # load_inline adds any --offload-arch to its own targets. Without HIP_PLATFORM, hipcc may pick nvcc.
     environment = (("PYTORCH_ROCM_ARCH", ";".join(targets)), ("HIP_PLATFORM", "amd"))
     label = f"general HIP kernels for {', '.join(targets)}"
-    return Toolchain(label, find_hipcc(), ("-O3",), environment, runtime="amdhip64")
+    return Toolchain(label, find_hipcc(), _OPTIONS, environment, runtime="amdhip64")
 
 
 def find_hipcc() -> Path:

@@ -76,7 +76,7 @@ struct SegmentKind {
 struct Kind {
   Dtype dtype, table_dtype;
   bool is_norm_backward, reads_cache, is_shift, has_batch, reads_interleaved, writes_interleaved, negates_sin;
-  bool computes_angles, needs_fp32_angles, has_amplitude, has_float_positions, has_angles_by_head;
+  bool computes_angles, has_amplitude, has_float_positions, has_angles_by_head;
   bool has_angles_by_channel;                              // `StoredAngles.by_channel` in job.py
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
@@ -92,10 +92,13 @@ struct Kind {
   uint32_t scale_threads;       // the most threads in a team that finds scales
   uint32_t heads_in_turn;       // those that one team serves, in a job that reads a cache
   uint32_t dither_threads;      // those in a team that dithers
+  uint32_t hadamard_threads;    // the most in a team that transforms
+  uint32_t hadamard_gap;        // unless 0, shuffles do that, and a unit's chunks lie this far apart
+  uint32_t passes;              // a power of two that no thread's items outnumber
   uint32_t group_lanes;         // the most of any segment, or 0 if one that finds scales has 0
   uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
   uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
-  bool threads_cooperate, reorders_in_place, takes_passes, has_pairs_within_chunks;
+  bool threads_cooperate, reorders_in_place, has_pairs_within_chunks;
   bool centers, loads_angles_first, shares_angles, shares_angles_early, prefetches_rows, prefetches_next_item;
 };
 

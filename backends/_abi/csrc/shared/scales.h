@@ -1,13 +1,18 @@
-// The scales that a quantised tensor's codes are multiplied by.
+// The scales that a quantised tensor's codes are multiplied by, and q's factor.
 #pragma once
 
 #include "codes.h"
+#include "tokens.h"
 
 namespace rope {
 
 ROPE_DEVICE float load_scale(const Format& format, const Vector& scale, uint32_t head, int64_t layer_offset = 0) {
   if (!format.has_scale) return 1.0f;
   return *reinterpret_cast<const float*>(scale.data + layer_offset + head / format.heads_per_scale * scale.stride);
+}
+
+ROPE_DEVICE float load_factor(const SegmentKind& shape, const Job& job, Token token) {
+  return shape.has_factor ? *reinterpret_cast<const float*>(head_address(job.factor, token, 0)) : 1.0f;
 }
 
 // What a group's codes are multiplied by, from the bits of its stored scale.

@@ -6,10 +6,18 @@
 
 namespace rope {
 
-// A plain `?:` on two array elements may choose an address, which would keep the array out of registers.
-template <typename T>
-ROPE_DEVICE T choose(bool condition, T yes, T no) {
-  return condition ? yes : no;
+// `phase` counts 2^-32 turns. The error is below 2^-22, which the chips' own instructions do not reach. Taking those
+// for 16-bit results alone would make a token's bits depend on the call's other sinks.
+ROPE_DEVICE void cos_and_sin_of(uint32_t phase, float& cos, float& sin) {
+  // A half turn changes both signs, and leaves x half turns, within a half of 0.
+  const uint32_t sign = (phase + 0x40000000u) & 0x80000000u;
+  const float x = static_cast<int32_t>(phase << 1) * 0x1p-32f, square = x * x;
+  const auto polynomial = [&](float c0, float c1, float c2, float c3, float c4) {
+    return fmaf(fmaf(fmaf(fmaf(c4, square, c3), square, c2), square, c1), square, c0);
+  };
+  const auto with_sign = [&](float value) { return __uint_as_float(__float_as_uint(value) ^ sign); };
+  cos = with_sign(polynomial(1.0f, -4.93479538f, 4.05845118f, -1.33209383f, 0.220080644f));
+  sin = with_sign(x) * polynomial(3.1415925f, -5.16770697f, 2.55003142f, -0.59804517f, 0.077220127f);
 }
 
 template <int kChunk>
@@ -69,8 +77,8 @@ struct Angles {
       const float y = choose(reads_interleaved, values[2 * i + 1], values[kChunk + i]);
       const float sin_of_first = choose(by_channel && turns_back, second_sin[i], sin[i]) * sin_factor;
       const float sin_of_second = choose(by_channel && !turns_back, second_sin[i], sin[i]) * sin_factor;
-      firsts[i] = x * cos[i] - y * sin_of_first;
-      seconds[i] = x * sin_of_second + y * choose(by_channel, second_cos[i], cos[i]);
+      firsts[i] = fmaf(x, cos[i], -(y * sin_of_first));
+      seconds[i] = fmaf(y, choose(by_channel, second_cos[i], cos[i]), x * sin_of_second);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kChunk; ++i) {
@@ -151,7 +159,7 @@ struct Angles {
     for (int i = 0; i < kChunk; ++i) {
       const uint64_t fraction = uint64_t{fractions[2 * i + 1]} << 32 | fractions[2 * i];
       const uint64_t twice_whole = uint64_t{wholes[2 * i + 1]} << 32 | wholes[2 * i];
-      cos_and_sin_of(phase_at(kind, job, positions[i], fraction, twice_whole), kind.needs_fp32_angles, cos[i], sin[i]);
+      cos_and_sin_of(phase_at(kind, job, positions[i], fraction, twice_whole), cos[i], sin[i]);
       if (kind.has_amplitude) cos[i] *= job.amplitude, sin[i] *= job.amplitude;
     }
   }

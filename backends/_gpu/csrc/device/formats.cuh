@@ -6,12 +6,6 @@
 
 namespace rope {
 
-// Something that each of a unit's two chunks has.
-template <typename T>
-struct ByChunk {
-  T first, second;
-};
-
 // Divides by two multiplications, with the reciprocal in two parts. The error before the one rounding
 // is 2^-43, so a quotient that lies on a tie between two codes is exact. With one part it would not be.
 struct Reciprocal {
@@ -29,7 +23,7 @@ struct Reciprocal {
 
 // For groups whose chunks lie in neighbouring threads. A group that is the whole head has both chunks of each.
 ROPE_DEVICE ByChunk<float> amax_by_shuffles(const Kind& kind, const SegmentKind& shape, ByChunk<float> amax) {
-  const bool is_whole_head = shape.cache.group_width == shape.width;
+  const bool is_whole_head = shape.group_width == shape.width;
   if (is_whole_head) amax.first = fmaxf(amax.first, amax.second);
 #pragma unroll
   for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
@@ -45,13 +39,9 @@ ROPE_DEVICE ByChunk<float> amax_in_shared_memory(const Kind& kind, const Work& w
                                                  ByChunk<float> own) {
   __shared__ float of_chunks[2 * kMaxBlockThreads];
   const bool takes_part = work.exists && work.shape.finds_scales;
-  const uint32_t head_start = 2 * (threadIdx.x - item.unit), group_chunks = work.shape.cache.group_width / kind.chunk;
+  const uint32_t head_start = 2 * (threadIdx.x - item.unit), group_chunks = work.shape.group_width / kind.chunk;
   if (takes_part) of_chunks[head_start + places.first] = own.first, of_chunks[head_start + places.second] = own.second;
-  if (kind.scale_threads > kWarpLanes) {
-    __syncthreads();
-  } else {
-    warp_barrier();
-  }
+  team_barrier(kind.scale_threads);
   if (!takes_part) return {};
   const auto of_group = [&](uint32_t place) {
     const float* group = of_chunks + head_start + place / group_chunks * group_chunks;
@@ -189,7 +179,14 @@ class StoredUnit {
     store(encode<kChunk>(format_, values, divisors(group_scales, scale)));
   }
 
-  // The same for a shift, which starts from the source's group scales.
+  // `bits` are the `values` in the job's dtype, or the source's own if nothing changed them.
+  ROPE_DEVICE void store_result(Dtype dtype, const Unit<kChunk>& bits, const float* values, float scale,
+                                ByChunk<float> amax, float min_scale) const {
+    if (format_.dtype == dtype) return store(bits);
+    store_values(values, scale, amax, min_scale);
+  }
+
+  // As `store_values`, for a shift, which starts from the source's group scales.
   ROPE_DEVICE void store_shifted(const float* values, float scale, ByChunk<float> amax, float min_scale,
                                  ByChunk<uint32_t> group_scales, bool dithers, float dither) const {
     if (format_.has_group_scales) {

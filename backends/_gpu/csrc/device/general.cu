@@ -14,12 +14,14 @@ __host__ ROPE_DEVICE void make_plain(Kind& kind) {
   kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = false;
   kind.shares_angles = kind.shares_angles_early = kind.prefetches_next_item = false;
   kind.block_threads = kBlockThreads, kind.scale_threads = kind.request_bytes = 0;
+  kind.hadamard = kind.hadamard_threads = 0, kind.hadamard_first = kind.hadamard_last = false;
   kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
 #pragma unroll
   for (SegmentKind& shape : kind.segments) {
     shape.front_width = 0, shape.heads_per_team = 1;
     shape.output.heads_per_scale = shape.cache.heads_per_scale = 1;
     shape.output.has_group_scales = shape.cache.has_group_scales = shape.cache.has_runs = false;
+    shape.output.has_runs = shape.has_factor = shape.has_hadamard = false;
     shape.norm.has_bias = shape.norm.differs_by_head = shape.norm.centered = shape.norm.after_rotation = false;
   }
 }

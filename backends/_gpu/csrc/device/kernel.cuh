@@ -5,9 +5,10 @@
 
 #include "angles.cuh"
 #include "formats.cuh"
+#include "hadamard.cuh"
 #include "lookahead.cuh"
-#include "norm.cuh"
 #include "slots.h"
+#include "statistics.cuh"
 
 namespace rope {
 
@@ -47,51 +48,19 @@ ROPE_DEVICE void sum_heads(const Kind& kind, const Operand& source, const Work& 
   }
 }
 
-struct Statistics {
-  float mean, inverse_std;
-};
-
-// `first` holds the thread's first item as the norm sees it. In a wide team it has more, which are read again.
-// The variance is taken about the mean, in a second round, since a sum of plain squares would cancel.
+// One of a thread's later items, as the norm sees it.
 template <int kChunk>
-ROPE_DEVICE Statistics find_statistics(const Kind& kind, const Job& job, const Work& work, Token token,
-                                       const float* first, Places first_places) {
+ROPE_DEVICE void load_for_norm(const Kind& kind, const Job& job, const Work& work, Token token, Item item,
+                               float* values) {
   const SegmentKind& shape = work.shape;
-  const Segment& segment = job.segments[work.segment];
-  const auto over_own_items = [&](auto term) {
-    float sum = term(first, first_places);
-    if (!kind.takes_passes || !shape.norm.exists) return sum;
-    for (uint32_t other = work.item + shape.threads_per_team; other < shape.items; other += shape.threads_per_team) {
-      const Item item = item_at(shape, work.team, other);
-      const Places places = places_of(kind, shape, item.unit, kind.reads_interleaved);
-      float values[2 * kChunk];
-      const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, places);
-      Unit<kChunk>::load(source, kind.dtype).to_floats(kind.dtype, values);
-      if (shape.norm.after_rotation && item.unit < shape.rotating_units) {
-        Angles<kChunk> angles;
-        angles.find(kind, job, token, item, load_position(kind, job, token, 0));
-        angles.rotate(kind, false, values);
-      }
-      sum += term(values, places);
-    }
-    return sum;
-  };
-
-  float mean = 0.0f;
-  if (kind.centers) {
-    float sum[] = {
-        over_own_items([](const float* values, Places places) { return Unit<kChunk>::sum(values, places); })};
-    sum_over_team<0>(kind, shape, work.exists, work.item, sum);
-    if (shape.norm.centered) mean = mean_of(shape, sum[0]);
+  const Places places = places_of(kind, shape, item.unit, kind.reads_interleaved);
+  const Addresses source = source_addresses<kChunk>(kind, shape, job.segments[work.segment], token, item.head, places);
+  Unit<kChunk>::load(source, kind.dtype).to_floats(kind.dtype, values);
+  if (shape.norm.after_rotation && item.unit < shape.rotating_units) {
+    Angles<kChunk> angles;
+    angles.find(kind, job, token, item, load_position(kind, job, token, 0));
+    angles.rotate(kind, false, values);
   }
-  float squares[] = {over_own_items([&](const float* values, Places places) {
-    float deviations[2 * kChunk];
-#pragma unroll
-    for (int i = 0; i < 2 * kChunk; ++i) deviations[i] = values[i] - mean;
-    return Unit<kChunk>::dot(deviations, deviations, places);
-  })};
-  sum_over_team<1>(kind, shape, work.exists, work.item, squares);
-  return {mean, rsqrtf(mean_of(shape, squares[0]) + segment.eps)};
 }
 
 template <int kChunk>
@@ -114,12 +83,12 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Find the addresses that depend on no tensor. With few tokens, the time is that of one thread's longest chain of
     // dependent instructions, so `keep_order` moves all that it can to where the thread waits anyway.
     const Item item = item_at(shape, work.team, number);
-    const bool is_first_pass = !kind.takes_passes || number == work.item, rotates = item.unit < shape.rotating_units;
+    const bool is_first_pass = kind.passes == 1 || number == work.item, rotates = item.unit < shape.rotating_units;
     const Places from = places_of(kind, shape, item.unit, kind.reads_interleaved);
     const auto to = [&] { return places_of(kind, shape, item.unit, kind.writes_interleaved); };
     const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, from);
     const auto output = [&] {
-      return Unit<kChunk>::addresses(segment.output.operand, token, item.head, to(), shape.output.dtype);
+      return StoredUnit<kChunk>(shape.output, segment.output.operand, codings.output, token, item.head, to());
     };
     if (!serves_many_tokens) {
       uint32_t unused = 0;
@@ -136,7 +105,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // Load the token's indices, the item, and all else that does not depend on them.
     const int64_t loaded_position = load_position(kind, job, token, 0);
     SlotIndices slot_indices;
-    const bool shows_bad_index = rotates || norm.after_rotation;
+    const bool shows_bad_index = rotates || norm.after_rotation || shape.has_hadamard;
     const bool has_slot = kind.slot_bytes && (shape.cache.units || shows_bad_index);
     if (has_slot) slot_indices.load(kind, job, token);
     const RowPrefetch row_prefetch(kind, job, work);
@@ -145,6 +114,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     parameters.load(norm, segment, item.head, norm.after_rotation ? to() : from);
     const float output_scale = load_scale(shape.output, segment.output.scale, item.head);
     const float cache_scale = load_scale(shape.cache, segment.cache.scale, item.head);
+    const float factor = load_factor(shape, job, token);
     uint32_t position = loaded_position;  // a valid one fits, and `is_bad` sees the high half too
     if ((kind.shares_angles && kind.position_bytes) ||
         (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
@@ -172,14 +142,22 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     } else if (kind.loads_angles_first && !kind.shares_angles) {
       keep_order(0, bits.first.words[0], job.tokens);
     }
-    if (kind.reorders_in_place && is_first_pass) warp_barrier();  // a thread writes channels that others read
+    // A thread that reorders in place writes channels that others read.
+    if (kind.reorders_in_place && is_first_pass) team_barrier(kind.hadamard_threads);
 
-    // Sum, normalise and rotate, in fp32.
+    // Sum, normalise, rotate and transform, in fp32.
     float values[2 * kChunk];
     bits.to_floats(kind.dtype, values);
     if (shape.summed_heads) sum_heads<kChunk>(kind, segment.source, work, token, from, values);
+    const auto transform = [&](Places places) {
+      if (is_first_pass) hadamard_transform<kChunk>(kind, shape, work.exists, item.unit, places, values);
+    };
+    if (kind.hadamard_first) transform(from);
     if (rotates && norm.after_rotation) angles.rotate(kind, false, values);
-    if (kind.norm_threads && is_first_pass) statistics = find_statistics<kChunk>(kind, job, work, token, values, from);
+    if (kind.norm_threads && is_first_pass) {
+      const auto load = [&](Item later, float* own) { load_for_norm<kChunk>(kind, job, work, token, later, own); };
+      statistics = find_statistics<kChunk>(kind, segment, work, values, load);
+    }
     if (norm.centered) subtract<kChunk>(statistics.mean, values);
     if (norm.exists) parameters.apply(norm, segment, statistics.inverse_std, values);
     if (kind.shares_angles && !kind.shares_angles_early && is_first_pass) {
@@ -191,7 +169,10 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
       if (!kind.shares_angles && !finds_angles_first) angles.find(kind, job, token, item, position);
       angles.rotate(kind, false, values);
     }
-    if (rotates || norm.exists) bits = Unit<kChunk>::from_floats(kind.dtype, values);
+    if (shape.has_factor) multiply<kChunk>(factor, values);
+    if (kind.hadamard_last) transform(to());
+    if (rotates || norm.exists || shape.has_factor || shape.has_hadamard)
+      bits = Unit<kChunk>::from_floats(kind.dtype, values);
     ByChunk<float> amax{};
     if (kind.scale_threads && is_first_pass) amax = find_amax<kChunk>(kind, work, item, to(), values);
 
@@ -199,29 +180,21 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     // assembler would move the loads above behind an earlier exit, where they would wait for the norm.
     if (!work.exists || work.lane != 0) return;
     if (item.unit < shape.output.units) {
-      Unit<kChunk> result = bits;
-      if (shape.output.dtype != kind.dtype) result = encode<kChunk>(shape.output, values, {output_scale, output_scale});
-      result.store(output(), shape.output.dtype);
+      output().store_result(kind.dtype, bits, values, output_scale, amax, codings.min_scale);
     }
     if (has_slot && serves_many_tokens) slot = slot_indices.find(kind, job);
     if (shape.cache.units && static_cast<uint64_t>(slot) < job.slot_count && !is_bad) {
-      if (shape.cache.dtype == kind.dtype) {
-        cache().store(bits);
-      } else {
-        cache().store_values(values, cache_scale, amax, codings.min_scale);
-      }
+      cache().store_result(kind.dtype, bits, values, cache_scale, amax, codings.min_scale);
     }
     // A bad index shows as NaN, by a second write. The first then neither waits for the slot nor pays for the check.
     if (is_bad || slot >= job.slot_count) {
       if (is_bad) job.faults->bad_position = 1;
       if (slot >= job.slot_count) job.faults->bad_slot = 1;
-      if (shows_bad_index && item.unit < shape.output.units) {
-        Unit<kChunk>::nans(shape.output.dtype).store(output(), shape.output.dtype);
-      }
+      if (shows_bad_index && item.unit < shape.output.units) output().store(Unit<kChunk>::nans(shape.output.dtype));
     }
     row_prefetch.issue(kind, job);
     number += shape.threads_per_team;
-  } while (kind.takes_passes && number < shape.items);
+  } while (kind.passes > 1 && number < shape.items);
 }
 
 }  // namespace rope

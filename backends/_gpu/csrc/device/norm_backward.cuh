@@ -4,14 +4,17 @@
 //   dx = r (g w - mean(g w) - n mean(g w n)),   dw = the sum of g n,   d(bias) = the sum of g.
 // Only a centered norm has the first two of those means. If the rotation came after the norm, g is rotated back
 // first. If it came before, x is rotated as in the forward pass, and dx is rotated back.
+// A Hadamard transform is its own transpose: it applies to g if it came last, and to x and dx if it came first.
 //
 // A block serves one group of tokens (grid x) of one segment (grid y), and writes its share of the sums to a row
 // of its own. No atomic is used, so every run adds in the same order.
 #pragma once
 
 #include "angles.cuh"
+#include "hadamard.cuh"
 #include "norm.cuh"
 #include "parameter_sums.cuh"
+#include "scales.h"
 
 namespace rope {
 
@@ -58,9 +61,15 @@ struct NormBackward {
 
     gradient_bits.to_floats(kind.dtype, loaded.gradient);
     input_bits.to_floats(kind.dtype, loaded.input);
+    weight.to_floats(norm.weight_dtype, loaded.weighted);
+    if (shape.has_factor) multiply<kChunk>(load_factor(shape, job, token), loaded.gradient);
+  }
+
+  ROPE_DEVICE void rotate_and_weigh(Item item, Loaded& loaded) const {
+    const NormKind& norm = shape.norm;
+    const bool rotates = item.unit < shape.rotating_units;
     if (rotates && norm.after_rotation) loaded.angles.rotate(kind, loaded.is_bad, loaded.input, true);
     if (rotates && !norm.after_rotation) loaded.angles.rotate(kind, loaded.is_bad, loaded.gradient);
-    weight.to_floats(norm.weight_dtype, loaded.weighted);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       loaded.weighted[i] = (norm.has_weight ? loaded.weighted[i] + segment.weight_offset : 1.0f) * loaded.gradient[i];
@@ -79,15 +88,24 @@ struct NormBackward {
     const bool exists = has_team && number < shape.items, has_any = has_team && place < shape.items;
     const Item item = item_at(shape, team, number);
     Loaded own;
+    const Places from = places_of(kind, shape, item.unit, kind.reads_interleaved);
+    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
     if (exists) load(token, item, own);
+    if (kind.hadamard) {
+      if (!exists) own = {};
+      if (kind.hadamard_first) hadamard_transform<kChunk>(kind, shape, exists, item.unit, from, own.gradient);
+      if (kind.hadamard_last) hadamard_transform<kChunk>(kind, shape, exists, item.unit, to, own.input);
+    }
+    if (exists) rotate_and_weigh(item, own);
     // In a wide team, the means also need this thread's items of the other passes.
     const auto over_own_items = [&](auto add) {
       if (exists) add(own);
-      if (!kind.takes_passes || !has_team) return;
+      if (kind.passes == 1 || !has_team) return;
       for (uint32_t other = place; other < shape.items; other += threads) {
         if (other == number) continue;
         Loaded loaded;
         load(token, item_at(shape, team, other), loaded);
+        rotate_and_weigh(item_at(shape, team, other), loaded);
         add(loaded);
       }
     };
@@ -110,20 +128,22 @@ struct NormBackward {
     });
     sum_over_team<1>(kind, shape, has_any, place, products);
     if (kind.norm_threads > kWarpLanes && !shape.norm.centered) __syncthreads();  // before the next token's sums
-    if (!exists) return;
 
-    const float inverse_std = rsqrtf(mean_of(shape, products[0]) + segment.eps);
-    const float along_unit = mean_of(shape, products[1]) * inverse_std;
-    float result[kChannels];
+    float result[kChannels] = {};
+    if (exists) {
+      const float inverse_std = inverse_std_of(shape, segment, products[0]);
+      const float along_unit = mean_of(shape, products[1]) * inverse_std;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      const float normalized = own.input[i] * inverse_std;
-      sums.of_weight[i] += own.gradient[i] * normalized;
-      sums.of_bias[i] += own.gradient[i];
-      result[i] = inverse_std * (own.weighted[i] - weighted_mean - normalized * along_unit);
+      for (int i = 0; i < kChannels; ++i) {
+        const float normalized = own.input[i] * inverse_std;
+        sums.of_weight[i] = fmaf(own.gradient[i], normalized, sums.of_weight[i]);
+        sums.of_bias[i] += own.gradient[i];
+        result[i] = inverse_std * fmaf(-normalized, along_unit, own.weighted[i] - weighted_mean);
+      }
+      if (shape.norm.after_rotation && item.unit < shape.rotating_units) own.angles.rotate(kind, own.is_bad, result);
     }
-    if (shape.norm.after_rotation && item.unit < shape.rotating_units) own.angles.rotate(kind, own.is_bad, result);
-    const Places to = places_of(kind, shape, item.unit, kind.writes_interleaved);
+    if (kind.hadamard_last) hadamard_transform<kChunk>(kind, shape, exists, item.unit, to, result);
+    if (!exists) return;
     const Addresses output = Unit<kChunk>::addresses(segment.output.operand, token, item.head, to, kind.dtype);
     Unit<kChunk>::from_floats(kind.dtype, result).store(output, kind.dtype);
     if (own.is_bad) job.faults->bad_position = 1;
@@ -189,7 +209,7 @@ struct NormBackward {
       do {
         serve_tokens(first_team, first_item);
         first_item += shape.threads_per_team;
-      } while (kind.takes_passes && first_item < shape.items);
+      } while (kind.passes > 1 && first_item < shape.items);
       first_team += teams_per_block();
     } while (has_sums_by_team() && first_team < shape.teams);
   }

@@ -1,5 +1,7 @@
 // Everything that differs between NVIDIA and AMD. ROPE_PORTABLE selects the code path that HIP takes,
 // so that an NVIDIA GPU can test it.
+//
+// Every build turns off the fusing of products with sums, which would differ between kernels. The source says `fmaf`.
 #pragma once
 
 #include "job.h"
@@ -63,14 +65,6 @@ ROPE_DEVICE void keep_order([[maybe_unused]] uint64_t needed, [[maybe_unused]] u
       : "l"(needed), "r"(not_zero)
       : "memory");
 #endif
-}
-
-// `phase` counts 2^-32 turns. NVIDIA's own instructions are good to 2^-21, which is too coarse only for fp32.
-ROPE_DEVICE void cos_and_sin_of(int32_t phase, [[maybe_unused]] bool is_for_fp32, float& cos, float& sin) {
-#if ROPE_NVIDIA_ARCH > 0
-  if (!is_for_fp32) return __sincosf(phase * (3.14159265358979f / 2147483648.0f), &sin, &cos);
-#endif
-  sincospif(phase * (1.0f / 2147483648.0f), &sin, &cos);
 }
 
 ROPE_DEVICE void prefetch([[maybe_unused]] const char* address) {

@@ -3,6 +3,7 @@
 
 #include "angles.cuh"
 #include "formats.cuh"
+#include "hadamard.cuh"
 #include "slots.h"
 
 namespace rope {
@@ -110,7 +111,9 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
     float values[2 * kChunk];
     source_at(head).decode(unit.bits, unit.group_scales, unit.scale, values);
     const float dither = kind.dither_threads ? find_dither<kChunk>(kind, work.exists && rotates, values) : 0.0f;
+    if (kind.hadamard_first) hadamard_transform<kChunk>(kind, shape, work.exists, item.unit, from, values);
     if (rotates) angles.rotate(kind, is_bad, values);
+    if (kind.hadamard_last) hadamard_transform<kChunk>(kind, shape, work.exists, item.unit, to, values);
     ByChunk<float> amax{};
     if (kind.scale_threads) amax = find_amax<kChunk>(kind, work, item, to, values);
     if (!is_move && !is_read) {
@@ -121,7 +124,8 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
     // Write the sink. Codes that keep their values and their scale are copied.
     if (work.exists && is_written) {
       const auto sink = stored_at(shape.cache, segment.cache.operand, codings.cache, slot, head, to);
-      if (shape.cache.dtype == shape.source.dtype && !rotates && !shape.finds_scales && is_read) {
+      if (shape.cache.dtype == shape.source.dtype && !rotates && !shape.has_hadamard && !shape.finds_scales &&
+          is_read) {
         sink.store(unit.bits);
         sink.store_group_scales(unit.group_scales);
       } else if (kind.is_shift) {

@@ -6,6 +6,18 @@
 
 namespace rope {
 
+// A plain `?:` on two array elements may choose an address, which would keep the array out of registers.
+template <typename T>
+ROPE_DEVICE T choose(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
+
+// Something that each of a unit's two chunks has.
+template <typename T>
+struct ByChunk {
+  T first, second;
+};
+
 // Where a unit's chunks lie in the head, counted in chunks.
 struct Places {
   uint32_t first, second;
@@ -105,11 +117,17 @@ struct Unit {
     float first = 0.0f, second = 0.0f;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      first += a[i] * b[i];
-      second += a[kChunk + i] * b[kChunk + i];
+      first = fmaf(a[i], b[i], first);
+      second = fmaf(a[kChunk + i], b[kChunk + i], second);
     }
     return places.first == places.second ? first : first + second;
   }
 };
+
+template <int kChunk>
+ROPE_DEVICE void multiply(float factor, float* values) {
+#pragma unroll
+  for (int i = 0; i < 2 * kChunk; ++i) values[i] *= factor;
+}
 
 }  // namespace rope

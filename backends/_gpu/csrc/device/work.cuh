@@ -53,14 +53,23 @@ ROPE_DEVICE Work find_work(const Kind& kind, const Job& job) {
 
 // Gives each of `threads` neighbouring threads their sum, added in the same order on every run. A count below
 // a warp's is a power of two, and a larger one gives the warp's sum. The whole warp calls it, with one `most_threads`.
-ROPE_DEVICE float sum_over_threads(float value, uint32_t threads, uint32_t most_threads) {
+// Each run of `joined` threads already holds its own sum.
+ROPE_DEVICE float sum_over_threads(float value, uint32_t threads, uint32_t most_threads, uint32_t joined = 1) {
 #pragma unroll
   for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
     if (distance >= most_threads) break;  // with `continue`, HIP 5.2's compiler never ends
-    const float other = shuffled(value, distance);
-    if (distance < threads) value += other;
+    if (distance >= joined) {
+      const float other = shuffled(value, distance);
+      if (distance < threads) value += other;
+    }
   }
   return value;
+}
+
+// For teams of at most this many threads. The whole block must call it.
+ROPE_DEVICE void team_barrier(uint32_t most_threads) {
+  if (most_threads > kWarpLanes) return __syncthreads();
+  warp_barrier();
 }
 
 }  // namespace rope

@@ -35,7 +35,6 @@ static inline const char* cudaGetErrorString(cudaError_t error) {
 static inline unsigned __umulhi(unsigned a, unsigned b) { return rope::uint64_t{a} * b >> 32; }
 static inline float __fdividef(float a, float b) { return a / b; }
 static inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
-static inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 static inline unsigned atomicCAS(unsigned* word, unsigned old, unsigned value) {
