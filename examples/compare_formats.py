@@ -2,7 +2,7 @@
 
     python examples/compare_formats.py
 
-The texts are the model's own samples, from a fixed seed.
+Each format runs with a plain and a Hadamard table. The texts are the model's own samples, from a fixed seed.
 """
 
 import sys
@@ -26,9 +26,9 @@ def sampled(model: Any, prompt: list[int], length: int) -> list[int]:
     return tokens
 
 
-def predictions(model: Any, texts: list[list[int]], cache_format: str) -> tuple[Tensor, int]:
+def predictions(model: Any, texts: list[list[int]], cache_format: str, hadamard: bool = False) -> tuple[Tensor, int]:
     """The log-probabilities after each token, and the bytes that a token takes in all layers."""
-    decoder = Decoder(model, len(texts), len(texts[0]), cache_format)
+    decoder = Decoder(model, len(texts), len(texts[0]), cache_format, hadamard)
     logits = model.lm_head(decoder.hidden_states(texts))
     slots = len(decoder.caches[0].k) * PAGE_SIZE
     return logits.float().log_softmax(-1), sum(map(size_in_bytes, decoder.caches)) // slots
@@ -47,12 +47,15 @@ def main() -> None:
     torch.manual_seed(0)
     texts = [sampled(model, prompt, options.tokens) for prompt in prompts]
     exact, _ = predictions(model, texts, "float32")
-    print("| format | bytes a token | KL divergence, nats | same top token |\n|---|--:|--:|--:|")
+    print("| format | bytes a token | KL divergence, nats | with Hadamard | same top token | with Hadamard |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in FORMATS:
-        found, size = predictions(model, texts, name)
-        divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-        agreement = (found.argmax(-1) == exact.argmax(-1)).float().mean()
-        print(f"| `{name}` | {size} | {divergence:.6f} | {agreement:.1%} |", flush=True)
+        divergences, agreements = [], []
+        for hadamard in (False, True):
+            found, size = predictions(model, texts, name, hadamard)
+            divergences.append(f"{(exact.exp() * (exact - found)).sum(-1).mean():.6f}")
+            agreements.append(f"{(found.argmax(-1) == exact.argmax(-1)).float().mean():.1%}")
+        print(f"| `{name}` | {size} | {' | '.join(divergences + agreements)} |", flush=True)
 
 
 if __name__ == "__main__":

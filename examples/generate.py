@@ -1,7 +1,7 @@
 """Greedy decoding of a Llama-style checkpoint, with prompts of different lengths in one paged cache.
 
     python examples/generate.py --compare "The capital of France is" "def fibonacci(n):"
-    python examples/generate.py --cache int8_by_head
+    python examples/generate.py --cache int8_by_head --hadamard
 
 transformers loads the weights and the tokenizer. Attention is plain PyTorch, to keep this short.
 """
@@ -31,10 +31,12 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, i
 class Decoder:
     """Runs steps of packed tokens. Each sequence takes a free page when it outgrows its last."""
 
-    def __init__(self, model: Any, sequences: int, max_length: int, cache_format: str) -> None:
+    def __init__(self, model: Any, sequences: int, max_length: int, cache_format: str, hadamard: bool = False) -> None:
         self.model, config = model, model.config
         self.head_size = model.model.layers[0].self_attn.head_dim
         self.table = rd.RopeTable.from_config(config, max_positions=max_length, device=model.device)
+        if hadamard:  # over the largest power of two that divides a head. Attention needs no change
+            self.table = self.table.with_hadamard(min(self.head_size & -self.head_size, 256))
         max_pages = -(-max_length // PAGE_SIZE)
         shape = sequences * max_pages, PAGE_SIZE, config.num_key_value_heads
         self.caches = [new_cache(cache_format, shape, self.head_size, model.device) for _ in model.model.layers]
@@ -87,8 +89,10 @@ def _attend(q: Tensor, cache: rd.KVCache, history: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def generate(model: Any, prompts: list[list[int]], max_new_tokens: int, cache_format: str) -> list[list[int]]:
-    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + max_new_tokens, cache_format)
+def generate(
+    model: Any, prompts: list[list[int]], max_new_tokens: int, cache_format: str, hadamard: bool
+) -> list[list[int]]:
+    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + max_new_tokens, cache_format, hadamard)
     stop = model.generation_config.eos_token_id
     stops = set(stop if isinstance(stop, list) else [stop])
     outputs: list[list[int]] = [[] for _ in prompts]
@@ -136,6 +140,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
     parser.add_argument("--cache", choices=FORMATS, help="the cache's format (default: --dtype)")
+    parser.add_argument("--hadamard", action="store_true", help="spread the keys' outliers before they are rounded")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--compare", action="store_true", help="exit with 1 unless transformers gives the same tokens")
     options = parser.parse_args()
@@ -146,7 +151,7 @@ def main() -> None:
     prompts = tokenizer(options.prompts).input_ids
     if not all(prompts):
         parser.error("each prompt must have at least one token")
-    outputs = generate(model, prompts, options.max_new_tokens, options.cache or options.dtype)
+    outputs = generate(model, prompts, options.max_new_tokens, options.cache or options.dtype, options.hadamard)
     for prompt, output in zip(prompts, outputs, strict=True):
         print(f"{tokenizer.decode(prompt + output, skip_special_tokens=True)}\n{'-' * 40}")
     if options.compare:

@@ -2,11 +2,14 @@ import json
 import runpy
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
+
+import rope_dispatch as rd
 
 from ..support.processes import ROOT
 
@@ -52,6 +55,12 @@ def test_a_scaled_checkpoint_decodes_as_in_transformers(generate, checkpoint):
     assert "All 96 tokens equal transformers'." in generate("--model", checkpoint, "--device", "cpu")
 
 
+def test_a_hadamard_table_changes_the_codes_but_not_attention(generate, checkpoint):
+    assert "All 96 tokens equal transformers'." in generate("--model", checkpoint, "--hadamard")
+    options = "--model", checkpoint, "--cache", "nvfp4"
+    assert generate(*options, "--hadamard", compares=False) != generate(*options, compares=False)
+
+
 def test_the_formats_are_ranked_by_their_precision(generate, checkpoint):
     output = generate("--model", checkpoint, "--tokens", 60, script="compare_formats.py", compares=False)
     rows = {
@@ -80,6 +89,34 @@ def test_a_shifted_ring_attends_as_a_fresh_pass_over_its_tokens(generate, checkp
     inputs = {"input_ids": tokens[:3] + tokens[-9:], "position_ids": positions, "attention_mask": [1] * 12}
     expected = model.model(**{name: torch.tensor([it], device=device) for name, it in inputs.items()})
     torch.testing.assert_close(states[0], expected.last_hidden_state[0, -1], rtol=1e-3, atol=1e-3)
+
+
+def test_continuous_batching_decodes_from_the_wrapped_cache(generate, checkpoint, monkeypatch):
+    """The long prompt fills more than a page, in several steps."""
+    appends = mock.Mock(wraps=rd.append_kv)
+    monkeypatch.setattr(rd, "append_kv", appends)
+    options = "--model", checkpoint, "--device", "cpu", "--max-new-tokens", 8, "short", "a longer one " * 22
+    assert "All 16 tokens equal transformers'." in generate(*options, script="continuous_batching.py", compares=False)
+    assert sum(len(call.args[0]) for call in appends.call_args_list) >= 2 * (13 * 22 + 7)
+
+
+def test_a_wrapped_layer_of_either_group_holds_what_transformers_stored():
+    example = runpy.run_path(str(ROOT / "examples/continuous_batching.py"))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    types = ["sliding_attention", "full_attention", "sliding_attention"]
+    window = {"use_sliding_window": True, "sliding_window": 64, "layer_types": types}
+    model, matches = Qwen2ForCausalLM(Qwen2Config(vocab_size=64, num_hidden_layers=3, **window, **sizes)).eval(), {}
+
+    def compare(attention, _, step, __):
+        if "write_index" in step:
+            layer = example["PagedLayer"](step["cache"], attention.layer_idx)
+            held, new = layer.cache.gather(layer.slots(step["write_index"]))[1], attention.v_proj(step["hidden_states"])
+            matches.setdefault(attention.layer_idx, set()).add(torch.equal(held.flatten(), new.flatten()))
+
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_hook(compare, with_kwargs=True)
+    example["generate_batch"](model, [[1, 2, 3], list(range(40))], 3)
+    assert matches == {index: {True} for index in range(3)}
 
 
 @pytest.mark.network
