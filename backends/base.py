@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .features import features_of
+from .index_jobs import IndexLauncher
 from .job import Job
 
 Outputs = tuple[Tensor | None, ...]
@@ -65,4 +66,8 @@ class Backend(ABC):
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         """Keep a plan for later calls like this one, which has just been validated and run."""
+        return None
+
+    def index_launcher(self, device: torch.device) -> IndexLauncher | None:
+        """What runs index jobs on a device where the backend is available. Without one, tensor ops do them."""
         return None

@@ -22,6 +22,7 @@ from .._replay.python import replayer_of
 from .._torch.notices import warn_caller
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..faults import KernelFlags
+from ..index_jobs import IndexLauncher
 from ..job import Job, Segment
 from .driver import Driver, DriverError
 from .forms import SOURCES, Form, GeneralForm, SpecializedForm
@@ -105,6 +106,9 @@ class NativeBackend(Backend):
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         launcher = self._launchers[prepared.jobs[0].device]
         return remember(self.extension or replayer_of(self), call, prepared, launcher.parts_to_replay)
+
+    def index_launcher(self, device: torch.device) -> IndexLauncher | None:
+        return self._launchers[device].index_launcher
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

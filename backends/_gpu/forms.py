@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from .._abi.index_jobs import KINDS
 from .._abi.structs import SHARED_HEADERS, Struct, initializer
 from .._build.build import Toolchain, load_extension
 from .._build.cache_files import cache_folder, publish, read_published
@@ -18,6 +19,8 @@ from .runtime_compiler import RuntimeCompiler
 
 SOURCES = Path(__file__).parent / "csrc"
 _DEVICE_HEADERS = SHARED_HEADERS + sorted([*SOURCES.glob("device/*.h"), *SOURCES.glob("device/*.cuh")])
+INDEX_SOURCE = '#include "index_kernels.cuh"\n'
+INDEX_KERNEL_NAMES = [f"rope_{kind.__name__.lower()}_kernel" for kind in KINDS]
 
 
 class Form(ABC):
@@ -27,6 +30,10 @@ class Form(ABC):
     @abstractmethod
     def kernels(self, tilings: list[Struct]) -> list[int | None]:
         """A kernel for each tiling, as `functions` launch it."""
+
+    @abstractmethod
+    def index_kernels(self) -> list[int | None]:
+        """A kernel for each of the `KINDS` of index job."""
 
     @abstractmethod
     def describe(self, status: int) -> str:
@@ -41,6 +48,10 @@ class SpecializedForm(Form):
     def kernels(self, tilings: list[Struct]) -> list[int | None]:
         images = in_new_threads(*(functools.partial(compiled, self._compiler, tiling) for tiling in tilings))
         return list(map(self._driver.load_kernel, images, map(kernel_name, tilings)))
+
+    def index_kernels(self) -> list[int | None]:
+        image = compiled_source(self._compiler, INDEX_SOURCE)
+        return [self._driver.load_kernel(image, name) for name in INDEX_KERNEL_NAMES]
 
     def describe(self, status: int) -> str:
         return self._driver.describe(status)
@@ -62,8 +73,11 @@ def specialized_source(tiling: Struct) -> str:
 
 
 def compiled(compiler: RuntimeCompiler, tiling: Struct) -> bytes:
+    return compiled_source(compiler, specialized_source(tiling))
+
+
+def compiled_source(compiler: RuntimeCompiler, source: str) -> bytes:
     """Processes that race compile the same bytes, so there is no lock."""
-    source = specialized_source(tiling)
     facts = source, _headers(), compiler.name, compiler.options, torch.version.cuda, torch.version.hip
     path = cache_folder() / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     if (image := read_published(path)) is None:
@@ -89,6 +103,9 @@ class GeneralForm(Form):
     def kernels(self, tilings: list[Struct]) -> list[int | None]:
         return [self._library.rope_general_kernel(ctypes.byref(tiling)) for tiling in tilings]
 
+    def index_kernels(self) -> list[int | None]:
+        return [self._library.rope_general_index_kernel(place) for place in range(len(KINDS))]
+
     def describe(self, status: int) -> str:
         return str(self._library.rope_general_error(status).decode())
 
@@ -96,5 +113,6 @@ class GeneralForm(Form):
 @functools.cache  # one build serves every GPU
 def _general_library(toolchain: Toolchain, sources: tuple[Path, ...]) -> ctypes.CDLL:
     library = ctypes.CDLL(load_extension(toolchain, list(sources)).__file__)
-    library.rope_general_kernel.restype, library.rope_general_error.restype = ctypes.c_void_p, ctypes.c_char_p
+    library.rope_general_kernel.restype = library.rope_general_index_kernel.restype = ctypes.c_void_p
+    library.rope_general_error.restype = ctypes.c_char_p
     return library

@@ -13,10 +13,11 @@ from .._abi.places import Places
 from .._abi.structs import CONSTANTS, Kernel, Launch, Struct
 from .._build.build import BuildError
 from .._torch.notices import warn_caller
+from ..index_jobs import IndexLauncher
 from ..job import Job, trial_job
 from .driver import Driver, DriverError
 from .forms import Form
-from .python_launch import PythonLaunch
+from .python_launch import IndexLaunch, PythonLaunch
 from .tiling import (
     MAX_THREADS_PER_TOKEN,
     holds_reordered_heads,
@@ -47,6 +48,7 @@ class Launcher:
 
     def __init__(self, extension: ModuleType | None, driver: Driver, index: int, form: Form, faults: int) -> None:
         self.form, self._faults, self._extension = form, faults, extension
+        self._driver, self._index = driver, index
         self._in_python = functools.partial(PythonLaunch, driver, index)
         self._kernels: dict[bytes, list[Struct] | str] = {}  # by kind: its kernels, widest chunk first, or a refusal
         tilings = tilings_for(kind_of(trial_job(torch.device("cpu"))))
@@ -58,6 +60,14 @@ class Launcher:
                 status = extension.try_launch(trial, stream)
         if status:
             raise DriverError(form.describe(status))
+
+    @functools.cached_property
+    def index_launcher(self) -> IndexLauncher | None:
+        try:
+            return IndexLaunch(self._driver, self._index, self.form).run
+        except (BuildError, DriverError) as error:
+            warn_caller(f"rope_dispatch finds indices with tensor ops, as it could not build their kernels: {error}")
+            return None
 
     def launch(self, parts: LaunchParts, tensors: tuple[Tensor, ...]) -> None:
         if self._extension is None:

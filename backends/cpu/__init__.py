@@ -7,6 +7,7 @@ import torch
 
 from .. import features
 from .._abi.describe import Description, exceeded_count, kind_of
+from .._abi.index_jobs import words_of
 from .._abi.layers import launch_arguments
 from .._abi.places import Places
 from .._abi.structs import SHARED_HEADERS, UNBOUND_JOB_HEADER
@@ -15,6 +16,7 @@ from .._build.starts import Starts
 from .._replay.compiled import HEADERS, load_replaying_extension
 from .._replay.plans import remember
 from ..base import Backend, CallKey, Prepared, Replayer
+from ..index_jobs import IndexJob, IndexLauncher, Packing, Repeats
 from ..job import Job
 from .toolchain import cpu_toolchain, instruction_set, instruction_sets
 
@@ -61,6 +63,16 @@ class CpuBackend(Backend):
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         return remember(self.extension, call, prepared, _launch_parts)
+
+    def index_launcher(self, device: torch.device) -> IndexLauncher:
+        return self._find_indices
+
+    def _find_indices(self, job: IndexJob) -> bool:
+        """Which repeat a kernel keeps depends on what its scratch memory held. Tensor ops keep the last."""
+        if isinstance(job, Repeats):
+            return False
+        find = self.extension.find_positions if isinstance(job, Packing) else self.extension.find_slots
+        return bool(find(words_of(job).tobytes()))
 
 
 def _launch_parts(job: Job, places: Places) -> tuple[object, ...]:

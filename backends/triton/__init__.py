@@ -14,6 +14,7 @@ from .._replay.plans import remember
 from .._replay.python import replayer_of
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..faults import KernelFlags
+from ..index_jobs import IndexLauncher
 from ..job import Job
 from .replay import in_python, launch_parts, load_extension
 from .tiling import program_count, token_block_size, whole_head_columns
@@ -38,6 +39,7 @@ class TritonBackend(Backend):
     def __init__(self) -> None:
         self._starts = Starts(self._start, (Exception,))  # a broken Triton fails in many ways
         self._launchers = self._starts.started
+        self._index_launchers: dict[torch.device, IndexLauncher] = {}
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type == "cuda" and not torch.cuda.is_available():
@@ -103,6 +105,13 @@ class TritonBackend(Backend):
             return in_python(job.device, *made) if extension is None else made
 
         return remember(extension or replayer_of(self), call, prepared, parts)
+
+    def index_launcher(self, device: torch.device) -> IndexLauncher:
+        if device not in self._index_launchers:
+            from .index_launcher import TritonIndexLauncher
+
+            self._index_launchers.setdefault(device, TritonIndexLauncher(device))
+        return self._index_launchers[device]
 
 
 def _too_large(job: Job) -> str | None:

@@ -255,6 +255,7 @@ _flashinfer = _with(Adapter, flashinfer, "flashinfer")
 _paged = _with(Adapter, flashinfer, "flashinfer", limit=1.15)
 _vllm = _with(Adapter, vllm, "vllm._custom_ops")
 _megatrons = _with(Adapter, megatron, "megatron.core.fusions.fused_mla_yarn_rope_apply", is_mla=True)
+_WITH_POSITIONS = 1.6  # the limit of the calls that find positions, and check the bounds as they do
 _BOTH_PASSES, _NO_SKIP = "forward + backward", "no reserved slot"
 
 
@@ -272,12 +273,12 @@ ADAPTERS = [
     _paged("rope_quantize_fp8_append_paged_kv_cache", _with(_fp8_append, enable_pdl=True), "MLA, PDL", is_mla=True),
     _paged("nvfp4_quantize_append_paged_kv_cache_with_slot_mapping", _nvfp4),
     _paged("fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping", _fp8_by_head),
-    _flashinfer("get_batch_indices_positions", _batch_indices),
+    _flashinfer("get_batch_indices_positions", _batch_indices, limit=_WITH_POSITIONS),
     *(_flashinfer(f"apply_rope_with_cos_sin_cache{end}", _flat_rotation) for end in ("", "_inplace")),
     *(
-        _flashinfer(f"apply{llama}_rope{form}{end}", _with(_without_table, places=places))
+        _flashinfer(f"apply{llama}_rope{form}{end}", _with(_without_table, places=places), limit=limit)
         for llama in ("", "_llama31")
-        for form, places in (("_pos_ids", ("pos_ids",)), ("", ("indptr", "offsets")))
+        for form, places, limit in (("_pos_ids", ("pos_ids",), None), ("", ("indptr", "offsets"), _WITH_POSITIONS))
         for end in ("", "_inplace")
     ),
     _flashinfer("rope_quantize_fp8", _fp8_parts),

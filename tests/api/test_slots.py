@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rope_dispatch as rd
-from rope_dispatch._packing import _unpack
+from rope_dispatch.backends._reference.index_jobs import unpack
 
 T = torch.tensor
 PAGED = rd.KVCache(torch.zeros(3, 4, 2, 8), torch.zeros(3, 4, 2, 6))
@@ -90,9 +90,9 @@ def test_packed_positions_takes_few_launches(target):
             return op(*args, **kwargs or {})
 
     arguments = T([0, 2, 5], dtype=torch.int32), 6, T([3, 4], dtype=torch.int32)
-    _unpack(*arguments)  # the first call also makes the record of faults
+    unpack(*arguments)  # the first call also makes the record of faults
     with Counter() as counter:
-        positions, _ = _unpack(*arguments)
+        positions, _ = unpack(*arguments)
     assert positions.tolist() == [3, 4, 4, 5, 6, -1]
     assert counter.launches <= 15
 
@@ -109,3 +109,17 @@ def test_sinks_keep_their_rows_while_the_rest_wraps(target):
 def test_sinks_need_a_larger_window(options):
     with pytest.raises(ValueError, match="sinks"):
         rd.KVCache(*torch.zeros(2, 1, 6, 1, 2)).slots(torch.tensor([[0]]), **options)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "ascend"])
+def test_tensor_ops_serve_where_the_chosen_backend_cannot(backend):
+    with rd.use_backend(backend):
+        positions, rows = rd.packed_positions(T([0, 2, 3]), 3)
+        assert PAGED.slots(positions, rows=rows).tolist() == [0, 1, 4]
+
+
+def test_tensors_whose_memory_does_not_hold_their_values():
+    assert rd.packed_positions(torch._neg_view(T([0, -2, -3])), 3)[0].tolist() == [0, 1, 0]
+    assert rd.packed_positions(T([0, 2, 3], device="meta"), 3)[0].shape == (3,)
+    weighted = torch.func.grad(lambda x: (x * rd.packed_positions(T([0, 2, 3]), 3)[0]).sum())
+    assert weighted(torch.ones(3)).tolist() == [0, 1, 0]

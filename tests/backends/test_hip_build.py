@@ -146,7 +146,7 @@ def test_the_general_form_on_later_chips(built, gpu, lanes):
 def check_general_form(assembly, lanes):
     # With every branch kept, some locals may lie in scratch memory. A copy of either parameter would take more.
     bodies = checked_kernels(assembly, lanes, most_scratch_bytes=ctypes.sizeof(Kind) - 1)
-    assert len(bodies) == 3 * 4 + 2 * 2  # three kernels for four widths of chunk, and two of them plain for two
+    assert len(bodies) == 3 * 4 + 2 * 2 + 3  # three kernels for four chunks, two of them plain for two, and index jobs
     assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 5
 
 

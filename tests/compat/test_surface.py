@@ -18,6 +18,7 @@ PEERS = "flash_attn", "flashinfer", "liger", "megatron", "sglang", "vllm"
 RELEASED_SCHEMAS = [
     "reshape_and_cache_flash(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_mapping, str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale, str? backend) -> ()",
+    "batch_indices_positions(Tensor append_indptr, Tensor seq_lens, SymInt nnz, str? backend) -> (Tensor, Tensor)",
     "concat_and_cache_mla(Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype, "
     "Tensor? scale, str? backend) -> ()",
     "apply_rope_with_kvcache(Tensor? q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor cos, "

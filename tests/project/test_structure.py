@@ -16,7 +16,7 @@ from ..support.processes import ROOT
 # A part may import those in earlier rows, and no other.
 LAYERS = [
     {"backends._torch"},
-    {"backends.job", "backends.faults"},
+    {"backends.job", "backends.faults", "backends.index_jobs"},
     {"backends.features"},
     {"backends.base"},
     {"backends._build", "backends._abi"},

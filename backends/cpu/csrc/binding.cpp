@@ -1,4 +1,5 @@
 // Puts a call's addresses into a job, checks its indices, and runs it.
+#include "index_block.h"
 #include "kernel.h"
 #include "norm_backward.h"
 #include "replay.h"
@@ -10,7 +11,13 @@ namespace rope {
 namespace {
 
 // Less work than this takes about as long as waking a thread.
-constexpr int64_t kChannelsPerThread = 1 << 16;
+constexpr int64_t kChannelsPerThread = 1 << 16, kFewIndices = 1 << 10;
+
+// While the result lives, other Python threads run beside a large job.
+auto release_gil_if(bool is_large) {
+  return std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)>(is_large ? PyEval_SaveThread() : nullptr,
+                                                                         PyEval_RestoreThread);
+}
 
 // Made from the tuple (the bytes of a Kind, those of an UnboundJob, the places of the written tensors).
 class CpuLaunch {
@@ -45,8 +52,7 @@ class CpuLaunch {
 
     const uint32_t tokens = job.tokens;
     const bool is_large = tokens > tokens_per_thread_;
-    const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> python(
-        is_large ? PyEval_SaveThread() : nullptr, PyEval_RestoreThread);
+    const auto python = release_gil_if(is_large);
     if (kind_.is_norm_backward) {
       for (uint32_t i = 0; i < kind_.segment_count; ++i) {
         share_out(job.segments[i].groups, 1 + tokens_per_thread_ / job.segments[i].tokens_per_group,
@@ -75,8 +81,22 @@ PyObject* launch(PyObject* const* args) {
   return PyErr_Format(PyExc_IndexError, "a position or a slot became a bad index after it was checked");
 }
 
+// run_index_job(the bytes of the job) -> False at a bad index
+template <typename IndexJob>
+PyObject* run_index_job(PyObject* const* args) {
+  const IndexJob job = from_bytes<IndexJob>(args[0]);
+  CpuBlock block;
+  {
+    const auto python = release_gil_if(job.tokens > kFewIndices);
+    find_indices(job, block);
+  }
+  return PyBool_FromLong(!block.has_refused);
+}
+
 PyMethodDef methods[] = {
     method<launch, 2>("launch"),
+    method<run_index_job<Packing>, 1>("find_positions"),
+    method<run_index_job<Paging>, 1>("find_slots"),
     ROPE_REPLAY_METHODS(CpuLaunch),
     {},
 };

@@ -5,10 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.checks import INDEX_DTYPES, check_choice, check_int, check_tensor, wrong_type
+from ..._base.access import check_access
+from ..._base.checks import INDEX_DTYPES, check_choice, check_device, check_int, check_tensor, wrong_type
 from ..._base.options import PagedSlots
-from ..._packing import packed_positions
+from ..._base.tracing import is_traced
+from ..._compile.library import register
+from ..._dispatch.index_jobs import check_record, current_order, index_launcher, record_of
+from ...backends._reference import index_jobs as reference
 from ...backends.features import FP8
+from ...backends.index_jobs import Packing
 from .._shared import bridge, byte_stores, compiled
 from .._shared.arguments import check_dims, sequence_count, shape_of
 from .._shared.replay import replayed
@@ -104,13 +109,60 @@ def get_batch_indices_positions(
     count = sequence_count("append_indptr", append_indptr, "seq_lens", seq_lens)
     if seq_lens.ndim != 1 or seq_lens.shape[0] < count:
         raise ValueError(f"seq_lens must have an entry for each of the {count} requests, got {list(seq_lens.shape)}")
-    firsts, nnz = seq_lens[:count] - (append_indptr[1:] - append_indptr[:-1]), check_int("nnz", nnz, minimum=0)
-    places, requests = bridge.in_callers_names(_PACKING_NAMES, packed_positions, append_indptr, nnz, firsts)
-    if positions is None:
-        places = places.int().masked_fill_(requests < 0, 0)
-    else:
-        places = compiled.check_output("positions", positions, places, torch.int32).where(requests < 0, places.int())
-    return compiled.copied_to((requests.int(), places), batch_indices=batch_indices, positions=positions)
+    nnz = check_int("nnz", nnz, minimum=0)
+    for name, output in (("batch_indices", batch_indices), ("positions", positions)):
+        if output is not None:
+            check_device(name, check_tensor(name, output, [torch.int32]), "its input", seq_lens.device)
+            if output.shape != (nnz,):
+                raise ValueError(f"{name} must have shape [{nnz}], got {list(output.shape)}")
+    if is_traced():
+        requests, places = _traced_requests(append_indptr, seq_lens, nnz, current_order())
+        return _copied(requests, places, batch_indices, positions)
+    return _requests(append_indptr, seq_lens, nnz, None, batch_indices, positions)
+
+
+def _requests(
+    bounds: Tensor,
+    lengths: Tensor,
+    nnz: int,
+    backend: str | None,
+    batch_indices: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    device, count, is_done = bounds.device, bounds.shape[0] - 1, False
+    given = {name: own for name, own in (("batch_indices", batch_indices), ("positions", positions)) if own is not None}
+    if given:
+        check_access({"append_indptr": bounds, "seq_lens": lengths, **given}, given)
+    if (launch := index_launcher(backend, device, bounds, lengths, *given.values())) is not None:
+        requests = bounds.new_empty(nnz, dtype=torch.int32) if batch_indices is None else batch_indices
+        places = bounds.new_empty(nnz, dtype=torch.int32) if positions is None else positions
+        options: Any = {"offsets_are_ends": True, "padding": 0, "keeps_padding": positions is not None}
+        is_done = launch(Packing(nnz, count, bounds, lengths, places, requests, record_of(device), **options))
+        if given and is_done:
+            torch.autograd.graph.increment_version(given.values())
+    if not is_done:
+        firsts = lengths[:count] - (bounds[1:] - bounds[:-1])
+        places, requests = bridge.in_callers_names(_PACKING_NAMES, reference.unpack, bounds, nnz, firsts)
+        places = places.int().masked_fill_((requests < 0) & (places == -1), 0)
+        requests, places = _copied(requests.int(), places, batch_indices, positions)
+    check_record(device)
+    return requests, places
+
+
+def _copied(
+    requests: Tensor, places: Tensor, batch_indices: Tensor | None, positions: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if positions is not None:
+        places = positions.copy_(positions.where(requests < 0, places))
+    return requests if batch_indices is None else batch_indices.copy_(requests), places
+
+
+_traced_requests = register(
+    "batch_indices_positions(Tensor append_indptr, Tensor seq_lens, SymInt nnz, str? backend) -> (Tensor, Tensor)",
+    _requests,
+    lambda bounds, lengths, nnz, backend: tuple(bounds.new_empty(nnz, dtype=torch.int32) for _ in range(2)),
+    compiled.LIBRARY,
+)
 
 
 def one_or_two(name: str, cache: object) -> tuple[Tensor, Tensor | None]:

@@ -100,13 +100,13 @@ def apply_rope(
     rope_scale: float = 1,
     rope_theta: float = 1e4,
 ) -> tuple[Tensor, Tensor]:
-    """Like `apply_rope_pos_ids`, for sequences packed end to end. Finding the positions takes several small launches.
+    """Like `apply_rope_pos_ids`, for sequences packed end to end. A first launch finds their positions.
 
     Args:
         indptr: `[B + 1]`: where each sequence starts, then where the last one ends.
         offsets: `[B]`: the position of each sequence's first token.
     """
-    return _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, False, (rope_scale, rope_theta))
+    return apply_rope_pos_ids(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, rope_scale, rope_theta)
 
 
 def apply_rope_inplace(
@@ -120,7 +120,7 @@ def apply_rope_inplace(
     rope_theta: float = 1e4,
 ) -> None:
     """Like `apply_rope`, but overwrite q and k."""
-    _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, True, (rope_scale, rope_theta))
+    apply_rope_pos_ids_inplace(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, rope_scale, rope_theta)
 
 
 @replayed("pos_ids", "q", "k")
@@ -178,7 +178,7 @@ def apply_llama31_rope(
 ) -> tuple[Tensor, Tensor]:
     """Like `apply_rope`, with the scaling of `apply_llama31_rope_pos_ids`."""
     numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
-    return _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, False, numbers)
+    return apply_llama31_rope_pos_ids(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, *numbers)
 
 
 def apply_llama31_rope_inplace(
@@ -196,7 +196,7 @@ def apply_llama31_rope_inplace(
 ) -> None:
     """Like `apply_llama31_rope`, but overwrite q and k."""
     numbers = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
-    _rotate(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, True, numbers)
+    apply_llama31_rope_pos_ids_inplace(q, k, _ragged(q, indptr, offsets), rotary_dim, interleave, *numbers)
 
 
 def _rotate_by_table(

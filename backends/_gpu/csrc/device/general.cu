@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 #include <string.h>
 
+#include "index_kernels.cuh"
 #include "kernel.cuh"
 #include "norm_backward.cuh"
 #include "reading.cuh"
@@ -70,6 +71,14 @@ ROPE_EXPORT const void* rope_general_kernel(const rope::Kind* kind) {
   if (kind->chunk == 8) return is_plain ? kernel_for<8, true>(*kind) : kernel_for<8>(*kind);
   if (kind->chunk == 4) return is_plain ? kernel_for<4, true>(*kind) : kernel_for<4>(*kind);
   return kind->chunk == 2 ? kernel_for<2>(*kind) : kernel_for<1>(*kind);
+}
+
+// `kind` is a place among the KINDS of _abi/index_jobs.py.
+ROPE_EXPORT const void* rope_general_index_kernel(int kind) {
+  const void* kernels[] = {reinterpret_cast<const void*>(rope_packing_kernel),
+                           reinterpret_cast<const void*>(rope_paging_kernel),
+                           reinterpret_cast<const void*>(rope_repeats_kernel)};
+  return kernels[kind];
 }
 
 // Has the signature of cuLaunchKernel.

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #include "job.h"
@@ -37,13 +38,35 @@ static inline float __fdividef(float a, float b) { return a / b; }
 static inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-static inline unsigned atomicCAS(unsigned* word, unsigned old, unsigned value) {
-  return __sync_val_compare_and_swap(word, old, value);
+
+// Only one thread runs at a time.
+template <typename Word>
+static Word replaced(Word* word, Word value) {
+  const Word old = *word;
+  return *word = value, old;
+}
+template <typename Word>
+static Word atomicCAS(Word* word, Word old, Word value) {
+  return replaced(word, *word == old ? value : *word);
+}
+template <typename Word>
+static Word atomicMax(Word* word, Word value) {
+  return replaced(word, *word < value ? value : *word);
+}
+template <typename Word>
+static Word atomicAdd(Word* word, Word value) {
+  return replaced(word, *word + value);
+}
+template <typename Word>
+static Word atomicOr(Word* word, Word value) {
+  return replaced(word, *word | value);
 }
 
-static dim3 threadIdx, blockIdx;
+static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+constexpr unsigned kMaxThreads = 1024;
 
 enum Stop { kWarpBarrier, kBlockBarrier, kEnd };
 
@@ -57,8 +80,8 @@ struct Fiber {
 
 static pthread_mutex_t one_launch_at_a_time = PTHREAD_MUTEX_INITIALIZER;
 static jmp_buf scheduler;
-static Fiber fibers[rope::kMaxBlockThreads];
-static void (*kernel)(rope::Job, rope::Kind);
+static Fiber fibers[kMaxThreads];
+static const void* kernel;
 static void** parameters;
 
 static void stop_at(Stop stop) {
@@ -66,9 +89,24 @@ static void stop_at(Stop stop) {
   if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
 }
 
+// The kernel of an index job has one parameter, which is smaller than this.
+struct IndexJob {
+  char bytes[512];
+};
+
+static void call_kernel() {
+  if (parameters[1] != nullptr) {
+    const auto serve = reinterpret_cast<void (*)(rope::Job, rope::Kind)>(kernel);
+    return serve(*static_cast<rope::Job*>(parameters[0]), *static_cast<rope::Kind*>(parameters[1]));
+  }
+  IndexJob job;  // python_launch.py puts the list of parameters right after the job
+  memcpy(&job, parameters[0], reinterpret_cast<char*>(parameters) - static_cast<char*>(parameters[0]));
+  reinterpret_cast<void (*)(IndexJob)>(kernel)(job);
+}
+
 static void run_threads() {
   for (;;) {
-    kernel(*static_cast<rope::Job*>(parameters[0]), *static_cast<rope::Kind*>(parameters[1]));
+    call_kernel();
     stop_at(kEnd);
   }
 }
@@ -122,10 +160,11 @@ static inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
 extern "C" cudaError_t emulated_launch(const void* kernel, unsigned x, unsigned y, unsigned threads, void** values) {
   if (getenv("EMULATE_OLD_DRIVER")) return cudaErrorInsufficientDriver;
   if (x - 1 >= 0x7fffffff || y - 1 >= 65535) return cudaErrorInvalidConfiguration;
-  if (threads - 1 >= rope::kMaxBlockThreads || threads % rope::kWarpLanes) return cudaErrorInvalidConfiguration;
+  const unsigned most_threads = values[1] == nullptr ? emulator::kMaxThreads : rope::kMaxBlockThreads;
+  if (threads - 1 >= most_threads || threads % rope::kWarpLanes) return cudaErrorInvalidConfiguration;
   pthread_mutex_lock(&emulator::one_launch_at_a_time);
-  emulator::kernel = reinterpret_cast<void (*)(rope::Job, rope::Kind)>(kernel);
-  emulator::parameters = values;
+  emulator::kernel = kernel, emulator::parameters = values;
+  blockDim = threads, gridDim = {x, y};
   for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y) {
     for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) emulator::run_block(threads);
   }

@@ -1,0 +1,165 @@
+"""The kernels of index jobs, which follow `_abi/csrc/shared/index_jobs.h`.
+
+A kernel takes its job with an `IndexTensor` for each tensor, so no dtype, stride or size compiles it again.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..faults import Fault
+from ..index_jobs import BAD_POSITION
+
+_BAD_POSITION = tl.constexpr(BAD_POSITION)
+_PAGE_FAULT, _BOUNDS_FAULT = tl.constexpr(Fault.PAGE.value), tl.constexpr(Fault.BOUNDS.value)
+
+
+@triton.jit
+def _pointers(address, dtype: tl.constexpr):
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def _load(tensor, row, column, mask):
+    """0 where the mask is off, or the tensor is absent."""
+    address, size = tensor.address + row * tensor.outer + column * tensor.inner, tl.where(mask, tensor.entry_bytes, 0)
+    wide = tl.load(_pointers(address, tl.int64), size == 8, other=0)
+    return wide + tl.load(_pointers(address, tl.int32), size == 4, other=0)
+
+
+@triton.jit
+def _store(tensor, row, value, mask):
+    address, size = tensor.address + row * tensor.outer, tl.where(mask, tensor.entry_bytes, 0)
+    tl.store(_pointers(address, tl.int64), value, size == 8)
+    tl.store(_pointers(address, tl.int32), value.to(tl.int32), size == 4)
+
+
+@triton.jit
+def _record(faults, fault: tl.constexpr, is_bad):
+    nothing = tl.zeros(is_bad.shape, tl.int32)
+    tl.atomic_or(_pointers(faults.address, tl.int32) + nothing, nothing + fault, is_bad, sem="relaxed")
+
+
+@triton.jit
+def _begin(threads: tl.constexpr, overlaps_launches: tl.constexpr):
+    """The threads' numbers in their block, the block's first token, and the tokens of one round of all blocks."""
+    if overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
+        gdc_wait()
+        gdc_launch_dependents()
+    return tl.arange(0, threads).to(tl.int64), tl.program_id(0).to(tl.int64) * threads, tl.num_programs(0) * threads
+
+
+@triton.jit
+def _has_bad_bounds(job, thread, threads: tl.constexpr):
+    falls, sums, first = thread * 0, thread * 0, tl.zeros((), tl.int64)
+    while first <= job.sequences:
+        place = first + thread
+        bound, has_next = _load(job.bounds, place, 0, place <= job.sequences), place < job.sequences
+        falls += (bound < 0) | (bound > tl.where(has_next, _load(job.bounds, place + 1, 0, has_next), job.tokens))
+        sums += bound
+        first += threads
+    is_bad = tl.sum(falls) > 0
+    if _load(job.bounds, first * 0, 0, job.sequences >= 0) > 0:
+        is_bad |= tl.sum(sums) <= job.tokens
+    return is_bad
+
+
+@triton.jit
+def packing_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+    thread, first, step = _begin(threads, overlaps_launches)
+    is_bad = _has_bad_bounds(job, thread, threads)
+    if is_bad:
+        _record(job.faults, _BOUNDS_FAULT, thread == 0)
+    while first < job.tokens:
+        token = first + thread
+        low, high, longest = thread * 0, thread * 0 + job.sequences + 1, job.sequences + 1
+        while longest > 0:
+            middle, is_open = (low + high) >> 1, low < high
+            has_begun = is_open & (_load(job.bounds, middle, 0, is_open) <= token)
+            low, high, longest = tl.where(has_begun, middle + 1, low), tl.where(has_begun, high, middle), longest >> 1
+        row = tl.where(low <= job.sequences, low - 1, -1)
+        start = _load(job.bounds, row + job.offsets_are_ends, 0, row >= 0)
+        position = tl.where(row >= 0, _load(job.offsets, row, 0, row >= 0) + token - start, job.padding)
+        has_position = (token < job.tokens) & (tl.where(row < 0, job.keeps_padding, 0) == 0)
+        _store(job.rows, token, row, token < job.tokens)
+        _store(job.positions, token, tl.where(is_bad, _BAD_POSITION, position), has_position)
+        first += step
+
+
+@triton.jit
+def _paged_tokens(job, token):
+    """Their positions, and their slots, which are -1 if there is no page."""
+    exists, row = token < job.tokens, token
+    if job.length != 1:
+        row = token // job.length
+    position = _load(job.positions, row, token - row * job.length, exists)
+    sequence = tl.where(job.rows.entry_bytes != 0, _load(job.rows, row, 0, exists), row)
+    place = tl.maximum(position, 0)
+    if job.window != 0:
+        place = tl.where(place < job.window, place, job.sinks + (place - job.sinks) % (job.window - job.sinks))
+    column = place // job.page_size
+    found = exists & (position >= 0) & (sequence >= 0) & (sequence < job.sequences) & (column < job.max_pages)
+    page = tl.where(job.page_table.entry_bytes != 0, _load(job.page_table, sequence, column, found), sequence)
+    found &= (page >= 0) & (page < job.page_count)
+    return position, tl.where(found, (page - column) * job.page_size + place, -1)
+
+
+@triton.jit
+def _store_checked_slots(job, token, position, slot, is_overwritten, mask):
+    is_bad = mask & (slot < 0) & (position != -1)
+    _record(job.faults, _PAGE_FAULT, is_bad)
+    checked = tl.where(is_bad, job.slot_count, tl.where(is_overwritten, -1, slot))
+    tl.store(_pointers(job.slots.address, tl.int64) + token, checked, mask)
+
+
+@triton.jit
+def _find_ring_slots(job, thread, threads: tl.constexpr):
+    """Its three rounds clear, raise and read the latest position of each slot that is dealt to this block."""
+    for round_number in tl.static_range(3):
+        first = tl.zeros((), tl.int64)
+        while first < job.tokens:
+            token = first + thread
+            position, slot = _paged_tokens(job, token)
+            key = (tl.where(slot < 0, token, slot) * 0x9E3779B9) & 0xFFFFFFFF
+            is_dealt = (token < job.tokens) & ((key * tl.num_programs(0)) >> 32 == tl.program_id(0))
+            latest, has_slot = _pointers(job.latest.address, tl.int64) + slot, is_dealt & (slot >= 0)
+            if round_number == 0:
+                tl.store(latest, 0, has_slot)
+            elif round_number == 1:
+                tl.atomic_max(latest, position, has_slot, sem="relaxed")
+            else:
+                is_overwritten = position < tl.load(latest, has_slot, other=0, volatile=True)
+                _store_checked_slots(job, token, position, slot, is_overwritten, is_dealt)
+            first += threads
+        tl.debug_barrier()
+
+
+@triton.jit
+def paging_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+    thread, first, step = _begin(threads, overlaps_launches)
+    if job.latest.entry_bytes != 0:
+        _find_ring_slots(job, thread, threads)
+    else:
+        while first < job.tokens:
+            token = first + thread
+            position, slot = _paged_tokens(job, token)
+            _store_checked_slots(job, token, position, slot, False, token < job.tokens)
+            first += step
+
+
+@triton.jit
+def repeats_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+    thread, first, step = _begin(threads, overlaps_launches)
+    while first < job.tokens:
+        token = first + thread
+        slot = _load(job.slots, token, 0, token < job.tokens)
+        in_cache = (token < job.tokens) & (slot >= 0) & (slot < job.slot_count)
+        # A swap has no mask, so a thread with no claim to make swaps some entry's value for itself.
+        entry = _pointers(job.owners.address, tl.int64) + tl.where(in_cache, slot, token % job.slot_count)
+        seen = tl.load(entry)
+        is_token = in_cache & (seen >= 0) & (seen < job.tokens)
+        claims = in_cache & ~(is_token & (_load(job.slots, seen, 0, is_token) == slot))
+        found = tl.atomic_cas(entry, seen, tl.where(claims, token, seen), sem="relaxed")
+        is_owner = tl.where(claims, found == seen, seen == token)
+        _store(job.kept, token, tl.where(in_cache & ~is_owner, -1, slot), token < job.tokens)
+        first += step

@@ -1,0 +1,50 @@
+"""Chooses the kernels for an index job.
+
+The result is the same on every backend, so tensor ops serve any call that the chosen one cannot, and none is refused.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.tracing import has_address
+from ..backends import faults
+from ..backends._torch.internals import in_functorch
+from ..backends.index_jobs import IndexLauncher
+from . import override, resolve
+from .bad_indices import check_after_call
+from .registry import load_backend
+
+
+def current_order() -> str | None:
+    """That of `use_backend`. While an adapter is observed, it lies within the router's `Request`."""
+    order: Any = override.order
+    return order if order is None or isinstance(order, str) else order.order
+
+
+def index_launcher(order: object, device: torch.device, *tensors: Tensor | None) -> IndexLauncher | None:
+    """That of the first available backend, for a job on these tensors. None if tensor ops must do the job."""
+    if in_functorch():
+        return None
+    for tensor in tensors:
+        if tensor is not None and not _holds_its_values(tensor):
+            return None
+    name = resolve(current_order() if order is None else order, device, None).backend
+    return None if name is None else load_backend(name).index_launcher(device)
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    if not has_address(tensor) or tensor.is_meta or tensor.is_neg():
+        return False
+    return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0  # a storage may have been freed
+
+
+def record_of(device: torch.device) -> Tensor | None:
+    """A job's `faults`."""
+    return None if faults.checked_on_host(device) else faults.flags_on(device)
+
+
+def check_record(device: torch.device) -> None:
+    if not faults.checked_on_host(device):
+        check_after_call(device)
