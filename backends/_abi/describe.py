@@ -145,6 +145,7 @@ def _set_formats(formats: list[Struct], ends: Sequence[Source | Sink | None], ab
         form.dtype = _CODES[absent_dtype if like is None else like.operand.tensor.dtype]
         form.is_by_slot, form.run_width, form.heads_per_scale = like is not None and like.by_slot, run_width, 1
         like = end if end is not None and end.group_scales is not None else grouped
+        form.has_one_group = like is None or like.group_scales is None or like.group_scales.groups == 1
         if like is not None and (scales := like.group_scales) is not None:
             form.scales_dtype, form.power_of_two = _CODES[scales.operand.tensor.dtype], scales.power_of_two
             form.group_width = like.operand.width // scales.groups

@@ -227,6 +227,30 @@ def _cache_formats(trial: _Trial) -> list[float]:
     ]
 
 
+def _hadamard(trial: _Trial) -> list[float]:
+    """With a factor on q, and int8 outputs. The cached keys are shifted, and the gradient goes back through it all."""
+    table, factor = trial.table.with_hadamard(128), trial.random(_TOKENS).float()
+    q, k = trial.random(_TOKENS, 4, 128).requires_grad_(), trial.random(_TOKENS, 2, 128)
+    matrix = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]], dtype=torch.float64) / 2**0.5] * 7)
+    wide, eps = q.detach().cpu().double().requires_grad_(), 4 * torch.finfo(trial.dtype).eps
+    exact, keys = trial.rotated(wide) * factor.cpu()[:, None, None] @ matrix, trial.rotated(k.cpu().double()) @ matrix
+
+    codes, scales = torch.zeros_like(k, dtype=torch.int8), torch.zeros(_TOKENS, 2, 2, device=trial.device)
+    options: dict[str, Any] = {"q_factor": factor, "k_out": codes, "k_scale": DynamicScales(scales)}
+    with torch.no_grad():
+        result, _ = rotary_embedding(q, k, table, trial.positions, **options)
+    (gradient,) = torch.autograd.grad(rotary_embedding(q, None, table, trial.positions, q_factor=factor)[0], q, result)
+    cache, slots = KVCache(trial.random(_SLOTS, 2, 128), None), trial.distinct(_SLOTS)
+    append_kv(k, None, cache, slots, table, torch.zeros_like(slots), k_out=torch.empty_like(k))
+    move_tokens(cache, slots, table=table, shift=trial.positions)
+    return [
+        _closeness_error(result, exact.detach(), eps, 1e-5),
+        _closeness_error(gradient, torch.autograd.grad(exact, wide, result.cpu().double())[0], eps, 1e-4),
+        _closeness_error(codes.cpu() * scales.cpu().repeat_interleave(64, dim=2), keys, 0, 0.025),  # half a step
+        _closeness_error(cache.k.cpu()[slots.cpu()], keys, eps, 4 * eps),
+    ]
+
+
 def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
     return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
 
@@ -243,6 +267,7 @@ OPS: dict[str, Callable[[_Trial], list[float]]] = {
     "computed_angles": _computed_angles,
     "outputs": _outputs,
     "cache_formats": _cache_formats,
+    "hadamard+int8": _hadamard,
 }
 
 

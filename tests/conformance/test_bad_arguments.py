@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 
-from ..support.harness import Snapshot
+from ..support.harness import FP4, Snapshot
 
 
 def valid_arguments(target, op):
@@ -31,6 +31,18 @@ def inference_copy(tensor):
 def computed(arguments, positions):
     table = rd.RopeTable.build(arguments["table"].rotary_dim, 64, stored=False, device=positions.device)
     return {"table": table, "positions": positions}
+
+
+def codes(like):
+    return torch.zeros(like.shape, dtype=torch.int8, device=like.device)
+
+
+def ones(arguments, *shape):
+    return arguments["q"].new_ones(shape)
+
+
+def dynamic(arguments, *shape):
+    return rd.DynamicScales(ones(arguments, *shape))
 
 
 # (a change to the arguments `a`, the error, part of its message)
@@ -65,13 +77,44 @@ EVERY_OP = [
 WITH_Q_OUT = [
     (lambda a: {"q_out": a["q"]}, ValueError, "q_out is written, but overlaps q "),
     (lambda a: {"q_out": a["q"][:3].clone()}, ValueError, r"q_out must have the shape of q's result, \[4, 4, 16\]"),
-    (lambda a: {"q_out": a["q"].half()}, TypeError, "q_out must have q's dtype"),
+    (lambda a: {"q_out": a["q"].int()}, TypeError, "q_out must have dtype"),
+    (lambda a: {"q_out": codes(a["q"])}, ValueError, "q_out has dtype torch.int8 and no scale.*pass q_scale"),
+    (lambda a: {"q_out": codes(a["q"]).view(FP4), "q_scale": ones(a)}, ValueError, r"result, \[4, 4, 8\]"),
+    (lambda a: {"q_scale": ones(a)}, ValueError, "q_scale is for an fp8 q_out, int8 or fp4, but there is none"),
+    (lambda a: {"q_out": a["q"].half(), "q_scale": dynamic(a, 4, 4, 1)}, ValueError, "but it is torch.float16"),
+    (lambda a: {"q_out": codes(a["q"]), "q_scale": 0.5}, TypeError, "q_scale must be a tensor, got float"),
+    (lambda a: {"q_out": codes(a["q"]), "q_scale": ones(a, 3)}, ValueError, "n divides q's 4 heads"),
+    (lambda a: {"q_out": codes(a["q"]), "q_scale": dynamic(a, 4, 4, 3)}, ValueError, r"shape \[4, 4, groups\]"),
+    (lambda a: {"q_out": codes(a["q"]), "q_scale": dynamic(a, 3, 4, 1)}, ValueError, r"shape \[4, 4, groups\]"),
+    (
+        lambda a: {"q_out": codes(a["q"]), "q_scale": rd.DynamicScales(ones(a).expand(4, 4, 1))},
+        ValueError,
+        "q_scale.scales is written, but its elements overlap",
+    ),
+    (
+        lambda a: {"q_out": codes(a["q"]), "q_scale": rd.DynamicScales(a["q"][..., :1])},
+        ValueError,
+        "q_scale.scales is written, but overlaps q",
+    ),
+    (lambda a: {"q_factor": 2.0}, TypeError, "q_factor must be a tensor, got float"),
+    (lambda a: {"q_factor": ones(a, 4).half()}, TypeError, "q_factor must have dtype torch.float32"),
+    (lambda a: {"q_factor": ones(a, 4, 4)}, ValueError, r"q_factor must have shape \[4\]"),
+    (lambda a: {"q_factor": ones(a, 4).to("meta")}, ValueError, "q_factor is on meta"),
+    (lambda a: {"q_factor": ones(a, 4).requires_grad_()}, ValueError, "q_factor has no gradient"),
+    (lambda a: {"q_factor": a["q"][:, 0, 0]}, ValueError, "q is written, but overlaps q_factor"),
     (lambda a: {"q_out": a["q"].to("meta")}, ValueError, "q_out is on meta"),
     (lambda a: {"q_out": a["q"].clone()[:1].expand(4, 4, 16)}, ValueError, "q_out is written, but its elements"),
     (lambda a: {"q_out": a["q"].clone().requires_grad_()}, RuntimeError, "q_out requires grad"),
     (lambda a: {"q_out": a["q"].clone(), "q": a["q"].clone().requires_grad_()}, RuntimeError, "q requires grad"),
 ]
 WITH_K_OUT = [
+    (lambda a: {"k_out": codes(a["k"])}, ValueError, "k_out has dtype torch.int8 and no scale.*pass k_scale"),
+    (lambda a: {"k_scale": ones(a)}, ValueError, "k_scale is for an fp8 k_out"),
+    (
+        lambda a: {"q_out": codes(a["q"]), "q_scale": ones(a), "q": a["q"].clone().requires_grad_()},
+        RuntimeError,
+        "q_out cannot record a gradient",
+    ),
     (lambda a: {"k_out": a["k"].clone(), "k": None}, ValueError, "k_out is given, but k is None"),
     (lambda a: {"k_out": a["q"][:, :2]}, ValueError, "k_out is written, but overlaps q"),
     (
@@ -81,6 +124,7 @@ WITH_K_OUT = [
     ),
 ]
 EVERY_APPEND = [
+    (lambda a: {"q_factor": ones(a, 4), "q": None}, ValueError, "q_factor is given, but q is None"),
     (lambda a: {"cache": None}, ValueError, "slots are given, but cache is None"),
     (lambda a: dict.fromkeys(["cache", "slots", "table", "positions"]), ValueError, "layout is needed"),
     (lambda a: {"return_k": None}, TypeError, "return_k must be True or False"),
@@ -98,7 +142,8 @@ WITH_K = [
     (lambda a: {"rotary_offset": -2}, ValueError, "rotary_offset must be at least 0, got -2"),
     (lambda a: {"rotary_offset": 0.0}, TypeError, "rotary_offset must be an int, got float"),
     (lambda a: {"rotary_offset": False}, TypeError, "rotary_offset must be an int, got bool"),
-    (lambda a: {"q_norm": torch.nn.RMSNorm(16)}, TypeError, "q_norm must be a HeadNorm or None, got RMSNorm"),
+    (lambda a: {"table": a["table"].with_hadamard(32)}, ValueError, "hadamard = 32 must divide the 16 channels"),
+    (lambda a: {"q_norm": torch.nn.Identity()}, TypeError, "q_norm must be a HeadNorm.*got Identity"),
     (lambda a: {"k_norm": rd.HeadNorm([1.0])}, TypeError, "k_norm.weight must be a tensor, got list"),
     (
         lambda a: {"k_norm": rd.HeadNorm(a["q"].new_ones(64))},
@@ -126,6 +171,9 @@ UNCONFIRMED_LAYOUT = [
     (lambda a: {"positions": 3}, ValueError, "layout is needed"),
 ]
 APPEND = [
+    (lambda a: {"k_out": a["k"].half()}, TypeError, "k_out must have k's dtype"),
+    (lambda a: {"k_out": a["k"].clone(), "return_k": False}, ValueError, "return_k=False asks for no k"),
+    (lambda a: {"k_out": a["cache"].k[0]}, ValueError, "cache.k is written, but overlaps k_out"),
     (lambda a: {"positions": None}, TypeError, "positions must be a tensor when append_kv is given a table"),
     (lambda a: {"positions": 0}, TypeError, "positions must be a tensor when append_kv is given a table"),
     (lambda a: {"table": None}, ValueError, "positions and rotary_offset need a table"),
@@ -193,11 +241,12 @@ MLA = [
     (lambda a: {"k_pe": a["kv"][..., :8]}, ValueError, "k_pe is shared by all heads"),
     (lambda a: {"kv": a["kv"][..., :7]}, ValueError, "kv must have at least the 8 channels"),
 ]
+EVERY_MLA = [(lambda a: {"table": a["table"].with_hadamard(8)}, ValueError, "MLA takes no table with a Hadamard")]
 CASES = {
     rd.rotary_embedding: EVERY_OP + WITH_K + UNCONFIRMED_LAYOUT + WITH_Q_OUT + WITH_K_OUT,
     rd.append_kv: EVERY_OP + WITH_K + APPEND + WITH_Q_OUT + EVERY_APPEND,
-    rd.append_mla: EVERY_OP + APPEND_MLA + WITH_Q_OUT + EVERY_APPEND,
-    rd.mla_rope: EVERY_OP + UNCONFIRMED_LAYOUT + MLA,
+    rd.append_mla: EVERY_OP + APPEND_MLA + WITH_Q_OUT + EVERY_APPEND + EVERY_MLA,
+    rd.mla_rope: EVERY_OP + UNCONFIRMED_LAYOUT + MLA + EVERY_MLA,
 }
 
 

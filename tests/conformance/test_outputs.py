@@ -1,11 +1,14 @@
-"""`q_out` and `k_out`, `q_nope`, `return_k=False`, and the run without a cache."""
+"""`q_out` and `k_out` with their scales, `q_factor`, `q_nope`, `return_k=False`, and the run without a cache."""
+
+from unittest import mock
 
 import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._dispatch import registry
 
-from ..support.harness import shape_in
+from ..support.harness import E8M0, FP4, bits, shape_in
 
 
 def test_two_streams_land_in_one_buffer(target):
@@ -21,6 +24,57 @@ def test_a_replay_follows_the_outputs_address_and_token_count(target):
     for start, tokens in ((0, 6), (8, 6), (3, 2)):
         q, positions = target.guarded([tokens, 2, 16]), target.positions(tokens)
         target.check_rotary(q, q.clone(), table, positions, k_out=buffer[start : start + tokens])
+
+
+def test_a_replay_follows_the_token_count_of_scales_and_factors(target):
+    table = target.table(16)
+
+    def arguments(tokens, scaled_tokens, factors):
+        scales, codes = target.guarded([scaled_tokens, 2, 2]), target.guarded([tokens, 2, 16], torch.int8)
+        options = {"q_out": codes, "q_scale": rd.DynamicScales(scales), "q_factor": target.guarded([factors])}
+        return (target.guarded([tokens, 2, 16]), None, table, target.positions(tokens)), options
+
+    for tokens in (6, 2, 6, 1):
+        given, options = arguments(tokens, tokens, tokens)
+        target.check_rotary(*given, **options)
+    for counts, name in (((4, 6, 4), "q_scale.scales"), ((4, 4, 6), "q_factor"), ((4, 6, 6), "q_factor")):
+        given, options = arguments(*counts)
+        with pytest.raises(ValueError, match=f"{name} must have shape"):
+            rd.rotary_embedding(*given, **options, backend=target.backend)
+
+
+@pytest.mark.targets("cpu-cpu")
+def test_a_new_token_count_needs_no_new_validation(target):
+    def call(tokens):
+        q, scales = torch.ones(tokens, 2, 16), rd.DynamicScales(torch.empty(tokens, 2, 1))
+        options = {"q_factor": torch.ones(tokens), "k_out": q.to(torch.int8), "k_scale": scales}
+        rd.rotary_embedding(q, q.clone(), table, torch.arange(tokens), **options, backend="cpu")
+
+    table = target.table(16)
+    call(9)
+    with mock.patch.object(registry.load_backend("cpu"), "run", side_effect=AssertionError):
+        call(5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales_dtype", "groups"),
+    [(torch.float8_e4m3fn, torch.float32, 1), (torch.float8_e4m3fn, E8M0, 4), (FP4, torch.float8_e4m3fn, 8)],
+    ids=str,
+)
+@pytest.mark.parametrize("width", [128, 512])
+def test_an_output_holds_what_a_cache_would(target, width, dtype, scales_dtype, groups):
+    """With a bad position too, and rotated back at the end of the head, as DeepSeek-V4 does with attention's output."""
+    k, table, slots = target.guarded([4, 2, width], torch.bfloat16), target.table(64), target.tensor([0, 1, 2, 3])
+    codes = target.guarded([2, 4, 2, width // 2 if dtype == FP4 else width], dtype)
+    scales, norm = target.guarded([2, 4, 2, groups], scales_dtype), target.norm(width)
+    options = {"k_out": codes[0], "k_scale": rd.DynamicScales(scales[0]), "rotary_offset": width - 64}
+    target.check_rotary(k.clone(), k, table, slots, k_norm=norm, **options)
+    cache = rd.KVCache(codes[1], None, k_scale=rd.DynamicScales(scales[1]))
+    rd.append_kv(k, None, cache, slots, table, slots, k_norm=norm, rotary_offset=width - 64, backend=target.backend)
+    assert all(torch.equal(*bits(pair)) for pair in (codes, scales))
+    with pytest.raises(IndexError):
+        target.check_rotary(k.clone(), k, table, slots * 30, inverse=True, **options)
+        rd.check_indices()
 
 
 def test_an_output_beside_a_result_that_needs_a_gradient(target):
@@ -47,6 +101,7 @@ def test_writing_an_output_moves_its_version(target):
 def test_without_a_table_q_is_copied_or_joined(target):
     (q, nope), (k, v) = target.guarded([2, 4, 3, 16]), target.guarded([2, 4, 1, 16])
     target.check_append(k, v, None, None, q=q, layout="thd", q_out=target.guarded([4, 3, 16]))
+    target.check_append(k, v, None, None, q=q, layout="thd", k_out=k.clone().zero_(), q_factor=target.guarded([4]))
     cache = rd.MLACache(*target.guarded([2, 8, 16]))
     for front in (nope, nope[..., :0]):
         out = target.guarded([4, 3, 16 + front.shape[2]])

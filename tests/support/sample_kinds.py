@@ -15,7 +15,8 @@ from .tables import rotate_by_channel
 
 def sample_tilings():
     """The tilings of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
-    of the other kinds of norm and of angles, of a page table, and of storing and shifting with scales."""
+    of the other kinds of norm and of angles, of a page table, of storing and shifting with scales, and of both kinds of
+    Hadamard transform."""
     q, k, v, k_pe, weight = (torch.ones(shape).bfloat16() for shape in [(2, 4, 128)] * 3 + [(2, 64), (128,)])
     table, indices = rd.RopeTable.build(64, 2, style="interleaved_to_half"), torch.arange(2)
     with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
@@ -40,6 +41,11 @@ def sample_tilings():
         rd.append_mla(k_pe.detach(), k_pe.detach(), None, None, table, indices, q=v, q_nope=v, q_norm=wide)
         store_and_shift(q.detach(), k.detach(), table, indices)
         rd.move_tokens(cache, indices, table=table, shift=-1)
+        quantised = {"q_out": v.to(torch.int8), "q_scale": rd.DynamicScales(torch.ones(2, 4, 1))}
+        spread = table.with_hadamard(128)
+        rd.rotary_embedding(v, None, spread, indices, q_factor=torch.ones(2), **quantised)
+        rd.move_tokens(cache, indices, table=spread, shift=-1, rotary_offset=64)
+        rd.rotary_embedding(q, None, spread, indices, inverse=True, q_norm=wide)[0].backward(v)
     return [tilings_for(kind_of(call.args[0])) for call in run.call_args_list]
 
 

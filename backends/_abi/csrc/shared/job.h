@@ -43,6 +43,7 @@ enum class Dtype : int32_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kE
 struct Format {
   Dtype dtype, scales_dtype;
   bool has_scale, has_group_scales, power_of_two, has_runs, is_by_slot;
+  bool has_one_group;  // the group is the whole head
   uint32_t heads_per_scale;
   uint32_t group_width, run_width;  // the channels that share a scale, and those that lie together in a 5-D cache
   uint32_t units;                   // the head's first units are written; 0 if there is no such sink

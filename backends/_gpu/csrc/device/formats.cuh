@@ -65,15 +65,8 @@ ROPE_DEVICE ByChunk<float> find_amax(const Kind& kind, const Work& work, Item it
   return amax_in_shared_memory(kind, work, item, places, own);
 }
 
-struct Dither {
-  bool exists;
-  float amount;
-  Places places;  // of the unit that it is for
-};
-
 template <int kChunk>
-ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChunk<float> divisors,
-                                Dither dither = {}) {
+ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChunk<float> divisors) {
   const Reciprocal first(divisors.first), second(divisors.second);
   const bool may_be_zero = format.has_group_scales && format.scales_dtype == Dtype::kE4M3;
   float scaled[2 * kChunk];
@@ -82,8 +75,6 @@ ROPE_DEVICE Unit<kChunk> encode(const Format& format, const float* values, ByChu
     const float quotient = i < kChunk ? first.times(values[i]) : second.times(values[i]);
     scaled[i] = format.has_scale || format.has_group_scales ? quotient : values[i];
     if (may_be_zero && (i < kChunk ? divisors.first : divisors.second) == 0.0f) scaled[i] = 0.0f;
-    const uint32_t channel = (i < kChunk ? dither.places.first : dither.places.second) * kChunk + i % kChunk;
-    if (dither.exists) scaled[i] = dithered(scaled[i], dither_at(channel, dither.amount), format.dtype);
   }
   return Unit<kChunk>::from_floats(format.dtype, scaled);
 }
@@ -114,11 +105,19 @@ class StoredUnit {
       return codes + place / chunks * coding.run + Unit<kChunk>::offset(place % chunks, operand.channel, format.dtype);
     };
     const auto scale_at = [&](uint32_t place) {
-      return format.has_group_scales ? scales + place * kChunk / format.group_width * coding.group_scales.channel
-                                     : nullptr;
+      return format.has_one_group ? scales : scales + place * kChunk / format.group_width * coding.group_scales.channel;
     };
     codes_ = {codes_at(places.first), codes_at(places.second)};
     scales_ = {scale_at(places.first), scale_at(places.second)};
+  }
+
+  // The same unit, this many heads further on.
+  ROPE_DEVICE StoredUnit after(uint32_t heads, const Operand& operand, const Coding& coding) const {
+    StoredUnit later = *this;
+    later.codes_ = {codes_.first + heads * operand.head, codes_.second + heads * operand.head};
+    later.scales_ = {scales_.first + heads * coding.group_scales.head,
+                     scales_.second + heads * coding.group_scales.head};
+    return later;
   }
 
   ROPE_DEVICE uint64_t digest() const { return codes_.digest(); }
@@ -149,23 +148,29 @@ class StoredUnit {
     return {load(scales_.first), load(scales_.second)};
   }
 
-  // A group's first chunk stores its scale.
+  // A group's first chunk stores its scale. A head's first chunk is always the first of its unit.
   ROPE_DEVICE void store_group_scales(ByChunk<uint32_t> bits) const {
     const auto store = [&](char* address, uint32_t place, uint32_t scale) {
       if (!format_.has_group_scales || place * kChunk % format_.group_width) return;
       has_wide_scales() ? store_words<4>(address, &scale) : store_words<1>(address, &scale);
     };
     store(scales_.first, places_.first, bits.first);
-    store(scales_.second, places_.second, bits.second);
+    if (!format_.has_one_group) store(scales_.second, places_.second, bits.second);
   }
 
-  ROPE_DEVICE void decode(const Unit<kChunk>& bits, ByChunk<uint32_t> group_scales, float scale, float* values) const {
+  // Returns what the values are still to be multiplied by. A shift leaves a head's one scale out, as it would divide by
+  // it again.
+  ROPE_DEVICE float decode(const Unit<kChunk>& bits, ByChunk<uint32_t> group_scales, float scale, bool is_shift,
+                           float* values) const {
     bits.first.any_to_floats(format_.dtype, values);
     bits.second.any_to_floats(format_.dtype, values + kChunk);
-    if (!format_.has_scale && !format_.has_group_scales) return;
     const ByChunk<float> factors = divisors(group_scales, scale);
+    const bool is_left_out =
+        format_.has_group_scales ? is_shift && format_.has_one_group : is_shift || !format_.has_scale;
+    if (is_left_out) return factors.first;
 #pragma unroll
     for (int i = 0; i < 2 * kChunk; ++i) values[i] *= i < kChunk ? factors.first : factors.second;
+    return 1.0f;
   }
 
   // `amax` and `min_scale` matter only with group scales.
@@ -186,15 +191,27 @@ class StoredUnit {
     store_values(values, scale, amax, min_scale);
   }
 
-  // As `store_values`, for a shift, which starts from the source's group scales.
-  ROPE_DEVICE void store_shifted(const float* values, float scale, ByChunk<float> amax, float min_scale,
+  // As `store_values`, for a shift, which starts from the source's scales. `left_out` is what `decode` returned.
+  ROPE_DEVICE void store_shifted(float* values, float left_out, float scale, ByChunk<float> amax, float min_scale,
                                  ByChunk<uint32_t> group_scales, bool dithers, float dither) const {
+    ByChunk<float> factors{1.0f, 1.0f};
     if (format_.has_group_scales) {
-      group_scales = {shifted_group_scale(format_, group_scales.first, amax.first, min_scale, scale),
-                      shifted_group_scale(format_, group_scales.second, amax.second, min_scale, scale)};
+      const auto renew = [&](uint32_t& bits, float own_amax) {
+        bits = shifted_group_scale(format_, bits, fmaxf(own_amax * fabsf(left_out), 0.0f), min_scale, scale);
+        const float divisor = divisor_of(format_, bits, scale);
+        return divisor == 0.0f ? 0.0f : __fdividef(left_out, divisor);
+      };
+      factors.first = renew(group_scales.first, amax.first);
+      factors.second = format_.has_one_group ? factors.first : renew(group_scales.second, amax.second);
     }
     store_group_scales(group_scales);
-    store(encode<kChunk>(format_, values, divisors(group_scales, scale), {dithers, dither, places_}));
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk; ++i) {
+      const uint32_t channel = (i < kChunk ? places_.first : places_.second) * kChunk + i % kChunk;
+      values[i] *= i < kChunk ? factors.first : factors.second;
+      if (dithers) values[i] = dithered(values[i], dither_at(channel, dither), format_.dtype);
+    }
+    store(Unit<kChunk>::from_floats(format_.dtype, values));
   }
 
  private:
@@ -206,7 +223,7 @@ class StoredUnit {
     return {divisor_of(format_, group_scales.first, scale), divisor_of(format_, group_scales.second, scale)};
   }
 
-  const Format& format_;
+  const Format format_;
   const Places places_;
   Addresses codes_, scales_;
 };

@@ -22,6 +22,7 @@ __host__ ROPE_DEVICE void make_plain(Kind& kind) {
     shape.front_width = 0, shape.heads_per_team = 1;
     shape.output.heads_per_scale = shape.cache.heads_per_scale = 1;
     shape.output.has_group_scales = shape.cache.has_group_scales = shape.cache.has_runs = false;
+    shape.output.has_one_group = shape.cache.has_one_group = true;
     shape.output.has_runs = shape.has_factor = shape.has_hadamard = false;
     shape.norm.has_bias = shape.norm.differs_by_head = shape.norm.centered = shape.norm.after_rotation = false;
   }

@@ -5,6 +5,8 @@
 
 namespace rope {
 
+constexpr uint32_t kMaxHadamard = 256;
+
 // A channel of each of the chunks `distance` away from the unit's, wherever in the head those lie.
 ROPE_DEVICE ByChunk<float> partners_in_shared_memory(const Kind& kind, bool takes_part, uint32_t unit, Places places,
                                                      uint32_t distance, ByChunk<float> own) {
@@ -39,7 +41,9 @@ ROPE_DEVICE void hadamard_transform(const Kind& kind, const SegmentKind& shape, 
       values[i] = first + second, values[i + distance] = first - second;
     }
   }
-  for (uint32_t distance = 1; distance < kind.hadamard / kChunk; distance *= 2) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kMaxHadamard / kChunk; distance *= 2) {
+    if (distance >= kind.hadamard / kChunk) break;
     const ByChunk<float> signs{places.first & distance ? -1.0f : 1.0f, places.second & distance ? -1.0f : 1.0f};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

@@ -79,22 +79,25 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
   const LayerOffsets layer = load_layer(kind, job, token, work.segment);
   const bool is_read = static_cast<uint64_t>(source_slot) < job.slot_count;
   const auto stored_at = [&](const Format& format, const Operand& operand, const Coding& coding, uint32_t own_slot,
-                             uint32_t head, Places places) {
+                             Places places) {
     const Token place = format.is_by_slot ? page_and_row(job, own_slot) : token;
-    return StoredUnit<kChunk>(format, operand, coding, place, head, places, format.is_by_slot ? layer : LayerOffsets{});
+    const LayerOffsets offsets = format.is_by_slot ? layer : LayerOffsets{};
+    return StoredUnit<kChunk>(format, operand, coding, place, item.head, places, offsets);
   };
-  const auto source_at = [&](uint32_t head) {
-    return stored_at(shape.source, segment.source, codings.source, is_read ? source_slot : 0, head, from);
+  const auto first_source = stored_at(shape.source, segment.source, codings.source, is_read ? source_slot : 0, from);
+  const auto first_sink = stored_at(shape.cache, segment.cache.operand, codings.cache, slot, to);
+  const auto source_at = [&](uint32_t turn) {
+    return first_source.after(turn * shape.teams, segment.source, codings.source);
   };
-  const auto load = [&](uint32_t head) -> LoadedUnit<kChunk> {
-    return {source_at(head).load(), source_at(head).load_group_scales(),
-            load_scale(shape.source, codings.source_scale, head, layer.scale)};
+  const auto load = [&](uint32_t turn) -> LoadedUnit<kChunk> {
+    return {source_at(turn).load(), source_at(turn).load_group_scales(),
+            load_scale(shape.source, codings.source_scale, item.head + turn * shape.teams, layer.scale)};
   };
 
   // Load the unit of the first head, and the angles. Each turn loads the next, so later ones are only prefetched.
-  LoadedUnit<kChunk> next = load(item.head);
+  LoadedUnit<kChunk> next = load(0);
 #pragma unroll
-  for (uint32_t turn = 2; turn < kind.heads_in_turn; ++turn) source_at(item.head + turn * shape.teams).prefetch_codes();
+  for (uint32_t turn = 2; turn < kind.heads_in_turn; ++turn) source_at(turn).prefetch_codes();
   const bool is_bad = has_bad_position(kind, job, token, position);
   Angles<kChunk> angles;
   if (rotates) angles.find(kind, job, token, item, position);
@@ -103,13 +106,12 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
 
 #pragma unroll
   for (uint32_t turn = 0; turn < kind.heads_in_turn; ++turn) {
-    const uint32_t head = item.head + turn * shape.teams;
     const LoadedUnit<kChunk> unit = next;
-    if (turn + 1 < kind.heads_in_turn) next = load(head + shape.teams);
+    if (turn + 1 < kind.heads_in_turn) next = load(turn + 1);
 
     // Decode and rotate, in fp32.
     float values[2 * kChunk];
-    source_at(head).decode(unit.bits, unit.group_scales, unit.scale, values);
+    const float left_out = first_source.decode(unit.bits, unit.group_scales, unit.scale, kind.is_shift, values);
     const float dither = kind.dither_threads ? find_dither<kChunk>(kind, work.exists && rotates, values) : 0.0f;
     if (kind.hadamard_first) hadamard_transform<kChunk>(kind, shape, work.exists, item.unit, from, values);
     if (rotates) angles.rotate(kind, is_bad, values);
@@ -123,13 +125,15 @@ ROPE_DEVICE void serve_reading(const Kind& kind, const Job& job) {
 
     // Write the sink. Codes that keep their values and their scale are copied.
     if (work.exists && is_written) {
-      const auto sink = stored_at(shape.cache, segment.cache.operand, codings.cache, slot, head, to);
+      const auto sink = shape.is_in_place ? source_at(turn)
+                                          : first_sink.after(turn * shape.teams, segment.cache.operand, codings.cache);
       if (shape.cache.dtype == shape.source.dtype && !rotates && !shape.has_hadamard && !shape.finds_scales &&
           is_read) {
         sink.store(unit.bits);
         sink.store_group_scales(unit.group_scales);
       } else if (kind.is_shift) {
-        sink.store_shifted(values, unit.scale, amax, codings.min_scale, unit.group_scales, shape.dithers, dither);
+        sink.store_shifted(values, left_out, unit.scale, amax, codings.min_scale, unit.group_scales, shape.dithers,
+                           dither);
       } else {
         sink.store_values(values, unit.scale, amax, codings.min_scale);
       }
