@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     cache_scale: float = 1.0
     normed: bool = False
     by_axis: bool = False
+    returns_q: bool = False  # as the first of `run`'s results
 
 
 Contestants = dict[str, Callable[[Layer], Entry]]
@@ -130,6 +131,17 @@ def _vllm_norm_rotate(layer: Layer) -> Entry:
     rotation = _in_bfloat16(step.cos_sin), model.style == "half", step.positions
     arguments = layer.qkv.flatten(1), *heads, NORM_EPS, *(norm.weight for norm in layer.norms), *rotation
     return Entry(lambda: fused(*arguments), normed=True)
+
+
+def vllm_norm_append(layer: Layer) -> Entry:
+    """It returns new copies of q, k and v, so it has more bytes to move."""
+    fused, step = importlib.import_module("vllm._custom_ops").fused_qknorm_rope_cache, layer.step
+    if step.model.style != "half":
+        raise NotImplementedError("its fused store pairs only the halves of a head")
+    caches, weights = (layer.cache.k, layer.cache.v), (norm.weight for norm in layer.norms)
+    sizes = step.model.q_heads, step.model.kv_heads, step.model.head_size, step.table.rotary_dim
+    tensors = layer.qkv.flatten(1), *weights, _in_bfloat16(step.cos_sin), step.positions, step.slots, *caches
+    return Entry(lambda: fused(*tensors, *sizes, NORM_EPS), caches, normed=True, returns_q=True)
 
 
 def _sglang_norm_rotate(layer: Layer) -> Entry:

@@ -22,7 +22,8 @@ def verify_serving(name: str, contestant: Callable[[Layer], Entry], step: Step) 
     layer = Layer(step)
     q, k, v, k_cache, v_cache = (x.double() for x in (layer.q, layer.k, layer.v, layer.cache.k, layer.cache.v))
     entry = contestant(layer)
-    entry.run()
+    results = entry.run()
+    q_out = results[0].view(q.shape) if entry.returns_q else layer.q if entry.q is None else entry.q
     if entry.normed:
         q, k = (normalized(heads, norm.weight) for heads, norm in zip((q, k), layer.norms, strict=True))
     cos_sin, positions = step.cos_sin.double(), step.positions
@@ -33,7 +34,7 @@ def verify_serving(name: str, contestant: Callable[[Layer], Entry], step: Step) 
     plain_append(
         v, k_cache.flatten(0, 1), v_cache.flatten(0, 1), step.slots, q, k, cos_sin, positions, step.model.style
     )
-    compare(name, [layer.q if entry.q is None else entry.q], [q])
+    compare(name, [q_out], [q])
     if entry.caches:
         compare(name, entry.caches, (k_cache / entry.cache_scale, v_cache / entry.cache_scale))
     else:

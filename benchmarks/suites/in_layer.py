@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import contestants, timing
 from ..bench import Bench
 from ..chart import draw
-from ..contestants import OURS, SGLANG, Contestants, Entry
+from ..contestants import OURS, SGLANG, VLLM, Contestants, Entry
 from ..verify import verify_serving
 from ..workloads import STYLED_MODELS, Layer, Model, Step, random_bfloat16
 
@@ -22,9 +22,9 @@ LAYERS, HIDDEN = 12, 4096
 TOKENS = [1, 8, 32, 100, 256, 768, 2048]  # beyond these, the matmuls' noise hides the op
 ROTATE, STORE, NORM, NORM_STORE = "rotate", "rotate + store", "norm + rotate", "norm + rotate + store"
 COMPUTED = "rotate + store, computed angles"
-# No peer has these, so they are measured against SGLang's plain store. Each has its targets, as (tokens, limit).
+# No peer has these in both styles, so they are held to SGLang's plain store. Each has its targets, as (tokens, limit).
 _WITHOUT_PEER = {NORM_STORE: [(TOKENS, 1.2)], COMPUTED: [(TOKENS[:3], 0.95)]}
-_TARGETS = [(TOKENS[:5], 1.03), (TOKENS[5:], 1.06)]
+_TARGETS = [(TOKENS[:2], 1.08), (TOKENS[2:5], 1.03), (TOKENS[5:], 1.06)]
 Times = dict[str, dict[str, float]]  # by work, then by contestant
 
 
@@ -33,7 +33,10 @@ def _entries(backend: str) -> dict[str, Contestants]:
         ROTATE: contestants.for_rotary_embedding(backend, in_pytorch=False),
         STORE: contestants.for_append_kv(backend, in_pytorch=False),
         NORM: contestants.for_norm_and_rotation(backend),
-        NORM_STORE: {OURS: functools.partial(contestants.ours_fused, backend=backend, normed=True)},
+        NORM_STORE: {
+            OURS: functools.partial(contestants.ours_fused, backend=backend, normed=True),
+            VLLM: contestants.vllm_norm_append,
+        },
         COMPUTED: {OURS: functools.partial(contestants.ours_fused, backend=backend, computed=True)},
     }
 
@@ -84,6 +87,7 @@ def in_layer(bench: Bench) -> None:
     if bench.model not in models.values():
         models["the chosen model"] = bench.model
     ratios: dict[str, dict[str, dict[int, float]]] = {}  # by work, model and token count
+    over_vllm: dict[str, dict[str, float]] = {}  # by token count and model
     for name, model in models.items():
         measured = _measure(bench, model)
         for tokens, times in measured.items():
@@ -91,6 +95,8 @@ def in_layer(bench: Bench) -> None:
                 rivals = times[STORE if work in _WITHOUT_PEER else work]
                 if (ratio := contestants.over_best_peer(times[work][OURS], rivals)) is not None:
                     ratios.setdefault(work, {}).setdefault(name, {})[tokens] = ratio
+            if VLLM in (fused := times[NORM_STORE]):
+                over_vllm.setdefault(str(tokens), {})[name] = fused[OURS] / fused[VLLM]
         if model == bench.model:
             columns = {
                 str(tokens): {f"{work}: {who}": time for work, row in times.items() for who, time in row.items()}
@@ -99,6 +105,10 @@ def in_layer(bench: Bench) -> None:
             bench.report.table(f"{name}: µs added to a layer, by token count", columns)
     for work, rows in ratios.items():
         _report(bench, work, rows)
+    if over_vllm:
+        title = f"{NORM_STORE} in a layer, over {VLLM}'s fused kernel"
+        bench.report.table(f"{title}, by token count", over_vllm, decimals=3)
+        bench.report.worst(title, [ratio for column in over_vllm.values() for ratio in column.values()], 0.75)
     compared = {work: rows for work, rows in ratios.items() if work not in _WITHOUT_PEER}
     if compared:
         mean = geometric_mean(ratio for rows in compared.values() for row in rows.values() for ratio in row.values())

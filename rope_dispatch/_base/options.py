@@ -88,7 +88,7 @@ class Options(NamedTuple):
     latent_norm: NormGroup | None = None
     omits_k: bool | None = None  # `return_k=False`
     q_scale: Tensor | None = None
-    result_dtype: str | None = None  # `gather`'s, or an fp8 `q_out`'s where a new tensor stands in for that
+    result_dtype: str | None = None  # of new results: `gather`'s, an adapter's, and fp8 q in a stored program
     # The outputs' scales are spread over fields as in a `CacheGroup`.
     q_min_scale: float | None = None
     q_power_of_two: bool | None = None

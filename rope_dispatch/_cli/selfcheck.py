@@ -14,6 +14,7 @@ from .._cache import KVCache, MLACache
 from .._dispatch import BackendUnavailableError, use_backend
 from .._move import move_tokens
 from .._norm import HeadNorm
+from .._packing import packed_positions
 from .._scales import DynamicScales
 from .._table import RopeTable
 from ..backends._reference.codes import FP8_FORMATS
@@ -251,6 +252,20 @@ def _hadamard(trial: _Trial) -> list[float]:
     ]
 
 
+def _indices(trial: _Trial) -> list[float]:
+    """Two prompts and some padding, in pages of 8 rows. The second prompt is longer than a ring of 16."""
+    bounds, offsets = torch.tensor([[0, 5, 305], [3, 0, 0]], dtype=torch.int32, device=trial.device)
+    positions, rows = packed_positions(bounds, 307, offsets[:2])
+    cache = KVCache(trial.random(_SLOTS // 8, 8, 1, 2), None)
+    page_table = torch.tensor([[6, -1], [2, 3]], device=trial.device)
+    slots = cache.slots(positions, page_table=page_table, rows=rows, window=16)
+    in_ring = [16 + position % 16 for position in range(284, 300)]
+    return [
+        _copy_error(positions, torch.tensor([*range(3, 8), *range(300), -1, -1])),
+        _copy_error(slots, torch.tensor([*range(51, 56), *[-1] * 284, *in_ring, -1, -1])),
+    ]
+
+
 def _closeness_error(result: Tensor, expected: Tensor, relative: float, absolute: float) -> float:
     return 0.0 if torch.allclose(result.cpu().double(), expected.cpu().double(), relative, absolute) else torch.inf
 
@@ -268,6 +283,7 @@ OPS: dict[str, Callable[[_Trial], list[float]]] = {
     "outputs": _outputs,
     "cache_formats": _cache_formats,
     "hadamard+int8": _hadamard,
+    "indices": _indices,
 }
 
 

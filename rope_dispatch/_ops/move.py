@@ -17,6 +17,7 @@ from .._base.options import CacheGroup, TableGroup, labelled
 from .._compile.pool import unpooled
 from .._dispatch.bad_indices import check_after_call, check_shifts_on_host, check_slots_on_host, raise_earlier_faults
 from .._paging.sinks import named_tensors, sinks_of
+from .._paging.slots import without_repeats
 from ..backends import faults
 from ..backends.base import Outputs
 from ..backends.job import (
@@ -57,13 +58,13 @@ def _validate(call: Call) -> Checked:
         rotation = _shift(table, shift, count, device)
         keys = rotated_part(caches[0], rotation)
         offset = check_offset(offset, rotation, {written[keys]: layers[0][keys].operand})
-    slot_count = layers[0][0].operand.token_count
+    slot_count, order = layers[0][0].operand.token_count, call.order
     rooms = [] if destination is None else [_room(len(layers), sink) for sink in layers[0]]
 
     def allocate(source: Tensor, destination: Tensor | None, _: object) -> Outputs:
-        """The source without its repeats, or else the scratch memory."""
+        """The source without its repeats, which a shift in place would rotate twice; or else the scratch memory."""
         if destination is None:
-            return (_without_repeats(source, slot_count),)
+            return (without_repeats(source, slot_count, order),)
         return tuple(_scratch(source, size) for room in rooms for size in room)
 
     def jobs(*outputs: Any) -> list[Job]:
@@ -202,15 +203,6 @@ def _held_in(cache: Sink, layers: int, codes: Tensor, scales: Tensor) -> Sink:
     groups = cache.group_scales
     groups = groups and GroupScales(operand(scales), groups.min_scale, groups.power_of_two)
     return Sink(operand(codes), False, cache.scale, groups)
-
-
-def _without_repeats(slots: Tensor, slot_count: int) -> Tensor:
-    """All but one of a slot's entries become -1. Otherwise a shift in place could rotate its keys twice."""
-    places = slots.clamp(-1, min(slot_count, torch.iinfo(slots.dtype).max))
-    entries = torch.arange(len(slots), device=slots.device)
-    owners = entries.new_empty(slot_count + 2)  # only the entries just written are read
-    owners[places] = entries
-    return places.masked_fill_(owners[places] != entries, -1)
 
 
 MOVE = Op("move_tokens", ("source", "destination", "caches"), _validate, check_values=_check_indices, is_inference=True)

@@ -31,7 +31,8 @@ def _check_norm(name: str, group: NormGroup, operand: Operand, width: int) -> No
     def flag(field: str, value: object) -> bool:
         return value is not None and check_flag(f"{name}_norm.{field}", value)
 
-    if group.channels is not None and group.channels not in (width, operand.size(2) * width):
+    # Dynamo gets `in` wrong for symbolic sizes.
+    if group.channels is not None and group.channels != width and group.channels != operand.size(2) * width:
         raise ValueError(
             f"{name}_norm must normalise one of {name}'s {operand.size(2)} heads of {width} or all of them, "
             f"but its normalized_shape has {group.channels} channels"

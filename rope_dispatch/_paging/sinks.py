@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOAT_DTYPES, check_choice, check_device, check_flag, check_real, check_tensor
+from .._base.checks import FLOAT_DTYPES, check_choice, check_device, check_flag, check_real, check_tensor, is_dtensor
 from .._base.options import CacheGroup
 from ..backends._reference.codes import LARGEST_CODES
 from ..backends.job import ABSENT, ROWS, GroupScales, Operand, Sink, channels_per_element
@@ -86,7 +86,7 @@ def named_tensors(cache: CacheGroup) -> tuple[dict[str, Any], list[str]]:
 
 def check_dynamic_scales(scales: object, min_scale: object, power_of_two: object, global_scale: object) -> None:
     """What can be checked without the cache."""
-    tensor = check_tensor("scales", scales, _SCALES_DTYPES)
+    tensor = check_tensor("scales", scales, _SCALES_DTYPES, sharded=True)
     if not torch.finfo(torch.float32).tiny <= check_real("min_scale", min_scale, 0) <= 2.0**126:
         raise ValueError(f"min_scale must be positive, from 2^-126 to 2^126, got {min_scale}")
     check_flag("power_of_two", power_of_two)
@@ -152,6 +152,7 @@ def group_scales(
 ) -> GroupScales:
     """From the fields of a `DynamicScales`, for a cache or an output."""
     check_dynamic_scales(scales, min_scale, power_of_two, global_scale)
+    check_tensor(f"{name}.scales", scales, _SCALES_DTYPES, sharded=is_dtensor(codes.tensor))
     check_device(f"{name}.scales", scales, codes_name, codes.tensor.device)
     if global_scale is not None:
         check_device(name, global_scale, codes_name, codes.tensor.device)

@@ -26,12 +26,6 @@ def quantising(values):
     return job_of(Source(packed(values)), sink), codes, scales
 
 
-@pytest.mark.parametrize("name", [name for name in BACKENDS if name != "torch"])
-def test_an_output_with_dynamic_scales_is_declined(name):
-    job = quantising(torch.ones(TOKENS, HEADS, WIDTH))[0]
-    assert load_backend(name).declines(job) == "it does not serve outputs with dynamic scales"
-
-
 @pytest.mark.parametrize("tokens_per_block", [2, TOKENS])
 def test_torch_finds_an_outputs_dynamic_scales(monkeypatch, tokens_per_block):
     monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", tokens_per_block * HEADS * WIDTH)

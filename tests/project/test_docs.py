@@ -15,7 +15,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # Each sample of these pages continues the one before.
 TUTORIALS = {"getting-started.md"}
 # The names that a signature starts with. It stands at the start of a line, in a `text` block.
-OWNERS = {"rd": rd, "cache": rd.KVCache, "handle": rd.hf.Patch}
+OWNERS = {"rd": rd, "cache": rd.KVCache, "table": rd.RopeTable, "handle": rd.hf.Patch}
 SIGNATURE = re.compile(rf"^((?:{'|'.join(OWNERS)})(?:\.\w+)+)(\(.*?\))$", re.M | re.S)
 # Users receive these, and never call them.
 NOT_CALLED = {rd.BackendUnavailableError, rd.hf.Patch}
