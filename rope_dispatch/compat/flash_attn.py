@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_int, check_tensor
 from .._base.options import own_angles
-from .._base.tracing import is_traced
+from .._base.tracing import is_traced, needs_grad
 from .._config.fields import check_positive
 from .._dispatch import Device
 from .._ops import APPLY_COS_SIN
@@ -19,6 +19,7 @@ from ..backends._torch import devices
 from ..backends._torch.internals import version_of
 from ._shared import bridge
 from ._shared.arguments import flag, sequence_count, shape_of, without_gradient
+from ._shared.gradients import is_plain_eager
 from ._shared.originals import other_names_from
 from ._shared.overwrite import autograd_forbids_writing, overwrite
 from ._shared.replay import replayed
@@ -98,7 +99,12 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     cos, sin = _for_each_token("cos", cos, shape[:-2]), _for_each_token("sin", sin, shape[:-2])
     dtype = torch.promote_types(check_tensor("x", x, FLOAT_DTYPES).dtype, cos.dtype)
     table, layout = own_angles(cos, sin, _style(interleaved), 2 * cos.shape[-1]), "bshd" if x.ndim == 4 else "thd"
-    result: Tensor = bridge.run(_NAMES, APPLY_COS_SIN, (x.to(dtype), None), table, OWN_ANGLES, layout=layout)[0]
+    widens_to_fp32 = dtype is not x.dtype and dtype is torch.float32
+    if widens_to_fp32 and is_plain_eager(x, cos, sin) and not needs_grad((x, cos, sin)):
+        tensors: tuple[Tensor | None, ...] = x, None, torch.empty_like(x, dtype=dtype), None
+    else:
+        tensors = x.to(dtype), None
+    result: Tensor = bridge.run(_NAMES, APPLY_COS_SIN, tensors, table, OWN_ANGLES, layout=layout)[0]
     return result
 
 

@@ -35,6 +35,13 @@ def vllm_step(qkv, positions, slots, table, scale, key_cache, value_cache):
     vllm.reshape_and_cache_flash(*heads(qkv)[1:], key_cache, value_cache, slots[1:], kv_cache_dtype, scale, scale)
 
 
+def vllm_fused_step(qkv, positions, slots, table, scale, *caches):
+    weights = qkv[0, :16], qkv[1, :16]
+    q, k, v = vllm.fused_qknorm_rope_cache(qkv, *weights, table, positions, slots[1:], *caches, 4, 2, 16, 8, 1e-6)
+    vllm.rotary_embedding_out(positions, q, k, *flat(qkv)[:2], 16, table, False)
+    return v
+
+
 def vllm_mla_step(qkv, positions, slots, table, scale, cache):
     vllm.concat_and_cache_mla(qkv[:, :32], qkv[:, 40:48], cache, slots, "fp8", scale)
 
@@ -74,6 +81,7 @@ STEPS = {
     "vllm": (vllm_step, lambda new: two_pools(new, PAGES, *PAGE)),
     "vllm, bytes": (vllm_step, lambda new: two_pools(new, PAGES, *PAGE, dtype=torch.uint8)),
     "vllm, joined": (vllm_step, lambda new: [new(PAGES, 2, 4, 32).transpose(1, 2).chunk(2, -1) for _ in range(LAYERS)]),
+    "vllm, fused": (vllm_fused_step, lambda new: two_pools(new, PAGES, *PAGE)),
     "vllm, mla": (vllm_mla_step, lambda new: [(it,) for it in new(LAYERS, PAGES, 4, 40, dtype=torch.uint8)]),
     "sglang": (sglang_step, lambda new: two_pools(new, PAGES * 4, 32)),
     "flashinfer": (flashinfer_step, lambda new: [(it,) for it in new(LAYERS, PAGES, 2, *PAGE)]),

@@ -26,7 +26,6 @@ NOT_REPLAYED = {
     "flash_attn.apply_rotary_emb-0",
     "flash_attn.apply_rotary_emb-1",
     "flash_attn.apply_rotary_emb_qkv_-0",
-    "flash_attn.apply_rotary_emb_torch-3",
     f"{_FP8_APPEND}-3",
     "vllm.fused_qknorm_rope_cache-3",
     "vllm.concat_and_cache_mla-3",
