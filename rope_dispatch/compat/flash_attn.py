@@ -362,8 +362,10 @@ def _plane_of_k(name: str, own: Tensor | None, of_q: Tensor) -> Tensor:
 
 def _for_each_token(name: str, plane: Tensor, tokens: torch.Size) -> Tensor:
     shape = check_tensor(name, plane, FLOAT_DTYPES).shape
-    sizes = zip(reversed(shape[:-1]), reversed(tokens), strict=False)
-    if not 1 <= len(shape) <= len(tokens) + 1 or any(size != count and size != 1 for size, count in sizes):
+    fits = 1 <= len(shape) <= len(tokens) + 1
+    for dim in range(1, len(shape)):
+        fits = fits and (shape[-1 - dim] == tokens[-dim] or shape[-1 - dim] == 1)
+    if not fits:
         raise ValueError(
             f"{name} must be [..., rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, got {list(shape)}"
         )
