@@ -18,6 +18,25 @@ ROPE_DEVICE Floats<kLanes> butterflies_within(Floats<kLanes> values, uint32_t si
   }
 }
 
+// The levels that mix `kRows` channels, `distance` apart. Two levels at once halve the loads and stores.
+template <int kRows>
+ROPE_DEVICE void butterflies_between(float* values, size_t count, size_t distance, float factor) {
+  for (float* run = values; run != values + count; run += kRows * distance) {
+    for_each_vector(distance, [&](auto lanes, size_t i) ROPE_INLINED {
+      Floats<lanes> rows[kRows];
+      for (int row = 0; row < kRows; ++row) rows[row] = load<lanes>(run, row * distance + i);
+      for (int apart = 1; apart < kRows; apart *= 2) {
+        for (int row = 0; row < kRows; ++row) {
+          if (row & apart) continue;
+          const auto first = rows[row], second = rows[row + apart];
+          rows[row] = first + second, rows[row + apart] = first - second;
+        }
+      }
+      for (int row = 0; row < kRows; ++row) store<lanes>(run, row * distance + i, rows[row] * factor);
+    });
+  }
+}
+
 // Multiplies each run of `size` channels by Sylvester's matrix over sqrt(size).
 inline void transform(Values& heads, uint32_t size) {
   float* values = heads[0];
@@ -31,15 +50,10 @@ inline void transform(Values& heads, uint32_t size) {
       store<kLanes>(values, i, butterflies_within(load<kLanes>(values, i), size) * factor);
     }
   }
-  for (; distance < size; distance *= 2) {
-    const float factor = 2 * distance == size ? scale : 1.0f;
-    for (float* run = values; run != values + count; run += 2 * distance) {
-      for_each_vector(distance, [&](auto lanes, size_t i) ROPE_INLINED {
-        const auto first = load<lanes>(run, i), second = load<lanes>(run, distance + i);
-        store<lanes>(run, i, (first + second) * factor), store<lanes>(run, distance + i, (first - second) * factor);
-      });
-    }
+  for (; 4 * distance <= size; distance *= 4) {
+    butterflies_between<4>(values, count, distance, 4 * distance == size ? scale : 1.0f);
   }
+  if (distance < size) butterflies_between<2>(values, count, distance, scale);
 }
 
 }  // namespace rope
