@@ -184,6 +184,20 @@ def _vllm_store(step: Step, kv_cache_dtype: str) -> Arguments:
     return _heads(step, "", "key", "value") | caches | scales | {"slot_mapping": step.slots}
 
 
+def _vllm_rotation_out(step: Step) -> Arguments:
+    arguments = _flat_rotation(step, in_bf16=True)
+    return arguments | {f"{name}_out": _zeros(*arguments[name].shape) for name in ("query", "key")}
+
+
+def _vllm_norm_store(step: Step) -> Arguments:
+    model, (key_cache, value_cache) = step.model, _pages(step)
+    sizes = {"num_q_heads": model.q_heads, "num_kv_heads": model.kv_heads, "head_dim": model.head_size}
+    rotation = {"cos_sin_cache": _shared(step)["bf16_table"], "positions": step.positions}
+    store = {"key_cache": key_cache, "value_cache": value_cache, "slot_mapping": step.slots}
+    tensors = {"qkv": _projection(step)[0].flatten(1)} | _weights(model.head_size, model.head_size)
+    return tensors | sizes | rotation | store | {"rotary_dim": step.table.rotary_dim}
+
+
 def _vllm_mla(step: Step, kv_cache_dtype: str = "auto", scale: str = "scale") -> Arguments:
     (cache,) = _mla_pages(step, RANK + ROPE) if kv_cache_dtype == "auto" else _mla_pages(step, 656, dtype=torch.uint8)
     store = {"kv_cache": cache, "kv_cache_dtype": kv_cache_dtype, "slot_mapping": step.slots}
@@ -284,7 +298,9 @@ ADAPTERS = [
     _flashinfer("rope_quantize_fp8", _fp8_parts),
     _flashinfer("mla_rope_quantize_fp8", _fp8_parts, is_mla=True),
     _flashinfer("fused_qk_rmsnorm_rope", _video),
+    _vllm("rotary_embedding_out", _vllm_rotation_out),
     _vllm("fused_qk_norm_rope", _vllm_norm),
+    _vllm("fused_qknorm_rope_cache", _vllm_norm_store),
     _vllm("reshape_and_cache_flash", _with(_vllm_store, kv_cache_dtype="auto")),
     _vllm("reshape_and_cache_flash", _with(_vllm_store, kv_cache_dtype="fp8"), "fp8"),
     _vllm("concat_and_cache_mla", _vllm_mla, is_mla=True),

@@ -14,8 +14,10 @@ from ..support.processes import ROOT
 
 ORIGINALS = {
     "flash_attn": "flash_attn.layers.rotary",
+    "flashinfer": "flashinfer",
     "liger": "liger_kernel.transformers.rope",
     "megatron": "megatron.core.fusions.fused_mla_yarn_rope_apply",
+    "sglang": "sglang.kernels.ops.attention.rope",
     "vllm": "vllm._custom_ops",
 }
 

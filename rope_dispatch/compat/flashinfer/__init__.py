@@ -1,5 +1,6 @@
 """Calls of `flashinfer.rope`, `flashinfer.page` and `flashinfer.norm`."""
 
+from .._shared.originals import other_names_from
 from ._formats import (
     fp8_token_head_quantize_append_paged_kv_cache_with_slot_mapping,
     nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
@@ -41,3 +42,4 @@ __all__ = [
     "rope_quantize_fp8",
     "rope_quantize_fp8_append_paged_kv_cache",
 ]
+__getattr__ = other_names_from(__name__, "flashinfer", "flashinfer.rope", "flashinfer.page", "flashinfer.norm")

@@ -18,6 +18,7 @@ from .._shared.arguments import (
     shape_of,
     split_heads,
 )
+from .._shared.originals import other_names_from
 from .._shared.replay import replayed
 from ._stores import set_mla_kv_buffer, store_cache
 
@@ -32,6 +33,8 @@ __all__ = [
     "set_mla_kv_buffer",
     "store_cache",
 ]
+_MODULES = "attention.rope", "attention.qk_norm_rope", "diffusion", "kvcache.kvcache", "kvcache.set_mla_kv_buffer"
+__getattr__ = other_names_from(__name__, *(f"sglang.kernels.ops.{name}" for name in _MODULES))
 
 _NAMES = {
     "cache.k": "k_cache",
