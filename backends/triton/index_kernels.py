@@ -3,6 +3,8 @@
 A kernel takes its job with an `IndexTensor` for each tensor, so no dtype, stride or size compiles it again.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -15,12 +17,12 @@ _PAGE_FAULT, _BOUNDS_FAULT = tl.constexpr(Fault.PAGE.value), tl.constexpr(Fault.
 
 
 @triton.jit
-def _pointers(address, dtype: tl.constexpr):
+def _pointers(address: "tl.tensor", dtype: tl.constexpr) -> "tl.tensor":
     return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def _load(tensor, row, column, mask):
+def _load(tensor: "Any", row: "tl.tensor", column: "tl.tensor", mask: "tl.tensor") -> "tl.tensor":
     """0 where the mask is off, or the tensor is absent."""
     address, size = tensor.address + row * tensor.outer + column * tensor.inner, tl.where(mask, tensor.entry_bytes, 0)
     wide = tl.load(_pointers(address, tl.int64), size == 8, other=0)
@@ -28,20 +30,20 @@ def _load(tensor, row, column, mask):
 
 
 @triton.jit
-def _store(tensor, row, value, mask):
+def _store(tensor: "Any", row: "tl.tensor", value: "tl.tensor", mask: "tl.tensor") -> None:
     address, size = tensor.address + row * tensor.outer, tl.where(mask, tensor.entry_bytes, 0)
     tl.store(_pointers(address, tl.int64), value, size == 8)
     tl.store(_pointers(address, tl.int32), value.to(tl.int32), size == 4)
 
 
 @triton.jit
-def _record(faults, fault: tl.constexpr, is_bad):
+def _record(faults: "Any", fault: tl.constexpr, is_bad: "tl.tensor") -> None:
     nothing = tl.zeros(is_bad.shape, tl.int32)
     tl.atomic_or(_pointers(faults.address, tl.int32) + nothing, nothing + fault, is_bad, sem="relaxed")
 
 
 @triton.jit
-def _begin(threads: tl.constexpr, overlaps_launches: tl.constexpr):
+def _begin(threads: tl.constexpr, overlaps_launches: tl.constexpr) -> "tuple[tl.tensor, ...]":
     """The threads' numbers in their block, the block's first token, and the tokens of one round of all blocks."""
     if overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
         gdc_wait()
@@ -50,7 +52,7 @@ def _begin(threads: tl.constexpr, overlaps_launches: tl.constexpr):
 
 
 @triton.jit
-def _has_bad_bounds(job, thread, threads: tl.constexpr):
+def _has_bad_bounds(job: "Any", thread: "tl.tensor", threads: tl.constexpr) -> "tl.tensor":
     falls, sums, first = thread * 0, thread * 0, tl.zeros((), tl.int64)
     while first <= job.sequences:
         place = first + thread
@@ -65,7 +67,7 @@ def _has_bad_bounds(job, thread, threads: tl.constexpr):
 
 
 @triton.jit
-def packing_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+def packing_kernel(job: "Any", threads: tl.constexpr, overlaps_launches: tl.constexpr) -> None:
     thread, first, step = _begin(threads, overlaps_launches)
     is_bad = _has_bad_bounds(job, thread, threads)
     if is_bad:
@@ -87,7 +89,7 @@ def packing_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
 
 
 @triton.jit
-def _paged_tokens(job, token):
+def _paged_tokens(job: "Any", token: "tl.tensor") -> "tuple[tl.tensor, tl.tensor]":
     """Their positions, and their slots, which are -1 if there is no page."""
     exists, row = token < job.tokens, token
     if job.length != 1:
@@ -105,7 +107,14 @@ def _paged_tokens(job, token):
 
 
 @triton.jit
-def _store_checked_slots(job, token, position, slot, is_overwritten, mask):
+def _store_checked_slots(
+    job: "Any",
+    token: "tl.tensor",
+    position: "tl.tensor",
+    slot: "tl.tensor",
+    is_overwritten: "tl.tensor",
+    mask: "tl.tensor",
+) -> None:
     is_bad = mask & (slot < 0) & (position != -1)
     _record(job.faults, _PAGE_FAULT, is_bad)
     checked = tl.where(is_bad, job.slot_count, tl.where(is_overwritten, -1, slot))
@@ -113,7 +122,7 @@ def _store_checked_slots(job, token, position, slot, is_overwritten, mask):
 
 
 @triton.jit
-def _find_ring_slots(job, thread, threads: tl.constexpr):
+def _find_ring_slots(job: "Any", thread: "tl.tensor", threads: tl.constexpr) -> None:
     """Its three rounds clear, raise and read the latest position of each slot that is dealt to this block."""
     for round_number in tl.static_range(3):
         first = tl.zeros((), tl.int64)
@@ -135,7 +144,7 @@ def _find_ring_slots(job, thread, threads: tl.constexpr):
 
 
 @triton.jit
-def paging_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+def paging_kernel(job: "Any", threads: tl.constexpr, overlaps_launches: tl.constexpr) -> None:
     thread, first, step = _begin(threads, overlaps_launches)
     if job.latest.entry_bytes != 0:
         _find_ring_slots(job, thread, threads)
@@ -148,7 +157,7 @@ def paging_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
 
 
 @triton.jit
-def repeats_kernel(job, threads: tl.constexpr, overlaps_launches: tl.constexpr):
+def repeats_kernel(job: "Any", threads: tl.constexpr, overlaps_launches: tl.constexpr) -> None:
     thread, first, step = _begin(threads, overlaps_launches)
     while first < job.tokens:
         token = first + thread
