@@ -88,7 +88,7 @@ def info() -> int:
 
 def check() -> int:
     print("Worst error against float64, in ulp of the rotated pair's length")
-    print("layer_norm and cache_formats have bounds of their own, and show 0.00 if they are within them\n")
+    print("Rows that show 0.00 have bounds of their own, and are within them\n")
     print(f"{'device':<8}{'backend':<9}{'op':<18}" + "".join(f"{name:>14}" for name in selfcheck.DTYPES))
     failures = []
     for device in _devices():
