@@ -88,6 +88,7 @@ COMMON = frozenset(
         "Norm.frozen_weight",
         "Operand.first_channel",
         "Operand.page_table",
+        "Operand.reserved_slot",
         "Operand.run_dim",
         "Rotation.axis_masks",
         "Rotation.is_shift",

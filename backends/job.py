@@ -45,6 +45,7 @@ class Operand:
     first_channel: int = 0
     run_dim: int = ABSENT  # in a 5-D cache the last dimension is a run of channels, and this one counts the runs
     page_table: "PageTable | None" = None  # for slots: the tensor then holds each token's position in its request
+    reserved_slot: int | None = None  # for the plain slots of an append: this one is padding, as a negative one is
 
     @property
     def run_width(self) -> int:

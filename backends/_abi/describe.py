@@ -69,6 +69,7 @@ def kind_of(job: Job) -> Struct:
     if job.source_slots is not None:
         kind.reads_cache, kind.source_slot_bytes = True, job.source_slots.tensor.element_size()
     kind.slot_bytes = 0 if job.slots is None else job.slots.tensor.element_size()
+    kind.reserved_slot = -1 if job.slots is None or job.slots.reserved_slot is None else job.slots.reserved_slot
     if (table := job.page_table) is not None:
         kind.request_bytes = table.requests.tensor.element_size()
         kind.page_bytes, kind.start_bytes = table.pages.element_size(), table.starts.element_size()

@@ -81,6 +81,7 @@ struct Kind {
   bool has_angles_by_channel;                              // `StoredAngles.by_channel` in job.py
   uint32_t position_bytes, slot_bytes, source_slot_bytes;  // of one index; 0 without that tensor
   uint32_t request_bytes, page_bytes, start_bytes;         // the same, for a `PageTable`
+  int64_t reserved_slot;                                   // as in job.py's `Operand`, or -1
   uint32_t position_axes, pairs;
   uint32_t hadamard;  // these three are as in job.py's `Rotation`
   bool hadamard_first, hadamard_last;

@@ -25,7 +25,7 @@ struct SlotIndices {
 
   // Negative for padding. A token without a page gets a slot past the cache.
   ROPE_DEVICE int64_t find(const Kind& kind, const Job& job) const {
-    if (!kind.request_bytes) return index;
+    if (!kind.request_bytes) return index == kind.reserved_slot ? -1 : index;
     const PageTable& table = job.page_table;
     const int32_t position = saturated(index, kind.slot_bytes), own = saturated(request, kind.request_bytes);
     const Division place = divide(position & 0x7fffffff, job.page_size);
