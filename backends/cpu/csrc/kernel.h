@@ -96,10 +96,12 @@ class SegmentKernel {
     return format.units && (format.dtype != source_format_.dtype || (format.has_group_scales && shape_.finds_scales));
   }
 
+  // Each changes whole heads, and only in `values_`.
+  bool has_rarer_steps() const { return shape_.summed_heads || shape_.has_factor || shape_.has_hadamard; }
+
   Span find_changed() const {
     const bool rotates_nibbles = shape_.rotary_width && source_format_.dtype == Dtype::kE2M1;
-    if (shape_.norm.exists || shape_.summed_heads || shape_.has_factor || shape_.has_hadamard || rotates_nibbles)
-      return whole_;
+    if (shape_.norm.exists || has_rarer_steps() || rotates_nibbles) return whole_;
     return {shape_.rotary_offset, shape_.rotary_offset + shape_.rotary_width};
   }
 
@@ -117,10 +119,9 @@ class SegmentKernel {
     const NormKind& norm = shape_.norm;
     const bool only_scales = !norm.centered && !norm.has_bias && !norm.after_rotation;
     return shape_.rotary_width && (!norm.exists || (only_scales && shape_.rotary_width == shape_.width)) &&
-           !shape_.summed_heads && !shape_.dithers && !shape_.has_factor && !shape_.has_hadamard &&
-           kind_.reads_interleaved == kind_.writes_interleaved && element_bytes(source_format_.dtype) > 1 &&
-           is_plain(source_format_, segment_.source) && is_plain(shape_.output, segment_.output.operand) &&
-           is_plain(shape_.cache, segment_.cache.operand);
+           !has_rarer_steps() && !shape_.dithers && kind_.reads_interleaved == kind_.writes_interleaved &&
+           element_bytes(source_format_.dtype) > 1 && is_plain(source_format_, segment_.source) &&
+           is_plain(shape_.output, segment_.output.operand) && is_plain(shape_.cache, segment_.cache.operand);
   }
 
   Format find_source_format() const {
