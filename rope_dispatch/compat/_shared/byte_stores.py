@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._base.options import CacheGroup
 from ..._ops import APPEND_KV, APPEND_MLA
+from ..._ops.call import Call, Checked, Op
 from ...backends._torch.devices import has_values
 from . import bridge
 from .arguments import check_needs_no_scale
@@ -20,13 +21,35 @@ def are_bytes(*tensors: object) -> bool:
     return is_one_byte and all(isinstance(tensor, Tensor) and tensor.dtype is dtype for tensor in tensors)
 
 
+def _validate_with_reserved(call: Call) -> Checked:
+    checked, reserved = APPEND_MLA.validate(call), call.activations[-1]
+    if checked.slots is not None and reserved <= torch.iinfo(checked.slots.tensor.dtype).max:
+        checked.slots.reserved_slot = reserved
+    return checked
+
+
+# `append_mla`, with a slot that counts as padding.
+_STORE_ROWS = Op("store_rows", (*APPEND_MLA.activations, "reserved"), _validate_with_reserved, is_inference=True)
+
+
 def store(
-    names: bridge.Names, slots: object, tensors: Sequence[Tensor], as_bytes: bool, layout: str | None = None
+    names: bridge.Names,
+    slots: object,
+    tensors: Sequence[Tensor],
+    as_bytes: bool,
+    layout: str | None = None,
+    reserved: int = -1,
 ) -> None:
-    """`tensors` are two sources, and then their caches. These are K and V in the `layout`, or else latent and rope."""
+    """`tensors` are two sources, and then their caches. These are K and V in the `layout`, or else latent and rope.
+
+    The latter may have a `reserved` slot, which is never written. A tracer must then see the caller as an op.
+    """
 
     def append(first: Tensor, second: Tensor, first_cache: Tensor, second_cache: Tensor) -> None:
+        sources: tuple[object, ...]
         op, sources = (APPEND_KV, (first, second, None)) if layout else (APPEND_MLA, (first, second, None, None))
+        if reserved >= 0:
+            op, sources = _STORE_ROWS, (*sources, reserved)
         bridge.run(names, op, sources, slots=slots, cache=CacheGroup(first_cache, second_cache, layout))
 
     if not as_bytes:

@@ -24,15 +24,16 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
 def as_op(
-    name: str, parameters: str, results: str = "()", when: Callable[[], bool] = is_compiling
+    name: str, parameters: str, results: str = "()", when: Callable[[], bool] = is_compiling, later: str = ""
 ) -> Callable[[Kernel], Kernel]:
     """Makes a function the kernel of an op, and calls it through that op `when` a tracer needs to see one.
 
     On fake tensors the function must only validate. The parameters that the schema marks as written must be caches,
     each K followed by its V if it has one. Keywords are an output or None for each result. The op passes it none, and
-    its results are copied to them.
+    its results are copied to them. `later` has the function's last parameters, which a released schema has gained.
     """
     places = [place for place, parameter in enumerate(parameters.split(",")) if "!" in parameter]
+    count, tail = len(parameters.split(",")), later and f", {later}"
     pairs = [places[first : first + 2] for first in range(0, len(places), 2)]
 
     def caches(arguments: tuple[Any, ...], places: list[int]) -> list[Tensor]:
@@ -40,10 +41,11 @@ def as_op(
 
     def decorate(kernel: Kernel) -> Kernel:
         def on_backend(*arguments: Any) -> Any:
-            if (backend := arguments[-1]) is None:
-                return kernel(*arguments[:-1])
+            own, backend = arguments[:count] + arguments[count + 1 :], arguments[count]
+            if backend is None:
+                return kernel(*own)
             with use_backend(backend):
-                return kernel(*arguments[:-1])
+                return kernel(*own)
 
         def fake(*arguments: Any) -> Any:
             for pair in pairs:
@@ -51,7 +53,7 @@ def as_op(
                     refuse_bare_layers(tensors)
             return on_backend(*arguments)
 
-        op = register(f"{name}({parameters}, str? backend) -> {results}", on_backend, fake, LIBRARY)
+        op = register(f"{name}({parameters}, str? backend{tail}) -> {results}", on_backend, fake, LIBRARY)
 
         def call(*arguments: Any, **outputs: Any) -> Any:
             if not when() or is_traced_for_onnx():  # that exporter would drop the op, but the kernel refuses it
@@ -60,7 +62,7 @@ def as_op(
             if is_dynamo_compiling():
                 for cache in caches(arguments, places):
                     mark_static_while_compiling(cache)
-            new = op(*arguments, override.order)
+            new = op(*arguments[:count], override.order, *arguments[count:])
             return copied_to(new, **outputs) if outputs else new
 
         return cast(Kernel, call)
