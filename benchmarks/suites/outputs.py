@@ -23,7 +23,8 @@ def _with_scales(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, rd
 
 
 def _rotated(step: Step, heads: Tensor) -> Tensor:
-    return rotated(heads, *step.cos_sin[step.positions, None].chunk(2, dim=-1), step.model.style)
+    cos, sin = step.cos_sin[step.positions, None].chunk(2, dim=-1)
+    return rotated(heads, cos, sin, step.model.style)
 
 
 def _fp8_outputs(layer: Layer, backend: str, is_checked: bool) -> timing.Step:

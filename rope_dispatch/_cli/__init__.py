@@ -16,7 +16,7 @@ from .._dispatch import auto_rejection, available_backends
 from .._dispatch.registry import BACKENDS, load_backend
 from ..backends._build.cache_files import cache_folder
 from ..backends._build.compilers import host_compiler
-from . import selfcheck
+from . import bench, selfcheck
 from .prebuild import build
 
 # Prefixes. A report is often public, and a wider one, such as TRITON_, could catch a password.
@@ -127,4 +127,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="versions, devices, and why each backend is or is not usable")
     commands.add_parser("check", help="compare every op on every usable backend with float64; exit with 1 if wrong")
     commands.add_parser("build", help="compile the host code into the build cache, for machines with no compiler")
-    return {"info": info, "check": check, "build": build}[parser.parse_args(arguments).command]()
+    bench.add_arguments(commands.add_parser("bench", help="time a transformers model with and without the patch"))
+    options = parser.parse_args(arguments)
+    if options.command == "bench":
+        return bench.bench(options)
+    return {"info": info, "check": check, "build": build}[options.command]()
