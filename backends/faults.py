@@ -2,13 +2,14 @@
 
 import ctypes
 import enum
+import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._torch.devices import beside_captures, has_values, is_capturing, lasting_zero, outside_modes, synchronize
+from ._torch.devices import beside_captures, has_values, is_capturing, lasting, outside_modes, synchronize
 
 
 class Fault(enum.IntFlag):
@@ -57,9 +58,23 @@ class KernelFlags:
         return found
 
 
+class _Record(NamedTuple):
+    """A device's faults, in its own memory.
+
+    `marks` has a row for each fault, with a bool for each token of a call, so that one elementwise op records a mask.
+    Its row 0 starts with `word`, an int64 into which the kernels that find indices OR a `Fault`.
+    """
+
+    marks: Tensor
+    word: Tensor
+
+
+_MARKS_SHAPE = 1 + len(Fault), 4096
+_NO_MARKS = bytes(math.prod(_MARKS_SHAPE))
 _kernel_flags: list[KernelFlags] = []
-_flags: dict[torch.device, Tensor] = {}  # for the backends that are written in tensor ops
-_host_copies: dict[torch.device, Tensor] = {}  # of the flags, as they were at the last `send_to_host`
+_flags: dict[torch.device, _Record] = {}
+_host_copies: dict[torch.device, Tensor] = {}  # of the marks, as they were at the last `send_to_host`
+_pools: list[Any] = []  # those that hold marks which were made during a capture
 
 
 def checked_on_host(device: torch.device) -> bool:
@@ -69,8 +84,12 @@ def checked_on_host(device: torch.device) -> bool:
 
 def record(fault: Fault, bad: Tensor) -> None:
     """Note the fault if any element of `bad` is set, without reading it on the host."""
-    if has_values(bad):
-        flags_on(bad.device).bitwise_or_((bad.any() if bad.ndim else bad) * fault.value)
+    if not has_values(bad):
+        return
+    if bad.numel() > _MARKS_SHAPE[1] or not bad.is_contiguous():
+        bad = bad.any()
+    row_start = fault.bit_length() * _MARKS_SHAPE[1]
+    _record_on(bad.device).marks.as_strided(bad.shape, bad.stride(), row_start).logical_or_(bad)
 
 
 def send_to_host(device: torch.device) -> None:
@@ -80,20 +99,42 @@ def send_to_host(device: torch.device) -> None:
     with outside_modes():
         if device not in _host_copies:
             with beside_captures(device):
-                zero = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-            _host_copies.setdefault(device, zero)
-        _host_copies[device].copy_(_flags[device], non_blocking=True)
+                zeros = torch.zeros(_MARKS_SHAPE, dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
+            _host_copies.setdefault(device, zeros)
+        _host_copies[device].copy_(_flags[device].marks, non_blocking=True)
 
 
 def has_reached_host() -> bool:
-    is_copied = any(copy.tolist() for copy in list(_host_copies.values()))
+    is_copied = any(ctypes.string_at(copy.data_ptr(), copy.numel()) != _NO_MARKS for copy in [*_host_copies.values()])
     return is_copied or any(flags.any_is_set() for flags in _kernel_flags)
 
 
 def flags_on(device: torch.device) -> Tensor:
+    return _record_on(device).word
+
+
+def _record_on(device: torch.device) -> _Record:
     if device not in _flags:
-        _flags.setdefault(device, lasting_zero(device))
+        marks = _lasting_marks(device)
+        with outside_modes():
+            _flags.setdefault(device, _Record(marks, marks.view(torch.int64)[0, 0]))
     return _flags[device]
+
+
+def _lasting_marks(device: torch.device) -> Tensor:
+    """Any later call may write them, whatever the mode or the graph in which this one runs."""
+    if not is_capturing(device):
+        return lasting(device, lambda: torch.zeros(_MARKS_SHAPE, dtype=torch.bool, device=device))
+    # Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing.
+    module = torch.get_device_module(device)
+    with module.device(device), outside_modes():
+        if (stream := module.Stream()) == module.current_stream():  # torch deals out the same few in turn
+            stream = module.Stream()
+        _pools.append(module.MemPool())
+        with module.use_mem_pool(_pools[-1]):
+            marks = torch.empty(_MARKS_SHAPE, dtype=torch.bool, device=device)
+        with module.stream(stream):
+            return marks.zero_()
 
 
 def take_recorded() -> Fault:
@@ -101,11 +142,12 @@ def take_recorded() -> Fault:
     found = Fault(0)
     for words in _kernel_flags:
         found |= words.take()
-    for device, flags in list(_flags.items()):
+    for device, (marks, _) in list(_flags.items()):
         synchronize(device)
-        if raised := int(flags):
+        of_kernels, *rows = marks.view(torch.uint8).cpu().amax(1).tolist()
+        if raised := of_kernels | sum(fault for fault, is_marked in zip(Fault, rows, strict=True) if is_marked):
             found |= Fault(raised)
-            flags.zero_()
+            marks.zero_()
             synchronize(device)
         if device in _host_copies:
             _host_copies[device].zero_()

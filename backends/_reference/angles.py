@@ -14,24 +14,35 @@ class TokenAngles:
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
         self.rotation, self.bad = rotation, bad
         dtype = arithmetic_dtype(dtype)
-        self.cos, sin = cos.to(dtype), sin.to(dtype)
-        if bad is not None:
-            sin = sin.masked_fill(bad[..., None, None], torch.nan)
-        self.sin = -sin if rotation.negates_sin else sin
+        self.cos, self.sin = (cos, sin) if cos.dtype == dtype else (cos.to(dtype), sin.to(dtype))
+        self._columns: dict[bool, tuple[Tensor, ...]] = {}
 
     def rotate_each(self, runs: list[Tensor], transposed: bool) -> list[Tensor]:
         return [self._rotate(channels, transposed) for channels in runs]
 
     def _rotate(self, channels: Tensor, transposed: bool) -> Tensor:
-        """The rotated channels, not yet rounded."""
-        sin = -self.sin if transposed else self.sin
-        (x_cos, y_cos), (x_sin, y_sin) = for_both_channels(self.rotation, self.cos, sin, transposed)
+        """The rotated channels, not yet rounded. Two ops find both results of every pair."""
+        if transposed not in self._columns:
+            self._columns[transposed] = self._matrix_columns(transposed)
+        of_x, of_y = self._columns[transposed]
         reads, writes = self.rotation.reads_interleaved, self.rotation.writes_interleaved
         if transposed:
             reads, writes = writes, reads
-        x, y = split_pairs(channels.to(sin.dtype), reads)
-        rotated = x * x_cos - y * x_sin, x * y_sin + y * y_cos
-        return torch.stack(rotated, dim=-1 if writes else -2).reshape(channels.shape)
+        x, y = split_pairs(channels.unsqueeze(3), reads)
+        rotated = torch.addcmul(x * of_x, y, of_y)
+        return (rotated.transpose(3, 4) if writes else rotated).reshape(channels.shape)
+
+    def _matrix_columns(self, transposed: bool) -> tuple[Tensor, ...]:
+        """What a pair's x adds to its two results, and what its y does: [..., 2, pairs]. A bad token's are NaN."""
+        sin, minus_sin = self.sin, -self.sin
+        if self.rotation.negates_sin != transposed:
+            sin, minus_sin = minus_sin, sin
+        (x_cos, y_cos), (_, y_sin) = for_both_channels(self.rotation, self.cos, sin, transposed)
+        _, (x_sin, _) = for_both_channels(self.rotation, self.cos, minus_sin, transposed)
+        entries = torch.stack([x_cos, y_sin, x_sin, y_cos], dim=3)
+        if self.bad is not None:
+            entries.masked_fill_(self.bad.view(*self.bad.shape, 1, 1, 1), torch.nan)
+        return entries.chunk(2, dim=3)
 
 
 def for_both_channels(

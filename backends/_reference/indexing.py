@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from ..job import ComputedAngles, Job, Operand, Rotation, arithmetic_dtype
+from .._torch.memory import joined_view
+from ..job import ComputedAngles, Job, Operand, Rotation, StoredAngles, arithmetic_dtype
 from .angles import computed_cos_and_sin
 
 
 def table_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor | None]:
     """Each position made valid, and which ones were bad (None where the host has refused those)."""
-    rows = valid_rows(positions, row_count)
     if faults.checked_on_host(positions.device):
-        return rows, None
-    bad = bad_positions(positions, rows)
+        return valid_rows(positions, row_count), None
+    rows, bad = rows_and_bad_positions(positions, row_count)
     faults.record(faults.Fault.POSITION, bad)
     return rows, bad
+
+
+def rows_and_bad_positions(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
+    rows = valid_rows(positions, row_count)
+    return rows, positions != (rows if positions.is_floating_point() else positions.clamp(-1, row_count - 1))
 
 
 def valid_rows(positions: Tensor, row_count: int) -> Tensor:
@@ -59,9 +64,21 @@ def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor |
         return _shift_angles(rotation, rotation.positions.index_view().long())
     if isinstance(rotation.positions, int) and rotation.is_shift:
         return _shift_angles(rotation, torch.full((1, 1), rotation.positions, device=job.device))
-    if isinstance(rotation.positions, Operand):
-        return angles_at(rotation, *table_rows(rotation.positions.index_view(), rotation.rows))
-    return angles_from(rotation, rotation.positions, job.sequence)
+    if isinstance(rotation.positions, int):
+        return angles_from(rotation, rotation.positions, job.sequence)
+    rows, bad = table_rows(rotation.positions.index_view(), rotation.rows)
+    angles, both = rotation.angles, None
+    if isinstance(angles, StoredAngles) and is_copied_whole(angles.cos):
+        both = joined_view(angles.cos, angles.sin)
+    if both is None or rotation.axis_masks is not None:
+        return angles_at(rotation, rows, bad)
+    cos, sin = both[rows.unsqueeze(2)].chunk(2, dim=3)
+    return cos, sin, bad
+
+
+def is_copied_whole(tensor: Tensor) -> bool:
+    """Ascend's indexing ops copy a strided tensor whole. So they get the memory under it."""
+    return not tensor.is_contiguous() and tensor.device.type == "npu"
 
 
 def _shift_angles(rotation: Rotation, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -82,32 +99,55 @@ def paged_slots(slots: Operand, cache: Operand) -> Tensor:
         found = torch.full_like(positions, cache.token_count)
     else:
         request = requests.clamp(0, len(starts) - 2)
-        wanted = starts[request] + positions // page_size
+        page_places = positions // page_size
+        wanted = starts[request] + page_places
         entries = wanted.clamp(0, len(pages) - 1)
         page = pages[entries].long()
         missing = (request != requests) | (positions < 0) | (positions >= 2**31) | (entries != wanted)
         missing |= (entries >= starts[request + 1]) | (page < 0) | (page >= cache.size(0))
-        found = (positions % page_size).add(page, alpha=page_size).masked_fill(missing, cache.token_count)
+        found = positions.add(page - page_places, alpha=page_size).masked_fill(missing, cache.token_count)
     return found.masked_fill((positions == -1) | (requests < 0), -1)
 
 
-class Slots(NamedTuple):
-    """Each is [batch, sequence]."""
-
-    indices: Tensor  # int64
-    is_live: Tensor  # within the cache
-    bad: Tensor | None  # past it; None where the host has refused those
+def without_reserved(slots: Tensor, reserved: int | None) -> Tensor:
+    return slots if reserved is None else slots.masked_fill(slots == reserved, -1)
 
 
-def checked_slots(job: Job, operand: Operand) -> Slots:
+def checked_slots(job: Job, operand: Operand) -> tuple[Tensor, Tensor | None]:
+    """The [batch, sequence] slots, and which are past the cache (None where the host has refused those)."""
     if operand.page_table is not None and job.cache is not None:
         operand = Operand(paged_slots(operand, job.cache), operand.axes)
-    indices = operand.index_view().long()
+    slots = without_reserved(operand.index_view(), operand.reserved_slot)
     if faults.checked_on_host(job.device):
-        return Slots(indices, indices >= 0, None)
-    bad = indices >= job.slot_count
+        return slots, None
+    count = job.slot_count
+    bad = (slots if count < 2**31 else slots.long()) >= count
     faults.record(faults.Fault.SLOT, bad)
-    return Slots(indices, (indices >= 0) ^ bad, bad)
+    return slots, bad
+
+
+def live_tokens(slots: Tensor, skipped: Tensor | None) -> Tensor:
+    """Those that are neither padding nor skipped."""
+    return slots >= 0 if skipped is None else (slots >= 0) > skipped
+
+
+class Tokens(NamedTuple):
+    """What the indices of an append or a rotation say of each token."""
+
+    slots: Tensor | None
+    angles: tuple[Tensor, Tensor] | None  # as `token_angles` gives them, but with every token that `bad` has
+    bad: Tensor | None  # it has a bad position or a bad slot
+
+
+def checked_tokens(job: Job) -> Tokens:
+    slots, bad = (None, None) if job.slots is None else checked_slots(job, job.slots)
+    if job.rotation is None:
+        return Tokens(slots, None, bad)
+    cos, sin, bad_positions = token_angles(job, job.rotation)
+    bad = either(bad_positions, bad)
+    if bad is not None and bad.shape != cos.shape[:2]:
+        cos, sin = (plane.expand(*bad.shape, -1, -1) for plane in (cos, sin))
+    return Tokens(slots, (cos, sin), bad)
 
 
 def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:

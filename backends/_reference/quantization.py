@@ -26,12 +26,14 @@ class Shift(NamedTuple):
     scales: Tensor | None  # as `Stored` has them
 
 
-def encoded(runs: list[Tensor], sink: Sink, shift: Shift | None = None) -> Stored:
+def encoded(runs: list[Tensor], sink: Sink, shift: Shift | None = None, as_bytes: bool = True) -> Stored:
     """From a head's runs of channels. Each value is rounded once."""
     dtype, scales = sink.operand.tensor.dtype, None
     dither = shift.dither if shift is not None and dtype in DITHERED else None
     wide = torch.float32 if dtype in LARGEST_CODES or dither is not None else dtype
-    values = joined([run.to(wide) for run in runs if run.shape[-1]])
+    values = joined([run if run.dtype == wide else run.to(wide) for run in runs if run.shape[-1]])
+    if wide == dtype and dither is None:
+        return Stored(values)
     if sink.group_scales is not None:
         groups = values.unflatten(-1, (sink.group_scales.groups, -1))
         amax = groups.abs().nan_to_num(0).amax(-1)
@@ -45,7 +47,7 @@ def encoded(runs: list[Tensor], sink: Sink, shift: Shift | None = None) -> Store
         values = values / _by_head(sink.scale, values)
     if dither is not None:
         values = dithered(values, dither, dtype)
-    return Stored(codes_of(values, dtype) if dtype in LARGEST_CODES else values.to(dtype), scales)
+    return Stored(codes_of(values, dtype, as_bytes) if dtype in LARGEST_CODES else values.to(dtype), scales)
 
 
 def decoded(stored: Stored, source: Source) -> Tensor:
@@ -77,7 +79,7 @@ def _found_scales(amax: Tensor, codes: torch.dtype, form: GroupScales, global_sc
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     dtype = form.operand.tensor.dtype
     if dtype == torch.float8_e8m0fnu:
-        return (scales.view(torch.int32) >> 23).to(torch.uint8)
+        return (scales.view(torch.int32) // 2**23).to(torch.uint8)
     if dtype == torch.float8_e4m3fn:
         return codes_of(scales if global_scale is None else scales / global_scale, dtype)
     return scales

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..job import Job, LayerTensors, Operand, Segment, Sink, Source
 from . import steps
 from .angles import TokenAngles
-from .indexing import checked_slots, token_angles
+from .indexing import checked_slots, either, live_tokens, token_angles
 from .quantization import Shift, Stored, decoded, encoded
 from .scatter import Scatter, gathered
 from .shifts import dither_of
@@ -20,11 +20,14 @@ End = TypeVar("End", Source, Sink)
 
 def read_cache(job: Job) -> None:
     assert job.source_slots is not None
-    slots, is_read, _ = checked_slots(job, job.source_slots)
-    places, rotation = slots * is_read, job.rotation
+    slots, bad = checked_slots(job, job.source_slots)
+    is_read = live_tokens(slots, bad)
+    places, rotation = slots.long() * is_read, job.rotation
     angles = None if rotation is None else TokenAngles(rotation, *token_angles(job, rotation), job.dtype)
-    is_skipped = ~is_read if angles is None or angles.bad is None else ~is_read | angles.bad
-    scatter = None if job.slots is None else Scatter(job, checked_slots(job, job.slots), is_skipped)
+    scatter = None
+    if job.slots is not None:
+        destinations, bad = checked_slots(job, job.slots)
+        scatter = Scatter(job, destinations, either(either(~is_read, bad), None if angles is None else angles.bad))
     for segment in (layer for whole in job.segments for layer in _layers(whole)):
         (sink,), stored = segment.sinks, _read(segment.source, places)
         if not segment.is_copy:

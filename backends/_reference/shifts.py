@@ -22,10 +22,10 @@ CODE_LIMITS = {dtype: form.largest + form.last_step / 2 for dtype, form in FORMA
 def dither_of(rotating: Tensor) -> Tensor:
     """[..., head, 1], within half a step of 0, from the channels that are about to rotate."""
     bits = rotating.float().view(torch.int32).long() & 0xFFFFFFFF
-    mixed = ((bits * bits) >> 32).sum(-1, keepdim=True) & 0xFFFFFFFF  # a plain sum of short codes takes too few values
-    mixed = (mixed ^ (mixed >> 16)) * 0x7FEB352D & 0xFFFFFFFF
-    mixed = (mixed ^ (mixed >> 15)) * 0x846CA68B & 0xFFFFFFFF
-    return ((mixed >> 22).float() - 511.5) / 1024
+    mixed = (bits * bits // 2**32).sum(-1, keepdim=True) & 0xFFFFFFFF  # a plain sum of short codes takes too few values
+    mixed = (mixed ^ (mixed // 2**16)) * 0x7FEB352D & 0xFFFFFFFF
+    mixed = (mixed ^ (mixed // 2**15)) * 0x846CA68B & 0xFFFFFFFF
+    return ((mixed // 2**22).float() - 511.5) / 1024
 
 
 def dithered(heads: Tensor, dither: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import features
 from ..job import Rotation, Segment, arithmetic_dtype
 from .hadamard import transformed
-from .norm import gradients, normalized
+from .norm import Norms
 
 SERVES = features.COMMON | {"float64 tensors", "float64 caches", "float64 outputs"}
 SERVES |= {"tensor subclasses", "lazily negated views"}
@@ -31,20 +31,23 @@ def no_rotation(runs: list[Tensor], transposed: bool) -> list[Tensor]:
     return runs
 
 
-def compute(segments: Sequence[Segment], rotation: Rotation | None, rotate: Rotate) -> list[Result]:
+def compute(
+    segments: Sequence[Segment], rotation: Rotation | None, rotate: Rotate, norms: Norms | None = None
+) -> list[Result]:
     """Each segment's norm, or its backward pass, comes on one side of the rotation."""
+    norms = norms or Norms()
     results = [Result([begun(segment, rotation, _read(segment))]) for segment in segments]
     for place, segment in enumerate(segments):
-        if _norm_comes_first(segment):
-            results[place] = _apply_norm(segment, results[place], rotation, rotate)
+        if norm_comes_first(segment):
+            results[place] = _apply_norm(segment, results[place], rotation, rotate, norms)
     runs = [split(segment, results[place].runs[0], rotation) for place, segment in enumerate(segments)]
     if rotating := [parts for parts in runs if len(parts) == 3]:
         for parts, rotated in zip(rotating, rotate([parts[1] for parts in rotating], False), strict=True):
             parts[1] = rotated
     for place, segment in enumerate(segments):
         result = Result(runs[place], results[place].parameter_gradients)
-        if not _norm_comes_first(segment):
-            result = _apply_norm(segment, result, rotation, rotate)
+        if not norm_comes_first(segment):
+            result = _apply_norm(segment, result, rotation, rotate, norms)
         results[place] = Result(finished(segment, rotation, result.runs), result.parameter_gradients)
     return results
 
@@ -77,23 +80,23 @@ def _read(segment: Segment) -> Tensor:
     return heads.sum(2, keepdim=True, dtype=arithmetic_dtype(heads.dtype)) if source.sums_heads else heads
 
 
-def _norm_comes_first(segment: Segment) -> bool:
+def norm_comes_first(segment: Segment) -> bool:
     """A backward pass takes the forward pass's steps in reverse."""
     return segment.norm is not None and segment.norm.after_rotation == (segment.norm_gradient is not None)
 
 
-def _apply_norm(segment: Segment, result: Result, rotation: Rotation | None, rotate: Rotate) -> Result:
+def _apply_norm(segment: Segment, result: Result, rotation: Rotation | None, rotate: Rotate, norms: Norms) -> Result:
     if (norm := segment.norm) is None:
         return result
     if segment.norm_gradient is None:
-        return Result([normalized(joined(result.runs), norm)])
+        return Result([norms.normalized(joined(result.runs), norm)])
     inputs = [segment.norm_gradient.input.view(segment.width)]
     if rotation is not None and rotation.hadamard_last:
         inputs = [transformed(inputs[0], rotation.hadamard)]
     if norm.after_rotation:
         inputs = split(segment, inputs[0], rotation)
         inputs[1] = rotate([inputs[1]], True)[0]
-    gradient, sums = gradients(joined(result.runs), joined(inputs), norm)
+    gradient, sums = norms.gradients(joined(result.runs), joined(inputs), norm)
     return Result([gradient], sums)
 
 

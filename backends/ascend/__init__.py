@@ -1,9 +1,9 @@
-"""The `ascend` backend: torch_npu's fused ops, on contiguous copies and with indices made safe."""
+"""The `ascend` backend: torch_npu's fused ops where their limits hold, and the reference for the rest of a job."""
 
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,41 +11,53 @@ from torch import Tensor
 from .. import features
 from .._reference import steps
 from .._reference.angles import TokenAngles
-from .._reference.indexing import checked_slots, either, token_angles
-from .._reference.quantization import encoded
+from .._reference.indexing import checked_tokens
+from .._reference.quantization import Stored
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
 from .._torch import devices
 from ..base import Backend
-from ..job import ABSENT, ROWS, Job, Operand, Rotation, Segment, Sink, Source, StoredAngles
-from .rotators import ROTATORS, Rotator, pairs_adjacent
+from ..job import ABSENT, Job, Rotation, Segment
+from .mla import NormRopeCache
+from .norms import RmsNorm
+from .operands import Operands
+from .rotators import ROTATORS, InterleaveRope, Rotator
+from .scales import DynamicQuant
+from .trials import trial_jobs
 from .vendor import Vendor
-from .writers import WRITERS, Writer, has_writable_format
+from .writers import WRITERS, Writer, cache_groups, vendor_slots
 
 Op = TypeVar("Op", Rotator, Writer)
 
 
-class _DeclinedError(Exception):
-    pass
+class _Choice(NamedTuple):
+    """None stands for the reference."""
+
+    job: Job  # in the dtype that it is computed in
+    rotator: Rotator | None
+    writes: list[tuple[list[Tensor], Writer | None]]  # for each of its `cache_groups`
+    refusals: list[str]
 
 
 class AscendBackend(Backend):
     serves = features.COMMON | {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
-    # The ops take the table in the activations' dtype, and may round each product to it.
+    # The ops take the table and a norm's result in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
+    _vendor: Vendor
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._rotators: list[Rotator] = []
         self._writers: list[Writer] = []
+        self._is_tried = False
         self._failure: str | None = None
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "npu":
             return f"it needs an Ascend NPU, and the device is {device}"
         with self._lock:
-            if not self._rotators and self._failure is None:
+            if not self._is_tried and self._failure is None:
                 try:
                     self._start(device)
                 except Exception as error:  # without CANN, or with one that is too old, torch_npu fails in several ways
@@ -54,124 +66,126 @@ class AscendBackend(Backend):
 
     def _start(self, device: torch.device) -> None:
         """torch_npu registers its ops whether or not the installed CANN has their kernels, so this tries them."""
-        vendor = Vendor()
-        self._writers = [writer(vendor) for writer in WRITERS]
-        self._rotators = [rotator(vendor) for rotator in ROTATORS]
-        for job in _trial_jobs(device):
-            is_safe = job.rotation is None or vendor.has_public_rotation()  # the private op would keep our table
-            if is_safe and self.declines(job) is None:
-                self.run(job)
-        if not devices.is_capturing(device):
-            devices.synchronize(device)
+        if not self._rotators:
+            self._vendor = Vendor()
+            self._writers = [writer(self._vendor) for writer in WRITERS]
+            self._rotators = [rotator(self._vendor) for rotator in ROTATORS]
+        if devices.is_capturing(device):  # the graph would repeat the trial, so a later call makes it
+            return
+        with devices.outside_modes():
+            # The private rotation would keep the trial's table.
+            for job in trial_jobs(device, rotates=self._vendor.has_public_rotation()):
+                if self.declines(job) is None:
+                    self.run(job)
+        devices.synchronize(device)
+        self._is_tried = True
 
     def exceeded_limit(self, job: Job) -> str | None:
-        try:
-            self._choose(job)
-        except _DeclinedError as declined:
-            return str(declined)
-        return None
-
-    def _choose(self, job: Job) -> tuple[Rotator | None, Writer | None]:
-        """None stands for the reference, where the vendor has no op."""
-        rotator = writer = None
+        """A job is declined only if some op refuses it and none takes a part. Then `torch` makes the same calls."""
+        if any(self._vendor.is_tiled(tensor) for tensor in job.written()):
+            return "torch_npu's fused ops write only untiled tensors, and npu_format_cast has tiled one of these"
         if job.reads_cache:
-            return None, None
+            return None
+        choice = self._choose(job)
+        if choice.rotator is not None or any(writer is not None for _, writer in choice.writes):
+            return None
+        quantizer = DynamicQuant(self._vendor)
+        for segment in job.segments:
+            if self._normalizes(job, segment) or (segment.cache and quantizer.takes(segment.cache, job.dtype)):
+                return None
+        return "; ".join(choice.refusals) or None
+
+    def _choose(self, job: Job) -> _Choice:
+        widened = replace(job, dtype=torch.float32) if self._needs_fp32(job) else job
+        rotator, writes, refusals = None, [], list[str]()
         with self._lock:
-            if has_writable_format(job):
-                writer = _first_willing((writer, writer.declines(job)) for writer in self._writers)
-            if (rotation := job.rotation) is not None and job.segments and not _needs_reference(job, rotation):
-                widened = _widened(job)
-                rotator = _first_willing((rotator, rotator.declines(widened, rotation)) for rotator in self._rotators)
-        return rotator, writer
+            if (rotation := job.rotation) is not None and _suits_a_rotator(job, rotation):
+                rotator = _first_willing(((op, op.declines(widened, rotation)) for op in self._rotators), refusals)
+        for caches in cache_groups(job):
+            reasons = refusals if _has_plain_caches(job) else []
+            writes.append((caches, _first_willing(((op, op.declines(job, caches)) for op in self._writers), reasons)))
+        return _Choice(widened, rotator, writes, refusals)
+
+    def _normalizes(self, job: Job, segment: Segment) -> bool:
+        return segment.norm is not None and RmsNorm(self._vendor, job.dtype).takes(segment.norm, segment.width)
+
+    def _needs_fp32(self, job: Job) -> bool:
+        """Only the vendor's own sequence of a norm and a rotation may round in between."""
+        return any(tensor.dtype != job.dtype for tensor in job.written()) or any(
+            segment.factor
+            or job.transforms(segment)
+            or (segment.norm and (segment.norm.after_rotation or not self._normalizes(job, segment)))
+            or segment.norm_gradient
+            for segment in job.segments
+        )
 
     def run(self, job: Job) -> None:
         if job.reads_cache:
             read_cache(job)
         else:
-            self._compute(job)
+            self._compute(self._choose(job))
         torch.autograd.graph.increment_version(job.written())
 
-    def _compute(self, job: Job) -> None:
-        rotator, writer = self._choose(job)
+    def _compute(self, choice: _Choice) -> None:
+        job, rotator = choice.job, choice.rotator
+        slots, angles, bad = checked_tokens(job)
         rotate: steps.Rotate = steps.no_rotation
-        rotation, bad = job.rotation, None
-        slots = None if job.slots is None else checked_slots(job, job.slots)
-        bad_slots = None if slots is None else slots.bad
-        if rotation is not None and rotator is not None:
-            rotate, bad = _vendor_rotation(_widened(job), rotation, rotator, bad_slots)
-        elif rotation is not None:
-            cos, sin, bad = token_angles(job, rotation)
-            rotate = TokenAngles(rotation, cos, sin, either(bad, bad_slots), job.dtype).rotate_each
+        segments, places = list(job.segments), list[Tensor | None]()
+        if job.rotation is not None and angles is not None and rotator is None:
+            rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
+        elif job.rotation is not None and angles is not None and rotator is not None:
+            operands, fused = Operands(job, job.rotation, *angles, bad), NormRopeCache(self._vendor)
+            rotate, places = lambda runs, _: rotator.rotate(operands, runs), operands.places
+            if slots is not None and isinstance(rotator, InterleaveRope) and (cached := fused.segments_of(job)):
+                fused.write(operands, *cached, vendor_slots(slots, bad))
+                segments, slots = [segment for segment in segments if segment not in cached], None
+        results = steps.compute(segments, job.rotation, rotate, RmsNorm(self._vendor, job.dtype))
         stored = []
-        for segment, result in zip(job.segments, steps.compute(job.segments, rotation, rotate), strict=True):
-            write_dense(job, segment, result)
+        for segment, result in zip(segments, results, strict=True):
+            runs = write_dense(job, segment, result, places)
             if segment.cache is not None:
-                stored.append((segment.cache, encoded(result.runs, segment.cache)))
-        if writer is not None and slots is not None:
-            writer.write(job, slots, bad, [tokens for _, tokens in stored])
-        elif slots is not None:
-            scatter = Scatter(job, slots, bad)
-            for sink, tokens in stored:
-                scatter.store(sink, tokens)
+                stored.append(DynamicQuant(self._vendor).encoded(runs, segment.cache))
+        if slots is not None and stored:
+            _store(choice, stored, slots, bad)
 
 
-def _trial_jobs(device: torch.device) -> tuple[Job, Job]:
-    """A rotation and an append, of one token, on memory of their own."""
-    width, dtype = 128, torch.float16  # every chip rotates these
+def _store(choice: _Choice, stored: list[Stored], slots: Tensor, bad: Tensor | None) -> None:
+    writers = [writer for _, writer in choice.writes]
+    scatter = Scatter(choice.job, slots, bad) if None in writers else None
+    slots = vendor_slots(slots, bad) if any(writers) else slots
+    groups = [own.elements for own in stored], [own.scales for own in stored if own.scales is not None]
+    for (caches, writer), elements in zip(choice.writes, groups, strict=False):
+        if len(elements) > len(caches):
+            elements = [torch.cat(elements, dim=3)]
+        pairs = zip(elements, caches, strict=True)
+        elements = [own if own.dtype == cache.dtype else own.contiguous().view(cache.dtype) for own, cache in pairs]
+        if writer is not None:
+            writer.write(caches, elements, slots)
+        elif scatter is not None:
+            for cache, own in zip(caches, elements, strict=True):
+                scatter.write(cache, own)
 
-    def zeros(*shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device)
 
-    token = Operand(zeros(1, 1, width), (ABSENT, 0, 1))
-    rotation = Rotation(StoredAngles(zeros(1, width // 2), zeros(1, width // 2)), 0, False, False, False)
-    rotating = Segment(1, width, Source(token), (Sink(token),), rotary_offset=0)
-    caches = [Sink(Operand(zeros(1, 16, 1, width), (0, 1, 2)), by_slot=True) for _ in "kv"]
-    stored = tuple(Segment(1, width, Source(token), (cache,)) for cache in caches)
-    slots = Operand(torch.zeros(1, dtype=torch.int64, device=device), ROWS)
-    return Job(device, dtype, 1, 1, (rotating,), rotation), Job(device, dtype, 1, 1, stored, slots=slots)
-
-
-def _first_willing(candidates: Iterable[tuple[Op, str | None]]) -> Op:
-    reasons = []
+def _first_willing(candidates: Iterable[tuple[Op, str | None]], refusals: list[str]) -> Op | None:
     for op, reason in candidates:
         if reason is None:
             return op
-        reasons.append(f"{op.name}: {reason}")
-    raise _DeclinedError("; ".join(reasons))
+        refusals.append(f"{op.name}: {reason}")
+    return None
 
 
-def _needs_reference(job: Job, rotation: Rotation) -> bool:
+def _suits_a_rotator(job: Job, rotation: Rotation) -> bool:
     """The vendor's ops give all heads one angle, and turn one way. A norm after the rotation turns both in backward."""
     has_norm_after = any(segment.norm and segment.norm.after_rotation for segment in job.segments)
-    return rotation.angles.differ_by_head or (job.is_norm_backward and has_norm_after)
+    rotates = any(segment.rotary_offset is not None for segment in job.segments)
+    return rotates and not rotation.angles.differ_by_head and not (job.is_norm_backward and has_norm_after)
 
 
-def _widened(job: Job) -> Job:
-    """The job as its rotator sees it. Beside other steps or another dtype it runs in fp32, to round only once."""
-    converts = any(tensor.dtype != job.dtype for tensor in job.written())
-    has_more_steps = any(segment.norm or segment.factor or job.transforms(segment) for segment in job.segments)
-    return replace(job, dtype=torch.float32) if converts or has_more_steps else job
-
-
-def _vendor_rotation(
-    job: Job, rotation: Rotation, rotator: Rotator, bad_slots: Tensor | None
-) -> tuple[steps.Rotate, Tensor | None]:
-    """The rotator in the form that the reference calls, and the tokens with a bad index."""
-    reordered, (rotate_tokens, bad_positions) = not pairs_adjacent(rotation), rotator.bind(job, rotation)
-    bad = either(bad_positions, bad_slots)
-
-    def as_read(channels: Tensor) -> Tensor:
-        if reordered and rotation.reads_interleaved:
-            channels = channels.unflatten(3, (-1, 2)).transpose(3, 4)
-        return channels.to(job.dtype).flatten(3).flatten(0, 1).contiguous()
-
-    def as_written(result: Tensor) -> Tensor:
-        channels: Tensor = result.unflatten(0, (job.batch, job.sequence))
-        if reordered and rotation.writes_interleaved:
-            channels = channels.unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
-        return channels if bad is None else channels.masked_fill_(bad[..., None, None], torch.nan)
-
-    return lambda runs, _: [as_written(result) for result in rotate_tokens([as_read(run) for run in runs])], bad
+def _has_plain_caches(job: Job) -> bool:
+    """Two tensors of one dtype, with no scales beside them. No op is meant for other formats, so none refuses them."""
+    sinks = [segment.cache for segment in job.segments if segment.cache is not None]
+    is_pair = len(sinks) == 2 and sinks[0].operand.tensor.dtype == sinks[1].operand.tensor.dtype
+    return is_pair and all(sink.group_scales is None and sink.operand.run_dim == ABSENT for sink in sinks)
 
 
 backend = AscendBackend()

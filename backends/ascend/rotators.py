@@ -1,21 +1,18 @@
-"""The vendor ops that rotate, best first, each behind its limits."""
+"""The vendor ops that rotate, best first, each behind its limits.
+
+Each call gathers its own rows from the table. A converted copy would miss a change to the table in a replayed graph.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._reference.angles import for_both_channels
-from .._reference.indexing import table_rows, token_angles
+from .._reference.indexing import valid_rows
 from .._torch.internals import version_of
 from ..job import Job, Operand, Rotation, StoredAngles
-from .vendor import Chip, Vendor, VendorOp, joined
-
-# Rotates each of some contiguous [tokens, heads, rotary_dim] tensors into new ones.
-Rotate = Callable[[list[Tensor]], list[Tensor]]
-# A `Rotate`, and the tokens with a bad position, which rotate by some row in range.
-Bound = tuple[Rotate, Tensor | None]
+from .operands import Operands, pairs_adjacent
+from .vendor import FROM_A2, HALVES, Chip, Vendor, VendorOp, concatenated, joined
 
 
 class Rotator(VendorOp, ABC):
@@ -23,117 +20,126 @@ class Rotator(VendorOp, ABC):
     def declines(self, job: Job, rotation: Rotation) -> str | None: ...
 
     @abstractmethod
-    def bind(self, job: Job, rotation: Rotation) -> Bound: ...
-
-
-def pairs_adjacent(rotation: Rotation) -> bool:
-    """The vendor ops do not reorder, so a style that does goes through them in the half style."""
-    return rotation.reads_interleaved and rotation.writes_interleaved
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        """Each run and each result is [batch, sequence, head, rotary_dim], with any strides and float dtype."""
 
 
 def _mode(rotation: Rotation) -> str:
     return "interleave" if pairs_adjacent(rotation) else "half"  # npu_mrope's documented "interleaved" is rejected
 
 
-def _per_token(job: Job, values: Tensor) -> Tensor:
-    """From [batch or 1, sequence, ...] to contiguous [tokens, ...]."""
-    return values.expand(job.batch, *values.shape[1:]).flatten(0, 1).contiguous()
+def _rotating_heads(job: Job) -> list[int]:
+    return [segment.heads for segment in job.segments if segment.rotary_offset is not None]
 
 
-def _signed_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor | None]:
-    cos, sin, bad = token_angles(job, rotation)
-    cos, sin = cos.squeeze(2), sin.squeeze(2)
-    return _per_token(job, cos), _per_token(job, -sin if rotation.negates_sin else sin), bad
+class InterleaveRope(Rotator):
+    name = "npu_interleave_rope"
+    chips = (Chip.A2_OR_A3,)
+
+    def declines(self, job: Job, rotation: Rotation) -> str | None:
+        is_its_style = rotation.reads_interleaved and not rotation.writes_interleaved
+        fits = is_its_style and rotation.width == 64 and job.dtype in HALVES
+        return self.absence(job.dtype) or (None if fits else "it takes 64 16-bit channels, from interleaved to half")
+
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        cos, sin = (plane.view(-1, 1, 1, 64) for plane in operands.full_width(operands.dtype))
+        heads = [operands.dense(run).view(len(cos), -1, 1, 64) for run in runs]
+        results = [self.vendor.ops.npu_interleave_rope(own, cos, sin) for own in heads]
+        return [result.view(run.shape) for result, run in zip(results, runs, strict=True)]
 
 
-def _rows(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
-    if isinstance(rotation.positions, Operand):
-        rows, bad = table_rows(rotation.positions.index_view(), rotation.rows)
-        return _per_token(job, rows.long()), bad
-    return _per_token(job, torch.arange(job.sequence, device=job.device)[None] + rotation.positions), None
+class ApplyRotary(Rotator):
+    """It overwrites q and k, though its schema does not say so."""
+
+    name = "npu_apply_rotary_pos_emb"
+    chips = (*FROM_A2, Chip.INFERENCE_310P)
+    _BUFFER_BYTES = 192 * 1024  # a core's unified buffer. Before A5 it must hold five copies of a token's heads
+
+    def declines(self, job: Job, rotation: Rotation) -> str | None:
+        if absence := self.absence(job.dtype):
+            return absence
+        is_recent = self.vendor.has("npu_mrope", "cache_mode")  # as the releases for CANN 9 do
+        if is_recent and self.vendor.chip == Chip.A5:
+            return "rotary_dim must be at most 1024" if rotation.width > 1024 else None
+        if pairs_adjacent(rotation) or rotation.width not in ((64, 128) if is_recent else (128,)):
+            return "before A5 it takes the half style, and a rotary_dim of 128, or of 64 in a recent release"
+        head_bytes = rotation.width * (2 if job.dtype == torch.float16 else 4)
+        fits = (5 * (sum(_rotating_heads(job)) + 1) + 4) * head_bytes <= self._BUFFER_BYTES
+        return None if fits else "a token's heads must fit a core's buffer"
+
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        places = [place for place in operands.places if place is not None]
+        if len(places) == 2 and not places[0].is_contiguous() and not all(operands.are_scratch):
+            both = joined(*(place.flatten(2) for place in places)) if all(map(_has_dense_tokens, places)) else None
+            if both is not None:  # as in a fused QKV projection: one copy there, and one back
+                together = concatenated(runs, 2, operands.dtype)
+                self._overwrite(operands, [together])
+                both.copy_(together.flatten(2))
+                return places
+        heads = [operands.writable(index, run) for index, run in enumerate(runs)]
+        self._overwrite(operands, heads)
+        return [operands.as_written(own) for own in heads]
+
+    def _overwrite(self, operands: Operands, heads: list[Tensor]) -> None:
+        q = heads[0]
+        k = heads[1] if len(heads) == 2 else q.new_empty(*q.shape[:2], 1, q.shape[3])  # k is required
+        mode = {"rotary_mode": "interleave"} if pairs_adjacent(operands.rotation) else {}
+        self.vendor.ops.npu_apply_rotary_pos_emb(q, k, *operands.full_width(operands.dtype), layout="BSND", **mode)
 
 
-def _table_of(rotation: Rotation) -> tuple[Tensor, Tensor] | None:
-    """Its cos and sin, if they have a row for each position and nothing more."""
-    angles = rotation.angles
-    return (angles.cos, angles.sin) if isinstance(angles, StoredAngles) and angles.is_table else None
-
-
-def _as_cos_sin_cache(job: Job, rotation: Rotation) -> Tensor | None:
-    """The table in the vendor's form, if it is already stored that way."""
-    if (planes := _table_of(rotation)) is None or rotation.negates_sin or rotation.axis_masks is not None:
-        return None
-    table = joined(*planes)
-    return table if table is not None and table.dtype == job.dtype and table.stride() == (rotation.width, 1) else None
+def _has_dense_tokens(heads: Tensor) -> bool:
+    return heads[0, 0].is_contiguous()
 
 
 class MropeOp(Rotator):
     name = "npu_mrope"
+    chips = (Chip.A2_OR_A3,)
 
     def declines(self, job: Job, rotation: Rotation) -> str | None:
-        if not self.vendor.has(self.name):
-            return "this torch_npu lacks it"
-        if self.vendor.chip != Chip.A2_OR_A3:
-            return f"it is not for {self.vendor.chip.value}"
+        if absence := self.absence(job.dtype):
+            return absence
         if rotation.is_by_channel:
             return "it takes one column of cos and sin for each pair"
-        if any(segment.heads * rotation.width > 4096 for segment in job.segments if segment.rotary_offset is not None):
+        if max(_rotating_heads(job), default=0) * rotation.width > 4096:
             return "it takes at most 4096 rotating channels a token"  # above that, older CANN divides by zero
         multiple = 64 // job.dtype.itemsize
         return f"rotary_dim must be a multiple of {multiple}" if rotation.width % multiple else None
 
-    def bind(self, job: Job, rotation: Rotation) -> Bound:
-        if (table := _as_cos_sin_cache(job, rotation)) is not None:
-            rows, bad = _rows(job, rotation)
-        else:  # converting only this call's rows keeps no copy of the table that could go stale
-            cos, sin, bad = _signed_angles(job, rotation)
-            table = torch.cat([cos, sin], dim=1).to(job.dtype)
-            rows = torch.arange(len(table), device=job.device)
-
-        def rotate(tensors: list[Tensor]) -> list[Tensor]:
-            q, k = tensors if len(tensors) == 2 else (tensors[0], tensors[0][:, :1].contiguous())  # k is required
-            # Zeros select ordinary RoPE. If they are left out, torch_npu passes uninitialised memory in their place.
-            options = {"mrope_section": [0, 0, 0], "rotary_mode": _mode(rotation)}
-            results = self.vendor.ops.npu_mrope(rows, q.flatten(1), k.flatten(1), table, rotation.width, **options)
-            return [result.view(tensor.shape) for result, tensor in zip(results, tensors, strict=False)]
-
-        return rotate, bad
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        table, heads = operands.cos_then_sin(), [operands.dense(operands.as_read(run)) for run in runs]
+        rows, width = torch.arange(len(table), device=table.device), table.shape[1]
+        q, *others = (own.view(len(table), -1) for own in heads)
+        k = others[0] if others else q.new_empty(len(table), width)  # k is required
+        # Zeros select ordinary RoPE. If they are left out, torch_npu passes uninitialised memory in their place.
+        options = {"mrope_section": [0, 0, 0], "rotary_mode": _mode(operands.rotation)}
+        results = self.vendor.ops.npu_mrope(rows, q, k, table, width, **options)
+        return [operands.as_written(result.view(run.shape)) for result, run in zip(results, runs, strict=False)]
 
 
 class RotaryMul(Rotator):
     name = "npu_rotary_mul"
+    # The op is specified for angles within [-1, 1], which a scaled table exceeds. A power of two rounds nothing.
+    _HEADROOM = 256
 
     def declines(self, job: Job, rotation: Rotation) -> str | None:
-        if not self.vendor.has(self.name):
-            return "this torch_npu lacks it"
-        if self.vendor.chip in (Chip.FIRST_910, Chip.INFERENCE_310):
-            if pairs_adjacent(rotation) or job.dtype == torch.bfloat16:
-                return f"on {self.vendor.chip.value} it takes neither the interleaved style nor bfloat16"
-            if rotation.width != 128:
-                return f"on {self.vendor.chip.value} rotary_dim must be 128"
+        if absence := self.absence(job.dtype):
+            return absence
+        if self.vendor.chip not in FROM_A2 and (pairs_adjacent(rotation) or rotation.width != 128):
+            return f"on {self.vendor.chip.value} it takes a rotary_dim of 128, and not the interleaved style"
         if rotation.width >= 896:
             return "rotary_dim must be below 896"
-        if any(segment.heads >= 1000 for segment in job.segments):
-            return "it takes fewer than 1000 heads"
-        return None
+        return "it takes fewer than 1000 heads" if sum(_rotating_heads(job)) >= 1000 else None
 
-    def bind(self, job: Job, rotation: Rotation) -> Bound:
-        cos, sin, bad = _signed_angles(job, rotation)
-        planes = torch.stack([cos, sin]).float()
-        # The op demands values in [-1, 1], which a scaled table exceeds. Powers of two round nothing.
-        scale = planes.abs().amax((0, 2), keepdim=True).clamp(min=1).log2().ceil().exp2().to(job.dtype)
-        cos, sin = (planes / scale).clamp(-1, 1).to(job.dtype)
-        wide = (
-            torch.stack(both, 2 if pairs_adjacent(rotation) else 1) for both in for_both_channels(rotation, cos, sin)
-        )
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        dtype = torch.float32 if operands.dtype == torch.float16 else operands.dtype  # fp16 has no room below
+        width = operands.rotation.width
         # Tokens go on the sequence axis: the batch axis is limited to 1000.
-        cos, sin = (plane.view(1, -1, 1, rotation.width) for plane in wide)
-
-        def rotate(tensors: list[Tensor]) -> list[Tensor]:
-            multiply = self.vendor.ops.npu_rotary_mul
-            return [multiply(x[None], cos, sin, _mode(rotation))[0].mul_(scale.view(-1, 1, 1)) for x in tensors]
-
-        return rotate, bad
+        cos, sin = (operands.full_width(dtype) / self._HEADROOM).view(2, 1, -1, 1, width)
+        heads = concatenated([operands.as_read(run) for run in runs], 2, dtype)
+        shape = *heads.shape[:3], width
+        result = self.vendor.ops.npu_rotary_mul(heads.view(1, -1, *shape[2:]), cos, sin, _mode(operands.rotation))
+        parts = result.mul_(self._HEADROOM).view(shape).split([run.shape[2] for run in runs], dim=2)
+        return [operands.as_written(part) for part in parts]
 
 
 class FirstTableOnly(Rotator):
@@ -150,13 +156,14 @@ class FirstTableOnly(Rotator):
     def declines(self, job: Job, rotation: Rotation) -> str | None:
         if self.vendor.has_public_rotation():
             return "it is used only where torch_npu lacks the public ops"
-        if not self.vendor.has(self.name):
-            return "this torch_npu lacks it"
+        if absence := self.absence(job.dtype):
+            return absence
         if job.dtype == torch.float32 or not 16 <= rotation.width <= 4096:
             return "it takes float16 and bfloat16, and a rotary_dim from 16 to 4096"
         if rotation.axis_masks is not None or rotation.is_by_channel:
             return "it has no M-RoPE, and takes one column of cos and sin for each pair"
-        planes = _table_of(rotation)
+        angles = rotation.angles
+        planes = (angles.cos, angles.sin) if isinstance(angles, StoredAngles) and angles.is_table else None
         if rotation.negates_sin or planes is None or any(plane.is_inference() for plane in planes):
             return "it needs one table whose changes can be seen, and cannot invert it"
         stamps = [(plane.data_ptr(), plane.dtype, plane.shape, plane.stride(), version_of(plane)) for plane in planes]
@@ -177,17 +184,19 @@ class FirstTableOnly(Rotator):
             return None
         return table if torch.equal(q, table[rows]) else None
 
-    def bind(self, job: Job, rotation: Rotation) -> Bound:
-        rows, bad = _rows(job, rotation)
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        job, rotation, results = operands.job, operands.rotation, []
+        if isinstance(positions := rotation.positions, Operand):
+            rows = valid_rows(positions.index_view(), rotation.rows).long()
+        else:
+            rows = torch.arange(positions, positions + job.sequence, device=job.device)
+        rows = rows.expand(job.batch, job.sequence).contiguous().flatten()
+        for run in runs:  # one at a time, since q's heads must be a multiple of k's
+            heads = concatenated([operands.as_read(run)], 2, job.dtype).view(run.shape)
+            q, k = heads.view(len(rows), -1), heads.new_empty(len(rows), rotation.width)
+            self.vendor.ops._npu_rotary_embedding(rows, q, k, rotation.width, self._table, not pairs_adjacent(rotation))
+            results.append(operands.as_written(operands.spoiled(heads)))
+        return results
 
-        def rotate(tensors: list[Tensor]) -> list[Tensor]:
-            results = [tensor.clone() for tensor in tensors]
-            for q in results:  # one at a time, since q's heads must be a multiple of k's
-                arguments = q.flatten(1), q[:, 0].clone(), rotation.width, self._table, not pairs_adjacent(rotation)
-                self.vendor.ops._npu_rotary_embedding(rows, *arguments)
-            return results
 
-        return rotate, bad
-
-
-ROTATORS = (MropeOp, RotaryMul, FirstTableOnly)
+ROTATORS = (InterleaveRope, ApplyRotary, MropeOp, RotaryMul, FirstTableOnly)

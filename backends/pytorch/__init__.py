@@ -5,7 +5,7 @@ import torch
 from .. import faults
 from .._reference import steps
 from .._reference.angles import TokenAngles
-from .._reference.indexing import checked_slots, either, token_angles
+from .._reference.indexing import checked_tokens
 from .._reference.quantization import encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
@@ -30,19 +30,16 @@ class TorchBackend(Backend):
 
 
 def _run_block(job: Job) -> None:
+    slots, angles, bad = checked_tokens(job)
     rotate: steps.Rotate = steps.no_rotation
-    bad = None
-    slots = None if job.slots is None else checked_slots(job, job.slots)
-    if job.rotation is not None:
-        cos, sin, bad = token_angles(job, job.rotation)
-        angles = TokenAngles(job.rotation, cos, sin, either(bad, slots and slots.bad), job.dtype)
-        rotate = angles.rotate_each
-    scatter = None if slots is None else Scatter(job, slots, skip=bad)
+    if job.rotation is not None and angles is not None:
+        rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
+    scatter = None if slots is None else Scatter(job, slots, bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results
         (result,) = steps.compute([segment], job.rotation, rotate)
-        if segment.cache is not None and scatter is not None:
-            scatter.store(segment.cache, encoded(result.runs, segment.cache))
-        write_dense(job, segment, result)
+        runs = write_dense(job, segment, result)
+        if scatter is not None and (cache := segment.cache) is not None:
+            scatter.store(cache, encoded(runs, cache))
 
 
 backend = TorchBackend()

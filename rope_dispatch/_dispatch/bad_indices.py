@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import faults
-from ..backends._reference.indexing import paged_slots
+from ..backends._reference.indexing import paged_slots, without_reserved
 from ..backends._torch import devices
 from ..backends.job import Job, Operand, PageTable, Rotation
 
@@ -86,7 +86,7 @@ def check_on_host(job: Job) -> None:
         if slots is not None and slots.page_table is not None and job.cache is not None:
             _check_pages_on_host(slots, slots.page_table, job.cache)
         elif slots is not None:
-            check_slots_on_host("slots", slots.tensor, job.slot_count)
+            check_slots_on_host("slots", without_reserved(slots.tensor, slots.reserved_slot), job.slot_count)
 
 
 def _check_pages_on_host(positions: Operand, table: PageTable, cache: Operand) -> None:

@@ -1,7 +1,8 @@
 """Models of torch_npu's ops under their real schemas.
 
 Each refuses what the real op refuses, and also what the real op is not specified for or is known to
-get wrong in silence. They round as coarsely as the hardware may: after every product.
+get wrong in silence. They round as coarsely as the hardware may: after every product. A result that the real op
+leaves unspecified is poisoned. `tests/backends/torch_npu_cases.py` holds `CURRENT` to the real torch_npu.
 """
 
 import collections
@@ -22,6 +23,24 @@ _SCATTER = (
     "Tensor? seq_lens=None{}) -> ()"
 )
 _ROTARY_MUL = "npu::npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half'{}) -> Tensor"
+_APPLY = (
+    "npu::npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='{}', "
+    "str rotary_mode='half') -> (Tensor, Tensor)"
+)
+_QUANT = (
+    "npu::npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, {}) "
+    "-> (Tensor, Tensor)"
+)
+_IN_EVERY_RELEASE = [
+    "npu::get_npu_format(Tensor input) -> int",
+    "npu::npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu::npu_rms_norm_backward(Tensor dy, Tensor input, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+    "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+    "npu::npu_kv_rmsnorm_rope_cache(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index, Tensor k_cache, "
+    "Tensor ckv_cache, *, Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None, "
+    "Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+]
 NNAL = [
     "atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, "
     "Tensor cos_sin_cache, bool is_neox_style) -> ()",
@@ -33,13 +52,26 @@ CURRENT = [
     _MROPE.format(", str? cache_mode='default'"),
     _SCATTER.format(", str? cache_mode='PA_NZ'"),
     _ROTARY_MUL.format(", Tensor? rotate=None"),
+    _APPLY.format("BSND"),
+    _QUANT.format("int? dst_type=None, str quant_mode='pertoken', float dst_type_max=0."),
+    "npu::npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? compress_lens=None, "
+    "Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, Tensor(a!) key_cache) -> Tensor(a!)",
+    *_IN_EVERY_RELEASE,
     *NNAL,
 ]
-RELEASE_2_9 = [_MROPE.format(""), _SCATTER.format(""), _ROTARY_MUL.format("")]
+RELEASE_2_9 = [
+    _MROPE.format(""),
+    _SCATTER.format(""),
+    _ROTARY_MUL.format(""),
+    _APPLY.format("BSH"),
+    _QUANT.format("ScalarType? dst_type=None"),
+    *_IN_EVERY_RELEASE,
+]
 
 HALVES = (torch.float16, torch.bfloat16)
 CACHED = (*HALVES, torch.int8)
 calls = collections.Counter()
+tiled = set()  # the addresses of the storages that are in the FRACTAL_NZ format
 _libraries = []
 
 
@@ -75,18 +107,109 @@ def _scatter(key, value, key_cache, value_cache, slots):
     _demand(key_cache.ndim == 4 and key_cache.shape[:3] == value_cache.shape[:3], "[blocks, block_size, H, D]")
     _demand(len(slots) <= key_cache.shape[0] * key_cache.shape[1], "no more tokens than slots")
     _demand(((slots >= -1) & (slots < key_cache.shape[0] * key_cache.shape[1])).all(), "slots in range, or -1")
+    _demand(slots.ndim == 1 and slots.dtype in (torch.int32, torch.int64), "one int32 or int64 slot a token")
+    _demand(not {key_cache.untyped_storage().data_ptr(), value_cache.untyped_storage().data_ptr()} & tiled, "ND caches")
     live = slots >= 0
-    _demand(len(slots[live].unique()) == live.sum(), "no repeated slots")
     for new, cache in ((key, key_cache), (value, value_cache)):
         _demand(new.dtype == cache.dtype == key.dtype, "one dtype")
         _demand(new.shape == (len(slots), *cache.shape[2:]), "[T, H, D]")
         cache.flatten(0, 1)[slots[live].long()] = new[live]
 
 
+def _one_dtype(*tensors):
+    _demand(len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].dtype != torch.float64, "one dtype")
+
+
+def _rms_norm(x, gamma, epsilon):
+    dims = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    _demand(2 <= x.ndim <= 8 and dims[0] > 0 and x.shape[dims[0] :] == gamma.shape, "gamma has x's last dimensions")
+    rstd = (x.float().square().mean(dims, keepdim=True) + epsilon).rsqrt()
+    return ((x * rstd).to(gamma.dtype) * gamma).to(x.dtype).contiguous(), rstd
+
+
 class Models:
     def __init__(self, soc_version):
         self.is_a2_or_a3, self.is_a5 = 220 <= soc_version <= 225 or 250 <= soc_version <= 256, soc_version == 260
+        self.is_310p = 200 <= soc_version <= 205
         self.first_table = None
+        self.is_current = True
+
+    def _demand_a_later_chip(self, *tensors):
+        _demand(self.is_a2_or_a3 or self.is_a5 or self.is_310p, "A2, A3, A5 or 310P")
+        _demand(not self.is_310p or all(tensor.dtype != torch.bfloat16 for tensor in tensors), "no bfloat16 on 310P")
+
+    def get_npu_format(self, tensor):
+        return 29 if tensor.untyped_storage().data_ptr() in tiled else 2
+
+    def npu_apply_rotary_pos_emb(self, query, key, cos, sin, layout="BSND", rotary_mode="half"):
+        self._demand_a_later_chip(query)
+        _dense(query, key, cos, sin)
+        _one_dtype(query, key, cos, sin)
+        _demand(layout == "BSND" and query.ndim == key.ndim == 4, "[B, S, N, D]")
+        batch, sequence, heads, width = query.shape
+        _demand(key.shape == (batch, sequence, key.shape[2], width), "q and k differ only in their heads")
+        _demand(cos.shape == sin.shape == (batch, sequence, 1, width), "full-width tables")
+        if self.is_a5:
+            _demand(rotary_mode in ("half", "interleave") and width <= 1024, "A5's limits")
+        else:
+            _demand(rotary_mode == "half" and (width == 128 or (width == 64 and self.is_current)), "half, 64 or 128")
+            is_cast, size = query.dtype == torch.bfloat16, query.element_size()
+            row_bytes = 5 * (heads + key.shape[2]) * (4 if is_cast else size) + 4 * size + 8 * is_cast
+            _demand(row_bytes * width <= 192 * 1024, "a token fits the unified buffer")
+        for x in (query, key):
+            x.copy_(x * cos + _turned(x, rotary_mode == "interleave") * sin)
+        return query, key
+
+    def npu_interleave_rope(self, x, cos, sin):
+        _demand(self.is_a2_or_a3, "A2 or A3")
+        _dense(x, cos, sin)
+        _one_dtype(x, cos, sin)
+        _demand(x.dtype in HALVES and x.ndim == 4 and x.shape[3] == 64, "16-bit [B, N, S, 64]")
+        _demand(cos.shape == sin.shape and cos.shape in [(len(x), 1, rows, 64) for rows in (1, x.shape[2])], "tables")
+        x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=3)
+        return x * cos + _turned(x, interleaved=False) * sin
+
+    def npu_kv_rmsnorm_rope_cache(
+        self, kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon=1e-5, cache_mode="Norm", is_output_kv=False
+    ):
+        _dense(kv, gamma)
+        _one_dtype(kv, gamma, k_cache, ckv_cache)
+        _demand(cache_mode == "PA" and index.dtype == torch.int64, "paged, by int64 slots")
+        batch, heads, sequence, width = kv.shape
+        _demand((heads, width, gamma.shape, cos.shape) == (1, 576, (512,), (batch, 1, sequence, 64)), "512 + 64")
+        pages, page_size = k_cache.shape[:2]
+        _demand(page_size % 16 == 0 and pages >= -(-sequence // page_size) * batch, "pages of 16n, for each sequence")
+        latent = _rms_norm(kv[..., :512], gamma, epsilon)[0]
+        rotated = self.npu_interleave_rope(kv[..., 512:].contiguous(), cos, sin)
+        _scatter(rotated.view(-1, 1, 64), latent.view(-1, 1, 512), k_cache, ckv_cache, index)
+        return k_cache, ckv_cache, *(result if is_output_kv else result * torch.nan for result in (rotated, latent))
+
+    def npu_rms_norm(self, x, gamma, epsilon=1e-6):
+        self._demand_a_later_chip(x, gamma)
+        _demand(gamma.dtype == x.dtype or (gamma.dtype == torch.float32 and not self.is_310p), "gamma's dtype")
+        _demand(not self.is_310p or x.shape[-1] * x.element_size() >= 32, "32 bytes a row on 310P")
+        return _rms_norm(x, gamma, epsilon)
+
+    def npu_rms_norm_backward(self, dy, x, gamma, rstd):
+        self._demand_a_later_chip(x)
+        _one_dtype(dy, x, gamma)
+        kept = x.ndim - gamma.ndim
+        _demand(dy.shape == x.shape and x.shape[kept:] == gamma.shape, "gamma has x's last dimensions")
+        _demand(rstd.dtype == torch.float32 and rstd.shape == (*x.shape[:kept], *[1] * gamma.ndim), "npu_rms_norm's")
+        unit, weighted = x * rstd, dy.float() * gamma
+        along_unit = (weighted * unit).mean(tuple(range(kept, x.ndim)), keepdim=True)
+        return ((weighted - unit * along_unit) * rstd).to(x.dtype).contiguous(), (dy * unit).sum(tuple(range(kept)))
+
+    def npu_dynamic_quant(self, x):
+        self._demand_a_later_chip(x)
+        _demand(x.dtype in HALVES and x.ndim > 1 and not x.isnan().any(), "16-bit numbers in rows")
+        scale = x.float().abs().amax(-1) / 127
+        return (x / scale[..., None]).round().nan_to_num(99).to(torch.int8), scale.contiguous()
+
+    def npu_scatter_pa_cache(self, key, slot_mapping, *, key_cache):
+        _demand(self.is_a5, "A5")
+        _scatter(key, key, key_cache, key_cache, slot_mapping)
+        return key_cache
 
     def npu_mrope(self, positions, query, key, cos_sin_cache, head_size, *, mrope_section=None, rotary_mode="half"):
         _demand(mrope_section == [0, 0, 0], "ordinary RoPE needs mrope_section=[0, 0, 0]; the default dangles")
@@ -141,9 +264,11 @@ class Models:
 
 def _kernel(model):
     def run(*args, **kwargs):
-        calls[model.__name__] += 1
-        _demand(all(it.device.type == "npu" for it in args if isinstance(it, torch.Tensor)), "tensors on the NPU")
-        result = model(*map(on_cpu, args), **kwargs)
+        if model.__name__ != "get_npu_format":  # it launches nothing
+            calls[model.__name__] += 1
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        _demand(all(tensor.device.type == "npu" for tensor in tensors), "tensors on the NPU")
+        result = model(*map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
         return tuple(map(on_npu, result)) if isinstance(result, tuple) else on_npu(result)
 
     return run
@@ -159,15 +284,17 @@ def _without_nnal(*args):
 
 def install(soc_version, schemas):
     models, torch_npu = Models(soc_version), types.ModuleType("torch_npu")
-    torch_npu.npu = torch.npu
+    torch_npu.npu, models.is_current = torch.npu, _APPLY.format("BSH") not in schemas
     torch.npu.get_soc_version = lambda: soc_version
     torch_npu._npu_rotary_embedding = torch_npu._npu_reshape_and_cache = _without_nnal  # the real stubs always exist
     for schema in schemas:
         namespace, definition = schema.split("::")
         library = torch.library.Library(namespace, "FRAGMENT")
         _libraries.append(library)
-        name = library.define(definition)
-        library.impl(name, _kernel(getattr(models, name)), "PrivateUse1")
+        library.define(definition)
+        overload = definition.partition("(")[0]
+        name = overload.partition(".")[0]
+        library.impl(overload, _kernel(getattr(models, name)), "PrivateUse1")
         setattr(torch_npu, name, getattr(getattr(torch.ops, namespace), name))
     sys.modules["torch_npu"] = torch_npu
     return models
