@@ -10,6 +10,7 @@ import rope_dispatch as rd
 from rope_dispatch._dispatch import registry
 
 from . import covering, npu, peers, triton_interpreter
+from .npu import cann
 
 
 class Lane(NamedTuple):
@@ -83,6 +84,8 @@ def select(config, items):
     def belongs(item):
         needs = _hardware(item)
         if item.get_closest_marker("npu_model") and not npu.device.IS_POSSIBLE:
+            return False
+        if item.get_closest_marker("torch_npu") and not torch.__version__.startswith(f"{cann.RELEASE}."):
             return False
         if item.get_closest_marker("ci") and not (config.getoption("--lane") or config.getoption("--full")):
             return False
