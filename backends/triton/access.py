@@ -6,7 +6,12 @@ A row is one token's head. The annotations are strings because Triton evaluates 
 import triton
 import triton.language as tl
 
-from .arguments import IndexList, Indices, PageTable, Scale, Sizes, Strided
+from .arguments import IndexList, Indices, Operands, PageTable, Scale, Sizes, Strided
+
+
+@triton.constexpr_function
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
 
 
 @triton.jit
@@ -108,6 +113,12 @@ def split_token(token: "tl.tensor", sizes: "Sizes", tiling: tl.constexpr) -> "tu
 
 
 @triton.jit
+def page_and_row(slot: "tl.tensor", is_live: "tl.tensor", sizes: "Sizes") -> "tuple[tl.tensor, tl.tensor]":
+    place, page_size = tl.where(is_live, slot, 0).to(tl.uint32), tl.cast(sizes.page_size, tl.uint32)
+    return place // page_size, place % page_size
+
+
+@triton.jit
 def load_pairs(
     heads: "tl.tensor",
     operand: "Strided",
@@ -128,3 +139,30 @@ def load_pairs(
         x = load_floats(channel_pointers(heads, operand, first, tiling), mask, operand, segment)
         y = load_floats(channel_pointers(heads, operand, first + segment.pairs, tiling), mask, operand, segment)
     return x, y
+
+
+@triton.jit
+def load_run(
+    sources: "tuple[tl.tensor, ...]",
+    channels: "tl.tensor",
+    first: tl.constexpr,
+    stop: tl.constexpr,
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tl.tensor":
+    """`channels` start at `first` or later, and those from `stop` on are 0.
+
+    `sources` holds the pointers to the heads of the front and of the source, and the rows that exist.
+    """
+    front, source, exists = sources
+    mask = exists & (channels < stop)
+    if stop <= segment.front_width:
+        values = tl.load(channel_pointers(front, operands.front, channels, tiling), mask, other=0)
+    elif first >= segment.front_width:
+        values = tl.load(channel_pointers(source, operands.source, channels, tiling), mask, other=0)
+    else:
+        in_front = channels < segment.front_width
+        values = tl.load(channel_pointers(front, operands.front, channels, tiling), mask & in_front, other=0)
+        values = tl.load(channel_pointers(source, operands.source, channels, tiling), mask & ~in_front, other=values)
+    return values

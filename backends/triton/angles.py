@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .access import channel_pointers, head_pointers, load_indices, load_pairs
 from .arguments import Sizes, Strided, Table
+from .codes import over_scale
 
 
 @triton.jit
@@ -88,16 +89,19 @@ def _phases(
 
 
 @triton.jit
-def _cos_and_sin(phase: "tl.tensor", amplitude: "tl.tensor", tiling: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
-    if tiling.approximates_angles:
-        angle = phase.to(tl.float32) * (3.141592653589793 / 2**31)
-        cos = tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
-        sin = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
-    else:  # half a turn only changes the signs, and the smaller angle that is left rounds less
-        angle = (phase << 1).to(tl.float32) * (3.141592653589793 / 2**32)
-        amplitude = tl.where((phase ^ (phase << 1)) < 0, -amplitude, amplitude)
-        cos, sin = tl.cos(angle), tl.sin(angle)
-    return cos * amplitude, sin * amplitude
+def _cos_and_sin(phase: "tl.tensor", amplitude: "tl.tensor") -> "tuple[tl.tensor, tl.tensor]":
+    """By Taylor's series about the nearest quarter turn.
+
+    The chips' own instructions are too coarse for fp32, and a choice by dtype would give two ops other bits.
+    """
+    angle = (phase << 2).to(tl.float32) * (3.141592653589793 / 2**33)
+    square = angle * angle
+    cos = tl.fma(tl.fma(tl.fma(tl.fma(square, 1 / 40320, -1 / 720), square, 1 / 24), square, -1 / 2), square, 1.0)
+    sin = tl.fma(tl.fma(tl.fma(square, 1 / 362880, -1 / 5040), square, 1 / 120), square, -1 / 6)
+    sin = tl.fma(sin * square, angle, angle)
+    quarters = phase + (1 << 29)  # in the top two bits
+    is_odd, amplitude = (quarters & (1 << 30)) != 0, tl.where(quarters < 0, -amplitude, amplitude)
+    return tl.where(is_odd, sin * -1.0, cos) * amplitude, tl.where(is_odd, cos, sin) * amplitude
 
 
 @triton.jit
@@ -135,7 +139,7 @@ def find_angles(
         for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
             other = _load_position(table, tokens, sizes, axis, tiling)[0]
             position = tl.where(_reads_axis(table, axis, pair, is_pair), other, position)
-        cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, tiling), table.amplitude, tiling)
+        cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, tiling), table.amplitude)
     else:
         place = (tokens[0], own_head, pair, tokens[2] & is_pair)
         cos, sin = _load_plane(table.cos, place, position, tiling), _load_plane(table.sin, place, position, tiling)
@@ -146,9 +150,7 @@ def find_angles(
             sin = tl.where(reads_axis, _load_plane(table.sin, place, other, tiling), sin)
         if tiling.is_shift:
             amplitude = tl.load(table.cos.data).to(tl.float32)
-            if amplitude != 1:
-                divisors = tl.broadcast_to(amplitude, cos.shape)
-                cos, sin = tl.math.div_rn(cos, divisors), tl.math.div_rn(sin, divisors)
+            cos, sin = over_scale(cos, amplitude, tiling), over_scale(sin, amplitude, tiling)
     if not tiling.has_angles_by_channel:
         second_cos, second_sin = cos, sin
     factor = tl.where(is_bad, float("nan"), sign)
@@ -158,7 +160,7 @@ def find_angles(
 @triton.jit
 def rotate(x: "tl.tensor", y: "tl.tensor", angles: "tuple[tl.tensor, ...]") -> "tuple[tl.tensor, tl.tensor]":
     cos, sin, second_cos, second_sin = angles
-    return x * cos - y * sin, x * second_sin + y * second_cos
+    return tl.fma(x, cos, y * sin * -1.0), tl.fma(x, second_sin, y * second_cos)
 
 
 @triton.jit

@@ -54,7 +54,7 @@ class GroupScales(NamedTuple):
 
 
 class Coding(NamedTuple):
-    """What only some caches need."""
+    """What only some formats need."""
 
     group_scales: Any
     min_scale: Any
@@ -105,11 +105,13 @@ class Operands(NamedTuple):
     scale: Any  # there, the source's
     output_scale: Any
     coding: Any
+    output_coding: Any
     source_coding: Any
     weight: Any
     bias: Any
     norm: Any
     gradient: Any
+    factor: Any
 
 
 class Masks(NamedTuple):
@@ -217,11 +219,13 @@ def arguments_of(
             scale=scale_of(segment.source if job.reads_cache else cache),
             output_scale=scale_of(output),
             coding=coding_of(cache),
+            output_coding=coding_of(output),
             source_coding=coding_of(segment.source),
             weight=() if norm is None else parameter(norm.weight, segment.width),
             bias=() if norm is None else parameter(norm.bias, segment.width),
             norm=() if norm is None else NormConstants(norm.eps, norm.weight_offset),
             gradient=() if gradient is None else norm_gradient(gradient),
+            factor=indices(segment.factor),
         )
 
     rotation = job.rotation

@@ -8,14 +8,14 @@ import triton.language as tl
 
 
 @triton.jit
-def over_scale(values: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+def over_scale(values: "tl.tensor", scale: "tl.tensor", tiling: tl.constexpr) -> "tl.tensor":
     """A quotient that lies on a tie between two codes is exact."""
-    if form.has_conversion:  # by a reciprocal in two parts, as in the CUDA kernel's formats.cuh
+    if tiling.is_nvidia:  # by a reciprocal in two parts, as in the CUDA kernel's formats.cuh
         estimate = 1.0 / scale
         high = estimate * (1.0 - 2.0**-20)
         shortfall = tl.fma(-high, scale, 1.0)
         low = tl.where(shortfall == shortfall, shortfall * estimate, estimate)
-        quotients = tl.fma(values, tl.broadcast_to(high, values.shape), values * low)
+        quotients = tl.fma(values, high, values * low)
     else:
         quotients = tl.math.div_rn(values, tl.broadcast_to(scale, values.shape))
     return quotients
@@ -52,20 +52,25 @@ def minifloat_codes(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
 @triton.jit
 def values_of(codes: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
     minifloat: tl.constexpr = form.minifloat
-    return codes.to(tl.int8, bitcast=True).to(tl.float32) if form.is_int8 else minifloat_values(codes, minifloat)
+    if form.has_decoding:
+        values = tl.inline_asm_elementwise(form.decoding, "=r,=r,=r,=r,r", [codes], tl.float32, is_pure=True, pack=4)
+    elif form.is_int8:
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        values = minifloat_values(codes, minifloat)
+    return values
 
 
 @triton.jit
 def minifloat_values(codes: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
-    codes = codes.to(tl.int32)
-    steps: tl.constexpr = 1 << form.mantissa_bits
-    unsigned = codes & (form.sign_bit - 1)
-    normal = ((unsigned << (23 - form.mantissa_bits)) + ((127 - form.bias) << 23)).to(tl.float32, bitcast=True)
-    magnitude = tl.where(unsigned < steps, unsigned.to(tl.float32) * (2.0 ** (1 - form.bias) / steps), normal)
-    # Past the largest number lie NaNs, and in e5m2 the power of two that stands for infinity.
-    beyond = tl.where(unsigned % steps == 0, float("inf"), float("nan"))
-    bits = tl.where(magnitude > form.largest, beyond, magnitude).to(tl.int32, bitcast=True)
-    values = (bits | ((codes != unsigned).to(tl.int32) << 31)).to(tl.float32, bitcast=True)
+    # With its fields in fp32's places, a code is its value times a power of two, even if it is subnormal.
+    width: tl.constexpr = 4 if form.sign_bit == 8 else 8
+    places: tl.constexpr = -(1 << 31) | ((form.sign_bit - 1) << (23 - form.mantissa_bits))
+    bits = ((codes.to(tl.int32) << (32 - width)) >> (9 + form.mantissa_bits - width)) & places
+    values = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - form.bias)
     if not form.has_negative_zero:
         values = tl.where(codes == form.nan_code, float("nan"), values)
+    elif form.nan_code > 0:  # past the largest number lie NaNs, and in e5m2 the power of two that stands for infinity
+        beyond = tl.where(codes % (1 << form.mantissa_bits) == 0, values * float("inf"), float("nan"))
+        values = tl.where(tl.abs(values) > form.largest, beyond, values)
     return values

@@ -52,7 +52,9 @@ def compile_kernel(tiling: Tiling, arguments: Arguments, target: Any) -> Any:
         return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
     signature = types(arguments, ())._asdict() | {"tiling": "constexpr"}
-    options = {"num_warps": tiling.threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": True}
+    options = {"num_warps": tiling.threads // target.warp_size, "num_stages": 1}
+    # Left to fuse products and sums, the compiler chooses by the code around them, and two ops would round apart.
+    options["enable_fp_fusion"] = tiling.is_norm_backward or tiling.is_shift
     if tiling.overlaps_launches:
         options["launch_pdl"] = True
     return internals.compile_for(target, kernel_for(tiling), signature, {"tiling": tiling}, divisors, options)

@@ -16,7 +16,9 @@ from .access import (
     head_pointers,
     load_indices,
     load_pairs,
+    load_run,
     load_scale,
+    page_and_row,
     paged_slots,
     split_token,
     store,
@@ -24,17 +26,85 @@ from .access import (
 from .angles import find_angles, find_position, rotate
 from .arguments import Operands, Sizes, Strided, Table
 from .codes import codes_of, over_scale
-from .heads import head_elements, scale_pointers, store_head, with_pairs
-from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights, mean_of
+from .hadamard import transformed
+from .heads import head_channels, load_elements, pairs_of, scale_pointers, with_pairs
+from .moments import moment
+from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights
+from .scales import store_head
 
 
 @triton.jit
-def _as_stored(values: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+def _load_heads(
+    tokens: "tuple[tl.tensor, ...]",
+    head: "tl.tensor",
+    exists: "tl.tensor",
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tuple[tuple[tl.tensor, ...], ...]":
+    """The `sources` of `load_run`; the rotating channels and the whole heads; and the sinks' fixed scales."""
+    source_form: tl.constexpr = segment.source_format
+    output_form: tl.constexpr = segment.output_format
+    cache_form: tl.constexpr = segment.cache_format
+    source = head_pointers(operands.source, tokens[0], tokens[1], head)
+    front = source  # here and below, stand-ins for what the segment lacks
+    if segment.front_width > 0:  # channels are counted from the front's first
+        front = head_pointers(operands.front, tokens[0], tokens[1], head)
+        source -= segment.front_width * (1 if tiling.aligned else operands.source.channel)
+    sources = (front, source, exists)
+    x, y, whole, output_scale, scale = exists, exists, exists, exists, exists
+    if segment.pairs > 0:
+        x, y = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
+    if segment.parts == 2:
+        end = (source, source, exists)
+        whole = load_elements(end, operands.source, (), source_form, segment, tiling).to(tl.float32)
+    elif segment.head_columns > 0:
+        whole = load_run(sources, head_channels(segment), 0, segment.width, operands, segment, tiling).to(tl.float32)
+    if output_form.has_scale:
+        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
+    if cache_form.has_scale:
+        scale = load_scale(operands.scale, head, exists, 0, cache_form)
+    return sources, (x, y, whole), (output_scale, scale)
+
+
+@triton.jit
+def _unrotated(
+    values: "tl.tensor",
+    channels: "tl.tensor",
+    in_head: "tl.tensor",
+    statistics: "tuple[tl.tensor, ...]",
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tl.tensor":
+    """The results of channels that do not rotate."""
+    head, mean, inverse_std, factor = statistics
+    if segment.has_norm:
+        weights = load_weights(operands, head, channels, in_head, segment, tiling)
+        values = (values.to(tl.float32) - mean) * inverse_std * weights
+    if segment.has_bias:
+        values += load_parameter(operands.bias, head, channels, in_head, segment, tiling)
+    if segment.has_factor:
+        values = values.to(tl.float32) * factor
+    return values
+
+
+@triton.jit
+def _write_to(
+    sink: "tuple[Any, ...]",
+    operand: "Strided",
+    values: "tl.tensor",
+    channels: "tl.tensor",
+    in_head: "tl.tensor",
+    form: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    end, scale = sink
     if form.has_scale:
-        values = over_scale(values.to(tl.float32), scale, form)
+        values = over_scale(values.to(tl.float32), scale, tiling)
     if form.is_quantized:
         values = codes_of(values.to(tl.float32), form)
-    return values
+    store(channel_pointers(end[0], operand, channels, tiling), values, end[2] & in_head, tiling)
 
 
 @triton.jit
@@ -43,120 +113,132 @@ def _write(
     channels: "tl.tensor",
     in_head: "tl.tensor",
     operands: "Operands",
-    targets: "tuple[tl.tensor, ...]",
+    sinks: "tuple[Any, ...]",
     to_output: tl.constexpr,
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
+    """To the sinks that do not take whole heads."""
     output_form: tl.constexpr = segment.output_format
     cache_form: tl.constexpr = segment.cache_format
-    output, exists, cache, is_stored, scale, output_scale = targets
-    if to_output:
-        results = _as_stored(values, output_scale, output_form)
-        store(channel_pointers(output, operands.output, channels, tiling), results, exists & in_head, tiling)
-    if segment.has_cache and not segment.stores_whole_heads:
-        stored = _as_stored(values, scale, cache_form)
-        store(channel_pointers(cache, operands.cache, channels, tiling), stored, is_stored & in_head, tiling)
-
-
-@triton.jit
-def _terms(
-    values: "tl.tensor", mask: "tl.tensor", mean: "tl.tensor", power: tl.constexpr, segment: tl.constexpr
-) -> "tl.tensor":
-    """The values, or the squares of their deviations. Those outside the mask are 0."""
-    if power == 2 and segment.centered:
-        values = tl.where(mask, values - mean, 0)
-    return values * values if power == 2 else values
-
-
-@triton.jit
-def _sum_run(
-    first: tl.constexpr,
-    stop: tl.constexpr,
-    heads: "tl.tensor",
-    operand: "Strided",
-    exists: "tl.tensor",
-    mean: "tl.tensor",
-    power: tl.constexpr,
-    segment: tl.constexpr,
-    tiling: tl.constexpr,
-) -> "tl.tensor":
-    sums = tl.full((segment.rows,), 0, tl.float32)
-    if first < stop:
-        for start in range(first, stop, segment.copy_block):
-            channels = start + tl.arange(0, segment.copy_block)[None, :]
-            values = tl.load(channel_pointers(heads, operand, channels, tiling), exists & (channels < stop), other=0)
-            sums += tl.sum(_terms(values.to(tl.float32), channels < stop, mean, power, segment), 1)
-    return sums
-
-
-@triton.jit
-def _moment(
-    x: "tl.tensor",
-    y: "tl.tensor",
-    sources: "tuple[tl.tensor, ...]",
-    operands: "Operands",
-    mean: "tl.tensor",
-    power: tl.constexpr,
-    segment: tl.constexpr,
-    tiling: tl.constexpr,
-) -> "tl.tensor":
-    """The mean or the variance. x and y are the rotating channels, and the others are read for it."""
-    front, source, exists = sources
-    stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
-    sums = _sum_run(
-        segment.front_width, segment.rotary_offset, source, operands.source, exists, mean, power, segment, tiling
-    )
-    sums += _sum_run(stop, segment.width, source, operands.source, exists, mean, power, segment, tiling)
-    if segment.front_width > 0:
-        sums += _sum_run(0, segment.front_width, front, operands.front, exists, mean, power, segment, tiling)
-    if segment.pairs > 0:
-        is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
-        sums += tl.sum(_terms(x, is_pair, mean, power, segment) + _terms(y, is_pair, mean, power, segment), 1)
-    return mean_of(sums, exists, segment)
-
-
-@triton.jit
-def _unrotated(
-    pointers: "tl.tensor",
-    channels: "tl.tensor",
-    masks: "tuple[tl.tensor, tl.tensor]",
-    statistics: "tuple[tl.tensor, ...]",
-    operands: "Operands",
-    segment: tl.constexpr,
-    tiling: tl.constexpr,
-) -> "tl.tensor":
-    """The results of channels that do not rotate. `masks` are those of the rows and of the channels."""
-    head, mean, inverse_std = statistics
-    values = tl.load(pointers, masks[0] & masks[1])
-    if segment.has_norm:
-        weights = load_weights(operands, head, channels, masks[1], segment, tiling)
-        values = (values.to(tl.float32) - mean) * inverse_std * weights
-    if segment.has_bias:
-        values += load_parameter(operands.bias, head, channels, masks[1], segment, tiling)
-    return values
+    if to_output and not output_form.takes_whole_heads:
+        _write_to(sinks[0], operands.output, values, channels, in_head, output_form, tiling)
+    if segment.has_cache and not cache_form.takes_whole_heads:
+        _write_to(sinks[1], operands.cache, values, channels, in_head, cache_form, tiling)
 
 
 @triton.jit
 def _pass_through(
     first: tl.constexpr,
     stop: tl.constexpr,
-    heads: "tl.tensor",
-    operand: "Strided",
+    sources: "tuple[tl.tensor, ...]",
     statistics: "tuple[tl.tensor, ...]",
     operands: "Operands",
-    targets: "tuple[tl.tensor, ...]",
+    sinks: "tuple[Any, ...]",
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
     if first < stop:
         for start in range(first, stop, segment.copy_block):
             channels = start + tl.arange(0, segment.copy_block)[None, :]
-            in_run = channels < stop
-            pointers = channel_pointers(heads, operand, channels, tiling)
-            values = _unrotated(pointers, channels, (targets[1], in_run), statistics, operands, segment, tiling)
+            values = load_run(sources, channels, first, stop, operands, segment, tiling)
+            values = _unrotated(values, channels, channels < stop, statistics, operands, segment, tiling)
             to_output: tl.constexpr = segment.has_output and not segment.keeps_rest
-            _write(values, channels, in_run, operands, targets, to_output, segment, tiling)
+            _write(values, channels, channels < stop, operands, sinks, to_output, segment, tiling)
+
+
+@triton.jit
+def _serve_heads(
+    loaded: "tuple[tuple[tl.tensor, ...], ...]",
+    head: "tl.tensor",
+    shared: "tuple[Any, ...]",
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """`loaded` is from `_load_heads`, and `shared` holds what a token's heads have in common."""
+    output_form: tl.constexpr = segment.output_format
+    cache_form: tl.constexpr = segment.cache_format
+    rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
+    sources, values, fixed_scales = loaded
+    tokens, place, angles, weights, biases, factor = shared
+    x, y, whole = values
+    exists = sources[2]
+    if segment.hadamard_first > 0:
+        whole = transformed(whole, segment.hadamard_first)
+        x, y = pairs_of(whole, tiling.reads_interleaved, segment)
+
+    # Normalise and rotate.
+    if segment.after_rotation:
+        x, y = rotate(x, y, angles)
+        is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
+        x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
+    mean, inverse_std = tl.full((1, 1), 0, tl.float32), exists
+    if segment.centered:
+        mean = moment((x, y, whole), sources, operands, mean, 1, segment, tiling)
+    if segment.has_norm:
+        variance = moment((x, y, whole), sources, operands, mean, 2, segment, tiling)
+        inverse_std = tl.math.rsqrt(variance + operands.norm.eps)
+    if segment.pairs > 0:
+        if segment.has_norm:
+            x, y = (x - mean) * inverse_std * weights[0], (y - mean) * inverse_std * weights[1]
+        if segment.has_bias:
+            x, y = x + biases[0], y + biases[1]
+        if not segment.after_rotation:
+            x, y = rotate(x, y, angles)
+        if segment.has_factor:
+            x, y = x * factor, y * factor
+    statistics = (head, mean, inverse_std, factor)
+    if segment.head_columns > 0:
+        channels = head_channels(segment)
+        whole = _unrotated(whole, channels, channels < segment.width, statistics, operands, segment, tiling)
+        if segment.pairs > 0:
+            whole = with_pairs(whole, x, y, tiling.writes_interleaved, segment)
+        if segment.hadamard_last > 0:
+            whole = transformed(whole, segment.hadamard_last)
+
+    # Write whole heads to the sinks that need them.
+    output, cache = sources, sources
+    if segment.has_output:
+        scales = scale_pointers(operands.output_coding, tokens[0], tokens[1], head, output_form)
+        output = (head_pointers(operands.output, tokens[0], tokens[1], head), scales, exists)
+    if segment.has_cache:
+        scales = scale_pointers(operands.coding, place[0], place[1], head, cache_form)
+        cache = (head_pointers(operands.cache, place[0], place[1], head), scales, place[2] & exists)
+    if segment.needs_barrier:
+        tl.debug_barrier()
+    if output_form.takes_whole_heads:
+        store_head(
+            whole, output, fixed_scales[0], operands.output, operands.output_coding, output_form, segment, tiling, ()
+        )
+    if cache_form.takes_whole_heads:
+        store_head(whole, cache, fixed_scales[1], operands.cache, operands.coding, cache_form, segment, tiling, ())
+
+    # To the others, write the rotated channels, and then the rest.
+    sinks = ((output, fixed_scales[0]), (cache, fixed_scales[1]))
+    if segment.pairs > 0:
+        if tiling.writes_interleaved:
+            channel = tl.arange(0, 2 * segment.pair_block)[None, :]
+            both = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
+            _write(
+                both,
+                segment.rotary_offset + channel,
+                channel < 2 * segment.pairs,
+                operands,
+                sinks,
+                segment.has_output,
+                segment,
+                tiling,
+            )
+        else:
+            pair = tl.arange(0, segment.pair_block)[None, :]
+            first, is_pair = segment.rotary_offset + pair, pair < segment.pairs
+            _write(x, first, is_pair, operands, sinks, segment.has_output, segment, tiling)
+            _write(y, first + segment.pairs, is_pair, operands, sinks, segment.has_output, segment, tiling)
+    if segment.passes_through:
+        _pass_through(0, segment.front_width, sources, statistics, operands, sinks, segment, tiling)
+        _pass_through(segment.front_width, segment.rotary_offset, sources, statistics, operands, sinks, segment, tiling)
+        _pass_through(rotary_stop, segment.width, sources, statistics, operands, sinks, segment, tiling)
 
 
 @triton.jit
@@ -172,112 +254,55 @@ def _serve(
     tiling: tl.constexpr,
 ) -> None:
     segment: tl.constexpr = tiling.segments[index]
-    cache_form: tl.constexpr = segment.cache_format
-    output_form: tl.constexpr = segment.output_format
-    rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
     rows = first_row + tl.arange(0, segment.rows)[:, None]
     if segment.across_heads:  # one token, whose indices and angles are found once
         token = tl.full((1, 1), 0, tl.int32) + first_token + first_row // segment.rows
         has_token = token < sizes.tokens
         head, exists = rows % segment.rows % segment.heads, rows % segment.rows < segment.heads
     else:
-        token, head = first_token + rows // segment.heads, rows % segment.heads
-        has_token = (rows < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
+        token, head = first_token + rows // segment.rows_per_token, rows % segment.rows_per_token
+        has_token = (rows < segment.tokens_per_tile * segment.rows_per_token) & (token < sizes.tokens)
         exists = has_token
     batch, sequence = split_token(token, sizes, tiling)
     tokens = (batch, sequence, has_token)
-    source = head_pointers(operands.source, batch, sequence, head)
-    front, output = source, source  # here and below, stand-ins for what the segment lacks
-    if segment.front_width > 0:  # channels are counted from the front's first
-        front = head_pointers(operands.front, batch, sequence, head)
-        source -= segment.front_width * (1 if tiling.aligned else operands.source.channel)
-    if segment.has_output:
-        output = head_pointers(operands.output, batch, sequence, head)
     if tiling.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
         gdc_wait()
         gdc_launch_dependents()
 
     # These loads do not depend on each other, so they are all issued before the first is used.
-    x, y, scale, output_scale = exists, exists, exists, exists
-    if segment.pairs > 0:
-        x, y = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
-        interleaved: tl.constexpr = tiling.writes_interleaved if segment.after_rotation else tiling.reads_interleaved
-        if segment.has_norm:
-            x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, tiling)
-        if segment.has_bias:
-            x_bias, y_bias = load_parameter_pairs(operands.bias, head, interleaved, segment, tiling)
+    loaded = ()  # type: Any
+    for turn in tl.static_range(tl.constexpr(segment.turns)):
+        loaded += (_load_heads(tokens, head + turn * segment.rows_per_token, exists, operands, segment, tiling),)
+    place, angles, weights, biases, factor = tokens, tokens, tokens, tokens, exists  # stand-ins
+    interleaved: tl.constexpr = tiling.writes_interleaved if segment.after_rotation else tiling.reads_interleaved
+    if segment.pairs > 0 and segment.has_norm:
+        weights = load_weight_pairs(operands, head, interleaved, segment, tiling)
+    if segment.pairs > 0 and segment.has_bias:
+        biases = load_parameter_pairs(operands.bias, head, interleaved, segment, tiling)
+    if segment.has_factor:
+        factor = load_indices(operands.factor, batch, sequence, has_token, 0)
     if tiling.has_page_table:
         slot = paged_slots(slots, batch, sequence, has_token, sizes)
     elif tiling.has_slots:
         slot = load_indices(slots, batch, sequence, has_token, 0)
-    if cache_form.has_scale:
-        scale = load_scale(operands.scale, head, exists, 0, cache_form)
-    if output_form.has_scale:
-        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
+        if tiling.reserved_slot >= 0:
+            slot = tl.where(slot == tiling.reserved_slot, -1, slot)
     position, is_bad = find_position(table, tokens, sizes, tiling)
+
+    # Find the angles, and the token's place in the cache.
     shows_nan = is_bad
     if tiling.has_slots:
         shows_nan |= slot >= sizes.slot_count
     if segment.pairs > 0:
         angles = find_angles(table, tokens, head, (position, shows_nan), sizes, segment, tiling)
-
-    cache, is_stored = output, exists
     if segment.has_cache:
         is_live = (slot >= 0) & ~shows_nan
-        place, is_stored = tl.where(is_live, slot, 0).to(tl.int32), is_live & exists
-        page, row = place // sizes.page_size, place % sizes.page_size
-        cache = head_pointers(operands.cache, page, row, head)
-    targets = (output, exists, cache, is_stored, scale, output_scale)
+        page, row = page_and_row(slot, is_live, sizes)
+        place = (page, row, is_live)
 
-    # Normalise and rotate.
-    if segment.after_rotation:
-        x, y = rotate(x, y, angles)
-        is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
-        x, y = tl.where(is_pair, x, 0), tl.where(is_pair, y, 0)
-    mean, inverse_std = tl.full((1, 1), 0, tl.float32), exists
-    if segment.centered:
-        mean = _moment(x, y, (front, source, exists), operands, mean, 1, segment, tiling)
-    if segment.has_norm:
-        variance = _moment(x, y, (front, source, exists), operands, mean, 2, segment, tiling)
-        inverse_std = tl.math.rsqrt(variance + operands.norm.eps)
-    if segment.pairs > 0:
-        if segment.has_norm:
-            x, y = (x - mean) * inverse_std * x_weight, (y - mean) * inverse_std * y_weight
-        if segment.has_bias:
-            x, y = x + x_bias, y + y_bias
-        if not segment.after_rotation:
-            x, y = rotate(x, y, angles)
-
-    norm, own = (head, mean, inverse_std), operands.source
-    if segment.stores_whole_heads:
-        channels, in_head = head_elements(segment, 1)
-        passes = in_head & ((channels < segment.rotary_offset) | (channels >= rotary_stop))
-        pointers = channel_pointers(source, own, channels, tiling)
-        whole = _unrotated(pointers, channels, (exists, passes), norm, operands, segment, tiling).to(tl.float32)
-        if segment.pairs > 0:
-            whole = with_pairs(whole, x, y, segment, tiling)
-        end = (cache, scale_pointers(operands.coding, page, row, head, cache_form), is_stored)
-        store_head(whole, end, scale, operands.cache, operands.coding, cache_form, segment, tiling, (scale, scale))
-
-    # Write the rotated channels, and then the others.
-    if segment.needs_barrier:
-        tl.debug_barrier()
-    if segment.pairs > 0:
-        if tiling.writes_interleaved:
-            channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-            values = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
-            both, is_channel = segment.rotary_offset + channel, channel < 2 * segment.pairs
-            _write(values, both, is_channel, operands, targets, segment.has_output, segment, tiling)
-        else:
-            pair = tl.arange(0, segment.pair_block)[None, :]
-            first, is_pair = segment.rotary_offset + pair, pair < segment.pairs
-            _write(x, first, is_pair, operands, targets, segment.has_output, segment, tiling)
-            _write(y, first + segment.pairs, is_pair, operands, targets, segment.has_output, segment, tiling)
-    if segment.copy_block > 0:
-        if segment.front_width > 0:
-            _pass_through(0, segment.front_width, front, operands.front, norm, operands, targets, segment, tiling)
-        _pass_through(segment.front_width, segment.rotary_offset, source, own, norm, operands, targets, segment, tiling)
-        _pass_through(rotary_stop, segment.width, source, own, norm, operands, targets, segment, tiling)
+    shared = (tokens, place, angles, weights, biases, factor)
+    for turn in tl.static_range(tl.constexpr(segment.turns)):
+        _serve_heads(loaded[turn], head + turn * segment.rows_per_token, shared, operands, segment, tiling)
 
     if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)

@@ -1,4 +1,4 @@
-"""What a norm's two passes share: means, and the weight and the bias."""
+"""The weight and the bias, for both of a norm's passes."""
 
 import triton
 import triton.language as tl
@@ -8,19 +8,10 @@ from .arguments import Operands, Strided
 
 
 @triton.jit
-def mean_of(sums: "tl.tensor", exists: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
-    """From each row's sum, [rows], to the mean that its norm takes, [rows, 1]."""
-    if segment.across_heads:  # the rows are one token's heads
-        total = tl.sum(tl.where(tl.reshape(exists, (segment.rows,)), sums, 0), 0)
-        mean = tl.full((segment.rows, 1), 0, tl.float32) + total * (1.0 / (segment.heads * segment.width))
-    else:
-        mean = sums[:, None] * (1.0 / segment.width)
-    return mean
-
-
-@triton.jit
 def _rows_of(parameter: "Strided", head: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
-    return parameter.data + head.to(tl.int64) * parameter.head if segment.differs_by_head else parameter.data
+    # Loaded as a single row, a parameter could give its own layout to a block of whole heads.
+    by_row: tl.constexpr = segment.differs_by_head or segment.head_columns > 0
+    return parameter.data + head.to(tl.int64) * parameter.head if by_row else parameter.data
 
 
 @triton.jit

@@ -8,20 +8,85 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import channel_pointers, head_pointers, load_pairs, split_token, store
+from .access import channel_pointers, head_pointers, load_indices, load_pairs, split_token, store
 from .angles import find_angles, find_position, rotate, rotate_back
-from .arguments import Gradient, Indices, Operands, Sizes, Table
-from .norm import load_weight_pairs, load_weights, mean_of
+from .arguments import Gradient, Indices, Operands, Sizes, Strided, Table
+from .hadamard import transformed
+from .heads import head_channels, load_elements, pairs_of, rotates, store_elements, with_pairs
+from .moments import mean_of
+from .norm import load_weight_pairs, load_weights
 
 
 @triton.jit
 def _rest_channels(segment: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
-    """The channels that do not rotate, and which columns have one."""
-    place = tl.arange(0, segment.copy_block)[None, :]
-    channels = place + 2 * segment.pairs
-    if segment.rotary_offset > 0:
-        channels = tl.where(place < segment.rotary_offset, place, channels)
-    return channels, place < segment.width - 2 * segment.pairs
+    """The channels that do not rotate, and which columns have one. A transform needs them in a whole head's columns."""
+    if segment.head_columns > 0:
+        channels = head_channels(segment)
+        is_rest = (channels < segment.width) & ~rotates(channels, segment)
+    else:
+        place = tl.arange(0, segment.copy_block)[None, :]
+        channels, is_rest = place + 2 * segment.pairs, place < segment.width - 2 * segment.pairs
+        if segment.rotary_offset > 0:
+            channels = tl.where(place < segment.rotary_offset, place, channels)
+    return channels, is_rest
+
+
+@triton.jit
+def _load_head(
+    heads: "tl.tensor",
+    operand: "Strided",
+    exists: "tl.tensor",
+    interleaved: tl.constexpr,
+    hadamard: tl.constexpr,
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """x, y and the rest, in fp32."""
+    source_form: tl.constexpr = segment.source_format
+    if hadamard > 0:
+        whole = load_elements((heads, heads, exists), operand, (), source_form, segment, tiling)
+        whole = transformed(whole.to(tl.float32), hadamard)
+        x, y = pairs_of(whole, interleaved, segment)
+        rest = tl.where(_rest_channels(segment)[1], whole, 0.0) if segment.copy_block > 0 else x
+    else:
+        x, y = load_pairs(heads, operand, exists, interleaved, segment, tiling)
+        rest = x  # a stand-in
+        if segment.copy_block > 0:
+            channels, is_rest = _rest_channels(segment)
+            rest = tl.load(channel_pointers(heads, operand, channels, tiling), exists & is_rest, other=0).to(tl.float32)
+    return x, y, rest
+
+
+@triton.jit
+def _store_head(
+    heads: "tl.tensor",
+    operand: "Strided",
+    values: "tuple[tl.tensor, ...]",
+    exists: "tl.tensor",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    output_form: tl.constexpr = segment.output_format
+    x, y, rest = values
+    if segment.hadamard_last > 0:
+        whole = with_pairs(rest if segment.copy_block > 0 else 0.0, x, y, tiling.writes_interleaved, segment)
+        store_elements(
+            transformed(whole, segment.hadamard_last), (heads, heads, exists), operand, (), output_form, segment, tiling
+        )
+    else:
+        if tiling.writes_interleaved:
+            channel = tl.arange(0, 2 * segment.pair_block)[None, :]
+            pointers = channel_pointers(heads, operand, segment.rotary_offset + channel, tiling)
+            both = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
+            store(pointers, both, exists & (channel < 2 * segment.pairs), tiling)
+        else:
+            pair = tl.arange(0, segment.pair_block)[None, :]
+            first, is_pair = segment.rotary_offset + pair, exists & (pair < segment.pairs)
+            store(channel_pointers(heads, operand, first, tiling), x, is_pair, tiling)
+            store(channel_pointers(heads, operand, first + segment.pairs, tiling), y, is_pair, tiling)
+        if segment.copy_block > 0:
+            channels, is_rest = _rest_channels(segment)
+            store(channel_pointers(heads, operand, channels, tiling), rest, exists & is_rest, tiling)
 
 
 @triton.jit
@@ -44,8 +109,13 @@ def _serve_rows(
     is_pair = exists & (pair < segment.pairs)
 
     # Bring the input and the gradient to the side of the rotation that the norm was on.
-    dx, dy = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
-    x, y = load_pairs(saved, inputs, exists, tiling.writes_interleaved, segment, tiling)
+    dx, dy, d_rest = _load_head(
+        source, operands.source, exists, tiling.reads_interleaved, segment.hadamard_first, segment, tiling
+    )
+    x, y, rest = _load_head(saved, inputs, exists, tiling.writes_interleaved, segment.hadamard_last, segment, tiling)
+    if segment.has_factor:
+        factor = load_indices(operands.factor, tokens[0], tokens[1], tokens[2], 0)
+        dx, dy, d_rest = dx * factor, dy * factor, d_rest * factor
     interleaved: tl.constexpr = tiling.reads_interleaved if segment.after_rotation else tiling.writes_interleaved
     x_weight, y_weight = load_weight_pairs(operands, head, interleaved, segment, tiling)
     position, is_bad = find_position(table, tokens, sizes, tiling)
@@ -57,12 +127,9 @@ def _serve_rows(
         dx, dy = rotate(dx, dy, angles)
         dx, dy = tl.where(is_pair, dx, 0), tl.where(is_pair, dy, 0)
     wx, wy = dx * x_weight, dy * y_weight
-    rest, d_rest = x, dx  # stand-ins
+    w_rest = wx  # a stand-in
     if segment.copy_block > 0:
         channels, is_rest = _rest_channels(segment)
-        d_rest = tl.load(channel_pointers(source, operands.source, channels, tiling), exists & is_rest, other=0)
-        rest = tl.load(channel_pointers(saved, inputs, channels, tiling), exists & is_rest, other=0)
-        d_rest, rest = d_rest.to(tl.float32), rest.to(tl.float32)
         w_rest = d_rest * load_weights(operands, head, channels, is_rest, segment, tiling)
 
     # Take the means.
@@ -71,34 +138,28 @@ def _serve_rows(
         totals, weighted_totals = tl.sum(x + y, 1), tl.sum(wx + wy, 1)
         if segment.copy_block > 0:
             totals, weighted_totals = totals + tl.sum(rest, 1), weighted_totals + tl.sum(w_rest, 1)
-        mean, weighted_mean = mean_of(totals, exists, segment), mean_of(weighted_totals, exists, segment)
+        mean, weighted_mean = (
+            mean_of(totals[:, None], exists, segment),
+            mean_of(weighted_totals[:, None], exists, segment),
+        )
         x, y = tl.where(is_pair, x - mean, 0), tl.where(is_pair, y - mean, 0)
         if segment.copy_block > 0:
             rest = tl.where(exists & is_rest, rest - mean, 0)
     squares, products = tl.sum(x * x + y * y, 1), tl.sum(wx * x + wy * y, 1)
     if segment.copy_block > 0:
         squares, products = squares + tl.sum(rest * rest, 1), products + tl.sum(w_rest * rest, 1)
-    inverse_std = tl.where(exists, tl.math.rsqrt(mean_of(squares, exists, segment) + operands.norm.eps), 0)
-    along_unit = mean_of(products, exists, segment) * inverse_std
+    inverse_std = tl.where(exists, tl.math.rsqrt(mean_of(squares[:, None], exists, segment) + operands.norm.eps), 0)
+    along_unit = mean_of(products[:, None], exists, segment) * inverse_std
 
     # Write the input's gradient.
     x, y = x * inverse_std, y * inverse_std
     wx, wy = inverse_std * (wx - weighted_mean - x * along_unit), inverse_std * (wy - weighted_mean - y * along_unit)
     if segment.after_rotation:
         wx, wy = rotate(wx, wy, angles)
-    if tiling.writes_interleaved:
-        channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-        pointers = channel_pointers(output, operands.output, segment.rotary_offset + channel, tiling)
-        values = tl.reshape(tl.join(wx, wy), (segment.rows, 2 * segment.pair_block))
-        store(pointers, values, exists & (channel < 2 * segment.pairs), tiling)
-    else:
-        first = segment.rotary_offset + pair
-        store(channel_pointers(output, operands.output, first, tiling), wx, is_pair, tiling)
-        store(channel_pointers(output, operands.output, first + segment.pairs, tiling), wy, is_pair, tiling)
     if segment.copy_block > 0:
         rest *= inverse_std
         w_rest = inverse_std * (w_rest - weighted_mean - rest * along_unit)
-        store(channel_pointers(output, operands.output, channels, tiling), w_rest, exists & is_rest, tiling)
+    _store_head(output, operands.output, (wx, wy, w_rest), exists, segment, tiling)
     if tiling.position_axes > 0:
         tl.store(faults + tokens[1] * 0, 1, is_bad)
     return (dx * x, dy * y, d_rest * rest), (dx, dy, d_rest)

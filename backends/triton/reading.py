@@ -7,19 +7,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import find_rows, head_pointers, load_indices, load_scale, split_token
+from .access import find_rows, head_pointers, load_indices, load_scale, page_and_row, split_token
 from .angles import find_angles, find_position, rotate
 from .arguments import Coding, Operands, Sizes, Slots, Strided, Table
-from .heads import (
-    decoded,
-    element_pointers,
-    group_pointers,
-    head_elements,
-    pairs_of,
-    scale_pointers,
-    store_head,
-    with_pairs,
-)
+from .hadamard import transformed
+from .heads import load_elements, pairs_of, scale_pointers, store_elements, with_pairs
+from .scales import decoded, load_group_scales, store_group_scales, store_head
 from .shifts import dither_of
 
 
@@ -37,15 +30,55 @@ def _end(
     """The source or the sink, as `heads.py` takes it."""
     outer, inner, head, layer = rows
     if form.by_slot:
-        place = tl.where(mask, slot, 0).to(tl.int32)
-        outer, inner = place // sizes.page_size, place % sizes.page_size
+        outer, inner = page_and_row(slot, mask, sizes)
     heads, scales = head_pointers(operand, outer, inner, head), scale_pointers(coding, outer, inner, head, form)
     if form.by_slot and tiling.is_move:
         step: tl.constexpr = form.alignment if tiling.aligned else form.element_bytes  # shows Triton the alignment
         heads += tl.load(layer) // step * (step // form.element_bytes)
         if form.has_group_scales:
-            scales += tl.load(layer + 2) // (1 if form.has_e8m0_scales or form.has_e4m3_scales else 4)
+            scales += tl.load(layer + 2) // form.scale_bytes
     return heads, scales, mask
+
+
+@triton.jit
+def _later(
+    end: "tuple[tl.tensor, ...]", heads: tl.constexpr, operand: "Strided", coding: "Coding", form: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """The same end, so many heads further on."""
+    scales = end[1] + heads * coding.group_scales.head if form.has_group_scales else end[1]
+    return end[0] + heads * operand.head, scales, end[2]
+
+
+@triton.jit
+def _rewrite(
+    loaded: "tuple[tl.tensor, ...]",
+    sink: "tuple[tl.tensor, ...]",
+    angles: "tuple[tl.tensor, ...]",
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """Copies the heads, or decodes, rotates and stores them."""
+    source_form: tl.constexpr = segment.source_format
+    sink_form: tl.constexpr = segment.cache_format
+    elements, scales, scale = loaded
+    if segment.is_copy:
+        store_elements(elements, sink, operands.cache, operands.coding, sink_form, segment, tiling)
+        if sink_form.has_group_scales:
+            store_group_scales(scales, sink, operands.coding, sink_form, segment, tiling)
+    else:
+        values, dither = decoded(elements, scales, scale, source_form, segment), scale
+        if tiling.is_shift and sink_form.is_dithered:
+            dither = dither_of(values, segment)
+        if segment.hadamard_first > 0:
+            values = transformed(values, segment.hadamard_first)
+        if segment.pairs > 0:
+            x, y = pairs_of(values, tiling.reads_interleaved, segment)
+            x, y = rotate(x, y, angles)
+            values = with_pairs(values, x, y, tiling.writes_interleaved, segment)
+        if segment.hadamard_last > 0:
+            values = transformed(values, segment.hadamard_last)
+        store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, tiling, (dither, scales))
 
 
 @triton.jit
@@ -64,8 +97,8 @@ def _serve(
     source_form: tl.constexpr = segment.source_format
     sink_form: tl.constexpr = segment.cache_format
     row = first_row + tl.arange(0, segment.rows)[:, None]
-    token, head = first_token + row // segment.heads, row % segment.heads
-    exists = (row < segment.tokens_per_tile * segment.heads) & (token < sizes.tokens)
+    token, head = first_token + row // segment.rows_per_token, row % segment.rows_per_token
+    exists = (row < segment.tokens_per_tile * segment.rows_per_token) & (token < sizes.tokens)
     batch, sequence = split_token(tl.where(exists, token, 0), sizes, tiling)
     tokens = (batch, sequence, exists)
     if tiling.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
@@ -85,40 +118,34 @@ def _serve(
     source = _end(operands.source, operands.source_coding, rows, source_slot, is_read, sizes, source_form, tiling)
     sink = _end(operands.cache, operands.coding, rows, slot, is_written, sizes, sink_form, tiling)
 
-    # Load the heads and their scales.
-    pointers, mask = element_pointers(source, operands.source, operands.source_coding, source_form, segment, tiling)
-    elements, scales, scale = tl.load(pointers, mask, other=0), exists, exists
-    if source_form.has_group_scales:
-        to_scales, is_group = group_pointers(source, operands.source_coding, segment)
-        scales = tl.load(to_scales, is_group, other=0)
-    if source_form.has_scale:
-        scale = load_scale(operands.scale, head, exists, tl.load(layer + 1) // 4 if tiling.is_move else 0, source_form)
+    # Load the angles, and the heads and scales of every turn. Where their layouts differ, Triton keeps the later one.
+    angles = tokens
+    if segment.pairs > 0:
+        angles = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
+    elements = ()  # type: tuple[tl.tensor, ...]
+    scales = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
+    for turn in tl.static_range(tl.constexpr(segment.turns)):
+        end = _later(source, turn * segment.rows_per_token, operands.source, operands.source_coding, source_form)
+        elements += (load_elements(end, operands.source, operands.source_coding, source_form, segment, tiling),)
+    for turn in tl.static_range(tl.constexpr(segment.turns)):  # apart, as a change of their layout would wait for them
+        end = _later(source, turn * segment.rows_per_token, operands.source, operands.source_coding, source_form)
+        group_scales, scale = exists, exists
+        if source_form.has_group_scales:
+            group_scales = load_group_scales(end, operands.source_coding, source_form, segment, tiling)
+        if source_form.has_scale:
+            offset = tl.load(layer + 1) // 4 if tiling.is_move else 0
+            scale = load_scale(operands.scale, head + turn * segment.rows_per_token, exists, offset, source_form)
+        scales += ((group_scales, scale),)
+    if segment.needs_barrier:
+        tl.debug_barrier()
 
-    # Copy them, or decode, rotate and store them.
-    targets, is_target = element_pointers(sink, operands.cache, operands.coding, sink_form, segment, tiling)
-    if segment.is_copy:
-        tl.store(targets, elements, is_target)
-        if sink_form.has_group_scales:
-            to_copies, is_copied = group_pointers(sink, operands.coding, segment)
-            tl.store(to_copies, scales, is_copied)
-    else:
-        values, dither = decoded(elements, scales, scale, source_form, segment), exists
-        if tiling.is_shift and sink_form.is_dithered:
-            dither = dither_of(values, head_elements(segment, 1), segment)
-        if segment.pairs > 0:
-            angles = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
-            x, y = pairs_of(values, segment, tiling)
-            x, y = rotate(x, y, angles)
-            values = with_pairs(values, x, y, segment, tiling)
-        if segment.needs_barrier:
-            tl.debug_barrier()
-        store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, tiling, (dither, scales))
-    if not tiling.is_move:
-        unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), targets.shape)
-        unread_end = (sink[0], sink[1], exists & ~is_read)
-        store_head(
-            unread, unread_end, scale, operands.cache, operands.coding, sink_form, segment, tiling, (scale, scale)
-        )
+    for turn in tl.static_range(tl.constexpr(segment.turns)):
+        end = _later(sink, turn * segment.rows_per_token, operands.cache, operands.coding, sink_form)
+        _rewrite((elements[turn],) + scales[turn], end, angles, operands, segment, tiling)
+        if not tiling.is_move:
+            unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), (segment.rows, segment.head_columns))
+            end = (end[0], end[1], exists & ~is_read)
+            store_elements(unread, end, operands.cache, operands.coding, sink_form, segment, tiling)
 
     if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)

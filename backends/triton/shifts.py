@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
+from .heads import head_channels, rotates
+
 
 @triton.jit
-def dither_of(values: "tl.tensor", columns: "tuple[tl.tensor, tl.tensor]", segment: tl.constexpr) -> "tl.tensor":
-    """[rows, 1], within half a step of 0. `columns` has each column's channel, and whether it has one."""
-    place = columns[0] - segment.rotary_offset
-    rotates = columns[1] & (place >= 0) & (place < 2 * segment.pairs)
-    bits = tl.where(rotates, values, 0.0).to(tl.uint32, bitcast=True)
+def dither_of(values: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
+    """[rows, 1], within half a step of 0, for a block of whole heads."""
+    bits = tl.where(rotates(head_channels(segment), segment), values, 0.0).to(tl.uint32, bitcast=True)
     mixed = tl.sum(tl.umulhi(bits, bits), 1).to(tl.uint32)
     mixed = (mixed ^ (mixed >> 16)) * 0x7FEB352D
     mixed = (mixed ^ (mixed >> 15)) * 0x846CA68B

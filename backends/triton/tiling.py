@@ -22,18 +22,16 @@ from ..job import (
     channels_per_element,
     heads_per_scale,
 )
+from . import ptx
 from .arguments import Arguments, Strided, arguments_of, members
 
 VECTOR_BYTES = 16
 _THREADS, _MOST_THREADS = 128, 512
 TOKENS_PER_TILE = 16
 _SUMMED_HEADS_AT_ONCE = 8
-# PTX that rounds four floats to the bytes of one word.
-_FP8_CONVERSIONS = {
-    dtype: f"{{ .reg .b16 a, b; cvt.rn.satfinite.{name}x2.f32 a, $2, $1; cvt.rn.satfinite.{name}x2.f32 b, $4, $3; "
-    "mov.b32 $0, {a, b}; }"
-    for dtype, name in ((torch.float8_e4m3fn, "e4m3"), (torch.float8_e5m2, "e5m2"))
-}
+_NARROWEST_HALVED_HEAD = 64
+# The most heads that a row serves in turn. More would take too many registers.
+_TURNS_OF_A_ROTATED_READ, _TURNS_OF_A_READ, _TURNS_WITH_COSTLY_ANGLES, _TURNS_OF_WHOLE_HEADS = 4, 2, 2, 2
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,13 @@ class Encoding:
     code_limit: float = 0.0
     is_dithered: bool = False  # by a shift
     dropped_bits: int = 0
-    conversion: str = ""  # PTX, if the chip has an instruction for the format
+    conversion: str = ""  # these two are from `ptx.py`, if the chip has instructions for the format
+    decoding: str = ""
+    takes_whole_heads: bool = False  # a sink that `scales.py` writes
     has_scale: bool = False
     heads_per_scale: int = 1
     has_group_scales: bool = False
+    scale_bytes: int = 0
     has_e8m0_scales: bool = False
     has_e4m3_scales: bool = False
     power_of_two: bool = False
@@ -63,6 +64,18 @@ class Encoding:
     @property
     def has_conversion(self) -> bool:
         return bool(self.conversion)
+
+    @property
+    def has_decoding(self) -> bool:
+        return bool(self.decoding)
+
+    @property
+    def scale_load(self) -> str:
+        return ptx.masked_load(self.scale_bytes)
+
+    @property
+    def scale_store(self) -> str:
+        return ptx.masked_store(self.scale_bytes)
 
     @property
     def e4m3(self) -> Format:
@@ -76,7 +89,8 @@ class SegmentTiling:
     tokens_per_tile: int
     rows: int  # the (token, head) pairs that one program serves at once
     heads: int
-    rows_per_token: int  # more than the heads where a program holds one whole token
+    turns: int  # a row serves this many heads of its token, one after another
+    rows_per_token: int  # the heads of one turn, or more where a program holds one whole token
     summed_heads: int  # unless 0, the source is the sum of this many heads
     head_block: int  # how many of them are loaded at once
     width: int
@@ -85,6 +99,7 @@ class SegmentTiling:
     pairs: int  # 0 if nothing rotates
     pair_block: int
     copy_block: int  # 0 if the channels that do not rotate stay where they are
+    passes_through: bool  # they are written in such blocks
     has_output: bool
     keeps_rest: bool
     needs_barrier: bool  # some thread overwrites what another reads
@@ -92,11 +107,14 @@ class SegmentTiling:
     source_format: Encoding
     output_format: Encoding
     cache_format: Encoding
-    stores_whole_heads: bool  # the next three describe the block of `heads.py`
+    head_columns: int  # of the block of `heads.py`, or 0 if there is none
+    parts: int  # that block is loaded and stored in so many
     groups: int
     groups_block: int
-    group_block: int
     pairs_fill_block: bool
+    hadamard_first: int  # the size of the transform, or 0
+    hadamard_last: int
+    has_factor: bool
     is_copy: bool
     has_norm: bool
     has_weight: bool
@@ -123,15 +141,16 @@ class Tiling:
     has_batch: bool
     has_slots: bool
     has_page_table: bool
+    reserved_slot: int  # or -1
     position_axes: int  # 0 without a tensor of positions
     reads_interleaved: bool
     writes_interleaved: bool
     negates_sin: bool
     computes_angles: bool
-    approximates_angles: bool  # by NVIDIA's own instructions, which are too coarse only for fp32
     has_float_positions: bool
     has_angles_by_head: bool
     has_angles_by_channel: bool
+    is_nvidia: bool
     overlaps_launches: bool  # programmatic dependent launch
     interpreted: bool
     adds_up: bool = False  # the second launch of a norm's backward pass
@@ -155,8 +174,6 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         segments.append(_tile_segment(job, segment, programs, threads, capability))
         programs += segments[-1].programs
     layers = [codes for segment in job.segments for codes, _, _ in segment.layers or ()]
-    computes = rotation is not None and isinstance(rotation.angles, ComputedAngles)
-    writes_fp32 = any(tensor.dtype == torch.float32 for tensor in job.written())
     tiling = Tiling(
         tuple(segments),
         programs,
@@ -170,15 +187,16 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
         has_batch=job.has_batch,
         has_slots=job.slots is not None,
         has_page_table=job.page_table is not None,
+        reserved_slot=-1 if job.slots is None or job.slots.reserved_slot is None else job.slots.reserved_slot,
         position_axes=rotation.positions.size(2) if rotation and isinstance(rotation.positions, Operand) else 0,
         reads_interleaved=rotation is not None and rotation.reads_interleaved,
         writes_interleaved=rotation is not None and rotation.writes_interleaved,
         negates_sin=rotation is not None and rotation.negates_sin,
-        computes_angles=computes,
-        approximates_angles=computes and capability > 0 and not writes_fp32,
+        computes_angles=rotation is not None and isinstance(rotation.angles, ComputedAngles),
         has_float_positions=rotation is not None and rotation.has_float_positions,
         has_angles_by_head=rotation is not None and rotation.angles.differ_by_head,
         has_angles_by_channel=rotation is not None and rotation.is_by_channel,
+        is_nvidia=capability > 0,
         overlaps_launches=capability >= 90,
         interpreted=interpreted,
     )
@@ -219,7 +237,12 @@ def _thread_count(job: Job) -> int:
     return min(_MOST_THREADS, max(_THREADS, max(map(token_block_size, job.segments), default=0) // elements_per_thread))
 
 
-def _encoding_of(end: Source | Sink | None, capability: int) -> Encoding:
+def _needs_whole_heads(end: Source | Sink) -> bool:
+    is_packed = channels_per_element(end.operand.tensor.dtype) > 1
+    return end.group_scales is not None or is_packed or end.operand.run_dim != ABSENT
+
+
+def _encoding_of(end: Source | Sink | None, capability: int, is_transformed: bool = False) -> Encoding:
     if end is None:
         return Encoding()
     tensor, scales = end.operand.tensor, end.group_scales
@@ -237,10 +260,13 @@ def _encoding_of(end: Source | Sink | None, capability: int) -> Encoding:
         code_limit=CODE_LIMITS.get(tensor.dtype, 0.0),
         is_dithered=tensor.dtype in DITHERED,
         dropped_bits=DITHERED.get(tensor.dtype, 0),
-        conversion=_FP8_CONVERSIONS.get(tensor.dtype, "") if capability >= 89 else "",
+        conversion=ptx.conversion(tensor.dtype, capability),
+        decoding=ptx.decoding(tensor.dtype, capability),
+        takes_whole_heads=is_transformed or _needs_whole_heads(end),
         has_scale=end.scale is not None,
         heads_per_scale=heads_per_scale(end),
         has_group_scales=scales is not None,
+        scale_bytes=0 if scales_dtype is None else scales_dtype.itemsize,
         has_e8m0_scales=scales_dtype == torch.float8_e8m0fnu,
         has_e4m3_scales=scales_dtype == torch.float8_e4m3fn,
         power_of_two=scales is not None and scales.power_of_two,
@@ -253,10 +279,40 @@ def _group_count(segment: Segment) -> int:
 
 def whole_head_columns(job: Job, segment: Segment) -> int:
     """The width of the block that holds a whole head for `heads.py`, or 0 if the segment needs none."""
-    cache, groups = _encoding_of(segment.cache, 0), _group_count(segment)
-    if not (job.reads_cache or cache.has_group_scales or cache.per_element > 1 or cache.run_elements):
+    if not (job.reads_cache or job.transforms(segment) or any(map(_needs_whole_heads, segment.sinks))):
         return 0
+    groups = _group_count(segment)
     return _power_of_two(groups) * _columns(segment.width // groups)
+
+
+def _turn_count(job: Job, segment: Segment, rows: int) -> int:
+    """Where finding a token's angles and addresses would cost more than moving a head, its heads share them."""
+    rotation, norm = job.rotation if segment.rotary_offset is not None else None, segment.norm
+    if job.is_norm_backward or (rotation is not None and rotation.angles.differ_by_head):
+        return 1
+    if norm is not None and (norm.across_heads or norm.differs_by_head(segment.width)):
+        return 1
+    if job.reads_cache:
+        turns = 1 if segment.is_copy else _TURNS_OF_A_READ if rotation is None else _TURNS_OF_A_ROTATED_READ
+    elif rotation is None or (norm is not None and rotation.width < segment.width):
+        turns = 1
+    elif rotation.axis_masks is not None or isinstance(rotation.angles, ComputedAngles):
+        turns = _TURNS_WITH_COSTLY_ANGLES
+    else:
+        turns = _TURNS_OF_WHOLE_HEADS if whole_head_columns(job, segment) else 1
+    while turns > 1 and (segment.heads % turns or TOKENS_PER_TILE * segment.heads < turns * rows):
+        turns //= 2
+    return turns
+
+
+def _part_count(job: Job, segment: Segment, head_columns: int, pairs_fill_block: bool) -> int:
+    """A whole head goes in two halves, unless its pairs or its front are loaded in another shape beside it."""
+    if job.rotation is None or segment.rotary_offset is None:
+        in_halves = segment.source.front is None and head_columns >= _NARROWEST_HALVED_HEAD
+    else:
+        is_interleaved = job.rotation.reads_interleaved or job.rotation.writes_interleaved
+        in_halves = pairs_fill_block and (job.reads_cache or not is_interleaved)
+    return 2 if in_halves else 1
 
 
 def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, capability: int) -> SegmentTiling:
@@ -264,16 +320,23 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     groups, head_columns = _group_count(segment), whole_head_columns(job, segment)
     offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
-    writes_rest = (output is not None and not job.keeps_rest(segment)) or (cache is not None and not head_columns)
+    hadamard = rotation.hadamard if rotation is not None and pairs else 0
+    output_format, cache_format = (_encoding_of(sink, capability, hadamard > 0) for sink in (output, cache))
+    writes_rest = (output is not None and not job.keeps_rest(segment) and not output_format.takes_whole_heads) or (
+        cache is not None and not cache_format.takes_whole_heads
+    )
     rest = segment.width - 2 * pairs if writes_rest or norm is not None else 0
+    pairs_fill_block = head_columns == 2 * pairs == 2 * _columns(pairs)
     # Each thread moves two vectors at a time, as in the CUDA kernel.
     elements = 2 * threads * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE
-    rows_per_token = _power_of_two(segment.heads) if _is_across_heads(segment) else segment.heads
-    rows_per_tile = tokens_per_tile * rows_per_token
     row_width = head_columns or (segment.width if pairs == 0 or segment.norm is not None else 2 * pairs)
-    rows = max(1, min(elements // _power_of_two(row_width), _power_of_two(rows_per_tile)))
+    rows = max(1, elements // _power_of_two(row_width))
+    turns = _turn_count(job, segment, rows)
+    rows_per_token = _power_of_two(segment.heads) if _is_across_heads(segment) else segment.heads // turns
+    rows_per_tile = tokens_per_tile * rows_per_token
+    rows = min(rows, _power_of_two(rows_per_tile))
     has_sums_by_head = job.is_norm_backward and norm is not None and norm.summed_rows(segment.heads, segment.width) > 1
     if _is_across_heads(segment):
         rows = rows_per_token
@@ -283,18 +346,21 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     if segment.source.sums_heads:  # more would take registers, and so bandwidth, from every segment
         rows = max(1, rows // (2 * head_block))
     if (gradient := segment.norm_gradient) is not None:  # it holds a whole head
-        copy_block = _columns(rest)
+        copy_block = head_columns or _columns(rest)
+    elif norm is not None:  # each run is summed in one block, so that the rows do not decide the order
+        copy_block = _columns(max(offset, rest - offset))
     else:
         copy_block = min(_columns(max(offset, rest - offset)), _columns(2 * elements // rows))
     # The compiler may give a block with fewer elements than threads to several threads at once.
     shares_elements = pairs > 0 and rows * _columns(pairs) < threads
-    reads_twice = (segment.norm is not None and rest > 0) or job.reads_cache
+    reads_twice = (segment.norm is not None and rest > 0) or head_columns > 0
     return SegmentTiling(
         first_program,
         programs=-(-rows_per_tile // rows),
         tokens_per_tile=tokens_per_tile,
         rows=rows,
         heads=segment.heads,
+        turns=turns,
         rows_per_token=rows_per_token,
         summed_heads=segment.source.operand.size(2) if segment.source.sums_heads else 0,
         head_block=head_block,
@@ -304,18 +370,22 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         pairs=pairs,
         pair_block=_columns(pairs),
         copy_block=copy_block if rest else 0,
+        passes_through=writes_rest and rest > 0,
         has_output=output is not None,
         keeps_rest=job.keeps_rest(segment),
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=cache is not None,
-        source_format=_encoding_of(segment.source if job.reads_cache else None, capability),
-        output_format=_encoding_of(output, capability),
-        cache_format=_encoding_of(cache, capability),
-        stores_whole_heads=head_columns > 0,
+        source_format=_encoding_of(segment.source, capability),
+        output_format=output_format,
+        cache_format=cache_format,
+        head_columns=head_columns,
+        parts=_part_count(job, segment, head_columns, pairs_fill_block),
         groups=groups,
         groups_block=_power_of_two(groups),
-        group_block=_columns(segment.width // groups),
-        pairs_fill_block=head_columns == 2 * pairs == 2 * _columns(pairs),
+        pairs_fill_block=pairs_fill_block,
+        hadamard_first=hadamard if rotation is not None and rotation.hadamard_first else 0,
+        hadamard_last=hadamard if rotation is not None and rotation.hadamard_last else 0,
+        has_factor=segment.factor is not None,
         is_copy=job.reads_cache and segment.is_copy,
         has_norm=norm is not None,
         has_weight=norm is not None and norm.weight is not None,
