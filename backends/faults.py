@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._torch.devices import beside_captures, has_values, is_capturing, lasting, outside_modes, synchronize
+from ._torch.internals import without_function_modes
 
 
 class Fault(enum.IntFlag):
@@ -89,18 +90,18 @@ def record(fault: Fault, bad: Tensor) -> None:
     if bad.numel() > _MARKS_SHAPE[1] or not bad.is_contiguous():
         bad = bad.any()
     row_start = fault.bit_length() * _MARKS_SHAPE[1]
-    _record_on(bad.device).marks.as_strided(bad.shape, bad.stride(), row_start).logical_or_(bad)
+    marks_on(bad.device).as_strided(bad.shape, bad.stride(), row_start).logical_or_(bad)
 
 
 def send_to_host(device: torch.device) -> None:
     """Lets `has_reached_host` see what the device's stream has recorded so far. It does not wait."""
     if device.type not in ("cuda", "cpu") or device not in _flags or is_capturing(device):
         return
-    with outside_modes():
-        if device not in _host_copies:
-            with beside_captures(device):
-                zeros = torch.zeros(_MARKS_SHAPE, dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
-            _host_copies.setdefault(device, zeros)
+    if device not in _host_copies:
+        with outside_modes(), beside_captures(device):
+            zeros = torch.zeros(_MARKS_SHAPE, dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
+        _host_copies.setdefault(device, zeros)
+    with without_function_modes():
         _host_copies[device].copy_(_flags[device].marks, non_blocking=True)
 
 
@@ -111,6 +112,10 @@ def has_reached_host() -> bool:
 
 def flags_on(device: torch.device) -> Tensor:
     return _record_on(device).word
+
+
+def marks_on(device: torch.device) -> Tensor:
+    return _record_on(device).marks
 
 
 def _record_on(device: torch.device) -> _Record:

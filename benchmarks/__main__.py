@@ -10,6 +10,7 @@ from .suites import (
     compiled,
     cpu,
     diffusion,
+    fallback,
     formats,
     fusion,
     generation,
@@ -59,6 +60,7 @@ SUITES = {
         compiled.compiled_decoding,
         startup.startup,
         no_compiler.no_compiler,
+        fallback.fallback,
         autograd.autograd,
         cpu.cpu,
     )

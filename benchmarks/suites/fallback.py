@@ -1,0 +1,32 @@
+"""The `torch` backend, which is all that a device without kernels gets, beside the plain formula with no checks."""
+
+import functools
+
+from .. import contestants, timing
+from ..bench import Bench
+from ..contestants import OURS
+from ..verify import verify_serving
+from ..workloads import Layer, Step
+
+_PLAIN = "eager PyTorch"
+_CALLS = 50
+_WALL_TARGETS = {1: 2.0, 4096: 1.2}  # by token count
+
+
+def fallback(bench: Bench) -> None:
+    entries = contestants.for_append_kv("torch", in_pytorch=True)
+    columns: dict[str, dict[str, float]] = {}
+    for tokens, limit in _WALL_TARGETS.items():
+        layer = Layer(Step(bench.model, tokens))
+        verify = functools.partial(verify_serving, step=layer.step)
+        chosen = bench.verified({name: entries[name] for name in (OURS, _PLAIN)}, verify)
+        steps = {name: make(layer).run for name, make in chosen.items()}
+        kernels = {name: timing.kernels(step, _CALLS) for name, step in steps.items()}
+        launches = columns["launches"] = {name: len(times) / _CALLS for name, times in kernels.items()}
+        wall = columns[f"wall µs at {tokens}"] = timing.eager_microseconds(steps, _CALLS, waits=True)
+        columns[f"GPU µs at {tokens}"] = {name: sum(times) / _CALLS for name, times in kernels.items()}
+        bench.report.target(
+            f"torch backend, wall time at {tokens} over the plain formula's", wall[OURS] / wall[_PLAIN], limit
+        )
+    bench.report.target("torch backend, launches over the plain formula's", launches[OURS] / launches[_PLAIN], 1.75)
+    bench.report.table("`append_kv` with the rotation, on the `torch` backend", columns)

@@ -1,0 +1,87 @@
+"""On an accelerator, the `torch` backend replays a call from a tape of its ops."""
+
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import rope_dispatch as rd
+from rope_dispatch.backends._torch.devices import outside_modes
+from rope_dispatch.backends.pytorch import backend
+from rope_dispatch.backends.pytorch.tape import Recorder
+
+from ..support.harness import FP4, forget_faults
+
+pytestmark = pytest.mark.targets("torch-deferred", "torch-gpu", "torch-npu")
+
+
+def step(target, dtype, positions, slots):
+    """Every tensor is new, so only a tape that follows its arguments passes."""
+    q, k, v = target.guarded([4, 8, 32], torch.bfloat16).split([4, 2, 2], dim=1)
+    width, is_coded = 16 if dtype == FP4 else 32, dtype.itemsize == 1
+    scales = {name: rd.DynamicScales(target.guarded([3, 2, 4, 2])) for name in ("k_scale", "v_scale") if is_coded}
+    cache = rd.KVCache(*(target.guarded([3, 2, 4, width], dtype) for _ in "kv"), layout="hnd", **scales)
+    arguments = k, v, cache, target.tensor(slots), target.table(16, style="interleaved"), target.tensor(positions), q
+    target.check_append(*arguments, k_norm=target.norm(32), inplace=True)
+    forget_faults()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, FP4], ids=str)
+def test_a_tape_follows_new_tensors_and_indices(target, dtype):
+    step(target, dtype, [0, 1, 2, 3], [0, 1, 2, 3])
+    with mock.patch("rope_dispatch.backends.pytorch._run_block", side_effect=AssertionError("no tape ran")):
+        step(target, dtype, [9, -1, 64, 3], [-1, 7, 2, 12])
+        step(target, dtype, [9, 8, 7, 6], [-1, -1, -1, -1])
+
+
+def test_a_tape_records_a_fault_and_stops_at_an_earlier_one(target):
+    q, table = target.guarded([2, 1, 8]), target.table(8)
+    for position in (0, 1, 2, 64):
+        rd.rotary_embedding(q, None, table, target.tensor([position, 0]), backend="torch")[0].cpu()
+    with pytest.raises(IndexError, match="position"):
+        rd.rotary_embedding(q, None, table, target.tensor([0, 0]), backend="torch")
+        rd.check_indices()
+
+
+def test_another_int_position_does_not_take_the_tape(target):
+    q, table = target.guarded([2, 1, 8]), target.table(8)
+    for position, runs in ((3, 2), (3, 0), (4, 2)):
+        with mock.patch.object(type(backend), "run", autospec=True, side_effect=type(backend).run) as run:
+            target.check_rotary(q, None, table, position, layout="thd")
+        assert run.call_count == runs
+
+
+def test_a_tape_holds_no_tensor_and_frees_each_result_after_its_last_use():
+    source, output = torch.arange(6.0), torch.zeros(2)
+    with Recorder([source, output]) as recorder:
+        output.copy_(source.view(3, 2)[1].add(1).add(1).add(1).add(1))
+    tape, held, results = recorder.tape(), weakref.ref(source), []
+    del source
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            assert sum(result() is not None for result in results) <= 1
+            if isinstance(result := function(*args, **(kwargs or {})), torch.Tensor):
+                results.append(weakref.ref(result))
+            return result
+
+    inputs = [torch.arange(10.0)[4:], output]
+    with Watcher():
+        tape.run(inputs)
+    assert (output.tolist(), held(), len(results)) == ([10, 11], None, 6)
+
+
+def test_code_that_reads_another_tensor_gets_no_tape():
+    given, other = torch.zeros(2), torch.ones(2)
+    with Recorder([given]) as recorder:
+        given.add_(other)
+    assert recorder.tape() is None
+
+
+def test_code_that_the_recorder_cannot_see_gets_no_tape():
+    given = torch.zeros(2)
+    with outside_modes(), Recorder([given]) as recorder:
+        given.add_(1)
+    assert recorder.tape() is None
