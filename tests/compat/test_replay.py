@@ -44,8 +44,6 @@ JOINED = {f"{_FP8_APPEND}-0", f"{_FP8_APPEND}-4"}
 UNPACKED = *LEARNING, *(name for name in ROWS if "fused_qk_rmsnorm_rope" in name)
 PAGED = "flashinfer.append_paged_kv_cache-0", "flashinfer.append_paged_mla_kv_cache-0", f"{_FP8_APPEND}-1"
 CALLS_TO_SETTLE = 3
-# These drop the reserved slot, and then call a function that is replayed, which settles one call later.
-NESTED = {f"sglang.{name}-{row}" for name in ("store_cache", "set_mla_kv_buffer") for row in (0, 2)}
 
 
 @contextlib.contextmanager
@@ -55,7 +53,7 @@ def only_replays():
 
 
 def settle(target, name):
-    for _ in range(CALLS_TO_SETTLE + (name in NESTED)):
+    for _ in range(CALLS_TO_SETTLE):
         check_call(target, name, 6)
 
 

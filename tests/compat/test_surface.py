@@ -54,6 +54,10 @@ RELEASED_SCHEMAS = [
     " batch_indices, Tensor kv_indices, Tensor kv_indptr, SymInt page_size, str kv_layout, bool is_neox, str "
     "quantize_dtype, float quant_scale_q, float quant_scale_kv, str? backend) -> (Tensor, Tensor)",
     "rope_turns(Tensor like, int rotary_dim, float[] numbers) -> Tensor",
+    "set_mla_kv_buffer(Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope, str? backend, "
+    "SymInt reserved_skip_index=-1) -> ()",
+    "store_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit, str? "
+    "backend, SymInt reserved_skip_index=-1) -> ()",
     "set_mla_kv_buffer(Tensor(a!) kv_buffer, Tensor loc, Tensor cache_k_nope, Tensor cache_k_rope, str? backend) -> ()",
     "store_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor indices, SymInt size_limit, str? "
     "backend) -> ()",

@@ -5,7 +5,7 @@ import torch
 
 import rope_dispatch as rd
 from rope_dispatch._paging.slots import without_repeats
-from rope_dispatch.compat import flashinfer
+from rope_dispatch.compat import flashinfer, sglang
 
 from .test_runtime import kernels, kernels_launched, random
 
@@ -64,3 +64,15 @@ def test_one_of_each_slots_entries_is_kept(backend, slot_count):
         kept = without_repeats(slots, slot_count, backend)
         assert torch.equal(kept[kept >= 0].sort().values, slots[slots >= 0].unique())
         assert ((kept == slots) | (kept == -1)).all()
+
+
+@kernels
+def test_sglangs_stores_are_one_launch_with_a_reserved_slot(backend):
+    rows, caches, slots = random(5, 64), random(2, 8, 128), torch.arange(5, device="cuda")
+    for store in (
+        lambda: sglang.store_cache(rows, rows, *caches[..., :64], slots),
+        lambda: sglang.set_mla_kv_buffer(caches[0], slots, rows, rows, reserved_skip_index=2),
+    ):
+        with rd.use_backend(backend):
+            store()
+            assert len(kernels_launched(store)) == 1

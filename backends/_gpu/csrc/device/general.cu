@@ -14,7 +14,7 @@ namespace rope {
 __host__ ROPE_DEVICE void make_plain(Kind& kind) {
   kind.computes_angles = kind.has_float_positions = kind.has_angles_by_head = kind.centers = false;
   kind.shares_angles = kind.shares_angles_early = kind.prefetches_next_item = false;
-  kind.block_threads = kBlockThreads, kind.scale_threads = kind.request_bytes = 0;
+  kind.block_threads = kBlockThreads, kind.scale_threads = kind.request_bytes = 0, kind.reserved_slot = -1;
   kind.hadamard = kind.hadamard_threads = 0, kind.hadamard_first = kind.hadamard_last = false;
   kind.norm_threads = kind.norm_threads < kWarpLanes ? kind.norm_threads : kWarpLanes;
 #pragma unroll
