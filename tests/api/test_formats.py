@@ -77,12 +77,7 @@ ERRORS = [
     (ValueError, "q_scale is for", lambda cache: fp8_q(cache, dtype=torch.float32, q_scale=torch.ones(1))),
     (ValueError, "n divides q's 4 heads", lambda cache: fp8_q(cache, q_scale=torch.ones(3))),
     (ValueError, "q_out must have the shape", lambda cache: fp8_q(cache, heads=2)),
-    (TypeError, "q_out must have dtype", lambda cache: fp8_q(cache, dtype=torch.int8)),
-    (
-        TypeError,
-        "q_out",
-        lambda _: rd.rotary_embedding(torch.ones(2, 1, 64), None, TABLE, SOME, q_out=zeros(2, 1, 64, dtype=E4M3)),
-    ),
+    (ValueError, "q_out has dtype torch.int8 and no scale", lambda cache: fp8_q(cache, dtype=torch.int8)),
     (TypeError, "slots must have dtype", lambda cache: cache.gather(SOME.float())),
     (TypeError, "slots must be a tensor", lambda cache: cache.gather([0, 1])),
     (TypeError, "dtype must be", lambda cache: cache.gather(SOME, dtype=torch.int8)),

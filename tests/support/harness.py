@@ -333,10 +333,11 @@ class Target:
         if not run.called and args[0].numel() and not is_warm_up:
             assert _is_first_of_its_kind(_replay_of(resolution.backend)), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
-        before.restore()
-        forget_faults()
-        with others_forbidden(resolution.backend):
-            second = op(*args, **kwargs)
+        for _ in range(2 if resolution.backend == "torch" and self.defers_faults else 1):  # the second runs a tape
+            before.restore()
+            forget_faults()
+            with others_forbidden(resolution.backend):
+                second = op(*args, **kwargs)
         after_first.assert_unchanged()
         for one, other in zip(first, second, strict=True):
             assert (one is None and other is None) or torch.equal(bits(one), bits(other))
