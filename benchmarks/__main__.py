@@ -58,6 +58,7 @@ SUITES = {
         compiled.compiled_training,
         compiled.compiled_diffusion,
         compiled.compiled_decoding,
+        compiled.compiled_writes,
         startup.startup,
         no_compiler.no_compiler,
         fallback.fallback,

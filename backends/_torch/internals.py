@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch._library import autograd as library_autograd
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
@@ -133,11 +134,27 @@ def constant_while_compiling(function: Callable[..., bool]) -> Callable[..., boo
     return function
 
 
+@constant_while_compiling
+def in_export() -> bool:
+    """Up to torch 2.11, Dynamo takes `is_exporting` to be true under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def node_being_lowered() -> torch.fx.Node | None:
     """In a fake kernel that Inductor calls: the op's node in the final graph."""
     inductor = sys.modules.get("torch._inductor.virtualized")
     node = None if inductor is None else getattr(inductor.V.graph, "current_node", None)
     return node if isinstance(node, torch.fx.Node) else None
+
+
+@functools.cache
+def copy_outside_inductors_kernels(dtype: torch.dtype) -> None:
+    """For a dtype that Inductor has no code for: it calls PyTorch's `copy_` to write an input, where it would raise."""
+    from torch._inductor import lowering
+
+    copy = torch.ops.aten.copy_.default
+    usual, eager = lowering.lowerings[copy], lowering.fallback_handler(copy, add_to_fallback_set=False)
+    lowering.lowerings[copy] = lambda to, *rest, **more: (eager if to.dtype == dtype else usual)(to, *rest, **more)
 
 
 def mark_static_while_compiling(tensor: Tensor) -> None:
@@ -194,6 +211,27 @@ def example_value(number: int | torch.SymInt) -> int:
 
 def free_symbols(*numbers: int | torch.SymInt) -> set[object]:
     return {symbol for size in numbers if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+
+
+def fix_symbols(number: int | torch.SymInt) -> bool:
+    """Guards on its value in this trace. False if it has none, as it depends on a tensor's values."""
+    if isinstance(number, torch.SymInt) and number.node.hint is None:
+        return False
+    int(number)
+    return True
+
+
+def traced_base(tensor: Tensor) -> tuple[Tensor, torch.fx.Node | None]:
+    """The tensor that an op's write is charged to, and its node if AOTAutograd is making a graph."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+    from torch._subclasses.functional_tensor import FunctionalTensor
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    if not isinstance(tensor, FunctionalTensor) or (mode := get_proxy_mode()) is None:
+        return tensor, None
+    base = tensor if (base := get_base(tensor)) is None else base
+    slot = get_proxy_slot(base.from_functional(), mode.tracer, None)
+    return base, None if slot is None else slot.proxy.node
 
 
 def tracked_inputs(fake: Tensor) -> list[Any]:
@@ -298,6 +336,21 @@ def has_global_hooks() -> bool:
 
 
 # Autograd.
+
+
+def register_autograd(
+    library: torch.library.Library, op: Any, backward: Any, setup_context: Any, shortcut: Callable[..., Any]
+) -> None:
+    """As `torch.library.register_autograd`, whose kernel passes all the arguments through the dispatcher once more.
+
+    Without grad mode, `shortcut` gets them first, and gives the results or None.
+    """
+    usual = library_autograd.make_autograd_impl(op, library_autograd.Info(backward, setup_context))
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        return (not torch.is_grad_enabled() and shortcut(*arguments)) or usual(keys, *arguments)
+
+    library.impl(op, hidden_from_dynamo(kernel), "Autograd", with_keyset=True)
 
 
 def saved_results(node: Any) -> list[Any]:

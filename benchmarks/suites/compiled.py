@@ -1,11 +1,14 @@
-"""Patched models under torch.compile, against the same models compiled without the patch."""
+"""Under torch.compile: patched models against the same without the patch, and calls in place against eager ones."""
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import rope_dispatch as rd
 
 from .. import timing
 from ..bench import Bench
@@ -22,6 +25,7 @@ from ..model_contestants import (
     patched,
     ratios,
 )
+from ..workloads import Layer, Step
 from . import diffusion, model_training
 from .model_training import FOUR_LAYERS, GEMMA3, OLMO2, SHORT_QWEN3
 
@@ -39,6 +43,7 @@ DENOISERS = {
     "Wan 1.3B, 4 blocks": (diffusion.wan, "rope", NO_SLOWER),
 }
 DECODED, CACHED_TOKENS = QWEN3, 256
+WRITTEN_TOKENS, MOST_OVER_EAGER = 2048, 1.15
 
 
 def compiled_training(bench: Bench) -> None:
@@ -84,6 +89,43 @@ def compiled_decoding(bench: Bench) -> None:
 
     steps = {STOCK: step_of(Contestant(model)), PATCHED: step_of(patched(model, bench.backend))}
     _compare(bench, "compiled decoding step, Qwen3-0.6B", steps, NO_SLOWER, calls=8)
+
+
+def compiled_writes(bench: Bench) -> None:
+    """GPU time of calls that write the caller's tensors. q and k are views of one tensor."""
+    model, step = bench.model, Step(bench.model, WRITTEN_TOKENS)
+    options: dict[str, Any] = {"table": step.table, "positions": step.positions, "backend": bench.backend}
+
+    def in_place(q: Tensor, k: Tensor) -> None:
+        rd.rotary_embedding(q, k, inplace=True, **options)
+
+    def split_inside(qkv: Tensor) -> None:
+        in_place(*qkv.split([model.q_heads, model.kv_heads, model.kv_heads], dim=1)[:2])
+
+    def to_outputs(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor) -> None:
+        rd.rotary_embedding(q, k, q_out=q_out, k_out=k_out, **options)
+
+    calls: dict[str, tuple[Any, Callable[[Layer], tuple[Tensor, ...]]]] = {
+        "in place, given q and k": (in_place, lambda layer: (layer.q, layer.k)),
+        "in place, given qkv": (split_inside, lambda layer: (layer.qkv,)),
+        "to q_out and k_out": (to_outputs, lambda layer: (layer.q, layer.k, layer.q.clone(), layer.k.clone())),
+    }
+    layers, steps = [Layer(step) for _ in range(timing.layer_count(step.bytes_moved(0)))], {}
+    for title, (eager, arguments_of) in calls.items():
+        fast = torch.compile(eager, fullgraph=True)
+        given = [arguments_of(layer) for layer in layers]
+        layers[1].qkv.copy_(layers[0].qkv)
+        eager(*given[0]), fast(*given[1])
+        if not all(map(torch.equal, given[0], given[1])):
+            raise SystemExit(f"{title}: the compiled call gives other results")
+        for way, function in (("eager", eager), ("compiled", fast)):
+            steps[f"{title}, {way}"] = [functools.partial(function, *arguments) for arguments in given]
+    times = timing.graph_microseconds(steps)
+    columns = {way: {title: times[f"{title}, {way}"] for title in calls} for way in ("eager", "compiled")}
+    bench.report.table(f"`rotary_embedding`, {WRITTEN_TOKENS} tokens, GPU µs", columns)
+    for title in calls:
+        ratio = columns["compiled"][title] / columns["eager"][title]
+        bench.report.target(f"{title}, compiled over eager", ratio, MOST_OVER_EAGER)
 
 
 def _compiled(contestant: Contestant) -> Contestant:

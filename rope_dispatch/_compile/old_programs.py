@@ -7,15 +7,17 @@ import torch
 from .._ops import NORM_GRADIENTS
 from ..backends.base import Outputs
 from ..backends.job import arithmetic_dtype
-from .arguments import call_of, values_of
+from .arguments import PARAMETER_NAMES, Reader, call_of
 from .library import register
 from .schemas import SCHEMAS
+
+_READER = Reader(NORM_GRADIENTS)
 
 
 def _norm_backward(*arguments: Any) -> Outputs:
     """Returns the gradients of q and k, and for each a row with the unrounded sums of its weight and its bias."""
-    values = values_of(NORM_GRADIENTS, arguments)
-    checked, dtype = NORM_GRADIENTS.validate(call_of(NORM_GRADIENTS, values)), arithmetic_dtype(arguments[0].dtype)
+    values = dict(zip(PARAMETER_NAMES[NORM_GRADIENTS.name], arguments, strict=False))
+    checked, dtype = NORM_GRADIENTS.validate(call_of(_READER.key(arguments))), arithmetic_dtype(arguments[0].dtype)
     for name, norm in checked.norms.items():
         heads, width = checked.operands[name].size(2), checked.operands[name].width
         for key in (f"{name}_weight", f"{name}_bias"):

@@ -13,12 +13,14 @@ So a cache reaches compiled code in one of three forms:
 Dynamo guards on a string, where it would make ints symbolic. Exported programs hold the string.
 """
 
+import functools
 import hashlib
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._base.checks import name_of
 from .._base.options import CacheGroup
@@ -159,12 +161,20 @@ def _describe(view: Tensor, pool: int) -> str:
 
 
 def _view(pools: tuple[Any, ...], description: str, default_pool: int) -> Tensor:
+    place, dtype, geometry = (_parsed if is_dynamo_compiling() else _parsed_once)(description)
+    pool: Tensor = pools[default_pool if place is None else place]
+    if dtype is not None and dtype != pool.dtype:
+        per_element = max(1, dtype.itemsize // pool.dtype.itemsize)
+        pool = pool[: pool.shape[0] - pool.shape[0] % per_element].view(dtype)
+    return pool.as_strided(*geometry)  # not of a slice: Inductor 2.11 would drop its offset
+
+
+def _parsed(description: str) -> tuple[int | None, torch.dtype | None, tuple[Any, ...]]:
+    """The pool, the dtype, and the arguments of `as_strided`. Version 1 of the format names only the last."""
     fields = description.split("/")
     (offset,), shape, strides = [[int(word) for word in field.split(",") if word] for field in fields[:3]]
-    pool: Tensor = pools[default_pool]
-    if len(fields) > 4:  # version 1 of the format names no dtype and no pool
-        pool, dtype = pools[int(fields[5])], getattr(torch, fields[4])
-        if dtype != pool.dtype:
-            per_element = max(1, dtype.itemsize // pool.dtype.itemsize)
-            pool = pool[: pool.shape[0] - pool.shape[0] % per_element].view(dtype)
-    return pool.as_strided(shape, strides, offset)  # not of a slice: Inductor 2.11 would drop its offset
+    place, dtype = (int(fields[5]), getattr(torch, fields[4])) if len(fields) > 4 else (None, None)
+    return place, dtype, (shape, strides, offset)
+
+
+_parsed_once = functools.lru_cache(maxsize=4096)(_parsed)

@@ -15,24 +15,31 @@ from .._ops import APPLY_COS_SIN, MLA_ROPE, MLA_ROPE_BACKWARD, NORM_GRADIENTS, R
 from .._ops.call import OWN_ANGLES, Call, Checked, Forward, Op
 from .._ops.common import table_of
 from .._ops.gradients import NORMED, PARAMETERS, backward_groups, constant_results, learned_names
-from .._ops.run import run_without_grad
-from ..backends.base import Outputs
-from .arguments import PARAMETER_NAMES, arguments_of, call_of, empty_results, values_of
+from .._ops.run import replayed
+from ..backends._torch.internals import register_autograd
+from ..backends.base import CallKey, Outputs
+from .arguments import PARAMETER_NAMES, Reader, arguments_of, call_of, empty_results, launched
 from .library import LIBRARY, register
 from .schemas import SCHEMAS
 
 OPS = {op.name: op for op in (ROTARY_EMBEDDING, APPLY_COS_SIN, NORM_GRADIENTS, MLA_ROPE, MLA_ROPE_BACKWARD)}
+_READERS = {name: Reader(op, for_dynamo=True) for name, op in OPS.items()}
 
 
 def run(call: Call, checked: Checked) -> Outputs:
-    op, positions = call.op, call.positions
-    if checked.rotation is not None and not isinstance(positions, Tensor) and positions is not OWN_ANGLES:
-        positions = checked.rotation.positions
-    call = Call(op, call.order, call.activations, positions, None, checked.explicit(call.options))
+    op, call = call.op, explicit(call, checked)
     if op.view_result is not None and needs_grad([checked.operands[op.results[-1][0]].tensor]) and not checked.written:
         outputs: Outputs = _WithViewResult.apply(op.name, *arguments_of(call))
         return outputs
     return _apply(call)
+
+
+def explicit(call: Call, checked: Checked) -> Call:
+    """As `arguments_of` takes it."""
+    positions = call.positions
+    if checked.rotation is not None and not isinstance(positions, Tensor) and positions is not OWN_ANGLES:
+        positions = checked.rotation.positions
+    return Call(call.op, call.order, call.activations, positions, None, checked.explicit(call.options))
 
 
 def _apply(call: Call) -> Outputs:
@@ -73,20 +80,22 @@ def _argument_gradients(ctx: Any, result_gradients: Outputs) -> Outputs:
     op, arguments = OPS[ctx.op_name], list(ctx.constants)
     for place, tensor in zip(ctx.tensor_places, ctx.saved_tensors, strict=True):
         arguments[place] = tensor
-    call = call_of(op, values_of(op, tuple(arguments)))
+    call = call_of(_READERS[ctx.op_name].key(tuple(arguments)))
     options: Any = call.options
     table, *norms = backward_groups(options, ctx.learned)
     settings = options.layout, options.rotary_offset, options.inverse
     normed = call.activations[: len(NORMED)]
-    forward = Forward(call.order, table, call.positions, *settings, norms, normed, ctx.shapes, ctx.learned, _apply_key)
+    rest: Any = norms, normed, ctx.shapes, ctx.learned, _apply_key, options.q_factor
+    forward = Forward(call.order, table, call.positions, *settings, *rest)
     assert op.gradient is not None
     by_name = op.gradient(forward, result_gradients)
     return tuple(by_name.get(name) for name in PARAMETER_NAMES[ctx.op_name])
 
 
-def _plain_results(call: Call) -> Outputs:
+def _plain_results(key: CallKey) -> Outputs:
     """What `run_decompositions` puts in an op's place. The graph's later views rely on the fake kernel's strides."""
-    pairs = zip(composite.run(call, call.op.validate(call)), empty_results(call), strict=True)
+    call = call_of(key)
+    pairs = zip(composite.run(call, call.op.validate(call)), empty_results(key), strict=True)
     return tuple(None if result is None else _in_order(result, like.dim_order()) for result, like in pairs)
 
 
@@ -95,17 +104,17 @@ def _in_order(result: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def _register(op: Op) -> Any:
-    result_count = len(op.results) - (op.view_result is not None)
+    result_count, key_of = len(op.results) - (op.view_result is not None), Reader(op).key
 
-    def kernel(outputs_of: Callable[[Call], Outputs]) -> Callable[..., Outputs]:
-        def run_op(*arguments: Any) -> Outputs:
-            outputs = outputs_of(call_of(op, values_of(op, arguments)))[:result_count]
-            return tuple(arguments[0].new_empty(0) if output is None else output for output in outputs)
+    def kernel(outputs_of: Callable[[CallKey], Outputs | None]) -> Callable[..., Any]:
+        def run_op(*arguments: Any) -> Outputs | None:
+            outputs = outputs_of(key_of(arguments))
+            return outputs and tuple([arguments[0].new_empty(0) if it is None else it for it in outputs[:result_count]])
 
         return run_op
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-        call = call_of(op, values_of(op, inputs))
+        call = call_of(key_of(inputs))
         table = table_of(call.options)
         if any(plane is not None and plane.requires_grad for plane in (table.cos, table.sin)):
             raise RuntimeError(f"torch.ops.rope_dispatch.{op.name} has no gradient for cos and sin")
@@ -118,11 +127,9 @@ def _register(op: Op) -> Any:
     def backward(ctx: Any, *result_gradients: Tensor | None) -> Outputs:
         return _argument_gradients(ctx, (*result_gradients, None)[: len(op.results)])[: len(ctx.needs_input_grad)]
 
-    registered = register(
-        SCHEMAS[op.name], kernel(run_without_grad), kernel(empty_results), plain=kernel(_plain_results)
-    )
+    registered = register(SCHEMAS[op.name], kernel(launched), kernel(empty_results), plain=kernel(_plain_results))
     if op.gradient is not None:
-        torch.library.register_autograd(registered, backward, setup_context=setup_context, lib=LIBRARY)
+        register_autograd(LIBRARY, registered, backward, setup_context, kernel(lambda key: replayed(*key)))
     return registered
 
 
@@ -134,8 +141,7 @@ class _WithViewResult(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op_name: str, *arguments: Any) -> Outputs:
-        op = OPS[op_name]
-        call = call_of(op, values_of(op, arguments))
+        call = call_of(_READERS[op_name].key(arguments))
         _save(ctx, call)
         return _apply(call)
 

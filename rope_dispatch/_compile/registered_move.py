@@ -50,7 +50,9 @@ def _move(caches: Sequence[CacheGroup], call: Call, checked: Checked) -> None:
 
     shifts: tuple[Any, ...] = None, None
     table: tuple[Any, ...] = None, None, None, None, None
+    hadamard = None
     if (rotation := checked.rotation) is not None:
+        hadamard = rotation.hadamard or None
         shifts = (call.positions, None) if isinstance(call.positions, Tensor) else (None, rotation.positions)
         angles, style = rotation.angles, table_of(call.options).style
         if isinstance(angles, ComputedAngles):
@@ -58,7 +60,7 @@ def _move(caches: Sequence[CacheGroup], call: Call, checked: Checked) -> None:
         else:
             table = angles.cos, angles.sin, style, None, None
     layers = buffers, places, scales, _SEPARATOR.join(geometries), fingerprints
-    _REGISTERED(*layers, *formats, source, destination, *shifts, checked.rotary_offset, *table, call.order)
+    _REGISTERED(*layers, *formats, source, destination, *shifts, checked.rotary_offset, *table, call.order, hadamard)
 
 
 def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:
@@ -74,7 +76,8 @@ def _place(tensor: Tensor | None, buffers: list[Tensor]) -> int:
 def _call_of(
     buffers: list[Tensor], places: list[int], scales: list[Any], geometries: str, fingerprints: list[Any], *rest: Any
 ) -> Call:
-    *formats, source, destination, shifts, shift, rotary_offset, cos, sin, style, turns, rows, order = rest
+    formats, rest = rest[: len(_FORMAT_FIELDS)], (*rest[len(_FORMAT_FIELDS) :], None)  # a default may be dropped
+    source, destination, shifts, shift, rotary_offset, cos, sin, style, turns, rows, order, hadamard, *_ = rest
     written, fixed_scales = (None if place < 0 else buffers[place] for place in places), iter(scales)
     caches = []
     for index, geometry in enumerate(geometries.split(_SEPARATOR)):
@@ -83,9 +86,7 @@ def _call_of(
         fields |= {name: next(fixed_scales) for name in _SCALE_FIELDS}
         fields["geometry"] = None if geometry == _NO_GEOMETRY else geometry
         caches.append(out_of_pool(CacheGroup(**fields), fingerprints[index]))
-    table = (
-        None if style is None else TableGroup(cos, sin, style, turns=turns, max_positions=rows, attention_factor=1.0)
-    )
+    table = None if style is None else TableGroup(cos, sin, style, None, turns, rows, 1.0, hadamard=hadamard)
     activations, options = (source, destination, tuple(caches)), Options(table, None, rotary_offset)
     return Call(MOVE, order, activations, shift if shifts is None else shifts, source, options)
 

@@ -17,7 +17,7 @@ from .._dispatch.bad_indices import check_int_positions
 from .._ops.call import OWN_ANGLES, Call, Checked
 from ..backends._torch.internals import strided_shard_class
 from ..backends.job import ABSENT, ComputedAngles, Operand
-from . import split_norms
+from . import copies, split_norms
 
 _StridedShard = strided_shard_class()
 BATCH, SEQUENCE, HEADS = range(3)  # as in `Operand.axes`
@@ -36,7 +36,7 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
     # Autograd does not allow a write to a local view.
     writes_locally = not needs_autograd and not torch.compiler.is_compiling() and not span_ranks
 
-    names = (*op.activations, *op.given_outputs)[: len(call.activations) if writes_locally else len(op.activations)]
+    names = (*op.activations, *op.given_outputs)[: len(call.activations)]
     activations: list[Tensor | None] = [None] * len(names)
     for place, name in enumerate(names):
         if name not in operands:
@@ -47,7 +47,9 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
         # The gradients of a norm and of a table need the heads as they were before an in-place call.
         is_needed = name in checked.norms or checked.learns_angles()
         activations[place] = saved_copy(local) if needs_autograd and name in checked.written and is_needed else local
-    changes = _local_angles(call, checked, splits)
+        if name in op.given_outputs and not writes_locally:
+            activations[place] = torch.empty_like(local) if copies.converts(checked) else None
+    changes = _local_angles(call, checked, splits) | _local_finishes(call, checked, splits, writes_locally)
     changes |= {"layout": checked.grid.layout, "inplace": options.inplace and writes_locally, "is_axial": None}
     split: dict[int, split_norms.SplitNorm] = {}
     for name, norm in checked.norms.items():
@@ -59,32 +61,38 @@ def run(call: Call, checked: Checked, apply: Callable[[Call], Any]) -> Any:
             split[names.index(name)] = split_norms.SplitNorm(norm, weight, bias, *sizes, is_split)
             changes |= {f"{name}_weight": None, f"{name}_eps": None}  # the local call gets no norm
         else:
-            changes |= {f"{name}_weight": weight, f"{name}_bias": bias}
+            changes |= {f"{name}_weight": weight, f"{name}_bias": bias, f"{name}_channels": None}
     positions, local_options = _local_positions(call, checked, splits), changed(options, changes)
-
-    def run_locally(tensors: Sequence[Any]) -> Any:
-        return apply(Call(op, call.order, tuple(tensors), positions, None, local_options, call.explains))
-
+    local_call = Call(op, call.order, tuple(activations), positions, None, local_options, call.explains)
     if call.explains:
-        return run_locally(activations)
-    outputs = split_norms.run(_mesh(checked), split, activations, run_locally) if split else run_locally(activations)
+        return apply(local_call)
+    outputs = split_norms.run(_mesh(checked), split, local_call, apply) if split else apply(local_call)
+    for name in "qk":
+        if (scales := checked.others.get(f"{name}_scale.scales")) is not None:
+            _finish_write(scales, changes[f"{name}_scales"], writes_locally)
 
     on_meta = [None if tensor is None else _on_meta(tensor) for tensor in call.activations]
     results: list[Tensor | None] = []
-    for inputs, local, whole in zip(op.results, outputs, checked.allocate(*on_meta), strict=True):
-        if whole is None:
+    for inputs, part, whole in zip(op.results, outputs, checked.allocate(*on_meta), strict=True):
+        if whole is None or part is None:
             results.append(None)
-            continue
-        target = checked.target(inputs[0])
-        like: Any = operands[target or inputs[0]].tensor
-        if target is not None and writes_locally:
-            torch.autograd.graph.increment_version(like)
-            results.append(like)
-            continue
-        geometry: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
-        result = DTensor.from_local(local, like.device_mesh, like.placements, run_check=False, **geometry)
-        results.append(result if target is None else like.copy_(result))
+        elif (target := checked.target(inputs[0])) is not None:
+            results.append(_finish_write(operands[target].tensor, part, writes_locally))
+        else:
+            results.append(_from_local(part, operands[inputs[0]].tensor, whole))
     return tuple(results)
+
+
+def _from_local(local: Tensor, like: Any, whole: Tensor) -> Tensor:
+    geometry: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+    return DTensor.from_local(local, like.device_mesh, like.placements, run_check=False, **geometry)
+
+
+def _finish_write(target: Tensor, local: Tensor, is_written: bool) -> Tensor:
+    if is_written:
+        torch.autograd.graph.increment_version(target)
+        return target
+    return target.copy_(_from_local(local, target, target))
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -198,6 +206,26 @@ def _local_angles(call: Call, checked: Checked, splits: dict[str, Splits]) -> di
         }
     whole: Splits = [None] * len(splits["q"])
     return {name: _local(name, plane, whole, splits["q"], checked) for name, plane in planes.items()} if learned else {}
+
+
+def _local_finishes(call: Call, checked: Checked, splits: dict[str, Splits], writes_locally: bool) -> dict[str, Any]:
+    """q's factor and the outputs' scales, by name."""
+    options, found = call.options, {}
+    if options.q_factor is not None:
+        found["q_factor"] = _along_q("q_factor", checked.grid.factor(options.q_factor), splits["q"], checked)
+    for name, scale, scales in (("q", options.q_scale, options.q_scales), ("k", options.k_scale, options.k_scales)):
+        if scale is not None:
+            heads, own = checked.operands[name].size(HEADS), splits[name]
+            by_head = scale.reshape(-1, 1).expand(-1, heads // scale.numel()).flatten()
+            wanted = [axis if axis == HEADS and scale.numel() > 1 else None for axis in own]
+            entries = Operand(by_head if HEADS in wanted else scale, (ABSENT, ABSENT, 0))
+            found[f"{name}_scale"] = _local(f"{name}_scale", entries, wanted, own, checked)
+        if scales is not None:
+            label, operand = f"{name}_scale.scales", Operand(scales, checked.operands[name].axes)
+            if not isinstance(scales, DTensor) or _splits_of(label, operand, checked) != splits[name]:
+                raise ValueError(f"{label} must be a DTensor that is sharded as {name}_out is")
+            found[f"{name}_scales"] = scales.to_local() if writes_locally else torch.empty_like(scales.to_local())
+    return found
 
 
 def _local_positions(call: Call, checked: Checked, splits: dict[str, Splits]) -> Any:

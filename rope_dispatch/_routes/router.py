@@ -3,8 +3,9 @@
 | the call | goes through |
 |---|---|
 | has the signature of an earlier one | that call's plan |
-| is being traced by `torch.onnx.export(dynamo=False)` | `_compile.onnx_tracer` |
+| is being traced by `torch.onnx.export(dynamo=False)` | `onnx_tracer` |
 | has DTensors | `dtensor`, and back here with local tensors |
+| writes q, k or an output in compiled code, with no gradient | `_compile.registered_writes` |
 | has `q_out` or `k_out`, and one of the needs below | back here without them, and then a copy |
 | needs more than the kernels' own gradient | `_ops.composite`, ordinary PyTorch ops |
 | is being compiled or traced | `_compile`, the ops in `torch.ops` |
@@ -23,15 +24,15 @@ from .._base.checks import is_dtensor
 from .._base.options import named
 from .._base.tracing import active_transform, has_subclass, is_traced, is_traced_for_onnx, needs_grad
 from .._compile import old_programs as old_programs  # registers an op
-from .._compile import onnx_tracer, registered, registered_caches, registered_move
+from .._compile import registered, registered_caches, registered_move, registered_writes
 from .._dispatch import check_order, override, require_torch, resolve_to_torch
 from .._ops import MOVE, composite, run
 from .._ops.call import Call, Checked, Op
 from ..backends._torch.devices import has_values
-from ..backends._torch.internals import in_forward_ad
+from ..backends._torch.internals import in_export, in_forward_ad
 from ..backends.base import Outputs
-from . import training
-from .copies import out_of_place, without_writes
+from . import onnx_tracer, training
+from .copies import check_targets, converts, out_of_place, without_writes
 
 # By op. An adapter's own op has none, since compilers see the whole adapter.
 _REGISTERED: dict[str, Callable[[Call, Checked], Outputs]] = {
@@ -109,6 +110,10 @@ def _route(call: Call) -> Any:
     is_pooled = cache is not None and cache.geometry is not None
     is_registered = op.name in _REGISTERED and (is_traced() or has_subclass(tensors.values()) or is_pooled)
     has_given_outputs = len(op.given_outputs) > 0 and len(call.activations) > len(op.activations)
+    if is_registered and reason is None and not needs_autograd and _writes_by_op(op, checked):
+        check_order(call.order)
+        check_targets(checked)
+        return registered_writes.run(call, checked)
     if has_given_outputs and (reason is not None or is_registered or needs_autograd):
         return out_of_place(_run_without_writes, call, checked)
     if reason is not None:
@@ -122,6 +127,14 @@ def _route(call: Call) -> Any:
     if needs_autograd:
         return training.run(call, checked, _apply)
     return run.run_checked(call, checked)
+
+
+def _writes_by_op(op: Op, checked: Checked) -> bool:
+    """Outside torch.compile, only where a copy would round twice. Export keeps to the ops that it can decompose."""
+    if in_export():
+        return op.is_inference and converts(checked)
+    writes = op.name in registered_writes.OPS and not set(checked.written).isdisjoint(checked.operands)
+    return writes and (is_dynamo_compiling() or converts(checked))
 
 
 def _run_without_writes(call: Call, checked: Checked) -> Any:

@@ -12,8 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from .._base.options import changed
 from .._base.tracing import needs_grad
-from ..backends.job import Norm, arithmetic_dtype
+from .._ops.call import Call
+from ..backends._reference.hadamard import transformed
+from ..backends.base import Outputs
+from ..backends.job import ABSENT, Norm, arithmetic_dtype
+from . import copies
 
 
 class SplitNorm(NamedTuple):
@@ -25,18 +30,31 @@ class SplitNorm(NamedTuple):
     is_split: tuple[bool, ...]  # for each dimension of the mesh, whether it splits the heads
 
 
-def run(
-    mesh: Any, norms: dict[int, SplitNorm], given: Sequence[Any], rotate: Callable[[Sequence[Any]], Sequence[Any]]
-) -> list[Any]:
-    """`norms` are by their tensors' places. Each result is rounded once."""
+def run(mesh: Any, norms: dict[int, SplitNorm], call: Call, apply: Callable[[Call], Any]) -> Outputs:
+    """For a local call that lacks these norms, which are by their tensors' places. Each result is rounded once."""
+    checked, given, options = call.op.validate(call), call.activations[:2], call.options
+    assert checked.rotation is not None
+    size = checked.rotation.hadamard
+    bare = changed(copies.without_writes(call, checked).options, {"q_factor": None, "hadamard": None})
+
+    def rotate(tensors: Sequence[Any]) -> list[Any]:
+        return list(apply(Call(call.op, call.order, tuple(tensors), call.positions, None, bare)))
+
+    def spread(tensors: Sequence[Any], is_now: bool) -> list[Any]:
+        return [it if it is None or not is_now else transformed(it, size) for it in tensors]
+
     wide = [None if heads is None else heads.to(arithmetic_dtype(heads.dtype)) for heads in given]
+    wide = spread(wide, checked.rotation.hadamard_first)
     late = [place for place, split in norms.items() if split.norm.after_rotation]
-    results: list[Any] = list(rotate(wide)) if late else wide
+    results = rotate(wide) if late else wide
     normed = _normalized(mesh, norms, {place: (results if place in late else wide)[place] for place in norms})
     if len(late) < len(norms):
-        results = list(rotate([normed.get(place, heads) for place, heads in enumerate(wide)]))
+        results = rotate([normed.get(place, heads) for place, heads in enumerate(wide)])
     results = [normed[place] if place in late else result for place, result in enumerate(results)]
-    return [None if heads is None else results[place].to(heads.dtype) for place, heads in enumerate(given)]
+    if options.q_factor is not None:
+        factor, axes = checked.grid.factor(options.q_factor).index_view()[..., None, None], checked.operands["q"].axes
+        results[0] = results[0] * (factor[0] if axes[0] == ABSENT else factor.movedim((0, 1, 2), axes))
+    return copies.written(call, checked, spread(results, checked.rotation.hadamard_last))
 
 
 def _normalized(mesh: Any, norms: dict[int, SplitNorm], inputs: dict[int, Any]) -> dict[int, Tensor]:

@@ -200,6 +200,39 @@ def given_outputs(mesh):
         torch.testing.assert_close([it.full_tensor() for it in (q, *results)], [tensors[0], *expected])
 
 
+def factors_and_hadamard_tables(mesh):
+    table, factor = rd.RopeTable.build(8, 32).with_hadamard(4), torch.randn(BATCH, SEQUENCE)
+    for axis, layout, inverse in zip("bshh", ["bshd", "bhsd", "sbhd", "bhsd"], [False, True] * 2, strict=True):
+
+        def function(q, k, layout=layout, inverse=inverse):
+            q_norm = rd.HeadNorm(None, across_heads=True, after_rotation=inverse)
+            k_norm = torch.nn.LayerNorm(16, elementwise_affine=False)
+            options = {"layout": layout, "inverse": inverse, "q_norm": q_norm, "k_norm": k_norm}
+            return rd.rotary_embedding(q, k, table, q_factor=factor, **options)
+
+        compare(mesh, function, *operands(layout, axis), all_reduces=int(axis == "h"))
+
+
+def quantised_outputs(mesh):
+    table, by_head = rd.RopeTable.build(8, 32), torch.tensor([0.02, 0.03, 0.04])
+
+    def step(q, k, q_out, k_out, scales, across_heads):
+        options = {"q_scale": by_head, "k_scale": rd.DynamicScales(scales), "layout": "bshd"}
+        norm = rd.HeadNorm(None, across_heads=across_heads)
+        rd.rotary_embedding(q, k, table, q_out=q_out, k_out=k_out, q_norm=norm, **options)
+
+    fast = torch.compile(step, fullgraph=True, backend=COMPILER, dynamic=False)
+    for axis, across_heads, function in (("s", True, step), ("h", False, step), ("h", True, step), ("h", False, fast)):
+        heads, (where, _) = operands("bshd", axis)
+        whole = [*heads, *(torch.zeros_like(it, dtype=torch.int8) for it in heads), torch.zeros(BATCH, SEQUENCE, 3, 2)]
+        parts = [distribute_tensor(tensor.clone(), mesh, where) for tensor in whole]
+        step(*whole, across_heads)
+        function(*parts, across_heads)
+        torch.testing.assert_close([part.full_tensor() for part in parts], whole)
+    with pytest.raises(ValueError, match=r"k_scale\.scales must be a DTensor that is sharded as k_out is"):
+        step(*parts[:4], whole[4], False)
+
+
 def replicated_k_beside_sharded_q(mesh):
     table = rd.RopeTable.build(8, 32)
     tensors, _ = operands("bshd", "h")
@@ -296,6 +329,8 @@ CASES |= {
         norms_across_sharded_heads,
         norms_across_sharded_heads_in_low_precision,
         given_outputs,
+        factors_and_hadamard_tables,
+        quantised_outputs,
         replicated_k_beside_sharded_q,
         in_place_for_inference_with_sharded_positions,
         compiled,

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch._base.options import named
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
 from rope_dispatch.backends._torch.internals import mark_static, mark_static_address
@@ -42,7 +43,7 @@ def written(monkeypatch):
     addresses, run = [], running.run
 
     def spy(*call):
-        addresses.extend(cache.data_ptr() for cache in call[-1].cache[:2])
+        addresses.extend(cache.data_ptr() for cache in named(call[-1]).cache[:2])
         return run(*call)
 
     monkeypatch.setattr(running, "run", spy)

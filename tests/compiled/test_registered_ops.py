@@ -116,12 +116,24 @@ RELEASED_SCHEMAS = [
     f"norm_gradients(Tensor q, Tensor? k, Tensor q_gradient, Tensor? k_gradient, {_ANY_ROTATION}, {_AXES}, "
     f"{_EVERY_NORM}, {_COMPUTED}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 ]
+_INTO = (
+    "Tensor(w!)[] buffers, SymInt[] geometry, str targets, bool inplace, Tensor? q_out_scale, float? q_out_min_scale, "
+    "bool? q_out_power_of_two, Tensor? k_out_scale, float? k_out_min_scale, bool? k_out_power_of_two"
+)
+WRITERS = "rotary_embedding", "apply_cos_sin", "mla_rope", "append_kv", "append_mla"
 
 
 @pytest.mark.parametrize("released", RELEASED_SCHEMAS, ids=lambda schema: schema.partition("(")[0])
 def test_released_schemas_still_fit(released):
     schema = getattr(OPS, released.partition("(")[0]).default._schema
     assert schema.is_backward_compatible_with(torch._C.parse_schema(f"rope_dispatch::{released}"))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_variant_that_writes_has_its_ops_parameters_behind_the_released_ones(name):
+    plain, into = (getattr(OPS, it).default._schema for it in (name, f"{name}_into"))
+    assert str(into).startswith(f"rope_dispatch::{name}_into({_INTO}, ")
+    assert [argument.name for argument in into.arguments[10:]] == [argument.name for argument in plain.arguments]
 
 
 def samples(target):
@@ -229,7 +241,16 @@ def test_opcheck_with_the_later_parameters(target):
     rotary = rotation | norms | k_norm | {"first_position": 0, "rotary_offset": 8, "inverse": False}
     learned = [it.clone().requires_grad_() for it in (q, k)]
     no_cache = dict.fromkeys(["cache_geometry", "slots"]) | {"omits_k": True}
+    in_place = {"rotary_offset": 0, "omits_k": None}
+    factor, fused = {"q_factor": random(5), "hadamard": 8}, random(5, 6, 24)
+    # q goes to int8 codes and their scales, and k is overwritten as the last two heads of a buffer.
+    geometry = [0, 5, 4, 24, 96, 24, 1, 0, 5, 4, 2, 8, 2, 1, 96, 5, 2, 24, 144, 24, 1]
+    buffers = [random(5, 4, 24).to(torch.int8), random(5, 4, 2), fused]
+    into = buffers, geometry, "q_out/0/int8/3 q_scales/1/float32/3 k/2/float32/3", True, None, 0.1, False, *[None] * 3
     for op, arguments, options in [
+        (OPS.rotary_embedding, learned, rotary | factor),
+        (OPS.rotary_embedding_into, (*into, q, None), rotary | factor),
+        (OPS.append_kv_into, (*into, None, k, q, None, None, None), rotation | no_cache | factor | in_place),
         (OPS.rotary_embedding, learned, rotary | {"q_bias": random(4, 24).requires_grad_()}),
         (OPS.norm_backward, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
         (OPS.norm_gradients, (q, k, q * 2, k * 2), rotary | {"q_weight": random(24), "q_bias": random(96)}),
@@ -275,7 +296,8 @@ def test_a_stored_backward_pass_gets_a_row_of_unrounded_sums_for_each_norm():
 
 def test_every_registered_op_is_listed():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("rope_dispatch::")}
-    assert registered == {f"rope_dispatch::{schema.partition('(')[0]}" for schema in RELEASED_SCHEMAS}
+    variants = [f"{name}_{suffix}" for name in WRITERS for suffix in ("into", "writing")]
+    assert registered == {f"rope_dispatch::{schema.partition('(')[0]}" for schema in RELEASED_SCHEMAS + variants}
 
 
 TRACERS = {

@@ -65,7 +65,7 @@ def _noting_calls(codes: list[CodeType], has_run: set[CodeType]) -> Iterator[Non
         yield
         return
     ids = set(map(id, codes))  # a code object is slow to hash
-    sys.setprofile(lambda frame, *_: id(frame.f_code) in ids and has_run.add(frame.f_code))
+    sys.setprofile(lambda frame, *_: has_run.add(frame.f_code) if id(frame.f_code) in ids else None)
     try:
         with set_multithreading_enabled(False):  # keeps a backward pass on this thread
             yield

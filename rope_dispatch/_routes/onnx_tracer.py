@@ -11,11 +11,12 @@ from .._base.access import check_access
 from .._base.options import changed, flat
 from .._base.overlap import overlapping_pairs
 from .._base.tracing import has_address
+from .._compile.library import no_onnx_form, register
 from .._ops import composite
 from .._ops.call import Call
 from ..backends._torch.internals import PLAIN_TENSORS, trace_as, without_jit_tracing
 from ..backends.base import Outputs
-from .library import no_onnx_form, register
+from .copies import converts, without_writes, written
 
 _outdated = register("outdated(Tensor tensor) -> Tensor", lambda tensor: tensor.clone(), torch.empty_like)
 
@@ -28,14 +29,12 @@ def run(call: Call) -> Outputs:
     first, widths = call.positions, {name: int(value) for name, value in flat(call.options).items() if _is_size(value)}
     call = call._replace(positions=int(first) if _is_size(first) else first, options=changed(call.options, widths))
     checked = call.op.validate(call)
-    check_access(tensors := checked.tensors(), checked.written)
-    if _is_size(first) and checked.rotation is not None:
-        checked.rotation.positions = first  # unlike a width, it changes from run to run
-    outputs = list(composite.run(call, checked))
-    for place, inputs in enumerate(call.op.results):
-        if (name := checked.target(inputs[0])) is not None and (output := outputs[place]) is not None:
-            outputs[place] = _write(tensors[name], output)
-    return tuple(outputs)
+    check_access(checked.tensors(), checked.written)
+    plain = without_writes(call, checked) if converts(checked) else call
+    of_plain = checked if plain is call else call.op.validate(plain)
+    if _is_size(first) and of_plain.rotation is not None:
+        of_plain.rotation.positions = first  # unlike a width, it changes from run to run
+    return written(call, checked, composite.run(plain, of_plain), _write)
 
 
 def _is_size(value: object) -> bool:
