@@ -29,10 +29,6 @@ def valid_rows(positions: Tensor, row_count: int) -> Tensor:
     return positions.nan_to_num(0, 0, 0) if positions.is_floating_point() else positions.clamp(0, row_count - 1)
 
 
-def bad_positions(positions: Tensor, rows: Tensor) -> Tensor:
-    return positions != rows if positions.is_floating_point() else (positions != rows) & (positions != -1)
-
-
 def angles_at(rotation: Rotation, rows: Tensor, bad: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """`token_angles`, from what `table_rows` gives. A token is bad if any of its axes is."""
     angles = rotation.angles

@@ -14,7 +14,6 @@ from .internals import FakeTensor, bundled_library, without_dispatch_modes, with
 from .threads import in_new_threads
 
 RELAXED_CAPTURE = 2  # cudaStreamCaptureModeRelaxed, and HIP's
-_pools: list[Any] = []  # those that hold a `lasting_zero`
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -96,21 +95,6 @@ def lasting(device: torch.device, make: Callable[[], Tensor]) -> Tensor:
 
     # While "reduce-overhead" warms up, its pool takes all that the calling thread allocates.
     return in_new_threads(on_the_callers_stream)[0]
-
-
-def lasting_zero(device: torch.device) -> Tensor:
-    """An int64 scalar that any later call may write, whatever the mode or the graph in which this one runs."""
-    if device.type != "cuda" or not is_capturing(device):
-        return lasting(device, lambda: torch.zeros((), dtype=torch.int64, device=device))
-    # Every replay would overwrite memory from the graph's pool, and would repeat a captured zeroing.
-    with torch.cuda.device(device), outside_modes():
-        if (stream := torch.cuda.Stream()) == torch.cuda.current_stream():  # torch deals out the same few in turn
-            stream = torch.cuda.Stream()
-        _pools.append(torch.cuda.MemPool())
-        with torch.cuda.use_mem_pool(_pools[-1]):
-            zero = torch.empty((), dtype=torch.int64, device=device)
-        with torch.cuda.stream(stream):
-            return zero.zero_()
 
 
 @contextlib.contextmanager

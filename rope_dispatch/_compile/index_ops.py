@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.tracing import is_traced
 from .._dispatch.bad_indices import check_after_call, check_positions_on_host
 from ..backends import faults
-from ..backends._reference.indexing import bad_positions, table_rows, valid_rows
+from ..backends._reference.indexing import table_rows, valid_rows
 from .library import LIBRARY, register
 
 
@@ -29,7 +29,8 @@ def _checked_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
 def plain_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
     """For a program that runs without us, and so can show a bad position only as NaN."""
     rows = valid_rows(positions.contiguous(), row_count)
-    return rows, bad_positions(positions, rows)
+    # The ONNX exporter's optimiser breaks on the second clamp that `rows_and_bad_positions` has.
+    return rows, positions != rows if positions.is_floating_point() else (positions != rows) & (positions != -1)
 
 
 def _fake_rows(positions: Tensor, row_count: int) -> tuple[Tensor, Tensor]:
