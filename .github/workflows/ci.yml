@@ -27,6 +27,19 @@ jobs:
       - uses: actions/checkout@v4
       - run: ci/run ${{ matrix.lane }} -n auto ${{ github.event_name == 'schedule' && '--full' || '' }}
 
+  hiprtc:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: ci/run hiprtc -n auto
+
   # Off until the repository variable HARDWARE_LANES lists some of ["cuda", "rocm", "ascend"], as JSON.
   # Each lane needs a self-hosted runner with its name as a label. Forks' code never runs on those.
   hardware:
