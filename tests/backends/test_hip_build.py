@@ -159,4 +159,4 @@ def checked_kernels(assembly, lanes, most_scratch_bytes=0):
     """Each kernel's body by its name."""
     assert set(re.findall(r"\.wavefront_size:\s+(\d+)", assembly)) == {str(lanes)}
     assert max(map(int, re.findall(r"\.private_segment_fixed_size:\s+(\d+)", assembly))) <= most_scratch_bytes
-    return dict(re.findall(r"^(\w+_kernel\w+):(.*?)^\.Lfunc_end", assembly, re.M | re.S))
+    return dict(re.findall(r"^(\w+_kernel\w*):(.*?)^\.Lfunc_end", assembly, re.M | re.S))
