@@ -16,8 +16,9 @@ from .._reference.quantization import Stored
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
+from .._replay.taped import remember_taped
 from .._torch import devices
-from ..base import Backend
+from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import ABSENT, Job, Rotation, Segment
 from .mla import NormRopeCache
 from .norms import RmsNorm
@@ -125,6 +126,11 @@ class AscendBackend(Backend):
         else:
             self._compute(self._choose(job))
         torch.autograd.graph.increment_version(job.written())
+
+    def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
+        if not self._vendor.has_public_rotation():  # the private one must check its table at each call
+            return None
+        return remember_taped(self, call, prepared, lambda tensor: not self._vendor.is_tiled(tensor))
 
     def _compute(self, choice: _Choice) -> None:
         job, rotator = choice.job, choice.rotator

@@ -1,10 +1,8 @@
 """The `torch` backend: plain PyTorch, for any device, with no host sync on accelerators."""
 
 import torch
-from torch import Tensor
 
 from .. import faults
-from .._abi.places import Places
 from .._reference import steps
 from .._reference.angles import TokenAngles
 from .._reference.indexing import checked_tokens
@@ -12,13 +10,10 @@ from .._reference.quantization import encoded
 from .._reference.reading import read_cache
 from .._reference.scatter import Scatter
 from .._reference.writing import write_dense
-from .._replay.jobs import _job_again
-from .._replay.plans import remember
-from .._replay.python import Launch, replayer_of
+from .._replay.taped import remember_taped
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .blocks import token_blocks
-from .tape import Recorder, Tape
 
 
 class TorchBackend(Backend):
@@ -36,40 +31,7 @@ class TorchBackend(Backend):
 
     def remember(self, call: CallKey, prepared: Prepared) -> Replayer | None:
         """On the CPU the ops depend on the indices' values, so there the job itself runs again."""
-        if faults.checked_on_host(prepared.jobs[0].device):
-            return None
-        return remember(replayer_of(self), call, prepared, self._taped, reads_layer_table=False)
-
-    def _taped(self, job: Job, places: Places) -> Launch | None:
-        run_again = _job_again(self, lambda job, is_first: True, job, places)
-        return run_again and _TapedLaunch(run_again, job)
-
-
-class _TapedLaunch:
-    """A plan's first replay runs the job under a `Recorder`. Later ones with the same int position run its tape."""
-
-    def __init__(self, run_again: Launch, job: Job) -> None:
-        self._run_again, self._device = run_again, job.device
-        has_positions = job.rotation is not None and not isinstance(job.rotation.positions, int)
-        self._records_faults = has_positions or job.cache is not None
-        self._recorded: tuple[int, Tape | None] | None = None
-
-    def __call__(self, tensors: list[Tensor], addresses: list[int], first_position: int, is_first: bool) -> bool:
-        if is_first and faults.has_reached_host():  # a validated call raises the error
-            return False
-        inputs = [*tensors, faults.marks_on(self._device)] if self._records_faults else tensors
-        if self._recorded is None:
-            with Recorder(inputs) as recorder:
-                self._run_again(tensors, addresses, first_position, is_first)
-            self._recorded = first_position, recorder.tape()
-            return True
-        position, tape = self._recorded
-        if tape is None or position != first_position:
-            return self._run_again(tensors, addresses, first_position, is_first)
-        with torch.no_grad():
-            tape.run(inputs)
-        faults.send_to_host(self._device)
-        return True
+        return None if faults.checked_on_host(prepared.jobs[0].device) else remember_taped(self, call, prepared)
 
 
 def _run_block(job: Job) -> None:

@@ -9,6 +9,8 @@ from ..support.processes import run_forked
 pytestmark = [pytest.mark.slow, pytest.mark.npu_model]
 PRELUDE = """
 import dataclasses, itertools, pytest, torch, rope_dispatch as rd
+from unittest import mock
+from rope_dispatch.backends.ascend import AscendBackend
 from tests.support import npu
 from tests.support.harness import Target
 from tests.support.npu import device, vendor_ops
@@ -182,6 +184,26 @@ def test_dynamic_int8_scales_keep_our_rules_for_zeros_nan_infinity_and_min_scale
     """)
 
 
+def test_a_tape_follows_new_tensors_and_moves_the_versions_that_the_ops_do_not():
+    run("""
+        npu.install()
+        table = target.table(64)
+
+        def in_place():
+            q, k = target.guarded([1, 6, 64], torch.float16).split([4, 2], dim=1)
+            version = q._version
+            rd.rotary_embedding(q, k, table, target.tensor([3]), inplace=True)
+            assert q._version > version
+            return served_by(target.check_rotary, q, k, table, target.tensor([5]), inplace=True)
+
+        for step in (in_place, mla, int8_store, lambda: store(table=target.table(32))):
+            step()
+            expected = step()
+            with mock.patch.object(AscendBackend, "_compute", side_effect=AssertionError("no tape ran")):
+                assert step() == expected != set()
+    """)
+
+
 def test_a_change_to_the_table_is_seen_though_its_version_stays():
     run("""
         npu.install()
@@ -197,7 +219,8 @@ def test_a_tiled_tensor_is_never_handed_to_an_op_that_writes_it():
         npu.install()
         k, slots, table = target.guarded([1, 2, 64], torch.float16), target.tensor([0]), target.table(64)
         cache = rd.KVCache(*(target.guarded([2, 16, 2, 64], torch.float16) for _ in "kv"))
-        rd.append_kv(k, k, cache, slots)  # its replay must look too
+        for _ in range(3):  # its tape must look too
+            rd.append_kv(k, k, cache, slots)
         vendor_ops.tiled.update(tensor.untyped_storage().data_ptr() for tensor in (cache.v, k))
         assert served_by(rd.append_kv, k, k, cache, slots) == set()
         assert "untiled" in reason(rd.rotary_embedding, k, None, table, slots, inplace=True)

@@ -102,9 +102,12 @@ def forward_and_backward(table, positions):
 
 
 def later_calls(step, backend="auto"):
+    """A step is validated, then recorded, and from then on replayed from its tape."""
     with rd.use_backend(backend):
         step()
-        return calls_during(step)
+        recorded, replayed = calls_during(step), calls_during(step)
+    assert recorded == replayed
+    return replayed
 
 
 def captured(step):

@@ -62,21 +62,27 @@ class Recorder(TorchFunctionMode):
         return Tape(self._steps, self._later_values) if self._is_complete and self._steps else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        results = result if isinstance(result, tuple | list) else [result]
-        tensors, source = [own for own in results if isinstance(own, Tensor)], args[0] if args else None
-        writes = function.__name__ == "__setitem__" or (result is source and function.__name__.endswith("_"))
-        if not writes and all(_is_view_of(source, tensor) for tensor in tensors):  # also if it gave no tensor
-            if source is not None and tensors and source in self._bases:
-                for tensor in tensors:
-                    self._bases[tensor] = self._bases[source]
-            return result
-        self._is_complete &= not any(isinstance(value, Tensor) for value in (kwargs or {}).values())
-        place = self._step(functools.partial(function, **kwargs) if kwargs else function, *args)
-        for index, tensor in enumerate([] if writes else tensors):
-            own_place = place if tensor is result else self._add_step(getitem, [place, self._place_of(index)])
-            self._bases[tensor] = own_place, _geometry(tensor)
+        result = function(*args, **(kwargs := kwargs or {}))
+        results, source = result if isinstance(result, tuple | list) else [result], args[0] if args else None
+        tensors = {index: tensor for index, tensor in enumerate(results) if isinstance(tensor, Tensor)}
+        if _may_write(function, source, result) or not all(_is_view_of(source, own) for own in tensors.values()):
+            place = self._call(function, args, kwargs)
+            for index, tensor in tensors.items():
+                if tensor is not source:
+                    own_place = place if tensor is result else self._add_step(getitem, [place, self._new_place(index)])
+                    self._bases[tensor] = own_place, _geometry(tensor)
+        elif tensors and source in self._bases:
+            for tensor in tensors.values():
+                self._bases[tensor] = self._bases[source]
         return result
+
+    def _call(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> int:
+        named = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}
+        if constants := {name: value for name, value in kwargs.items() if name not in named}:
+            function = functools.partial(function, **constants)
+        if named:
+            function = functools.partial(_with_names, function, tuple(named))
+        return self._step(function, *named.values(), *args)
 
     def _step(self, function: Callable[..., Any], *arguments: object) -> int:
         return self._add_step(function, [self._place_of(argument) for argument in arguments])
@@ -111,11 +117,23 @@ def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
+def _may_write(function: Any, source: object, result: object) -> bool:
+    """An in-place method does, and so may an op of `torch.ops`, whatever its name and its schema say."""
+    if hasattr(function, "overloads") or hasattr(function, "overloadpacket"):
+        return not isinstance(result, int)  # a question about a tensor
+    return function.__name__ == "__setitem__" or (result is source and function.__name__.endswith("_"))
+
+
 def _is_view_of(source: object, tensor: Tensor) -> bool:
     """A view as another dtype counts as a result."""
     if not isinstance(source, Tensor) or source.dtype != tensor.dtype:
         return False
     return source.untyped_storage() is tensor.untyped_storage()
+
+
+def _with_names(function: Callable[..., Any], names: Sequence[str], *values: object) -> Any:
+    """The first values are the named arguments."""
+    return function(*values[len(names) :], **dict(zip(names, values, strict=False)))
 
 
 def _view_at(distance: int, base: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
