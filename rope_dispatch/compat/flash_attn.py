@@ -362,12 +362,12 @@ def _plane_of_k(name: str, own: Tensor | None, of_q: Tensor) -> Tensor:
 
 def _for_each_token(name: str, plane: Tensor, tokens: torch.Size) -> Tensor:
     shape = check_tensor(name, plane, FLOAT_DTYPES).shape
-    fits = 1 <= len(shape) <= len(tokens) + 1
+    fits = 2 <= len(shape) <= len(tokens) + 1  # a replay takes the first dimension to count tokens
     for dim in range(1, len(shape)):
         fits = fits and (shape[-1 - dim] == tokens[-dim] or shape[-1 - dim] == 1)
     if not fits:
         raise ValueError(
-            f"{name} must be [..., rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, got {list(shape)}"
+            f"{name} must be [..., sequence, rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, got {list(shape)}"
         )
     return plane.expand(*tokens, -1)
 

@@ -180,7 +180,7 @@ def test_a_cuda_graph_keeps_the_table_that_it_captured(target):
     assert torch.equal(qkv, expected)
 
 
-@pytest.mark.parametrize("tokens", [(), (1,), (3,), (1, 3), (2, 1), (2, 3)], ids=str)
+@pytest.mark.parametrize("tokens", [(1,), (3,), (1, 3), (2, 1), (2, 3)], ids=str)
 def test_each_tokens_own_angles_broadcast_and_get_gradients(tokens):
     def by_the_formula(x, cos, sin):
         (first, second, rest), cos, sin = x.split([4, 4, 2], -1), cos[..., None, :], sin[..., None, :]

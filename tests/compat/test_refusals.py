@@ -38,6 +38,7 @@ REFUSALS = {
         ("x", torch.Tensor.long, TypeError),
         ("cos", fewer, ValueError),
         ("cos", lambda it: it[None, None], ValueError),
+        ("cos", lambda it: it[0], ValueError),
         ("sin", narrower, ValueError),
         ("sin", None, TypeError),
     ],
