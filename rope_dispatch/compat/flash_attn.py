@@ -367,7 +367,8 @@ def _for_each_token(name: str, plane: Tensor, tokens: torch.Size) -> Tensor:
         fits = fits and (shape[-1 - dim] == tokens[-dim] or shape[-1 - dim] == 1)
     if not fits:
         raise ValueError(
-            f"{name} must be [..., sequence, rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, got {list(shape)}"
+            f"{name} must be [..., sequence, rotary_dim / 2], and broadcast over x's {list(tokens)} tokens, "
+            f"got {list(shape)}"
         )
     return plane.expand(*tokens, -1)
 

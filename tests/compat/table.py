@@ -133,7 +133,7 @@ ROWS = {
     **rows(
         vllm.fused_qknorm_rope_cache, VLLM, engines.fused_qknorm_rope_cache,
         {"q_dtype": E4M3, "q_scale": 0.25, "norm_weight_bias": 1.0} | _FP8, {"rotary_dim": 64},
-        {"rotary_dim": 0}, {"unstored": 2, "rotary_dim": 0, "table_dim": 0}, roundings=2,
+        {"rotary_dim": 0}, {"unstored": 2}, ours_alone=[{"rotary_dim": 0, "table_dim": 0}], roundings=2,
     ),
     **rows(vllm.reshape_and_cache_flash, VLLM, engines.vllm_store, _FP8, {}),
     **rows(vllm.reshape_and_cache, VLLM, functools.partial(engines.vllm_store, paged_attention=True), _FP8, {}),

@@ -28,6 +28,7 @@ NOT_REPLAYED = {
     "flash_attn.apply_rotary_emb_qkv_-0",
     f"{_FP8_APPEND}-3",
     "vllm.fused_qknorm_rope_cache-3",
+    "vllm.fused_qknorm_rope_cache-4",
     "vllm.concat_and_cache_mla-3",
     "vllm.concat_and_cache_mla-4",
     "sglang.apply_rope_inplace-1",
