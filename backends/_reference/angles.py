@@ -9,12 +9,13 @@ from ..job import ComputedAngles, Rotation, arithmetic_dtype
 
 
 class TokenAngles:
-    """Each token's cos and sin, [batch or 1, sequence, heads or 1, columns], in the arithmetic dtype."""
+    """Each token's cos and sin, [batch or 1, sequence, heads or 1, columns]."""
 
     def __init__(self, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, dtype: torch.dtype) -> None:
         self.rotation, self.bad = rotation, bad
-        dtype = arithmetic_dtype(dtype)
-        self.cos, self.sin = (cos, sin) if cos.dtype == dtype else (cos.to(dtype), sin.to(dtype))
+        self._dtype = arithmetic_dtype(dtype)
+        # One conversion after the stack is enough, but the CPU's autocast refuses to stack the other 16-bit dtype.
+        self.cos, self.sin = (cos.to(self._dtype), sin.to(self._dtype)) if cos.is_cpu else (cos, sin)
         self._columns: dict[bool, tuple[Tensor, ...]] = {}
 
     def rotate_each(self, runs: list[Tensor], transposed: bool) -> list[Tensor]:
@@ -39,7 +40,7 @@ class TokenAngles:
             sin, minus_sin = minus_sin, sin
         (x_cos, y_cos), (_, y_sin) = for_both_channels(self.rotation, self.cos, sin, transposed)
         _, (x_sin, _) = for_both_channels(self.rotation, self.cos, minus_sin, transposed)
-        entries = torch.stack([x_cos, y_sin, x_sin, y_cos], dim=3)
+        entries = torch.stack([x_cos, y_sin, x_sin, y_cos], dim=3).to(self._dtype)
         if self.bad is not None:
             entries.masked_fill_(self.bad.view(*self.bad.shape, 1, 1, 1), torch.nan)
         return entries.chunk(2, dim=3)

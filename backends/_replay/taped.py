@@ -36,19 +36,21 @@ class _TapedLaunch:
         self._run_again, self._device, self._written, self._may_write = run_again, job.device, written, may_write
         has_positions = job.rotation is not None and not isinstance(job.rotation.positions, int)
         self._records_faults = has_positions or job.cache is not None
-        self._recorded: tuple[int, Tape | None] | None = None
+        self._has_autocast = torch.amp.is_autocast_available(job.device.type)
+        self._recorded: dict[bool, tuple[int, Tape | None]] = {}  # with autocast, a result may have another dtype
 
     def __call__(self, tensors: list[Tensor], addresses: list[int], first_position: int, is_first: bool) -> bool:
         if is_first and faults.has_reached_host():  # a validated call raises the error
             return False
         inputs = [*tensors, faults.marks_on(self._device)] if self._records_faults else tensors
-        if self._recorded is None:
+        in_autocast = self._has_autocast and torch.is_autocast_enabled(self._device.type)
+        if in_autocast not in self._recorded:
             with Recorder(inputs) as recorder:
                 has_run = self._run_again(tensors, addresses, first_position, is_first)
             if has_run:
-                self._recorded = first_position, recorder.tape()
+                self._recorded[in_autocast] = first_position, recorder.tape()
             return has_run
-        (position, tape), written = self._recorded, [tensors[place] for place in self._written]
+        (position, tape), written = self._recorded[in_autocast], [tensors[place] for place in self._written]
         if tape is None or position != first_position or (self._may_write and not all(map(self._may_write, written))):
             return self._run_again(tensors, addresses, first_position, is_first)
         with torch.no_grad():

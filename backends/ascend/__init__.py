@@ -21,7 +21,7 @@ from .._torch import devices
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import ABSENT, Job, Rotation, Segment
 from .mla import NormRopeCache
-from .norms import RmsNorm
+from .norms import FusedNorms
 from .operands import Operands
 from .rotators import ROTATORS, InterleaveRope, Rotator
 from .scales import DynamicQuant
@@ -108,7 +108,7 @@ class AscendBackend(Backend):
         return _Choice(widened, rotator, writes, refusals)
 
     def _normalizes(self, job: Job, segment: Segment) -> bool:
-        return segment.norm is not None and RmsNorm(self._vendor, job.dtype).takes(segment.norm, segment.width)
+        return segment.norm is not None and FusedNorms(self._vendor, job.dtype).takes(segment.norm, segment.width)
 
     def _needs_fp32(self, job: Job) -> bool:
         """Only the vendor's own sequence of a norm and a rotation may round in between."""
@@ -145,7 +145,7 @@ class AscendBackend(Backend):
             if slots is not None and isinstance(rotator, InterleaveRope) and (cached := fused.segments_of(job)):
                 fused.write(operands, *cached, vendor_slots(slots, bad))
                 segments, slots = [segment for segment in segments if segment not in cached], None
-        results = steps.compute(segments, job.rotation, rotate, RmsNorm(self._vendor, job.dtype))
+        results = steps.compute(segments, job.rotation, rotate, FusedNorms(self._vendor, job.dtype))
         stored = []
         for segment, result in zip(segments, results, strict=True):
             runs = write_dense(job, segment, result, places)

@@ -1,4 +1,4 @@
-"""The vendor's RMSNorm and its backward pass. Other norms are left to the reference."""
+"""The vendor's RMSNorm with its backward pass, and its LayerNorm. Other norms are left to the reference."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from ..job import Norm
 from .vendor import FROM_A2, Chip, Vendor, VendorOp
 
 
-class RmsNorm(VendorOp, Norms):
+class FusedNorms(VendorOp, Norms):
     name = "npu_rms_norm"
     chips = (*FROM_A2, Chip.INFERENCE_310P)
 
@@ -18,7 +18,8 @@ class RmsNorm(VendorOp, Norms):
         self._dtype = dtype
 
     def takes(self, norm: Norm, width: int) -> bool:
-        is_plain = norm.bias is None and not norm.centered and (norm.across_heads or not norm.differs_by_head(width))
+        """For a forward pass."""
+        is_plain = (norm.centered or norm.bias is None) and (norm.across_heads or not norm.differs_by_head(width))
         is_wide_enough = self.vendor.chip in FROM_A2 or width >= 16  # the 310P needs 32 bytes
         return is_plain and is_wide_enough and self.absence(self._dtype) is None
 
@@ -27,13 +28,18 @@ class RmsNorm(VendorOp, Norms):
             return super().normalized(heads, norm)
         heads = heads.to(torch.promote_types(heads.dtype, self._dtype))
         gamma = _gamma(norm, heads)
+        if norm.centered:  # torch_npu gives PyTorch's own op a fused kernel
+            operands = [heads, gamma] + ([] if norm.bias is None else [_in_shape(norm.bias, gamma.shape)])
+            if any(own.dtype != heads.dtype for own in operands):
+                operands = [own.float() for own in operands]
+            return torch.layer_norm(operands[0], gamma.shape, *operands[1:], eps=norm.eps)
         if gamma.dtype != heads.dtype:  # from A2 on, an fp32 weight goes with any input
             heads, gamma = heads if self.vendor.chip in FROM_A2 else heads.float(), gamma.float()
         result: Tensor = self.vendor.ops.npu_rms_norm(heads, gamma, norm.eps)[0]
         return result
 
     def gradients(self, gradient: Tensor, heads: Tensor, norm: Norm) -> tuple[Tensor, list[Tensor]]:
-        if not self.takes(norm, heads.shape[3]):
+        if norm.centered or not self.takes(norm, heads.shape[3]):
             return super().gradients(gradient, heads, norm)
         gradient, heads = gradient.float(), heads.float()
         gamma = _gamma(norm, heads).float()
@@ -49,5 +55,8 @@ def _gamma(norm: Norm, heads: Tensor) -> Tensor:
     shape = heads.shape[2 if norm.across_heads else 3 :]
     if norm.weight is None:
         return heads.new_ones(shape)
-    gamma = norm.weight.float() + norm.weight_offset if norm.weight_offset else norm.weight
-    return gamma.reshape(shape) if gamma.numel() == shape.numel() else gamma.reshape(-1).expand(shape)
+    return _in_shape(norm.weight.float() + norm.weight_offset if norm.weight_offset else norm.weight, shape)
+
+
+def _in_shape(parameter: Tensor, shape: torch.Size) -> Tensor:
+    return parameter.reshape(shape) if parameter.numel() == shape.numel() else parameter.reshape(-1).expand(shape)

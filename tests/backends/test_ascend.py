@@ -138,7 +138,7 @@ def test_the_op_that_overwrites_its_inputs_gets_only_what_it_may(soc_version):
 
 
 @pytest.mark.parametrize("soc_version", [221, 260, 202])
-def test_rms_norms_in_both_directions(soc_version):
+def test_norms(soc_version):
     run(f"""
         npu.install({soc_version})
         table, weight = target.table(128), target.guarded([1024], torch.float16)
@@ -151,8 +151,15 @@ def test_rms_norms_in_both_directions(soc_version):
         ):
             assert rotation(table, torch.float16, q_norm=norm) == APPLY | {{"npu_rms_norm"}}
             assert "npu_rms_norm_backward" in served_by(check_gradients, table, norm)
-        for norm in (rd.HeadNorm(weight, centered=True), rd.HeadNorm(target.guarded([4, 1024]))):
-            assert rotation(table, torch.float16, q_norm=norm) == APPLY
+        for norm, is_fused in (
+            (rd.HeadNorm(weight, centered=True, bias=weight), True),
+            (rd.HeadNorm(None, centered=True, bias=target.guarded([4, 1024]), across_heads=True), True),
+            (rd.HeadNorm(weight, bias=weight), False),
+            (rd.HeadNorm(target.guarded([4, 1024])), False),
+        ):
+            with mock.patch.object(torch, "layer_norm", wraps=torch.layer_norm) as layer_norm:
+                assert rotation(table, torch.float16, q_norm=norm) == APPLY
+            assert layer_norm.called == is_fused
     """)
 
 

@@ -19,9 +19,10 @@ def home(tmp_path_factory):
 
 @pytest.mark.parametrize(("chip", "has_nnal"), [("A2", True), ("A5", False), ("310P", False)])
 def test_under_the_real_torch_npu(home, chip, has_nnal):
-    arguments = ["-q", "-p", "no:cacheprovider", "--full", "tests/backends/torch_npu_cases.py"]
+    arguments = ["-q", "-s", "-p", "no:cacheprovider", "--full", "tests/backends/torch_npu_cases.py"]
     environment = cann.environment(home, chip, has_nnal)
     process = start_python(f"sys.exit(pytest.main({arguments}))", environment, imports="import sys, pytest")
     output = "".join(process.communicate(timeout=600))
     assert process.returncode == 0, output[-8000:]
+    print("", *re.findall(rf"^{chip}, .*", output, re.MULTILINE), sep="\n")
     assert re.search(r"^\d+ passed(, \d+ warnings?)? in ", output, re.MULTILINE), output[-8000:]
