@@ -291,6 +291,46 @@ def test_a_view_that_needs_the_strides_of_the_models_own_result(routed):
     assert_served(ViewsItsResults(), [inputs()], routed, 2, False)
 
 
+def scores_by_view(q, k):
+    return q.view(-1, *q.shape[2:]) @ k.view(-1, *k.shape[2:]).mT
+
+
+def twice_q(q, k):
+    return q * torch.ones(1).add(1).view(())  # it views another tensor, and the product has q's strides
+
+
+class ScoresByView(nn.Module):
+    def forward(self, q, k):
+        return self._scores(q, k)
+
+    def _scores(self, q, k):
+        return scores_by_view(q, k)
+
+
+class PassesItsResultsOn(nn.Module):
+    def __init__(self, scores):
+        super().__init__()
+        self.scores = scores
+
+    def forward(self, q, k, cos, sin):
+        q, k = code_bases.apply_rotary_emb(q, cos, sin), code_bases.apply_rotary_emb(k, cos, sin)
+        attend = self.scores
+        return attend(q, k)
+
+
+@pytest.mark.parametrize("scores", [scores_by_view, ScoresByView(), ScoresByView()._scores])
+@torch.no_grad()
+def test_a_callee_that_views_the_results_gets_the_models_own_strides(scores):
+    given = *torch.randn(2, 2, 7, 4, 16).transpose(2, 3), *torch.randn(2, 1, 1, 7, 8)
+    handle = rd.hf.patch(twin := PassesItsResultsOn(twice_q))
+    for _ in range(4):  # enough for a replay
+        assert twin(*given).stride() == given[0].stride()
+    del twin.scores
+    twin.scores = scores
+    torch.testing.assert_close(twin(*given), PassesItsResultsOn(scores)(*given))
+    assert handle.patched == [""]
+
+
 class ReturnsItsResults(nn.Module):
     def forward(self, q, k, cos, sin):
         q, k = code_bases.apply_rotary_emb(q, cos, sin), code_bases.apply_rotary_emb(k, cos, sin)

@@ -239,7 +239,7 @@ class Site(torch.nn.Module):
         super().__init__()
         self.function, self.site = (
             function,
-            CallSite(proven_call("rotate", by_halves, written_call(None, rebinds)), False),
+            CallSite(proven_call("rotate", by_halves, written_call(None, rebinds)), False, lambda _: False),
         )
 
     def forward(self, *args):

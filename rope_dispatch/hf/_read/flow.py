@@ -55,25 +55,6 @@ class Method:
         """What the attention module's settings must be for it to rotate."""
         return condition_of(syntax.rotations_in(self.definition), self.definition, self.vocabulary.owner)
 
-    @functools.cached_property
-    def returns_results(self) -> bool:
-        """Whether its caller may get a rotation's result, or a view of one."""
-        holders: set[str] = set()
-
-        def is_result(node: ast.AST) -> bool:
-            if isinstance(node, ast.Tuple | ast.IfExp):
-                return any(map(is_result, ast.iter_child_nodes(node)))
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and is_result(node.func.value):
-                return True
-            return syntax.is_rotation(node) or (isinstance(node, ast.Name) and node.id in holders)
-
-        for node in syntax.own_nodes(self.definition):
-            if isinstance(node, ast.Assign) and is_result(node.value):
-                holders.update(syntax.stored_names(node))
-            elif isinstance(node, ast.Return) and node.value is not None and is_result(node.value):
-                return True
-        return False
-
     def called_attributes(self) -> list[str]:
         """The paths to the attention module's members that it calls on one argument, as it would a norm."""
         owner, nodes = self.vocabulary.owner, syntax.own_nodes(self.definition)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from . import syntax
 from .files import compiled_as
 from .flow import Flow, Method
+from .holders import result_test
 from .site_norms import NormsOfSite, move_norms_to_sites
 
 HELPER = "_rope_dispatch"  # the keyword-only parameter that the new code gets its `Fusion` by
@@ -74,17 +75,7 @@ def _assign(name: str, value: ast.expr) -> ast.Assign:
 
 
 def _respell_views(method: ast.FunctionDef) -> None:
-    """Our results have their inputs' strides, where the model's own may be contiguous, so a `view` could fail."""
-    results: set[str] = set()
-
-    def is_result(node: ast.AST) -> bool:
-        if (base := syntax.rearranged(node)) is not None:
-            return is_result(base)
-        return syntax.is_rotation(node) or (isinstance(node, ast.Name) and node.id in results)
-
-    for statement in syntax.of_type(ast.Assign, syntax.own_nodes(method)):
-        pairs = syntax.assignments(statement) or [(name, statement.value) for name in syntax.stored_names(statement)]
-        results |= {name for name, value in pairs if is_result(value)}
+    is_result = result_test(method)
     for call in syntax.of_type(ast.Call, syntax.own_nodes(method)):
         match call:
             case ast.Call(ast.Attribute(value, "view") as view, [first, *rest], []) if is_result(value):

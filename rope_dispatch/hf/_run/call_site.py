@@ -13,6 +13,7 @@ from ..._dispatch import override
 from ..._ops import run
 from ..._routes.observed import ObservedOp, without_launch
 from ...backends._torch.internals import in_autocast, in_forward_ad
+from .._common.dependencies import ABSENT
 from .._common.findings import NotNowError, UnprovenError
 from .._common.origins import origin_of
 from .deferred import computed
@@ -60,6 +61,8 @@ class _Served:
 
     def __init__(self, version: Version) -> None:
         self.version, self.op, self.may_replay = version, ObservedOp(), True
+        self.plain_function = ABSENT if isinstance(version.function, nn.Module) else version.function
+        self.is_contiguous = False  # whether the function's results ever are, for heads that are not
         self.plans: dict[object, Plan | str] = {}  # or why there is none
 
 
@@ -67,12 +70,12 @@ class CallSite:
     """Serves each call that is proven to be a rotation, and leaves the others to the function.
 
     Args:
-        returns_results: Whether they reach code that has not been read, which may need their strides for a `view`.
+        needs_strides: Of an attention module, whether its results reach code that may need the model's own strides.
     """
 
-    def __init__(self, call: ProvenCall, keep_dtype: bool, returns_results: bool = False) -> None:
+    def __init__(self, call: ProvenCall, keep_dtype: bool, needs_strides: Callable[[Any], bool]) -> None:
         self.name, self._call, self._keep_dtype = call.name, call, keep_dtype
-        self._returns_results = returns_results
+        self._needs_strides = needs_strides
         self._latest = _Served(call.versions.first)
         self._served = {call.versions.first: self._latest}
 
@@ -88,10 +91,13 @@ class CallSite:
     ) -> Any:
         """With `pending`, the results may be deferred. With `norms`, q and k have yet to go through them."""
         # Dynamo gets here only after a graph break. Otherwise it traces the sites of `_traced`.
-        served = None if is_dynamo_compiling() else self._served_now(attention, function)
+        served: Any = None if is_dynamo_compiling() else self._latest
+        if served and not (function is served.plain_function and served.version.dependencies.hold()):
+            served = self._served_now(attention, function)
         is_plain = not (pending or kwargs) and args and type(args[0]) is Tensor and served and served.may_replay
+        is_plain = is_plain and not (served.is_contiguous and self._needs_strides(attention))
         # A signature does not show autocast, and a call that records a gradient is more than a launch.
-        if not (is_plain and served and run.replays) or is_grad_enabled() or in_autocast() or in_forward_ad():
+        if not (is_plain and run.replays) or is_grad_enabled() or in_autocast() or in_forward_ad():
             return self._rotate(served, pending, norms, attention, function, args, kwargs)
         # Where the signature is known, the host makes no view and looks at no shape.
         key = served.op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
@@ -110,6 +116,10 @@ class CallSite:
     def plan_for(self, function: Any, form: Form, device: torch.device) -> Plan:
         """For code that makes the launch by itself. Raises `UnprovenError`."""
         return self._plan(self._served_for(function), form, device)
+
+    def makes_contiguous(self, plan: Plan, attention: object) -> bool:
+        """Whether that must be done to the plan's results, as the model's function would."""
+        return plan.reading.is_contiguous and self._needs_strides(attention)
 
     def _served_now(self, attention: object, function: Any) -> _Served | None:
         served = self._latest
@@ -148,14 +158,15 @@ class CallSite:
                 if not tensors:
                     raise UnprovenError("is given no tensor")
                 plan = self._plan(served, form, tensors[0].device)
+                makes_contiguous = self.makes_contiguous(plan, attention)
                 # The method lets only the results that it expects wait.
-                may_wait = len(plan.reading.heads) == self._call.count and not plan.makes_contiguous
+                may_wait = len(plan.reading.heads) == self._call.count and not makes_contiguous
                 rotated = plan.rotate(pending if may_wait else None, attention, tensors)
             except UnprovenError as reason:
                 note_skipped(refusal(self.name, function, reason))
             else:
                 current.call.is_served = True
-                return _contiguous(rotated) if plan.makes_contiguous else rotated
+                return _contiguous(rotated) if makes_contiguous else rotated
         if pending:
             pending.settle()  # so that nothing made from the tables outlasts this call
         rotated = function(*[computed(argument) for argument in args], **kwargs)
@@ -166,8 +177,9 @@ class CallSite:
         if (plan := served.plans.get(key)) is None:
             try:
                 reading = self._call.versions.reading(served.version, *key)
-                plan = Plan(reading, tensors_in(form), self._keep_dtype, self._returns_results)
+                plan = Plan(reading, tensors_in(form), self._keep_dtype)
                 served.may_replay &= plan.may_be_replayed
+                served.is_contiguous |= reading.is_contiguous
             except NotNowError:
                 raise
             except UnprovenError as reason:

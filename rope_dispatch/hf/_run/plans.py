@@ -35,13 +35,10 @@ class Plan:
     Attributes:
         length: The count of tokens in a sequence.
         head_count: The heads that headless channels are split into.
-        makes_contiguous: Whether its caller must do that to the results, as the model's function would.
         may_be_replayed: Whether a replay can stand for it, which takes the first of three axes for tokens.
     """
 
-    def __init__(
-        self, reading: Reading, tensors: Sequence[TensorForm], keep_dtype: bool = False, keeps_strides: bool = False
-    ) -> None:
+    def __init__(self, reading: Reading, tensors: Sequence[TensorForm], keep_dtype: bool = False) -> None:
         shape, table = tensors[reading.heads[0]][0], tensors[reading.tables[0]][0]
         table = table[1:] if reading.packing == "stacked" else table
         rotary_dim, self._is_headless = rotary_dim_of(reading, table), reading.layout == HEADLESS
@@ -60,9 +57,7 @@ class Plan:
         by_channel = reading.columns == "each channel"
         self.spec = LaunchSpec(layout, reading.style, rotary_dim, by_channel, offset, dtype, keep_dtype)
         self.reading, self.length = reading, shape[0 if layout == "thd" else layout.index("s")]
-        self.makes_contiguous = keeps_strides and reading.is_contiguous
-        is_replayable = len(shape) == 4 or (layout == "thd" and reading.rows == "all")
-        self.may_be_replayed = is_replayable and not self.makes_contiguous
+        self.may_be_replayed = len(shape) == 4 or (layout == "thd" and reading.rows == "all")
         self._narrows, self._shares_angles = dtype is not reading.dtype, "h" not in reading.axes
         self._is_one_launch = not (self._is_headless or self._narrows)
 

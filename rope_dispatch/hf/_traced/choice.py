@@ -58,6 +58,8 @@ class Planner:
             if not (any(normed) or any(tensor.is_complex() for tensor in tensors)):
                 raise UnprovenError(_NO_GAIN)
             plan = self._proven(function, args, kwargs, tensors)
+            if self._site.makes_contiguous(plan, attention):
+                raise UnprovenError(_NO_GAIN)
             norms, why_unfused = self._norms(attention, plan, normed)
             if plan.reading.packing != "complex" and not all(norms):
                 raise UnprovenError(why_unfused or _NO_GAIN)
@@ -80,7 +82,7 @@ class Planner:
         if any(table.is_conj() or (table.requires_grad and torch.is_grad_enabled()) for table in tables):
             raise UnprovenError(f"{self._site.name} is given a table that needs a gradient, or is lazily conjugated")
         are_first = reading.heads == tuple(range(len(reading.heads))) and not isinstance(args[0], tuple)
-        if reading.layout == HEADLESS or reading.dtype is not plan.spec.dtype or plan.makes_contiguous or not are_first:
+        if reading.layout == HEADLESS or reading.dtype is not plan.spec.dtype or not are_first:
             raise UnprovenError(_NO_GAIN)
         return plan
 
