@@ -18,11 +18,11 @@ MayRun = Callable[[Job, bool], bool]  # takes a job, and whether it is its call'
 
 
 def remember_jobs(backend: Backend, call: CallKey, prepared: Prepared, may_run: MayRun) -> Replayer | None:
-    again = functools.partial(_job_again, backend, may_run)
+    again = functools.partial(job_again, backend, may_run)
     return remember(replayer_of(backend), call, prepared, again, reads_layer_table=False)
 
 
-def _job_again(backend: Backend, may_run: MayRun, job: Job, places: Places) -> Launch | None:
+def job_again(backend: Backend, may_run: MayRun, job: Job, places: Places) -> Launch | None:
     """None if the job reads one of the call's tensors as another dtype."""
     for tensor in (*job.tensors(), *job.written()):
         if not places.find(tensor) or places.arguments[places[tensor].argument].dtype != tensor.dtype:

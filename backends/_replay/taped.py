@@ -9,7 +9,7 @@ from .. import faults
 from .._abi.places import Places
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
-from .jobs import _job_again
+from .jobs import job_again
 from .plans import remember
 from .python import Launch, replayer_of
 from .tape import Recorder, Tape
@@ -21,7 +21,7 @@ def remember_taped(
     """A tape never asks `exceeded_limit`, so `may_write` must check whatever a signature does not hold."""
 
     def taped(job: Job, places: Places) -> Launch | None:
-        run_again = _job_again(backend, lambda job, is_first: True, job, places)
+        run_again = job_again(backend, lambda job, is_first: True, job, places)
         return run_again and _TapedLaunch(run_again, job, places.written_by(job), may_write)
 
     return remember(replayer_of(backend), call, prepared, taped, reads_layer_table=False)
