@@ -71,6 +71,9 @@ def _tiled(kind: Struct, chunk: int) -> Struct:
     for shape in shapes:
         _count_units(shape, chunk)
     tiling.has_pairs_within_chunks = _keeps_pairs_within_chunks(tiling)
+    tiling.chunk_gap = _chunk_gap(tiling)
+    keeps_places = kind.reads_interleaved == kind.writes_interleaved
+    tiling.overwrites_sources = keeps_places and all(shape.is_in_place for shape in shapes if shape.output.units)
     alignments = [_assign_threads(tiling, shape) for shape in shapes]
     tiling.threads_cooperate = max(alignments) > 1 or tiling.reorders_in_place or tiling.scale_threads > 0
     _place_groups(tiling)
@@ -101,6 +104,20 @@ def _keeps_pairs_within_chunks(tiling: Struct) -> bool:
     # Each half must then be a subtree of a norm's sum, within one warp.
     are_subtrees = units > 0 and WARP_LANES % units == 0
     return all(are_subtrees and (shape.heads_per_team == 1 or shape.units % units == 0) for shape in normed)
+
+
+def _chunk_gap(tiling: Struct) -> int:
+    """In most jobs all heads are alike, whether they rotate or not, and a thread need not ask which its own is."""
+    rotates_halves = tiling.has_pairs_within_chunks or not (tiling.reads_interleaved or tiling.writes_interleaved)
+    gaps = {
+        shape.units if shape.passing_chunks == 2 * shape.units or (rotates_halves and _only_rotates(shape)) else 0
+        for shape in _segments(tiling)
+    }
+    return int(gaps.pop()) if len(gaps) == 1 else 0
+
+
+def _only_rotates(shape: Struct) -> bool:
+    return not (shape.passing_chunks or shape.rotary_offset)
 
 
 def _hadamard_gap(tiling: Struct) -> int:
@@ -151,6 +168,7 @@ def _place_groups(tiling: Struct) -> None:
             shape.group_lanes = shape.threads_per_team
         elif takes_halves and WARP_LANES % chunks == 0 and shape.units % chunks == 0:
             shape.group_lanes = chunks
+    tiling.has_split_heads = any(shape.group_width < shape.width for shape in shapes)
     if all(shape.group_lanes for shape in shapes):
         tiling.group_lanes = max((shape.group_lanes for shape in shapes), default=0)
 

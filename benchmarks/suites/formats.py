@@ -20,16 +20,16 @@ TOKENS = [1, 32, 256, 2048, 16384]
 MLA_HEADS, RANK, ROPE, SHIFTED_LAYERS, SHIFT = 128, 512, 64, 8, -37
 E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 # The largest relative error of a head of normal values.
-_ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, torch.float8_e5m2: 0.12, FP4: 0.25}
+_ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
 _DITHER = 1.5  # of a shifted key's two roundings, the second may go twice as far
-# Each one's dtype, and whether its scales are dynamic.
+# Each one's dtype, whether its scales are dynamic, and its error. A fixed scale must leave room for 6 deviations.
 _READ_FORMATS = {
-    "bf16": (torch.bfloat16, False),
-    "e4m3": (E4M3, False),
-    "e5m2": (torch.float8_e5m2, False),
-    "int8": (torch.int8, False),
-    "e4m3 by head": (E4M3, True),
-    "int8 by head": (torch.int8, True),
+    "bf16": (torch.bfloat16, False, _ERRORS[torch.bfloat16]),
+    "e4m3": (E4M3, False, _ERRORS[E4M3]),
+    "e5m2": (torch.float8_e5m2, False, 2 * _ERRORS[E4M3]),
+    "int8": (torch.int8, False, 1.5 * _ERRORS[torch.int8]),
+    "e4m3 by head": (E4M3, True, _ERRORS[E4M3]),
+    "int8 by head": (torch.int8, True, _ERRORS[torch.int8]),
 }
 
 
@@ -152,7 +152,7 @@ def _filled_cache(step: Step, dtype: torch.dtype, is_dynamic: bool) -> tuple[rd.
     """A cache and the tokens that it holds. Dynamic scales are for each token and head."""
     shape = step.pages, PAGE_SIZE, step.model.kv_heads
     k, v = (torch.empty(*shape, step.model.head_size, dtype=dtype, device="cuda") for _ in "kv")
-    fixed = torch.tensor(0.04, device="cuda") if dtype.itemsize == 1 else None
+    fixed = torch.tensor(0.052, device="cuda") if dtype.itemsize == 1 else None
     k_scale, v_scale = (rd.DynamicScales(torch.empty(*shape, 1, device="cuda")) if is_dynamic else fixed for _ in "kv")
     cache = rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
     new = random_bfloat16(2, step.tokens, *k.shape[2:])
@@ -163,15 +163,15 @@ def _filled_cache(step: Step, dtype: torch.dtype, is_dynamic: bool) -> tuple[rd.
 def reading(bench: Bench) -> None:
     step, columns = Step(bench.model, TOKENS[-1]), dict[str, dict[str, float]]()
     channels, (cos, sin) = step.tokens * bench.model.kv_heads * bench.model.head_size, step.cos_sin[abs(SHIFT)].chunk(2)
-    for name, (dtype, is_dynamic) in _READ_FORMATS.items():
+    for name, (dtype, is_dynamic, error) in _READ_FORMATS.items():
         caches, tokens = zip(*(_filled_cache(step, dtype, is_dynamic) for _ in range(SHIFTED_LAYERS)), strict=True)
         with rd.use_backend(bench.backend):
             shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
             shift()
             for cache, (k, v) in zip(caches, tokens, strict=True):
                 keys, values = cache.gather(step.slots)
-                _compare(OURS, [values], [v], dtype)
-                compare(OURS, [keys], [rotated(k.double(), cos, -sin, bench.model.style)], _DITHER * _ERRORS[dtype])
+                compare(OURS, [values], [v.double()], error)
+                compare(OURS, [keys], [rotated(k.double(), cos, -sin, bench.model.style)], _DITHER * error)
             gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
             times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
         sizes = 2 * channels * (dtype.itemsize + 2), 2 * SHIFTED_LAYERS * channels * dtype.itemsize

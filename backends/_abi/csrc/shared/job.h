@@ -90,6 +90,7 @@ struct Kind {
 
   // Set by tiling.py, for a GPU.
   uint32_t chunk, block_threads, threads_per_token, tokens_per_tile;
+  uint32_t chunk_gap;           // unless 0, unit u of every head has chunk u and the one this far after it
   uint32_t norm_threads;        // the most threads that share one norm. If they exceed a warp, a block has one token
   uint32_t scale_threads;       // the most threads in a team that finds scales
   uint32_t heads_in_turn;       // those that one team serves, in a job that reads a cache
@@ -101,6 +102,8 @@ struct Kind {
   uint32_t lookahead;           // unless 0, a token prefetches for the token this far ahead
   uint32_t most_cached_tokens;  // a source of more tokens is not in L2, and is prefetched
   bool threads_cooperate, reorders_in_place, has_pairs_within_chunks;
+  bool overwrites_sources;  // each thread writes its dense result just where it read
+  bool has_split_heads;     // a segment finds several scales for a head
   bool centers, loads_angles_first, shares_angles, shares_angles_early, prefetches_rows, prefetches_next_item;
 };
 

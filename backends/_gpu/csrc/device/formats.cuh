@@ -28,7 +28,8 @@ ROPE_DEVICE ByChunk<float> amax_by_shuffles(const Kind& kind, const SegmentKind&
 #pragma unroll
   for (uint32_t distance = 1; distance < kWarpLanes; distance *= 2) {
     if (distance >= kind.group_lanes) break;
-    const float first = shuffled(amax.first, distance), second = shuffled(amax.second, distance);
+    const float first = shuffled(amax.first, distance);
+    const float second = kind.has_split_heads ? shuffled(amax.second, distance) : 0.0f;
     if (distance < shape.group_lanes) amax = {fmaxf(amax.first, first), fmaxf(amax.second, second)};
   }
   return {amax.first, is_whole_head ? amax.first : amax.second};
@@ -110,6 +111,10 @@ class StoredUnit {
     codes_ = {codes_at(places.first), codes_at(places.second)};
     scales_ = {scale_at(places.first), scale_at(places.second)};
   }
+
+  // A result that takes its source's place.
+  ROPE_DEVICE StoredUnit(const Format& format, Addresses source, Places places)
+      : format_(format), places_(places), codes_(source), scales_{} {}
 
   // The same unit, this many heads further on.
   ROPE_DEVICE StoredUnit after(uint32_t heads, const Operand& operand, const Coding& coding) const {

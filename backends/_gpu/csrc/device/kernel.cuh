@@ -88,6 +88,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     const auto to = [&] { return places_of(kind, shape, item.unit, kind.writes_interleaved); };
     const Addresses source = source_addresses<kChunk>(kind, shape, segment, token, item.head, from);
     const auto output = [&] {
+      if (kind.overwrites_sources) return StoredUnit<kChunk>(shape.output, source, from);
       return StoredUnit<kChunk>(shape.output, segment.output.operand, codings.output, token, item.head, to());
     };
     if (!serves_many_tokens) {

@@ -26,6 +26,7 @@ struct Places {
 // Rotating chunks lie half the rotary width apart, unless they hold interleaved pairs side by side. Passing
 // chunks are numbered as if the rotating ones were cut out; with an odd count, the last unit has one twice.
 ROPE_DEVICE Places places_of(const Kind& kind, const SegmentKind& shape, uint32_t unit, bool interleaved) {
+  if (kind.chunk_gap) return {unit, unit + kind.chunk_gap};
   const uint32_t start = shape.rotary_offset / kind.chunk, gap = 2 * shape.rotating_units;
   const bool are_adjacent = interleaved && !kind.has_pairs_within_chunks, rotates = unit < shape.rotating_units;
   const uint32_t rotating = start + (are_adjacent ? 2 * unit : unit);
