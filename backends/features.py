@@ -54,8 +54,6 @@ def _other_features(job: Job) -> Iterator[str]:
             yield "norm weights for each head"
         if job.reads_cache and (segment.norm or segment.source.front or segment.source.sums_heads):
             yield "more than a rotation of what a cache holds"
-        if not job.reads_cache and segment.output is not None and segment.output.group_scales is not None:
-            yield "outputs with dynamic scales"
         source = segment.source
         if not job.reads_cache and (source.by_slot or source.scale is not None or source.group_scales is not None):
             yield "scaled or paged sources without source slots"
@@ -91,7 +89,9 @@ COMMON = frozenset(
         "Operand.reserved_slot",
         "Operand.run_dim",
         "Rotation.axis_masks",
+        "Rotation.hadamard",
         "Rotation.is_shift",
+        "Segment.factor",
         "Segment.layers",
         "Segment.norm",
         "Segment.norm_gradient",

@@ -38,7 +38,7 @@ def load_launcher() -> ModuleType:
 
 
 class NativeBackend(Backend):
-    serves = features.COMMON | {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
+    serves = features.COMMON
 
     def __init__(self) -> None:
         self._starts = Starts(self._start, _FAILURES)

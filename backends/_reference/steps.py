@@ -13,7 +13,6 @@ from .norm import Norms
 
 SERVES = features.COMMON | {"float64 tensors", "float64 caches", "float64 outputs"}
 SERVES |= {"tensor subclasses", "lazily negated views"}
-SERVES |= {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
 
 # Rotates the rotating channels of each segment, by the transposed rotation if the flag is set. It gets them all at
 # once, as a vendor's op takes q and k together.

@@ -42,7 +42,7 @@ class _Choice(NamedTuple):
 
 
 class AscendBackend(Backend):
-    serves = features.COMMON | {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
+    serves = features.COMMON
     # The ops take the table and a norm's result in the activations' dtype, and may round each product to it.
     half_precision_ulps = 3
     _vendor: Vendor

@@ -39,7 +39,7 @@ def build_kernels() -> list[Path]:
 
 
 class CpuBackend(Backend):
-    serves = features.COMMON | {"Segment.factor", "Rotation.hadamard", "outputs with dynamic scales"}
+    serves = features.COMMON
 
     def __init__(self) -> None:
         self._starts = Starts(lambda _: _load_kernels(), (BuildError,))

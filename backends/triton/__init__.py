@@ -34,7 +34,7 @@ _MAX_ELEMENTS = 2**34  # keeps the grid within AMD's 2^32 threads
 
 
 class TritonBackend(Backend):
-    serves = features.COMMON | {"Rotation.hadamard", "Segment.factor", "outputs with dynamic scales"}
+    serves = features.COMMON
 
     def __init__(self) -> None:
         self._starts = Starts(self._start, (Exception,))  # a broken Triton fails in many ways
