@@ -333,7 +333,8 @@ class Target:
         if not run.called and args[0].numel() and not is_warm_up:
             assert _is_first_of_its_kind(_replay_of(resolution.backend)), f"{resolution.backend} did not serve the call"
         after_first = Snapshot(*args, *kwargs.values())
-        for _ in range(2 if resolution.backend == "torch" and self.defers_faults else 1):  # the second runs a tape
+        runs_a_tape = resolution.backend in ("torch", "ascend") and self.defers_faults  # from its second replay on
+        for _ in range(2 if runs_a_tape else 1):
             before.restore()
             forget_faults()
             with others_forbidden(resolution.backend):
