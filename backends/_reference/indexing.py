@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import faults
 from .._torch.memory import joined_view
-from ..job import ComputedAngles, Job, Operand, Rotation, StoredAngles, arithmetic_dtype
+from ..job import ComputedAngles, Job, Operand, Rotation, arithmetic_dtype
 from .angles import computed_cos_and_sin
 
 
@@ -63,13 +63,13 @@ def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor |
     if isinstance(rotation.positions, int):
         return angles_from(rotation, rotation.positions, job.sequence)
     rows, bad = table_rows(rotation.positions.index_view(), rotation.rows)
-    angles, both = rotation.angles, None
-    if isinstance(angles, StoredAngles) and is_copied_whole(angles.cos):
-        both = joined_view(angles.cos, angles.sin)
-    if both is None or rotation.axis_masks is not None:
+    if isinstance(angles := rotation.angles, ComputedAngles) or rotation.axis_masks is not None:
         return angles_at(rotation, rows, bad)
-    cos, sin = both[rows.unsqueeze(2)].chunk(2, dim=3)
-    return cos, sin, bad
+    rows = rows.unsqueeze(2)  # the host launches `embedding` sooner than indexing
+    if is_copied_whole(angles.cos) and (both := joined_view(angles.cos, angles.sin)) is not None:
+        cos, sin = torch.embedding(both, rows).chunk(2, dim=3)
+        return cos, sin, bad
+    return torch.embedding(angles.cos, rows), torch.embedding(angles.sin, rows), bad
 
 
 def is_copied_whole(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import faults
 from .._abi.places import Places
+from .._torch.internals import without_autograd
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .jobs import job_again
@@ -53,8 +54,8 @@ class _TapedLaunch:
         (position, tape), written = self._recorded[in_autocast], [tensors[place] for place in self._written]
         if tape is None or position != first_position or (self._may_write and not all(map(self._may_write, written))):
             return self._run_again(tensors, addresses, first_position, is_first)
-        with torch.no_grad():
+        with without_autograd():
             tape.run(inputs)
-        torch.autograd.graph.increment_version(written)  # a vendor's op may not
+        torch.autograd.graph.increment_version(written)
         faults.send_to_host(self._device)
         return True

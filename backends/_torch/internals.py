@@ -33,6 +33,7 @@ in_autocast = torch._C._is_any_autocast_enabled
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 without_functorch = torch._C._DisableFuncTorch
+without_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # nor are views tracked, or versions moved
 hidden_from_dynamo = _disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo lazily
 
 

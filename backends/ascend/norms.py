@@ -29,10 +29,10 @@ class FusedNorms(VendorOp, Norms):
         heads = heads.to(torch.promote_types(heads.dtype, self._dtype))
         gamma = _gamma(norm, heads)
         if norm.centered:  # torch_npu gives PyTorch's own op a fused kernel
-            operands = [heads, gamma] + ([] if norm.bias is None else [_in_shape(norm.bias, gamma.shape)])
-            if any(own.dtype != heads.dtype for own in operands):
-                operands = [own.float() for own in operands]
-            return torch.layer_norm(operands[0], gamma.shape, *operands[1:], eps=norm.eps)
+            bias = None if norm.bias is None else _in_shape(norm.bias, gamma.shape)
+            if gamma.dtype != heads.dtype or (bias is not None and bias.dtype != heads.dtype):
+                heads, gamma, bias = heads.float(), gamma.float(), None if bias is None else bias.float()
+            return torch.layer_norm(heads, gamma.shape, gamma, bias, norm.eps)
         if gamma.dtype != heads.dtype:  # from A2 on, an fp32 weight goes with any input
             heads, gamma = heads if self.vendor.chip in FROM_A2 else heads.float(), gamma.float()
         result: Tensor = self.vendor.ops.npu_rms_norm(heads, gamma, norm.eps)[0]
