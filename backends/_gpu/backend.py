@@ -108,7 +108,7 @@ class NativeBackend(Backend):
         return remember(self.extension or replayer_of(self), call, prepared, launcher.parts_to_replay)
 
     def index_launcher(self, device: torch.device) -> IndexLauncher | None:
-        return self._launchers[device].index_launcher
+        return None if self._starts.failure(device) else self._launchers[device].index_launcher
 
 
 def _reading_a_copy(segment: Segment) -> Segment:

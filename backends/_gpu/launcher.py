@@ -64,7 +64,7 @@ class Launcher:
     @functools.cached_property
     def index_launcher(self) -> IndexLauncher | None:
         try:
-            return IndexLaunch(self._driver, self._index, self.form).run
+            return IndexLaunch(self._driver, self._index, self.form, self._extension).run
         except (BuildError, DriverError) as error:
             warn_caller(f"rope_dispatch finds indices with tensor ops, as it could not build their kernels: {error}")
             return None

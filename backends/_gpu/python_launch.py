@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -52,12 +53,15 @@ class _Launch(ABC):
 class IndexLaunch(_Launch):
     """Launches index jobs, whose sizes change at every step. So it describes each anew, and keeps no plan."""
 
-    def __init__(self, driver: Driver, index: int, form: Form) -> None:
+    def __init__(self, driver: Driver, index: int, form: Form, extension: ModuleType | None) -> None:
         super().__init__(driver, index, form.functions, form.describe)
+        self._extension = extension
         self._functions = dict(zip(KINDS, map(c_void_p, form.index_kernels()), strict=True))
 
     def run(self, job: IndexJob) -> bool:
         self._start_on_current_stream(job)
+        if self._extension is not None:
+            self._extension.note_index_kernel()
         return True
 
     def start(self, stream: int, job: IndexJob) -> Any:

@@ -89,9 +89,9 @@ def packing_kernel(job: "Any", threads: tl.constexpr, overlaps_launches: tl.cons
 
 
 @triton.jit
-def _paged_tokens(job: "Any", token: "tl.tensor") -> "tuple[tl.tensor, tl.tensor]":
+def _paged_tokens(job: "Any", token: "tl.tensor", exists: "tl.tensor") -> "tuple[tl.tensor, tl.tensor]":
     """Their positions, and their slots, which are -1 if there is no page."""
-    exists, row = token < job.tokens, token
+    row = token
     if job.length != 1:
         row = token // job.length
     position = _load(job.positions, row, token - row * job.length, exists)
@@ -107,40 +107,41 @@ def _paged_tokens(job: "Any", token: "tl.tensor") -> "tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _store_checked_slots(
-    job: "Any",
-    token: "tl.tensor",
-    position: "tl.tensor",
-    slot: "tl.tensor",
-    is_overwritten: "tl.tensor",
-    mask: "tl.tensor",
-) -> None:
+def _checked_slots(job: "Any", position: "tl.tensor", slot: "tl.tensor", mask: "tl.tensor") -> "tl.tensor":
     is_bad = mask & (slot < 0) & (position != -1)
     _record(job.faults, _PAGE_FAULT, is_bad)
-    checked = tl.where(is_bad, job.slot_count, tl.where(is_overwritten, -1, slot))
-    tl.store(_pointers(job.slots.address, tl.int64) + token, checked, mask)
+    return tl.where(is_bad, job.slot_count, slot)
 
 
 @triton.jit
 def _find_ring_slots(job: "Any", thread: "tl.tensor", threads: tl.constexpr) -> None:
-    """Its three rounds clear, raise and read the latest position of each slot that is dealt to this block."""
-    for round_number in tl.static_range(3):
-        first = tl.zeros((), tl.int64)
-        while first < job.tokens:
-            token = first + thread
-            position, slot = _paged_tokens(job, token)
-            key = (tl.where(slot < 0, token, slot) * 0x9E3779B9) & 0xFFFFFFFF
-            is_dealt = (token < job.tokens) & ((key * tl.num_programs(0)) >> 32 == tl.program_id(0))
-            latest, has_slot = _pointers(job.latest.address, tl.int64) + slot, is_dealt & (slot >= 0)
-            if round_number == 0:
-                tl.store(latest, 0, has_slot)
-            elif round_number == 1:
-                tl.atomic_max(latest, position, has_slot, sem="relaxed")
-            else:
-                is_overwritten = position < tl.load(latest, has_slot, other=0, volatile=True)
-                _store_checked_slots(job, token, position, slot, is_overwritten, is_dealt)
-            first += threads
+    slots, latest = _pointers(job.slots.address, tl.int64), _pointers(job.latest.address, tl.int64)
+
+    # Find the block's tokens. Until its result is known, each names the thread's token before it.
+    first, last = tl.zeros((), tl.int64), thread * 0 - 1
+    while first < job.tokens:
+        token = first + thread
+        exists = (token < job.tokens) & (thread < threads - 1)
+        position, slot = _paged_tokens(job, token, exists)
+        key = (tl.where(slot < 0, token, slot) * 0x9E3779B9) & 0xFFFFFFFF
+        is_dealt = exists & ((key * tl.num_programs(0)) >> 32 == tl.program_id(0))
+        tl.store(slots + token, tl.where(slot < 0, _checked_slots(job, position, slot, is_dealt), last), is_dealt)
+        tl.store(latest + slot, 0, is_dealt & (slot >= 0))
+        first, last = first + threads - 1, tl.where(is_dealt & (slot >= 0), token, last)
+
+    # Find each slot's latest position, and then the results.
+    for writes_results in tl.static_range(2):
         tl.debug_barrier()
+        token = last
+        while tl.max(token) >= 0:
+            position, slot = _paged_tokens(job, token, token >= 0)
+            earlier = tl.load(slots + token, token >= 0, other=-1)
+            if writes_results:
+                is_overwritten = position < tl.load(latest + slot, token >= 0, other=0, volatile=True)
+                tl.store(slots + token, tl.where(is_overwritten, -1, slot), token >= 0)
+            else:
+                tl.atomic_max(latest + slot, position, token >= 0, sem="relaxed")
+            token = earlier
 
 
 @triton.jit
@@ -151,8 +152,9 @@ def paging_kernel(job: "Any", threads: tl.constexpr, overlaps_launches: tl.const
     else:
         while first < job.tokens:
             token = first + thread
-            position, slot = _paged_tokens(job, token)
-            _store_checked_slots(job, token, position, slot, False, token < job.tokens)
+            position, slot = _paged_tokens(job, token, token < job.tokens)
+            slot = _checked_slots(job, position, slot, token < job.tokens)
+            tl.store(_pointers(job.slots.address, tl.int64) + token, slot, token < job.tokens)
             first += step
 
 

@@ -16,6 +16,8 @@ from . import override, resolve
 from .bad_indices import check_after_call
 from .registry import load_backend
 
+_chosen: dict[tuple[str, torch.device], str | None] = {}  # by order and device; choosing takes as long as a launch
+
 
 def current_order() -> str | None:
     """That of `use_backend`. While an adapter is observed, it lies within the router's `Request`."""
@@ -30,8 +32,10 @@ def index_launcher(order: object, device: torch.device, *tensors: Tensor | None)
     for tensor in tensors:
         if tensor is not None and not _holds_its_values(tensor):
             return None
-    name = resolve(current_order() if order is None else order, device, None).backend
-    return None if name is None else load_backend(name).index_launcher(device)
+    order = current_order() if order is None else order
+    if (key := (repr(order), device)) not in _chosen:
+        _chosen[key] = resolve(order, device, None).backend
+    return None if (name := _chosen[key]) is None else load_backend(name).index_launcher(device)
 
 
 def _holds_its_values(tensor: Tensor) -> bool:

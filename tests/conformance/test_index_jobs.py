@@ -119,7 +119,7 @@ def paged(positions, sequences, page_table, page_count, page_size, window, sinks
 
 
 @pytest.mark.parametrize("form", ["[B, S]", "[B, S] with rows", "[T] with rows", "[S]"])
-@pytest.mark.parametrize("length", [0, 5, 300])
+@pytest.mark.parametrize("length", [0, 5, 32, 300])
 def test_slots(target, form, length):
     """The page tables repeat pages, so that tokens of different sequences meet in a ring's slots too."""
     draw, page_count, page_size = random.Random(f"{form}{length}"), 9, 3
@@ -159,11 +159,11 @@ def test_slots(target, form, length):
             rd.check_indices()
 
 
-@pytest.mark.parametrize("garbage", [0, 5, -1, 2**40])
+@pytest.mark.parametrize("garbage", [0, 5, -1, 2**30])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_what_scratch_memory_held_makes_no_difference(target, garbage, dtype, monkeypatch):
     new_empty = torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(torch.tensor(garbage)))
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(garbage))
     cache = rd.KVCache(torch.zeros(1, 4, 1, 2, device=target.device), None)
     assert cache.slots(target.tensor([[0, 1, 2, 3, 4, 5]], dtype), window=4).tolist() == [[-1, -1, 2, 3, 0, 1]]
     slots = target.positions(600, below=200, dtype=dtype)[::2] - 1

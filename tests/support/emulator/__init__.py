@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from rope_dispatch import _dispatch
-from rope_dispatch._dispatch import registry
+from rope_dispatch._dispatch import index_jobs, registry
 from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
 from rope_dispatch.backends._build.build import BuildError, Toolchain
@@ -92,6 +92,7 @@ class EmulatedBackend(NativeBackend):
 def treat_cpu_as_accelerator(monkeypatch):
     monkeypatch.setattr(faults, "checked_on_host", lambda device: False)
     monkeypatch.setattr(running, "replays", ())
+    monkeypatch.setattr(index_jobs, "_chosen", {})
 
 
 def install(monkeypatch, backend):

@@ -64,16 +64,16 @@ ROPE_DEVICE bool has_bad_bounds(const Packing& job, Block& block) {
 
 // The last sequence that starts at or before the token, or -1 if the token is in none.
 ROPE_DEVICE int64_t sequence_of(const Packing& job, int64_t token) {
-  uint64_t low = 0, high = job.sequences + 1;
+  int64_t low = 0, high = job.sequences + 1;
   while (low < high) {
-    const uint64_t middle = (low + high) / 2;
+    const int64_t middle = (low + high) >> 1;
     if (job.bounds.load(middle) <= token) {
       low = middle + 1;
     } else {
       high = middle;
     }
   }
-  return static_cast<int64_t>(low) <= job.sequences ? low - 1 : -1;
+  return low <= job.sequences ? low - 1 : -1;
 }
 
 template <typename Block>
@@ -88,33 +88,38 @@ ROPE_DEVICE void find_indices(const Packing& job, Block& block) {
       position += static_cast<uint64_t>(token) - job.bounds.load(row + job.offsets_are_ends);
     }
     job.rows.store(token, row);
-    if (row >= 0 || !job.keeps_padding) job.positions.store(token, is_bad ? kBadPosition : position);
+    if (row >= 0 || !job.keeps_padding)
+      job.positions.store(token, is_bad ? kBadPosition : static_cast<int64_t>(position));
   }
 }
 
 struct PagedToken {
-  int64_t position, slot;  // the slot is -1 if there is no page
+  int64_t position;
+  uint64_t sequence;
 };
 
-// Negative indices become large ones here, so that one comparison checks both ends of a range.
-ROPE_DEVICE PagedToken paged_token(const Paging& job, uint64_t token) {
-  const uint64_t page_size = job.page_size, row = job.length == 1 ? token : token / job.length;
-  const int64_t position = job.positions.load(row, token - row * job.length);
+ROPE_DEVICE PagedToken load_token(const Paging& job, uint64_t token) {
+  const uint64_t row = job.length == 1 ? token : token / job.length;
   const uint64_t sequence = job.rows.exists() ? job.rows.load(row) : row;
-  if (position < 0 || sequence >= static_cast<uint64_t>(job.sequences)) return {position, -1};
-  uint64_t place = position;
-  if (job.window && position >= job.window) place = job.sinks + (place - job.sinks) % (job.window - job.sinks);
-  const uint64_t column = place / page_size;
-  if (column >= static_cast<uint64_t>(job.max_pages)) return {position, -1};
-  const uint64_t page = job.page_table.exists() ? job.page_table.load(sequence, column) : sequence;
-  if (page >= static_cast<uint64_t>(job.page_count)) return {position, -1};
-  return {position, static_cast<int64_t>(page * page_size + place - column * page_size)};
+  return {job.positions.load(row, token - row * job.length), sequence};
+}
+
+// -1 if there is no page. Negative indices become large ones, so that one comparison checks both ends of a range.
+ROPE_DEVICE int64_t slot_of(const Paging& job, PagedToken own) {
+  if (own.position < 0 || own.sequence >= static_cast<uint64_t>(job.sequences)) return -1;
+  uint64_t place = own.position;
+  if (job.window && own.position >= job.window) place = job.sinks + (place - job.sinks) % (job.window - job.sinks);
+  const uint64_t page_size = job.page_size, column = place / page_size;
+  if (column >= static_cast<uint64_t>(job.max_pages)) return -1;
+  const uint64_t page = job.page_table.exists() ? job.page_table.load(own.sequence, column) : own.sequence;
+  if (page >= static_cast<uint64_t>(job.page_count)) return -1;
+  return (page - column) * page_size + place;
 }
 
 // A slot past the cache stores nothing, and makes the append record the fault as well.
 template <typename Block>
-ROPE_DEVICE int64_t checked_slot(const Paging& job, PagedToken own, Block& block) {
-  if (own.slot >= 0 || own.position == -1) return own.slot;
+ROPE_DEVICE int64_t checked_slot(const Paging& job, PagedToken own, int64_t slot, Block& block) {
+  if (slot >= 0 || own.position == -1) return slot;
   block.record(job.faults, kPageFault);
   return job.slot_count;
 }
@@ -124,27 +129,37 @@ ROPE_DEVICE int64_t checked_slot(const Paging& job, PagedToken own, Block& block
 template <typename Block>
 ROPE_DEVICE void find_ring_slots(const Paging& job, Block& block) {
   int64_t *const slots = job.slots.entries(), *const latest = job.latest.entries();
-  int64_t last = -1;  // until its result is known, each token of this thread names the one before it
-  for (int64_t token = block.thread(); token < job.tokens; token += block.threads()) {
-    const PagedToken own = paged_token(job, token);
-    if (!block.is_dealt(static_cast<uint32_t>(own.slot < 0 ? token : own.slot) * 0x9e3779b9u)) continue;
-    if (own.slot < 0) {
-      slots[token] = checked_slot(job, own, block);
+  // An odd step, as one that divided the window would bring all of a slot's tokens to one thread.
+  const int64_t step = (block.threads() - 1) | 1, end = block.thread() < step ? job.tokens : 0;
+
+  // Find the block's tokens. Until its result is known, each names the thread's token before it.
+  int64_t last = -1;
+  PagedToken next = block.thread() < end ? load_token(job, block.thread()) : PagedToken{};
+  for (int64_t token = block.thread(); token < end; token += step) {
+    const PagedToken own = next;
+    if (token + step < end) next = load_token(job, token + step);
+    const int64_t slot = slot_of(job, own);
+    if (!block.is_dealt(static_cast<uint32_t>(slot < 0 ? token : slot) * 0x9e3779b9u)) continue;
+    if (slot < 0) {
+      slots[token] = checked_slot(job, own, slot, block);
     } else {
-      latest[own.slot] = 0;
+      latest[slot] = 0;
       slots[token] = last, last = token;
     }
   }
+
+  // Find each slot's latest position, and then the results.
   block.barrier();
   for (int64_t token = last; token >= 0; token = slots[token]) {
-    const PagedToken own = paged_token(job, token);
-    block.raise_to(latest[own.slot], own.position);
+    const PagedToken own = load_token(job, token);
+    block.raise_to(latest[slot_of(job, own)], own.position);
   }
   block.barrier();
   for (int64_t token = last; token >= 0; token = last) {
-    const PagedToken own = paged_token(job, token);
+    const PagedToken own = load_token(job, token);
+    const int64_t slot = slot_of(job, own);
     last = slots[token];
-    slots[token] = own.position < latest[own.slot] ? -1 : own.slot;
+    slots[token] = own.position < latest[slot] ? -1 : slot;
   }
 }
 
@@ -152,7 +167,8 @@ template <typename Block>
 ROPE_DEVICE void find_indices(const Paging& job, Block& block) {
   if (job.latest.exists()) return find_ring_slots(job, block);
   for (int64_t token = block.thread_in_grid(); token < job.tokens; token += block.threads_in_grid()) {
-    job.slots.entries()[token] = checked_slot(job, paged_token(job, token), block);
+    const PagedToken own = load_token(job, token);
+    job.slots.entries()[token] = checked_slot(job, own, slot_of(job, own), block);
   }
 }
 

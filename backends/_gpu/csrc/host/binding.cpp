@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "launch.h"
 #include "replay.h"
@@ -24,7 +25,10 @@ uint32_t longest_gradient(const Job& job) {
   return longest;
 }
 
-int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* stream) {
+// An index kernel releases the next kernel early, so the launch after one gains by PDL at any token count.
+bool follows_index_kernel = false;
+
+int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* stream, bool wants_pdl) {
   const Functions& functions = launch.functions;
   if (void* context = nullptr; functions.get_context && call(functions.get_context, &context) == 0 && !context) {
     call(functions.set_context, functions.context);  // a new thread has none until it calls the CUDA runtime
@@ -42,9 +46,8 @@ int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* st
     y = (tokens - 1) / kind.tokens_per_tile + 1;
   }
   const void* parameters[] = {&job, &kind};  // only the general form has the second
-  const auto [begin, end] = launch.tokens_without_pdl;
   // The sums' blocks would start at once, and hold their registers for the whole of the backward pass.
-  if (functions.launch_with_pdl == nullptr || job.adds_up || (begin <= job.tokens && job.tokens < end)) {
+  if (functions.launch_with_pdl == nullptr || job.adds_up || !wants_pdl) {
     return call(functions.launch, kernel.function, x, y, 1u, threads, 1u, 1u, 0u, stream, +parameters, nullptr);
   }
   alignas(8) LaunchAttribute pdl{kPdlAttribute, 0, {1}};
@@ -82,10 +85,12 @@ class NativeLaunch {
     const c10::DeviceGuard guard(device);
     void* stream = nullptr;
     TORCH_CHECK(call(launch_.functions.current_stream, int32_t{device.index()}, &stream) == 0, "no stream on ", device);
+    const auto [begin, end] = launch_.tokens_without_pdl;
+    const bool wants_pdl = std::exchange(follows_index_kernel, false) || job.tokens < begin || job.tokens >= end;
     PyThreadState* const python = PyEval_SaveThread();  // a launch blocks while the device's queue is full
-    int status = launch_kernel(launch_, kernel, job, stream);
+    int status = launch_kernel(launch_, kernel, job, stream, wants_pdl);
     job.adds_up = status == 0 && longest_gradient(job) > 0;
-    if (job.adds_up) status = launch_kernel(launch_, kernel, job, stream);
+    if (job.adds_up) status = launch_kernel(launch_, kernel, job, stream, wants_pdl);
     PyEval_RestoreThread(python);
     if (status == 0) return;
     const Owned cause = owned(PyObject_CallFunction(describe_status_.get(), "i", status));
@@ -109,12 +114,19 @@ PyObject* launch(PyObject* const* args) {
 // try_launch(the bytes of a Launch with no tokens, a stream's handle) -> status
 PyObject* try_launch(PyObject* const* args) {
   Launch trial = from_bytes<Launch>(args[0]);
-  return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.unbound.job, PyLong_AsVoidPtr(args[1])));
+  void* const stream = PyLong_AsVoidPtr(args[1]);
+  return PyLong_FromLong(launch_kernel(trial, trial.for_many_tokens, trial.unbound.job, stream, true));
+}
+
+PyObject* note_index_kernel(PyObject* const*) {
+  follows_index_kernel = true;
+  Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
     method<launch, 2>("launch"),
     method<try_launch, 2>("try_launch"),
+    method<note_index_kernel, 0>("note_index_kernel"),
     ROPE_REPLAY_METHODS(NativeLaunch),
     {},
 };
