@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.tracing import has_address
 from ..backends import faults
-from ..backends._torch.internals import in_functorch
+from ..backends._torch.internals import in_functorch, in_tracer_or_dispatch_mode
 from ..backends.index_jobs import IndexLauncher
 from . import override, resolve
 from .bad_indices import check_after_call
@@ -27,7 +27,7 @@ def current_order() -> str | None:
 
 def index_launcher(order: object, device: torch.device, *tensors: Tensor | None) -> IndexLauncher | None:
     """That of the first available backend, for a job on these tensors. None if tensor ops must do the job."""
-    if in_functorch():
+    if in_functorch() or in_tracer_or_dispatch_mode():  # the job's new tensors might have no memory
         return None
     for tensor in tensors:
         if tensor is not None and not _holds_its_values(tensor):
