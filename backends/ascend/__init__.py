@@ -140,7 +140,7 @@ class AscendBackend(Backend):
         if job.rotation is not None and angles is not None and rotator is None:
             rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
         elif job.rotation is not None and angles is not None and rotator is not None:
-            operands, fused = Operands(job, job.rotation, *angles, bad), NormRopeCache(self._vendor)
+            operands, fused = Operands(job, job.rotation, *angles, bad, self._vendor.chip), NormRopeCache(self._vendor)
             rotate, places = lambda runs, _: rotator.rotate(operands, runs), operands.places
             if slots is not None and isinstance(rotator, InterleaveRope) and (cached := fused.segments_of(job)):
                 fused.write(operands, *cached, vendor_slots(slots, bad))

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._reference.angles import for_both_channels
 from .._reference.steps import norm_comes_first
 from ..job import Job, Rotation, Segment
-from .vendor import concatenated
+from .vendor import FROM_A2, Chip, concatenated
 
 
 def pairs_adjacent(rotation: Rotation) -> bool:
@@ -15,10 +15,14 @@ def pairs_adjacent(rotation: Rotation) -> bool:
 
 
 class Operands:
-    """For one run of a job, whose `dtype` is the one to rotate in. A bad token's angles are NaN, and so its results."""
+    """For one run of a job, whose `dtype` is the one to rotate in.
 
-    def __init__(self, job: Job, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None) -> None:
+    A bad token's angles are set to NaN. Before A2 arithmetic may saturate and lose NaN, so there its results are.
+    """
+
+    def __init__(self, job: Job, rotation: Rotation, cos: Tensor, sin: Tensor, bad: Tensor | None, chip: Chip) -> None:
         self.job, self.rotation, self.dtype, self._bad = job, rotation, job.dtype, bad
+        self._keeps_nan = chip in FROM_A2
         self._cos, self._sin = cos, -sin if rotation.negates_sin else sin
         self._full_width: Tensor | None = None
         rotating = [segment for segment in job.segments if segment.rotary_offset is not None]
@@ -47,13 +51,20 @@ class Operands:
             else:
                 planes = [plane.unflatten(3, pair_shape) for plane in (self._cos, self._sin)]
             planes = [plane.expand(1, self.job.batch, self.job.sequence, 1, *pair_shape) for plane in planes]
-            self._full_width = self.spoiled(concatenated(planes, 0, dtype).flatten(4))
+            self._full_width = self._as_angles(concatenated(planes, 0, dtype).flatten(4))
         return self._full_width
 
     def cos_then_sin(self) -> Tensor:
         """[tokens, rotary_dim]."""
         planes = [plane.expand(self.job.batch, self.job.sequence, 1, -1) for plane in (self._cos, self._sin)]
-        return self.spoiled(concatenated(planes, 3, self.dtype)).flatten(0, 2)
+        return self._as_angles(concatenated(planes, 3, self.dtype)).flatten(0, 2)
+
+    def _as_angles(self, planes: Tensor) -> Tensor:
+        return self.spoiled(planes) if self._keeps_nan else planes
+
+    def with_nan(self, result: Tensor) -> Tensor:
+        """For a result of these angles."""
+        return result if self._keeps_nan else self.spoiled(result)
 
     def spoiled(self, values: Tensor) -> Tensor:
         """Sets the bad tokens of [..., batch, sequence, head, channel] to NaN."""

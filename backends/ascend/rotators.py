@@ -85,6 +85,8 @@ class ApplyRotary(Rotator):
         k = heads[1] if len(heads) == 2 else q.new_empty(*q.shape[:2], 1, q.shape[3])  # k is required
         mode = {"rotary_mode": "interleave"} if pairs_adjacent(operands.rotation) else {}
         self.vendor.ops.npu_apply_rotary_pos_emb(q, k, *operands.full_width(operands.dtype), layout="BSND", **mode)
+        for result in heads:
+            operands.with_nan(result)
 
 
 def _has_dense_tokens(heads: Tensor) -> bool:
@@ -138,8 +140,8 @@ class RotaryMul(Rotator):
         heads = concatenated([operands.as_read(run) for run in runs], 2, dtype)
         shape = *heads.shape[:3], width
         result = self.vendor.ops.npu_rotary_mul(heads.view(1, -1, *shape[2:]), cos, sin, _mode(operands.rotation))
-        parts = result.mul_(self._HEADROOM).view(shape).split([run.shape[2] for run in runs], dim=2)
-        return [operands.as_written(part) for part in parts]
+        result = operands.with_nan(result.mul_(self._HEADROOM).view(shape))
+        return [operands.as_written(part) for part in result.split([run.shape[2] for run in runs], dim=2)]
 
 
 class FirstTableOnly(Rotator):

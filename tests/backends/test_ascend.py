@@ -163,6 +163,20 @@ def test_norms(soc_version):
     """)
 
 
+@pytest.mark.parametrize("soc_version", [221, 202, 101])
+def test_a_bad_index_shows_as_nan_though_the_chip_may_saturate(soc_version):
+    run(f"""
+        npu.install({soc_version})
+        q, k, v = target.guarded([3, 8, 128], torch.float16).split([4, 2, 2], dim=1)
+        cache, table = rd.KVCache(*target.guarded([2, 2, 4, 2, 128], torch.float16)), target.table(128)
+        for heads in (q, q.clone()):
+            indices = target.tensor([0, 8, 1]), table, target.tensor([64, 1, 2])
+            assert served_by(target.check_append, k, v, cache, *indices, heads, inplace=True)
+            with pytest.raises(IndexError, match="position.*slot"):
+                rd.check_indices()
+    """)
+
+
 def test_the_one_op_for_mla():
     run("""
         npu.install()

@@ -6,6 +6,7 @@ It prints the counts that docs/backends.md gives.
 import copy
 import functools
 import os
+import re
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ CHIP = next(chip for chip, name in cann.SOC_NAMES.items() if name == os.environ[
 HAS_NNAL = "/nnal" in os.environ["LD_LIBRARY_PATH"]
 DTYPE = torch.float16 if CHIP == "310P" else torch.bfloat16
 TOKENS = 16
-A2_BUDGETS = {
+BUDGETS = {  # the 310P has no op for a cache, so it keeps only those that store nothing
     "rotation": 11,
     "rotation, 64 heads": 14,
     "append": 9,
@@ -135,9 +136,9 @@ def test_each_fused_op_is_reached():
     assert FUSED_OPS[CHIP] <= {name for step in steps().values() for name in later_calls(step)}
 
 
-@pytest.mark.parametrize("name", A2_BUDGETS if CHIP == "A2" else [*A2_BUDGETS][:2])
+@pytest.mark.parametrize("name", [name for name in BUDGETS if CHIP != "310P" or not re.search("append|MLA", name)])
 def test_budgets(name):
-    assert len(calls := later_calls(steps()[name])) <= A2_BUDGETS[name], calls
+    assert len(calls := later_calls(steps()[name])) <= BUDGETS[name], calls
 
 
 @pytest.mark.parametrize("name", steps())
@@ -174,7 +175,7 @@ def test_no_format_copies_from_the_host_or_waits(backend, dtype, scales, width):
     assert not {"Memcpy", "Synchronize"} & set(later_calls(step, backend))
 
 
-@pytest.mark.parametrize("name", A2_BUDGETS)
+@pytest.mark.parametrize("name", BUDGETS)
 def test_a_graph_holds_the_calls_of_an_eager_step(name):
     assert later_calls(steps()[name]) == captured(steps()[name])
 

@@ -138,6 +138,10 @@ class Models:
         _demand(self.is_a2_or_a3 or self.is_a5 or self.is_310p, "A2, A3, A5 or 310P")
         _demand(not self.is_310p or all(tensor.dtype != torch.bfloat16 for tensor in tensors), "no bfloat16 on 310P")
 
+    def _computed(self, result):
+        """The chips before A2 may saturate, which turns NaN into 0."""
+        return result if self.is_a2_or_a3 or self.is_a5 else result.nan_to_num()
+
     def get_npu_format(self, tensor):
         return 29 if tensor.untyped_storage().data_ptr() in tiled else 2
 
@@ -157,7 +161,7 @@ class Models:
             row_bytes = 5 * (heads + key.shape[2]) * (4 if is_cast else size) + 4 * size + 8 * is_cast
             _demand(row_bytes * width <= 192 * 1024, "a token fits the unified buffer")
         for x in (query, key):
-            x.copy_(x * cos + _turned(x, rotary_mode == "interleave") * sin)
+            x.copy_(self._computed(x * cos + _turned(x, rotary_mode == "interleave") * sin))
         return query, key
 
     def npu_interleave_rope(self, x, cos, sin):
@@ -234,7 +238,7 @@ class Models:
         _demand(not (r1.abs() > 1).any() and not (r2.abs() > 1).any(), "table values in [-1, 1]")
         if not (self.is_a2_or_a3 or self.is_a5):
             _demand(rotary_mode == "half" and width == 128 and x.dtype != torch.bfloat16, "the older chips' limits")
-        return x * r1.to(x.dtype) + _turned(x, rotary_mode == "interleave") * r2.to(x.dtype)
+        return self._computed(x * r1.to(x.dtype) + _turned(x, rotary_mode == "interleave") * r2.to(x.dtype))
 
     def _npu_rotary_embedding(self, positions, query, key, head_size, cos_sin_cache, is_neox_style):
         if self.first_table is None:
