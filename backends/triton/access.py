@@ -94,11 +94,26 @@ def load_scale(
 
 
 @triton.jit
-def find_rows(sizes: "Sizes", index: tl.constexpr, tiling: tl.constexpr) -> "tuple[tl.tensor, ...]":
-    """This program's first row, its tile's first token, and whether it has any rows in the segment."""
+def find_turns(sizes: "Sizes", tiling: tl.constexpr) -> "tuple[tl.tensor, tuple[tl.tensor, tl.tensor]]":
+    """This program's number for `find_rows`; and its first turn, with the step to its next.
+
+    A row serves several heads of its token in turn. With few tokens, each turn has a program of its own.
+    """
+    program, turn, step = tl.program_id(0), 0, 1
+    if tiling.turns > 1:
+        is_spread = sizes.tokens <= tiling.most_spread_tokens
+        turn, step = tl.where(is_spread, program % tiling.turns, 0), tl.where(is_spread, tiling.turns, 1)
+        program = tl.where(is_spread, program // tiling.turns, program)
+    return program, (turn, step)
+
+
+@triton.jit
+def find_rows(
+    program: "tl.tensor", sizes: "Sizes", index: tl.constexpr, tiling: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """A program's first row, its tile's first token, and whether it has any rows in the segment."""
     segment: tl.constexpr = tiling.segments[index]
-    tile, program = tl.program_id(0) // tiling.programs_per_tile, tl.program_id(0) % tiling.programs_per_tile
-    block = program - segment.first_program
+    tile, block = program // tiling.programs_per_tile, program % tiling.programs_per_tile - segment.first_program
     first_token, first_row = tile * segment.tokens_per_tile, block * segment.rows
     has_tokens = first_token + first_row // segment.rows_per_token < sizes.tokens
     return first_row, first_token, (block >= 0) & (block < segment.programs) & has_tokens

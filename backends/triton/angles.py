@@ -105,9 +105,11 @@ def _cos_and_sin(phase: "tl.tensor", amplitude: "tl.tensor") -> "tuple[tl.tensor
 
 
 @triton.jit
-def _reads_axis(table: "Table", axis: tl.constexpr, pair: "tl.tensor", is_pair: "tl.tensor") -> "tl.tensor":
+def _reads_axis(
+    table: "Table", axis: tl.constexpr, pair: "tl.tensor", is_pair: "tl.tensor", tiling: tl.constexpr
+) -> "tl.tensor":
     masks = table.axis_masks
-    return tl.load(masks.data + axis * masks.axis + pair * masks.pair, is_pair, other=0) != 0
+    return tl.load(channel_pointers(masks.data + axis * masks.axis, masks, pair, tiling), is_pair, other=0) != 0
 
 
 @triton.jit
@@ -138,14 +140,14 @@ def find_angles(
     elif tiling.computes_angles:
         for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
             other = _load_position(table, tokens, sizes, axis, tiling)[0]
-            position = tl.where(_reads_axis(table, axis, pair, is_pair), other, position)
+            position = tl.where(_reads_axis(table, axis, pair, is_pair, tiling), other, position)
         cos, sin = _cos_and_sin(_phases(table.turns, position, pair, is_pair, tiling), table.amplitude)
     else:
         place = (tokens[0], own_head, pair, tokens[2] & is_pair)
         cos, sin = _load_plane(table.cos, place, position, tiling), _load_plane(table.sin, place, position, tiling)
         for axis in tl.static_range(1, tl.constexpr(tiling.position_axes)):
             other = _load_position(table, tokens, sizes, axis, tiling)[0]
-            reads_axis = _reads_axis(table, axis, pair, is_pair)
+            reads_axis = _reads_axis(table, axis, pair, is_pair, tiling)
             cos = tl.where(reads_axis, _load_plane(table.cos, place, other, tiling), cos)
             sin = tl.where(reads_axis, _load_plane(table.sin, place, other, tiling), sin)
         if tiling.is_shift:

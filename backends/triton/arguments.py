@@ -117,7 +117,7 @@ class Operands(NamedTuple):
 class Masks(NamedTuple):
     data: Any
     axis: Any
-    pair: Any
+    channel: Any  # between pairs
 
 
 class Table(NamedTuple):

@@ -10,10 +10,11 @@ import torch
 
 from . import internals
 from .arguments import Arguments, Sizes, Strided, members
+from .encoding import alignment_bytes
 from .kernel import rope_kernel
 from .norm_backward import norm_backward_kernel
 from .reading import reading_kernel
-from .tiling import Tiling, alignment_bytes
+from .tiling import Tiling
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",

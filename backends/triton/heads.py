@@ -87,6 +87,15 @@ def scale_pointers(
 
 
 @triton.jit
+def later_heads(
+    end: "tuple[tl.tensor, ...]", ahead: "tl.tensor", operand: "Strided", coding: "Coding", form: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """The same end, so many heads further on."""
+    scales = end[1] + ahead * coding.group_scales.head if form.has_group_scales else end[1]
+    return end[0] + ahead * operand.head, scales, end[2]
+
+
+@triton.jit
 def _part_pointers(
     end: "tuple[tl.tensor, ...]",
     operand: "Strided",

@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .access import (
     channel_pointers,
     find_rows,
+    find_turns,
     head_pointers,
     load_indices,
     load_pairs,
@@ -27,7 +28,7 @@ from .angles import find_angles, find_position, rotate
 from .arguments import Operands, Sizes, Strided, Table
 from .codes import codes_of, over_scale
 from .hadamard import transformed
-from .heads import head_channels, load_elements, pairs_of, scale_pointers, with_pairs
+from .heads import head_channels, later_heads, load_elements, pairs_of, scale_pointers, with_pairs
 from .moments import moment
 from .norm import load_parameter, load_parameter_pairs, load_weight_pairs, load_weights
 from .scales import store_head
@@ -35,36 +36,27 @@ from .scales import store_head
 
 @triton.jit
 def _load_heads(
-    tokens: "tuple[tl.tensor, ...]",
-    head: "tl.tensor",
+    source: "tl.tensor",
+    front: "tl.tensor",
     exists: "tl.tensor",
     operands: "Operands",
     segment: tl.constexpr,
     tiling: tl.constexpr,
-) -> "tuple[tuple[tl.tensor, ...], ...]":
-    """The `sources` of `load_run`; the rotating channels and the whole heads; and the sinks' fixed scales."""
+) -> "tuple[tl.tensor, ...]":
+    """x, y, and the whole heads unless those two fill them."""
     source_form: tl.constexpr = segment.source_format
-    output_form: tl.constexpr = segment.output_format
-    cache_form: tl.constexpr = segment.cache_format
-    source = head_pointers(operands.source, tokens[0], tokens[1], head)
-    front = source  # here and below, stand-ins for what the segment lacks
-    if segment.front_width > 0:  # channels are counted from the front's first
-        front = head_pointers(operands.front, tokens[0], tokens[1], head)
-        source -= segment.front_width * (1 if tiling.aligned else operands.source.channel)
-    sources = (front, source, exists)
-    x, y, whole, output_scale, scale = exists, exists, exists, exists, exists
+    stand_in = tl.full((), 0, tl.float32)
+    x, y, whole = stand_in, stand_in, stand_in
     if segment.pairs > 0:
         x, y = load_pairs(source, operands.source, exists, tiling.reads_interleaved, segment, tiling)
-    if segment.parts == 2:
-        end = (source, source, exists)
-        whole = load_elements(end, operands.source, (), source_form, segment, tiling).to(tl.float32)
-    elif segment.head_columns > 0:
-        whole = load_run(sources, head_channels(segment), 0, segment.width, operands, segment, tiling).to(tl.float32)
-    if output_form.has_scale:
-        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
-    if cache_form.has_scale:
-        scale = load_scale(operands.scale, head, exists, 0, cache_form)
-    return sources, (x, y, whole), (output_scale, scale)
+    if segment.head_columns > 0 and not segment.pairs_fill_block:
+        if segment.parts == 2:
+            whole = load_elements((source, source, exists), operands.source, (), source_form, segment, tiling)
+        else:
+            whole = load_run(
+                (front, source, exists), head_channels(segment), 0, segment.width, operands, segment, tiling
+            )
+    return x, y, whole.to(tl.float32)
 
 
 @triton.jit
@@ -149,22 +141,31 @@ def _pass_through(
 
 @triton.jit
 def _serve_heads(
-    loaded: "tuple[tuple[tl.tensor, ...], ...]",
-    head: "tl.tensor",
+    loaded: "tuple[tl.tensor, ...]",
+    ahead: "tl.tensor",
+    first_turn: "tuple[Any, ...]",
     shared: "tuple[Any, ...]",
     operands: "Operands",
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    """`loaded` is from `_load_heads`, and `shared` holds what a token's heads have in common."""
+    """One turn, whose heads are so many `ahead` of the first turn's. `shared` is the same in every turn."""
     output_form: tl.constexpr = segment.output_format
     cache_form: tl.constexpr = segment.cache_format
     rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
-    sources, values, fixed_scales = loaded
-    tokens, place, angles, weights, biases, factor = shared
-    x, y, whole = values
-    exists = sources[2]
+    x, y, whole = loaded
+    head, sources, output, cache = first_turn
+    angles, weights, biases, factor = shared
+    front, source, exists = sources
+    head, sources = head + ahead, (front, source + ahead * operands.source.head, exists)
+    output_scale, scale = exists, exists  # stand-ins
+    if output_form.has_scale:
+        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
+    if cache_form.has_scale:
+        scale = load_scale(operands.scale, head, exists, 0, cache_form)
     if segment.hadamard_first > 0:
+        if segment.pairs_fill_block:
+            whole = with_pairs(whole, x, y, tiling.reads_interleaved, segment)
         whole = transformed(whole, segment.hadamard_first)
         x, y = pairs_of(whole, tiling.reads_interleaved, segment)
 
@@ -190,32 +191,30 @@ def _serve_heads(
             x, y = x * factor, y * factor
     statistics = (head, mean, inverse_std, factor)
     if segment.head_columns > 0:
-        channels = head_channels(segment)
-        whole = _unrotated(whole, channels, channels < segment.width, statistics, operands, segment, tiling)
+        if not segment.pairs_fill_block:
+            channels = head_channels(segment)
+            whole = _unrotated(whole, channels, channels < segment.width, statistics, operands, segment, tiling)
         if segment.pairs > 0:
             whole = with_pairs(whole, x, y, tiling.writes_interleaved, segment)
         if segment.hadamard_last > 0:
             whole = transformed(whole, segment.hadamard_last)
 
     # Write whole heads to the sinks that need them.
-    output, cache = sources, sources
     if segment.has_output:
-        scales = scale_pointers(operands.output_coding, tokens[0], tokens[1], head, output_form)
-        output = (head_pointers(operands.output, tokens[0], tokens[1], head), scales, exists)
+        output = later_heads(output, ahead, operands.output, operands.output_coding, output_form)
     if segment.has_cache:
-        scales = scale_pointers(operands.coding, place[0], place[1], head, cache_form)
-        cache = (head_pointers(operands.cache, place[0], place[1], head), scales, place[2] & exists)
+        cache = later_heads(cache, ahead, operands.cache, operands.coding, cache_form)
     if segment.needs_barrier:
         tl.debug_barrier()
     if output_form.takes_whole_heads:
         store_head(
-            whole, output, fixed_scales[0], operands.output, operands.output_coding, output_form, segment, tiling, ()
+            whole, output, output_scale, operands.output, operands.output_coding, output_form, segment, tiling, ()
         )
     if cache_form.takes_whole_heads:
-        store_head(whole, cache, fixed_scales[1], operands.cache, operands.coding, cache_form, segment, tiling, ())
+        store_head(whole, cache, scale, operands.cache, operands.coding, cache_form, segment, tiling, ())
 
     # To the others, write the rotated channels, and then the rest.
-    sinks = ((output, fixed_scales[0]), (cache, fixed_scales[1]))
+    sinks = ((output, output_scale), (cache, scale))
     if segment.pairs > 0:
         if tiling.writes_interleaved:
             channel = tl.arange(0, 2 * segment.pair_block)[None, :]
@@ -245,6 +244,7 @@ def _serve_heads(
 def _serve(
     first_row: "tl.tensor",
     first_token: "tl.tensor",
+    turns: "tuple[tl.tensor, tl.tensor]",
     operands: "Operands",
     table: "Table",
     slots: "Any",
@@ -254,6 +254,8 @@ def _serve(
     tiling: tl.constexpr,
 ) -> None:
     segment: tl.constexpr = tiling.segments[index]
+    output_form: tl.constexpr = segment.output_format
+    cache_form: tl.constexpr = segment.cache_format
     rows = first_row + tl.arange(0, segment.rows)[:, None]
     if segment.across_heads:  # one token, whose indices and angles are found once
         token = tl.full((1, 1), 0, tl.int32) + first_token + first_row // segment.rows
@@ -265,15 +267,22 @@ def _serve(
         exists = has_token
     batch, sequence = split_token(token, sizes, tiling)
     tokens = (batch, sequence, has_token)
+    source = head_pointers(operands.source, batch, sequence, head)
+    front, output, cache = source, tokens, tokens  # here and below, stand-ins for what the segment lacks
+    if segment.front_width > 0:  # channels are counted from the front's first
+        front = head_pointers(operands.front, batch, sequence, head)
+        source -= segment.front_width * (1 if tiling.aligned else operands.source.channel)
+    if segment.has_output:
+        scales = scale_pointers(operands.output_coding, batch, sequence, head, output_form)
+        output = (head_pointers(operands.output, batch, sequence, head), scales, exists)
     if tiling.overlaps_launches:  # the previous kernel may still run: touch no tensor before the wait
         gdc_wait()
         gdc_launch_dependents()
 
     # These loads do not depend on each other, so they are all issued before the first is used.
-    loaded = ()  # type: Any
-    for turn in tl.static_range(tl.constexpr(segment.turns)):
-        loaded += (_load_heads(tokens, head + turn * segment.rows_per_token, exists, operands, segment, tiling),)
-    place, angles, weights, biases, factor = tokens, tokens, tokens, tokens, exists  # stand-ins
+    ahead = turns[0] * segment.rows_per_token if segment.turns > 1 else 0
+    loaded = _load_heads(source + ahead * operands.source.head, front, exists, operands, segment, tiling)
+    angles, weights, biases, factor = tokens, tokens, tokens, exists
     interleaved: tl.constexpr = tiling.writes_interleaved if segment.after_rotation else tiling.reads_interleaved
     if segment.pairs > 0 and segment.has_norm:
         weights = load_weight_pairs(operands, head, interleaved, segment, tiling)
@@ -298,11 +307,20 @@ def _serve(
     if segment.has_cache:
         is_live = (slot >= 0) & ~shows_nan
         page, row = page_and_row(slot, is_live, sizes)
-        place = (page, row, is_live)
+        scales = scale_pointers(operands.coding, page, row, head, cache_form)
+        cache = (head_pointers(operands.cache, page, row, head), scales, is_live & exists)
 
-    shared = (tokens, place, angles, weights, biases, factor)
-    for turn in tl.static_range(tl.constexpr(segment.turns)):
-        _serve_heads(loaded[turn], head + turn * segment.rows_per_token, shared, operands, segment, tiling)
+    # Serve the heads. Each turn loads those of the next.
+    first_turn, shared = (head, (front, source, exists), output, cache), (angles, weights, biases, factor)
+    if segment.turns == 1:
+        _serve_heads(loaded, ahead, first_turn, shared, operands, segment, tiling)
+    else:
+        while ahead < segment.heads:
+            further = ahead + turns[1] * segment.rows_per_token
+            upcoming, is_due = source + further * operands.source.head, exists & (head + further < segment.heads)
+            following = _load_heads(upcoming, front, is_due, operands, segment, tiling)
+            _serve_heads(loaded, ahead, first_turn, shared, operands, segment, tiling)
+            loaded, ahead = following, further
 
     if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)
@@ -319,7 +337,8 @@ def rope_kernel(
     faults: "tl.tensor",
     tiling: tl.constexpr,
 ) -> None:
+    program, turns = find_turns(sizes, tiling)
     for i in tl.static_range(len(segments)):
-        first_row, first_token, has_rows = find_rows(sizes, i, tiling)
-        if has_rows:
-            _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, tiling)
+        first_row, first_token, has_rows = find_rows(program, sizes, i, tiling)
+        if has_rows & (turns[0] < tiling.segments[i].turns):
+            _serve(first_row, first_token, turns, segments[i], table, slots, sizes, faults, i, tiling)

@@ -29,9 +29,19 @@ def _spread_sums(values: "tl.tensor") -> "tl.tensor":
 
 
 @triton.jit
-def _row_sums(values: "tl.tensor") -> "tl.tensor":
+def _either(first: "tl.tensor", second: "tl.tensor") -> "tl.tensor":
+    return first
+
+
+@triton.jit
+def _row_sums(values: "tl.tensor", tiling: tl.constexpr) -> "tl.tensor":
     """[rows, 1]. Taken straight from the tree, they would give their layout to the heads that they multiply."""
-    return tl.max(_spread_sums(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
+    spread = _spread_sums(values)
+    # The first takes no instruction, but the interpreter would run it for each element.
+    sums = (
+        tl.reduce(spread, 1, _either, keep_dims=True) if not tiling.interpreted else tl.max(spread, 1, keep_dims=True)
+    )
+    return sums.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -58,10 +68,15 @@ def _terms(
 
 @triton.jit
 def _sum_of(
-    values: "tl.tensor", mask: "tl.tensor", mean: "tl.tensor", power: tl.constexpr, segment: tl.constexpr
+    values: "tl.tensor",
+    mask: "tl.tensor",
+    mean: "tl.tensor",
+    power: tl.constexpr,
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     terms = _terms(values.to(tl.float32), mask, mean, power, segment)
-    return _row_sums(terms * terms if power == 2 else terms)
+    return _row_sums(terms * terms if power == 2 else terms, tiling)
 
 
 @triton.jit
@@ -81,18 +96,18 @@ def moment(
     if segment.hadamard_first > 0:  # the source no longer holds the values
         if 2 * segment.pairs < segment.width:
             passes = (head_channels(segment) < segment.width) & ~rotates(head_channels(segment), segment)
-            sums += _sum_of(tl.where(passes, whole, 0), passes, mean, power, segment)
+            sums += _sum_of(tl.where(passes, whole, 0), passes, mean, power, segment, tiling)
     else:
         if segment.rotary_offset > 0:
             channels = tl.arange(0, segment.copy_block)[None, :]
             before = load_run(sources, channels, 0, segment.rotary_offset, operands, segment, tiling)
-            sums += _sum_of(before, channels < segment.rotary_offset, mean, power, segment)
+            sums += _sum_of(before, channels < segment.rotary_offset, mean, power, segment, tiling)
         if rotary_stop < segment.width:
             channels = rotary_stop + tl.arange(0, segment.copy_block)[None, :]
             after = load_run(sources, channels, rotary_stop, segment.width, operands, segment, tiling)
-            sums += _sum_of(after, channels < segment.width, mean, power, segment)
+            sums += _sum_of(after, channels < segment.width, mean, power, segment, tiling)
     if segment.pairs > 0:
         is_pair = tl.arange(0, segment.pair_block)[None, :] < segment.pairs
         x, y = _terms(x, is_pair, mean, power, segment), _terms(y, is_pair, mean, power, segment)
-        sums += _row_sums(tl.fma(x, x, y * y) if power == 2 else x + y)
+        sums += _row_sums(tl.fma(x, x, y * y) if power == 2 else x + y, tiling)
     return mean_of(sums, sources[2], segment)

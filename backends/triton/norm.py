@@ -8,10 +8,15 @@ from .arguments import Operands, Strided
 
 
 @triton.jit
-def _rows_of(parameter: "Strided", head: "tl.tensor", segment: tl.constexpr) -> "tl.tensor":
-    # Loaded as a single row, a parameter could give its own layout to a block of whole heads.
-    by_row: tl.constexpr = segment.differs_by_head or segment.head_columns > 0
-    return parameter.data + head.to(tl.int64) * parameter.head if by_row else parameter.data
+def _rows_of(parameter: "Strided", head: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr) -> "tl.tensor":
+    """Loaded as one row, a parameter may pass through shared memory. Only a backward pass's many rows repay that."""
+    if segment.differs_by_head:
+        rows = parameter.data + head.to(tl.int64) * parameter.head
+    elif tiling.is_norm_backward and segment.head_columns == 0:
+        rows = parameter.data
+    else:
+        rows = tl.broadcast_to(parameter.data, head.shape)
+    return rows
 
 
 @triton.jit
@@ -23,7 +28,7 @@ def load_parameter(
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> "tl.tensor":
-    pointers = channel_pointers(_rows_of(parameter, head, segment), parameter, channels, tiling)
+    pointers = channel_pointers(_rows_of(parameter, head, segment, tiling), parameter, channels, tiling)
     return tl.load(pointers, mask, other=0).to(tl.float32)
 
 
@@ -32,7 +37,7 @@ def load_parameter_pairs(
     parameter: "Strided", head: "tl.tensor", interleaved: tl.constexpr, segment: tl.constexpr, tiling: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     everywhere = tl.full((1, 1), 1, tl.int1)
-    x, y = load_pairs(_rows_of(parameter, head, segment), parameter, everywhere, interleaved, segment, tiling)
+    x, y = load_pairs(_rows_of(parameter, head, segment, tiling), parameter, everywhere, interleaved, segment, tiling)
     return x, y
 
 

@@ -3,15 +3,17 @@
 Its programs share out the rows as `kernel.py`'s do. In a move, the batch counts the layers.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .access import find_rows, head_pointers, load_indices, load_scale, page_and_row, split_token
+from .access import find_rows, find_turns, head_pointers, load_indices, load_scale, page_and_row, split_token
 from .angles import find_angles, find_position, rotate
 from .arguments import Coding, Operands, Sizes, Slots, Strided, Table
 from .hadamard import transformed
-from .heads import load_elements, pairs_of, scale_pointers, store_elements, with_pairs
+from .heads import later_heads, load_elements, pairs_of, scale_pointers, store_elements, with_pairs
 from .scales import decoded, load_group_scales, store_group_scales, store_head
 from .shifts import dither_of
 
@@ -41,27 +43,43 @@ def _end(
 
 
 @triton.jit
-def _later(
-    end: "tuple[tl.tensor, ...]", heads: tl.constexpr, operand: "Strided", coding: "Coding", form: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """The same end, so many heads further on."""
-    scales = end[1] + heads * coding.group_scales.head if form.has_group_scales else end[1]
-    return end[0] + heads * operand.head, scales, end[2]
+def _load_heads(
+    source: "tuple[tl.tensor, ...]",
+    ahead: "tl.tensor",
+    operands: "Operands",
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The elements and the group scales of the heads that lie so many `ahead`."""
+    form: tl.constexpr = segment.source_format
+    end = later_heads(source, ahead, operands.source, operands.source_coding, form)
+    elements = load_elements(end, operands.source, operands.source_coding, form, segment, tiling)
+    if form.has_group_scales:
+        group_scales = load_group_scales(end, operands.source_coding, form, segment, tiling)
+    else:
+        group_scales = tl.full((), 0, tl.float32)  # a stand-in
+    return elements, group_scales
 
 
 @triton.jit
-def _rewrite(
-    loaded: "tuple[tl.tensor, ...]",
-    sink: "tuple[tl.tensor, ...]",
-    angles: "tuple[tl.tensor, ...]",
+def _serve_heads(
+    loaded: "tuple[tl.tensor, tl.tensor]",
+    ahead: "tl.tensor",
+    shared: "tuple[Any, ...]",
     operands: "Operands",
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    """Copies the heads, or decodes, rotates and stores them."""
+    """Copies the heads of one turn, or decodes, rotates and stores them."""
     source_form: tl.constexpr = segment.source_format
     sink_form: tl.constexpr = segment.cache_format
-    elements, scales, scale = loaded
+    elements, scales = loaded
+    head, first_sink, scale_offset, angles, source_slot, exists = shared
+    sink, scale = later_heads(first_sink, ahead, operands.cache, operands.coding, sink_form), exists
+    if source_form.has_scale:
+        scale = load_scale(operands.scale, head + ahead, exists, scale_offset, source_form)
+    if segment.needs_barrier:
+        tl.debug_barrier()
     if segment.is_copy:
         store_elements(elements, sink, operands.cache, operands.coding, sink_form, segment, tiling)
         if sink_form.has_group_scales:
@@ -79,12 +97,18 @@ def _rewrite(
         if segment.hadamard_last > 0:
             values = transformed(values, segment.hadamard_last)
         store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, tiling, (dither, scales))
+    if not tiling.is_move:  # a gather's sink is written where the source is read, and here elsewhere
+        unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), (segment.rows, segment.head_columns))
+        store_elements(
+            unread, (sink[0], sink[1], exists & ~sink[2]), operands.cache, operands.coding, sink_form, segment, tiling
+        )
 
 
 @triton.jit
 def _serve(
     first_row: "tl.tensor",
     first_token: "tl.tensor",
+    turns: "tuple[tl.tensor, tl.tensor]",
     operands: "Operands",
     table: "Table",
     slots: "Slots",
@@ -118,34 +142,25 @@ def _serve(
     source = _end(operands.source, operands.source_coding, rows, source_slot, is_read, sizes, source_form, tiling)
     sink = _end(operands.cache, operands.coding, rows, slot, is_written, sizes, sink_form, tiling)
 
-    # Load the angles, and the heads and scales of every turn. Where their layouts differ, Triton keeps the later one.
-    angles = tokens
+    # Load the angles, and then the heads. Where their layouts differ, Triton keeps the later one.
+    angles = tokens  # a stand-in
     if segment.pairs > 0:
         angles = find_angles(table, tokens, head, (position, is_bad), sizes, segment, tiling)
-    elements = ()  # type: tuple[tl.tensor, ...]
-    scales = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
-    for turn in tl.static_range(tl.constexpr(segment.turns)):
-        end = _later(source, turn * segment.rows_per_token, operands.source, operands.source_coding, source_form)
-        elements += (load_elements(end, operands.source, operands.source_coding, source_form, segment, tiling),)
-    for turn in tl.static_range(tl.constexpr(segment.turns)):  # apart, as a change of their layout would wait for them
-        end = _later(source, turn * segment.rows_per_token, operands.source, operands.source_coding, source_form)
-        group_scales, scale = exists, exists
-        if source_form.has_group_scales:
-            group_scales = load_group_scales(end, operands.source_coding, source_form, segment, tiling)
-        if source_form.has_scale:
-            offset = tl.load(layer + 1) // 4 if tiling.is_move else 0
-            scale = load_scale(operands.scale, head + turn * segment.rows_per_token, exists, offset, source_form)
-        scales += ((group_scales, scale),)
-    if segment.needs_barrier:
-        tl.debug_barrier()
+    ahead = turns[0] * segment.rows_per_token if segment.turns > 1 else 0
+    loaded = _load_heads(source, ahead, operands, segment, tiling)
+    scale_offset = tl.load(layer + 1) // 4 if tiling.is_move else 0
 
-    for turn in tl.static_range(tl.constexpr(segment.turns)):
-        end = _later(sink, turn * segment.rows_per_token, operands.cache, operands.coding, sink_form)
-        _rewrite((elements[turn],) + scales[turn], end, angles, operands, segment, tiling)
-        if not tiling.is_move:
-            unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), (segment.rows, segment.head_columns))
-            end = (end[0], end[1], exists & ~is_read)
-            store_elements(unread, end, operands.cache, operands.coding, sink_form, segment, tiling)
+    # Serve the heads. Each turn loads those of the next.
+    shared = (head, sink, scale_offset, angles, source_slot, exists)
+    if segment.turns == 1:
+        _serve_heads(loaded, ahead, shared, operands, segment, tiling)
+    else:
+        while ahead < segment.heads:
+            further = ahead + turns[1] * segment.rows_per_token
+            due = (source[0], source[1], is_read & (head + further < segment.heads))
+            following = _load_heads(due, further, operands, segment, tiling)
+            _serve_heads(loaded, ahead, shared, operands, segment, tiling)
+            loaded, ahead = following, further
 
     if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)
@@ -161,7 +176,8 @@ def reading_kernel(
     faults: "tl.tensor",
     tiling: tl.constexpr,
 ) -> None:
+    program, turns = find_turns(sizes, tiling)
     for i in tl.static_range(len(segments)):
-        first_row, first_token, has_rows = find_rows(sizes, i, tiling)
-        if has_rows:
-            _serve(first_row, first_token, segments[i], table, slots, sizes, faults, i, tiling)
+        first_row, first_token, has_rows = find_rows(program, sizes, i, tiling)
+        if has_rows & (turns[0] < tiling.segments[i].turns):
+            _serve(first_row, first_token, turns, segments[i], table, slots, sizes, faults, i, tiling)

@@ -165,9 +165,14 @@ def store_head(
         else:
             scales = _found_scales(amax, scale, coding, form.power_of_two, form)
         store_group_scales(scales, end, coding, form, segment, tiling)
-        divisors = _by_channel(_divisors(scales, scale, form), segment)
+        divisors = _divisors(scales, scale, form)
+        if (
+            tiling.is_shift and form.scale_bytes == 4
+        ):  # a slot that was never written keeps its scale of 0, and its zeros
+            divisors = tl.where(divisors == 0, 1.0, divisors)
+        divisors = _by_channel(divisors, segment)
         values = _quotients(values, divisors, form, tiling)
-        if form.has_e4m3_scales or tiling.is_shift:  # no other scale that is found can be 0
+        if form.has_e4m3_scales:  # no other scale that is found can be 0
             values = tl.where(divisors == 0, 0.0, values)
     elif form.has_scale:
         values = _quotients(values, scale, form, tiling)

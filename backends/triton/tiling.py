@@ -5,81 +5,19 @@ Nothing in a `Tiling` depends on the number of tokens, so a model compiles each 
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from .._reference.codes import FORMATS, LARGEST_CODES, Format
-from .._reference.shifts import CODE_LIMITS
-from ..job import (
-    ABSENT,
-    DITHERED,
-    ComputedAngles,
-    Job,
-    Operand,
-    Segment,
-    Sink,
-    Source,
-    channels_per_element,
-    heads_per_scale,
-)
-from . import ptx
-from .arguments import Arguments, Strided, arguments_of, members
+from ..job import ComputedAngles, Job, Operand, Segment
+from .arguments import Arguments, Masks, Strided, arguments_of, members
+from .encoding import VECTOR_BYTES, Encoding, alignment_bytes, encoding_of, needs_whole_heads
 
-VECTOR_BYTES = 16
 _THREADS, _MOST_THREADS = 128, 512
 TOKENS_PER_TILE = 16
 _SUMMED_HEADS_AT_ONCE = 8
 _NARROWEST_HALVED_HEAD = 64
-# The most heads that a row serves in turn. More would take too many registers.
-_TURNS_OF_A_ROTATED_READ, _TURNS_OF_A_READ, _TURNS_WITH_COSTLY_ANGLES, _TURNS_OF_WHOLE_HEADS = 4, 2, 2, 2
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """How a source or a sink holds its values. The defaults are for one that is absent."""
-
-    by_slot: bool = False
-    element_bytes: int = 0
-    alignment: int = 0
-    per_element: int = 1  # channels
-    run_elements: int = 0  # those that lie together in a 5-D cache
-    is_quantized: bool = False
-    is_int8: bool = False
-    minifloat: Format | None = None
-    largest_code: float = 0.0
-    code_limit: float = 0.0
-    is_dithered: bool = False  # by a shift
-    dropped_bits: int = 0
-    conversion: str = ""  # these two are from `ptx.py`, if the chip has instructions for the format
-    decoding: str = ""
-    takes_whole_heads: bool = False  # a sink that `scales.py` writes
-    has_scale: bool = False
-    heads_per_scale: int = 1
-    has_group_scales: bool = False
-    scale_bytes: int = 0
-    has_e8m0_scales: bool = False
-    has_e4m3_scales: bool = False
-    power_of_two: bool = False
-
-    @property
-    def has_conversion(self) -> bool:
-        return bool(self.conversion)
-
-    @property
-    def has_decoding(self) -> bool:
-        return bool(self.decoding)
-
-    @property
-    def scale_load(self) -> str:
-        return ptx.masked_load(self.scale_bytes)
-
-    @property
-    def scale_store(self) -> str:
-        return ptx.masked_store(self.scale_bytes)
-
-    @property
-    def e4m3(self) -> Format:
-        return FORMATS[torch.float8_e4m3fn]
+_PROGRAMS_TO_FILL_A_CHIP = 1024
+_MOST_TURNS = 4
+_VECTORS_BESIDE_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -132,6 +70,8 @@ class SegmentTiling:
 class Tiling:
     segments: tuple[SegmentTiling, ...]
     programs_per_tile: int
+    turns: int  # the most of any segment
+    most_spread_tokens: int  # up to this count, each turn has a program of its own
     threads: int
     is_norm_backward: bool
     reads_cache: bool
@@ -162,7 +102,8 @@ class Tiling:
         return len(self.segments) * -(-longest // self.summed_columns)
 
     def programs_for(self, tokens: int) -> int:
-        return -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
+        programs = -(-tokens // TOKENS_PER_TILE) * self.programs_per_tile
+        return programs * self.turns if tokens <= self.most_spread_tokens else programs
 
 
 def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tuple[Tiling, Arguments]:
@@ -177,12 +118,15 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
     tiling = Tiling(
         tuple(segments),
         programs,
+        max((segment.turns for segment in segments), default=1),
+        _PROGRAMS_TO_FILL_A_CHIP // max(programs, 1) * TOKENS_PER_TILE,
         threads,
         job.is_norm_backward,
         job.reads_cache,
         is_move=bool(layers),
         is_shift=rotation is not None and rotation.is_shift,
         aligned=all(map(_is_aligned, members(arguments, Strided)))
+        and all(masks.channel == 1 for masks in members(arguments, Masks))
         and all(codes.data_ptr() % alignment_bytes(codes) == 0 for codes in layers),
         has_batch=job.has_batch,
         has_slots=job.slots is not None,
@@ -209,11 +153,6 @@ def program_count(tiling: Tiling, arguments: Arguments) -> int:
     return tiling.programs_for(arguments.sizes.tokens)
 
 
-def alignment_bytes(data: Tensor) -> int:
-    """A quantised tensor gets half as many bytes as the vector that was read."""
-    return VECTOR_BYTES // 2 if data.element_size() == 1 else VECTOR_BYTES
-
-
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
@@ -237,69 +176,43 @@ def _thread_count(job: Job) -> int:
     return min(_MOST_THREADS, max(_THREADS, max(map(token_block_size, job.segments), default=0) // elements_per_thread))
 
 
-def _needs_whole_heads(end: Source | Sink) -> bool:
-    is_packed = channels_per_element(end.operand.tensor.dtype) > 1
-    return end.group_scales is not None or is_packed or end.operand.run_dim != ABSENT
-
-
-def _encoding_of(end: Source | Sink | None, capability: int, is_transformed: bool = False) -> Encoding:
-    if end is None:
-        return Encoding()
-    tensor, scales = end.operand.tensor, end.group_scales
-    scales_dtype = None if scales is None else scales.operand.tensor.dtype
-    return Encoding(
-        end.by_slot,
-        tensor.element_size(),
-        alignment_bytes(tensor),
-        channels_per_element(tensor.dtype),
-        run_elements=0 if end.operand.run_dim == ABSENT else tensor.shape[-1],
-        is_quantized=tensor.dtype in LARGEST_CODES,
-        is_int8=tensor.dtype == torch.int8,
-        minifloat=FORMATS.get(tensor.dtype),
-        largest_code=LARGEST_CODES.get(tensor.dtype, 0.0),
-        code_limit=CODE_LIMITS.get(tensor.dtype, 0.0),
-        is_dithered=tensor.dtype in DITHERED,
-        dropped_bits=DITHERED.get(tensor.dtype, 0),
-        conversion=ptx.conversion(tensor.dtype, capability),
-        decoding=ptx.decoding(tensor.dtype, capability),
-        takes_whole_heads=is_transformed or _needs_whole_heads(end),
-        has_scale=end.scale is not None,
-        heads_per_scale=heads_per_scale(end),
-        has_group_scales=scales is not None,
-        scale_bytes=0 if scales_dtype is None else scales_dtype.itemsize,
-        has_e8m0_scales=scales_dtype == torch.float8_e8m0fnu,
-        has_e4m3_scales=scales_dtype == torch.float8_e4m3fn,
-        power_of_two=scales is not None and scales.power_of_two,
-    )
-
-
 def _group_count(segment: Segment) -> int:
     return next((end.group_scales.groups for end in segment.ends if end.group_scales is not None), 1)
 
 
 def whole_head_columns(job: Job, segment: Segment) -> int:
     """The width of the block that holds a whole head for `heads.py`, or 0 if the segment needs none."""
-    if not (job.reads_cache or job.transforms(segment) or any(map(_needs_whole_heads, segment.sinks))):
+    if not (job.reads_cache or job.transforms(segment) or any(map(needs_whole_heads, segment.sinks))):
         return 0
     groups = _group_count(segment)
     return _power_of_two(groups) * _columns(segment.width // groups)
 
 
+def _takes_turns(job: Job) -> bool:
+    """Whether the work for a token would cost too much if each head repeated it.
+
+    Turns take registers from the whole kernel, so its other segments then take them too.
+    """
+    rotation = job.rotation
+    if rotation is None or job.is_norm_backward or rotation.angles.differ_by_head:
+        return False
+    if job.reads_cache or rotation.axis_masks is not None or isinstance(rotation.angles, ComputedAngles):
+        return True
+    return all(whole_head_columns(job, segment) for segment in job.segments)
+
+
 def _turn_count(job: Job, segment: Segment, rows: int) -> int:
-    """Where finding a token's angles and addresses would cost more than moving a head, its heads share them."""
-    rotation, norm = job.rotation if segment.rotary_offset is not None else None, segment.norm
-    if job.is_norm_backward or (rotation is not None and rotation.angles.differ_by_head):
-        return 1
-    if norm is not None and (norm.across_heads or norm.differs_by_head(segment.width)):
-        return 1
+    norm, source, head_columns = segment.norm, segment.source, whole_head_columns(job, segment)
+    rotary_width = 0 if job.rotation is None or segment.rotary_offset is None else job.rotation.width
     if job.reads_cache:
-        turns = 1 if segment.is_copy else _TURNS_OF_A_READ if rotation is None else _TURNS_OF_A_ROTATED_READ
-    elif rotation is None or (norm is not None and rotation.width < segment.width):
-        turns = 1
-    elif rotation.axis_masks is not None or isinstance(rotation.angles, ComputedAngles):
-        turns = _TURNS_WITH_COSTLY_ANGLES
-    else:
-        turns = _TURNS_OF_WHOLE_HEADS if whole_head_columns(job, segment) else 1
+        suits_turns = rotary_width > 0
+    elif source.front is not None or (norm is not None and (norm.across_heads or norm.differs_by_head(segment.width))):
+        suits_turns = False
+    elif rotary_width == 0:
+        suits_turns = head_columns > 0
+    else:  # a turn loads either its pairs or its whole heads ahead, and should wait for nothing else
+        suits_turns = rotary_width == segment.width or (head_columns == 0 and norm is None)
+    turns = _MOST_TURNS if suits_turns and _takes_turns(job) else 1
     while turns > 1 and (segment.heads % turns or TOKENS_PER_TILE * segment.heads < turns * rows):
         turns //= 2
     return turns
@@ -321,14 +234,15 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     offset, rotation, norm = segment.rotary_offset or segment.source.front_width, job.rotation, segment.norm
     pairs = 0 if rotation is None or segment.rotary_offset is None else rotation.width // 2
     hadamard = rotation.hadamard if rotation is not None and pairs else 0
-    output_format, cache_format = (_encoding_of(sink, capability, hadamard > 0) for sink in (output, cache))
+    output_format, cache_format = (encoding_of(sink, capability, hadamard > 0) for sink in (output, cache))
     writes_rest = (output is not None and not job.keeps_rest(segment) and not output_format.takes_whole_heads) or (
         cache is not None and not cache_format.takes_whole_heads
     )
     rest = segment.width - 2 * pairs if writes_rest or norm is not None else 0
     pairs_fill_block = head_columns == 2 * pairs == 2 * _columns(pairs)
-    # Each thread moves two vectors at a time, as in the CUDA kernel.
-    elements = 2 * threads * VECTOR_BYTES // job.dtype.itemsize
+    # Each thread moves two vectors at a time, as in the CUDA kernel. Turns leave fewer threads, so a copy moves more.
+    vectors = _VECTORS_BESIDE_TURNS if _takes_turns(job) and not (pairs or head_columns or norm) else 2
+    elements = vectors * threads * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE
     row_width = head_columns or (segment.width if pairs == 0 or segment.norm is not None else 2 * pairs)
@@ -375,7 +289,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         keeps_rest=job.keeps_rest(segment),
         needs_barrier=segment.in_place and (shares_elements or reads_twice or bool(rotation and rotation.reorders)),
         has_cache=cache is not None,
-        source_format=_encoding_of(segment.source, capability),
+        source_format=encoding_of(segment.source, capability),
         output_format=output_format,
         cache_format=cache_format,
         head_columns=head_columns,

@@ -160,6 +160,40 @@ def test_the_cache_formats_and_a_page_table_compile(jobs, gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("gpu", only_in_full(["sm_90", "gfx942"], but=["gfx942"]))
+def test_hadamard_tables_factors_and_outputs_in_the_cache_formats_compile(jobs, gpu):
+    """Two groups of 48 channels straddle the runs of the transform, and the end of the rotation."""
+    q, k = torch.zeros(2, 2, 2, 96, dtype=torch.bfloat16)
+    table, indices = rd.RopeTable.build(64, 2).with_hadamard(32), torch.arange(2)
+    codes, scales = torch.zeros(2, 2, 96, dtype=torch.int8), rd.DynamicScales(torch.ones(2, 2, 2))
+    options = {"q_norm": rd.HeadNorm(torch.ones(96)), "q_factor": torch.ones(2)}
+    rd.rotary_embedding(q, k, table, indices, q_out=codes, q_scale=scales, **options)
+    rd.move_tokens(
+        rd.KVCache(codes, codes.clone(), k_scale=scales, v_scale=torch.ones(1)), indices, table=table, shift=1
+    )
+    for inverse in (False, True):
+        rd.rotary_embedding(q.requires_grad_(), None, table, indices, inverse=inverse, **options)[0].sum().backward()
+    assert sum(job.is_norm_backward for job in jobs) == 2
+    for job in jobs:
+        capability = GPUS[gpu].arch if gpu.startswith("sm") else 0
+        tiling, arguments = describe(job, torch.zeros(2, dtype=torch.int32), capability, interpreted=False)
+        assert compile_kernel(tiling, arguments, GPUS[gpu]).kernel.startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+def test_whole_heads_keep_the_layout_of_their_loads(jobs):
+    """A change of layout goes through shared memory, and can make a kernel several times slower."""
+    q, k = torch.zeros(2, 2, 8, 128, dtype=torch.bfloat16)
+    table, indices, norm = rd.RopeTable.build(128, 2), torch.arange(2), rd.HeadNorm(q[0, 0])
+    outputs = {"q_out": q.to(torch.float8_e4m3fn), "q_scale": rd.DynamicScales(torch.ones(2, 8, 1))}
+    rd.rotary_embedding(q, None, table.with_hadamard(128), indices, q_norm=norm, **outputs)
+    rd.move_tokens(rd.KVCache(k.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn)), indices, table=table, shift=1)
+    described = [describe(job, torch.zeros(2, dtype=torch.int32), 90, interpreted=False) for job in jobs]
+    assert [compile_kernel(*call, GPUS["sm_90"]).metadata.shared for call in described] == [0, 0]
+
+
+@pytest.mark.slow
 def test_a_norm_beside_a_single_pair_compiles(jobs):
     q, k, v = torch.zeros(2, 3, 12, 6, dtype=torch.bfloat16).split(4, dim=2)
     cache, indices = (

@@ -33,6 +33,9 @@ class Recorder(TritonBackend):
     def exceeded_limit(self, job):
         return None
 
+    def index_launcher(self, device):
+        return None
+
     def record(self, *arguments):
         """Memory that the call allocates differs from one call to the next."""
         known = [MEMORY, INDICES, TABLE.cos, TABLE.sin, JOINED_TABLE, self.words]
