@@ -88,7 +88,7 @@ class PatchedMethod:
                 self._last_calls[key] = call
         if call is not outer:  # one patched method may call another
             call.is_served, call.skipped, call.unfused = False, None, self._unfused
-            call.wrapper = id(instance.__dict__.get("forward"))
+            call.wrapper = id(state["forward"]) if "forward" in (state := instance.__dict__) else 0
         copies, chosen = self._usual, self._plain
         if not self._dependencies.hold():
             call.skipped = _METHOD_CHANGED
@@ -97,7 +97,7 @@ class PatchedMethod:
         else:
             if in_autocast() and self._may_narrow(attention, args, kwargs):
                 copies = self._under_autocast
-            if not (copies.fusion.norms and isinstance(attention, nn.Module)):
+            if not copies.fusion.norms or (self._is_processor and not isinstance(attention, nn.Module)):
                 chosen = copies.rotating
             elif copies.fusion.is_allowed(attention):
                 chosen = copies.fused

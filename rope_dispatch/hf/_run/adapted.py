@@ -17,7 +17,7 @@ from .._common.norm_kind import weights_of
 from .._common.origins import origin_of
 from .deferred import computed
 from .fused_norm import FusedNorm, why_not_plain
-from .norm_hooks import after_pre_hooks, has_backward_hooks, why_hooks_need_result, with_backward_hooks
+from .norm_hooks import after_pre_hooks, has_backward_hooks, has_pre_hooks, why_hooks_need_result, with_backward_hooks
 from .record import note_unfused
 from .wrappers import call_through, leaves_of, may_pass_a_result_on, reads_result
 
@@ -52,15 +52,20 @@ class AdaptedNorm:
 
     def __init__(self, attribute: str, prove: Prove) -> None:
         self._attribute, self._prove = attribute, prove
+        # By a module's id, what was found as its method was entered, if neither a hook nor the input can change that.
+        self._judged: dict[int, FusedNorm] = {}
 
     def why_unfused(self, module: Any, is_forecast: bool) -> str | None:
         """As far as that is known without the module's input. Of a wrapper's norms, any might be the one to run."""
+        self._judged = {}
         if (reason := why_call_is_needed(module)) is not None:
             return self._named(reason)
         found: FusedNorm | str = "holds no norm"
         for leaf in leaves_of(module):
             found = (leaf is not module and why_call_is_needed(leaf)) or self._prove(leaf, _device_of(leaf), None)
             if not isinstance(found, str):
+                if leaf is module and found.kind.parameter_names and not has_pre_hooks(module):
+                    self._judged = {id(module): found}
                 return found.why_unreadable(leaf, sharded=True) if is_forecast else None
             if found is NEEDS_A_CALL and not is_forecast:
                 return None
@@ -108,7 +113,9 @@ class AdaptedNorm:
         return own(*args, **kwargs).transpose(*axes) if axes else own(*args, **kwargs)
 
     def _norm_for(self, module: nn.Module, heads: Any) -> FusedNorm | str:
-        return self._prove(module, heads.device, heads.shape[-1] if heads.ndim else None)
+        return self._judged.get(id(module)) or self._prove(
+            module, heads.device, heads.shape[-1] if heads.ndim else None
+        )
 
     def _named(self, reason: str) -> str:
         return f"{self._attribute} {reason}"

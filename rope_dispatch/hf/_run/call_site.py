@@ -62,7 +62,7 @@ class _Served:
     def __init__(self, version: Version) -> None:
         self.version, self.op, self.may_replay = version, ObservedOp(), True
         self.plain_function = ABSENT if isinstance(version.function, nn.Module) else version.function
-        self.is_contiguous = False  # whether the function's results ever are, for heads that are not
+        self.is_contiguous = False  # whether any of its plans is
         self.plans: dict[object, Plan | str] = {}  # or why there is none
 
 
@@ -95,7 +95,6 @@ class CallSite:
         if served and not (function is served.plain_function and served.version.dependencies.hold()):
             served = self._served_now(attention, function)
         is_plain = not (pending or kwargs) and args and type(args[0]) is Tensor and served and served.may_replay
-        is_plain = is_plain and not (served.is_contiguous and self._needs_strides(attention))
         # A signature does not show autocast, and a call that records a gradient is more than a launch.
         if not (is_plain and run.replays) or is_grad_enabled() or in_autocast() or in_forward_ad():
             return self._rotate(served, pending, norms, attention, function, args, kwargs)
@@ -103,9 +102,13 @@ class CallSite:
         key = served.op, override.order, args, None, None, norms.signature(attention) if norms else _NO_OPTIONS
         if type(outputs := run.replays[0].replay(*key)) is tuple:
             current.call.is_served = True
-            return outputs[served.op.results]
-        rotate = functools.partial(self._rotate, served, None, norms, attention, function, args, {})
-        return without_launch(key, outputs, rotate)
+            rotated = outputs[served.op.results]
+        else:
+            rotate = functools.partial(self._rotate, served, None, norms, attention, function, args, {})
+            rotated = without_launch(key, outputs, rotate)
+        # The launch may have been remembered while other code took its results.
+        is_strided = served.is_contiguous and _is_strided(rotated)
+        return _contiguous(rotated) if is_strided and self._needs_strides(attention) else rotated
 
     def why_skipped(self, attention: nn.Module) -> str | None:
         """What a call would do, as far as that is known without its arguments."""
@@ -119,7 +122,7 @@ class CallSite:
 
     def makes_contiguous(self, plan: Plan, attention: object) -> bool:
         """Whether that must be done to the plan's results, as the model's function would."""
-        return plan.reading.is_contiguous and self._needs_strides(attention)
+        return plan.is_contiguous and self._needs_strides(attention)
 
     def _served_now(self, attention: object, function: Any) -> _Served | None:
         served = self._latest
@@ -179,7 +182,7 @@ class CallSite:
                 reading = self._call.versions.reading(served.version, *key)
                 plan = Plan(reading, tensors_in(form), self._keep_dtype)
                 served.may_replay &= plan.may_be_replayed
-                served.is_contiguous |= reading.is_contiguous
+                served.is_contiguous |= plan.is_contiguous
             except NotNowError:
                 raise
             except UnprovenError as reason:
@@ -190,6 +193,12 @@ class CallSite:
         if isinstance(plan, str):
             raise UnprovenError(plan)
         return plan
+
+
+def _is_strided(rotated: Any) -> bool:
+    if type(rotated) is tuple:
+        return all(type(heads) is Tensor for heads in rotated) and not all(map(Tensor.is_contiguous, rotated))
+    return type(rotated) is Tensor and not rotated.is_contiguous()
 
 
 def _contiguous(rotated: Any) -> Any:

@@ -35,11 +35,14 @@ class LaunchSpec(NamedTuple):
     ) -> Any:
         layout, style, rotary_dim, by_channel, offset, dtype, _ = self
         if q.dtype is not dtype or (k is not None and k.dtype is not dtype):
-            dtype = self.working_dtype(q) if k is None or k.dtype == q.dtype else dtype
-            q, k = q.to(dtype), None if k is None else k.to(dtype)
+            q, k = self.cast(q, k)
         table = own_angles(*planes, style, rotary_dim, by_channel)
         options = table, layout, offset, False, False, None, q_norm and q_norm.group, k_norm and k_norm.group
         return execute(APPLY_COS_SIN, None, (q, k, *outputs), OWN_ANGLES, None, options)
+
+    def cast(self, q: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        dtype = self.working_dtype(q) if k is None or k.dtype == q.dtype else self.dtype
+        return q.to(dtype), None if k is None else k.to(dtype)
 
     def working_dtype(self, heads: Tensor) -> torch.dtype:
         """The dtype that the launch reads and writes."""

@@ -34,6 +34,10 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module.__dict__[_BACKWARD])
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module.__dict__[_FORWARD_PRE])
+
+
 def after_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments that `forward` gets."""
     state = module.__dict__

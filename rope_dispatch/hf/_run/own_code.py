@@ -28,8 +28,8 @@ def why_own_code_runs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | No
         return "torch.jit.trace is given standard ops"
     if (order := override.order) is not _forward_order:
         order = _forward_order = _forward_order if in_backward() else order
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
+    for value in (*args, *kwargs.values()) if args else kwargs.values():
+        if type(value) is Tensor or isinstance(value, Tensor):  # the first is quicker
             if (answer := _answers.get(key := (order, value.dtype, value.device))) is None:
                 answer = _answers[key] = (is_auto(order) and _explained(value)) or ""
             return answer or None

@@ -111,8 +111,7 @@ def _unpacked(table: Tensor, reading: Reading) -> Planes:
         both = [torch.stack(channels, -1 if reading.style == "interleaved" else -2) for channels in (cos, sin)]
         return both[0].flatten(-2), both[1].flatten(-2)
     if packing == "complex":
-        table = table.resolve_conj()
-        first, second = table.real, table.imag
+        first, second = torch.view_as_real(table.resolve_conj()).unbind(-1)
     elif packing == "side by side":
         first, second = table.chunk(2, -1)
     elif packing == "alternating":

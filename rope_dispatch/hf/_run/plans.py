@@ -35,6 +35,7 @@ class Plan:
     Attributes:
         length: The count of tokens in a sequence.
         head_count: The heads that headless channels are split into.
+        is_contiguous: Whether the function's results are, for heads that are not. One token cannot show that.
         may_be_replayed: Whether a replay can stand for it, which takes the first of three axes for tokens.
     """
 
@@ -57,6 +58,7 @@ class Plan:
         by_channel = reading.columns == "each channel"
         self.spec = LaunchSpec(layout, reading.style, rotary_dim, by_channel, offset, dtype, keep_dtype)
         self.reading, self.length = reading, shape[0 if layout == "thd" else layout.index("s")]
+        self.is_contiguous = reading.is_contiguous and self.length > 1
         self.may_be_replayed = len(shape) == 4 or (layout == "thd" and reading.rows == "all")
         self._narrows, self._shares_angles = dtype is not reading.dtype, "h" not in reading.axes
         self._is_one_launch = not (self._is_headless or self._narrows)

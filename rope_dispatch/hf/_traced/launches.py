@@ -2,8 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ..._base.tracing import may_be_transformed
+from ..._dispatch import override
 from ...backends._torch.internals import untraced
 from .._common.findings import Reading
 from .._run.launch import LaunchSpec, narrowed
@@ -80,8 +83,17 @@ def launched(
 
 
 def _results(spec: LaunchSpec, planes: Any, q: Any, k: Any = (None, None)) -> Any:
-    results = spec.launch(planes, q[0], k[0], q[1], k[1])
+    results = (LaunchSpec.launch if may_be_transformed() else _by_op)(spec, planes, q[0], k[0], q[1], k[1])
     return narrowed(results) if spec.keep_dtype else results
+
+
+def _by_op(spec: LaunchSpec, planes: Any, q: Tensor, k: Tensor | None, q_norm: Any, k_norm: Any) -> Any:
+    """Its fake kernel validates. Tracing the front end would add as many guards as a whole block has, for each run."""
+    of_q, of_k = [(None,) * 5 if norm is None else norm.group for norm in (q_norm, k_norm)]
+    rotation = *planes, None, 0, spec.style, spec.layout, spec.offset, False, override.order
+    norms = *of_q[:3], *of_k[:3], *of_q[3:], None, None, *of_k[3:], None, None
+    results = torch.ops.rope_dispatch.apply_cos_sin(*spec.cast(q, k), *rotation, *norms, spec.by_channel or None)
+    return results[0], None if k is None else results[1]
 
 
 def _unnormed(normed: OwnNormed, norm: tuple[Any, ...]) -> tuple[Tensor, _Norm]:
