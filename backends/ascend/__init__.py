@@ -111,7 +111,7 @@ class AscendBackend(Backend):
         return segment.norm is not None and FusedNorms(self._vendor, job.dtype).takes(segment.norm, segment.width)
 
     def _needs_fp32(self, job: Job) -> bool:
-        """Only the vendor's own sequence of a norm and a rotation may round in between."""
+        """Only a fused norm that comes before the rotation may round in between. Other steps round once."""
         return any(tensor.dtype != job.dtype for tensor in job.written()) or any(
             segment.factor
             or job.transforms(segment)
@@ -137,14 +137,16 @@ class AscendBackend(Backend):
         slots, angles, bad = checked_tokens(job)
         rotate: steps.Rotate = steps.no_rotation
         segments, places = list(job.segments), list[Tensor | None]()
-        if job.rotation is not None and angles is not None and rotator is None:
-            rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
-        elif job.rotation is not None and angles is not None and rotator is not None:
-            operands, fused = Operands(job, job.rotation, *angles, bad, self._vendor.chip), NormRopeCache(self._vendor)
-            rotate, places = lambda runs, _: rotator.rotate(operands, runs), operands.places
-            if slots is not None and isinstance(rotator, InterleaveRope) and (cached := fused.segments_of(job)):
-                fused.write(operands, *cached, vendor_slots(slots, bad))
-                segments, slots = [segment for segment in segments if segment not in cached], None
+        if job.rotation is not None and angles is not None:
+            if rotator is None:
+                rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
+            else:
+                operands = Operands(job, job.rotation, *angles, bad, self._vendor.chip)
+                rotate, places = (lambda runs, _: rotator.rotate(operands, runs)), operands.places
+                fused = NormRopeCache(self._vendor)
+                if slots is not None and isinstance(rotator, InterleaveRope) and (cached := fused.segments_of(job)):
+                    fused.write(operands, *cached, vendor_slots(slots, bad))
+                    segments = [segment for segment in segments if segment not in cached]
         results = steps.compute(segments, job.rotation, rotate, FusedNorms(self._vendor, job.dtype))
         stored = []
         for segment, result in zip(segments, results, strict=True):
