@@ -141,6 +141,12 @@ def in_export() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant_while_compiling
+def in_onnx_export() -> bool:
+    """Dynamo takes `is_in_onnx_export` to be false."""
+    return (is_jit_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export()
+
+
 def node_being_lowered() -> torch.fx.Node | None:
     """In a fake kernel that Inductor calls: the op's node in the final graph."""
     inductor = sys.modules.get("torch._inductor.virtualized")
@@ -230,6 +236,8 @@ def traced_base(tensor: Tensor) -> tuple[Tensor, torch.fx.Node | None]:
 
     if not isinstance(tensor, FunctionalTensor) or (mode := get_proxy_mode()) is None:
         return tensor, None
+    if torch.is_inference_mode_enabled() and not torch._inductor.config.enable_auto_functionalized_v2:
+        return tensor, None  # no base is recorded
     base = tensor if (base := get_base(tensor)) is None else base
     slot = get_proxy_slot(base.from_functional(), mode.tracer, None)
     return base, None if slot is None else slot.proxy.node

@@ -9,13 +9,13 @@ from torch.autograd import forward_ad
 
 from .._base.access import check_access, check_distinct
 from .._base.options import changed
-from .._base.tracing import has_address, is_traced_for_onnx, needs_grad
+from .._base.tracing import has_address, needs_grad
 from .._compile.saved_copy import saved_copy
 from .._compile.written_buffers import copy_to
 from .._ops.call import Call, Checked
 from ..backends._reference.codes import FP4
 from ..backends._reference.quantization import encoded
-from ..backends._torch.internals import in_export, in_forward_ad
+from ..backends._torch.internals import in_forward_ad, in_onnx_export
 from ..backends.base import Outputs
 from ..backends.features import CODES
 from ..backends.job import Sink, arithmetic_dtype
@@ -48,10 +48,10 @@ def out_of_place(route: Callable[[Call, Checked], Outputs], call: Call, checked:
 
 
 def written(call: Call, checked: Checked, results: Sequence[Tensor | None], write: Write = copy_to) -> Outputs:
-    """A result may be wider than its input, and is then rounded once."""
+    """A result that an output could be given for may be wider than its input, and is then rounded once."""
     outputs = list(results)
-    for label, result in zip(call.op.given_outputs, results, strict=False):
-        if label in checked.operands and checked.operands[label].tensor.dtype in CODES and _has_tangent(result):
+    for place, label in enumerate(call.op.given_outputs):
+        if label in checked.operands and checked.operands[label].tensor.dtype in CODES and _has_tangent(results[place]):
             raise RuntimeError(f"{label} is quantised and has no derivative, but its result has a forward-mode tangent")
     for place, inputs in enumerate(call.op.results):
         if (result := outputs[place]) is None or inputs[0] not in checked.operands:
@@ -59,7 +59,8 @@ def written(call: Call, checked: Checked, results: Sequence[Tensor | None], writ
         name = checked.target(inputs[0])
         target = checked.operands[name or inputs[0]].tensor
         if name is None:
-            outputs[place] = result if result.dtype == target.dtype else result.to(target.dtype)
+            is_wide = place < len(call.op.given_outputs) and result.dtype != target.dtype
+            outputs[place] = result.to(target.dtype) if is_wide else result
         elif target.dtype in CODES:
             sink = checked.segments(*checked.allocate(*call.activations))[place].sinks[0]
             outputs[place] = _write_codes(sink, result, write)
@@ -74,9 +75,8 @@ def _has_tangent(result: Any) -> bool:
 
 def _write_codes(sink: Sink, result: Tensor, write: Write) -> Tensor:
     target, heads, form = sink.operand.tensor, sink.operand.axes[2], sink.group_scales
-    is_for_onnx = is_traced_for_onnx() or (in_export() and torch.onnx.is_in_onnx_export())
     has_plain_scales = form is None or (form.operand.tensor.dtype == torch.float32 and not form.power_of_two)
-    if is_for_onnx and (target.dtype == FP4 or not has_plain_scales):
+    if (target.dtype == FP4 or not has_plain_scales) and in_onnx_export():
         raise NotImplementedError("ONNX has no bit casts, so an output exports only as int8 or fp8 with fp32 scales")
     usual = result.ndim - 2  # the ONNX tracer takes no negative axis here
     codes, scales = encoded([result.movedim(heads, usual)], sink, as_bytes=False)

@@ -12,7 +12,7 @@ import rope_dispatch as rd
 from rope_dispatch._ops import run as executor
 
 from ..support.covering import only_in_full
-from .exporters import TO_ONNX, Calling, decomposed, exported, quiet
+from .exporters import TO_ONNX, Calling, decomposed, exported, onnx_by_tracing, quiet
 from .helpers import compiled, inductor_in_full, on_cpu_and_gpu, outputs_and_gradients
 
 pytestmark = [*on_cpu_and_gpu, quiet]
@@ -163,13 +163,13 @@ def writer_inputs(target, form, tokens):
 def test_every_output_in_one_graph(target, form, launches):
     step = every_writer(target, form)
     fast = compiled(step)
-    for tokens in (5, 9):
+    for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
         ours, theirs = (writer_inputs(target, form, tokens) for _ in range(2))
         expected, _ = step(*theirs), launches.clear()
-        assert_same_bits((*fast(*ours), *ours), (*expected, *theirs))
+        with torch.compiler.set_stance(stance):
+            assert_same_bits((*fast(*ours), *ours), (*expected, *theirs))
         written = {tensor.data_ptr() for launch in launches for tensor in launch if isinstance(tensor, torch.Tensor)}
-        assert "fp4" in form or written >= {output.data_ptr() for output in (ours[3], *ours[4::2])}
-    assert fast.graphs.frame_count == 1
+        assert written >= {output.data_ptr() for output in (ours[3], *ours[4::2])}
 
 
 @pytest.mark.parametrize("form", only_in_full(FORMATS, but=["int8"]))
@@ -226,6 +226,8 @@ def assert_same_codes(found, expected):
 @pytest.mark.parametrize("form", only_in_full(["fp32", "fp8", "int8", "mxfp4"], but=["int8"]))
 def test_without_rope_dispatch(target, form, export):
     module, inputs = quantizing(target, form), heads_and_factor(target, 9)
+    if form == "fp8" and export is onnx_by_tracing:
+        pytest.skip("that exporter makes no fp8 tensor")
     if form == "mxfp4" and export is not decomposed:
         with pytest.raises(Exception, match="ONNX has no bit casts"):
             export(module, inputs)
@@ -285,3 +287,27 @@ def test_the_gradients_with_a_factor_and_a_hadamard_table(target, has_norms, req
     results, pull_back = torch.func.vjp(lambda q, k: step(q, k, factor), *heads)
     weights = tuple(torch.arange(it.numel(), device=it.device).view(it.shape).sin() for it in results)
     torch.testing.assert_close([*results, *pull_back(weights)], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_weights_gradient_is_not_rounded_to_the_dtype_of_q_on_the_way(target):
+    q, table = heads_and_factor(target, 5, torch.bfloat16)[0], target.table(16)
+    weight = target.guarded([WIDTH]).clone().requires_grad_()
+    result = rd.rotary_embedding(q, None, table, layout="thd", q_norm=rd.HeadNorm(weight))[0]
+    by_ops, by_kernel = (torch.autograd.grad(result, weight, q, True, create_graph) for create_graph in (True, False))
+    torch.testing.assert_close(by_ops, by_kernel, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.full
+@torch.inference_mode()
+def test_in_place_with_the_older_functionalisation(target):
+    """vLLM asks for it."""
+    table, ours = target.table(16), target.guarded([5, CHANNELS]).clone()
+    theirs = ours.clone()
+
+    def step(qkv):
+        rd.rotary_embedding(*split(qkv)[:2], table, layout="thd", inplace=True)
+
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
+        compiled(step)(ours)
+    step(theirs)
+    assert_same_bits([ours], [theirs])
