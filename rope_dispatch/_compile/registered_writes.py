@@ -66,12 +66,13 @@ def _writing(op: Op, targets: list[Tensor], _geometry: Any, written: str, _inpla
     by_name = dict(zip(written.split(), targets, strict=True))
     if isinstance(targets[0], FakeTensor):
         guard_offsets_of_aliases(targets)
-    # The channels and the heads are the model's constants, but a graph must serve any count of tokens.
     leader = by_name.get(op.activations[0], rest[len(_OF_INTO) - 1])
     layout = rest[_NAMES[op.name].index("layout") - _FIRST - 1]
     letters = layout if leader.ndim == len(layout) else layout.replace("h", "")
     tokens = free_symbols(*(size for size, letter in zip(leader.shape, letters, strict=True) if letter in "bst"))
-    places = {name: place_in_buffer(target, tokens) for name, target in by_name.items()}
+    # The heads and the channels are the model's constants, but a graph must serve any token count, layer or start.
+    constants = free_symbols(*(size for target in targets for size in (*target.shape, *target.stride()))) - tokens
+    places = {name: place_in_buffer(target, constants) for name, target in by_name.items()}
     if not all(places[name] for name in places if name not in _OUTPUTS):  # a call is in place for all or for none
         places = {name: places[name] for name in places if name in _OUTPUTS}
     return _into(op, by_name, places, rest)

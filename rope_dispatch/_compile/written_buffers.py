@@ -15,6 +15,7 @@ from ..backends._torch.internals import (
     fix_symbols,
     free_symbols,
     traced_base,
+    tracked_inputs,
 )
 
 _BYTES_ONLY = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2  # Inductor has no code to copy these
@@ -33,14 +34,16 @@ def copy_to(target: Tensor, result: Tensor) -> Tensor:
     return target
 
 
-def place_in_buffer(target: Tensor, token_symbols: set[object]) -> tuple[Tensor, int] | None:
-    """The buffer, and the target's offset in it. The graph then serves only the sizes that give that offset."""
+def place_in_buffer(target: Tensor, constants: set[object]) -> tuple[Tensor, int] | None:
+    """The buffer, and the target's offset in it. That may depend on `constants`, which the graph then guards on."""
     buffer, node = traced_base(target)
     if node is not None and target.dtype in _BYTES_ONLY:
         copy_outside_inductors_kernels(target.dtype)
     if node is None or buffer.dtype != target.dtype or target.dtype == torch.float8_e8m0fnu or _may_be_a_slice(node):
         return None
-    if free_symbols(offset := target.storage_offset()) & token_symbols:
+    inputs = (tracked.fake for tracked in tracked_inputs(node.meta["val"]) if isinstance(tracked.fake, Tensor))
+    guarded = free_symbols(*(tensor.storage_offset() for tensor in inputs))  # by `guard_offsets_of_aliases`
+    if free_symbols(offset := target.storage_offset()) - constants - guarded:
         return None
     return (buffer, example_value(offset)) if fix_symbols(offset) else None
 

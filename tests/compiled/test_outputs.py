@@ -103,6 +103,21 @@ def test_what_is_overwritten_may_still_be_needed(target):
         assert_same_bits((*compiled(step)(ours[start:]), ours), (*step(theirs[start:]), theirs))
 
 
+@pytest.mark.full
+def test_one_graph_writes_an_output_at_any_start(target):
+    table, q = target.table(16), target.guarded([5, HEADS, WIDTH]).clone()
+
+    def step(q, buffer, start):
+        rd.rotary_embedding(q, None, table, layout="thd", q_out=buffer[start : start + len(q)])
+
+    fast = compiled(step)
+    for start in (3, 4, 7):
+        ours, theirs = (q.new_zeros(20, HEADS, WIDTH) for _ in range(2))
+        fast(q, ours, start), step(q, theirs, start)
+        assert_same_bits([ours], [theirs])
+    assert fast.graphs.frame_count == 1
+
+
 # The dtype of an output, and that of its dynamic scales, or None for a fixed scale.
 FORMATS = {
     "bf16": (torch.bfloat16, None),
