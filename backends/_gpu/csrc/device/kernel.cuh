@@ -48,6 +48,17 @@ ROPE_DEVICE void sum_heads(const Kind& kind, const Operand& source, const Work& 
   }
 }
 
+// A number that depends on the parameters which an append first needs after its loads. Each would then miss the cache
+// of constants in turn. A plain rotation has few of them, and is slower for reading them early.
+ROPE_DEVICE uint64_t later_parameters(const Job& job, const Work& work, Token token, uint32_t head) {
+  const auto number = [](const char* address) { return reinterpret_cast<uint64_t>(address); };
+  const Segment& segment = job.segments[work.segment];
+  const uint64_t of_table = number(job.cos.data) + number(job.sin.data) + job.cos.inner + job.sin.inner;
+  const uint64_t of_slot = number(head_address(job.slots, token, 0)) + job.page_size.multiplier;
+  const uint64_t of_norm = work.shape.norm.has_weight ? number(segment.weight.data) + __float_as_uint(segment.eps) : 0;
+  return of_table + of_slot + of_norm + number(head_address(segment.cache.operand, {1, 1}, head));
+}
+
 // One of a thread's later items, as the norm sees it.
 template <int kChunk>
 ROPE_DEVICE void load_for_norm(const Kind& kind, const Job& job, const Work& work, Token token, Item item,
@@ -93,8 +104,9 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     };
     if (!serves_many_tokens) {
       uint32_t unused = 0;
-      keep_order(source.digest() + reinterpret_cast<uint64_t>(head_address(job.positions, token, 0)), unused,
-                 job.tokens);
+      const uint64_t position_address = reinterpret_cast<uint64_t>(head_address(job.positions, token, 0));
+      const uint64_t later = kind.slot_bytes ? later_parameters(job, work, token, item.head) : 0;
+      keep_order(source.digest() + position_address + later, unused, job.tokens);
     }
     if (prefetches_source(kind, job, work)) {  // two neighbouring units share both sectors, so each prefetches one
       const Token later = token_at(kind, job, work.token + kind.lookahead);
