@@ -40,8 +40,10 @@ def test_every_op(target, small_blocks, op, layout):
     for seed in range(6):
         options = (2, 1), 8, 8, 0, 8, seed % 2 == 0, False, *dtypes, (0, 1) * 4 if seed % 3 else None
         angles, q_norm = ["stored", "computed", "float"][seed // 2], NormKind(torch.float32, across_heads=seed > 3)
-        extras = frozenset(["q_out", "q_nope"] if seed % 3 == 1 else [])
-        model = Model(op, layout, torch.bfloat16, "half", *options, angles, (q_norm, None, None), extras, 8)
+        extras = frozenset([[], ["q_out", "q_nope"], ["q_factor"]][seed % 3])
+        outputs, hadamard = (dtypes[1][1] if seed in (2, 3) else None,) * 2, 8 if seed in (2, 4) else 1
+        stages = angles, (q_norm, None, None), extras, outputs, hadamard
+        model = Model(op, layout, torch.bfloat16, "half", *options, *stages, 8)
         Caller(target, model, random.Random(seed)).check()
 
 

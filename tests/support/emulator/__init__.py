@@ -19,6 +19,7 @@ from rope_dispatch._ops import run as running
 from rope_dispatch.backends import faults
 from rope_dispatch.backends._build.build import BuildError, Toolchain
 from rope_dispatch.backends._gpu.backend import NativeBackend
+from rope_dispatch.backends._replay.python import replayer_of
 from rope_dispatch.backends.cuda.driver import CudaDriver
 from rope_dispatch.backends.cuda.toolchain import find_nvcc
 
@@ -93,6 +94,7 @@ def treat_cpu_as_accelerator(monkeypatch):
     monkeypatch.setattr(faults, "checked_on_host", lambda device: False)
     monkeypatch.setattr(running, "replays", ())
     monkeypatch.setattr(index_jobs, "_chosen", {})
+    monkeypatch.setattr(replayer_of(registry.load_backend("torch")), "_plans", {})  # a tape defers its faults
 
 
 def install(monkeypatch, backend):
