@@ -18,7 +18,7 @@ from ..support.harness import Target
 from ..support.sample_kinds import sample_tilings
 
 CHIPS = ["gfx90a", "gfx942", "gfx1100"]
-GENERATED_CALLS = 80
+GENERATED_CALLS = 900  # about 30 calls share a kind
 
 
 @pytest.fixture(params=CHIPS)
@@ -52,7 +52,7 @@ def test_the_kinds_of_generated_calls(chip):
         check_generated_calls(Target("torch", "cpu", defers_faults=False), GENERATED_CALLS, shard=CHIPS.index(chip))
     jobs = [call.args[0] for call in run.call_args_list if features_of(call.args[0]) <= hip.backend.serves]
     kinds = {bytes(kind): kind for kind in map(kind_of, jobs)}
-    assert len(kinds) >= 16
+    assert len(kinds) >= 20
     for turn, tilings in enumerate(map(tilings_for, kinds.values())):
         tiling = tilings[turn % len(tilings)]
         assert_holds(compiled(compiler_for(chip), tiling), chip, kernel_name(tiling))
