@@ -95,6 +95,8 @@ def _allocator(results: Outputs, key: CallKey, job: Job, kept: list[Tensor]) -> 
             fixed.append((at, functools.partial(torch.empty_strided, result.shape, result.stride(), **form)))
         else:
             new.append((at, tuple(result.shape[1:]), result.stride(), result.dtype))
+    if alike == [0, 1] and len(results) == 2 and not kept:  # a layer's q and k, in every step
+        return lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k))
     blank = [None] * len(results) + kept
 
     def allocate(*activations: Any) -> Outputs:
