@@ -129,8 +129,8 @@ def split_token(token: "tl.tensor", sizes: "Sizes", tiling: tl.constexpr) -> "tu
 
 @triton.jit
 def page_and_row(slot: "tl.tensor", is_live: "tl.tensor", sizes: "Sizes") -> "tuple[tl.tensor, tl.tensor]":
-    place, page_size = tl.where(is_live, slot, 0).to(tl.uint32), tl.cast(sizes.page_size, tl.uint32)
-    return place // page_size, place % page_size
+    place = tl.where(is_live, slot, 0).to(tl.int32)
+    return place // sizes.page_size, place % sizes.page_size
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """The Triton kernel behind every op that reads no cache, and every gradient but a norm's.
 
 Tokens are cut into tiles, so that a token's table row is still cached when its other tensors need
-it. Within a tile each program serves a block of rows of one segment; a row is one token's head.
+it. Within a tile each program serves a block of rows of one segment; a row is one token's head,
+or a few of its heads in turn.
 """
 
 from typing import Any
@@ -53,10 +54,24 @@ def _load_heads(
         if segment.parts == 2:
             whole = load_elements((source, source, exists), operands.source, (), source_form, segment, tiling)
         else:
-            whole = load_run(
-                (front, source, exists), head_channels(segment), 0, segment.width, operands, segment, tiling
-            )
+            sources = (front, source, exists)
+            whole = load_run(sources, head_channels(segment), 0, segment.width, operands, segment, tiling)
     return x, y, whole.to(tl.float32)
+
+
+@triton.jit
+def _load_scales(
+    head: "tl.tensor", exists: "tl.tensor", operands: "Operands", segment: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The fixed scales of the output and of the cache."""
+    output_form: tl.constexpr = segment.output_format
+    cache_form: tl.constexpr = segment.cache_format
+    output_scale, scale = exists, exists  # stand-ins
+    if output_form.has_scale:
+        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
+    if cache_form.has_scale:
+        scale = load_scale(operands.scale, head, exists, 0, cache_form)
+    return output_scale, scale
 
 
 @triton.jit
@@ -142,6 +157,7 @@ def _pass_through(
 @triton.jit
 def _serve_heads(
     loaded: "tuple[tl.tensor, ...]",
+    fixed_scales: "tuple[tl.tensor, tl.tensor]",
     ahead: "tl.tensor",
     first_turn: "tuple[Any, ...]",
     shared: "tuple[Any, ...]",
@@ -154,15 +170,11 @@ def _serve_heads(
     cache_form: tl.constexpr = segment.cache_format
     rotary_stop: tl.constexpr = segment.rotary_offset + 2 * segment.pairs
     x, y, whole = loaded
+    output_scale, scale = fixed_scales
     head, sources, output, cache = first_turn
     angles, weights, biases, factor = shared
     front, source, exists = sources
     head, sources = head + ahead, (front, source + ahead * operands.source.head, exists)
-    output_scale, scale = exists, exists  # stand-ins
-    if output_form.has_scale:
-        output_scale = load_scale(operands.output_scale, head, exists, 0, output_form)
-    if cache_form.has_scale:
-        scale = load_scale(operands.scale, head, exists, 0, cache_form)
     if segment.hadamard_first > 0:
         if segment.pairs_fill_block:
             whole = with_pairs(whole, x, y, tiling.reads_interleaved, segment)
@@ -218,17 +230,9 @@ def _serve_heads(
     if segment.pairs > 0:
         if tiling.writes_interleaved:
             channel = tl.arange(0, 2 * segment.pair_block)[None, :]
-            both = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
-            _write(
-                both,
-                segment.rotary_offset + channel,
-                channel < 2 * segment.pairs,
-                operands,
-                sinks,
-                segment.has_output,
-                segment,
-                tiling,
-            )
+            values = tl.reshape(tl.join(x, y), (segment.rows, 2 * segment.pair_block))
+            both, is_channel = segment.rotary_offset + channel, channel < 2 * segment.pairs
+            _write(values, both, is_channel, operands, sinks, segment.has_output, segment, tiling)
         else:
             pair = tl.arange(0, segment.pair_block)[None, :]
             first, is_pair = segment.rotary_offset + pair, pair < segment.pairs
@@ -296,6 +300,7 @@ def _serve(
         slot = load_indices(slots, batch, sequence, has_token, 0)
         if tiling.reserved_slot >= 0:
             slot = tl.where(slot == tiling.reserved_slot, -1, slot)
+    fixed_scales = _load_scales(head, exists, operands, segment)
     position, is_bad = find_position(table, tokens, sizes, tiling)
 
     # Find the angles, and the token's place in the cache.
@@ -313,13 +318,14 @@ def _serve(
     # Serve the heads. Each turn loads those of the next.
     first_turn, shared = (head, (front, source, exists), output, cache), (angles, weights, biases, factor)
     if segment.turns == 1:
-        _serve_heads(loaded, ahead, first_turn, shared, operands, segment, tiling)
+        _serve_heads(loaded, fixed_scales, ahead, first_turn, shared, operands, segment, tiling)
     else:
         while ahead < segment.heads:
             further = ahead + turns[1] * segment.rows_per_token
             upcoming, is_due = source + further * operands.source.head, exists & (head + further < segment.heads)
             following = _load_heads(upcoming, front, is_due, operands, segment, tiling)
-            _serve_heads(loaded, ahead, first_turn, shared, operands, segment, tiling)
+            own_scales = _load_scales(head + ahead, exists, operands, segment)
+            _serve_heads(loaded, own_scales, ahead, first_turn, shared, operands, segment, tiling)
             loaded, ahead = following, further
 
     if tiling.position_axes > 0:

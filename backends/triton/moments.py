@@ -37,11 +37,9 @@ def _either(first: "tl.tensor", second: "tl.tensor") -> "tl.tensor":
 def _row_sums(values: "tl.tensor", tiling: tl.constexpr) -> "tl.tensor":
     """[rows, 1]. Taken straight from the tree, they would give their layout to the heads that they multiply."""
     spread = _spread_sums(values)
-    # The first takes no instruction, but the interpreter would run it for each element.
-    sums = (
-        tl.reduce(spread, 1, _either, keep_dims=True) if not tiling.interpreted else tl.max(spread, 1, keep_dims=True)
-    )
-    return sums.to(tl.float32, bitcast=True)
+    if tiling.interpreted:  # which would call `_either` for each element
+        spread = tl.max(spread, 1, keep_dims=True)
+    return tl.reduce(spread, 1, _either, keep_dims=True).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -62,32 +62,44 @@ def _load_heads(
 
 
 @triton.jit
+def _fixed_scale(head: "tl.tensor", offset: "tl.tensor", operands: "Operands", segment: tl.constexpr) -> "tl.tensor":
+    form: tl.constexpr = segment.source_format
+    return load_scale(operands.scale, head, head < segment.heads, offset, form) if form.has_scale else head
+
+
+@triton.jit
+def _decoded_heads(
+    loaded: "tuple[tl.tensor, tl.tensor]", scale: "tl.tensor", segment: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The values, or for a copy the elements; and the group scales."""
+    form: tl.constexpr = segment.source_format
+    elements, scales = loaded
+    return elements if segment.is_copy else decoded(elements, scales, scale, form, segment), scales
+
+
+@triton.jit
 def _serve_heads(
-    loaded: "tuple[tl.tensor, tl.tensor]",
+    heads: "tuple[tl.tensor, tl.tensor]",
     ahead: "tl.tensor",
     shared: "tuple[Any, ...]",
     operands: "Operands",
     segment: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
-    """Copies the heads of one turn, or decodes, rotates and stores them."""
-    source_form: tl.constexpr = segment.source_format
+    """Copies the heads of one turn, or rotates and stores them."""
     sink_form: tl.constexpr = segment.cache_format
-    elements, scales = loaded
-    head, first_sink, scale_offset, angles, source_slot, exists = shared
-    sink, scale = later_heads(first_sink, ahead, operands.cache, operands.coding, sink_form), exists
-    if source_form.has_scale:
-        scale = load_scale(operands.scale, head + ahead, exists, scale_offset, source_form)
+    values, scales = heads
+    head, scale_offset, first_sink, angles, source_slot, exists = shared
+    sink = later_heads(first_sink, ahead, operands.cache, operands.coding, sink_form)
+    scale = _fixed_scale(head + ahead, scale_offset, operands, segment)
     if segment.needs_barrier:
         tl.debug_barrier()
     if segment.is_copy:
-        store_elements(elements, sink, operands.cache, operands.coding, sink_form, segment, tiling)
+        store_elements(values, sink, operands.cache, operands.coding, sink_form, segment, tiling)
         if sink_form.has_group_scales:
             store_group_scales(scales, sink, operands.coding, sink_form, segment, tiling)
     else:
-        values, dither = decoded(elements, scales, scale, source_form, segment), scale
-        if tiling.is_shift and sink_form.is_dithered:
-            dither = dither_of(values, segment)
+        dither = dither_of(values, segment) if tiling.is_shift and sink_form.is_dithered else scale
         if segment.hadamard_first > 0:
             values = transformed(values, segment.hadamard_first)
         if segment.pairs > 0:
@@ -97,11 +109,10 @@ def _serve_heads(
         if segment.hadamard_last > 0:
             values = transformed(values, segment.hadamard_last)
         store_head(values, sink, scale, operands.cache, operands.coding, sink_form, segment, tiling, (dither, scales))
-    if not tiling.is_move:  # a gather's sink is written where the source is read, and here elsewhere
+    if not tiling.is_move:  # a gather also fills the rows whose slots it does not read
         unread = tl.broadcast_to(tl.where(source_slot < 0, 0.0, float("nan")), (segment.rows, segment.head_columns))
-        store_elements(
-            unread, (sink[0], sink[1], exists & ~sink[2]), operands.cache, operands.coding, sink_form, segment, tiling
-        )
+        others = (sink[0], sink[1], exists & ~sink[2])
+        store_elements(unread, others, operands.cache, operands.coding, sink_form, segment, tiling)
 
 
 @triton.jit
@@ -149,18 +160,20 @@ def _serve(
     ahead = turns[0] * segment.rows_per_token if segment.turns > 1 else 0
     loaded = _load_heads(source, ahead, operands, segment, tiling)
     scale_offset = tl.load(layer + 1) // 4 if tiling.is_move else 0
+    heads = _decoded_heads(loaded, _fixed_scale(head + ahead, scale_offset, operands, segment), segment)
 
-    # Serve the heads. Each turn loads those of the next.
-    shared = (head, sink, scale_offset, angles, source_slot, exists)
+    # Serve the heads. Each turn loads those of the next, and decodes them: a loop would carry each byte by itself.
+    shared = (head, scale_offset, sink, angles, source_slot, exists)
     if segment.turns == 1:
-        _serve_heads(loaded, ahead, shared, operands, segment, tiling)
+        _serve_heads(heads, ahead, shared, operands, segment, tiling)
     else:
         while ahead < segment.heads:
             further = ahead + turns[1] * segment.rows_per_token
             due = (source[0], source[1], is_read & (head + further < segment.heads))
             following = _load_heads(due, further, operands, segment, tiling)
-            _serve_heads(loaded, ahead, shared, operands, segment, tiling)
-            loaded, ahead = following, further
+            scale = _fixed_scale(head + further, scale_offset, operands, segment)
+            _serve_heads(heads, ahead, shared, operands, segment, tiling)
+            heads, ahead = _decoded_heads(following, scale, segment), further
 
     if tiling.position_axes > 0:
         tl.store(faults + token * 0, 1, is_bad)

@@ -15,9 +15,8 @@ _THREADS, _MOST_THREADS = 128, 512
 TOKENS_PER_TILE = 16
 _SUMMED_HEADS_AT_ONCE = 8
 _NARROWEST_HALVED_HEAD = 64
-_PROGRAMS_TO_FILL_A_CHIP = 1024
-_MOST_TURNS = 4
-_VECTORS_BESIDE_TURNS = 4
+_MOST_TURNS = 8
+_SPREAD_PROGRAMS_PER_TURN = 32  # with more, a chip is busy enough while each program takes all of its turns
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class SegmentTiling:
     output_format: Encoding
     cache_format: Encoding
     head_columns: int  # of the block of `heads.py`, or 0 if there is none
-    parts: int  # that block is loaded and stored in so many
+    parts: int  # that block is loaded and stored whole, or in two halves
     groups: int
     groups_block: int
     pairs_fill_block: bool
@@ -114,12 +113,13 @@ def describe(job: Job, faults: Tensor, capability: int, interpreted: bool) -> tu
     for segment in job.segments:
         segments.append(_tile_segment(job, segment, programs, threads, capability))
         programs += segments[-1].programs
+    turns = max(segment.turns for segment in segments)
     layers = [codes for segment in job.segments for codes, _, _ in segment.layers or ()]
     tiling = Tiling(
         tuple(segments),
         programs,
-        max((segment.turns for segment in segments), default=1),
-        _PROGRAMS_TO_FILL_A_CHIP // max(programs, 1) * TOKENS_PER_TILE,
+        turns,
+        _SPREAD_PROGRAMS_PER_TURN * turns // programs * TOKENS_PER_TILE,
         threads,
         job.is_norm_backward,
         job.reads_cache,
@@ -188,17 +188,17 @@ def whole_head_columns(job: Job, segment: Segment) -> int:
     return _power_of_two(groups) * _columns(segment.width // groups)
 
 
-def _takes_turns(job: Job) -> bool:
-    """Whether the work for a token would cost too much if each head repeated it.
+def _most_turns(job: Job) -> int:
+    """Heads share their token's angles and addresses where finding those would cost more than the memory's time.
 
     Turns take registers from the whole kernel, so its other segments then take them too.
     """
     rotation = job.rotation
     if rotation is None or job.is_norm_backward or rotation.angles.differ_by_head:
-        return False
-    if job.reads_cache or rotation.axis_masks is not None or isinstance(rotation.angles, ComputedAngles):
-        return True
-    return all(whole_head_columns(job, segment) for segment in job.segments)
+        return 1
+    if all(whole_head_columns(job, segment) for segment in job.segments):
+        return _MOST_TURNS
+    return _MOST_TURNS // 2 if rotation.axis_masks is not None or isinstance(rotation.angles, ComputedAngles) else 1
 
 
 def _turn_count(job: Job, segment: Segment, rows: int) -> int:
@@ -212,7 +212,7 @@ def _turn_count(job: Job, segment: Segment, rows: int) -> int:
         suits_turns = head_columns > 0
     else:  # a turn loads either its pairs or its whole heads ahead, and should wait for nothing else
         suits_turns = rotary_width == segment.width or (head_columns == 0 and norm is None)
-    turns = _MOST_TURNS if suits_turns and _takes_turns(job) else 1
+    turns = _most_turns(job) if suits_turns else 1
     while turns > 1 and (segment.heads % turns or TOKENS_PER_TILE * segment.heads < turns * rows):
         turns //= 2
     return turns
@@ -241,7 +241,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
     rest = segment.width - 2 * pairs if writes_rest or norm is not None else 0
     pairs_fill_block = head_columns == 2 * pairs == 2 * _columns(pairs)
     # Each thread moves two vectors at a time, as in the CUDA kernel. Turns leave fewer threads, so a copy moves more.
-    vectors = _VECTORS_BESIDE_TURNS if _takes_turns(job) and not (pairs or head_columns or norm) else 2
+    vectors = 4 if _most_turns(job) > 1 and not (pairs or head_columns or norm) else 2
     elements = vectors * threads * VECTOR_BYTES // job.dtype.itemsize
     # A sum's programs run long. With larger tiles they all start early, and none is left as a tail.
     tokens_per_tile = 2 * TOKENS_PER_TILE if segment.source.sums_heads else TOKENS_PER_TILE

@@ -16,7 +16,7 @@ TOKENS, HEADS, WIDTH = 3, 12, 128
 
 
 def in_one_program(call):
-    with as_if_many_tokens(), mock.patch.object(tiling, "_PROGRAMS_TO_FILL_A_CHIP", 0):
+    with as_if_many_tokens(), mock.patch.object(tiling, "_SPREAD_PROGRAMS_PER_TURN", 0):
         return call()
 
 
@@ -37,6 +37,7 @@ def test_each_head_is_served_once(target, rotary_dim, options, hadamard):
         return target.check_rotary(q, None, table, positions, q_norm=norm)[0]
 
     assert torch.equal(bits(in_one_program(rotated)), bits(rotated()))
+    target.check_append(k, v, cache, slots, table, positions, q, k_norm=norm, inplace=True)
     in_one_program(lambda: target.check_append(k, v, cache, slots, table, positions, q, k_norm=norm, inplace=True))
     in_one_program(lambda: check_gather(target, cache, slots, table=table, positions=positions))
 
