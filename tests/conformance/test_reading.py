@@ -68,6 +68,15 @@ def test_a_shift_in_place(target, name):
         check_move(target, caches, target.tensor([3, -1, 22, 8]), None, target.table(48), -7, rotary_offset=16)
 
 
+@pytest.mark.parametrize("name", ["fp8 by head", "nvfp4"])
+def test_a_slot_that_was_never_written_is_still_zero_after_a_shift(target, name):
+    cache, slots = make_cache(target, name), target.tensor([3, 8])
+    for tensor in parts_of(cache)["k"].tensors():
+        bits(tensor).zero_()
+    rd.move_tokens(cache, slots, table=target.table(48), shift=5, backend=target.backend)
+    assert not cache.gather(slots, dtype=torch.float32)[0].any()
+
+
 @pytest.mark.parametrize("name", ["bf16", "nvfp4"])
 def test_a_move_copies_every_bit(target, name):
     cache = make_cache(target, name)
