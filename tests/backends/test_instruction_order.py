@@ -1,4 +1,4 @@
-"""`keep_order` outlasts NVIDIA's assembler: a decoding step's SASS has the order that docs/tuning.md gives."""
+"""`keep_order` outlasts NVIDIA's assembler: a decoding step's SASS has the order that contributing/tuning.md gives."""
 
 import re
 import subprocess

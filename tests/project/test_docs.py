@@ -10,7 +10,8 @@ import rope_dispatch as rd
 
 from ..support.processes import ROOT
 
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATTERNS = "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "contributing/*.md"
+PAGES = {path: path.read_text(encoding="utf-8") for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # Each sample of these pages continues the one before.
 TUTORIALS = {"getting-started.md"}
@@ -99,6 +100,8 @@ def test_each_relative_link_resolves():
     assert broken == []
 
 
-def test_the_readme_links_to_each_page():
-    readme, *pages = PAGES
-    assert [page.name for page in pages if f"](docs/{page.name})" not in PAGES[readme]] == []
+@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("README.md", "contributing")])
+def test_each_page_is_in_an_index(index, folder):
+    assert [
+        page.name for page in ROOT.glob(f"{folder}/*.md") if f"]({folder}/{page.name})" not in PAGES[ROOT / index]
+    ] == []

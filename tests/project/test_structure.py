@@ -1,4 +1,4 @@
-"""The rules that docs/internals.md gives for the tree."""
+"""The rules that contributing/internals.md gives for the tree."""
 
 import ast
 import dataclasses
