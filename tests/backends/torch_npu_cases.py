@@ -1,6 +1,6 @@
 """What `test_torch_npu.py` runs under the real torch_npu, over a stand-in for CANN that computes no values.
 
-It prints the counts that docs/backends.md gives.
+It prints the counts that contributing/ascend.md gives.
 """
 
 import copy

@@ -508,5 +508,5 @@ def test_a_file_as_windows_saves_it(tmp_path):
 
 
 def test_the_docs_list_each_class():
-    page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/known-models.md").read_text(encoding="utf-8")
     assert [name for name in (*FAMILIES, *REFUSED) if f"`{name}`" not in page] == []

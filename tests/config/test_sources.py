@@ -254,7 +254,7 @@ def test_bad_arguments_and_layer_types(values, options, error, message):
 
 
 def test_the_manual_lists_each_model_under_its_style():
-    page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
-    rows = re.findall(r'^\| `"(\w+)"` \| (.*) \|$', page, re.M)
+    page = (ROOT / "docs/known-models.md").read_text(encoding="utf-8")
+    rows = re.findall(r'^### Style `"(\w+)"`$([^#]*)', page, re.M)
     listed = {name: style for style, names in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert listed == {name: model.style for name, model in MODELS.items()}

@@ -1,4 +1,4 @@
-"""The manual: its samples run, its signatures are the real ones, and its links lead somewhere."""
+"""The manual: its samples run, its signatures and messages are the real ones, and its links lead somewhere."""
 
 import ast
 import inspect
@@ -7,11 +7,13 @@ import re
 import pytest
 
 import rope_dispatch as rd
+from rope_dispatch._cli import main
 
 from ..support.processes import ROOT
 
 PATTERNS = "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "contributing/*.md"
 PAGES = {path: path.read_text(encoding="utf-8") for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))}
+REFERENCE = PAGES[ROOT / "docs/api.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # Each sample of these pages continues the one before.
 TUTORIALS = {"getting-started.md"}
@@ -27,21 +29,32 @@ def blocks(page, language):
 
 
 def samples(page):
-    return ["\n".join(blocks(page, "python"))] if page.name in TUTORIALS else blocks(page, "python")
+    """Each one's code, and what it prints, which is the `output` block after it."""
+    found = []
+    for kind, text in FENCE.findall(PAGES[page]):
+        if kind == "python" and found and page.name in TUTORIALS:
+            found[-1][0] += text
+        elif kind == "python":
+            found.append([text, ""])
+        elif kind == "output":
+            found[-1][1] += text
+    return found
 
 
-@pytest.mark.parametrize("code", [pytest.param(code, id=page.name) for page in PAGES for code in samples(page)])
-def test_each_sample_runs(code):
+@pytest.mark.parametrize(
+    ("code", "output"), [pytest.param(*sample, id=page.name) for page in PAGES for sample in samples(page)]
+)
+def test_each_sample_runs(code, output, capsys):
     names = {}
     exec(code, names)
     assert "rd" in names, "a sample must stand alone"
+    assert capsys.readouterr().out == output
 
 
 def printed_signatures():
     """Each one's name, the callable of that name, and its parameters as printed."""
-    for block in (block for page in PAGES for block in blocks(page, "text")):
-        for name, parameters in SIGNATURE.findall(block):
-            yield name, eval(name, dict(OWNERS)), parameters
+    for name, parameters in SIGNATURE.findall(REFERENCE):
+        yield name, eval(name, dict(OWNERS)), parameters
 
 
 def public_callables():
@@ -75,8 +88,49 @@ def test_each_printed_signature_is_the_real_one():
 def test_each_public_name_has_a_signature_and_is_in_the_index():
     printed = {function for _, function, _ in printed_signatures()}
     assert {it.__qualname__ for it in set(public_callables()) - printed - NOT_CALLED} == set()
-    index = PAGES[ROOT / "docs/api.md"].partition("\n## ")[0]
+    index = REFERENCE.partition("\n## ")[0]
     assert set(rd.__all__) - set(re.findall(r"`(\w+)", index)) == set()
+
+
+def quoted_names(text):
+    return set(re.findall(r"`([\w-]+)`", FENCE.sub("", text)))
+
+
+def test_each_argument_is_described_beside_its_signature():
+    sections = re.split(r"^#+ ", REFERENCE, flags=re.M)
+    (common,) = (quoted_names(section) for section in sections if section.startswith("Common arguments"))
+    missing = [
+        f"{name}: {argument}"
+        for section in sections
+        for name, _ in SIGNATURE.findall(section)
+        for argument in without_annotations(eval(name, dict(OWNERS))).parameters
+        if argument not in common | quoted_names(section)
+    ]
+    assert missing == []
+
+
+def test_each_property_is_in_the_reference():
+    members = (member for owner in (rd.RopeTable, rd.hf.Patch) for member in vars(owner).items())
+    names = [name for name, value in members if isinstance(value, property) and name[0] != "_"]
+    assert names and [name for name in names if f"`.{name}`" not in REFERENCE] == []
+
+
+def test_each_command_option_and_variable_is_in_the_reference(capsys):
+    for command in ([], ["bench"]):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+    usage = capsys.readouterr().out
+    names = {*re.search(r"{(.*?)}", usage)[1].split(","), *re.findall(r"--\w[\w-]+", usage)} - {"--help"}
+    for path in (*ROOT.glob("rope_dispatch/**/*.py"), *ROOT.glob("backends/**/*.py")):
+        names.update(re.findall(r"ROPE_DISPATCH_\w+", path.read_text(encoding="utf-8")))
+    assert [name for name in names if f"`{name}" not in REFERENCE] == []
+
+
+def test_each_adapter_is_in_the_migration_guide():
+    guide = PAGES[ROOT / "docs/migration.md"]
+    libraries = "flash_attn", "flashinfer", "liger", "megatron", "sglang", "vllm"
+    names = {name.removesuffix("_inplace") for library in libraries for name in getattr(rd.compat, library).__all__}
+    assert [name for name in names if f"`{name}" not in guide] == []
 
 
 def prose(page):
@@ -100,7 +154,7 @@ def test_each_relative_link_resolves():
     assert broken == []
 
 
-@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("README.md", "contributing")])
+@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("CONTRIBUTING.md", "contributing")])
 def test_each_page_is_in_an_index(index, folder):
     assert [
         page.name for page in ROOT.glob(f"{folder}/*.md") if f"]({folder}/{page.name})" not in PAGES[ROOT / index]
