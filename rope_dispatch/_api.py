@@ -38,7 +38,7 @@ def rotary_embedding(
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Given]:
-    """Rotate each head of q and k by its token's position, and return `(q, k)`.
+    """Rotate each head of q and k by its token's position, with norms if they are given. Gradients flow.
 
     Args:
         q, k: Tensors in `layout`, each with its own strides and head count. k may be None.
@@ -62,6 +62,24 @@ def rotary_embedding(
             q after the norm and the rotation, and has no gradient.
         inplace: Overwrite q and k, and return them. One that has an output is left alone.
         backend: "auto", a backend's name, or a comma-separated order of names.
+
+    Returns:
+        `(q, k)`, rotated, each in its input's shape. They are new tensors, unless `inplace` or an output is given.
+        k is None if it was None.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, dtype, shape, device or value, or a tensor that the
+            call writes overlaps another. Nothing has been written.
+        IndexError: A position is outside the table. An accelerator reports that later: see `check_indices`.
+        RuntimeError: An output would need a gradient, autograd forbids the write in place, or a storage was freed.
+        BackendUnavailableError: No backend that was asked for can take the call.
+
+    Example:
+        >>> table = rd.RopeTable.build(64, max_positions=128)
+        >>> q, k = torch.randn(2, 8, 5, 64), torch.randn(2, 2, 5, 64)  # 2 sequences of 5 tokens
+        >>> q, k = rd.rotary_embedding(q, k, table, torch.arange(5), layout="bhsd", q_norm=torch.nn.RMSNorm(64))
+        >>> q.shape, k.shape
+        (torch.Size([2, 8, 5, 64]), torch.Size([2, 2, 5, 64]))
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
@@ -107,6 +125,19 @@ def apply_cos_sin(
         rotary_dim: Twice the columns of cos and sin. Stating it skips the check for doubled columns.
         q, k, layout, rotary_offset, q_norm, k_norm, q_out, k_out, q_scale, k_scale, q_factor, inplace, backend: As in
             `rotary_embedding`.
+
+    Returns:
+        `(q, k)`, as from `rotary_embedding`.
+
+    Raises:
+        ValueError: cos and sin hold each angle twice.
+        TypeError, ValueError, RuntimeError, BackendUnavailableError: As in `rotary_embedding`.
+
+    Example:
+        >>> q = torch.tensor([[[1.0, 2.0]]])  # 1 token, 1 head and 1 pair
+        >>> cos, sin = torch.tensor([[0.0]]), torch.tensor([[1.0]])  # a quarter turn
+        >>> rd.apply_cos_sin(q, None, cos, sin, layout="thd")
+        (tensor([[[-2.,  1.]]]), None)
     """
     angles = (cos, sin, style) if rotary_dim is None else own_angles(cos, sin, style, rotary_dim)
     options: tuple[Any, ...] = angles, layout, 0 if rotary_offset is None else rotary_offset, False, inplace
@@ -191,7 +222,7 @@ def append_kv(
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Normalise and rotate q and k, store k and v in the cache, and return `(q or None, k)`. For inference only.
+    """Normalise and rotate q and k, and store k and v in the cache. For inference only.
 
     Args:
         k, v: The new tokens' keys and values, in `layout`. v is None if the cache's is.
@@ -207,6 +238,24 @@ def append_kv(
         k_out: A tensor of k's dtype to write its result to.
         return_k: If False, k goes to the cache alone, and None is returned for it.
         rotary_offset, q_norm, k_norm, q_out, q_scale, q_factor, inplace, backend: As in `rotary_embedding`.
+
+    Returns:
+        `(q, k)`, normalised and rotated. q is None if it was left out, and k is None with `return_k=False`.
+
+    Raises:
+        IndexError: A slot is past the cache, or a position is outside the table. An accelerator reports that later:
+            see `check_indices`.
+        RuntimeError: An input or a norm's weight requires grad. Call it under `torch.no_grad()`.
+        TypeError, ValueError, BackendUnavailableError: As in `rotary_embedding`.
+
+    Example:
+        >>> table = rd.RopeTable.build(64, max_positions=128)
+        >>> cache = rd.KVCache(torch.zeros(32, 2, 64), torch.zeros(32, 2, 64))  # 32 slots
+        >>> q, k, v = torch.randn(3, 12, 64).split([8, 2, 2], dim=1)  # 3 tokens
+        >>> slots, positions = torch.tensor([16, 17, 18]), torch.arange(3)
+        >>> q, k = rd.append_kv(k, v, cache, slots, table, positions, q=q)
+        >>> torch.equal(cache.k[slots], k), torch.equal(cache.v[slots], v)
+        (True, True)
     """
     if isinstance(cache, KVCache):
         cache_group = cache._group() if is_compiling() else cache._eager_group
@@ -244,10 +293,9 @@ def mla_rope(
     inplace: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Make multi-head latent attention's `(q, k, v)` from the up-projections.
+    """Make multi-head latent attention's `(q, k, v)` from the up-projections. Gradients flow.
 
-    With R = `table.rotary_dim`, q comes back with its last R channels rotated. Each head of k is
-    kv's first `nope` channels followed by the rotated k_pe. v is the rest of kv, as a view.
+    R is `table.rotary_dim`, and `nope` counts the channels of a head of q that do not rotate.
 
     Args:
         q: `[..., q_heads, nope + R]`, in `layout`.
@@ -255,6 +303,21 @@ def mla_rope(
         k_pe: `[..., R]`, shared by all heads. A head axis of size 1 is accepted.
         inplace: Overwrite q, and return it. k is always new.
         table, positions, layout, backend: As in `rotary_embedding`.
+
+    Returns:
+        `(q, k, v)`. q has its last R channels rotated. Each head of k is kv's first `nope` channels followed by the
+        rotated k_pe. v is the rest of kv, as a view.
+
+    Raises:
+        ValueError: The table has a Hadamard transform.
+        TypeError, ValueError, IndexError, RuntimeError, BackendUnavailableError: As in `rotary_embedding`.
+
+    Example:
+        >>> table = rd.RopeTable.build(64, max_positions=128, style="interleaved")
+        >>> q, kv, k_pe = torch.randn(3, 4, 128 + 64), torch.randn(3, 4, 128 + 128), torch.randn(3, 64)  # 3 tokens
+        >>> q, k, v = rd.mla_rope(q, kv, k_pe, table, torch.arange(3))
+        >>> k.shape, v.shape
+        (torch.Size([3, 4, 192]), torch.Size([3, 4, 128]))
     """
     if not isinstance(table, RopeTable):
         raise wrong_type("table", table, "a RopeTable")
@@ -329,7 +392,7 @@ def append_mla(
     inplace: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Rotate k_pe and the end of q, store `latent` and k_pe, and return `(q or None, k_pe)`. For inference only.
+    """Rotate k_pe and the end of q, and store `latent` and k_pe in the cache. For inference only.
 
     Args:
         latent, k_pe: `[..., rank]` and `[..., table.rotary_dim]`, in `layout` less its head axis. A
@@ -340,6 +403,22 @@ def append_mla(
         latent_norm: A norm for the latent that is stored. `latent` itself is never written.
         inplace: Overwrite q and k_pe, and return them. With `q_nope` it needs `q_out`.
         cache, slots, table, positions, q_norm, q_out, q_scale, q_factor, return_k, backend: As in `append_kv`.
+
+    Returns:
+        `(q, k_pe)`, rotated. Each is None if it was None, and k_pe also with `return_k=False`.
+
+    Raises:
+        ValueError: The table has a Hadamard transform.
+        TypeError, ValueError, IndexError, RuntimeError, BackendUnavailableError: As in `append_kv`.
+
+    Example:
+        >>> table = rd.RopeTable.build(64, max_positions=128, style="interleaved")
+        >>> cache = rd.MLACache(torch.zeros(32, 512), torch.zeros(32, 64))  # 32 slots
+        >>> q, latent, k_pe = torch.randn(3, 4, 512 + 64), torch.randn(3, 512), torch.randn(3, 64)  # 3 tokens
+        >>> slots, positions = torch.tensor([16, 17, 18]), torch.arange(3)
+        >>> q, k_pe = rd.append_mla(latent, k_pe, cache, slots, table, positions, q=q)
+        >>> torch.equal(cache.latent[slots], latent), torch.equal(cache.rope[slots], k_pe)
+        (True, True)
     """
     if isinstance(cache, MLACache):
         cache_group = cache._group() if is_compiling() else cache._eager_group

@@ -122,14 +122,27 @@ class _Cache:
         positions: Tensor | None = None,
         rotary_offset: int | None = None,
     ) -> tuple[Tensor, Any]:
-        """The tokens in these slots, dequantised: `(k, v)`, each `[*slots.shape, heads, width]`, or `(latent, k_pe)`.
-
-        A negative slot gives zeros. The second result is None if the cache has one tensor.
+        """Read the tokens in these slots into new tensors, and dequantise them. `use_backend` chooses the backend.
 
         Args:
+            slots: An int32 or int64 tensor of any shape. A negative slot gives zeros.
             dtype: Of the results. Left out, it is each tensor's own, or bf16 if that is quantised.
             table, positions, rotary_offset: Rotate k, or k_pe, for a cache that holds unrotated keys. `positions`
                 is shaped as `slots`.
+
+        Returns:
+            `(k, v)`, each `[*slots.shape, heads, width]`; or of an `MLACache`, `(latent, k_pe)`, with no head axis. The
+            second is None if the cache has one tensor.
+
+        Raises:
+            TypeError, ValueError, IndexError, BackendUnavailableError: As in `append_kv`.
+
+        Example:
+            >>> codes = torch.full((32, 1, 2), 6, dtype=torch.int8)
+            >>> cache = rd.KVCache(codes, None, k_scale=torch.tensor([0.5]))
+            >>> k, _ = cache.gather(torch.tensor([7, -1]), dtype=torch.float32)
+            >>> k.tolist()
+            [[[3.0, 3.0]], [[0.0, 0.0]]]
         """
         if dtype is not None and dtype not in FLOAT_DTYPES:
             raise TypeError(f"dtype must be {one_of([*FLOAT_DTYPES, None])}, got {dtype!r}")
@@ -158,9 +171,9 @@ class _Cache:
         window: int | None = None,
         sinks: int = 0,
     ) -> Tensor:
-        """Each token's int64 slot, `page * page_size + row`, with no host sync.
+        """Find each token's slot, `page * page_size + row`, without waiting for the device.
 
-        The result serves every layer whose cache has the same pages.
+        The result holds for every layer whose cache has the same pages.
 
         Args:
             positions: `[B, S]`; or `[T]` with `rows`; or `[S]` without, for every sequence alike.
@@ -173,6 +186,18 @@ class _Cache:
             window: Wrap positions into a ring of this many tokens. Where tokens of one call wrap onto
                 each other, the latest position keeps the slot and the others get -1.
             sinks: The first positions, which keep the ring's first rows. The later ones wrap in the rest.
+
+        Returns:
+            int64 slots, shaped as `positions`; or `[sequences, S]` for positions of `[S]` without `rows`.
+
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, dtype, shape, device or value.
+            IndexError: A position has no page. An accelerator reports that later: see `check_indices`.
+
+        Example:
+            >>> cache = rd.KVCache(torch.zeros(6, 4, 2, 64), torch.zeros(6, 4, 2, 64))  # 6 pages of 4 tokens
+            >>> cache.slots(torch.tensor([[3, 4, -1]]), page_table=torch.tensor([[5, 2]]))
+            tensor([[23,  8, -1]])
         """
         return find_slots(sinks_of(self._views())[0].operand, positions, page_table, rows, page_size, window, sinks)
 
@@ -250,6 +275,8 @@ class _KVFields:
 class KVCache(_Cache, _KVFields):
     """Refers to one layer's key and value caches, with any strides, and never copies them.
 
+    `append_kv` writes to it, `gather` reads it, and `move_tokens` rearranges it. Its arguments are its attributes.
+
     Args:
         k, v: They may differ in width and in dtype, and v may be None. A dense cache is the case of one page for
             each sequence. In `float4_e2m1fn_x2`, each element holds two channels.
@@ -259,6 +286,15 @@ class KVCache(_Cache, _KVFields):
         k_scale, v_scale: For an fp8, int8 or fp4 tensor, which stores each value divided by its scale. Each is a
             `DynamicScales`, or an fp32 tensor with one entry or one for each head, which is read at each call.
             int8 and fp4 need one, and fp8's defaults to 1.
+
+    Raises:
+        TypeError, ValueError: A tensor or scale has the wrong type, dtype, shape or device, or a scale or the layout
+            is needed and left out.
+
+    Example:
+        >>> kv = torch.zeros(2, 6, 16, 2, 64)  # k and v, each 6 pages of 16 tokens with 2 heads
+        >>> rd.KVCache(kv[0], kv[1])
+        KVCache(k=[6, 16, 2, 64], v=[6, 16, 2, 64], layout='nhd', dtype=torch.float32, device=cpu)
     """
 
     __slots__ = ()
@@ -278,6 +314,7 @@ class KVCache(_Cache, _KVFields):
 
     @property
     def layout(self) -> str:  # type: ignore[override]
+        """The order of the axes in a page: "nhd" or "hnd"."""
         return cast(str, self._group().layout)
 
 
@@ -293,11 +330,22 @@ class _MLAFields:
 class MLACache(_Cache, _MLAFields):
     """Refers to one layer's cache for multi-head latent attention, with any strides, and never copies it.
 
+    `append_mla` writes to it, `gather` reads it, and `move_tokens` rearranges it. Its arguments are its attributes.
+
     Args:
         latent, rope: `[pages, page_size, width]` or a flat `[slots, width]`. Pass a joined cache as two slices.
             They may differ in dtype, and rope may be None.
         scale: An fp32 tensor of one entry, for each tensor that is quantised. Or a `DynamicScales` for the latent,
             beside which rope is a float tensor, or fp8 with scale 1. int8 and fp4 need a scale.
+
+    Raises:
+        TypeError, ValueError: A tensor or scale has the wrong type, dtype, shape or device, or a scale is needed and
+            left out.
+
+    Example:
+        >>> joined = torch.zeros(6, 16, 512 + 64)  # 6 pages of 16 tokens
+        >>> rd.MLACache(joined[..., :512], joined[..., 512:])
+        MLACache(latent=[6, 16, 512], rope=[6, 16, 64], dtype=torch.float32, device=cpu)
     """
 
     __slots__ = ()
@@ -318,6 +366,18 @@ class MLACache(_Cache, _MLAFields):
         Args:
             buffer: uint8 `[pages, page_size, 656]`, or a flat `[slots, 656]`.
             format: "fp8_ds_mla", with vLLM's scales: 512 e4m3 codes, 4 fp32 scales and 64 bf16 channels.
+
+        Returns:
+            A cache whose latent, rope and dynamic scales are views of the buffer.
+
+        Raises:
+            TypeError: `buffer` is not a uint8 tensor.
+            ValueError: The format or the shape is another, or the rows are not contiguous and aligned to 4 bytes.
+
+        Example:
+            >>> cache = rd.MLACache.from_packed(torch.zeros(6, 16, 656, dtype=torch.uint8), "fp8_ds_mla")
+            >>> cache.latent.dtype, cache.rope.dtype
+            (torch.float8_e4m3fn, torch.bfloat16)
         """
         check_choice("format", format, ["fp8_ds_mla"])
         if check_tensor("buffer", buffer, [torch.uint8]).ndim not in (2, 3) or buffer.shape[-1] != 656:

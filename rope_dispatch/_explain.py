@@ -14,10 +14,25 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Resolution:
-    """Which backend `op(*args, **kwargs)` would use. Validates and may build, but launches nothing.
+    """Say which backend `op(*args, **kwargs)` would use. It may compile, but does not run the call.
 
-    The result's `.backend` is a name, or None if no requested backend can take the call. Its
-    `.rejected` maps each backend that was passed over to the reason.
+    Args:
+        op: `rotary_embedding`, `apply_cos_sin`, `append_kv`, `mla_rope`, `append_mla` or `move_tokens`, or its name.
+        args, kwargs: Its arguments.
+
+    Returns:
+        An object whose `backend` is a name, or None if no backend that was asked for can take the call. Its
+        `rejected` maps each backend that was passed over to the reason.
+
+    Raises:
+        ValueError: `op` is none of those.
+        TypeError, ValueError, RuntimeError: As `op` would. The values in tensors of indices are not checked.
+
+    Example:
+        >>> q, table = torch.randn(3, 8, 64), rd.RopeTable.build(64, max_positions=128)
+        >>> choice = rd.explain(rd.rotary_embedding, q, None, table, torch.arange(3), backend="cuda,torch")
+        >>> choice.backend, list(choice.rejected)
+        ('torch', ['cuda'])
     """
     function = _OPS.get(op) if isinstance(op, str) else op
     if function is None or function not in _OPS.values():

@@ -33,6 +33,20 @@ def move_tokens(
         table, rotary_offset: Those that the keys were stored with.
         shift: A signed int, or one for each slot. Keys that were rotated for position p become those for p + shift.
         backend: As in `rotary_embedding`.
+
+    Raises:
+        ValueError: The caches are not alike, or only one of `table` and `shift` is given.
+        IndexError: A slot is past the cache, or a shift is `table.max_positions` or more, either way. An accelerator
+            reports a bad entry of a tensor later: see `check_indices`.
+        TypeError, ValueError, BackendUnavailableError: As in `rotary_embedding`.
+
+    Example:
+        >>> table, cache = rd.RopeTable.build(64, max_positions=128), rd.KVCache(torch.zeros(32, 2, 64), None)
+        >>> k, slots = torch.randn(1, 2, 64), torch.tensor([9])
+        >>> _ = rd.append_kv(k, None, cache, slots, table, positions=slots)
+        >>> rd.move_tokens(cache, slots, torch.tensor([0]), table=table, shift=-9)  # to slot 0 and position 0
+        >>> torch.allclose(cache.k[:1], k, atol=1e-5)
+        True
     """
     layers: list[Any] = list(caches) if isinstance(caches, (list, tuple)) else [caches]
     if not layers:

@@ -16,13 +16,22 @@ from .backends._torch.internals import HOOK_ATTRIBUTES
 class HeadNorm:
     """An RMSNorm or LayerNorm: `(x - m) * rsqrt(mean((x - m)^2) + eps) * (weight + weight_offset) + bias`.
 
+    Pass it as a norm argument, such as `q_norm`. That call checks its fields, and applies it in the same kernel.
+
     Args:
         weight, bias: `[head_size]`, `[heads, head_size]`, `[heads * head_size]` or None, in any float dtype. They are
             not copied, and may require grad. Without a weight the factor is 1.
+        eps: A finite number, at least 0.
         weight_offset: 1 for Gemma, which stores its weights less 1.
         centered: m is the mean of x, as in LayerNorm, and not 0.
         across_heads: Take the means over all of a token's heads, and not over each.
         after_rotation: Rotate first.
+
+    Example:
+        >>> table, norm = rd.RopeTable.build(2, max_positions=8), rd.HeadNorm(torch.tensor([1.0, 2.0]))
+        >>> q, _ = rd.rotary_embedding(torch.full((1, 1, 2), 5.0), None, table, torch.tensor([0]), q_norm=norm)
+        >>> q.round(decimals=4)
+        tensor([[[1., 2.]]])
     """
 
     weight: Tensor | None

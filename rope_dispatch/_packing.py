@@ -11,12 +11,24 @@ from .backends.index_jobs import Packing
 
 
 def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each packed token's position and sequence, as two int64 `[total_tokens]` tensors, with no host sync.
+    """Find the position and the sequence of each token that is packed end to end, without waiting for the device.
 
     Args:
         cu_seqlens: `[sequences + 1]`: where each sequence starts, then where the last one ends. Lengths are refused.
         total_tokens: The length of the results. Tokens past `cu_seqlens[-1]` get -1 in both.
         offsets: `[sequences]`: the position of each sequence's first token. Default 0.
+
+    Returns:
+        `(positions, rows)`, two int64 `[total_tokens]` tensors. `rows` says which sequence each token is in.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, dtype, shape or device.
+        ValueError: `cu_seqlens` falls, passes `total_tokens`, or looks like lengths. An accelerator reports that
+            later, as an `IndexError`: see `check_indices`.
+
+    Example:
+        >>> rd.packed_positions(torch.tensor([0, 3, 5]), 6)
+        (tensor([ 0,  1,  2,  0,  1, -1]), tensor([ 0,  0,  0,  1,  1, -1]))
     """
     check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES)
     total_tokens = check_int("total_tokens", total_tokens, minimum=0)

@@ -16,8 +16,19 @@ class DynamicScales:
     Args:
         scales: Shaped as its cache tensor or output, but for a last dimension that counts each head's equal groups.
             It is fp32, `float8_e8m0fnu`, or NVFP4's `float8_e4m3fn`, and is not copied.
+        min_scale: The least that a scale may be.
         power_of_two: Round each scale up to a power of two. e8m0 scales always are.
         global_scale: An fp32 tensor of one entry. e4m3 scales are stored divided by it.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, dtype or value. The cache, or the call, checks the shape.
+
+    Example:
+        >>> scales = torch.zeros(32, 2, 1)  # one for each slot and head
+        >>> cache = rd.KVCache(torch.zeros(32, 2, 64, dtype=torch.int8), None, k_scale=rd.DynamicScales(scales))
+        >>> _ = rd.append_kv(torch.full((1, 2, 64), 254.0), None, cache, torch.tensor([0]))
+        >>> cache.k[0, 0, 0], scales[0, 0, 0]
+        (tensor(127, dtype=torch.int8), tensor(2.))
     """
 
     scales: Tensor

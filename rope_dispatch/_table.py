@@ -22,9 +22,11 @@ from ._config.read import configured_spec
 class RopeTable(ModuleWithSharedParameters):
     """The cos and sin of each pair's angle at each position, and which channels pair up.
 
+    Most tables come from `build` or `from_config`. The constructor wraps a cos and sin that you already have.
+
     It follows `.to(device)`, and keeps its dtype through casts. Only angles that are an `nn.Parameter` are trained,
-    and saved in a `state_dict`.
-    A table built with `stored=False` has no rows: its `cos` and `sin` are None, and the kernel computes each angle.
+    and saved in a `state_dict`. A table built with `stored=False` has no rows: its `cos` and `sin` are None, and the
+    kernel computes each angle.
 
     Args:
         cos, sin: `[max_positions, rotary_dim / 2]`. They are used as they are, without a copy. Doubled columns
@@ -33,6 +35,19 @@ class RopeTable(ModuleWithSharedParameters):
             "interleaved_to_half" reads pairs as the second and writes them as the first.
         axes: For M-RoPE, the position axis that each pair reads: `rotary_dim / 2` ints, counted from 0.
         rotary_dim: Twice the columns of cos and sin. Stating it skips the check for doubled columns.
+
+    Attributes:
+        cos, sin, style: As above.
+        attention_factor: A factor from the scaling, which the rotation already includes.
+        softmax_scale_factor: Multiply your attention's softmax scale by it. Only DeepSeek's kind of YaRN changes it.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, dtype, shape or value, or the columns are doubled.
+
+    Example:
+        >>> angles = torch.outer(torch.arange(128.0), torch.tensor([1.0, 0.1, 0.01]))
+        >>> rd.RopeTable(angles.cos(), angles.sin())
+        RopeTable(rotary_dim=6, max_positions=128, style='half')
     """
 
     # Both are None in a table without rows. They are typed as in the usual table, so that its users need no checks.
@@ -127,6 +142,7 @@ class RopeTable(ModuleWithSharedParameters):
 
     @property
     def axes(self) -> tuple[int, ...] | None:
+        """The position axis that each pair reads, or None if a token has one position."""
         return self._axes
 
     @axes.setter
@@ -143,10 +159,12 @@ class RopeTable(ModuleWithSharedParameters):
 
     @property
     def rotary_dim(self) -> int:
+        """How many channels of a head rotate."""
         return 2 * self._by_pair.shape[1]
 
     @property
     def max_positions(self) -> int:
+        """Integer positions run from 0 to one less than this."""
         return self.cos.shape[0] if self._turns is None else self._max_positions
 
     @property
@@ -155,13 +173,23 @@ class RopeTable(ModuleWithSharedParameters):
         return self._hadamard or 0
 
     def with_hadamard(self, size: int) -> Self:
-        """A new table with the same angles, not copied, that also spreads the outliers of q and k over their channels.
+        """Make a table that also spreads the outliers of q and k over their channels.
 
         Each run of `size` channels of a head is multiplied by Sylvester's Hadamard matrix over `sqrt(size)`, as the
         last step before quantising. The matrix is orthogonal, so attention's scores stay the same.
 
         Args:
             size: A power of two, from 2 to 256, that divides the heads.
+
+        Returns:
+            A new table with the same angles, which are not copied. This one is unchanged.
+
+        Raises:
+            TypeError, ValueError: `size` is not such a power of two. The call that takes the table checks the heads.
+
+        Example:
+            >>> rd.RopeTable.build(64, max_positions=128).with_hadamard(64)
+            RopeTable(rotary_dim=64, max_positions=128, style='half', hadamard=64)
         """
         table = type(self).__new__(type(self))
         nn.Module.__init__(table)  # hooks and the dictionary of parameters are each module's own
@@ -184,7 +212,7 @@ class RopeTable(ModuleWithSharedParameters):
         stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """An fp32 table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position, before scaling.
+        """Make a table in which pair j turns by `theta ** (-2j / rotary_dim)` at each position, before scaling.
 
         Args:
             rotary_dim: The channels that rotate. A `partial_rotary_factor` in `scaling` does not narrow it.
@@ -192,7 +220,21 @@ class RopeTable(ModuleWithSharedParameters):
             theta: Defaults to the `rope_theta` in `scaling`, else 10000.
             scaling: A Hugging Face `rope_parameters` or `rope_scaling` dict. Its `mrope_section` sets `axes`.
                 A key that its `rope_type` lacks raises, unless it is off.
+            style, axes: As in `RopeTable`.
             stored: If False, the table has no rows and takes no memory. It then also accepts float32 positions.
+            device: Defaults to torch's default device.
+
+        Returns:
+            A new table. Its angles are computed in float64, and their cos and sin rounded to fp32.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: `rotary_dim` is odd, a value is out of range, `scaling` has an unknown type or key, or a stored
+                table would have more than 2^31 entries.
+
+        Example:
+            >>> rd.RopeTable.build(128, 8192, theta=500000.0, scaling={"rope_type": "linear", "factor": 2.0})
+            RopeTable(rotary_dim=128, max_positions=8192, style='half')
         """
         return cls._from_spec(built_spec(rotary_dim, max_positions, theta, scaling, style, axes), stored, device)
 
@@ -207,10 +249,7 @@ class RopeTable(ModuleWithSharedParameters):
         stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """The fp32 table of a Hugging Face model, of its text model, or of a diffusers model.
-
-        It raises `ValueError` if the model or the layers asked for do not rotate, if no table describes their angles,
-        or if a key that may change the angles is not understood. A warning names work that stays with the caller.
+        """Make the table of a Hugging Face model, of its text model, or of a diffusers model.
 
         Args:
             config: A config object, a dict, or the path of a `config.json`, of its folder or of a `params.json`.
@@ -218,7 +257,20 @@ class RopeTable(ModuleWithSharedParameters):
             max_positions: Defaults to the config's length, as a scaling extends it. It fixes dynamic NTK's theta, and
                 LongRoPE's choice of factors, which needs it. In an axial table it is the length of the longest axis.
             style: Defaults to that of the config's `model_type` or `_class_name`. A type that is not listed needs it.
-            stored: As in `build`.
+            stored, device: As in `build`.
+
+        Returns:
+            A new table, as from `build`. A warning names any work that stays with the caller.
+
+        Raises:
+            ValueError: The model or the layers asked for do not rotate, no table describes their angles, a key that may
+                change the angles is not understood, or an argument above is needed and left out.
+            FileNotFoundError: There is no config at the path. It does not download a model by its name.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            >>> rd.RopeTable.from_config({"model_type": "llama", "head_dim": 64, "max_position_embeddings": 2048})
+            RopeTable(rotary_dim=64, max_positions=2048, style='half')
         """
         return cls._from_spec(configured_spec(config, layer_type, max_positions, style, stored), stored, device)
 
@@ -233,13 +285,24 @@ class RopeTable(ModuleWithSharedParameters):
         stored: bool = True,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        """A table for images and video. Its positions have a first dimension for the axes, as M-RoPE's do.
+        """Make a table for images and video. Its positions have a first dimension for the axes, as M-RoPE's do.
 
         Args:
             widths: The channels that each axis rotates. Axis a owns the next `widths[a] / 2` pairs, and the i-th of
                 them turns by `theta ** (-2i / widths[a])` at each of its positions. An axis may own none.
             max_positions: The length of the longest axis.
-            stored: As in `build`.
+            theta, style, stored, device: As in `build`.
+
+        Returns:
+            A new table, whose `rotary_dim` is the sum of the widths.
+
+        Raises:
+            TypeError, ValueError: As in `build`, or the widths are not 1 to 16 even counts, or are all 0.
+
+        Example:
+            >>> table = rd.RopeTable.axial([32, 32], max_positions=16)
+            >>> grid = torch.cartesian_prod(torch.arange(2), torch.arange(3)).T  # the rows and columns of 6 tokens
+            >>> q, _ = rd.rotary_embedding(torch.randn(6, 8, 64), None, table, grid)
         """
         return cls._from_spec(axial_spec(widths, max_positions, theta, style), stored, device)
 
@@ -252,11 +315,22 @@ class RopeTable(ModuleWithSharedParameters):
         axes: Sequence[int] | None = None,
         attention_factor: float = 1.0,
     ) -> Self:
-        """A table without rows, on the device of `frequencies`, which it copies.
+        """Make a table without rows, on the device of `frequencies`, which it copies.
 
         Args:
             frequencies: `[rotary_dim / 2]`: the radians that each pair turns at each position.
+            style, axes: As in `RopeTable`.
             attention_factor: Multiplies cos and sin.
+
+        Returns:
+            A new table of 2^31 - 1 positions, as from `build` with `stored=False`.
+
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, shape or value, or `frequencies` requires grad.
+
+        Example:
+            >>> rd.RopeTable.from_frequencies(torch.tensor([1.0, 0.1, 0.01]))
+            RopeTable(rotary_dim=6, max_positions=2147483647, style='half', stored=False)
         """
         spectrum = Spectrum(checked_frequencies(frequencies), check_positive("attention_factor", attention_factor))
         return cls._from_spec(TableSpec(spectrum, MAX_POSITIONS, style, axes), False, frequencies.device)
@@ -287,7 +361,23 @@ class RopeTable(ModuleWithSharedParameters):
 
     @classmethod
     def from_cos_sin_cache(cls, cache: Tensor, *, style: str = "half", axes: Sequence[int] | None = None) -> Self:
-        """Wrap, without a copy, a `[max_positions, rotary_dim]` tensor whose rows are cos, then sin."""
+        """Wrap, without a copy, a tensor whose rows are cos and then sin, as vLLM's are.
+
+        Args:
+            cache: `[max_positions, rotary_dim]`, in any float dtype.
+            style, axes: As in `RopeTable`.
+
+        Returns:
+            A table whose `cos` and `sin` are views of `cache`.
+
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, dtype, shape or value.
+
+        Example:
+            >>> angles = torch.outer(torch.arange(128.0), torch.tensor([1.0, 0.1, 0.01]))
+            >>> rd.RopeTable.from_cos_sin_cache(torch.cat([angles.cos(), angles.sin()], dim=1))
+            RopeTable(rotary_dim=6, max_positions=128, style='half')
+        """
         check_tensor("cache", cache, FLOAT_DTYPES)
         if cache.ndim != 2 or cache.shape[1] % 2 or cache.numel() == 0:
             raise ValueError(f"cache must be [max_positions, an even rotary_dim], got {list(cache.shape)}")
@@ -297,9 +387,22 @@ class RopeTable(ModuleWithSharedParameters):
 
     @classmethod
     def from_freqs_cis(cls, freqs_cis: Tensor, *, style: str = "interleaved") -> Self:
-        """Copy a complex `[max_positions, rotary_dim / 2]` tensor, or a real one that ends in an axis of 2.
+        """Make a table from complex numbers, `cos + i * sin`.
 
-        An `nn.Parameter` is not copied, so that the table follows its training.
+        Args:
+            freqs_cis: Complex `[max_positions, rotary_dim / 2]`, or real with one more axis, of 2.
+            style: As in `RopeTable`.
+
+        Returns:
+            A table that holds a copy. An `nn.Parameter` is not copied, so that the table follows its training.
+
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, dtype, shape or value.
+
+        Example:
+            >>> angles = torch.outer(torch.arange(128.0), torch.tensor([1.0, 0.1, 0.01]))
+            >>> rd.RopeTable.from_freqs_cis(torch.exp(1j * angles))
+            RopeTable(rotary_dim=6, max_positions=128, style='interleaved')
         """
         check_tensor("freqs_cis", freqs_cis, (torch.complex32, torch.complex64, torch.complex128, *FLOAT_DTYPES))
         with torch.inference_mode(False):

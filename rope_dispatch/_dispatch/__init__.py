@@ -19,7 +19,17 @@ Device = torch.device | str | int | None
 
 
 class BackendUnavailableError(RuntimeError):
-    """None of the backends that were asked for can take the call."""
+    """None of the backends that were asked for can take the call. The message gives each one's reason.
+
+    Example:
+        >>> q, table = torch.randn(3, 8, 64), rd.RopeTable.build(64, max_positions=128)
+        >>> try:
+        ...     rd.rotary_embedding(q, None, table, torch.arange(3), backend="cuda")
+        ... except rd.BackendUnavailableError as error:
+        ...     print(error)
+        no requested backend can take this call:
+          cuda: it needs an NVIDIA GPU, and the device is cpu
+    """
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,26 @@ _warned: set[tuple[str, str]] = set()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Within the block, on this thread, use "auto", one backend, or a comma-separated order of them."""
+    """Choose the backend for this thread's calls within a `with` block.
+
+    It overrides the variable ROPE_DISPATCH_BACKEND, and a call's own `backend` overrides it.
+
+    Args:
+        name: "auto"; or "cuda", "hip", "triton", "ascend", "cpu" or "torch"; or several of those with commas between,
+            to try in that order.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError, ValueError: On entering the block, if `name` is not such a string.
+
+    Example:
+        >>> q, table = torch.randn(3, 8, 64), rd.RopeTable.build(64, max_positions=128)
+        >>> with rd.use_backend("torch"):
+        ...     rd.explain(rd.rotary_embedding, q, None, table, torch.arange(3)).backend
+        'torch'
+    """
     _parse_order(name, "the backend's name")
     previous, override.order = override.order, name
     try:
@@ -52,16 +81,40 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def available_backends(device: Device = None) -> list[str]:
-    """The backends that "auto" can use on the device, best first. Builds them if need be.
+    """List the backends that "auto" can use on the device, and build them if need be.
 
-    The device defaults to the current accelerator, or to the CPU if there is none.
+    Args:
+        device: Defaults to the current accelerator, or to the CPU if there is none.
+
+    Returns:
+        Their names, best first. The last is always "torch".
+
+    Raises:
+        RuntimeError: torch knows no such device.
+
+    Example:
+        >>> rd.available_backends("cpu")[-1]
+        'torch'
     """
     target = resolve_device(device)
     return [name for name in BACKENDS if auto_rejection(name, target) is None]
 
 
 def warmup(device: Device = None) -> None:
-    """Build and load now the backend that calls on the device will use, rather than at the first call."""
+    """Build and load now the backend that calls on the device will use, rather than at the first call.
+
+    On a GPU, each new set of head counts and options may still compile a kernel at its first call.
+
+    Args:
+        device: As in `available_backends`.
+
+    Raises:
+        BackendUnavailableError: No backend that `use_backend` or ROPE_DISPATCH_BACKEND names works on the device.
+        RuntimeError: torch knows no such device.
+
+    Example:
+        >>> rd.warmup("cpu")
+    """
     target = resolve_device(device)
     if choose(override.order, target, None) == "torch" and not faults.checked_on_host(target):
         faults.flags_on(target)

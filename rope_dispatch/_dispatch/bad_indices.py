@@ -13,7 +13,20 @@ from ..backends.job import Job, Operand, PageTable, Rotation
 
 
 def check_indices() -> None:
-    """Wait for the accelerators, and raise `IndexError` if a call since the last check met a bad index."""
+    """Wait for the accelerators, and report any bad index that a call on them has met.
+
+    On the CPU, a call with a bad position, slot or shift raises at once. On an accelerator it goes ahead, stores
+    nothing for that token, and leaves a record. This function raises for the record and clears it, unless a later call
+    already has. Call it after replaying a CUDA graph. Set ROPE_DISPATCH_CHECK=1 to find the call at fault.
+
+    Raises:
+        IndexError: A call since the last check met a bad index.
+
+    Example:
+        >>> table = rd.RopeTable.build(64, max_positions=128)
+        >>> q, _ = rd.rotary_embedding(torch.randn(3, 8, 64), None, table, torch.arange(3))
+        >>> rd.check_indices()  # every position was in the table
+    """
     _raise_recorded("")
 
 
