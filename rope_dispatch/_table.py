@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._base.checks import FLOAT_DTYPES, STYLES, check_choice, check_hadamard, check_table, check_tensor
+from ._base.checks import FLOAT_DTYPES, check_hadamard, check_style, check_table, check_tensor
 from ._base.doubled import check_rotary_dim, refuse_doubled_columns
 from ._base.shared_parameters import ModuleWithSharedParameters
 from ._config.arguments import axial_spec, built_spec, check_axes
@@ -337,7 +337,7 @@ class RopeTable(ModuleWithSharedParameters):
 
     @classmethod
     def _from_spec(cls, spec: TableSpec, stored: bool, device: torch.device | str | int | None) -> Self:
-        spectrum, style = spec.spectrum, check_choice("style", spec.style, STYLES)
+        spectrum, style = spec.spectrum, check_style(spec.style)
         rotary_dim = 2 * len(spectrum.frequencies)
         check_length(rotary_dim, spec.max_positions, stored)
         if not (spectrum.frequencies * spec.max_positions).isfinite().all():
@@ -445,7 +445,7 @@ class JoinedTable(RopeTable):
 
     def __init__(self, cos_sin: nn.Parameter, style: str, axes: Sequence[int] | None) -> None:
         nn.Module.__init__(self)
-        self.cos_sin, self.style = cos_sin, check_choice("style", style, STYLES)
+        self.cos_sin, self.style = cos_sin, check_style(style)
         self.axes, self.attention_factor, self.softmax_scale_factor = axes, 1.0, 1.0
 
     @property

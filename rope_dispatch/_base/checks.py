@@ -13,6 +13,7 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 # Whether a style reads, and whether it writes, pair j at channels (2j, 2j + 1).
 STYLES = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
+_OTHER_STYLE_NAMES = {"neox": "half", "gptneox": "half", "gptj": "interleaved"}
 
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
@@ -95,6 +96,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def check_style(style: object) -> str:
+    if isinstance(style, str) and (ours := _OTHER_STYLE_NAMES.get(style.lower().replace("-", "").replace("_", ""))):
+        raise ValueError(f"style must be {ours!r} for the pairs that other libraries call {style!r}")
+    return check_choice("style", style, STYLES)
+
+
 def check_hadamard(size: object) -> int:
     if (number := check_int("the Hadamard size", size)) not in (2, 4, 8, 16, 32, 64, 128, 256):
         raise ValueError(f"the Hadamard size must be a power of two from 2 to 256, got {number}")
@@ -108,4 +115,4 @@ def check_table(cos: Any, sin: Any, style: str) -> None:
         raise ValueError(f"cos must be [max_positions, rotary_dim / 2] and not empty, got {list(cos.shape)}")
     if sin.shape != cos.shape:
         raise ValueError(f"sin must have cos's shape, {list(cos.shape)}, got {list(sin.shape)}")
-    check_choice("style", style, STYLES)
+    check_style(style)

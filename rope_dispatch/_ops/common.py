@@ -9,11 +9,11 @@ from torch import Tensor
 from .._base.checks import (
     STYLES,
     check_alike,
-    check_choice,
     check_flag,
     check_hadamard,
     check_int,
     check_real,
+    check_style,
     check_table,
     check_tensor,
     is_int,
@@ -74,7 +74,7 @@ def rotation_of(
                 f"cos must have 1 head, or the {operand.size(2)} heads of {name}, "
                 f"got {list(cos.shape)} in layout {grid.layout!r}"
             )
-    check_choice("style", given.style, STYLES)
+    check_style(given.style)
     if given.by_channel and cos.shape[-1] % 2:
         raise ValueError(f"cos must have a column for each channel of each pair, got {list(cos.shape)}")
     if given.rotary_dim is not None and not given.by_channel:
@@ -135,7 +135,7 @@ def _computed_angles(table: TableGroup, device: torch.device) -> ComputedAngles:
         raise ValueError(f"table.turns must have shape [2, rotary_dim / 2], got {list(turns.shape)}")
     if table.cos is not None or table.sin is not None:
         raise ValueError("a table that computes its angles cannot have cos or sin")
-    check_choice("style", table.style, STYLES)
+    check_style(table.style)
     rows = check_int("table.max_positions", table.max_positions, minimum=1)
     amplitude = check_real("table.attention_factor", table.attention_factor, -math.inf)
     return ComputedAngles(_table_part(turns, device), rows, amplitude)

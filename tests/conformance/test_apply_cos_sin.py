@@ -78,7 +78,7 @@ def test_zero_tokens(target):
     ("change", "error", "message"),
     [
         (lambda cos: {"layout": None}, TypeError, "layout must be 'thd'"),
-        (lambda cos: {"style": "neox"}, ValueError, "style must be 'half'"),
+        (lambda cos: {"style": "neox"}, ValueError, "style must be 'half' for .* call 'neox'"),
         (lambda cos: {"cos": cos[:, :1]}, ValueError, r"cos must have shape \[2, 4, rotary_dim / 2\]"),
         (lambda cos: {"cos": cos[:, None]}, ValueError, r"or \[2 or 1, 4, heads or 1, rotary_dim / 2\]"),
         (lambda cos: dict.fromkeys(["cos", "sin"], cos.view(2, 4, 2, 4)), ValueError, "1 head, or the 3 heads of q"),
