@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import math
 import os
 import platform
 import subprocess
@@ -88,7 +89,7 @@ def info() -> int:
 
 def check() -> int:
     print("Worst error against float64, in ulp of the rotated pair's length")
-    print("Rows that show 0.00 have bounds of their own, and are within them\n")
+    print("Rows with no figure are checked against bounds of their own\n")
     print(f"{'device':<8}{'backend':<9}{'op':<18}" + "".join(f"{name:>14}" for name in selfcheck.DTYPES))
     failures = []
     for device in _devices():
@@ -116,7 +117,9 @@ def _cell(op: str, backend: str, device: torch.device, dtype: torch.dtype, bound
     if error is None:
         return "declined", None
     if error <= bound:
-        return f"{error:.2f} ok", None
+        return f"{error:.2f} ok" if error else "ok", None
+    if math.isinf(error):  # a NaN, or a failure in a row that has no figure
+        return "WRONG", "a result is not what it should be"
     return f"{error:.3g} WRONG", f"off by {error:.3g} ulp, and the bound is {bound}"
 
 

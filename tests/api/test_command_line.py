@@ -56,8 +56,11 @@ def test_the_version(capsys):
 def test_check_covers_every_usable_backend(monkeypatch, emulated_backend, capsys):
     emulator.install(monkeypatch, emulated_backend)
     assert main(["check"]) == 0
-    rows = {tuple(line.split()[1:3]) for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3}
-    assert rows >= {(name, op) for name in ("cuda", "torch") for op in selfcheck.OPS}
+    lines = [line.split() for line in capsys.readouterr().out.splitlines() if line.count(" ok") == 3]
+    rows = {(backend, op): cells for _, backend, op, *cells in lines}
+    assert rows.keys() >= {(name, op) for name in ("cuda", "torch") for op in selfcheck.OPS}
+    assert rows["torch", "rotary_embedding"][:2] == ["0.50", "ok"]
+    assert rows["torch", "indices"] == ["ok"] * 3  # it measures no error
 
 
 @pytest.mark.parametrize(
