@@ -135,7 +135,7 @@ class _Cache:
             second is None if the cache has one tensor.
 
         Raises:
-            TypeError, ValueError, IndexError, BackendUnavailableError: As in `append_kv`.
+            TypeError, ValueError, IndexError, RuntimeError, BackendUnavailableError: As in `append_kv`.
 
         Example:
             >>> codes = torch.full((32, 1, 2), 6, dtype=torch.int8)

@@ -38,7 +38,7 @@ def move_tokens(
         ValueError: The caches are not alike, or only one of `table` and `shift` is given.
         IndexError: A slot is past the cache, or a shift is `table.max_positions` or more, either way. An accelerator
             reports a bad entry of a tensor later: see `check_indices`.
-        TypeError, ValueError, BackendUnavailableError: As in `rotary_embedding`.
+        TypeError, ValueError, RuntimeError, BackendUnavailableError: As in `append_kv`.
 
     Example:
         >>> table, cache = rd.RopeTable.build(64, max_positions=128), rd.KVCache(torch.zeros(32, 2, 64), None)

@@ -17,10 +17,18 @@ from ._survey import Survey
 
 
 class Patch:
-    """What each module's last call did, or what its first will do, as far as that can be known.
+    """The handle that `patch` returns. Printing it gives the counts of modules, and the reasons.
 
+    Its attributes say what each module's last call did, or what its first will do, as far as that can be known.
     Modules have their names in `named_modules()`, after their component's in a pipeline. A module whose last call
     rotated nothing is in none of the attributes.
+
+    Example:
+        >>> from transformers import Qwen3Config, Qwen3Model
+        >>> model = Qwen3Model(Qwen3Config(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1))
+        >>> handle = rd.hf.patch(model, fuse_norms=False)
+        >>> handle.patched, handle.fused, handle.skipped
+        (['layers.0.self_attn'], [], {})
     """
 
     def __init__(self) -> None:
@@ -35,7 +43,7 @@ class Patch:
 
     @property
     def fused(self) -> list[str]:
-        """Those of them whose q and k norms run in the same launch."""
+        """The patched modules whose q and k norms run in the same launch."""
         served = self._served().items()
         return [name for name, call in served if call.unfused is None and switch_of(self._proven[name][1]).norms]
 
@@ -50,7 +58,16 @@ class Patch:
         return self._unproven | {name: call.skipped for name, call in self._calls().items() if call.skipped is not None}
 
     def undo(self) -> None:
-        """Give the patched modules their own norms and rotation back. A second call does nothing."""
+        """Give the patched modules their own norms and rotation back. A second call does nothing.
+
+        Example:
+            >>> from transformers import Qwen3Config, Qwen3Model
+            >>> model = Qwen3Model(Qwen3Config(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1))
+            >>> handle = rd.hf.patch(model)
+            >>> handle.undo()
+            >>> handle.patched
+            []
+        """
         while self._switched:
             unswitch(self._switched.pop())
 
@@ -85,7 +102,7 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
     """Route a model's q/k norms and rotation through `apply_cos_sin`, for training and inference.
 
     Only this instance changes, and its weights, config and `state_dict` do not. A module is patched
-    if probes show that it computes one of our rotations; otherwise it is listed in
+    if probes show that it computes one of our rotations; otherwise it is listed in the handle's
     `skipped`. Modules that are patched already are probed again with the new options, and any handle undoes them.
     Code that is replaced later is probed too. A module runs its own code wherever that is not proven,
     and where the "auto" backend has no kernels for its tensors.
@@ -95,6 +112,19 @@ def patch(model: Any, *, fuse_norms: bool = True, keep_dtype: bool | None = None
         fuse_norms: Run the RMSNorm or LayerNorm of q and k in the rotation's launch, where nothing else could tell.
         keep_dtype: Under autocast, whether q and k stay in the projections' dtype, where the model would widen them to
             fp32. By default they do wherever attention would only narrow them again.
+
+    Returns:
+        A `Patch`, which says what became of each module, and can undo the change.
+
+    Raises:
+        TypeError: `model` is neither a module nor a pipeline, or an option is not a bool. A module that cannot be
+            patched raises nothing, so look at the handle.
+
+    Example:
+        >>> from transformers import Qwen3Config, Qwen3Model
+        >>> model = Qwen3Model(Qwen3Config(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1))
+        >>> rd.hf.patch(model)
+        <Patch: 1 patched, 1 fused, 0 unfused, 0 skipped>
     """
     fuse_norms = check_flag("fuse_norms", fuse_norms)
     keep_dtype = None if keep_dtype is None else check_flag("keep_dtype", keep_dtype)
