@@ -68,10 +68,12 @@ def slots_of(
         faults.record(faults.Fault.PAGE, bad)
     elif has_values(bad) and bad.any():
         token = tuple(bad.nonzero()[0].tolist())
+        remedy = "with no page_table, sequence i has only page i"
+        if page_table is not None:
+            remedy = f"page_table, of shape {list(page_table.shape)}, must name one of them for it"
         raise IndexError(
             f"positions has {int(positions[token])} for sequence {int(sequences[token])}, with no page behind it: "
-            f"the cache has {page_count} pages of {page_size}, and {sequence_count} sequences can hold up to "
-            f"{max_pages} each" + ("" if page_table is None else " (those that page_table gives them)")
+            f"the cache has {page_count} pages of {page_size} slots; {remedy}"
         )
     # A slot past the cache stores nothing, and makes the append record the fault as well.
     slots = torch.where(found, pages * page_size + places % page_size, torch.where(bad, slot_count, -1)).contiguous()
