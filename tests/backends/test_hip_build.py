@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import rope_dispatch as rd
+from rope_dispatch.backends._abi.describe import ELEMENT_BYTES
 from rope_dispatch.backends._abi.structs import SHARED_HEADERS, Kind
 from rope_dispatch.backends._gpu.forms import SOURCES, compiled, kernel_name, specialized_source
 from rope_dispatch.backends._gpu.tiling import moves_whole_vectors
@@ -133,7 +134,8 @@ def test_each_kind_on_later_chips(tmp_path, gpu, lanes, request):
         bodies = checked_kernels(assembly_by_clang(source, gpu), lanes)
         assert set(bodies) == set(map(kernel_name, tilings))
         assert moves_whole_vectors(tilings[0])
-        assert tilings[0].reads_cache or has_16_byte_accesses(bodies[kernel_name(tilings[0])])  # that one moves fp4
+        if not tilings[0].reads_cache:  # those move codes both ways
+            assert moves_whole_chunks(bodies[kernel_name(tilings[0])], stored_bytes_of_a_chunk(tilings[0]))
 
 
 @needs_hipcc
@@ -147,12 +149,19 @@ def check_general_form(assembly, lanes):
     # With every branch kept, some locals may lie in scratch memory. A copy of either parameter would take more.
     bodies = checked_kernels(assembly, lanes, most_scratch_bytes=ctypes.sizeof(Kind) - 1)
     assert len(bodies) == 3 * 4 + 2 * 2 + 3  # three kernels for four chunks, two of them plain for two, and index jobs
-    assert [has_16_byte_accesses(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 5
+    assert [moves_whole_chunks(body) for name, body in bodies.items() if "ILi8E" in name] == [True] * 5
 
 
-def has_16_byte_accesses(body):
-    """A thread moves two chunks."""
-    return all(len(re.findall(rf"(?:global|flat)_{it}_(?:dwordx4|b128)", body)) >= 2 for it in ("load", "store"))
+def stored_bytes_of_a_chunk(tiling):
+    """In the widest sink. That is 8 where a job writes only one-byte codes."""
+    sinks = [sink for own in tiling.segments[: tiling.segment_count] for sink in (own.output, own.cache) if sink.units]
+    return min(16, tiling.chunk * max(ELEMENT_BYTES[sink.dtype] for sink in sinks))
+
+
+def moves_whole_chunks(body, stored_bytes=16):
+    """A thread moves two chunks, each in one access."""
+    accesses = [rf"{it}_(?:dwordx{size // 4}|b{size * 8})" for it, size in (("load", 16), ("store", stored_bytes))]
+    return all(len(re.findall(f"(?:global|flat)_{access}", body)) >= 2 for access in accesses)
 
 
 def checked_kernels(assembly, lanes, most_scratch_bytes=0):
