@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -18,7 +17,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs uninstalled
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from generate import PROMPTS, load, parser_for
+from generate import parse_and_load, parser_for
 
 import rope_dispatch as rd
 
@@ -80,16 +79,7 @@ def generate_batch(model: Any, prompts: list[list[int]], max_new_tokens: int) ->
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument("--max-new-tokens", type=int, default=32)
-    options = parser.parse_args()
-    if options.max_new_tokens < 1:
-        parser.error("--max-new-tokens must be at least 1")
-    model, tokenizer = load(options.model, options.device, getattr(torch, options.dtype))
-    prompts = tokenizer(options.prompts).input_ids
-    if not all(prompts):
-        parser.error("each prompt must have at least one token")
+    options, model, tokenizer, prompts = parse_and_load(parser_for(__doc__))
     expected = generate_batch(model, prompts, options.max_new_tokens)
 
     length = max(map(len, prompts)) + options.max_new_tokens

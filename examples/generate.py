@@ -136,21 +136,26 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
-    parser = parser_for(__doc__)
+def parse_and_load(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Any, Any, list[list[int]]]:
+    """Adds the arguments for decoding several prompts. Returns the options, model, tokenizer and prompts' tokens."""
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument("--cache", choices=FORMATS, help="the cache's format (default: --dtype)")
-    parser.add_argument("--hadamard", action="store_true", help="spread the keys' outliers before they are rounded")
     parser.add_argument("--max-new-tokens", type=int, default=32)
-    parser.add_argument("--compare", action="store_true", help="exit with 1 unless transformers gives the same tokens")
     options = parser.parse_args()
     if options.max_new_tokens < 1:
         parser.error("--max-new-tokens must be at least 1")
-
     model, tokenizer = load(options.model, options.device, getattr(torch, options.dtype))
     prompts = tokenizer(options.prompts).input_ids
     if not all(prompts):
         parser.error("each prompt must have at least one token")
+    return options, model, tokenizer, prompts
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--cache", choices=FORMATS, help="the cache's format (default: --dtype)")
+    parser.add_argument("--hadamard", action="store_true", help="spread the keys' outliers before they are rounded")
+    parser.add_argument("--compare", action="store_true", help="exit with 1 unless transformers gives the same tokens")
+    options, model, tokenizer, prompts = parse_and_load(parser)
     outputs = generate(model, prompts, options.max_new_tokens, options.cache or options.dtype, options.hadamard)
     for prompt, output in zip(prompts, outputs, strict=True):
         print(f"{tokenizer.decode(prompt + output, skip_special_tokens=True)}\n{'-' * 40}")
