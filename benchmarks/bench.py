@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 from . import timing
@@ -21,13 +20,12 @@ class Bench:
     tokens: list[int]
     backend: str
     skipped: set[str]
-    chart: Path | None = None
     report: Report = field(default_factory=Report)
 
     @functools.cached_property
     def bandwidth(self) -> float:
         rate = timing.copy_bytes_per_microsecond()
-        print(f"\nA 1 GiB copy moves {rate / 1e6:.2f} TB/s, read plus written.")
+        self.report.note(f"A 1 GiB copy moves {rate / 1e6:.2f} TB/s, read plus written.")
         return rate
 
     def graph_times(self, contestants: Contestants, step: Step, bytes_moved: int) -> dict[str, float]:
@@ -48,6 +46,6 @@ class Bench:
             except Exception as error:  # absent, or without a kernel for this model
                 if name.startswith(OURS):
                     raise
-                print(f"Skipping {name}: {type(error).__name__}: {error}")
+                self.report.skip(name, error)
                 self.skipped.add(name)
         return {name: make for name, make in contestants.items() if name not in self.skipped}

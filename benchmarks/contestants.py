@@ -16,7 +16,7 @@ import rope_dispatch as rd
 
 from .workloads import FP8_SCALE, NORM_EPS, PAGE_SIZE, Layer
 
-OURS, FLOOR = "rope_dispatch", "copy-bandwidth floor"
+OURS, EAGER, FLOOR = "rope_dispatch", "eager PyTorch", "copy-bandwidth floor"
 SGLANG, FLASHINFER, VLLM = "SGLang", "FlashInfer", "vLLM"
 _SGLANG = "sglang.kernels.ops.attention.rope"
 
@@ -200,7 +200,7 @@ def _in_pytorch(function: Callable[..., Any], arguments: Callable[[Any], tuple[A
 
     return {
         "torch.compile": lambda layer: entry(compiled(function), layer),
-        "eager PyTorch": lambda layer: entry(function, layer),
+        EAGER: lambda layer: entry(function, layer),
     }
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import rope_dispatch as rd
 
+from .bench import Bench
 from .report import Report
 
 STOCK, PATCHED, LIGER, CEILING = "stock", "rope_dispatch.hf.patch", "Liger", "no norm or rotation (the ceiling)"
@@ -103,15 +104,15 @@ def patched(model: nn.Module, backend: str) -> Contestant:
     return Contestant(twin, lambda: rd.use_backend(backend))
 
 
-def language_contestants(model: Any, backend: str, verify: Callable[[str, Contestant], None]) -> dict[str, Contestant]:
-    contestants = {STOCK: Contestant(model), PATCHED: patched(model, backend)}
+def language_contestants(bench: Bench, model: Any, verify: Callable[[str, Contestant], None]) -> dict[str, Contestant]:
+    contestants = {STOCK: Contestant(model), PATCHED: patched(model, bench.backend)}
     verify(PATCHED, contestants[PATCHED])
     try:
         liger = _liger(model)
         verify(LIGER, liger)
         contestants[LIGER] = liger
     except Exception as error:  # absent, or without a kernel for this device
-        print(f"Skipping {LIGER}: {type(error).__name__}: {error}")
+        bench.report.skip(LIGER, error)
     return contestants | {CEILING: language_ceiling(model)}
 
 

@@ -1,33 +1,42 @@
-"""Markdown tables of timings, and a tally of the targets."""
+"""Where a suite puts what it measures. Each item is printed as it comes, and kept for the results file."""
 
 from collections.abc import Mapping, Sequence
 
+from . import markdown
+from .results import Run, Verdict
+
 
 class Report:
-    def __init__(self) -> None:
-        self.missed: list[str] = []
-        self._verdicts: list[str] = []
+    def __init__(self, run: Run | None = None) -> None:
+        self.run = run or Run(suite="", backend="")
 
-    def table(self, title: str, columns: Mapping[str, Mapping[str, float]], decimals: int = 2) -> None:
-        rows = dict.fromkeys(name for column in columns.values() for name in column)
-        print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-        for name in rows:
-            cells = (_figure(column[name], decimals) if name in column else "" for column in columns.values())
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    def table(self, title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
+        self.run.tables[title] = {
+            heading: {name: _rounded(value) for name, value in column.items()} for heading, column in columns.items()
+        }
+        print(f"\n{markdown.table(title, self.run.tables[title])}", flush=True)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.run.notes:
+            self.run.notes.append(sentence)
+            print(f"\n{sentence}", flush=True)
+
+    def skip(self, name: str, error: Exception) -> None:
+        """Only the kind of error is kept, since its message may have this machine's paths."""
+        self.note(f"{name} was skipped, after {type(error).__name__}.")
+        print(error, flush=True)
 
     def target(self, what: str, value: float, limit: float) -> None:
-        met = value <= limit
-        self._verdicts.append(f"{'met   ' if met else 'MISSED'} {what}: {value:.3f} (at most {limit:g})")
-        if not met:
-            self.missed.append(what)
+        self.run.verdicts.append(Verdict(what, _rounded(value), _rounded(limit)))
 
     def worst(self, what: str, values: Sequence[float], limit: float) -> None:
         beyond = sum(value > limit for value in values)
         self.target(f"{what}, worst of {len(values)} ({beyond} beyond)", max(values), limit)
 
-    def summary(self) -> None:
-        print("", *self._verdicts, sep="\n")
+    @property
+    def missed(self) -> list[str]:
+        return [verdict.what for verdict in self.run.verdicts if not verdict.is_met]
 
 
-def _figure(value: float, decimals: int) -> str:
-    return f"{value:.{decimals}f}" if value < 10 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")

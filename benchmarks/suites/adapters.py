@@ -16,6 +16,8 @@ from rope_dispatch.compat import megatron
 from .. import timing
 from ..bench import Bench
 from ..contestants import OURS
+from ..report import Report
+from ..results import Table
 from ..workloads import Model, Step
 from .adapters_calls import ADAPTERS, Adapter, Arguments
 
@@ -27,17 +29,15 @@ _MOST_DIFFERENT_BYTES = 0.02  # FlashInfer's NVFP4 rounds ties in another way
 
 
 def adapters(bench: Bench) -> None:
-    gpu: dict[str, dict[str, str]] = {}
-    host: dict[str, dict[str, float]] = {}
+    gpu: Table = {str(tokens): {} for tokens in sorted(TOKENS)}
+    host: Table = {}
     with rd.use_backend(bench.backend):
         for adapter, functions in _prepared(bench):
             torch.cuda.empty_cache()  # the pools of earlier graphs, which no capture may free
             ratios = {}
             for tokens in TOKENS:
                 times = _gpu_times(adapter, functions, Step(adapter.model(bench.model), tokens))
-                gpu.setdefault(adapter.label, {})[str(tokens)] = " / ".join(
-                    f"{time:.{2 if time < 10 else 1}f}" for time in times.values()
-                )
+                gpu[str(tokens)] |= {f"{adapter.label}: {name}": time for name, time in times.items()}
                 ratios[tokens] = times[OURS] / times[ORIGINAL]
             if adapter.limit is not None:
                 what = f"{adapter.label} over the original, worst at {max(ratios, key=ratios.__getitem__)} tokens"
@@ -49,11 +49,8 @@ def adapters(bench: Bench) -> None:
             if len(timing.kernels(steps[OURS], 1)) == 1:
                 ratio = host[OURS][adapter.label] / host[ORIGINAL][adapter.label]
                 bench.report.target(f"{adapter.label}, host time over the original", ratio, 1.3)
-    counts = [str(tokens) for tokens in sorted(TOKENS)]
-    print(f"\n| GPU µs by token count, ours / the original's | {' | '.join(counts)} |\n|---|{'--:|' * len(counts)}")
-    for label, cells in gpu.items():
-        print(f"| {label} | {' | '.join(cells[count] for count in counts)} |")
-    bench.report.table("host µs per eager one-token call", host, decimals=1)
+    bench.report.table("GPU µs by token count", gpu)
+    bench.report.table("host µs per eager one-token call", host)
 
 
 def _prepared(bench: Bench) -> list[tuple[Adapter, Functions]]:
@@ -65,7 +62,7 @@ def _prepared(bench: Bench) -> list[tuple[Adapter, Functions]]:
     ):
         jobs = [processes.submit(_compile_original, place, bench.model, bench.skipped) for place in slow]
         jobs.append(thread.submit(rd.use_backend(bench.backend)(rd.warmup)))
-        found = [(adapter, _functions(adapter, bench.skipped)) for adapter in ADAPTERS]
+        found = [(adapter, _functions(adapter, bench.skipped, bench.report)) for adapter in ADAPTERS]
         for job in jobs:
             job.result()
     return [(adapter, functions) for adapter, functions in found if functions is not None]
@@ -73,18 +70,18 @@ def _prepared(bench: Bench) -> list[tuple[Adapter, Functions]]:
 
 def _compile_original(place: int, model: Model, skipped: set[str]) -> None:
     """Fills Triton's cache on disk."""
-    if (functions := _functions(adapter := ADAPTERS[place], skipped)) is not None:
+    if (functions := _functions(adapter := ADAPTERS[place], skipped, Report())) is not None:
         _step(adapter, functions[ORIGINAL], adapter.arguments(Step(adapter.model(model), TOKENS[0])))()
 
 
-def _functions(adapter: Adapter, skipped: set[str]) -> Functions | None:
+def _functions(adapter: Adapter, skipped: set[str], report: Report) -> Functions | None:
     """None if the original is absent, or is to be skipped."""
     if adapter.ours.__name__.rpartition(".")[2] in map(str.lower, skipped):
         return None
     try:
         original = getattr(importlib.import_module(adapter.peer), adapter.name)
     except (ImportError, AttributeError) as error:
-        print(f"Skipping {adapter.label}: {error}")
+        report.skip(adapter.label, error)
         return None
     return {OURS: getattr(adapter.ours, adapter.name), ORIGINAL: original}
 

@@ -42,8 +42,6 @@ print(time.perf_counter() - start)
 
 
 def cpu(bench: Bench) -> None:
-    capability = torch.backends.cpu.get_cpu_capability()
-    print(f"\nCPU, torch {torch.__version__}, {torch.get_num_threads()} threads, {capability}")
     _rotations(bench)
     (empty,), (filled,) = first_calls(_FIRST_CALL)
     bench.report.target("first call on the CPU with an empty build cache, seconds", empty, 20)

@@ -35,9 +35,8 @@ def flux(diffusers: Any) -> tuple[Any, Inputs]:
     grid = torch.cartesian_prod(torch.zeros(1), torch.arange(64.0), torch.arange(64.0))
     inputs = {"hidden_states": torch.randn(1, 4096, 64), "encoder_hidden_states": torch.randn(1, 512, 4096)}
     inputs |= {"pooled_projections": torch.randn(1, 768), "img_ids": grid, "txt_ids": torch.zeros(512, 3)}
-    return diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=4), inputs | {
-        "timestep": torch.full([1], 0.5)
-    }
+    model = diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=4)
+    return model, inputs | {"timestep": torch.full([1], 0.5)}
 
 
 def wan(diffusers: Any) -> tuple[Any, Inputs]:

@@ -178,7 +178,7 @@ def reading(bench: Bench) -> None:
         shift_limit = 2.5 if bench.backend == "triton" else 1.8 if dtype.itemsize == 1 else 1.2
         for (work, time), size, limit in zip(times.items(), sizes, (1.15, shift_limit), strict=True):
             row, floor = f"{work}, {name}", size / bench.bandwidth
-            for column, value in (("GPU µs", time), (FLOOR, floor), ("over it", time / floor)):
+            for column, value in (("GPU µs", time), (FLOOR, floor), ("over the floor", time / floor)):
                 columns.setdefault(column, {})[row] = value
             bench.report.target(f"{row}, over the floor", time / floor, limit)
     bench.report.table(f"{step.tokens} scattered tokens", columns)

@@ -1,15 +1,21 @@
-"""Eager `generate` of transformers models at batch 1, where the host's time decides."""
+"""Decoding with transformers models: by `generate`, in a CUDA graph, and by `generate_batch`."""
 
 import functools
+import importlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+import rope_dispatch as rd
 
 from .. import timing
 from ..bench import Bench
 from ..model_contestants import (
     CEILING,
+    PATCHED,
     REAL_MODELS,
+    STOCK,
     Contestant,
     Target,
     language_contestants,
@@ -22,17 +28,73 @@ MODELS = REAL_MODELS
 TARGET = Target(CEILING, 1.07)
 DEVICE = "cuda"
 PROMPT_TOKENS, NEW_TOKENS = 32, 8  # short turns, and many of them, since the host's speed drifts within a second
+REQUESTS, NEW_TOKENS_IN_BATCH = 16, 32
+# Each replay of a graph appends a token, and a timed one follows an untimed one.
+_CACHED_TOKENS = PROMPT_TOKENS + 4 * timing.ROUNDS * timing.CAPTURES
 
 
-def generation(bench: Bench) -> None:
+def _cases(bench: Bench) -> Iterator[tuple[str, Tensor, dict[str, Contestant]]]:
+    """Each model's title, a prompt, and the contestants, which have been checked on it."""
     for title, sizes in MODELS.items():
         model = language_model(sizes, DEVICE)
         prompt = torch.randint(sizes["vocab_size"], (1, PROMPT_TOKENS), device=DEVICE)
-        contestants = language_contestants(model, bench.backend, verifier(model, functools.partial(logits, prompt)))
+        yield title, prompt, language_contestants(bench, model, verifier(model, functools.partial(logits, prompt)))
+
+
+def _columns(times: dict[str, float], tokens: int) -> dict[str, dict[str, float]]:
+    return {"tokens/s": {name: 1e6 * tokens / time for name, time in times.items()}} | ratios(times)
+
+
+def generation(bench: Bench) -> None:
+    """Eager, at batch 1, where the host's time decides."""
+    for title, prompt, contestants in _cases(bench):
         times = microseconds(prompt, contestants)
-        rates = {name: 1e6 * NEW_TOKENS / time for name, time in times.items()}
-        bench.report.table(f"eager `generate`, {title}, batch 1", {"tokens/s": rates} | ratios(times))
+        bench.report.table(f"eager `generate`, {title}, batch 1", _columns(times, NEW_TOKENS))
         TARGET.check(bench.report, f"{title}, `generate`", times)
+
+
+def graph_decoding(bench: Bench) -> None:
+    """The eager model's kernels with a static cache, captured by hand, so that only the GPU's time counts."""
+    for title, prompt, contestants in _cases(bench):
+        steps = {name: [_static_step(prompt, contestant)] for name, contestant in contestants.items()}
+        times = timing.graph_microseconds(steps)
+        bench.report.table(f"decoding in a CUDA graph, {title}, batch 1", _columns(times, 1))
+
+
+def _static_step(prompt: Tensor, contestant: Contestant) -> timing.Step:
+    cache = importlib.import_module("transformers").StaticCache(contestant.model.config, max_cache_len=_CACHED_TOKENS)
+
+    def step(tokens: Tensor = prompt[:, -1:]) -> object:
+        with contestant.setting(), torch.no_grad():
+            return contestant.model(tokens, past_key_values=cache).logits
+
+    step(prompt[:, :-1])
+    return step
+
+
+def batch_generation(bench: Bench) -> None:
+    """transformers' continuous batching, in eager mode. The time includes its set-up for each call."""
+    for title, _, contestants in _cases(bench):
+        model = contestants[PATCHED].model
+        model.forward = rd.use_backend(bench.backend)(model.forward)  # it runs on a thread of its own
+        prompts = torch.randint(model.config.vocab_size, (REQUESTS, PROMPT_TOKENS)).tolist()
+        steps = {name: functools.partial(_generate_batch, prompts, contestants[name]) for name in (STOCK, PATCHED)}
+        for step in steps.values():
+            step()
+        times = timing.eager_microseconds(steps, calls=1, waits=True)
+        columns = _columns(times, REQUESTS * NEW_TOKENS_IN_BATCH)
+        bench.report.table(f"`generate_batch`, {title}, {REQUESTS} requests", columns)
+
+
+def _generate_batch(prompts: list[list[int]], contestant: Contestant) -> None:
+    transformers = importlib.import_module("transformers")
+    sampling = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS_IN_BATCH, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=4 * REQUESTS, max_batch_tokens=REQUESTS * PROMPT_TOKENS, use_cuda_graph=False
+    )
+    results = contestant.model.generate_batch(prompts, sampling, batching, progress_bar=False).values()
+    if (made := sum(len(result.generated_tokens) for result in results)) != REQUESTS * NEW_TOKENS_IN_BATCH:
+        raise SystemExit(f"generate_batch made {made} tokens, not {REQUESTS * NEW_TOKENS_IN_BATCH}")
 
 
 def microseconds(prompt: Tensor, contestants: dict[str, Contestant]) -> dict[str, float]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .. import contestants, timing
 from ..bench import Bench
-from ..chart import draw
 from ..contestants import OURS, SGLANG, VLLM, Contestants, Entry
+from ..results import Table
 from ..verify import verify_serving
 from ..workloads import STYLED_MODELS, Layer, Model, Step, random_bfloat16
 
@@ -22,6 +22,7 @@ LAYERS, HIDDEN = 12, 4096
 TOKENS = [1, 8, 32, 100, 256, 768, 2048]  # beyond these, the matmuls' noise hides the op
 ROTATE, STORE, NORM, NORM_STORE = "rotate", "rotate + store", "norm + rotate", "norm + rotate + store"
 COMPUTED = "rotate + store, computed angles"
+MEAN, WORST = "geometric mean", "worst"
 # No peer has these in both styles, so they are held to SGLang's plain store. Each has its targets, as (tokens, limit).
 _WITHOUT_PEER = {NORM_STORE: [(TOKENS, 1.2)], COMPUTED: [(TOKENS[:3], 0.95)]}
 _TARGETS = [(TOKENS[:2], 1.08), (TOKENS[2:5], 1.03), (TOKENS[5:], 1.06)]
@@ -87,7 +88,7 @@ def in_layer(bench: Bench) -> None:
     if bench.model not in models.values():
         models["the chosen model"] = bench.model
     ratios: dict[str, dict[str, dict[int, float]]] = {}  # by work, model and token count
-    over_vllm: dict[str, dict[str, float]] = {}  # by token count and model
+    over_vllm: Table = {}  # by token count and model
     for name, model in models.items():
         measured = _measure(bench, model)
         for tokens, times in measured.items():
@@ -107,22 +108,22 @@ def in_layer(bench: Bench) -> None:
         _report(bench, work, rows)
     if over_vllm:
         title = f"{NORM_STORE} in a layer, over {VLLM}'s fused kernel"
-        bench.report.table(f"{title}, by token count", over_vllm, decimals=3)
+        bench.report.table(f"{title}, by token count", _with_summary(over_vllm))
         bench.report.worst(title, [ratio for column in over_vllm.values() for ratio in column.values()], 0.75)
     compared = {work: rows for work, rows in ratios.items() if work not in _WITHOUT_PEER}
     if compared:
         mean = geometric_mean(ratio for rows in compared.values() for row in rows.values() for ratio in row.values())
         bench.report.target("in a layer, over the best peer, geometric mean", mean, 0.97)
-        if bench.chart is not None:
-            draw(bench.chart, {f"{work}: time over the best peer": rows for work, rows in compared.items()})
+
+
+def _with_summary(columns: Table) -> Table:
+    return {count: it | {MEAN: geometric_mean(it.values()), WORST: max(it.values())} for count, it in columns.items()}
 
 
 def _report(bench: Bench, work: str, rows: dict[str, dict[int, float]]) -> None:
     title = f"{work} in a layer, over " + (f"{SGLANG}'s plain store" if work in _WITHOUT_PEER else "the best peer")
     columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in TOKENS}
-    for column in columns.values():
-        column["geometric mean"] = geometric_mean(column.values())
-    bench.report.table(f"{title}, by token count", columns, decimals=3)
+    bench.report.table(f"{title}, by token count", _with_summary(columns))
     for counts, limit in _WITHOUT_PEER.get(work, _TARGETS):
         ratios = [row[tokens] for row in rows.values() for tokens in counts]
         bench.report.worst(f"{title}, {counts[0]} to {counts[-1]} tokens", ratios, limit)

@@ -31,6 +31,8 @@ def megatron(bench: Bench) -> None:
         if MEGATRON in times:
             what = f"mla_rope forward + backward, {tokens} tokens, over Megatron"
             bench.report.target(what, times[OURS] / times[MEGATRON], 1)
+        else:
+            bench.report.note(f"{MEGATRON} was skipped.")
     bench.report.table(
         f"`mla_rope` in place, {HEADS}/{HEADS} heads, forward + backward, GPU µs by token count", columns
     )
@@ -75,7 +77,7 @@ def measure(backend: str, tokens: int, skipped: set[str]) -> dict[str, float]:
             forwards[MEGATRON] = _megatrons(cos, sin)
             _step(forwards[MEGATRON], *tensors())  # autotuning repeats its writes in place
     except ImportError as error:
-        print(f"Skipping {MEGATRON}: {error}")
+        print(error)
     for name, forward in forwards.items():
         inputs, gradients = tensors()
         expected = _step(plain, [x.double() for x in inputs], [x.double() for x in gradients])

@@ -94,7 +94,7 @@ def lora_training(bench: Bench) -> None:
 
 def _verified_steps(bench: Bench, model: Any, ids: Tensor) -> dict[str, timing.Step]:
     verify = verifier(model, functools.partial(_logits_and_gradients, ids[:2, :256]))
-    contestants = language_contestants(model, bench.backend, verify)
+    contestants = language_contestants(bench, model, verify)
     return {name: step_of(ids, contestant) for name, contestant in contestants.items()}
 
 
@@ -130,7 +130,7 @@ def liger_training(bench: Bench) -> None:
     try:
         liger, both = with_all_of_liger(model), with_all_of_liger(model)
     except ImportError as error:
-        print(f"Skipping {LIGER}: {error}")
+        bench.report.skip(LIGER, error)
         return
     with rd.use_backend(bench.backend):
         with both.setting():

@@ -9,7 +9,7 @@ import torch
 
 from .. import contestants, timing
 from ..bench import Bench
-from ..contestants import OURS
+from ..contestants import EAGER, OURS
 from ..model_contestants import PATCHED, QWEN3, STOCK, Contestant, language_model, patched, verifier
 from ..verify import verify_serving
 from ..workloads import Layer, Model, Step
@@ -18,7 +18,6 @@ from . import generation, startup
 EMPTY, BUILT, COMPILER = "no compiler, empty cache", "no compiler, built cache", "with a compiler"
 FIRST_CALL, HOST, KERNEL = "first call, s", "host µs, one token", "GPU µs, 16384 tokens"
 OVER_PLAIN, GENERATE = "host time over the plain formula's", "patched Qwen3-0.6B `generate`, speed-up"
-_PLAIN = "eager PyTorch"
 
 
 def no_compiler(bench: Bench) -> None:
@@ -32,7 +31,7 @@ def no_compiler(bench: Bench) -> None:
             first_call = float(run(startup.PROGRAM.format(backend="auto")).split()[0])
             program = f"from {__name__} import *; print(json.dumps(figures({bench.model!r}, {title == EMPTY})))"
             columns[title] = {FIRST_CALL: first_call} | json.loads(run(program).splitlines()[-1])
-    bench.report.table("`append_kv` with the rotation", columns, decimals=3)
+    bench.report.table("`append_kv` with the rotation", columns)
     empty, built, usual = columns.values()
     bench.report.target("no compiler, first call, seconds", empty[FIRST_CALL], 2)
     bench.report.target(f"no compiler, {OVER_PLAIN}", empty[OVER_PLAIN], 0.2)
@@ -48,12 +47,12 @@ def figures(model: Model, generates: bool) -> dict[str, float]:
     bench, entries = Bench(model, [], "auto", set()), contestants.for_append_kv("auto", in_pytorch=True)
     layer = Layer(Step(model, 1))
     chosen = bench.verified(
-        {it: entries[it] for it in (OURS, _PLAIN)}, functools.partial(verify_serving, step=layer.step)
+        {it: entries[it] for it in (OURS, EAGER)}, functools.partial(verify_serving, step=layer.step)
     )
     host = timing.eager_microseconds({name: make(layer).run for name, make in chosen.items()}, calls=200, waits=False)
     step = Step(model, 16384)
     kernel = bench.graph_times({OURS: entries[OURS]}, step, step.bytes_moved(cache_bytes=2))[OURS]
-    found = {HOST: host[OURS], OVER_PLAIN: host[OURS] / host[_PLAIN], KERNEL: kernel}
+    found = {HOST: host[OURS], OVER_PLAIN: host[OURS] / host[EAGER], KERNEL: kernel}
     return found | {GENERATE: _speed_up_of_generate()} if generates else found
 
 

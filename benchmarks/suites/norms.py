@@ -120,7 +120,7 @@ def norms(bench: Bench) -> None:
         if not backward:
             stores = {f"{op}, into the cache": _stored(bench.backend, op) for op in ("v", "latent")}
             columns["the store alone"] = {name: _over_floor(bench, job)[1] for name, job in stores.items()}
-        bench.report.table(f"norm + rotation, {work}, over the floor", columns, decimals=3)
+        bench.report.table(f"norm + rotation, {work}, over the floor", columns)
         ratios = [ratio for column in columns.values() for ratio in column.values()]
         bench.report.worst(f"each norm, {work}, over the floor", ratios, limit)
 
@@ -137,4 +137,4 @@ def video_norm(bench: Bench) -> None:
             row = f"{count} heads, {angles} angles"
             columns.setdefault("kernel µs", {})[row], columns.setdefault("over the floor", {})[row] = time, ratio
             bench.report.target(f"norm across heads + axial rotation, {row}, over the floor", ratio, 1.12)
-    bench.report.table(f"Wan's q and k, {positions.shape[-1]} tokens", columns, decimals=3)
+    bench.report.table(f"Wan's q and k, {positions.shape[-1]} tokens", columns)

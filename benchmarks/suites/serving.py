@@ -48,12 +48,12 @@ def sweep(bench: Bench) -> None:
             for tokens in SWEPT_TOKENS:
                 times = _times(bench, op, model, tokens, entries(op, bench.backend, in_pytorch=False))
                 if (ratio := over_best_peer(times[OURS], times)) is None:
-                    print("Skipping the sweep: it has no peer to compare with")
+                    bench.report.note("The sweep was skipped, as it has no peer to compare with.")
                     return
                 rows.setdefault(name, {})[tokens] = ratio
         peer = SGLANG if op == "append_kv" else "the fastest peer"
         columns = {str(tokens): {name: row[tokens] for name, row in rows.items()} for tokens in SWEPT_TOKENS}
-        bench.report.table(f"`{op}`, time over {peer}, by token count", columns, decimals=3)
+        bench.report.table(f"`{op}`, time over {peer}, by token count", columns)
         ratios = [ratio for row in rows.values() for ratio in row.values()]
         bench.report.worst(f"{op} over {peer}", ratios, 1.01 if op == "append_kv" else 1.03)
         bench.report.target(f"{op} over {peer}, geometric mean", geometric_mean(ratios), 1)
@@ -83,4 +83,4 @@ def computed_angles(bench: Bench) -> None:
             stored, computed, _ = _times(bench, op, model, 16384, tables).values()
             columns.setdefault(op, {})[name] = computed / stored
         bench.report.target(f"{op}, computed over stored angles, worst model", max(columns[op].values()), 1.03)
-    bench.report.table("computed over stored angles, 16384 tokens", columns, decimals=3)
+    bench.report.table("computed over stored angles, 16384 tokens", columns)

@@ -33,7 +33,7 @@ def _measure(
         if not verify_training(name, contestant, job) and not in_place:
             if name == OURS:
                 raise SystemExit(f"{name} overwrote an input or an incoming gradient")
-            print(f"\n{name} overwrites its inputs or its incoming gradients.")
+            bench.report.note(f"{name} overwrites its inputs or its incoming gradients.")
 
     forwards = {name: make() for name, make in bench.verified(job.contestants, verify).items()}
     steps = {

@@ -8,6 +8,7 @@ import torch
 from benchmarks import timing
 from benchmarks.bench import Bench
 from benchmarks.model_contestants import CEILING, LLAMA, PATCHED, QWEN3, STOCK, Target, language_model
+from benchmarks.pages.models import work_of
 from benchmarks.suites import compiled, diffusion, generation, model_training
 from rope_dispatch.hf._run import launch
 
@@ -68,6 +69,20 @@ def test_it_reports_each_contestant_and_the_target(suite, capsys):
     assert all(" | 1.00 | 1.20 |" in rows[f"| {name}"] for name in (STOCK, PATCHED))
     assert " | 1.20 | 1.00 |" in rows[f"| {CEILING}"]
     assert bench.report.missed == TARGETS[suite]
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("graph_decoding", 1), ("batch_generation", 2 * 3)])
+def test_other_ways_to_decode_reach_the_manual(name, tokens, monkeypatch):
+    def run_once(steps):
+        return {name: (step(), TIMES[name])[1] for name, (step,) in steps.items()}
+
+    monkeypatch.setattr(timing, "graph_microseconds", run_once)
+    monkeypatch.setattr(generation, "REQUESTS", 2)
+    monkeypatch.setattr(generation, "NEW_TOKENS_IN_BATCH", 3)
+    getattr(generation, name)(bench := Bench(None, [], "torch", set()))
+    for title in TINY:
+        ((_, table),) = work_of({(name, "cuda"): bench.report.run}, title)
+        assert table["tokens/s"][PATCHED] == pytest.approx(tokens / 1.2, rel=1e-4)
 
 
 def test_a_slow_host_is_held_to_the_ceiling(monkeypatch):

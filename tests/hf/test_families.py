@@ -13,6 +13,7 @@ from .models import (
     LAYERS,
     assert_same,
     causal_lm,
+    fused_calls,
     multimodal_text_model,
     output_and_gradients,
     patched_twin,
@@ -62,6 +63,20 @@ def test_a_static_cache(family, routed):
     routed.reset_mock()
     assert_same(*(step_logits(it, ids, cache_implementation="static") for it in (twin, model)))
     assert routed.call_count == 5 * LAYERS
+
+
+def test_generate_batch(routed):
+    def generated(one):
+        sampling = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+        batching = transformers.ContinuousBatchingConfig(num_blocks=12, max_batch_tokens=32, use_cuda_graph=False)
+        results = one.generate_batch([[3, 1, 4, 1, 5], [9, 2], [6, 5, 3]], sampling, batching, progress_bar=False)
+        return {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+
+    twin = patched_twin(model := causal_lm("qwen3"))
+    expected = generated(model)
+    routed.reset_mock()
+    assert generated(twin) == expected and [len(new) for new in expected.values()] == [6, 6, 6]
+    assert fused_calls(routed) == routed.call_count >= 6 * LAYERS
 
 
 @pytest.mark.parametrize("prefix", ["Qwen2_5_VL", "Qwen3VL"])

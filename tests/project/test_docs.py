@@ -11,7 +11,7 @@ from rope_dispatch._cli import main
 
 from ..support.processes import ROOT
 
-PATTERNS = "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "contributing/*.md"
+PATTERNS = "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "contributing/*.md", "benchmarks/*.md"
 PAGES = {path: path.read_text(encoding="utf-8") for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))}
 REFERENCE = PAGES[ROOT / "docs/api.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
