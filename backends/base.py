@@ -53,7 +53,7 @@ class Backend(ABC):
     def declines(self, job: Job) -> str | None:
         """Why this backend cannot take the job, or None."""
         if unserved := features_of(job) - self.serves:
-            return f"it does not serve {' or '.join(sorted(unserved))}"
+            return f"it does not support {' or '.join(sorted(unserved))}"
         return self.exceeded_limit(job)
 
     def exceeded_limit(self, job: Job) -> str | None:

@@ -96,7 +96,9 @@ class Launcher:
         try:
             return self._built(tilings)
         except (BuildError, DriverError) as error:
-            warn_caller(f"rope_dispatch could not build the native kernel for a call, and declines it: {error}")
+            warn_caller(
+                f"rope_dispatch could not build the native kernel for a call, so tries the next backend: {error}"
+            )
             return f"it could not build the kernel for this shape: {error}"
 
     def _built(self, tilings: list[Struct]) -> list[Struct]:

@@ -63,7 +63,7 @@ class TritonLauncher:
                 self._launches[key] = self._build(tiling, arguments)
             except Exception as error:  # Triton's compiler reports its faults in many ways
                 self._refusals[key] = f"Triton could not build the kernel for this shape: {error!r}"
-                warn_caller(f"rope_dispatch's triton backend declines a call. {self._refusals[key]}")
+                warn_caller(f"rope_dispatch's triton backend cannot take a call. {self._refusals[key]}")
         if key not in self._launches:
             raise VariantError(self._refusals[key])
         return Loaded(tiling, arguments, self._launches[key])

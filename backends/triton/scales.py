@@ -166,9 +166,8 @@ def store_head(
             scales = _found_scales(amax, scale, coding, form.power_of_two, form)
         store_group_scales(scales, end, coding, form, segment, tiling)
         divisors = _divisors(scales, scale, form)
-        if (
-            tiling.is_shift and form.scale_bytes == 4
-        ):  # a slot that was never written keeps its scale of 0, and its zeros
+        # A slot that was never written keeps its scale of 0, and its zeros.
+        if tiling.is_shift and form.scale_bytes == 4:
             divisors = tl.where(divisors == 0, 1.0, divisors)
         divisors = _by_channel(divisors, segment)
         values = _quotients(values, divisors, form, tiling)

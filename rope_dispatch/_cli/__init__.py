@@ -115,7 +115,7 @@ def _cell(op: str, backend: str, device: torch.device, dtype: torch.dtype, bound
     except Exception as failure:  # the other rows are still worth having
         return "FAILED", f"{type(failure).__name__}: {failure}"
     if error is None:
-        return "declined", None
+        return "unsupported", None
     if error <= bound:
         return f"{error:.2f} ok" if error else "ok", None
     if math.isinf(error):  # a NaN, or a failure in a row that has no figure

@@ -110,12 +110,16 @@ def warmup(device: Device = None) -> None:
 
     Raises:
         BackendUnavailableError: No backend that `use_backend` or ROPE_DISPATCH_BACKEND names works on the device.
-        RuntimeError: torch knows no such device.
+        RuntimeError: torch knows no such device, or cannot use it on this machine.
 
     Example:
         >>> rd.warmup("cpu")
     """
     target = resolve_device(device)
+    try:
+        torch.empty(0, device=target)
+    except (AssertionError, RuntimeError) as error:  # the first is from a torch that was built without that device
+        raise RuntimeError(f"cannot warm up {target}, since PyTorch cannot use it on this machine") from error
     if choose(override.order, target, None) == "torch" and not faults.checked_on_host(target):
         faults.flags_on(target)
 

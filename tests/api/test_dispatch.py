@@ -28,6 +28,13 @@ def test_the_cpu_gets_its_own_backend_and_the_others_say_why():
     assert rd.available_backends("meta") == ["torch"]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("device", ["cuda:99", "xpu:99"])
+def test_warming_up_a_device_that_is_not_there(device):
+    with pytest.raises(RuntimeError, match=f"cannot warm up {device}, since PyTorch cannot use it"):
+        rd.warmup(device)
+
+
 @pytest.mark.parametrize("order", ["torch", "PyTorch", " CUDA , torch ", "AUTO"])
 def test_spellings(order):
     assert chosen(backend=order) == ("cpu" if order == "AUTO" else "torch")
@@ -35,7 +42,7 @@ def test_spellings(order):
 
 def test_float64_goes_past_the_cpu_backend_with_a_reason():
     resolution = rd.explain("rotary_embedding", Q.double(), None, TABLE, layout="thd")
-    assert (resolution.backend, resolution.rejected["cpu"]) == ("torch", "it does not serve float64 tensors")
+    assert (resolution.backend, resolution.rejected["cpu"]) == ("torch", "it does not support float64 tensors")
 
 
 @pytest.mark.parametrize("order", ["", "cuda,", "auto,torch", "tpu"])

@@ -43,9 +43,9 @@ def test_torch_finds_an_outputs_dynamic_scales(monkeypatch, tokens_per_block):
 def test_what_only_one_kind_of_job_has_is_declined_in_the_other(name):
     values, output = (packed(torch.ones(TOKENS, HEADS, WIDTH)) for _ in range(2))
     scaled = job_of(Source(values, scale=torch.ones(1)), Sink(output))
-    assert load_backend(name).declines(scaled) == "it does not serve scaled or paged sources without source slots"
+    assert load_backend(name).declines(scaled) == "it does not support scaled or paged sources without source slots"
 
     gather = job_of(Source(values, by_slot=True), Sink(output))
     gather = dataclasses.replace(gather, source_slots=Operand(torch.arange(TOKENS), ROWS))
     gather.segments[0].norm = Norm(None, 1e-6, 0.0)
-    assert load_backend(name).declines(gather) == "it does not serve more than a rotation of what a cache holds"
+    assert load_backend(name).declines(gather) == "it does not support more than a rotation of what a cache holds"

@@ -140,7 +140,7 @@ def test_a_shape_that_triton_cannot_build_is_declined_alone():
     with mock.patch(
         "rope_dispatch.backends.triton.launcher.compile_kernel", side_effect=RuntimeError("a bug")
     ) as build:
-        with pytest.warns(RuntimeWarning, match="triton backend declines a call.*a bug") as warned:
+        with pytest.warns(RuntimeWarning, match="triton backend cannot take a call.*a bug") as warned:
             resolutions = [backend_for(heads=211) for _ in range(2)]
         assert build.call_count == len(warned) == 1
     assert all(it.backend == "torch" and "a bug" in it.rejected["triton"] for it in resolutions)

@@ -102,7 +102,7 @@ def test_a_new_option_is_declined_until_a_backend_lists_it(name):
     source, output = (Operand(torch.ones(1, 1, 2), (ABSENT, 0, 1)) for _ in range(2))
     segment = Segment(1, 2, Source(source), (NewSink(output, is_negated=True),))
     job = Job(torch.device("cpu"), torch.float32, 1, 1, (segment,))
-    assert load_backend(name).declines(job) == "it does not serve NewSink.is_negated"
+    assert load_backend(name).declines(job) == "it does not support NewSink.is_negated"
 
 
 # Within `hf/` too, a part may import those in earlier rows, and no other.

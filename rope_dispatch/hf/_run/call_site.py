@@ -53,7 +53,7 @@ def refusal(name: str, function: object, reason: object) -> str:
     origin = origin_of(function)
     is_namesake = origin.rpartition(" ")[2] == name.rpartition(".")[2] or isinstance(function, nn.Module)
     cause = f"{name} {reason}" if is_namesake else f"{name}, which is {origin}, {reason}"
-    return cause if "; " in cause else f"{cause}; it runs as before, and docs/patching.md lists what is served"
+    return cause if "; " in cause else f"{cause}; it runs as before, and docs/patching.md lists what can be patched"
 
 
 class _Served:

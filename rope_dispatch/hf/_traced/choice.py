@@ -113,6 +113,6 @@ def _examples(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     if type(value) is not FakeTensor:
-        raise UnprovenError(f"is given a {type(value).__name__}, which is served only outside torch.compile")
+        raise UnprovenError(f"is given a {type(value).__name__}, which the patch takes only outside torch.compile")
     with without_dispatch_modes():
         return torch.empty([example_value(size) for size in value.shape], dtype=value.dtype, device="meta")
