@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -40,6 +41,10 @@ TARGETS = {
 }
 SIMULATED_TARGETS = {"triton": ["triton-interpreted"], "ascend": ["ascend-modelled", "torch-modelled"]}
 _DEVICES = {"gpu": "cuda", "general": "cuda", "portable": "cuda", "npu": "npu", "modelled": "npu"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each later collection of garbage would walk every module and test again
 
 
 def pytest_generate_tests(metafunc):

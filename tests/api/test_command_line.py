@@ -27,6 +27,7 @@ def test_info_gives_versions_and_each_backends_reason():
 
 
 @pytest.mark.parametrize(("toolkit", "version"), [("cuda", "CUDA: 12.8\ndriver: 570.86\n"), ("hip", "ROCm: 12.8\n")])
+@pytest.mark.ci
 def test_info_has_printed_the_versions_if_a_backend_kills_it(tmp_path, toolkit, version):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 570.86\n")
     (tmp_path / "nvidia-smi").chmod(0o755)

@@ -43,6 +43,7 @@ def test_a_table_survives_what_happens_to_its_model(convert):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.ci
 def test_a_million_positions_build_in_little_more_memory_than_they_occupy():
     # Not ru_maxrss, which starts from the peak of the parent process.
     program = """

@@ -59,6 +59,7 @@ def kernels_compiled(result):
     return result.stderr.count("emulated nvrtc compiles")
 
 
+@pytest.mark.ci
 def test_ranks_share_one_build_with_no_nvcc_and_no_environment_activated(env, tmp_path, request):
     env = with_nvcc(env, tmp_path, None)
     path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]

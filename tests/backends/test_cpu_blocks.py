@@ -105,6 +105,7 @@ def test_reading_a_cache_in_blocks_gives_the_same_bits(target, monkeypatch, read
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 @pytest.mark.parametrize("backend", ["torch", pytest.param("cpu", marks=pytest.mark.full)])
+@pytest.mark.ci
 def test_scratch_memory_does_not_grow_with_the_tokens(backend):
     program = r"""
         import re

@@ -15,21 +15,15 @@ from rope_dispatch.backends._build.build import BuildError
 from rope_dispatch.backends._gpu.forms import SOURCES, compiled, kernel_name
 from rope_dispatch.backends.cuda.toolchain import nvcc_toolchain, nvrtc, nvrtc_for, target_for
 
-from ..support.covering import widths_in_turn
+from ..support.covering import only_in_full, widths_in_turn
 from ..support.processes import run_python
 from ..support.sample_kinds import sample_tilings
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "chip",
-    [
-        pytest.param("75", marks=pytest.mark.ci),
-        "90",
-        *(pytest.param(it, marks=pytest.mark.full) for it in ("80", "89", "100", "120")),
-    ],
-)
+@pytest.mark.parametrize("chip", only_in_full(["75", "80", "89", "90", "100", "120"], but=["75", "90"]))
+@pytest.mark.ci
 def test_each_kind_compiles(nvrtc_library, chip, monkeypatch, tmp_path, request):
     monkeypatch.setenv("ROPE_DISPATCH_CACHE_DIR", str(tmp_path))
     for tiling in itertools.chain(*widths_in_turn(sample_tilings(), request)):
@@ -50,6 +44,7 @@ def test_each_kind_compiles_with_the_older_release_that_ci_installs(path, monkey
 
 
 @pytest.mark.parametrize("place", ["torch's link", "pip", "torch's folder", "the loader's path"])
+@pytest.mark.ci
 def test_nvrtc_is_found_with_its_builtins(nvrtc_library, tmp_path, place):
     """Each place has links to the library. The older release that CI installs cannot find its builtins by itself."""
     library = next(Path(sys.prefix).glob("older-nvrtc/**/libnvrtc.so.*"), Path(nvrtc_library._name))

@@ -39,6 +39,7 @@ def compiles(capsys):
 
 
 @pytest.mark.parametrize("shard", only_in_full([SHARDS, SHARDS + 1], but=[SHARDS]))
+@pytest.mark.ci
 def test_generated_calls(specialized, shard, request):
     wanted = 140 if request.config.getoption("--full") else 8
     assert check_generated_calls(specialized, wanted, shard) >= wanted

@@ -113,6 +113,7 @@ def test_every_op_compiles_with_wide_accesses(launches, gpu, dtype, style, width
 @pytest.mark.parametrize(
     ("fp8_dtype", "name", "width"), [(torch.float8_e4m3fn, "e4m3", 128), (torch.float8_e5m2, "e5m2", 12)], ids=str
 )
+@pytest.mark.ci
 def test_fp8_is_rounded_by_the_chip_where_it_can_be(launches, capability, fp8_dtype, name, width):
     calls = launches(torch.bfloat16, "half", width, capability=capability, fp8_dtype=fp8_dtype)
     ((tiling, arguments),) = (call for call in calls if call[0].segments[-1].cache_format.is_quantized)

@@ -114,6 +114,7 @@ def assert_like_eager(step, outputs, original, arguments, caches, twins):
 @on_each_device
 @pytest.mark.parametrize("name", only_in_full(STEPS, but=["vllm, bytes", "sglang", "flashinfer", "flash_attn"]))
 @pytest.mark.parametrize("dynamic", only_in_full([True, None], but=[True]))
+@pytest.mark.ci
 def test_one_compiled_step_serves_every_layer_without_copying_a_cache(target, name, dynamic, monkeypatch):
     step, layers = with_twin_layers(target, name)
     fast, written, execute = compiled(step, dynamic=dynamic), set(), bridge.execute

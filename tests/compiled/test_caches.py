@@ -84,6 +84,7 @@ def layer_step(table):
 
 @pytest.mark.parametrize("storage", only_in_full(STORAGE, but=["one pool, pages outermost"]))
 @pytest.mark.parametrize("mode", only_in_full([torch.no_grad, torch.inference_mode], but=[torch.inference_mode]))
+@pytest.mark.ci
 def test_a_whole_model_in_one_graph(target, written, storage, mode):
     step = layer_step(target.table(WIDTH))
 

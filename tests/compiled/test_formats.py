@@ -91,6 +91,7 @@ def run_both(target, function, step, caches, other_caches, tokens):
 
 
 @pytest.mark.parametrize("name", only_in_full(FORMATS, but=["mxfp4", "fp8_ds_mla"]))
+@pytest.mark.ci
 def test_a_step_is_one_graph_and_copies_no_cache(target, name, seen):
     caches, other_caches = twins(lambda: [make_cache(target, name) for _ in range(2)])
     function = compiled(step := Step(target.table(64)))

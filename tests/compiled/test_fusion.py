@@ -135,6 +135,7 @@ def test_a_compiled_step_writes_the_callers_fp8_caches(target, written, separate
 
 
 @strict_in_full
+@pytest.mark.ci
 def test_caches_with_scales_and_norms_are_inputs_of_an_exported_step(target, strict):
     model = Serving().to(target.device)
     shapes = [{0: TOKENS}, {0: TOKENS}, {1: TOKENS}, [None] * 4, [None] * 3, [None] * 3]

@@ -130,6 +130,7 @@ def test_each_layer_of_two_pools_gets_its_own_values(target, alias):
 
 
 @pytest.mark.parametrize("pool", ["one pool", pytest.param("two pools, pages outermost", marks=pytest.mark.full)])
+@pytest.mark.ci
 def test_one_cache_beside_each_layers_values_in_turn(target, pool):
     """The second round has no graph in memory, and finds the first round's in AOTAutograd's cache."""
 
@@ -296,6 +297,7 @@ def test_compiled_code_follows_tensors_that_get_other_memory(target, pool, step,
 
 
 @pytest.mark.parametrize("exported", [None, "strictly", "loosely"])
+@pytest.mark.ci
 def test_a_modules_own_cache_gets_other_memory(target, exported):
     class Layer(torch.nn.Module):
         def forward(self, new, slots):

@@ -31,6 +31,7 @@ def step_arguments(target, tokens):
 
 
 @pytest.mark.parametrize("inplace", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.ci
 def test_one_graph_serves_every_token_count_forward_and_backward(target, inplace):
     step = every_op(target.table(16, style="interleaved_to_half"), inplace)
     fast = compiled(step)

@@ -109,6 +109,7 @@ def inputs_for(case, batch, sequence):
 
 @each_exporter
 @pytest.mark.parametrize("seed", only_in_full(range(40), but=QUICK_SEEDS))
+@pytest.mark.ci
 def test_a_generated_call(export, seed):
     case = drawn(seed)
     module = module_for(case)
@@ -149,6 +150,7 @@ def test_ints_from_shapes_and_tokens_past_the_table(export):
 
 
 @each_exporter
+@pytest.mark.ci
 def test_writes_to_slices_and_later_views(export):
     def forward(self, qkv, positions):
         qkv = self.projection(qkv)
@@ -272,6 +274,7 @@ def test_inductor_calls_our_ops():
     assert all(f"torch.ops.rope_dispatch.{op}.default(" in code for op in ROTATIONS)
 
 
+@pytest.mark.ci
 def test_a_decomposed_program_runs_where_the_library_cannot_be_imported(tmp_path):
     module, inputs = all_rotations(), packed_inputs(9)
     torch.export.save(exported(module, packed_inputs(5), [[0]] * 3).run_decompositions(), tmp_path / "program.pt2")

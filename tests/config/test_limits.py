@@ -130,6 +130,7 @@ def test_tables_of_labels_and_modules_do_not_count(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.ci
 def test_the_costliest_configs_below_the_limits_fit_10_seconds_and_1_gb():
     program = """
         import time

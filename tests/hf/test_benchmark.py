@@ -72,6 +72,7 @@ def test_it_reports_each_contestant_and_the_target(suite, capsys):
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("graph_decoding", 1), ("batch_generation", 2 * 3)])
+@pytest.mark.ci
 def test_other_ways_to_decode_reach_the_manual(name, tokens, monkeypatch):
     def run_once(steps):
         return {name: (step(), TIMES[name])[1] for name, (step,) in steps.items()}
@@ -112,6 +113,7 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", [compiled.compiled_training, compiled.compiled_diffusion, compiled.compiled_decoding])
+@pytest.mark.ci
 def test_the_compiled_suites(suite, monkeypatch):
     sizes, strict = TINY["Qwen3-0.6B"] | {"num_hidden_layers": 1}, Target(STOCK, 0.9)
     monkeypatch.setattr(compiled, "TRAINED", {"tiny": (sizes, strict)})

@@ -132,6 +132,7 @@ COMPILED_CASES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("case", only_in_full(COMPILED_CASES, but=COMPILED_CASES[::9]), ids=str)
 @torch.no_grad()
+@pytest.mark.ci
 def test_compiled_code_sees_a_change_and_its_undo(case):
     family, name, keep_dtype = case
     pair = Pair(family)

@@ -52,6 +52,7 @@ def test_autocast_keeps_the_dtype_and_the_accuracy(name):
 
 
 @pytest.mark.parametrize("name", ["flux", "nanochat", "torchtitan-complex", "torchtune", "eva", "litgpt"])
+@pytest.mark.ci
 def test_a_patched_model_compiles_whole_and_exports(name):
     model, x = with_random_norms(LOOK_ALIKES[name][0]()), torch.randn(2, 24, 64)
     rd.hf.patch(twin := copy.deepcopy(model))

@@ -88,6 +88,7 @@ def test_our_op_takes_the_place_of_the_norms_and_the_rotation(family):
     ("family", "length", "reason"),
     [("qwen3", 1, "so few tokens"), ("llama", 7, "such a layer"), ("olmo2", 7, "such a layer")],
 )
+@pytest.mark.ci
 def test_other_work_keeps_the_stock_models_ops(family, length, reason):
     model, ids = causal_lm(family, num_hidden_layers=1), tokens(2, length)
     twin, handle, graphs = compiled_twin(model)

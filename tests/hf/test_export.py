@@ -49,6 +49,7 @@ def module_and_inputs(family):
 @pytest.mark.parametrize("export", [non_strict, strict, *TO_ONNX, *([traced] if CAN_TRACE else [])])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "flux"])
 @pytest.mark.parametrize("keep_dtype", [False, True])
+@pytest.mark.ci
 def test_a_patched_model(export, family, keep_dtype):
     stock, inputs = module_and_inputs(family)
     patched = copy.deepcopy(stock)

@@ -104,6 +104,7 @@ def test_a_bias_that_is_added_later_is_seen(routed):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_norm_across_sharded_heads_runs_itself(tmp_path):
     run_forked(f"""
 import copy, os, sys, torch, rope_dispatch as rd

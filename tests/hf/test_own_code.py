@@ -95,6 +95,7 @@ def test_the_choice_follows_the_models_dtype(routed):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_with_no_compiler_the_handle_knows_before_any_call(tmp_path):
     program = """
         from tests.hf.models import causal_lm
