@@ -22,7 +22,7 @@ from ._packing import packed_positions
 from ._scales import DynamicScales
 from ._table import RopeTable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendUnavailableError",
