@@ -16,7 +16,7 @@ from .bench_models import BenchError, check_fits, load_config, load_model, train
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 32
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 31, 10
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 8, 32, 10
 # Of the relative difference. Each layer rounds again, so the 16-bit bound is many of their steps.
 _BOUNDS = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 1e-3}
 _SMALLER = "pass fewer --tokens or --layers"
@@ -125,21 +125,27 @@ def _compare(work: _Work, stock: Any, patched: Any) -> bool:
     if not difference <= _BOUNDS[stock.dtype]:
         print(f"{work.title}: THE RESULTS DIFFER, by {difference:.2g} of their size. Please report this.", flush=True)
         return False
-    before, after = (1e3 * seconds / work.steps for seconds in _median_seconds(work, [stock, patched]))
-    print(
-        f"{work.title}: {before:.1f} ms, and {after:.1f} ms with the patch: {before / after:.2f}x. "
-        f"The results agree to {difference:.1g}.",
-        flush=True,
-    )
+    times = ([1e3 * seconds / work.steps for seconds in own] for own in _seconds(work, [stock, patched]))
+    print(f"{work.title}: {_summary(*times)} The results agree to {difference:.1g}.", flush=True)
     return True
 
 
-def _median_seconds(work: _Work, models: list[Any]) -> list[float]:
-    """The models take turns to go first, so that a drifting machine slows both alike."""
+def _summary(stock_ms: list[float], patched_ms: list[float]) -> str:
+    before, after = statistics.median(stock_ms), statistics.median(patched_ms)
+    low, _, high = statistics.quantiles([own / ours for own, ours in zip(stock_ms, patched_ms, strict=True)])
+    doubt = ", so the difference is within this machine's noise" if low <= 1 <= high else ""
+    return (
+        f"{before:.1f} ms, and {after:.1f} ms with the patch: {before / after:.2f}x.\n"
+        f"  The middle half of {len(stock_ms)} rounds gave {low:.2f}x to {high:.2f}x{doubt}."
+    )
+
+
+def _seconds(work: _Work, models: list[Any]) -> list[list[float]]:
+    """Each model's time in each round. Each goes first as often, so that a drifting machine slows both alike."""
     synchronize = functools.partial(torch.get_device_module(models[0].device).synchronize, models[0].device)
     times: dict[int, list[float]] = {id(model): [] for model in models}
     deadline, rounds = time.perf_counter() + _SECONDS, 0
-    while rounds < _LEAST_ROUNDS or (rounds < _MOST_ROUNDS and time.perf_counter() < deadline):
+    while rounds < _LEAST_ROUNDS or rounds % 2 or (rounds < _MOST_ROUNDS and time.perf_counter() < deadline):
         rounds += 1
         _progress(f"{work.title}: round {rounds}", is_passing=True)
         for model in models[:: 1 if rounds % 2 else -1]:
@@ -149,7 +155,7 @@ def _median_seconds(work: _Work, models: list[Any]) -> list[float]:
             synchronize()
             times[id(model)].append(time.perf_counter() - start)
     _progress("", is_passing=True)
-    return [statistics.median(own) for own in times.values()]
+    return list(times.values())
 
 
 def _progress(text: str, is_passing: bool = False) -> None:

@@ -16,6 +16,7 @@ QWEN3 = SIZES | {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value
 
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(bench, "_LEAST_ROUNDS", 1)
     monkeypatch.setattr(bench, "_MOST_ROUNDS", 0)
     monkeypatch.setattr(bench, "_NEW_TOKENS", 2)
 
@@ -31,12 +32,22 @@ def test_it_prints_both_speed_ups_and_the_handle(run):
     status, output, progress = run(QWEN3, "--layers", "2")
     assert status == 0
     assert output.startswith("Qwen3ForCausalLM, 2 layers")
-    assert re.findall(r"^(\w+).* with the patch: \d+\.\d\dx. The results agree", output, re.M) == [
-        "Decoding",
-        "Training",
-    ]
+    timed = r"^(\w+).* with the patch: \d+\.\d\dx\.\n  The middle half of 2 rounds .* The results agree"
+    assert re.findall(timed, output, re.M) == ["Decoding", "Training"]
     assert output.endswith("<Patch: 2 patched, 2 fused, 0 unfused, 0 skipped>\n")
     assert "with random weights" in progress
+
+
+@pytest.mark.parametrize(
+    ("patched_ms", "summary"),
+    [
+        ([5, 5, 5, 5, 5, 5, 40], "2.00x.\n  The middle half of 7 rounds gave 2.00x to 2.00x."),
+        ([20] * 7, "0.50x.\n  The middle half of 7 rounds gave 0.50x to 0.50x."),
+        ([8, 8, 8, 12.5, 12.5, 12.5, 12.5], "gave 0.80x to 1.25x, so the difference is within this machine's noise."),
+    ],
+)
+def test_it_says_when_a_difference_is_noise(patched_ms, summary):
+    assert bench._summary([10] * 7, patched_ms).endswith(summary)
 
 
 def test_it_loads_weights_only_when_asked(run, tmp_path):
