@@ -126,17 +126,18 @@ def _compare(work: _Work, stock: Any, patched: Any) -> bool:
         print(f"{work.title}: THE RESULTS DIFFER, by {difference:.2g} of their size. Please report this.", flush=True)
         return False
     times = ([1e3 * seconds / work.steps for seconds in own] for own in _seconds(work, [stock, patched]))
-    print(f"{work.title}: {_summary(*times)} The results agree to {difference:.1g}.", flush=True)
+    print(f"{work.title}: {_summary(*times)}\n  The results agree to {difference:.1g}.", flush=True)
     return True
 
 
 def _summary(stock_ms: list[float], patched_ms: list[float]) -> str:
-    before, after = statistics.median(stock_ms), statistics.median(patched_ms)
+    """Noise only adds time, and page faults can add half to a CPU's step, so each model's fastest round counts."""
+    before, after = min(stock_ms), min(patched_ms)
     low, _, high = statistics.quantiles([own / ours for own, ours in zip(stock_ms, patched_ms, strict=True)])
-    doubt = ", so the difference is within this machine's noise" if low <= 1 <= high else ""
+    doubt = ", so the difference is within the noise" if low <= 1 <= high else ""
     return (
         f"{before:.1f} ms, and {after:.1f} ms with the patch: {before / after:.2f}x.\n"
-        f"  The middle half of {len(stock_ms)} rounds gave {low:.2f}x to {high:.2f}x{doubt}."
+        f"  Those are the fastest of {len(stock_ms)} rounds. A typical round gave {low:.2f}x to {high:.2f}x{doubt}."
     )
 
 

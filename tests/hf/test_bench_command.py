@@ -32,7 +32,7 @@ def test_it_prints_both_speed_ups_and_the_handle(run):
     status, output, progress = run(QWEN3, "--layers", "2")
     assert status == 0
     assert output.startswith("Qwen3ForCausalLM, 2 layers")
-    timed = r"^(\w+).* with the patch: \d+\.\d\dx\.\n  The middle half of 2 rounds .* The results agree"
+    timed = r"^(\w+).* with the patch: \d+\.\d\dx\.\n  Those are the fastest of 2 rounds.*\n  The results agree"
     assert re.findall(timed, output, re.M) == ["Decoding", "Training"]
     assert output.endswith("<Patch: 2 patched, 2 fused, 0 unfused, 0 skipped>\n")
     assert "with random weights" in progress
@@ -41,9 +41,9 @@ def test_it_prints_both_speed_ups_and_the_handle(run):
 @pytest.mark.parametrize(
     ("patched_ms", "summary"),
     [
-        ([5, 5, 5, 5, 5, 5, 40], "2.00x.\n  The middle half of 7 rounds gave 2.00x to 2.00x."),
-        ([20] * 7, "0.50x.\n  The middle half of 7 rounds gave 0.50x to 0.50x."),
-        ([8, 8, 8, 12.5, 12.5, 12.5, 12.5], "gave 0.80x to 1.25x, so the difference is within this machine's noise."),
+        ([5, 5, 5, 5, 5, 5, 40], "2.00x.\n  Those are the fastest of 7 rounds. A typical round gave 2.00x to 2.00x."),
+        ([20] * 7, "0.50x.\n  Those are the fastest of 7 rounds. A typical round gave 0.50x to 0.50x."),
+        ([8, 8, 8, 12.5, 12.5, 12.5, 12.5], "gave 0.80x to 1.25x, so the difference is within the noise."),
     ],
 )
 def test_it_says_when_a_difference_is_noise(patched_ms, summary):
