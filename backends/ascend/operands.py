@@ -59,6 +59,10 @@ class Operands:
         planes = [plane.expand(self.job.batch, self.job.sequence, 1, -1) for plane in (self._cos, self._sin)]
         return self._as_angles(concatenated(planes, 3, self.dtype)).flatten(0, 2)
 
+    def as_complex(self) -> Tensor:
+        """A view, for angles whose every sin follows its cos in memory. It has no NaN for a bad token."""
+        return torch.view_as_complex(self._cos.as_strided((*self._cos.shape, 2), (*self._cos.stride(), 1)))
+
     def _as_angles(self, planes: Tensor) -> Tensor:
         return self.spoiled(planes) if self._keeps_nan else planes
 

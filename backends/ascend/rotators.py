@@ -93,6 +93,43 @@ def _has_dense_tokens(heads: Tensor) -> bool:
     return heads[0, 0].is_contiguous()
 
 
+class ComplexProduct(Rotator):
+    """For angles that lie as complex numbers, so that no call arranges them.
+
+    It serves no others, as a chip may be slow at complex numbers. A caller who keeps them multiplies by them anyway.
+    """
+
+    name = "a complex product"
+    chips = (*FROM_A2, Chip.INFERENCE_310P)
+
+    def is_installed(self) -> bool:
+        return True
+
+    def declines(self, job: Job, rotation: Rotation) -> str | None:
+        if absence := self.absence(job.dtype):
+            return absence
+        if not pairs_adjacent(rotation) or rotation.negates_sin or rotation.is_by_channel:
+            return "it takes the interleaved style, with one angle for each pair, and cannot invert it"
+        angles = rotation.angles
+        fits = isinstance(rotation.positions, int) and isinstance(angles, StoredAngles) and _are_complex(angles)
+        return None if fits else "cos and sin must be the parts of one complex64 tensor, with a row for each token"
+
+    def rotate(self, operands: Operands, runs: list[Tensor]) -> list[Tensor]:
+        heads = concatenated(runs, 2, torch.float32)
+        torch.view_as_complex(heads.unflatten(3, (-1, 2))).mul_(operands.as_complex())
+        return list(operands.spoiled(heads).split([run.shape[2] for run in runs], dim=2))
+
+
+def _are_complex(angles: StoredAngles) -> bool:
+    """With one pair, the two might not overlap, and then a replay would not notice that they had moved apart."""
+    cos, sin = angles.cos, angles.sin
+    if cos.dtype != torch.float32 or angles.pairs == 1 or cos.stride(-1) != 2 or cos.stride() != sin.stride():
+        return False
+    is_aligned = not any(step % 2 for step in (cos.storage_offset(), *cos.stride()))
+    is_next = cos.untyped_storage() is sin.untyped_storage() and sin.storage_offset() == cos.storage_offset() + 1
+    return is_aligned and is_next
+
+
 class MropeOp(Rotator):
     name = "npu_mrope"
     chips = (Chip.A2_OR_A3,)
@@ -201,4 +238,4 @@ class FirstTableOnly(Rotator):
         return results
 
 
-ROTATORS = (InterleaveRope, ApplyRotary, MropeOp, RotaryMul, FirstTableOnly)
+ROTATORS = (InterleaveRope, ApplyRotary, ComplexProduct, MropeOp, RotaryMul, FirstTableOnly)

@@ -68,9 +68,12 @@ class VendorOp:
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor
 
+    def is_installed(self) -> bool:
+        return self.vendor.has(self.name)
+
     def absence(self, dtype: torch.dtype) -> str | None:
         """Why the op cannot run here on tensors of that dtype, whatever their shapes."""
-        if not self.vendor.has(self.name):
+        if not self.is_installed():
             return "it needs the NNAL package" if self.name.startswith("_") else "this torch_npu lacks it"
         if self.vendor.chip not in self.chips:
             return f"it is not for {self.vendor.chip.value}"

@@ -177,6 +177,41 @@ def test_a_bad_index_shows_as_nan_though_the_chip_may_saturate(soc_version):
     """)
 
 
+@pytest.mark.parametrize("soc_version", [221, 202])
+def test_angles_that_lie_as_complex_numbers_are_multiplied_as_such(soc_version):
+    run(f"""
+        npu.install({soc_version})
+
+        def is_complex_product(check, *arguments, **options):
+            with mock.patch.object(torch, "view_as_complex", wraps=torch.view_as_complex) as as_complex:
+                check(*arguments, **options)
+            return as_complex.called
+
+        def rotate(cos, sin, dtype=torch.float16, style="interleaved", **options):
+            q, k = (target.guarded([2, heads, 5, 48], dtype) for heads in (4, 1))
+            return is_complex_product(target.check_cos_sin, q, k, cos, sin, "bhsd", style=style, **options)
+
+        def parts(*shape, **options):
+            return target.guarded([*shape, 2], **options).unbind(-1)
+
+        for shape, dtype in itertools.product([(2, 5, 16), (5, 24)], (torch.float16, torch.float32)):
+            assert rotate(*parts(*shape), dtype)
+            with mock.patch.object(AscendBackend, "_compute", side_effect=AssertionError("no tape ran")):
+                rotate(*parts(*shape), dtype)
+        assert rotate(*parts(5, 16), rotary_offset=7, inplace=True, q_norm=target.norm(48, torch.float16))
+        assert not rotate(*parts(5, 16)[::-1])
+        assert not rotate(parts(5, 16)[0], parts(5, 16)[1])
+        assert not rotate(*parts(5, 16, misalign=1))
+        assert not rotate(*parts(5, 16, dtype=torch.float16))
+        assert not rotate(*parts(5, 16), style="half")
+
+        k, table = target.guarded([3, 2, 32], torch.float16), rd.RopeTable(*parts(64, 16), style="interleaved")
+        assert not is_complex_product(target.check_rotary, k, None, table, target.positions(3))
+        assert not is_complex_product(target.check_rotary, k, None, table, 7, layout="thd", inverse=True)
+        assert is_complex_product(target.check_rotary, k, None, table, 7, layout="thd")
+    """)
+
+
 def test_the_one_op_for_mla():
     run("""
         npu.install()

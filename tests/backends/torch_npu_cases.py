@@ -211,19 +211,32 @@ def test_a_tiled_cache_is_left_to_torch():
     assert (found.backend, "untiled" in found.rejected["ascend"]) == ("torch", True)
 
 
-@pytest.mark.parametrize(
-    ("family", "head_dim"), [("llama", 128), ("qwen3", 128), ("gemma2", 256), ("phi", 128), ("cohere", 128)]
-)
-def test_a_patched_layer_makes_fewer_calls_than_the_stock_one(family, head_dim):
+_HEADS = {"head_dim": 128, "hidden_size": 512}
+_LATENT_HEADS = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+LAYERS = {
+    **dict.fromkeys(("llama", "qwen3", "phi", "cohere", "glm4", "llama4"), _HEADS),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _LATENT_HEADS),
+    "gemma2": {"head_dim": 256, "hidden_size": 1024},
+    "gpt_neox": {"hidden_size": 512},
+}
+
+
+@pytest.mark.parametrize("tokens", [1, TOKENS])
+@pytest.mark.parametrize("family", LAYERS)
+def test_a_patched_layer_makes_fewer_calls_than_the_stock_one(family, tokens):
     from ..hf.models import causal_lm
 
-    model = causal_lm(family, head_dim=head_dim, hidden_size=4 * head_dim).model.to("npu", DTYPE)
+    whole = causal_lm(family, **LAYERS[family]).to("npu", DTYPE)
+    model = whole.gpt_neox if family == "gpt_neox" else whole.model
     rd.hf.patch(twin := copy.deepcopy(model))
-    hidden = empty(1, TOKENS, model.config.hidden_size)
-    angles = model.rotary_emb(hidden, torch.arange(TOKENS)[None].to("npu"))
+    hidden = empty(1, tokens, model.config.hidden_size)
+    angles = model.rotary_emb(hidden, torch.arange(tokens)[None].to("npu"))
+
+    def calls_of(layer):
+        attention = layer.attention if family == "gpt_neox" else layer.self_attn
+        return later_calls(functools.partial(attention, hidden, position_embeddings=angles, attention_mask=None))
+
     with torch.no_grad():
-        stock, patched = (
-            later_calls(functools.partial(own.layers[0].self_attn, hidden, angles, None)) for own in (model, twin)
-        )
-    print(f"\n{CHIP}, {family}'s attention layer: {len(patched)} calls patched, and {len(stock)} stock")
+        stock, patched = calls_of(model.layers[0]), calls_of(twin.layers[0])
+    print(f"\n{CHIP}, {family}'s attention layer at {tokens}: {len(patched)} calls patched, and {len(stock)} stock")
     assert len(patched) < len(stock), patched

@@ -48,8 +48,8 @@ def planes_of(
         cos, sin = _columns_read(cos, sin, reading)
     if cos.dtype is torch.float64 and dtype is not torch.float64:  # no kernel reads it
         cos, sin = cos.float(), sin.float()
-    # Kernels read strided tables slowly, but a decoding step would lose more by the copy.
-    if cos.stride(-1) != 1 and length > 1:
+    # Kernels read strided tables slowly, but a decoding step would lose more by the copy. An NPU has only tensor ops.
+    if cos.stride(-1) != 1 and length > 1 and device.type != "npu":
         cos, sin = torch.stack((cos, sin)).unbind()
     if reading.negates_sin:
         sin = -sin
