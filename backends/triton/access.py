@@ -181,3 +181,9 @@ def load_run(
         values = tl.load(channel_pointers(front, operands.front, channels, tiling), mask & in_front, other=0)
         values = tl.load(channel_pointers(source, operands.source, channels, tiling), mask & ~in_front, other=values)
     return values
+
+
+@triton.jit
+def either(first: "tl.tensor", second: "tl.tensor") -> "tl.tensor":
+    """Reduces with no instruction, where any of the elements will do."""
+    return first

@@ -23,8 +23,15 @@ def over_scale(values: "tl.tensor", scale: "tl.tensor", tiling: tl.constexpr) ->
 
 @triton.jit
 def codes_of(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
+    """An element of fp4 holds the codes of two neighbouring columns."""
     minifloat: tl.constexpr = form.minifloat
-    if form.has_conversion:  # on some chips, Triton's own cast rounds twice
+    if form.per_element == 2:
+        low, high = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        if form.has_conversion:
+            codes = tl.inline_asm_elementwise(form.conversion, "=r" + 8 * ",r", [low, high], tl.uint8, True, pack=4)
+        else:
+            codes = minifloat_codes(low, minifloat) | (minifloat_codes(high, minifloat) << 4)
+    elif form.has_conversion:  # on some chips, Triton's own cast rounds twice
         codes = tl.inline_asm_elementwise(form.conversion, "=r,r,r,r,r", [values], tl.uint8, is_pure=True, pack=4)
     elif form.is_int8:
         within = tl.where(values == values, tl.minimum(tl.maximum(values, -128.0), 127.0), 0.0)
@@ -52,7 +59,13 @@ def minifloat_codes(values: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
 @triton.jit
 def values_of(codes: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
     minifloat: tl.constexpr = form.minifloat
-    if form.has_decoding:
+    if form.per_element == 2:
+        if form.has_decoding:
+            both = tl.inline_asm_elementwise(form.decoding, 8 * "=r," + "r", [codes], (tl.float32, tl.float32), True, 4)
+        else:
+            both = minifloat_values(codes & 0xF, minifloat), minifloat_values(codes >> 4, minifloat)
+        values = tl.reshape(tl.join(both[0], both[1]), (codes.shape[0], 2 * codes.shape[1]))
+    elif form.has_decoding:
         values = tl.inline_asm_elementwise(form.decoding, "=r,=r,=r,=r,r", [codes], tl.float32, is_pure=True, pack=4)
     elif form.is_int8:
         values = codes.to(tl.int8, bitcast=True).to(tl.float32)

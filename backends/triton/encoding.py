@@ -37,7 +37,7 @@ class Encoding:
     has_group_scales: bool = False
     scale_bytes: int = 0
     has_e8m0_scales: bool = False
-    has_e4m3_scales: bool = False
+    of_scales: "Encoding | None" = None  # if they are e4m3
     power_of_two: bool = False
 
     @property
@@ -57,8 +57,8 @@ class Encoding:
         return ptx.masked_store(self.scale_bytes)
 
     @property
-    def e4m3(self) -> Format:
-        return FORMATS[torch.float8_e4m3fn]
+    def has_e4m3_scales(self) -> bool:
+        return self.of_scales is not None
 
 
 def alignment_bytes(data: Tensor) -> int:
@@ -69,6 +69,12 @@ def alignment_bytes(data: Tensor) -> int:
 def needs_whole_heads(end: Source | Sink) -> bool:
     is_packed = channels_per_element(end.operand.tensor.dtype) > 1
     return end.group_scales is not None or is_packed or end.operand.run_dim != ABSENT
+
+
+def _of_e4m3(capability: int) -> Encoding:
+    e4m3 = torch.float8_e4m3fn
+    conversion, decoding = ptx.conversion(e4m3, capability), ptx.decoding(e4m3, capability)
+    return Encoding(minifloat=FORMATS[e4m3], conversion=conversion, decoding=decoding)
 
 
 def encoding_of(end: Source | Sink | None, capability: int, is_transformed: bool = False) -> Encoding:
@@ -97,6 +103,6 @@ def encoding_of(end: Source | Sink | None, capability: int, is_transformed: bool
         has_group_scales=scales is not None,
         scale_bytes=0 if scales_dtype is None else scales_dtype.itemsize,
         has_e8m0_scales=scales_dtype == torch.float8_e8m0fnu,
-        has_e4m3_scales=scales_dtype == torch.float8_e4m3fn,
+        of_scales=_of_e4m3(capability) if scales_dtype == torch.float8_e4m3fn else None,
         power_of_two=scales is not None and scales.power_of_two,
     )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .access import load_run, log2
+from .access import either, load_run, log2
 from .arguments import Operands
 from .heads import head_channels, rotates
 
@@ -29,17 +29,12 @@ def _spread_sums(values: "tl.tensor") -> "tl.tensor":
 
 
 @triton.jit
-def _either(first: "tl.tensor", second: "tl.tensor") -> "tl.tensor":
-    return first
-
-
-@triton.jit
 def _row_sums(values: "tl.tensor", tiling: tl.constexpr) -> "tl.tensor":
     """[rows, 1]. Taken straight from the tree, they would give their layout to the heads that they multiply."""
     spread = _spread_sums(values)
-    if tiling.interpreted:  # which would call `_either` for each element
+    if tiling.interpreted:  # which would call `either` for each element
         spread = tl.max(spread, 1, keep_dims=True)
-    return tl.reduce(spread, 1, _either, keep_dims=True).to(tl.float32, bitcast=True)
+    return tl.reduce(spread, 1, either, keep_dims=True).to(tl.float32, bitcast=True)
 
 
 @triton.jit

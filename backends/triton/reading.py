@@ -55,7 +55,7 @@ def _load_heads(
     end = later_heads(source, ahead, operands.source, operands.source_coding, form)
     elements = load_elements(end, operands.source, operands.source_coding, form, segment, tiling)
     if form.has_group_scales:
-        group_scales = load_group_scales(end, operands.source_coding, form, segment, tiling)
+        group_scales = load_group_scales(elements, end, operands.source_coding, form, segment, tiling)
     else:
         group_scales = tl.full((), 0, tl.float32)  # a stand-in
     return elements, group_scales

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from .access import either
 from .arguments import Coding, Strided
-from .codes import codes_of, minifloat_codes, minifloat_values, over_scale, values_of
+from .codes import codes_of, over_scale, values_of
 from .heads import head_channels, picked, store_elements
 from .shifts import dithered
 
@@ -20,13 +21,20 @@ def _group_pointers(
 
 @triton.jit
 def load_group_scales(
-    end: "tuple[tl.tensor, ...]", coding: "Coding", form: tl.constexpr, segment: tl.constexpr, tiling: tl.constexpr
+    elements: "tl.tensor",
+    end: "tuple[tl.tensor, ...]",
+    coding: "Coding",
+    form: tl.constexpr,
+    segment: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> "tl.tensor":
     """Triton's own access would have a layout of its own, and pass the scales through shared memory. PTX has none."""
     pointers, mask = _group_pointers(end, coding, segment)
     if tiling.is_nvidia:
-        inputs = [pointers.to(tl.int64), mask.to(tl.int32)]
-        bits = tl.inline_asm_elementwise(form.scale_load, "=r,l,r", inputs, tl.int32, is_pure=False, pack=1)
+        # An input that the PTX never reads gives it the layout of the elements.
+        by_group = tl.reshape(elements, (segment.rows, segment.groups_block, elements.shape[1] // segment.groups_block))
+        inputs = [pointers.to(tl.int64), mask.to(tl.int32), tl.reduce(by_group.to(tl.int32), 2, either)]
+        bits = tl.inline_asm_elementwise(form.scale_load, "=r,l,r,r", inputs, tl.int32, is_pure=False, pack=1)
         scales = bits.to(tl.uint8) if form.scale_bytes == 1 else bits.to(tl.float32, bitcast=True)
     else:
         scales = tl.load(pointers, mask, other=0)
@@ -83,12 +91,12 @@ def _amax(values: "tl.tensor", segment: tl.constexpr, tiling: tl.constexpr) -> "
 @triton.jit
 def _divisors(scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr) -> "tl.tensor":
     """[rows, groups], from the stored scales."""
-    e4m3: tl.constexpr = form.e4m3
+    e4m3: tl.constexpr = form.of_scales
     if form.has_e8m0_scales:
         bits = tl.where(scales == 0xFF, 0x7FFFFFFF, tl.maximum(scales.to(tl.int32) << 23, 1 << 22))
         divisors = bits.to(tl.float32, bitcast=True)
     elif form.has_e4m3_scales:
-        divisors = minifloat_values(scales, e4m3)
+        divisors = values_of(scales, e4m3)
         if form.has_scale:
             divisors *= scale
     else:
@@ -109,7 +117,7 @@ def _shifted_scales(
 def _found_scales(
     amax: "tl.tensor", scale: "tl.tensor", coding: "Coding", power_of_two: tl.constexpr, form: tl.constexpr
 ) -> "tl.tensor":
-    e4m3: tl.constexpr = form.e4m3
+    e4m3: tl.constexpr = form.of_scales
     amax = tl.minimum(amax, 3.4028234663852886e38)
     scales = tl.maximum(tl.math.div_rn(amax, tl.full(amax.shape, form.largest_code, tl.float32)), coding.min_scale)
     if power_of_two:
@@ -119,7 +127,7 @@ def _found_scales(
     if form.has_e8m0_scales:
         stored = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
     elif form.has_e4m3_scales:
-        stored = minifloat_codes(scales, e4m3)
+        stored = codes_of(scales, e4m3)
     else:
         stored = scales
     return stored
@@ -129,8 +137,6 @@ def _found_scales(
 def decoded(
     elements: "tl.tensor", scales: "tl.tensor", scale: "tl.tensor", form: tl.constexpr, segment: tl.constexpr
 ) -> "tl.tensor":
-    if form.per_element == 2:
-        elements = tl.reshape(tl.join(elements & 0xF, elements >> 4), (segment.rows, segment.head_columns))
     values = values_of(elements, form) if form.is_quantized else elements.to(tl.float32)
     if form.has_group_scales:
         values *= _by_channel(_divisors(scales, scale, form), segment)
@@ -179,7 +185,4 @@ def store_head(
         values = dithered(values, unshifted[0], head_channels(segment), form)
     if form.is_quantized:
         values = codes_of(values, form)
-    if form.per_element == 2:
-        low, high = tl.split(tl.reshape(values, (segment.rows, segment.head_columns // 2, 2)))
-        values = low | (high << 4)
     store_elements(values, end, operand, coding, form, segment, tiling)

@@ -185,7 +185,13 @@ def whole_head_columns(job: Job, segment: Segment) -> int:
     if not (job.reads_cache or job.transforms(segment) or any(map(needs_whole_heads, segment.sinks))):
         return 0
     groups = _group_count(segment)
-    return _power_of_two(groups) * _columns(segment.width // groups)
+    return _power_of_two(groups) * _columns(_served_width(job, segment) // groups)
+
+
+def _served_width(job: Job, segment: Segment) -> int:
+    """A shift in place leaves alone the channels after those that rotate, unless they share a scale that it finds."""
+    leaves_rest = job.reads_cache and job.keeps_rest(segment) and segment.source.group_scales is None
+    return job.rotation.width if leaves_rest and job.rotation and segment.rotary_offset == 0 else segment.width
 
 
 def _most_turns(job: Job) -> int:
@@ -278,7 +284,7 @@ def _tile_segment(job: Job, segment: Segment, first_program: int, threads: int, 
         rows_per_token=rows_per_token,
         summed_heads=segment.source.operand.size(2) if segment.source.sums_heads else 0,
         head_block=head_block,
-        width=segment.width,
+        width=_served_width(job, segment),
         front_width=segment.source.front_width,
         rotary_offset=offset,
         pairs=pairs,

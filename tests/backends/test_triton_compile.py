@@ -189,9 +189,11 @@ def test_whole_heads_keep_the_layout_of_their_loads(jobs):
     table, indices, norm = rd.RopeTable.build(128, 2), torch.arange(2), rd.HeadNorm(q[0, 0])
     outputs = {"q_out": q.to(torch.float8_e4m3fn), "q_scale": rd.DynamicScales(torch.ones(2, 8, 1))}
     rd.rotary_embedding(q, None, table.with_hadamard(128), indices, q_norm=norm, **outputs)
-    rd.move_tokens(rd.KVCache(k.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn)), indices, table=table, shift=1)
+    codes, by_32 = k.to(torch.float8_e4m3fn), rd.DynamicScales(torch.ones(2, 8, 4).to(torch.float8_e8m0fnu))
+    for scale, own_table in ((None, table), (by_32, table), (None, rd.RopeTable.build(64, 2))):
+        rd.move_tokens(rd.KVCache(codes, None, k_scale=scale), indices, table=own_table, shift=1)
     described = [describe(job, torch.zeros(2, dtype=torch.int32), 90, interpreted=False) for job in jobs]
-    assert [compile_kernel(*call, GPUS["sm_90"]).metadata.shared for call in described] == [0, 0]
+    assert [compile_kernel(*call, GPUS["sm_90"]).metadata.shared for call in described] == [0] * 4
 
 
 @pytest.mark.slow

@@ -68,6 +68,16 @@ def test_a_shift_in_place(target, name):
         check_move(target, caches, target.tensor([3, -1, 22, 8]), None, target.table(48), -7, rotary_offset=16)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rotary_dim"), [(torch.bfloat16, 24), (torch.float8_e4m3fnuz, 32), (FP4, 32), (FP4, 6)], ids=str
+)
+def test_a_shift_in_place_of_the_first_channels(target, dtype, rotary_dim):
+    keys = target.guarded([6, 4, 8, 32 if dtype == FP4 else 64], dtype)
+    cache = rd.KVCache(keys, None, k_scale=None if dtype == torch.bfloat16 else target.tensor(0.3))
+    with as_if_many_tokens():
+        check_move(target, [cache], target.tensor([3, -1, 22, 8]), None, target.table(rotary_dim), -7)
+
+
 @pytest.mark.parametrize("name", ["fp8 by head", "nvfp4"])
 def test_a_slot_that_was_never_written_is_still_zero_after_a_shift(target, name):
     cache, slots = make_cache(target, name), target.tensor([3, 8])

@@ -60,8 +60,10 @@ ROPE_DEVICE float value_of(uint32_t code, Dtype dtype) {
   if (dtype == Dtype::kE8M0) return __uint_as_float(code == 0 ? 1 << 22 : code == 0xff ? kNanBits : code << 23);
   // Moved to fp32's places, the fields are right but for the bias, even in a denormal.
   const Minifloat format = minifloat(dtype);
-  const uint32_t magnitude = code & (format.sign_bit - 1), sign = code & format.sign_bit ? 1u << 31 : 0;
-  const float unbiased = __uint_as_float(sign | magnitude << (23 - format.mantissa_bits));
+  const uint32_t bits = dtype == Dtype::kE2M1 ? 4 : 8, magnitude = code & (format.sign_bit - 1);
+  const uint32_t sign_extended = static_cast<int32_t>(code << (32 - bits)) >> (9 + format.mantissa_bits - bits);
+  const uint32_t fields = 1u << 31 | (format.sign_bit - 1) << (23 - format.mantissa_bits);
+  const float unbiased = __uint_as_float(sign_extended & fields);
   const bool is_nan = dtype == Dtype::kE4M3 ? magnitude == format.nan : dtype == Dtype::kE4M3Fnuz && code == format.nan;
   return is_nan ? __uint_as_float(kNanBits) : unbiased * __uint_as_float((254 - format.bias) << 23);
 }

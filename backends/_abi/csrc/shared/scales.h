@@ -18,7 +18,10 @@ ROPE_DEVICE float load_factor(const SegmentKind& shape, const Job& job, Token to
 // What a group's codes are multiplied by, from the bits of its stored scale.
 ROPE_DEVICE float divisor_of(const Format& format, uint32_t bits, float scale) {
   if (format.scales_dtype == Dtype::kFloat32) return __uint_as_float(bits);
-  return format.scales_dtype == Dtype::kE8M0 ? value_of(bits, Dtype::kE8M0) : value_of(bits, Dtype::kE4M3) * scale;
+  if (format.scales_dtype == Dtype::kE8M0) return value_of(bits, Dtype::kE8M0);
+  float value, unused;
+  unpack_codes(bits, Dtype::kE4M3, value, unused);
+  return value * scale;
 }
 
 ROPE_DEVICE uint32_t group_scale_for(const Format& format, float amax, float min_scale, float scale) {

@@ -1,6 +1,7 @@
 // A run of channels that moves in one access, and its conversion to and from float.
 #pragma once
 
+#include "code_words.cuh"
 #include "codes.h"
 
 namespace rope {
@@ -62,6 +63,9 @@ struct Chunk {
 
   ROPE_DEVICE void any_to_floats(Dtype dtype, float* values) const {
     if (element_bytes(dtype) > 1) return to_floats(dtype, values);
+#ifdef ROPE_HAS_FP8_CONVERSIONS
+    if (unpack_by_words<kChannels>(dtype, words, values)) return;
+#endif
 #pragma unroll
     for (int i = 0; i < kChannels; i += 2) {
       float unused;
@@ -88,6 +92,9 @@ struct Chunk {
       for (int i = 0; i < kChannels; ++i) words[i] = __float_as_uint(values[i]);
       return;
     }
+#ifdef ROPE_HAS_FP8_CONVERSIONS
+    if (pack_by_words<kChannels>(dtype, values, words)) return;
+#endif
 #pragma unroll
     for (int i = 0; i < kChannels; i += 2) {
       const float low = values[i], high = values[kChannels > 1 ? i + 1 : i];

@@ -155,10 +155,27 @@ ROPE_DEVICE uint32_t pack_fp8_in_hardware(float low, float high, Dtype dtype) {
   return packed;
 }
 
-ROPE_DEVICE void unpack_e4m3_in_hardware(uint16_t codes, float& low, float& high) {
+ROPE_DEVICE uint32_t e4m3_as_halves(uint16_t codes) {
   uint32_t halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
+}
+
+ROPE_DEVICE void unpack_e4m3_in_hardware(uint16_t codes, float& low, float& high) {
+  const uint32_t halves = e4m3_as_halves(codes);
   low = unpack_float16(halves), high = unpack_float16(halves >> 16);
+}
+
+// Multiplies two fp16 numbers at once, and then widens them.
+ROPE_DEVICE void unpack_multiplied(uint32_t halves, float factor, float& low, float& high) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(pack_float16(factor, factor)));
+  low = unpack_float16(halves), high = unpack_float16(halves >> 16);
+}
+
+// Each hex digit of `choices` takes one of the word's bytes, or with 8 added, fills a byte with that one's top bit.
+ROPE_DEVICE uint32_t permuted_bytes(uint32_t word, uint32_t choices) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(choices));
+  return word;
 }
 #endif
 
