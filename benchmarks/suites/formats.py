@@ -1,5 +1,6 @@
 """Stores to quantised caches against the peers' own kernels, and reading and shifting against the memory floor."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -22,14 +23,27 @@ E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 # The largest relative error of a head of normal values.
 _ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
 _DITHER = 1.5  # of a shifted key's two roundings, the second may go twice as far
-# Each one's dtype, whether its scales are dynamic, and its error. A fixed scale must leave room for 6 deviations.
+
+
+class ReadFormat(NamedTuple):
+    dtype: torch.dtype
+    error: float  # a fixed scale must leave room for 6 deviations
+    scales_dtype: torch.dtype | None = None  # if they are dynamic
+    group: int | None = None  # the channels that share a scale, if not a whole head
+    rotating_share: float = 1.0
+
+
 _READ_FORMATS = {
-    "bf16": (torch.bfloat16, False, _ERRORS[torch.bfloat16]),
-    "e4m3": (E4M3, False, _ERRORS[E4M3]),
-    "e5m2": (torch.float8_e5m2, False, 2 * _ERRORS[E4M3]),
-    "int8": (torch.int8, False, 1.5 * _ERRORS[torch.int8]),
-    "e4m3 by head": (E4M3, True, _ERRORS[E4M3]),
-    "int8 by head": (torch.int8, True, _ERRORS[torch.int8]),
+    "bf16": ReadFormat(torch.bfloat16, _ERRORS[torch.bfloat16]),
+    "e4m3": ReadFormat(E4M3, _ERRORS[E4M3]),
+    "e4m3, half of each head rotating": ReadFormat(E4M3, _ERRORS[E4M3], rotating_share=0.5),
+    "e4m3fnuz": ReadFormat(torch.float8_e4m3fnuz, _ERRORS[E4M3]),
+    "e5m2": ReadFormat(torch.float8_e5m2, 2 * _ERRORS[E4M3]),
+    "int8": ReadFormat(torch.int8, 1.5 * _ERRORS[torch.int8]),
+    "e4m3 by head": ReadFormat(E4M3, _ERRORS[E4M3], torch.float32),
+    "int8 by head": ReadFormat(torch.int8, _ERRORS[torch.int8], torch.float32),
+    "MXFP8": ReadFormat(E4M3, _ERRORS[E4M3], torch.float8_e8m0fnu, group=32),
+    "NVFP4": ReadFormat(FP4, _ERRORS[FP4], E4M3, group=16),
 }
 
 
@@ -148,37 +162,52 @@ def formats(bench: Bench) -> None:
     bench.report.table("stores to quantised caches, GPU µs by token count", columns)
 
 
-def _filled_cache(step: Step, dtype: torch.dtype, is_dynamic: bool) -> tuple[rd.KVCache, tuple[Tensor, Tensor]]:
-    """A cache and the tokens that it holds. Dynamic scales are for each token and head."""
-    shape = step.pages, PAGE_SIZE, step.model.kv_heads
-    k, v = (torch.empty(*shape, step.model.head_size, dtype=dtype, device="cuda") for _ in "kv")
-    fixed = torch.tensor(0.052, device="cuda") if dtype.itemsize == 1 else None
-    k_scale, v_scale = (rd.DynamicScales(torch.empty(*shape, 1, device="cuda")) if is_dynamic else fixed for _ in "kv")
-    cache = rd.KVCache(k, v, layout="nhd", k_scale=k_scale, v_scale=v_scale)
-    new = random_bfloat16(2, step.tokens, *k.shape[2:])
+def _filled_cache(step: Step, form: ReadFormat) -> tuple[rd.KVCache, tuple[Tensor, Tensor]]:
+    """A cache and the tokens that it holds."""
+    shape, width = (step.pages, PAGE_SIZE, step.model.kv_heads), step.model.head_size
+    elements = width // 2 if form.dtype == FP4 else width
+    k, v = (torch.empty(*shape, elements, dtype=form.dtype, device="cuda") for _ in "kv")
+
+    def scale() -> Tensor | rd.DynamicScales | None:
+        fixed = torch.tensor(0.052, device="cuda") if form.dtype.itemsize == 1 else None
+        if form.scales_dtype is None:
+            return fixed
+        scales = torch.empty(*shape, width // (form.group or width), dtype=form.scales_dtype, device="cuda")
+        return rd.DynamicScales(scales, global_scale=fixed if form.scales_dtype == E4M3 else None)
+
+    cache = rd.KVCache(k, v, layout="nhd", k_scale=scale(), v_scale=scale())
+    new = random_bfloat16(2, step.tokens, step.model.kv_heads, width)
     rd.append_kv(new[0], new[1], cache, step.slots, backend="torch")
     return cache, (new[0], new[1])
 
 
+def _shifted(step: Step, keys: Tensor) -> Tensor:
+    (cos, sin), width = step.cos_sin[abs(SHIFT)].chunk(2), step.table.rotary_dim
+    return torch.cat([rotated(keys[..., :width], cos, -sin, step.model.style), keys[..., width:]], dim=-1)
+
+
 def reading(bench: Bench) -> None:
-    step, columns = Step(bench.model, TOKENS[-1]), dict[str, dict[str, float]]()
-    channels, (cos, sin) = step.tokens * bench.model.kv_heads * bench.model.head_size, step.cos_sin[abs(SHIFT)].chunk(2)
-    for name, (dtype, is_dynamic, error) in _READ_FORMATS.items():
-        caches, tokens = zip(*(_filled_cache(step, dtype, is_dynamic) for _ in range(SHIFTED_LAYERS)), strict=True)
+    model, columns = bench.model, dict[str, dict[str, float]]()
+    for name, form in _READ_FORMATS.items():
+        if model.head_size % (form.group or 1):
+            continue
+        step = Step(dataclasses.replace(model, rotary_dim=int(model.head_size * form.rotating_share)), TOKENS[-1])
+        caches, tokens = zip(*(_filled_cache(step, form) for _ in range(SHIFTED_LAYERS)), strict=True)
         with rd.use_backend(bench.backend):
             shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
             shift()
             for cache, (k, v) in zip(caches, tokens, strict=True):
                 keys, values = cache.gather(step.slots)
-                compare(OURS, [values], [v.double()], error)
-                compare(OURS, [keys], [rotated(k.double(), cos, -sin, bench.model.style)], _DITHER * error)
+                compare(OURS, [values], [v.double()], form.error)
+                compare(OURS, [keys], [_shifted(step, k.double())], _DITHER * form.error)
             gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
             times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
-        sizes = 2 * channels * (dtype.itemsize + 2), 2 * SHIFTED_LAYERS * channels * dtype.itemsize
-        shift_limit = 2.5 if bench.backend == "triton" else 1.8 if dtype.itemsize == 1 else 1.2
+        key_bytes = step.tokens * caches[0].k[0, 0].nbytes
+        sizes = 2 * (key_bytes + tokens[0][0].nbytes), 2 * SHIFTED_LAYERS * key_bytes * form.rotating_share
+        shift_limit = 2.5 if bench.backend == "triton" else 1.8 if form.dtype.itemsize == 1 else 1.2
         for (work, time), size, limit in zip(times.items(), sizes, (1.15, shift_limit), strict=True):
             row, floor = f"{work}, {name}", size / bench.bandwidth
             for column, value in (("GPU µs", time), (FLOOR, floor), ("over the floor", time / floor)):
                 columns.setdefault(column, {})[row] = value
             bench.report.target(f"{row}, over the floor", time / floor, limit)
-    bench.report.table(f"{step.tokens} scattered tokens", columns)
+    bench.report.table(f"{TOKENS[-1]} scattered tokens", columns)
