@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import faults
-from .._torch.memory import joined_view
+from .._torch.internals import PLAIN_TENSORS
+from .._torch.memory import bytes_needed, joined_view
 from ..job import ComputedAngles, Job, Operand, Rotation, arithmetic_dtype
 from .angles import computed_cos_and_sin
 
@@ -65,11 +66,28 @@ def token_angles(job: Job, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor |
     rows, bad = table_rows(rotation.positions.index_view(), rotation.rows)
     if isinstance(angles := rotation.angles, ComputedAngles) or rotation.axis_masks is not None:
         return angles_at(rotation, rows, bad)
-    rows = rows.unsqueeze(2)  # the host launches `embedding` sooner than indexing
-    if is_copied_whole(angles.cos) and (both := joined_view(angles.cos, angles.sin)) is not None:
-        cos, sin = torch.embedding(both, rows).chunk(2, dim=3)
+    if (both := interlocked_view(angles.cos, angles.sin)) is not None:
+        cos, sin = _rows_of(both, rows).chunk(2, dim=3)
         return cos, sin, bad
-    return torch.embedding(angles.cos, rows), torch.embedding(angles.sin, rows), bad
+    return _rows_of(angles.cos, rows), _rows_of(angles.sin, rows), bad
+
+
+def _rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    """The host launches `index_select` sooner than indexing."""
+    return table.index_select(0, rows.flatten()).view(*rows.shape, 1, table.shape[1])
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether their memory holds their values, as that of a subclass or of a lazily negated view may not."""
+    return all(type(tensor) in PLAIN_TENSORS and not tensor.is_neg() for tensor in tensors)
+
+
+def interlocked_view(first: Tensor, second: Tensor) -> Tensor | None:
+    """`joined_view`, if `second` starts between the rows of `first`. Only then does a signature hold their distance."""
+    if first.device.type not in ("cpu", "cuda", "npu") or first.dtype != second.dtype or not are_plain(first, second):
+        return None
+    distance = (second.storage_offset() - first.storage_offset()) * first.element_size()
+    return joined_view(first, second) if distance < bytes_needed(first) else None
 
 
 def is_copied_whole(tensor: Tensor) -> bool:

@@ -1,120 +1,145 @@
 """Records the ops that a job makes, and repeats them on other tensors of the same shapes and strides.
 
 At a few tokens, the reference's Python and its chains of views take longer than its launches. A tape has neither: it
-holds the ops that compute or write, and makes each view that they read by one `as_strided`.
+is a function with a line for each op that computes or writes, and one `as_strided` for each view that they read.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from operator import getitem, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-# A function, the places of its arguments among a run's values, and the place of its result.
-_Step = tuple[Callable[..., Any], list[int], int]
+from .._torch.memory import bytes_held, bytes_needed
+
+_ELEMENTWISE = {"clamp", "ge", "gt", "ne", "__or__", "logical_or_"}  # the ops that check indices
 
 
-class Tape:
-    """It holds no tensor. A run's values are the tensors that it is given, and then constants and results."""
+class Tape(NamedTuple):
+    """It holds no tensor."""
 
-    def __init__(self, steps: list[_Step], later_values: list[object]) -> None:
-        last_steps = {place: index for index, (_, read, result) in enumerate(steps) for place in (*read, result)}
-        freed: list[list[int]] = [[] for _ in steps]
-        for _, _, result in steps:
-            freed[last_steps[result]].append(result)
-        self._later_values = later_values
-        self._steps = [
-            (function, _getter(read), result, freed[index]) for index, (function, read, result) in enumerate(steps)
-        ]
+    run: Callable[[Sequence[Tensor]], None]
+    # A view may join two of the given tensors. These are the place of the first, and the bytes needed from its start.
+    reaches: tuple[tuple[int, int], ...]
 
-    def run(self, tensors: Sequence[Tensor]) -> None:
-        values = [*tensors, *self._later_values]
-        for function, arguments_among, result, freed in self._steps:
-            values[result] = function(*arguments_among(values))
-            for place in freed:
-                values[place] = None
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        """False if tensors that once shared a storage only lie side by side, as they may after DLPack."""
+        return all(bytes_held(tensors[place]) >= size for place, size in self.reaches)
 
 
-def _getter(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return itemgetter(*places) if len(places) > 1 else lambda values: [values[place] for place in places]
+class _Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Geometry":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 class Recorder(TorchFunctionMode):
-    """The code that runs under it must not read a tensor's values, and may start only from `tensors`."""
+    """The code that runs under it must not read a tensor's values, and may start only from `tensors`.
+
+    The tape's variables are numbered: first the given tensors, and then the result of each of its lines.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
-        self._steps: list[_Step] = []
-        self._given = len(tensors)
-        self._later_values: list[object] = []
+        self._sizes = [bytes_needed(tensor) for tensor in tensors]
+        self._reaches: dict[int, int] = {}
+        self._expressions: list[str] = []
+        self._constants: dict[str, object] = {}
+        self._last_lines: dict[int, int] = {}  # for each result, the last line that needs it
         self._is_complete = True
-        # For each tensor: the place of the value that it is a view of, and that value's `_geometry`.
+        # For each tensor: the variable that it is a view of, and that variable's geometry.
         self._bases = WeakIdKeyDictionary()
-        self._views: dict[object, int] = {}
-        for place, tensor in reversed(list(enumerate(tensors))):
-            self._bases[tensor] = place, _geometry(tensor)
+        self._views: dict[tuple[int, _Geometry], int] = {}
+        for variable, tensor in reversed(list(enumerate(tensors))):
+            self._bases[tensor] = variable, _Geometry.of(tensor)
 
     def tape(self) -> Tape | None:
         """None if the code used a tensor that a tape could not find, or ran where torch had turned modes off."""
-        return Tape(self._steps, self._later_values) if self._is_complete and self._steps else None
+        if not self._is_complete or not self._expressions:
+            return None
+        given = len(self._sizes)
+        lines = [f"v{given + line} = {expression}" for line, expression in enumerate(self._expressions)]
+        for variable, line in self._last_lines.items():
+            lines[line] += f"; del v{variable}"
+        unpacking = f"[{', '.join(f'v{variable}' for variable in range(given))}] = tensors"
+        defined: dict[str, Any] = {}
+        source = "\n    ".join(["def run(tensors):", unpacking, *lines])
+        exec(compile(source, "<tape>", "exec"), {"__name__": __name__, **self._constants}, defined)
+        return Tape(defined["run"], tuple(self._reaches.items()))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs := kwargs or {}))
+        if function.__name__ not in _ELEMENTWISE or kwargs or not all(map(_is_row_or_number, args)):
+            return self._record(function, args, kwargs or {})
+        # Packed tokens' indices are read as one batch. An op on them as they were given spares the tape those views.
+        vectors = [self._record(Tensor.squeeze, (own, 0), {}) if isinstance(own, Tensor) else own for own in args]
+        return self._record(Tensor.unsqueeze, (self._record(function, vectors, {}), 0), {})
+
+    def _record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
         results, source = result if isinstance(result, tuple | list) else [result], args[0] if args else None
         tensors = {index: tensor for index, tensor in enumerate(results) if isinstance(tensor, Tensor)}
-        if _may_write(function, source, result) or not all(_is_view_of(source, own) for own in tensors.values()):
-            place = self._call(function, args, kwargs)
+        may_write = "out" in kwargs or _may_write(function, source, result)
+        if may_write or not all(_is_view_of(source, own) for own in tensors.values()):
+            variable = self._call(function, args, kwargs)
             for index, tensor in tensors.items():
-                if tensor is not source:
-                    own_place = place if tensor is result else self._add_step(getitem, [place, self._new_place(index)])
-                    self._bases[tensor] = own_place, _geometry(tensor)
+                if tensor not in self._bases:
+                    own = variable if tensor is result else self._line(f"v{variable}[{index}]", [variable])
+                    self._bases[tensor] = own, _Geometry.of(tensor)
         elif tensors and source in self._bases:
             for tensor in tensors.values():
                 self._bases[tensor] = self._bases[source]
         return result
 
     def _call(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> int:
-        named = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}
-        if constants := {name: value for name, value in kwargs.items() if name not in named}:
-            function = functools.partial(function, **constants)
-        if named:
-            function = functools.partial(_with_names, function, tuple(named))
-        return self._step(function, *named.values(), *args)
+        read: list[int] = []
+        arguments = [self._text_of(value, read) for value in args]
+        arguments += [f"{name}={self._text_of(value, read)}" for name, value in kwargs.items()]
+        return self._line(f"{self._constant(function)}({', '.join(arguments)})", read)
 
-    def _step(self, function: Callable[..., Any], *arguments: object) -> int:
-        return self._add_step(function, [self._place_of(argument) for argument in arguments])
+    def _line(self, expression: str, read: list[int]) -> int:
+        given, line = len(self._sizes), len(self._expressions)
+        self._expressions.append(expression)
+        self._last_lines |= {variable: line for variable in (*read, given + line) if variable >= given}
+        return given + line
 
-    def _add_step(self, function: Callable[..., Any], places: list[int]) -> int:
-        self._steps.append((function, places, self._new_place(None)))
-        return self._steps[-1][2]
+    def _constant(self, value: object) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
 
-    def _new_place(self, value: object) -> int:
-        self._later_values.append(value)
-        return self._given + len(self._later_values) - 1
-
-    def _place_of(self, value: object) -> int:
+    def _text_of(self, value: object, read: list[int]) -> str:
+        """Adds the variables in it to `read`."""
         if isinstance(value, tuple | list) and any(isinstance(member, Tensor) for member in value):
-            return self._step(lambda *members: members, *value)
+            return f"({', '.join(self._text_of(member, read) for member in value)},)"
         if not isinstance(value, Tensor):
-            return self._new_place(value)
-        if value not in self._bases:
+            return self._constant(value)
+        read.append(self._variable_of(value))
+        return f"v{read[-1]}"
+
+    def _variable_of(self, tensor: Tensor) -> int:
+        if tensor not in self._bases:
             self._is_complete = False
             return 0
-        (base, base_geometry), geometry = self._bases[value], _geometry(value)
+        (base, base_geometry), geometry = self._bases[tensor], _Geometry.of(tensor)
         if geometry == base_geometry:
             return int(base)
         if (base, geometry) not in self._views:
-            (shape, strides, offset), base_offset = geometry, base_geometry[2]
-            view = Tensor.as_strided if offset == base_offset else functools.partial(_view_at, offset - base_offset)
-            self._views[base, geometry] = self._add_step(view, [base, *map(self._new_place, (shape, strides))])
+            distance = geometry.offset - base_geometry.offset
+            reach = distance * tensor.element_size() + bytes_needed(tensor)
+            if base < len(self._sizes) and reach > self._reaches.get(base, self._sizes[base]):
+                self._reaches[base] = reach
+            offset = f", v{base}.storage_offset() + {distance}" if distance else ""
+            view = f"v{base}.as_strided({geometry.shape}, {geometry.strides}{offset})"
+            self._views[base, geometry] = self._line(view, [base])
         return self._views[base, geometry]
 
 
-def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+def _is_row_or_number(value: object) -> bool:
+    return not isinstance(value, Tensor) or (value.ndim == 2 and value.shape[0] == 1)
 
 
 def _may_write(function: Any, source: object, result: object) -> bool:
@@ -129,12 +154,3 @@ def _is_view_of(source: object, tensor: Tensor) -> bool:
     if not isinstance(source, Tensor) or source.dtype != tensor.dtype:
         return False
     return source.untyped_storage() is tensor.untyped_storage()
-
-
-def _with_names(function: Callable[..., Any], names: Sequence[str], *values: object) -> Any:
-    """The first values are the named arguments."""
-    return function(*values[len(names) :], **dict(zip(names, values, strict=False)))
-
-
-def _view_at(distance: int, base: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    return base.as_strided(shape, strides, base.storage_offset() + distance)

@@ -52,7 +52,8 @@ class _TapedLaunch:
                 self._recorded[in_autocast] = first_position, recorder.tape()
             return has_run
         (position, tape), written = self._recorded[in_autocast], [tensors[place] for place in self._written]
-        if tape is None or position != first_position or (self._may_write and not all(map(self._may_write, written))):
+        is_usable = position == first_position and (self._may_write is None or all(map(self._may_write, written)))
+        if tape is None or not is_usable or not tape.fits(inputs):
             return self._run_again(tensors, addresses, first_position, is_first)
         with without_autograd():
             tape.run(inputs)

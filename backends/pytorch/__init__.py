@@ -14,6 +14,7 @@ from .._replay.taped import remember_taped
 from ..base import Backend, CallKey, Prepared, Replayer
 from ..job import Job
 from .blocks import token_blocks
+from .direct import begin_rotations, places_of
 
 
 class TorchBackend(Backend):
@@ -37,12 +38,16 @@ class TorchBackend(Backend):
 def _run_block(job: Job) -> None:
     slots, angles, bad = checked_tokens(job)
     rotate: steps.Rotate = steps.no_rotation
+    places, direct = places_of(job), {}
     if job.rotation is not None and angles is not None:
-        rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
+        if places:
+            direct = begin_rotations(job, places, *angles, bad)
+        if any(segment.rotary_offset is not None and segment not in places for segment in job.segments):
+            rotate = TokenAngles(job.rotation, *angles, bad, job.dtype).rotate_each
     scatter = None if slots is None else Scatter(job, slots, bad)
     for segment in job.segments:  # one at a time, which bounds the intermediate results
-        (result,) = steps.compute([segment], job.rotation, rotate)
-        runs = write_dense(job, segment, result)
+        (result,) = steps.compute([segment], job.rotation, direct.get(segment, rotate))
+        runs = write_dense(job, segment, result, [places.get(segment)])
         if scatter is not None and (cache := segment.cache) is not None:
             scatter.store(cache, encoded(runs, cache))
 

@@ -35,6 +35,64 @@ def test_a_tape_follows_new_tensors_and_indices(target, dtype):
         step(target, dtype, [9, 8, 7, 6], [-1, -1, -1, -1])
 
 
+def launches_of(call):
+    """The ops of a replay, but for its views."""
+    for _ in range(2):
+        call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    names = [event.name for event in profile.events() if event.cpu_parent is None]
+    return [name for name in names if name.startswith("aten::") and name != "aten::as_strided"]
+
+
+@pytest.mark.targets("torch-deferred")
+@pytest.mark.parametrize(("tokens", "budget"), [(1, 29), (4096, 26)])
+def test_the_launches_of_a_serving_step(target, tokens, budget):
+    q, k, v = target.guarded([tokens, 4, 8], torch.bfloat16).split([2, 1, 1], dim=1)
+    cache = rd.KVCache(*(target.guarded([256, 16, 1, 8], torch.bfloat16) for _ in "kv"), layout="nhd")
+    table = rd.RopeTable.from_cos_sin_cache(target.guarded([64, 8]))
+    arguments = k, v, cache, target.slots(tokens, below=4096), table, target.positions(tokens)
+    assert 0 < len(launches_of(lambda: rd.append_kv(*arguments, q=q, inplace=True, backend="torch"))) <= budget
+
+
+@pytest.mark.parametrize("style", ["half", "interleaved"])
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_tape_joins_only_tensors_that_still_lie_together(target, style, tokens, inverse):
+    def check(q, k, cos, sin):
+        table, positions = rd.RopeTable(cos, sin, style=style), target.positions(tokens, below=tokens)
+        target.check_rotary(q, k, table, positions, inplace=True, inverse=inverse, rotary_offset=2)
+
+    def neighbours():
+        return *target.guarded([tokens, 4, 12]).split([2, 2], dim=1), *target.guarded([tokens, 8]).chunk(2, dim=1)
+
+    for _ in range(2):
+        check(*neighbours())
+    check(*(neighbours()[place] for place in range(4)))
+
+
+@pytest.mark.targets("torch-deferred", "torch-gpu")
+def test_neighbours_with_storages_of_their_own_do_not_take_the_tape(target):
+    source, table, positions = target.guarded([3, 4, 8]), target.table(8), target.positions(3)
+
+    def rotated(wrap):
+        q, k = map(wrap, (both := source.clone()).split([2, 2], dim=1))
+        rd.rotary_embedding(q, k, table, positions, inplace=True, backend="torch")
+        return both
+
+    expected = [rotated(lambda part: part) for _ in range(3)][-1]
+    torch.testing.assert_close(rotated(torch.from_dlpack), expected)
+
+
+def test_a_k_that_is_rotated_with_q_gets_a_new_version(target):
+    q, k = (part.data for part in target.guarded([3, 4, 8]).split([2, 2], dim=1))
+    table, positions = target.table(8), target.positions(3)
+    for _ in range(3):
+        version = k._version
+        rd.rotary_embedding(q, k, table, positions, inplace=True, backend="torch")
+        assert k._version > version
+
+
 def test_a_tape_records_a_fault_and_stops_at_an_earlier_one(target):
     q, table = target.guarded([2, 1, 8]), target.table(8)
     for position in (0, 1, 2, 64):
