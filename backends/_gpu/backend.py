@@ -34,7 +34,8 @@ _FAILURES = BuildError, DriverError, OSError, AttributeError
 
 
 def load_launcher() -> ModuleType:
-    return load_replaying_extension(host_toolchain("kernel launcher"), [*HEADERS, SOURCES / "host" / "binding.cpp"])
+    sources = [*HEADERS, SOURCES / "host" / "previous_kernel.h", SOURCES / "host" / "binding.cpp"]
+    return load_replaying_extension(host_toolchain("kernel launcher"), sources)
 
 
 class NativeBackend(Backend):

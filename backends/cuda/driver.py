@@ -8,6 +8,8 @@ from typing import Any
 from .._abi.structs import Functions, Struct
 from .._gpu.driver import Driver, address_of
 
+_GRAPH_FUNCTIONS = "cuStreamGetCaptureInfo_v2", "cuGraphNodeGetType", "cuGraphKernelNodeGetParams_v2", "cuFuncGetName"
+
 
 class CudaDriver(Driver):
     names = {  # noqa: RUF012
@@ -28,6 +30,7 @@ class CudaDriver(Driver):
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
 
     def functions(self) -> Struct:
+        for_graphs = [getattr(self.library, name, None) for name in _GRAPH_FUNCTIONS]
         return Functions(
             current_stream=address_of(self._current_stream),
             launch=address_of(self.library.cuLaunchKernel),
@@ -35,6 +38,7 @@ class CudaDriver(Driver):
             get_context=address_of(self.library.cuCtxGetCurrent),
             set_context=address_of(self.library.cuCtxSetCurrent),
             context=self._context,
+            graph=tuple(map(address_of, for_graphs)) if all(for_graphs) else (),
         )
 
     def describe(self, status: int) -> str:

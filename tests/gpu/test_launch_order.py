@@ -1,5 +1,7 @@
 """From sm_90 on, a kernel may start before the one ahead of it ends, but never before the one ahead of that."""
 
+import ctypes
+
 import pytest
 import torch
 
@@ -61,3 +63,47 @@ def test_a_position_that_the_previous_kernel_is_still_to_write_is_not_taken_earl
         positions[:1].zero_()
         write_slowly[(1,)](positions, overlaps)
         assert torch.equal(rd.rotary_embedding(q, None, table, positions, **options)[0], expected)
+
+
+@triton.jit
+def nvjet_stand_in(flag):
+    tl.store(flag, 1)
+
+
+@triton.jit
+def splitKreduce_stand_in(flag):
+    tl.store(flag, 1)
+
+
+def overlapped_launches(graph):
+    """The count of its edges that are programmatic."""
+    get_edges, handle = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2, ctypes.c_void_p(graph.raw_cuda_graph())
+    sources, sinks, count = (ctypes.c_void_p * 8)(), (ctypes.c_void_p * 8)(), ctypes.c_size_t(8)
+    edges = (ctypes.c_uint8 * 8 * 8)()  # a CUgraphEdgeData has its type in the third byte
+    assert get_edges(handle, sources, sinks, edges, ctypes.byref(count)) == 0
+    return sum(edge[2] for edge in edges[: count.value])
+
+
+@pytest.mark.parametrize(
+    ("previous", "tokens", "overlaps"),
+    [
+        (lambda flag: nvjet_stand_in[(1,)](flag), 1, False),
+        (lambda flag: splitKreduce_stand_in[(1,)](flag), 512, True),
+        (lambda flag: flag.add_(1), 1, True),
+        (lambda flag: flag.add_(1), 512, False),
+        (lambda flag: flag[:1].copy_(flag[1:]), 512, False),
+        (lambda flag: None, 1, False),
+    ],
+    ids=["a matmul", "a split matmul", "another kernel, few tokens", "another kernel", "a copy", "nothing"],
+)
+def test_a_captured_launch_overlaps_according_to_what_it_follows(previous, tokens, overlaps):
+    q, table = torch.randn(tokens, 4, 128, device="cuda").bfloat16(), rd.RopeTable.build(128, 64, device="cuda")
+    positions, flag = torch.arange(1, tokens + 1, device="cuda") % 64, torch.zeros(2, dtype=torch.int32, device="cuda")
+    previous(flag)
+    expected, _ = rd.rotary_embedding(q, None, table, positions, backend="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+        previous(flag)
+        rotated, _ = rd.rotary_embedding(q, None, table, positions, backend="cuda")
+    assert overlapped_launches(graph) == (overlaps and torch.cuda.get_device_capability() >= (9, 0))
+    graph.replay()
+    assert torch.equal(rotated, expected)

@@ -5,6 +5,14 @@
 
 namespace rope {
 
+// Those that find the kernel which a captured launch follows. All are null if the driver lacks one.
+struct GraphFunctions {
+  void* capture_info;       // cuStreamGetCaptureInfo_v2
+  void* node_type;          // cuGraphNodeGetType
+  void* kernel_parameters;  // cuGraphKernelNodeGetParams_v2
+  void* function_name;      // cuFuncGetName
+};
+
 // The addresses of the vendor's functions, so that the launcher builds without the vendor's headers.
 struct Functions {
   void* current_stream;   // aoti_torch_get_current_cuda_stream
@@ -13,6 +21,7 @@ struct Functions {
   void* get_context;      // cuCtxGetCurrent, or null where threads need no context
   void* set_context;      // cuCtxSetCurrent
   void* context;          // the device's primary context
+  GraphFunctions graph;
 };
 
 constexpr int kPdlAttribute = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

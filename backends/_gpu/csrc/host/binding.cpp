@@ -6,17 +6,12 @@
 #include <utility>
 
 #include "launch.h"
+#include "previous_kernel.h"
 #include "replay.h"
 #include "written.h"
 
 namespace rope {
 namespace {
-
-// All of the vendor's functions return a status, which is 0 for success.
-template <typename... Parameters>
-int call(void* function, Parameters... parameters) {
-  return reinterpret_cast<int (*)(Parameters...)>(function)(parameters...);
-}
 
 uint32_t longest_gradient(const Job& job) {
   uint32_t longest = 0;
@@ -27,6 +22,12 @@ uint32_t longest_gradient(const Job& job) {
 
 // An index kernel releases the next kernel early, so the launch after one gains by PDL at any token count.
 bool follows_index_kernel = false;
+
+bool gains_by_pdl(const Launch& launch, uint32_t tokens, void* stream) {
+  const bool follows_ours = std::exchange(follows_index_kernel, false);
+  const auto [begin, end] = launch.tokens_without_pdl;
+  return tokens >= end || is_released_early(launch.functions.graph, stream).value_or(follows_ours || tokens < begin);
+}
 
 int launch_kernel(const Launch& launch, const Kernel& kernel, Job& job, void* stream, bool wants_pdl) {
   const Functions& functions = launch.functions;
@@ -85,8 +86,7 @@ class NativeLaunch {
     const c10::DeviceGuard guard(device);
     void* stream = nullptr;
     TORCH_CHECK(call(launch_.functions.current_stream, int32_t{device.index()}, &stream) == 0, "no stream on ", device);
-    const auto [begin, end] = launch_.tokens_without_pdl;
-    const bool wants_pdl = std::exchange(follows_index_kernel, false) || job.tokens < begin || job.tokens >= end;
+    const bool wants_pdl = gains_by_pdl(launch_, job.tokens, stream);
     PyThreadState* const python = PyEval_SaveThread();  // a launch blocks while the device's queue is full
     int status = launch_kernel(launch_, kernel, job, stream, wants_pdl);
     job.adds_up = status == 0 && longest_gradient(job) > 0;
