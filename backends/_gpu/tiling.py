@@ -16,6 +16,7 @@ _LOOKAHEAD_THREADS = 140_000
 _CACHED_THREADS = 1_000_000  # their sources take 32 MB, which is about what stays in an H100's L2
 _THREADS_PER_SUM = WARP_LANES
 _HEADS_IN_TURN = 4
+_UNITS_FOR_MORE_TURNS = 8  # with fewer, a warp's accesses are too scattered
 _TINY_JOB_CHANNELS = 2**17
 _LONG_PREFILL_TOKENS = 1024
 
@@ -49,7 +50,7 @@ def tokens_without_pdl(tiling: Struct) -> tuple[int, int]:
 
     Programmatic dependent launch saves time after a kernel that releases ours early, and costs time after any
     other. Only projections with a tiny result do so. Beside a long prefill the cost is small, and launches that
-    follow each other gain.
+    follow each other gain. Below the range's end, what `previous_kernel.h` finds in a graph counts instead.
     """
     if not tiling.position_bytes:  # no serving step
         return 0, 0
@@ -133,6 +134,21 @@ def _hadamard_gap(tiling: Struct) -> int:
     return int(gap) if is_regular and (chunks if gap >= chunks else chunks // 2) <= WARP_LANES else 0
 
 
+def _computes_many_angles(tiling: Struct) -> bool:
+    """Each thread would then spend a third of its instructions on angles that the token's other heads need too."""
+    return bool(tiling.computes_angles and moves_whole_vectors(tiling) and _may_share_angles(tiling))
+
+
+def _may_share_angles(tiling: Struct) -> bool:
+    return not (
+        tiling.is_norm_backward
+        or tiling.reads_cache
+        or tiling.has_angles_by_head
+        or (tiling.has_angles_by_channel and 2 * tiling.pairs > _MAX_BLOCK_THREADS)
+        or any(shape.norm.after_rotation for shape in _segments(tiling))
+    )
+
+
 def _place_angles(tiling: Struct) -> None:
     """Chooses which threads find a token's angles, and when."""
     has_axes, has_wide_norm = tiling.position_axes > 1, tiling.norm_threads > WARP_LANES
@@ -141,14 +157,9 @@ def _place_angles(tiling: Struct) -> None:
     tiling.loads_angles_first = not moves_whole_vectors(tiling) or tiling.centers or has_norm_and_axes
     tiling.loads_angles_first |= tiling.request_bytes > 0  # or they would wait for the page table
     loads_many_rows = has_axes and not tiling.computes_angles and moves_whole_vectors(tiling)
-    can_share = (
-        tiling.threads_per_token % tiling.block_threads == 0
-        and 0 < tiling.pairs <= tiling.block_threads
-        and not (tiling.is_norm_backward or tiling.reads_cache or tiling.has_angles_by_head)
-        and not (tiling.has_angles_by_channel and 2 * tiling.pairs > _MAX_BLOCK_THREADS)
-        and not any(shape.norm.after_rotation for shape in _segments(tiling))
-    )
-    if can_share and (has_wide_norm or loads_many_rows):
+    fits_block = tiling.threads_per_token % tiling.block_threads == 0 and 0 < tiling.pairs <= tiling.block_threads
+    can_share = fits_block and _may_share_angles(tiling)
+    if can_share and (has_wide_norm or loads_many_rows or _computes_many_angles(tiling)):
         tiling.shares_angles = tiling.threads_cooperate = True
         tiling.shares_angles_early = has_wide_norm and has_axes  # at the norm's barrier, which takes fewer registers
 
@@ -180,7 +191,8 @@ def _take_heads_in_turn(tiling: Struct) -> None:
     uses_shared_memory = tiling.dither_threads > WARP_LANES or (tiling.scale_threads and not tiling.group_lanes)
     if tiling.is_shift and moves_whole_vectors(tiling) and not uses_shared_memory:
         has_byte_codes = all(ELEMENT_BYTES[shape.cache.dtype] == 1 for shape in _segments(tiling))
-        most = 2 * _HEADS_IN_TURN if has_byte_codes and not tiling.scale_threads else _HEADS_IN_TURN
+        is_wide = all(shape.units >= _UNITS_FOR_MORE_TURNS for shape in _segments(tiling))
+        most = 2 * _HEADS_IN_TURN if has_byte_codes and is_wide and not tiling.scale_threads else _HEADS_IN_TURN
         tiling.heads_in_turn = math.gcd(most, *(shape.heads for shape in _segments(tiling)))
     for shape in _segments(tiling):
         shape.teams //= tiling.heads_in_turn
@@ -201,7 +213,12 @@ def _place_segments(tiling: Struct, alignments: list[int]) -> int:
 
     if tiling.norm_threads <= WARP_LANES:
         tiling.block_threads = max(_BLOCK_THREADS, *alignments)
-        return placed(tiling.block_threads)
+        threads = placed(tiling.block_threads)
+        if _computes_many_angles(tiling):  # a block shares them only if it serves one token
+            step = max(WARP_LANES, *alignments)
+            sizes = range(tiling.block_threads, _MAX_BLOCK_THREADS + 1, step)
+            tiling.block_threads = next((size for size in sizes if threads % size == 0), tiling.block_threads)
+        return threads
     # A block is one team, unless it would be small, or the token's other teams would leave threads of theirs idle.
     tiling.block_threads = _round_up(_round_up(_BLOCK_THREADS, tiling.norm_threads), max(alignments))
     whole_token = placed(_THREADS_PER_TILE)

@@ -64,3 +64,23 @@ def test_a_changed_attention_factor_is_seen(target):
     q, table = target.guarded([4, 2, 16]), target.table(16, stored=False)
     for table.attention_factor in (1.0, 0.5):
         target.check_rotary(q, None, table, 3, layout="thd")
+
+
+@pytest.mark.parametrize(
+    ("heads", "rotary_dim", "options"),
+    [
+        (16, 128, {}),
+        (32, 64, {"style": "interleaved", "axes": [0, 1] * 16}),
+        (12, 96, {"style": "interleaved_to_half"}),
+    ],
+)
+def test_heads_enough_to_share_their_angles(target, heads, rotary_dim, options):
+    """In a long call, a block of the GPU kernel that serves one token computes each of its angles once."""
+    q, k, v = target.guarded([3, heads + 8, 128], torch.bfloat16).split([heads, 4, 4], dim=1)
+    table, slots = target.table(rotary_dim, stored=False, **options), target.tensor([2, -1, 0])
+    positions = target.positions(2, 3) if "axes" in options else target.positions(3)
+    scales = {name: rd.DynamicScales(target.guarded([4, 4, 1])) for name in ("k_scale", "v_scale")}
+    cache = rd.KVCache(*target.guarded([2, 4, 4, 128], torch.int8), **scales)
+    with as_if_many_tokens():
+        target.check_rotary(q, k, table, positions + 0.25)
+        target.check_append(k, v, cache, slots, table, positions, q, q_norm=target.norm(128), inplace=True)

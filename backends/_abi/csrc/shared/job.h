@@ -27,7 +27,7 @@ static_assert(sizeof(int64_t) == 8);
 constexpr int kMaxSegments = 4;
 constexpr int kMaxNormedSegments = 2;  // in a backward pass
 constexpr int kBlockThreads = 128;
-constexpr int kMaxBlockThreads = 512;  // where a norm spans more than a warp
+constexpr int kMaxBlockThreads = 512;  // where a norm spans more than a warp, or a block shares its angles
 constexpr int kWarpLanes = 32;         // every GPU's warp has at least this many
 constexpr int kVectorBytes = 16;
 constexpr int kSummedColumns = 8;  // of the partial sums, by one block
