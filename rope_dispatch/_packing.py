@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
 from ._compile.index_ops import registered_when_traced
-from ._dispatch.index_jobs import check_record, current_order, index_launcher, record_of
+from ._dispatch.index_jobs import current_order, run_index_job
 from .backends._reference import index_jobs as reference
-from .backends.index_jobs import Packing
+from .backends.index_jobs import IndexLauncher, Packing
 
 
 def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -45,15 +45,15 @@ def packed_positions(cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | No
 def _unpack(
     cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    device, is_done = cu_seqlens.device, False
-    if (launch := index_launcher(backend, device, cu_seqlens, offsets)) is not None:
-        positions, rows = results = _new_results(cu_seqlens, total_tokens)
-        sequences = cu_seqlens.shape[0] - 1
-        is_done = launch(Packing(total_tokens, sequences, cu_seqlens, offsets, positions, rows, record_of(device)))
-    if not is_done:
-        results = reference.unpack(cu_seqlens, total_tokens, offsets)
-    check_record(device)
-    return results
+    return run_index_job(_launched, reference.unpack, backend, (cu_seqlens, offsets), cu_seqlens, total_tokens, offsets)
+
+
+def _launched(
+    launch: IndexLauncher, record: Tensor | None, cu_seqlens: Tensor, total_tokens: int, offsets: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    positions, rows = results = _new_results(cu_seqlens, total_tokens)
+    job = Packing(total_tokens, cu_seqlens.shape[0] - 1, cu_seqlens, offsets, positions, rows, record)
+    return results if launch(job) else None
 
 
 def _new_results(cu_seqlens: Tensor, total_tokens: int, *_: object) -> tuple[Tensor, Tensor]:

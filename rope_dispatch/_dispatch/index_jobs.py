@@ -3,7 +3,8 @@
 The result is the same on every backend, so tensor ops serve any call that the chosen one cannot, and none is refused.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from . import override, resolve
 from .bad_indices import check_after_call
 from .registry import load_backend
 
+Results = TypeVar("Results")
 _chosen: dict[tuple[str, torch.device], str | None] = {}  # by order and device; choosing takes as long as a launch
 
 
@@ -23,6 +25,29 @@ def current_order() -> str | None:
     """That of `use_backend`. While an adapter is observed, it lies within the router's `Request`."""
     order: Any = override.order
     return order if order is None or isinstance(order, str) else order.order
+
+
+def run_index_job(
+    launched: Callable[..., Results | None],
+    in_tensor_ops: Callable[..., Results],
+    order: object,
+    tensors: tuple[Any, ...],
+    *arguments: object,
+) -> Results:
+    """For a job that may meet a bad index.
+
+    `launched` takes a launcher, the job's `faults` and the arguments, and gives None if the launcher refuses.
+    `in_tensor_ops` takes the arguments alone. `tensors` are those among them, and only the first cannot be None.
+    """
+    device, results = tensors[0].device, None
+    is_on_host = faults.checked_on_host(device)
+    if (launch := index_launcher(order, device, *tensors)) is not None:
+        results = launched(launch, None if is_on_host else faults.flags_on(device), *arguments)
+    if results is None:
+        results = in_tensor_ops(*arguments)
+    if not is_on_host:
+        check_after_call(device)
+    return results
 
 
 def index_launcher(order: object, device: torch.device, *tensors: Tensor | None) -> IndexLauncher | None:
@@ -42,13 +67,3 @@ def _holds_its_values(tensor: Tensor) -> bool:
     if not has_address(tensor) or tensor.is_meta or tensor.is_neg():
         return False
     return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0  # a storage may have been freed
-
-
-def record_of(device: torch.device) -> Tensor | None:
-    """A job's `faults`."""
-    return None if faults.checked_on_host(device) else faults.flags_on(device)
-
-
-def check_record(device: torch.device) -> None:
-    if not faults.checked_on_host(device):
-        check_after_call(device)

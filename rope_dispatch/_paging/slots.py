@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._base.checks import INDEX_DTYPES, check_device, check_int, check_tensor
 from .._compile.index_ops import registered_when_traced
-from .._dispatch.index_jobs import check_record, current_order, index_launcher, record_of
+from .._dispatch.index_jobs import current_order, index_launcher, run_index_job
 from ..backends._reference import index_jobs as reference
-from ..backends.index_jobs import Paging, Repeats
+from ..backends.index_jobs import IndexLauncher, Paging, Repeats
 from ..backends.job import ABSENT, Operand
 
 
@@ -51,20 +51,30 @@ def _slots(
     sinks: int = 0,
     backend: str | None = None,
 ) -> Tensor:
-    device, is_done = positions.device, False
-    if (launch := index_launcher(backend, device, positions, page_table, rows)) is not None:
-        slots, latest = _new_slots(positions, page_table, rows, page_count), None
-        if reference.may_wrap_onto_itself(positions, rows, window):
-            latest = slots.new_empty(slot_count)
-        grid = positions if positions.ndim == slots.ndim else positions.expand_as(slots)
-        sequences, max_pages = (page_count, 1) if page_table is None else page_table.shape
-        counts = slots.numel(), slots.shape[1] if slots.ndim == 2 else 1, sequences, max_pages
-        sizes = page_count, page_size, slot_count, window or 0, sinks
-        is_done = launch(Paging(*counts, *sizes, grid, rows, page_table, slots, latest, record_of(device)))
-    if not is_done:
-        slots = reference.slots_of(positions, page_table, rows, page_count, page_size, slot_count, window, sinks)
-    check_record(device)
-    return slots
+    tensors, sizes = (positions, page_table, rows), (page_count, page_size, slot_count, window, sinks)
+    return run_index_job(_launched, reference.slots_of, backend, tensors, *tensors, *sizes)
+
+
+def _launched(
+    launch: IndexLauncher,
+    record: Tensor | None,
+    positions: Tensor,
+    page_table: Tensor | None,
+    rows: Tensor | None,
+    page_count: int,
+    page_size: int,
+    slot_count: int,
+    window: int | None,
+    sinks: int,
+) -> Tensor | None:
+    slots, latest = _new_slots(positions, page_table, rows, page_count), None
+    if reference.may_wrap_onto_itself(positions, rows, window):
+        latest = slots.new_empty(slot_count)
+    grid = positions if positions.ndim == slots.ndim else positions.expand_as(slots)
+    sequences, max_pages = (page_count, 1) if page_table is None else page_table.shape
+    counts = slots.numel(), slots.shape[1] if slots.ndim == 2 else 1, sequences, max_pages
+    sizes = page_count, page_size, slot_count, window or 0, sinks
+    return slots if launch(Paging(*counts, *sizes, grid, rows, page_table, slots, latest, record)) else None
 
 
 def _new_slots(positions: Tensor, page_table: Tensor | None, rows: Tensor | None, page_count: int, *_: Any) -> Tensor:

@@ -10,10 +10,10 @@ from ..._base.checks import INDEX_DTYPES, check_choice, check_device, check_int,
 from ..._base.options import PagedSlots
 from ..._base.tracing import is_traced
 from ..._compile.library import register
-from ..._dispatch.index_jobs import check_record, current_order, index_launcher, record_of
+from ..._dispatch.index_jobs import current_order, run_index_job
 from ...backends._reference import index_jobs as reference
 from ...backends.features import FP8
-from ...backends.index_jobs import Packing
+from ...backends.index_jobs import IndexLauncher, Packing
 from .._shared import bridge, byte_stores, compiled
 from .._shared.arguments import check_dims, sequence_count, shape_of
 from .._shared.replay import replayed
@@ -129,24 +129,39 @@ def _requests(
     batch_indices: Tensor | None = None,
     positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    device, count, is_done = bounds.device, bounds.shape[0] - 1, False
     given = {name: own for name, own in (("batch_indices", batch_indices), ("positions", positions)) if own is not None}
     if given:
         check_access({"append_indptr": bounds, "seq_lens": lengths, **given}, given)
-    if (launch := index_launcher(backend, device, bounds, lengths, *given.values())) is not None:
-        requests = bounds.new_empty(nnz, dtype=torch.int32) if batch_indices is None else batch_indices
-        places = bounds.new_empty(nnz, dtype=torch.int32) if positions is None else positions
-        options: Any = {"offsets_are_ends": True, "padding": 0, "keeps_padding": positions is not None}
-        is_done = launch(Packing(nnz, count, bounds, lengths, places, requests, record_of(device), **options))
-        if given and is_done:
-            torch.autograd.graph.increment_version(given.values())
-    if not is_done:
-        firsts = lengths[:count] - (bounds[1:] - bounds[:-1])
-        places, requests = bridge.in_callers_names(_PACKING_NAMES, reference.unpack, bounds, nnz, firsts)
-        places = places.int().masked_fill_((requests < 0) & (places == -1), 0)
-        requests, places = _copied(requests.int(), places, batch_indices, positions)
-    check_record(device)
+    tensors = bounds, lengths, batch_indices, positions
+    return run_index_job(_launched_requests, _requests_in_tensor_ops, backend, tensors, nnz, *tensors)
+
+
+def _launched_requests(
+    launch: IndexLauncher,
+    record: Tensor | None,
+    nnz: int,
+    bounds: Tensor,
+    lengths: Tensor,
+    batch_indices: Tensor | None,
+    positions: Tensor | None,
+) -> tuple[Tensor, Tensor] | None:
+    requests = bounds.new_empty(nnz, dtype=torch.int32) if batch_indices is None else batch_indices
+    places = bounds.new_empty(nnz, dtype=torch.int32) if positions is None else positions
+    options: Any = {"offsets_are_ends": True, "padding": 0, "keeps_padding": positions is not None}
+    if not launch(Packing(nnz, bounds.shape[0] - 1, bounds, lengths, places, requests, record, **options)):
+        return None
+    if batch_indices is not None or positions is not None:
+        torch.autograd.graph.increment_version((requests, places))
     return requests, places
+
+
+def _requests_in_tensor_ops(
+    nnz: int, bounds: Tensor, lengths: Tensor, batch_indices: Tensor | None, positions: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    firsts = lengths[: bounds.shape[0] - 1] - (bounds[1:] - bounds[:-1])
+    places, requests = bridge.in_callers_names(_PACKING_NAMES, reference.unpack, bounds, nnz, firsts)
+    places = places.int().masked_fill_((requests < 0) & (places == -1), 0)
+    return _copied(requests.int(), places, batch_indices, positions)
 
 
 def _copied(
