@@ -120,14 +120,29 @@ def _training(stock: Any, count: int) -> _Work:
 def _compare(work: _Work, stock: Any, patched: Any) -> bool:
     """Prints the two times, and returns whether the models agree."""
     _progress(f"{work.title}: comparing the results. A first call may compile kernels")
-    pairs = zip(work.run(stock), work.run(patched), strict=True)
-    difference = torch.stack([(ours - own).float().norm() / own.float().norm() for own, ours in pairs]).max().item()
-    if not difference <= _BOUNDS[stock.dtype]:
+    expected = work.run(stock)
+    difference = _difference(expected, work.run(patched))
+    if not (difference <= _BOUNDS[stock.dtype] or difference <= 2 * _rounding_noise(work, stock, expected)):
         print(f"{work.title}: THE RESULTS DIFFER, by {difference:.2g} of their size. Please report this.", flush=True)
         return False
     times = ([1e3 * seconds / work.steps for seconds in own] for own in _seconds(work, [stock, patched]))
     print(f"{work.title}: {_summary(*times)}\n  The results agree to {difference:.1g}.", flush=True)
     return True
+
+
+def _difference(expected: list[Tensor], results: list[Tensor]) -> float:
+    pairs = zip(expected, results, strict=True)
+    return torch.stack([(result - own).float().norm() / own.float().norm() for own, result in pairs]).max().item()
+
+
+def _rounding_noise(work: _Work, stock: Any, expected: list[Tensor]) -> float:
+    """How far the stock model's results move if its embeddings round otherwise. A deep model magnifies that."""
+
+    def nudged(module: object, tokens: object, embeddings: Tensor) -> Tensor:
+        return embeddings + embeddings * (torch.finfo(embeddings.dtype).eps / 2 * torch.randn_like(embeddings))
+
+    with stock.get_input_embeddings().register_forward_hook(nudged):
+        return _difference(expected, work.run(stock))
 
 
 def _summary(stock_ms: list[float], patched_ms: list[float]) -> str:

@@ -58,6 +58,14 @@ def test_it_loads_weights_only_when_asked(run, tmp_path):
     assert "with its own weights" in progress
 
 
+def test_a_difference_that_rounding_explains_is_accepted(run, monkeypatch):
+    """A deep model's rounding alone exceeds the fixed bound, as this one's exceeds a tiny bound."""
+    monkeypatch.setitem(bench._BOUNDS, torch.bfloat16, 1e-5)
+    status, output, _ = run(QWEN3, "--dtype", "bfloat16")
+    assert status == 0
+    assert max(map(float, re.findall(r"The results agree to (\S+)\.", output))) > 1e-5
+
+
 def test_results_that_differ_are_not_timed(run, monkeypatch):
     def broken_patch(model):
         model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda module, inputs, result: -result)
