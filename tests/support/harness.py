@@ -328,7 +328,7 @@ class Target:
         before = Snapshot(*args, *kwargs.values())
         backend = registry.load_backend(resolution.backend)
         with mock.patch.object(backend, "run", wraps=backend.run) as run, others_forbidden(resolution.backend):
-            first = [None if output is None else output.clone() for output in op(*args, **kwargs)]
+            first = [None if it is None else bits(it).clone().view(it.dtype) for it in op(*args, **kwargs)]
         is_warm_up = op in (rd.append_kv, rd.append_mla) and args[2] is None  # it may have nothing to do
         if not run.called and args[0].numel() and not is_warm_up:
             assert _is_first_of_its_kind(_replay_of(resolution.backend)), f"{resolution.backend} did not serve the call"
