@@ -37,7 +37,7 @@ def test_the_indexers_step():
         return torch.cat([*turned(x, y, names["positions"]), rest], -1) @ hadamard
 
     assert_fp8(names["q_out"], names["q_scale"].scales, expected(names["q"].double()))
-    stored = (it.flatten(0, 1)[names["slots"]] for it in (names["keys"], names["k_scale"].scales))
+    stored = (it.flatten(0, 1).index_select(0, names["slots"]) for it in (names["keys"], names["k_scale"].scales))
     assert_fp8(*stored, expected(torch.layer_norm(names["k"].double(), [128], eps=1e-6)))
 
 
