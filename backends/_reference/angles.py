@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._torch.internals import in_onnx_export
 from ..job import ComputedAngles, Rotation, arithmetic_dtype
 
 
@@ -73,4 +74,6 @@ def computed_cos_and_sin(angles: ComputedAngles, positions: Tensor) -> tuple[Ten
     else:
         turns = (positions.long() * fraction).to(dtype)
     radians = turns * (2 * math.pi / 2.0**64)
-    return radians.cos() * angles.amplitude, radians.sin() * angles.amplitude
+    # Older ONNX Runtimes, such as the last for Python 3.10, have Sin in float64 but not Cos.
+    cos = (radians + math.pi / 2).sin() if in_onnx_export() else radians.cos()
+    return cos * angles.amplitude, radians.sin() * angles.amplitude

@@ -136,6 +136,13 @@ def test_a_bad_position_makes_its_rotated_channels_nan(export):
     torch.testing.assert_close(export(module, [q, *valid])(q, positions, floats), expected, equal_nan=True)
 
 
+def test_computed_angles_need_no_cos_which_older_onnx_runtimes_lack_in_float64():
+    table = rd.RopeTable.build(ROTARY, LONG, stored=False)
+    module = Calling(lambda self, q, positions: rd.rotary_embedding(q, None, self.table, positions)[0], table=table)
+    program = torch.onnx.export(module, (torch.randn(3, HEADS, WIDTH), torch.arange(3)), dynamo=True, verbose=False)
+    assert {node.op_type for node in program.model_proto.graph.node} & {"Sin", "Cos"} == {"Sin"}
+
+
 @each_exporter
 def test_ints_from_shapes_and_tokens_past_the_table(export):
     def forward(self, q, past):
