@@ -1,5 +1,7 @@
 """Tiny random diffusion transformers, each with its inputs."""
 
+import sys
+
 import diffusers
 import torch
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
@@ -172,9 +174,9 @@ def stable_audio3():
 
 
 # These pack their angles otherwise: as 2 x 2 matrices, as cos and sin in one table, or as the angles themselves.
-WITH_OTHER_TABLES = {
-    make.__name__: make for make in (prx, kandinsky5, kandinsky6, kandinsky_s2v, ernie_image, helios, stable_audio3)
-}
+WITH_OTHER_TABLES = {make.__name__: make for make in (prx, kandinsky5, ernie_image, helios, stable_audio3)}
+if sys.version_info >= (3, 11):  # Python 3.10 gets no diffusers after 0.41, which lacks these
+    WITH_OTHER_TABLES |= {make.__name__: make for make in (kandinsky6, kandinsky_s2v)}
 
 # For each family: its rotating modules, which are all fused, and our calls in a forward pass. A stream of tokens with
 # norms of its own takes a call, and so do q and k where they have different angles, as between LTX-2's sound and video.

@@ -159,11 +159,8 @@ _IDEOGRAM = (32, 2), lambda: [_X(), None, tables(2, 7, 16)], 1, True
 # An attention module's arguments, its inputs, the launches, and whether they run the norms.
 DIFFUSERS = {
     "autoencoders.autoencoder_kl_minimax_h3.MiniMaxH3VideoAttention": _WRITTEN_OUT,
-    "autoencoders.autoencoder_kl_minimax_h3_image.MiniMaxH3ImageAttention": _WRITTEN_OUT,
-    "autoencoders.autoencoder_kl_p_image_oss.PImageOSSAttention": _WRITTEN_OUT,
     "autoencoders.autoencoder_same.SAMEAttention": ((128, 64), lambda: [torch.randn(2, 7, 128)], 2, False),
     "transformers.transformer_ideogram4.Ideogram4Attention": _IDEOGRAM,
-    "transformers.transformer_ideogram4_6.Ideogram46Attention": _IDEOGRAM,
     "transformers.transformer_cosmos3.Cosmos3PackedMoTAttention": (
         (32, 16, 4, 2, False, 1e-6),
         lambda: [torch.randn(5, 32), torch.randn(7, 32), tables(5, 16) + tables(7, 16)],
@@ -177,6 +174,12 @@ DIFFUSERS = {
         True,
     ),
 }
+if sys.version_info >= (3, 11):  # Python 3.10 gets no diffusers after 0.41, which lacks these
+    DIFFUSERS |= {
+        "autoencoders.autoencoder_kl_minimax_h3_image.MiniMaxH3ImageAttention": _WRITTEN_OUT,
+        "autoencoders.autoencoder_kl_p_image_oss.PImageOSSAttention": _WRITTEN_OUT,
+        "transformers.transformer_ideogram4_6.Ideogram46Attention": _IDEOGRAM,
+    }
 
 
 @pytest.mark.parametrize("path", DIFFUSERS, ids=lambda path: path.rpartition(".")[2])

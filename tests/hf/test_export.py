@@ -1,6 +1,7 @@
 """A patched model exports wherever the stock one does, and to the same standard ops."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from .diffusion_models import diffusion_model, run
 from .models import assert_same, causal_lm, tokens
 
 pytestmark = [pytest.mark.slow, quiet, pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")]
+# Flux's own code takes a Cos in float64, which no ONNX Runtime for Python 3.10 has.
+FAMILIES = ["llama", "qwen3", *(["flux"] if sys.version_info >= (3, 11) else [])]
 
 
 def non_strict(module, inputs, strict=False):
@@ -47,7 +50,7 @@ def module_and_inputs(family):
 
 @torch.no_grad()
 @pytest.mark.parametrize("export", [non_strict, strict, *TO_ONNX, *([traced] if CAN_TRACE else [])])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "flux"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("keep_dtype", [False, True])
 @pytest.mark.ci
 def test_a_patched_model(export, family, keep_dtype):
