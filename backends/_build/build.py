@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -120,7 +121,8 @@ def _whole(library: Path) -> Path:
 
 
 def _import(library: Path) -> ModuleType:
-    path = plain_alias(library) if "$" in str(library) else library  # the loader expands $LIB and $ORIGIN
+    # The loader expands $LIB and $ORIGIN, and Python 3.13 refuses a path with bytes that are not UTF-8.
+    path = plain_alias(library) if re.search(r"[$\udc80-\udcff]", str(library)) else library
     spec = importlib.util.spec_from_file_location(library.stem, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"Python has no loader for {library}")
