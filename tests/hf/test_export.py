@@ -14,8 +14,6 @@ from .diffusion_models import diffusion_model, run
 from .models import assert_same, causal_lm, tokens
 
 pytestmark = [pytest.mark.slow, quiet, pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")]
-# Flux's own code takes a Cos in float64, which no ONNX Runtime for Python 3.10 has.
-FAMILIES = ["llama", "qwen3", *(["flux"] if sys.version_info >= (3, 11) else [])]
 
 
 def non_strict(module, inputs, strict=False):
@@ -48,9 +46,17 @@ def module_and_inputs(family):
     return module, list(named.values())
 
 
+CASES = [
+    (family, export)
+    for family in ("llama", "qwen3", "flux")
+    for export in (non_strict, strict, *TO_ONNX, *([traced] if CAN_TRACE else []))
+    # Flux's own code takes a Cos in float64, which no ONNX Runtime for Python 3.10 has.
+    if not (family == "flux" and export in TO_ONNX and sys.version_info < (3, 11))
+]
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("export", [non_strict, strict, *TO_ONNX, *([traced] if CAN_TRACE else [])])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "export"), CASES)
 @pytest.mark.parametrize("keep_dtype", [False, True])
 @pytest.mark.ci
 def test_a_patched_model(export, family, keep_dtype):
