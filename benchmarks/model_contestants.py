@@ -155,10 +155,14 @@ def verifier(
 
     def verify(name: str, contestant: Contestant) -> None:
         for error, usual in zip(errors(contestant), usual_errors, strict=True):
-            if not error <= 2 * usual:
-                raise SystemExit(f"{name} gives wrong results: relative error {error:.3g}, and {usual:.3g} for {STOCK}")
+            refuse_large_error(name, error, usual)
 
     return verify
+
+
+def refuse_large_error(name: str, error: float, usual: float) -> None:
+    if not error <= 2 * usual:
+        raise SystemExit(f"{name} gives wrong results: relative error {error:.3g}, and {usual:.3g} for {STOCK}")
 
 
 def _twin(model: nn.Module) -> Any:

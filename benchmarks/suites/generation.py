@@ -1,8 +1,10 @@
 """Decoding with transformers models: by `generate`, in a CUDA graph, and by `generate_batch`."""
 
+import copy
 import functools
 import importlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ from ..model_contestants import (
     language_contestants,
     language_model,
     ratios,
+    refuse_large_error,
     verifier,
 )
 
@@ -78,23 +81,41 @@ def batch_generation(bench: Bench) -> None:
         model = contestants[PATCHED].model
         model.forward = rd.use_backend(bench.backend)(model.forward)  # it runs on a thread of its own
         prompts = torch.randint(model.config.vocab_size, (REQUESTS, PROMPT_TOKENS)).tolist()
+        _verify_batch(prompts, contestants)
         steps = {name: functools.partial(_generate_batch, prompts, contestants[name]) for name in (STOCK, PATCHED)}
-        for step in steps.values():
-            step()
         times = timing.eager_microseconds(steps, calls=1, waits=True)
         columns = _columns(times, REQUESTS * NEW_TOKENS_IN_BATCH)
         bench.report.table(f"`generate_batch`, {title}, {REQUESTS} requests", columns)
 
 
-def _generate_batch(prompts: list[list[int]], contestant: Contestant) -> None:
+def _verify_batch(prompts: list[list[int]], contestants: dict[str, Contestant]) -> None:
+    """A near tie can part two contestants' texts, so each one's own tokens are scored by the model in fp32."""
+    exact = copy.deepcopy(contestants[STOCK].model).float()
+
+    def error(contestant: Contestant) -> float:
+        results = _generate_batch(prompts, contestant, with_scores=True)
+        tokens = torch.tensor([it.prompt_ids + it.generated_tokens for it in results], device=DEVICE)
+        with torch.no_grad():
+            scores = exact(tokens[:, :-1], logits_to_keep=NEW_TOKENS_IN_BATCH).logits.log_softmax(-1)
+        wanted = scores.gather(2, tokens[:, PROMPT_TOKENS:, None])[..., 0].cpu()
+        return float((torch.tensor([it.logprobs for it in results]) - wanted).norm() / wanted.norm())
+
+    refuse_large_error(PATCHED, error(contestants[PATCHED]), usual=error(contestants[STOCK]))
+
+
+def _generate_batch(prompts: list[list[int]], contestant: Contestant, with_scores: bool = False) -> list[Any]:
     transformers = importlib.import_module("transformers")
     sampling = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS_IN_BATCH, do_sample=False, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(
-        num_blocks=4 * REQUESTS, max_batch_tokens=REQUESTS * PROMPT_TOKENS, use_cuda_graph=False
+        num_blocks=4 * REQUESTS,
+        max_batch_tokens=REQUESTS * PROMPT_TOKENS,
+        use_cuda_graph=False,
+        return_logprobs=with_scores,
     )
-    results = contestant.model.generate_batch(prompts, sampling, batching, progress_bar=False).values()
+    results = list(contestant.model.generate_batch(prompts, sampling, batching, progress_bar=False).values())
     if (made := sum(len(result.generated_tokens) for result in results)) != REQUESTS * NEW_TOKENS_IN_BATCH:
         raise SystemExit(f"generate_batch made {made} tokens, not {REQUESTS * NEW_TOKENS_IN_BATCH}")
+    return results
 
 
 def microseconds(prompt: Tensor, contestants: dict[str, Contestant]) -> dict[str, float]:

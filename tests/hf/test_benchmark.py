@@ -71,7 +71,7 @@ def test_it_reports_each_contestant_and_the_target(suite, capsys):
     assert bench.report.missed == TARGETS[suite]
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("graph_decoding", 1), ("batch_generation", 2 * 3)])
+@pytest.mark.parametrize(("name", "tokens"), [("graph_decoding", 1), ("batch_generation", 2 * 16)])
 @pytest.mark.ci
 def test_other_ways_to_decode_reach_the_manual(name, tokens, monkeypatch):
     def run_once(steps):
@@ -79,7 +79,7 @@ def test_other_ways_to_decode_reach_the_manual(name, tokens, monkeypatch):
 
     monkeypatch.setattr(timing, "graph_microseconds", run_once)
     monkeypatch.setattr(generation, "REQUESTS", 2)
-    monkeypatch.setattr(generation, "NEW_TOKENS_IN_BATCH", 3)
+    monkeypatch.setattr(generation, "NEW_TOKENS_IN_BATCH", 16)
     getattr(generation, name)(bench := Bench(None, [], "torch", set()))
     for title in TINY:
         ((_, table),) = work_of({(name, "cuda"): bench.report.run}, title)
@@ -109,6 +109,20 @@ def test_it_refuses_to_time_a_wrong_result(suite, monkeypatch):
     monkeypatch.setattr(launch.LaunchSpec, "launch", wrong_beside_a_norm)
     with pytest.raises(SystemExit, match="gives wrong results"):
         suite(Bench(None, [], "torch", set()))
+
+
+@pytest.mark.ci
+def test_it_refuses_to_time_a_batch_that_is_wrong_only_when_packed(monkeypatch):
+    execute = launch.LaunchSpec.launch
+
+    def wrong_for_two_requests(spec, planes, q, *rest):
+        return execute(spec, (planes[0], -planes[1]) if q.shape[2] == 2 else planes, q, *rest)
+
+    monkeypatch.setattr(launch.LaunchSpec, "launch", wrong_for_two_requests)
+    monkeypatch.setattr(generation, "REQUESTS", 2)
+    monkeypatch.setattr(generation, "NEW_TOKENS_IN_BATCH", 16)
+    with pytest.raises(SystemExit, match="gives wrong results"):
+        generation.batch_generation(Bench(None, [], "torch", set()))
 
 
 @pytest.mark.slow
