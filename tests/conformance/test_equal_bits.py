@@ -40,6 +40,7 @@ MODELS = {
     "Wan": Model((40, 40), 128, 128, "interleaved", ACROSS),
     "wide heads": Model((2, 1), 640, 64, "interleaved_to_half", LAYER | {"after_rotation": True}, offset=576),
     "computed angles": Model((4, 2), 128, 128, "half", None, torch.float16, stored=False),
+    "computed angles, interleaved": Model((14, 2), 64, 64, "interleaved", None, stored=False),
     "computed angles that a block shares": Model((8, 2), 128, 128, "half", RMS, stored=False),
 }
 

@@ -129,8 +129,7 @@ ROPE_DEVICE void serve(const Kind& kind, const Job& job) {
     const float cache_scale = load_scale(shape.cache, segment.cache.scale, item.head);
     const float factor = load_factor(shape, job, token);
     uint32_t position = loaded_position;  // a valid one fits, and `is_bad` sees the high half too
-    if ((kind.shares_angles && kind.position_bytes) ||
-        (serves_many_tokens && !kind.norm_threads && !kind.computes_angles)) {
+    if ((kind.shares_angles && kind.position_bytes) || (serves_many_tokens && !kind.norm_threads)) {
       keep_order(0, position, job.tokens);
     }
 
