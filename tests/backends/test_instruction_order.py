@@ -1,4 +1,4 @@
-"""`keep_order` outlasts NVIDIA's assembler: a decoding step's SASS has the order that contributing/tuning.md gives."""
+"""`keep_order` outlasts NVIDIA's assembler: the SASS has the order that contributing/tuning.md gives."""
 
 import re
 import subprocess
@@ -19,28 +19,40 @@ pytestmark = pytest.mark.slow
 WAIT, LOAD, SHUFFLE, STORE, ADDRESS = "ACQBULK", "LDG", "SHFL", "STG", "IMAD.WIDE"
 
 
+def tilings_of(op, *arguments, **options):
+    with mock.patch.object(backend, "run", wraps=backend.run) as run:
+        op(*arguments, **options, backend="torch")
+    return tilings_for(kind_of(run.call_args.args[0]))
+
+
 def decoding_step():
     """The tiling for few tokens of an append with q and k norms, at Qwen3-8B's sizes."""
     q, k, v = (torch.ones(2, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
     cache = rd.KVCache(*torch.zeros(2, 2, 16, 8, 128, dtype=torch.bfloat16))
     norm, table, indices = rd.HeadNorm(q[0, 0]), rd.RopeTable.build(128, 2), torch.arange(2)
-    with mock.patch.object(backend, "run", wraps=backend.run) as run:
-        rd.append_kv(k, v, cache, indices, table, indices, q=q, q_norm=norm, k_norm=norm, backend="torch")
-    tiling = tilings_for(kind_of(run.call_args.args[0]))[1]
+    tiling = tilings_of(rd.append_kv, k, v, cache, indices, table, indices, q=q, q_norm=norm, k_norm=norm)[1]
     assert tiling.chunk > 1 and not moves_whole_vectors(tiling)
     return tiling
 
 
 @pytest.fixture(scope="module")
-def steps(nvrtc_library, tmp_path_factory):
-    """The kernel's instructions of those five kinds, in order."""
+def sass_of(nvrtc_library, tmp_path_factory):
     nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
     cubin = tmp_path_factory.mktemp("sass") / "kernel.cubin"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROPE_DISPATCH_CACHE_DIR", str(cubin.parent))
-        cubin.write_bytes(compiled(nvrtc(nvrtc_library, 90), decoding_step()))
-    sass = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
-    return re.findall(rf"\b({'|'.join((WAIT, LOAD, SHUFFLE, STORE, ADDRESS))})\b", sass)
+
+    def disassembled(tiling):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ROPE_DISPATCH_CACHE_DIR", str(cubin.parent))
+            cubin.write_bytes(compiled(nvrtc(nvrtc_library, 90), tiling))
+        return subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
+
+    return disassembled
+
+
+@pytest.fixture(scope="module")
+def steps(sass_of):
+    """A decoding step's instructions of those five kinds, in order."""
+    return re.findall(rf"\b({'|'.join((WAIT, LOAD, SHUFFLE, STORE, ADDRESS))})\b", sass_of(decoding_step()))
 
 
 def test_the_sources_address_is_found_before_the_wait(steps):
@@ -59,3 +71,16 @@ def test_the_sinks_addresses_are_found_before_the_norm(steps):
     after_loads = steps[steps.index(SHUFFLE) :]
     assert STORE in after_loads
     assert ADDRESS not in after_loads
+
+
+@pytest.mark.parametrize("style", ["half", "interleaved"])
+def test_a_long_call_loads_its_source_before_it_computes_angles(sass_of, style):
+    q, k = torch.ones(2, 16, 64, dtype=torch.bfloat16).split([14, 2], dim=1)
+    table = rd.RopeTable.build(64, 2, style=style, stored=False)
+    tiling = tilings_of(rd.rotary_embedding, q, k, table, torch.arange(2), inplace=True)[0]
+    assert moves_whole_vectors(tiling) and not tiling.shares_angles
+    sass = sass_of(tiling)
+    # In place, the source's addresses are those that the first two stores use.
+    sources = re.findall(rf"{STORE}.*(\[R.*\])", sass)[:2]
+    early = re.findall(rf"{LOAD}\.E\.128.*(\[R.*\])", sass[: sass.index("FFMA")])
+    assert sorted(early[:2]) == sorted(sources)
