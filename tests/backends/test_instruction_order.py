@@ -2,27 +2,20 @@
 
 import re
 import subprocess
-from unittest import mock
 
 import pytest
 import torch
 
 import rope_dispatch as rd
-from rope_dispatch.backends._abi.describe import kind_of
 from rope_dispatch.backends._gpu.forms import compiled
-from rope_dispatch.backends._gpu.tiling import moves_whole_vectors, tilings_for
+from rope_dispatch.backends._gpu.tiling import moves_whole_vectors
 from rope_dispatch.backends.cuda.toolchain import nvrtc
-from rope_dispatch.backends.pytorch import backend
+
+from ..support.sample_kinds import recorded_tilings
 
 pytestmark = pytest.mark.slow
 # In sm_90's SASS. After the wait, this kernel multiplies in 64 bits only to find an address.
 WAIT, LOAD, SHUFFLE, STORE, ADDRESS = "ACQBULK", "LDG", "SHFL", "STG", "IMAD.WIDE"
-
-
-def tilings_of(op, *arguments, **options):
-    with mock.patch.object(backend, "run", wraps=backend.run) as run:
-        op(*arguments, **options, backend="torch")
-    return tilings_for(kind_of(run.call_args.args[0]))
 
 
 def decoding_step():
@@ -30,7 +23,9 @@ def decoding_step():
     q, k, v = (torch.ones(2, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
     cache = rd.KVCache(*torch.zeros(2, 2, 16, 8, 128, dtype=torch.bfloat16))
     norm, table, indices = rd.HeadNorm(q[0, 0]), rd.RopeTable.build(128, 2), torch.arange(2)
-    tiling = tilings_of(rd.append_kv, k, v, cache, indices, table, indices, q=q, q_norm=norm, k_norm=norm)[1]
+    with recorded_tilings() as tilings:
+        rd.append_kv(k, v, cache, indices, table, indices, q=q, q_norm=norm, k_norm=norm)
+    tiling = tilings[-1][1]
     assert tiling.chunk > 1 and not moves_whole_vectors(tiling)
     return tiling
 
@@ -77,7 +72,9 @@ def test_the_sinks_addresses_are_found_before_the_norm(steps):
 def test_a_long_call_loads_its_source_before_it_computes_angles(sass_of, style):
     q, k = torch.ones(2, 16, 64, dtype=torch.bfloat16).split([14, 2], dim=1)
     table = rd.RopeTable.build(64, 2, style=style, stored=False)
-    tiling = tilings_of(rd.rotary_embedding, q, k, table, torch.arange(2), inplace=True)[0]
+    with recorded_tilings() as tilings:
+        rd.rotary_embedding(q, k, table, torch.arange(2), inplace=True)
+    tiling = tilings[-1][0]
     assert moves_whole_vectors(tiling) and not tiling.shares_angles
     sass = sass_of(tiling)
     # In place, the source's addresses are those that the first two stores use.

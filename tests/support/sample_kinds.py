@@ -1,5 +1,6 @@
 """Kinds of job that between them reach every part of the device source, for the tests that only compile it."""
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -13,6 +14,15 @@ from rope_dispatch.backends.pytorch import backend
 from .tables import rotate_by_channel
 
 
+@contextlib.contextmanager
+def recorded_tilings():
+    """Gives a list that has, after the block, the tilings of each job that ran in it."""
+    tilings = []
+    with mock.patch.object(backend, "run", wraps=backend.run) as run, rd.use_backend("torch"):
+        yield tilings
+    tilings += [tilings_for(kind_of(call.args[0])) for call in run.call_args_list]
+
+
 def sample_tilings():
     """The tilings of a serving step, of a norm and of MLA in both directions, of an in-place reordering,
     of the other kinds of norm and of angles, of a page table, of storing and shifting with scales, and of both kinds of
@@ -22,7 +32,7 @@ def sample_tilings():
     with_axes = rd.RopeTable(table.cos, table.sin, style="interleaved", axes=[0, 1] * 16)
     cache = rd.KVCache(*torch.zeros(2, 2, 4, 128, dtype=torch.float8_e4m3fn), k_scale=torch.ones(4))
     wide = rd.HeadNorm(None, across_heads=True)
-    with mock.patch.object(backend, "run", wraps=backend.run) as run, rd.use_backend("torch"):
+    with recorded_tilings() as tilings:
         rd.append_kv(k, v, cache, indices, with_axes, indices.repeat(2, 1), q=q, k_norm=rd.HeadNorm(weight))
         rd.rotary_embedding(q.half(), None, table, indices, inplace=True)
         inputs = [it.requires_grad_() for it in (q, k, k_pe)]
@@ -46,7 +56,7 @@ def sample_tilings():
         rd.rotary_embedding(v, None, spread, indices, q_factor=torch.ones(2), **quantised)
         rd.move_tokens(cache, indices, table=spread, shift=-1, rotary_offset=64)
         rd.rotary_embedding(q, None, spread, indices, inverse=True, q_norm=wide)[0].backward(v)
-    return [tilings_for(kind_of(call.args[0])) for call in run.call_args_list]
+    return tilings
 
 
 def store_and_shift(q, k, table, indices):
