@@ -81,7 +81,8 @@ def assert_accurate(actual, letters, exact, arithmetic=torch.float32, half_preci
     ulp = info.eps * 2.0 ** np.floor(np.log2(np.maximum(exact.lengths, info.tiny)))
     is_copy = exact.lengths == 0
     wanted = np.where(is_copy, torch.tensor(exact.values).to(actual.dtype).double().numpy(), exact.values)
-    bound = np.where(is_copy, 0, ulp * (half_precision_ulps if info.bits == 16 else wide_ulps))
+    ulps = half_precision_ulps if info.bits == 16 else wide_ulps
+    bound = np.where(is_copy | np.isinf(ulp), 0, ulp * ulps)  # an infinite bound would accept any number
     with np.errstate(invalid="ignore"):
         wrong = ~((got == wanted) | (abs(got - wanted) <= bound) | (np.isnan(got) & np.isnan(wanted)))
     assert not wrong.any(), (
@@ -138,7 +139,8 @@ class Part(NamedTuple):
     def decoded(self):
         with np.errstate(invalid="ignore"):
             values = self.arrays()[0] * self.divisors()
-        return oracle.copied(values) if self.scale is None else oracle.Exact(values, np.nan_to_num(abs(values)))
+        lengths = np.nan_to_num(abs(values), posinf=0)
+        return oracle.copied(values) if self.scale is None else oracle.Exact(values, lengths)
 
     def assert_holds(self, before, new, slots, skip, wide_ulps, shifted_from=None):
         """For a quantised part. `before` is from `arrays()`, and `new` is not yet divided. A shift gives its slots."""
