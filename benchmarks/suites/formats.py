@@ -22,7 +22,7 @@ MLA_HEADS, RANK, ROPE, SHIFTED_LAYERS, SHIFT = 128, 512, 64, 8, -37
 E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 # The largest relative error of a head of normal values.
 _ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
-_DITHER = 1.5  # of a shifted key's two roundings, the second may go twice as far
+_DITHER = 1.5  # a shift sometimes rounds to the farther code
 
 
 class ReadFormat(NamedTuple):
@@ -186,6 +186,18 @@ def _shifted(step: Step, keys: Tensor) -> Tensor:
     return torch.cat([rotated(keys[..., :width], cos, -sin, step.model.style), keys[..., width:]], dim=-1)
 
 
+def verify_shift(
+    shift: timing.Step, step: Step, caches: Sequence[rd.KVCache], tokens: Sequence[tuple[Tensor, Tensor]], error: float
+) -> None:
+    """Judges the store's rounding and the shift's apart: among a million heads, their sum can pass for a fault."""
+    stored_keys = [cache.gather(step.slots)[0] for cache in caches]
+    shift()
+    for cache, stored, (k, v) in zip(caches, stored_keys, tokens, strict=True):
+        keys, values = cache.gather(step.slots)
+        compare(OURS, [stored, values], [k.double(), v.double()], error)
+        compare(OURS, [keys], [_shifted(step, stored.double())], _DITHER * error)
+
+
 def reading(bench: Bench) -> None:
     model, columns = bench.model, dict[str, dict[str, float]]()
     for name, form in _READ_FORMATS.items():
@@ -195,11 +207,7 @@ def reading(bench: Bench) -> None:
         caches, tokens = zip(*(_filled_cache(step, form) for _ in range(SHIFTED_LAYERS)), strict=True)
         with rd.use_backend(bench.backend):
             shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
-            shift()
-            for cache, (k, v) in zip(caches, tokens, strict=True):
-                keys, values = cache.gather(step.slots)
-                compare(OURS, [values], [v.double()], form.error)
-                compare(OURS, [keys], [_shifted(step, k.double())], _DITHER * form.error)
+            verify_shift(shift, step, caches, tokens, form.error)
             gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
             times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
         key_bytes = step.tokens * caches[0].k[0, 0].nbytes
