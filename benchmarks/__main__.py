@@ -74,6 +74,7 @@ def _measured(suite: str, options: argparse.Namespace) -> Report:
     )
     print(f"\n## {suite}, on {run.backend}: {run.hardware}", flush=True)
     report = Report(run)
+    torch.manual_seed(0)  # so that a wrong result comes back when its suite is run alone
     SUITES[suite](Bench(model, options.tokens, run.backend, set(options.skip), report))
     run.software = machine.software(on_gpu)
     if run.verdicts:

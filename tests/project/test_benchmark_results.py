@@ -7,6 +7,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import markdown, pages, publish, results
@@ -64,6 +65,15 @@ def test_a_missed_target_fails_only_when_asked_to(output):
     assert (run.tables, run.verdicts) == ({"times": {"µs": {OURS: 3.0, SGLANG: 2.0}}}, [("over the peer", 1.5, 1.1)])
     with pytest.raises(SystemExit, match=r"^1$"):
         command.main([*arguments, "--fail-on-miss"])
+
+
+def test_a_suite_has_the_same_data_alone_as_after_others(output, monkeypatch):
+    seen = []
+    for suite in ("autograd", "cpu"):
+        monkeypatch.setitem(SUITES, suite, lambda bench: seen.append(torch.randn(8)))
+    command.main(["--suites", "autograd", "cpu", "--output", str(output)])
+    command.main(["--suites", "cpu", "--output", str(output)])
+    assert torch.equal(seen[1], seen[2])
 
 
 def test_a_wrong_result_fails_and_keeps_only_the_other_suites(output):
