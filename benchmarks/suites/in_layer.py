@@ -79,6 +79,8 @@ def _measure(bench: Bench, model: Model) -> dict[int, Times]:
             for name, contestant in benches[work].verified(entries, verify).items()
         }
         for (work, name), time in timing.added_microseconds(stack.steps(None), steps).items():
+            if time <= 0:
+                raise SystemExit(f"noise hides {name}'s time in a layer; is another process using the GPU?")
             measured.setdefault(tokens, {}).setdefault(work, {})[name] = time
     return measured
 
