@@ -23,8 +23,8 @@ from .adapters_calls import ADAPTERS, Adapter, Arguments
 
 Functions = dict[str, Callable[..., Any]]  # ours, then the original
 ORIGINAL = "original"
-# Megatron's kernels autotune at the first size that they see, and keep that choice.
-TOKENS = [2048, 16384, 256, 32, 1]
+# Megatron's kernels autotune at the first size that they see, and keep that choice. At a short one, noise decides it.
+TOKENS = [16384, 2048, 256, 32, 1]
 _MOST_DIFFERENT_BYTES = 0.02  # FlashInfer's NVFP4 rounds ties in another way
 
 
