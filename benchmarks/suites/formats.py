@@ -187,15 +187,16 @@ def _shifted(step: Step, keys: Tensor) -> Tensor:
 
 
 def verify_shift(
-    shift: timing.Step, step: Step, caches: Sequence[rd.KVCache], tokens: Sequence[tuple[Tensor, Tensor]], error: float
+    shift: timing.Step, step: Step, caches: Sequence[rd.KVCache], tokens: Sequence[tuple[Tensor, Tensor]], form: str
 ) -> None:
     """Judges the store's rounding and the shift's apart: among a million heads, their sum can pass for a fault."""
+    name, error = f"{OURS}, in {form},", _READ_FORMATS[form].error
     stored_keys = [cache.gather(step.slots)[0] for cache in caches]
     shift()
     for cache, stored, (k, v) in zip(caches, stored_keys, tokens, strict=True):
         keys, values = cache.gather(step.slots)
-        compare(OURS, [stored, values], [k.double(), v.double()], error)
-        compare(OURS, [keys], [_shifted(step, stored.double())], _DITHER * error)
+        compare(name, [stored, values], [k.double(), v.double()], error)
+        compare(name, [keys], [_shifted(step, stored.double())], _DITHER * error)
 
 
 def reading(bench: Bench) -> None:
@@ -207,7 +208,7 @@ def reading(bench: Bench) -> None:
         caches, tokens = zip(*(_filled_cache(step, form) for _ in range(SHIFTED_LAYERS)), strict=True)
         with rd.use_backend(bench.backend):
             shift = functools.partial(rd.move_tokens, caches, step.slots, table=step.table, shift=SHIFT)
-            verify_shift(shift, step, caches, tokens, form.error)
+            verify_shift(shift, step, caches, tokens, name)
             gathers = [functools.partial(cache.gather, step.slots) for cache in caches]
             times = timing.graph_microseconds({"gather": gathers, f"shift over {SHIFTED_LAYERS} layers": [shift] * 2})
         key_bytes = step.tokens * caches[0].k[0, 0].nbytes

@@ -9,7 +9,7 @@ import rope_dispatch as rd
 from benchmarks.suites.formats import E4M3, SHIFT, verify_shift
 from benchmarks.workloads import Model
 
-TOKENS, WIDTH, ERROR = 16, 128, 0.06
+TOKENS, WIDTH = 16, 128
 
 
 def check_shift(k, shifted_tokens=TOKENS):
@@ -22,11 +22,11 @@ def check_shift(k, shifted_tokens=TOKENS):
     def shift():
         rd.move_tokens(cache, slots[:shifted_tokens], table=table, shift=SHIFT)
 
-    verify_shift(shift, step, [cache], [(k, k)], ERROR)
+    verify_shift(shift, step, [cache], [(k, k)], "e4m3")
 
 
 def test_a_shift_that_misses_one_token_is_refused():
     k = torch.randn(TOKENS, 1, WIDTH, generator=torch.Generator().manual_seed(0)).bfloat16()
     check_shift(k)
-    with pytest.raises(SystemExit, match="wrong result"):
+    with pytest.raises(SystemExit, match="in e4m3, gives a wrong result"):
         check_shift(k, shifted_tokens=TOKENS - 1)
