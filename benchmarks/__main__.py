@@ -9,7 +9,7 @@ import torch
 from . import machine, markdown, results
 from .bench import Bench
 from .report import Report
-from .suites import ON_CPU, SUITES
+from .suites import ON_CPU, SUITES, in_running_order
 from .workloads import Model
 
 
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"cannot write {options.output}: {error}")
 
     misses = 0
-    for suite in options.suites:
+    for suite in in_running_order(options.suites):
         report = _measured(suite, options)
         saved[suite, report.run.backend] = report.run
         results.save(options.output, saved)

@@ -1,5 +1,7 @@
 """Each suite is a function that checks its contestants, times them, and reports to a `Bench`."""
 
+from collections.abc import Sequence
+
 from . import (
     adapters,
     autograd,
@@ -64,3 +66,10 @@ SUITES = {
     )
 }
 ON_CPU = {"autograd", "cpu"}
+# Once the profiler has run, each launch of the process takes the host longer, which would flatter a fused kernel.
+# So these run last, beginning with the one whose wall times the manual shows.
+PROFILED = ["fallback", "training", "mla", "adapters", "fusion", "norms", "video_norm"]
+
+
+def in_running_order(suites: Sequence[str]) -> list[str]:
+    return [suite for suite in suites if suite not in PROFILED] + [suite for suite in PROFILED if suite in suites]

@@ -76,6 +76,16 @@ def test_a_suite_has_the_same_data_alone_as_after_others(output, monkeypatch):
     assert torch.equal(seen[1], seen[2])
 
 
+def test_the_profiler_runs_after_the_suites_that_it_would_slow(output, monkeypatch):
+    ran, asked = [], ["fusion", "generation", "fallback", "host"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    for suite in asked:
+        monkeypatch.setitem(SUITES, suite, lambda bench: ran.append(bench.report.run.suite))
+    command.main(["--suites", *asked, "--output", str(output)])
+    assert ran == ["generation", "host", "fallback", "fusion"]
+
+
 def test_a_wrong_result_fails_and_keeps_only_the_other_suites(output):
     results.save(output, {("host", "cuda"): results.Run("host", "cuda")})
     with pytest.raises(SystemExit, match="wrong result"):
