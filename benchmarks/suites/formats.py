@@ -22,7 +22,7 @@ MLA_HEADS, RANK, ROPE, SHIFTED_LAYERS, SHIFT = 128, 512, 64, 8, -37
 E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 # The largest relative error of a head of normal values.
 _ERRORS = {torch.bfloat16: 0.008, torch.int8: 0.02, E4M3: 0.06, FP4: 0.25}
-_DITHER = 1.5  # a shift sometimes rounds to the farther code
+_DITHER = 1.4  # a shift sometimes rounds to the farther code
 
 
 class ReadFormat(NamedTuple):
